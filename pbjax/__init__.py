@@ -1,0 +1,3 @@
+"""PAC-Bayes bounds as differentiable JAX objectives."""
+
+__version__ = "0.1.0"
