@@ -1,0 +1,161 @@
+"""The data rows of a table: checking each, and parsing them in blocks with pandas."""
+
+import io
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from csv import QUOTE_NONE
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from pbjax.data._columns import EXACT_INTEGERS
+from pbjax.data._errors import DataError, counted, listing
+from pbjax.data._limits import check_shape
+from pbjax.data._records import CELL, ROW, Record
+from pbjax.data._text import MISSING
+
+_BLOCK_LENGTH = 16 * 1024**2
+
+
+@dataclass
+class Body:
+    """The records from line `start` on, which must each have `width` cells.
+
+    Attributes:
+        records: Returns all records of the file, afresh at each call.
+        start: The first line that may hold data.
+        width: The number of cells in a row.
+        unit: The word for a record in messages: "line" or "row".
+        header: The header's record, whose repeats are skipped.
+        lines: After parsing, the line of each data row.
+        skipped: After parsing, how many records of each kind were not data.
+    """
+
+    records: Callable[[], Iterable[Record]]
+    start: int
+    width: int
+    unit: str
+    header: str | None = None
+    lines: "array[int]" = field(default_factory=lambda: array("q"))
+    skipped: Counter[str] = field(default_factory=Counter)
+
+    def locate(self, index: int) -> str:
+        """Says where a data row lies in the file."""
+        return f"{self.unit} {self.lines[index]}"
+
+    def parse(self, text: set[int], mark: str | None) -> list[np.ndarray]:
+        """Parses plain numbers, and returns every other column as its strings.
+
+        Args:
+            text: Columns to return as strings. Any others that need it cost a second pass.
+            mark: The decimal mark. Without one, only integers count as plain numbers.
+        """
+        columns = self._parse(range(self.width), text, mark)
+        if late := set(range(self.width)) - set(columns):
+            columns |= self._parse(sorted(late), late, mark)
+        return [columns[index] for index in range(self.width)]
+
+    def _parse(
+        self, wanted: Iterable[int], text: set[int], mark: str | None
+    ) -> dict[int, np.ndarray]:
+        """Makes one pass, leaving out the columns that are neither in `text` nor plain numbers."""
+        pieces: dict[int, list[np.ndarray]] = {index: [] for index in wanted}
+        for block in self._blocks():
+            try:
+                frame = self._frame(block, list(pieces), text, mark)
+            except OverflowError:  # an integer of hundreds of digits
+                return {}
+            for index, series in frame.items():
+                values = series.to_numpy()
+                if index in text or _is_plain(values, mark):
+                    pieces[index].append(values)
+                else:
+                    del pieces[index]
+            if not pieces:
+                return {}
+        if not self.lines:
+            raise DataError("the table has column names but no data rows")
+        # Integers beside fractions or gaps in other blocks must survive becoming floats.
+        mixed = [i for i, parts in pieces.items() if i not in text and _would_round(parts)]
+        return {i: np.concatenate(pieces.pop(i)) for i in sorted(set(pieces) - set(mixed))}
+
+    def _frame(
+        self, block: bytes, wanted: list[int], text: set[int], mark: str | None
+    ) -> pd.DataFrame:
+        return pd.read_csv(
+            io.BytesIO(block),
+            sep=CELL,
+            lineterminator=ROW,
+            quoting=QUOTE_NONE,
+            header=None,
+            usecols=wanted if len(wanted) < self.width else None,
+            dtype=dict.fromkeys(text, object) or None,
+            decimal=mark or ".",
+            float_precision="round_trip",
+            na_values=MISSING,
+            keep_default_na=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            low_memory=False,
+        )
+
+    def _blocks(self) -> Iterator[bytes]:
+        block: list[str] = []
+        length = 0
+        for record in self._rows():
+            block.append(record)
+            length += len(record)
+            if length > _BLOCK_LENGTH:
+                check_shape(len(self.lines), self.width)
+                yield ROW.join(block).encode(errors="replace")
+                block, length = [], 0
+        check_shape(len(self.lines), self.width)
+        if block:
+            yield ROW.join(block).encode(errors="replace")
+
+    def _rows(self) -> Iterator[str]:
+        del self.lines[:]
+        self.skipped.clear()
+        for number, record in self.records():
+            if number < self.start:
+                continue
+            if not record or record.isspace():
+                self.skipped["empty row"] += 1
+            elif record == self.header:
+                self.skipped["repeated header"] += 1
+            elif record.count(CELL) + 1 == self.width:
+                self.lines.append(number)
+                yield record
+            elif CELL not in record and record.startswith(("#", "```")):
+                self.skipped["comment"] += 1
+            else:
+                self.lines.append(number)
+                yield self._trim(number, record.split(CELL))
+
+    def _trim(self, number: int, cells: list[str]) -> str:
+        """Removes separators from the end of a row, or refuses a row that does not fit."""
+        if len(cells) > self.width and not "".join(cells[self.width :]).strip():
+            return CELL.join(cells[: self.width])
+        if len(cells) > self.width:
+            remedy = "quote the cells that contain the separator"
+        else:
+            remedy = "complete it, delete it if it is not data"
+        raise DataError(
+            f"{self.unit} {number} has {counted(len(cells), 'cell')} ({listing(cells, 4)}) where "
+            f"the table has {counted(self.width, 'column')}; {remedy}, or pass --separator"
+        )
+
+
+def _is_plain(values: np.ndarray, mark: str | None) -> bool:
+    """Tells whether pandas' reading of a column can stand without a look at its text."""
+    if values.dtype == np.float64:
+        return mark is not None and not (np.abs(values) >= EXACT_INTEGERS).any()
+    return values.dtype == np.int64
+
+
+def _would_round(parts: list[np.ndarray]) -> bool:
+    if all(part.dtype == parts[0].dtype for part in parts):
+        return False
+    return any((np.abs(part.astype(np.float64)) >= EXACT_INTEGERS).any() for part in parts)

@@ -1,0 +1,108 @@
+"""From the records of delimited text or a worksheet to a table."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from pbjax.data._body import Body
+from pbjax.data._columns import type_columns
+from pbjax.data._errors import DataError, counted, show
+from pbjax.data._footer import refuse_footer
+from pbjax.data._layout import find_layout
+from pbjax.data._names import positions, unique_names
+from pbjax.data._numbers import decimal_mark, is_number
+from pbjax.data._options import Options
+from pbjax.data._records import CELL, Record, sample
+from pbjax.data._table import Table, make_table
+from pbjax.data._text import MISSING, clean
+
+_INDEX_NAMES = ("", "Unnamed: 0")
+
+
+def read_grid(
+    records: Callable[[], Iterable[Record]],
+    options: Options,
+    notes: list[str],
+    *,
+    unit: str,
+    trust_points: bool = True,
+) -> Table:
+    """Finds the table among rows of cells and types its columns.
+
+    Args:
+        records: Returns all records, afresh at each call.
+        options: The caller's overrides and hints.
+        notes: Receives how the table was read.
+        unit: The word for a record in messages: "line" or "row".
+        trust_points: Whether 1.234 has a decimal point when no other number settles it.
+    """
+    head = sample(records())
+    if not head:
+        raise DataError("the file is empty: none of its cells holds a value")
+    layout = find_layout(head, options, unit)
+    if layout.titles:
+        title = show(" ".join(head[0][1].split()))
+        notes.append(f"skipped {counted(layout.titles, unit)} above the table, from {title}")
+    line, first = head[layout.titles]
+    if layout.header is None:
+        notes.append("no header")
+        body = Body(records, line, layout.width, unit)
+    else:
+        notes.append(f"header on {unit} {line}")
+        body = Body(records, line + 1, layout.width, unit, header=first)
+
+    written = layout.header or positions(layout.width)
+    rows = [r.split(CELL) for n, r in head if n >= body.start and r != body.header]
+    rows = [row for row in rows if len(row) >= layout.width]
+    cells = [[row[index] for row in rows] for index in range(layout.width)]
+    names = unique_names(written, notes)
+    forced = options.text_columns(names)
+    free = {name: column for name, column in zip(names, cells, strict=True) if name not in forced}
+    mark = options.decimal or decimal_mark(free, notes, trust_points=trust_points)
+
+    text = {i for i, name in enumerate(names) if name in forced or _has_words(cells[i][:5])}
+    columns = dict(zip(names, body.parse(text, mark), strict=True))
+    notes.extend(f"skipped {counted(count, kind)}" for kind, count in body.skipped.items())
+    typed = type_columns(columns, replace(options, decimal=mark, text=forced), notes, body.locate)
+    if layout.header is None:
+        _drop_trailing(typed, len(options.expected), notes)
+    else:
+        _drop_unnamed(typed, layout.header, options, notes)
+    refuse_footer(typed, body.locate)
+    return make_table(typed, layout.header is not None, notes)
+
+
+def _has_words(cells: list[str]) -> bool:
+    return any(cell not in MISSING and not is_number(cell) for cell in map(clean, cells))
+
+
+def _drop_trailing(columns: dict[str, np.ndarray], keep: int, notes: list[str]) -> None:
+    """Removes the empty columns that separators at the end of every row leave."""
+    while len(columns) > max(keep, 1) and pd.isna(columns[next(reversed(columns))]).all():
+        columns.popitem()
+        notes.append("left out empty columns without a name")
+
+
+def _drop_unnamed(
+    columns: dict[str, np.ndarray], header: list[str], options: Options, notes: list[str]
+) -> None:
+    """Removes columns without a name that are empty, or that label the rows as pandas and R do."""
+    for name, written in zip(list(columns), header, strict=True):
+        values = columns[name]
+        if written not in _INDEX_NAMES or name in options.expected or len(columns) == 1:
+            continue
+        if pd.isna(values).all():
+            notes.append("left out empty columns without a name")
+            del columns[name]
+        elif name == next(iter(columns)) and _is_index(values):
+            notes.append("left out the unnamed first column, a row index")
+            del columns[name]
+
+
+def _is_index(values: np.ndarray) -> bool:
+    """Recognises distinct row labels, or a count that restarts where frames were joined."""
+    if values.dtype == np.int64 and (np.diff(values) == 1).sum() > len(values) / 2:
+        return True
+    return values.dtype != np.float64 and len(pd.unique(values)) == len(values)

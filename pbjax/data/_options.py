@@ -1,0 +1,54 @@
+"""What the caller says about a file, checked once."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from pbjax.data._errors import DataError
+from pbjax.data._names import find_column
+
+_SPELLED = {
+    "tab": "\t",
+    r"\t": "\t",
+    "space": " ",
+    "comma": ",",
+    "semicolon": ";",
+    "pipe": "|",
+    "point": ".",
+}
+
+
+@dataclass
+class Options:
+    """The keyword arguments of `read_table`, with spelled-out marks such as "tab" resolved."""
+
+    header: bool | None = None
+    separator: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    text: Collection[str] = ()
+    expected: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.separator is not None:
+            self.separator = _SPELLED.get(self.separator.lower(), self.separator)
+            if len(self.separator) != 1 or self.separator in '"\r\n\0':
+                raise DataError(
+                    f"--separator must be one character, 'tab' or 'space', not {self.separator!r}"
+                )
+        if self.decimal is not None:
+            self.decimal = _SPELLED.get(self.decimal.lower(), self.decimal)
+            if self.decimal not in (".", ","):
+                raise DataError(f"--decimal must be '.' or ',', not {self.decimal!r}")
+        if self.encoding is not None:
+            try:
+                "a".encode(self.encoding)
+            except (LookupError, ValueError):
+                raise DataError(f"--encoding {self.encoding!r} is not a known encoding") from None
+        if isinstance(self.text, str):
+            self.text = (self.text,)
+        self.expected = tuple(self.expected)
+
+    def text_columns(self, names: Sequence[str]) -> set[str]:
+        """Returns those of `names` that must stay text."""
+        return {name for key in self.text if (name := find_column(names, key)) is not None}

@@ -1,0 +1,87 @@
+"""From a path to the bytes inside it, decompressed within the size limit."""
+
+import importlib
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+from pbjax.data._errors import DataError, listing, reading
+from pbjax.data._limits import check_bytes
+
+CHUNK = 1024**2
+
+_COMPRESSIONS = {
+    "gzip": ("gzip", (b"\x1f\x8b",)),
+    "bzip2": ("bz2", tuple(b"BZh%d1AY" % level for level in range(1, 10))),
+    "xz": ("lzma", (b"\xfd7zXZ\0",)),
+}
+
+
+def peek(file: IO[bytes], size: int) -> bytes:
+    """Returns the first bytes of a file and leaves it at its start."""
+    file.seek(0)
+    start = file.read(size)
+    file.seek(0)
+    return start
+
+
+@contextmanager
+def open_source(path: Path, notes: list[str]) -> Iterator[tuple[IO[bytes], str | None]]:
+    """Opens a file or a pipe, and takes off its compression.
+
+    Yields:
+        The seekable content, and "xlsx" or "npz" if it is a zip archive of that kind.
+    """
+    if path.is_dir():
+        raise DataError("this is a directory, not a file")
+    with ExitStack() as stack:
+        file: IO[bytes] = stack.enter_context(path.open("rb"))
+        if path.is_file():
+            check_bytes(path.stat().st_size)
+        else:
+            file = _spool(file, stack)
+        for name, (module, signatures) in _COMPRESSIONS.items():
+            if peek(file, 8).startswith(signatures):
+                with reading(name), importlib.import_module(module).open(file) as stream:
+                    file = _spool(stream, stack)
+                notes.append(name)
+        kind = None
+        if peek(file, 4) in (b"PK\3\4", b"PK\5\6"):
+            with reading("zip, xlsx or npz"):
+                file, kind = _unzip(file, stack, notes)
+        if not peek(file, 1):
+            raise DataError("the file is empty")
+        yield file, kind
+
+
+def _spool(stream: IO[bytes], stack: ExitStack) -> IO[bytes]:
+    """Copies a stream so that it can be read again: in memory if small, else on disk."""
+    copy = stack.enter_context(tempfile.SpooledTemporaryFile(64 * CHUNK))  # noqa: SIM115
+    while chunk := stream.read(CHUNK):
+        check_bytes(copy.tell() + len(chunk))
+        copy.write(chunk)
+    return copy
+
+
+def _unzip(file: IO[bytes], stack: ExitStack, notes: list[str]) -> tuple[IO[bytes], str | None]:
+    """Recognises a workbook or NumPy archive, or extracts the only file of another archive."""
+    with zipfile.ZipFile(file) as archive:
+        # zipfile never returns more bytes than an entry declares, so this sum is a true limit.
+        check_bytes(sum(entry.file_size for entry in archive.infolist()))
+        names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX/" not in n]
+        if not names:
+            raise DataError("the archive is empty")
+        if any(name.startswith("xl/") for name in names):
+            return file, "xlsx"
+        if all(name.endswith(".npy") for name in names):
+            return file, "npz"
+        if "content.xml" in names:
+            raise DataError("this is an OpenDocument file; save it as xlsx or CSV")
+        if len(names) > 1:
+            raise DataError(f"the archive holds several files ({listing(names)}); extract one")
+        notes.append("zip")
+        with archive.open(names[0]) as stream:
+            return _spool(stream, stack), None

@@ -1,0 +1,61 @@
+"""The result of reading a file."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from pbjax.data._errors import DataError, counted, listing, show
+from pbjax.data._names import find_column, fold
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A table, and how it was read.
+
+    Attributes:
+        frame: The rows in the file's order, under unique names. A column is int64 (whole numbers,
+            none missing), float64 (other numbers, NaN if missing) or object (str, None if missing).
+        has_header: Whether the file named its columns. If not, they are "1", "2", …
+        notes: Short phrases that say how the file was read and what was left out.
+    """
+
+    frame: pd.DataFrame
+    has_header: bool
+    notes: tuple[str, ...]
+
+    def column(self, name_or_position: str | int) -> str:
+        """Finds the column that a person means.
+
+        Args:
+            name_or_position: An exact name, or else a position counted from 1, or else a name that
+                matches exactly one column when case and spaces are ignored.
+
+        Returns:
+            The column's name in `frame`.
+
+        Raises:
+            DataError: There is no such column. The message lists close matches and the columns.
+        """
+        names = list(self.frame.columns)
+        if (name := find_column(names, name_or_position)) is not None:
+            return name
+        wanted = str(name_or_position)
+        close = difflib.get_close_matches(fold(wanted), map(fold, names))
+        similar = [name for name in names if fold(name) in close]
+        hint = f" (did you mean {listing(similar)}?)" if similar else ""
+        raise DataError(
+            f"there is no column {show(wanted)}{hint}; the columns, at positions 1 to "
+            f"{len(names)}, are {listing(names, 30)}"
+        )
+
+
+def make_table(columns: Mapping[str, np.ndarray], has_header: bool, notes: Iterable[str]) -> Table:
+    """Wraps typed columns without copying them, and notes how many values are missing."""
+    missing = sum(int(pd.isna(values).sum()) for values in columns.values())
+    if missing:
+        notes = [*notes, counted(missing, "missing value")]
+    series = {name: pd.Series(v, dtype=v.dtype, copy=False) for name, v in columns.items()}
+    return Table(pd.DataFrame(series, copy=False), has_header, tuple(dict.fromkeys(notes)))
