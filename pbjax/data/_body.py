@@ -14,9 +14,16 @@ from pbjax.data._columns import EXACT_INTEGERS
 from pbjax.data._errors import DataError, counted, listing
 from pbjax.data._limits import check_shape
 from pbjax.data._records import CELL, ROW, Record
-from pbjax.data._text import MISSING
+from pbjax.data._text import MISSING, PLACEHOLDERS
 
 _BLOCK_LENGTH = 16 * 1024**2
+
+# "none" may name a class beside numbered ones, which only a look at the whole column can tell.
+_MISSING_NUMBERS = MISSING | PLACEHOLDERS - {"none"}
+
+# pandas rounds floats correctly by default from 3.1 on, where the option is deprecated.
+_PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))
+_EXACT_FLOATS = {"float_precision": "round_trip"} if _PANDAS < (3, 1) else {}
 
 
 @dataclass
@@ -77,9 +84,8 @@ class Body:
                 return {}
         if not self.lines:
             raise DataError("the table has column names but no data rows")
-        # Integers beside fractions or gaps in other blocks must survive becoming floats.
-        mixed = [i for i, parts in pieces.items() if i not in text and _would_round(parts)]
-        return {i: np.concatenate(pieces.pop(i)) for i in sorted(set(pieces) - set(mixed))}
+        kept = [i for i, parts in pieces.items() if i in text or _can_join(parts)]
+        return {i: np.concatenate(pieces.pop(i)) for i in kept}
 
     def _frame(
         self, block: bytes, wanted: list[int], text: set[int], mark: str | None
@@ -93,12 +99,12 @@ class Body:
             usecols=wanted if len(wanted) < self.width else None,
             dtype=dict.fromkeys(text, object) or None,
             decimal=mark or ".",
-            float_precision="round_trip",
-            na_values=MISSING,
+            na_values={i: MISSING if i in text else _MISSING_NUMBERS for i in wanted},
             keep_default_na=False,
             skipinitialspace=True,
             skip_blank_lines=False,
             low_memory=False,
+            **_EXACT_FLOATS,
         )
 
     def _blocks(self) -> Iterator[bytes]:
@@ -155,7 +161,9 @@ def _is_plain(values: np.ndarray, mark: str | None) -> bool:
     return values.dtype == np.int64
 
 
-def _would_round(parts: list[np.ndarray]) -> bool:
-    if all(part.dtype == parts[0].dtype for part in parts):
-        return False
-    return any((np.abs(part.astype(np.float64)) >= EXACT_INTEGERS).any() for part in parts)
+def _can_join(parts: list[np.ndarray]) -> bool:
+    """Tells whether a column's blocks hold a number, and no integer that joining would round."""
+    if all(part.dtype == np.int64 for part in parts):
+        return True
+    largest = np.fmax.reduce([np.fmax.reduce(np.abs(part, dtype=np.float64)) for part in parts])
+    return bool(largest < EXACT_INTEGERS)

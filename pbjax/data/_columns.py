@@ -24,6 +24,8 @@ def type_columns(
     options: Options,
     notes: list[str],
     locate: Callable[[int], str] = _row,
+    *,
+    trust_points: bool = True,
 ) -> dict[str, np.ndarray]:
     """Types columns by the same rules whatever format they came from.
 
@@ -32,6 +34,7 @@ def type_columns(
         options: Gives the decimal mark, if known, and the columns that must stay text.
         notes: Receives whatever was not read at face value.
         locate: Says where the row with an index lies in the file, as in "line 7".
+        trust_points: Whether 1.234 has a decimal point when no other number settles it.
 
     Raises:
         DataError: A column of numbers holds a word or an infinite value.
@@ -43,7 +46,7 @@ def type_columns(
         if name in text or not _are_numbers(values)
     }
     free = {name: cells.levels for name, cells in written.items() if name not in text}
-    mark = options.decimal or decimal_mark(free, notes) or "."
+    mark = options.decimal or decimal_mark(free, notes, trust_points=trust_points) or "."
     if mark == ",":
         notes.append("decimal commas")
     typed = {}

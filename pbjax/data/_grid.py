@@ -16,7 +16,7 @@ from pbjax.data._numbers import decimal_mark, is_number
 from pbjax.data._options import Options
 from pbjax.data._records import CELL, Record, sample
 from pbjax.data._table import Table, make_table
-from pbjax.data._text import MISSING, clean
+from pbjax.data._text import clean, is_blank
 
 _INDEX_NAMES = ("", "Unnamed: 0")
 
@@ -54,18 +54,20 @@ def read_grid(
         body = Body(records, line + 1, layout.width, unit, header=first)
 
     written = layout.header or positions(layout.width)
-    rows = [r.split(CELL) for n, r in head if n >= body.start and r != body.header]
-    rows = [row for row in rows if len(row) >= layout.width]
-    cells = [[row[index] for row in rows] for index in range(layout.width)]
     names = unique_names(written, notes)
     forced = options.text_columns(names)
-    free = {name: column for name, column in zip(names, cells, strict=True) if name not in forced}
-    mark = options.decimal or decimal_mark(free, notes, trust_points=trust_points)
+    cells = _free_cells(head, body, names, forced)
+    mark = options.decimal or decimal_mark(cells, notes, trust_points=trust_points)
+    if mark is None:  # the first rows hold whole numbers only
+        marked = sample(record for record in records() if "." in record[1] or "," in record[1])
+        later = _free_cells(marked, body, names, forced)
+        mark = decimal_mark(later, notes, trust_points=trust_points)
 
-    text = {i for i, name in enumerate(names) if name in forced or _has_words(cells[i][:5])}
+    text = {i for i, name in enumerate(names) if name in forced or _has_words(cells[name][:5])}
     columns = dict(zip(names, body.parse(text, mark), strict=True))
     notes.extend(f"skipped {counted(count, kind)}" for kind, count in body.skipped.items())
-    typed = type_columns(columns, replace(options, decimal=mark, text=forced), notes, body.locate)
+    settled = replace(options, decimal=mark, text=forced)
+    typed = type_columns(columns, settled, notes, body.locate, trust_points=trust_points)
     if layout.header is None:
         _drop_trailing(typed, len(options.expected), notes)
     else:
@@ -74,8 +76,17 @@ def read_grid(
     return make_table(typed, layout.header is not None, notes)
 
 
+def _free_cells(
+    records: list[Record], body: Body, names: list[str], forced: set[str]
+) -> dict[str, list[str]]:
+    """Returns the cells that sampled data rows hold in each column not forced to be text."""
+    rows = [r.split(CELL) for number, r in records if number >= body.start and r != body.header]
+    rows = [row for row in rows if len(row) >= body.width]
+    return {name: [row[i] for row in rows] for i, name in enumerate(names) if name not in forced}
+
+
 def _has_words(cells: list[str]) -> bool:
-    return any(cell not in MISSING and not is_number(cell) for cell in map(clean, cells))
+    return any(not is_blank(cell) and not is_number(cell) for cell in map(clean, cells))
 
 
 def _drop_trailing(columns: dict[str, np.ndarray], keep: int, notes: list[str]) -> None:
