@@ -38,6 +38,7 @@ class Body:
         header: The header's record, whose repeats are skipped.
         lines: After parsing, the line of each data row.
         skipped: After parsing, how many records of each kind were not data.
+        spanning: After parsing, how many rows hold a line break.
     """
 
     records: Callable[[], Iterable[Record]]
@@ -47,6 +48,7 @@ class Body:
     header: str | None = None
     lines: "array[int]" = field(default_factory=lambda: array("q"))
     skipped: Counter[str] = field(default_factory=Counter)
+    spanning: int = 0
 
     def locate(self, index: int) -> str:
         """Says where a data row lies in the file."""
@@ -124,9 +126,11 @@ class Body:
     def _rows(self) -> Iterator[str]:
         del self.lines[:]
         self.skipped.clear()
+        self.spanning = 0
         for number, record in self.records():
             if number < self.start:
                 continue
+            self.spanning += "\n" in record
             if not record or record.isspace():
                 self.skipped["empty row"] += 1
             elif record == self.header:

@@ -23,7 +23,7 @@ def read_delimited(lines: Lines, head: list[Line], options: Options, notes: list
     """Reads CSV, TSV and their relatives, given their first lines that are not empty."""
     declared = _DECLARATION.fullmatch(head[0][1])
     skip = head[0][0] if declared else 0
-    separator = options.separator or (declared[1] if declared else _detect(head))
+    separator = options.separator or (declared[1] if declared else _detect(head, options.decimal))
     notes.append(_DESCRIPTIONS.get(separator, f"separated by {separator!r}"))
     return read_grid(
         lambda: split_lines(islice(lines, skip, None), separator),
@@ -35,12 +35,12 @@ def read_delimited(lines: Lines, head: list[Line], options: Options, notes: list
     )
 
 
-def _detect(head: list[Line]) -> str:
+def _detect(head: list[Line], decimal: str | None) -> str:
     """Picks the separator that gives the most rows one width, or `CELL` for a single column."""
     head = [line for line in head if not line[1].startswith("#")] or head
     agreement = {separator: _agreement(_rows(head, separator)) for separator in _SEPARATORS}
     best = max(agreement, key=agreement.__getitem__)
-    if best == "," and _is_one_column_of_numbers([text for _, text in head]):
+    if best == "," and _is_one_column_of_numbers([text for _, text in head], decimal):
         return CELL
     spaced = _rows(head, " ")
     if agreement[best]:
@@ -67,6 +67,8 @@ def _agreement(rows: list[list[str]]) -> float:
     return max(widths.values()) / len(rows)
 
 
-def _is_one_column_of_numbers(lines: list[str]) -> bool:
-    """Recognises one name above numbers with decimal commas."""
+def _is_one_column_of_numbers(lines: list[str], decimal: str | None) -> bool:
+    """Recognises numbers with decimal commas, by the one name above them or by --decimal."""
+    if decimal == "," and all(is_number(line.strip()) for line in lines):
+        return True
     return "," not in lines[0] and all(is_number(line.strip()) for line in lines[1:])

@@ -51,7 +51,9 @@ def read_grid(
         body = Body(records, line, layout.width, unit)
     else:
         notes.append(f"header on {unit} {line}")
-        body = Body(records, line + 1, layout.width, unit, header=first)
+        body = Body(
+            records, line + 1, layout.width, unit, header=first if layout.may_repeat else None
+        )
 
     written = layout.header or positions(layout.width)
     names = unique_names(written, notes)
@@ -66,6 +68,8 @@ def read_grid(
     text = {i for i, name in enumerate(names) if name in forced or _has_words(cells[name][:5])}
     columns = dict(zip(names, body.parse(text, mark), strict=True))
     notes.extend(f"skipped {counted(count, kind)}" for kind, count in body.skipped.items())
+    if body.spanning:  # two stray quotes can join rows, and nothing else would show it
+        notes.append(f"{counted(body.spanning, 'row')} with a line break inside a cell")
     settled = replace(options, decimal=mark, text=forced)
     typed = type_columns(columns, settled, notes, body.locate, trust_points=trust_points)
     if layout.header is None:

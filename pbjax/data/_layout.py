@@ -1,5 +1,6 @@
 """Where a table begins: its width, the titles above it and whether it has a header."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from pbjax.data._text import clean, is_blank
 _MOST_TITLES = 100
 _SURPRISING = 0.05  # a row that data would produce less often than this is not taken for data
 _CUSTOMARY_NAMES = frozenset({"label", "class", "target", "category", "outcome", "id", "name"})
+_COMMENTS = ("#", "%", "//")
+_HASH = re.compile(r"^# (?!of )")  # numpy.savetxt puts this before a header
+_YEAR = re.compile(r"(19|20)\d\d")
 
 Row = list[str]
 
@@ -29,11 +33,13 @@ class Layout:
         width: The number of cells in a row.
         titles: The number of sampled records above the table.
         header: The names as written, one per column, or None. It follows the titles.
+        may_repeat: Whether the header is unlike data, so that a row equal to it is a repeat.
     """
 
     width: int
     titles: int
     header: Row | None
+    may_repeat: bool = False
 
 
 def find_layout(head: list[Record], options: Options, unit: str) -> Layout:
@@ -42,27 +48,45 @@ def find_layout(head: list[Record], options: Options, unit: str) -> Layout:
     sample = _Sample([[clean(cell) for cell in record.split(CELL)] for _, record in head])
     rows, width = sample.rows, sample.width
     top = sample.top(options)
+
+    def quote(index: int) -> str:
+        return f"{unit} {head[index][0]} ({listing(rows[index], 5)})"
+
     has_header = options.header
+    if top and not sample.are_names(rows[top]):
+        above = rows[top - 1]
+        if has_header is not False and sample.is_commented_header(above):
+            return Layout(width, top - 1, above[1:])
+        if has_header is not False and sample.is_short_header(above, top):
+            raise DataError(
+                f"{quote(top - 1)} has 2 cells above rows of {width}; pass --no-header if it is a "
+                "title, or else quote the cells that contain the separator"
+            )
     if has_header is None:
         has_header = sample.is_header(top, options.expected)
     if has_header is None:
         raise DataError(
-            f"cannot tell whether {unit} {head[top][0]} ({listing(rows[top], 5)}) holds column "
-            "names or data; pass --header or --no-header"
+            f"cannot tell whether {quote(top)} holds column names or data; "
+            "pass --header or --no-header"
         )
     if not has_header:
+        if top and sample.could_be_data(rows[top - 1]):
+            raise DataError(
+                f"cannot tell whether {quote(top - 1)} is a title or data; "
+                "delete it, or write NA in its empty cells"
+            )
         return Layout(width, top, None)
-    if len(rows) > top + 2 and rows[top + 1] != rows[top] and sample.are_names(rows[top + 1], 2):
+    if len(rows) > top + 2 and rows[top + 1] != rows[top] and sample.are_units(rows[top + 1]):
         raise DataError(
-            f"{unit} {head[top + 1][0]} ({listing(rows[top + 1], 5)}) looks like a second header "
-            "or a row of units; keep one row of column names"
+            f"{quote(top + 1)} looks like a second header or a row of units; "
+            "keep one row of column names"
         )
-    header = rows[top]
+    header = [_HASH.sub("", rows[top][0]), *rows[top][1:]]
     if len(header) == width - 1 and width - 1 in sample.used and sample.has_row_names(top):
-        return Layout(width, top, ["", *header])
-    if any(header[width:]) or len(header) <= max(sample.used, default=0):
+        header = ["", *header]
+    elif any(header[width:]) or len(header) <= max(sample.used, default=0):
         width = len(header)  # the rows do not fit, and the first of them will be refused
-    return Layout(width, top, (header + [""] * width)[:width])
+    return Layout(width, top, (header + [""] * width)[:width], sample.is_unlike_data(rows[top]))
 
 
 class _Sample:
@@ -125,6 +149,31 @@ class _Sample:
             return False
         return len(words) > 1 or self.recurrence(row)[0] <= len(self.textual) / 2
 
+    def are_units(self, row: Row) -> bool:
+        """Recognises words above numbers, or the dashes that stand for no unit or for a rule."""
+        return self.are_names(row, 2) or (len(row) > 1 and not "".join(row).strip("-–—"))
+
+    def is_unlike_data(self, row: Row) -> bool:
+        """Tells whether a row has words above numbers, or only text that no other row shares."""
+        words, numbers = self.over_numbers(row)
+        return bool(words) or (self.width > 1 and not numbers and not self.recurrence(row)[0])
+
+    def is_commented_header(self, row: Row) -> bool:
+        """Recognises "# a b c", which numpy.savetxt writes above numbers separated by spaces."""
+        return row[0] == "#" and len(row) == self.width + 1 and self.are_names(row[1:])
+
+    def is_short_header(self, title: Row, top: int) -> bool:
+        """Tells whether a title could be two names above numbers split at their decimal commas."""
+        if len(title) != 2 or not all(title) or any(map(is_number, title)) or self.width > 4:
+            return False
+        is_remark = title[0].endswith(":") or title[0].startswith(_COMMENTS)
+        return not is_remark and bool(self.over_numbers(self.rows[top])[1])
+
+    def could_be_data(self, title: Row) -> bool:
+        """Tells whether a title could be a row with one cell of text and the others missing."""
+        filled = [column for column, cell in enumerate(title) if cell]
+        return len(title) == self.width and len(filled) == 1 and filled[0] in self.textual
+
     def is_title(self, row: Row) -> bool:
         """Recognises a heading, a comment or a short "key, value" line."""
         filled = [cell for cell in row if cell]
@@ -135,7 +184,7 @@ class _Sample:
         column = row.index(filled[0])
         if column < self.width and filled[0] in self.below(row, column):
             return False
-        if len(row) != self.width and filled[0].startswith(("#", "%", "//")):
+        if len(row) != self.width and filled[0].startswith(_COMMENTS):
             return True
         if len(filled) == 1:
             return len(self.used) > 1
@@ -151,7 +200,8 @@ class _Sample:
         best, most = first, 0
         for index, row in enumerate(rows[first:], first):
             if self.are_names(row):
-                if (count := len(set(row) - {""})) > most:
+                count = len(set(row) - {""})
+                if count > most or (count == most and _HASH.match(rows[best][0])):
                     best, most = index, count
             elif self._is_data(row):
                 break
@@ -197,6 +247,8 @@ class _Sample:
         new_word = min(chances, default=1) < _SURPRISING
         if words or (new_word and (_has_customary_name(row) or _are_increasing(numbers))):
             return None
+        if _are_years(numbers) and not _are_years(self.over_numbers(self.rows[-1])[1]):
+            return None
         return None if len(row) > 3 and row == ["0", *positions(len(row) - 1)] else False
 
     def _are_numbered_names(self, row: Row, numbers: list[str], has_words: bool) -> bool:
@@ -223,6 +275,10 @@ def _has_names(row: Row, expected: Sequence[str]) -> bool:
 
 def _has_customary_name(row: Row) -> bool:
     return not _CUSTOMARY_NAMES.isdisjoint(map(fold, row))
+
+
+def _are_years(numbers: Row) -> bool:
+    return all(map(_YEAR.fullmatch, numbers)) and _are_increasing(numbers)
 
 
 def _are_increasing(numbers: Row) -> bool:

@@ -25,7 +25,9 @@ def split_lines(lines: Iterable[tuple[int, str]], separator: str) -> Iterator[Re
     """Splits lines at a separator. A space stands for any run of spaces and tabs."""
     remaining = iter(lines)
     for number, line in remaining:
-        if '"' in line:
+        if separator == CELL and line == '""':  # how pandas writes a gap in a single column
+            yield number, "NA"
+        elif '"' in line:
             yield number, CELL.join(_split_quoted(number, line, remaining, separator))
         elif separator == " ":
             yield number, CELL.join(line.split())
