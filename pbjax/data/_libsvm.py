@@ -19,14 +19,19 @@ from pbjax.data._options import Options
 from pbjax.data._table import Table, make_table
 
 _ROW = re.compile(r"\s*(?:[^\s:;]+\s+)?(?:qid:\d+\s+)?\d+:[^\s:,;]+(?:\s+\d+:[^\s:,;]+)*\s*")
+_TIME = re.compile(r"[0-2]?\d:[0-5]\d")
 
 
 def is_libsvm(head: list[Line]) -> bool:
     """Recognises LIBSVM from its first lines. Those with only a label count for neither side."""
     rows = [line.partition("#")[0] for _, line in head]
-    matches = sum(bool(_ROW.fullmatch(row)) for row in rows)
-    others = sum(not _ROW.fullmatch(row) and not _is_label(row) for row in rows)
-    return matches > others and (not rows[0].strip() or ":" in rows[0] or _is_label(rows[0]))
+    matches = [row for row in rows if _ROW.fullmatch(row)]
+    others = [row for row in rows if not _ROW.fullmatch(row) and not _is_label(row)]
+    if len(matches) <= len(others):
+        return False
+    # 10:30 is a time of day below a row of names, or where no row has a label.
+    are_times = all(_TIME.fullmatch(cell) for row in matches for cell in row.split() if ":" in cell)
+    return not are_times or not (rows[0] in others or all(":" in row.split()[0] for row in matches))
 
 
 def _is_label(row: str) -> bool:
@@ -80,7 +85,10 @@ def _pairs(number: int, tokens: list[str]) -> dict[int, float]:
         except ValueError:
             index = -1
         if index < 0 or "_" in token:
-            raise DataError(f"line {number}: {show(token)} is not a LIBSVM index:value pair")
+            raise DataError(
+                f"line {number}: {show(token)} is not a LIBSVM index:value pair; "
+                "correct it, or pass --separator if the file is not LIBSVM"
+            )
         if index >= _limits.MAX_COLUMNS:
             raise DataError(
                 f"line {number}: the index in {show(token)} exceeds the limit of "
