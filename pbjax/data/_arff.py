@@ -2,31 +2,53 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from pbjax.data._body import Body
 from pbjax.data._columns import type_columns
 from pbjax.data._encoding import Lines
-from pbjax.data._errors import DataError, counted, show
+from pbjax.data._errors import DataError, counted, listing, show
 from pbjax.data._limits import check_shape
 from pbjax.data._names import unique_names
 from pbjax.data._numbers import parse
 from pbjax.data._options import Options
 from pbjax.data._records import CELL, Record
 from pbjax.data._table import Table, make_table
-from pbjax.data._text import clean, is_blank
+from pbjax.data._text import MISSING, clean, is_blank
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(\S.*)", re.IGNORECASE)
 _CELL = re.compile(rf",((?:\s*+(?:\d++\s++)?(?:{_QUOTED}))?[^,]*)")
+_COMMENT = re.compile(rf"({_QUOTED})|(?<!\S)%.*")
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\n"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Attribute:
+    """A declared column. Text is parsed as codes, so that a declared value such as NA survives."""
+
     name: str
-    is_numeric: bool
+    kind: str  # "numeric", "nominal" or "string"
     default: str  # the value of a cell that a sparse row leaves out
+    codes: dict[str, int] = field(default_factory=dict)
+
+    def encode(self, number: int, cell: str) -> str:
+        """Returns a numeric cell as it is, and the code of any other (-1 if missing)."""
+        if self.kind == "numeric":
+            return cell or "?"
+        if cell in ("", "?") or (cell in MISSING and cell not in self.codes):
+            return "-1"
+        if self.kind == "nominal" and cell not in self.codes:
+            raise DataError(
+                f"line {number}, column {show(self.name)}: {show(cell)} is not among the declared "
+                f"values ({listing(list(self.codes))})"
+            )
+        return str(self.codes.setdefault(cell, len(self.codes)))
+
+    def decode(self, codes: np.ndarray) -> np.ndarray:
+        return np.array([*self.codes, None], dtype=object)[codes]
 
 
 def is_arff(lines: Lines) -> bool:
@@ -41,51 +63,55 @@ def read_arff(lines: Lines, options: Options, notes: list[str]) -> Table:
     attributes, start = _read_header(lines)
     check_shape(0, len(attributes))
     names = unique_names([attribute.name for attribute in attributes], notes)
-    declared = {name for name, a in zip(names, attributes, strict=True) if not a.is_numeric}
-    text = declared | options.text_columns(names)
+    named = dict(zip(names, attributes, strict=True))
+    forced = options.text_columns(names)
+    for name in forced:
+        named[name].kind = "string"
     body = Body(lambda: _records(lines, start, attributes), start, len(names), "line")
-    parsed = body.parse({index for index, name in enumerate(names) if name in text}, ".")
-    columns = dict(zip(names, parsed, strict=True))
-    typed = type_columns(columns, replace(options, decimal=".", text=text), notes, body.locate)
-    for name in names:
-        if name not in text and typed[name].dtype == object:
-            for row, cell in enumerate(typed[name]):
+    columns = dict(zip(names, body.parse(set(), "."), strict=True))
+    columns = type_columns(columns, replace(options, decimal=".", text=()), notes, body.locate)
+    for name, attribute in named.items():
+        if attribute.kind != "numeric":
+            columns[name] = attribute.decode(columns[name])
+        elif columns[name].dtype == object:
+            for row, cell in enumerate(columns[name]):
                 if cell and not is_blank(cell) and not parse(cell, "."):
                     raise DataError(
                         f"{body.locate(row)}, column {show(name)}: {show(cell)} is not a number, "
                         "but the attribute is declared numeric"
                     )
-    return make_table(typed, True, notes)
+    return make_table(columns, True, notes)
 
 
 def _read_header(lines: Lines) -> tuple[list[_Attribute], int]:
     """Returns the attributes and the line after @data."""
     attributes: list[_Attribute] = []
     for number, written in lines:
-        line = written.strip()
+        line = _uncomment(written)
         if line.lower().startswith("@data") and attributes:
             return attributes, number + 1
         if match := _ATTRIBUTE.fullmatch(line):
             attributes.append(_attribute(number, _unquote(match[1]), match[2]))
-        elif line and not line.lower().startswith(("%", "@relation", "@inputs", "@output")):
+        elif line and not line.lower().startswith(("@relation", "@inputs", "@output")):
             raise DataError(f"line {number}: expected an ARFF @attribute, found {show(line)}")
     raise DataError("the ARFF file has no @data section")
 
 
 def _attribute(number: int, name: str, kind: str) -> _Attribute:
     if kind.startswith("{"):
-        return _Attribute(name, False, _unquote(_split(kind[1:].rsplit("}", 1)[0])[0]))
+        values = list(dict.fromkeys(map(_unquote, _split(kind[1:].rsplit("}", 1)[0]))))
+        return _Attribute(name, "nominal", values[0], {value: i for i, value in enumerate(values)})
     if kind.lower().startswith(("numeric", "real", "integer")):
-        return _Attribute(name, True, "0")
+        return _Attribute(name, "numeric", "0")
     if kind.lower().startswith(("string", "date")):
-        return _Attribute(name, False, "?")
+        return _Attribute(name, "string", "?")
     raise DataError(f"line {number}: the ARFF type {show(kind)} is not supported")
 
 
 def _records(lines: Lines, start: int, attributes: list[_Attribute]) -> Iterator[Record]:
     for number, written in lines:
-        line = written.strip()
-        if number < start or not line or line.startswith("%"):
+        line = _uncomment(written)
+        if number < start or not line:
             continue
         if line.startswith("{"):
             cells = _expand(number, line, attributes)
@@ -96,20 +122,29 @@ def _records(lines: Lines, start: int, attributes: list[_Attribute]) -> Iterator
                 f"line {number} has {counted(len(cells), 'value')} where the header declares "
                 f"{counted(len(attributes), 'attribute')}"
             )
-        yield number, CELL.join(cells)
+        yield number, CELL.join(a.encode(number, c) for a, c in zip(attributes, cells, strict=True))
 
 
 def _expand(number: int, line: str, attributes: list[_Attribute]) -> list[str]:
     """Fills in a sparse row such as {0 1.5, 3 yes}."""
     if not line.endswith("}"):
         raise DataError(f"line {number}: the sparse row does not end with '}}'")
-    cells = [attribute.default for attribute in attributes]
+    given: dict[int, str] = {}
     for entry in filter(str.strip, _split(line[1:-1])):
         match = re.fullmatch(r"(\d{1,9})\s+([^{}]+|['\"].+)", entry.strip())
-        if not match or int(match[1]) >= len(cells):
+        if not match or int(match[1]) >= len(attributes):
             raise DataError(f"line {number}: {show(entry)} is not an attribute's index and a value")
-        cells[int(match[1])] = _unquote(match[2])
-    return cells
+        if (index := int(match[1])) in given:
+            raise DataError(f"line {number}: the index {index} appears twice")
+        given[index] = _unquote(match[2])
+    return [given.get(index, attribute.default) for index, attribute in enumerate(attributes)]
+
+
+def _uncomment(line: str) -> str:
+    """Removes a comment, which starts at an unquoted % that does not continue a word."""
+    if "%" in line:
+        line = _COMMENT.sub(lambda match: match[1] or "", line)
+    return line.strip()
 
 
 def _split(line: str) -> list[str]:
