@@ -154,9 +154,13 @@ class _Sample:
         return self.are_names(row, 2) or (len(row) > 1 and not "".join(row).strip("-–—"))
 
     def is_unlike_data(self, row: Row) -> bool:
-        """Tells whether a row has words above numbers, or only text that no other row shares."""
+        """Tells whether a row has words above numbers, or names that no other row could hold."""
         words, numbers = self.over_numbers(row)
-        return bool(words) or (self.width > 1 and not numbers and not self.recurrence(row)[0])
+        if words or self._are_numbered_names(row, numbers, has_words=False):
+            return True
+        text = {cell for cell in row if cell and not is_number(cell)}
+        is_new = all(text.isdisjoint(other) for other in self.rows if other != row)
+        return self.width > 1 and bool(text) and is_new
 
     def is_commented_header(self, row: Row) -> bool:
         """Recognises "# a b c", which numpy.savetxt writes above numbers separated by spaces."""
