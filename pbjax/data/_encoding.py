@@ -36,6 +36,9 @@ class Lines:
         notes.append(f"{chosen} (a guess; --encoding overrides it)" if guessed else chosen)
         self._text = io.TextIOWrapper(file, chosen)
 
+    def close(self) -> None:
+        self._text.close()
+
     def __iter__(self) -> Iterator[Line]:
         self._text.seek(0)
         lines = iter(partial(self._text.readline, MAX_LINE_LENGTH + 1), "")

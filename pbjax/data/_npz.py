@@ -1,6 +1,7 @@
 """NumPy's npz archives. Nothing is ever unpickled."""
 
 import math
+import sys
 import zipfile
 from typing import IO
 
@@ -64,9 +65,8 @@ def _shape(archive: zipfile.ZipFile, name: str) -> tuple[int, ...]:
     """Reads an array's shape from its header, without allocating it."""
     with archive.open(name) as stream:
         is_old = npy.read_magic(stream) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(
-            stream
-        )
+        read_header = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
+        shape, _, dtype = read_header(stream)
     check_bytes(math.prod(shape) * dtype.itemsize)
     return shape
 
@@ -122,4 +122,6 @@ def _load(archive: zipfile.ZipFile, name: str) -> np.ndarray:
         if values.dtype.kind not in "biufUSM":
             raise DataError(f"array {show(name)} has type {values.dtype}, not real numbers or text")
         values = values.astype(values.dtype.newbyteorder("="), copy=False)
+        if values.dtype.kind == "U" and (values.ravel().view(np.uint32) > sys.maxunicode).any():
+            raise DataError(f"array {show(name)} is damaged: its text is not Unicode")
         return values.astype(object) if values.dtype.kind in "US" else values

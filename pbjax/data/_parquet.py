@@ -38,12 +38,23 @@ def read_parquet(file: IO[bytes], options: Options, notes: list[str]) -> Table:
         kept.sort(key=lambda i: schema.names[i] not in index)
         if not kept or not table.num_rows:
             raise DataError("the table has no data rows")
-        values = [_to_numpy(table.column(i)) for i in kept]
-        names = unique_names([schema.names[i] for i in kept], notes)
+        ranges = _named_ranges(index, table.num_rows)
+        values = [*ranges.values(), *(_to_numpy(table.column(i)) for i in kept)]
+        names = unique_names([*ranges, *(schema.names[i] for i in kept)], notes)
     if len(kept) < len(schema):
         notes.append("left out the unnamed row index")
     columns = dict(zip(names, values, strict=True))
     return make_table(type_columns(columns, options, notes), True, notes)
+
+
+def _named_ranges(index: list[Any], rows: int) -> dict[str, np.ndarray]:
+    """Restores a named index of evenly spaced integers, which pandas saves as metadata only."""
+    ranges = {
+        str(level["name"]): range(level["start"], level["stop"], level["step"])
+        for level in index
+        if isinstance(level, dict) and level["name"] is not None
+    }
+    return {name: np.array(values) for name, values in ranges.items() if len(values) == rows}
 
 
 def _to_numpy(column: Any) -> np.ndarray:

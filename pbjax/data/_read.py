@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Sequence
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import IO
@@ -93,8 +94,11 @@ def _read(file: IO[bytes], kind: str | None, options: Options, notes: list[str])
     for signature, description in _UNSUPPORTED.items():
         if re.match(signature, start):
             raise DataError(f"this is {description}")
+    with closing(Lines(file, options.encoding, notes)) as lines:
+        return _read_text(lines, options, notes)
 
-    lines = Lines(file, options.encoding, notes)
+
+def _read_text(lines: Lines, options: Options, notes: list[str]) -> Table:
     filled = (line for line in lines if line[1].strip())
     head = list(islice(filled, _HEAD_LINES))
     if not head:
