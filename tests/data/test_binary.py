@@ -1,0 +1,121 @@
+"""npz, Parquet and xlsx."""
+
+import io
+import pickle
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from pbjax.data import DataError
+
+TABLE = {"n": [1, 2, 3], "x": [0.1, None, -2.5e-7], "class": ["a", "b", None]}
+ROWS = [list(TABLE), *zip(*TABLE.values(), strict=True)]
+
+
+def npz(**arrays):
+    file = io.BytesIO()
+    np.savez_compressed(file, **arrays)
+    return file.getvalue()
+
+
+def parquet(frame):
+    pytest.importorskip("pyarrow")
+    return frame.to_parquet()
+
+
+def xlsx(**sheets):
+    book = pytest.importorskip("openpyxl").Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    file = io.BytesIO()
+    book.save(file)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("names", [("X", "y"), ("x_train", "y_train"), ("inputs", "answers")])
+def test_npz_features_are_flattened_before_their_labels(read, names):
+    x, y = np.random.default_rng(0).normal(size=(5, 2, 3)), np.arange(5)
+    frame = read(npz(**dict(zip(names, (x, y), strict=True)))).frame
+    assert list(frame) == [*"123456", "label"]
+    np.testing.assert_array_equal(frame, np.column_stack([x.reshape(5, 6), y]))
+
+
+def test_npz_vectors_are_named_columns(columns):
+    assert columns(npz(y=[b"a", b"b"], age=[3, 4])) == {"age": [3, 4], "label": ["a", "b"]}
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"X": np.ones((2, 2)), "y": np.ones(3)}, "'X' has 2 rows"),
+        ({"X": np.ones((2, 2)), "y": np.eye(2)}, "one label per row"),
+        ({"a": np.ones((2, 2)), "b": np.ones((2, 2))}, "save them as X and y"),
+        ({"X": np.ones((0, 2))}, "is empty"),
+        ({"X": np.ones((2, 2), complex)}, "not real numbers"),
+        ({"X": np.frombuffer(b"\xff" * 8, "U2")}, "text is not Unicode"),
+        ({"X": [[1], [np.inf]]}, "row 2, column '1': 'inf' is infinite"),
+    ],
+)
+def test_npz_refusals(read, arrays, message):
+    with pytest.raises(DataError, match=message):
+        read(npz(**arrays))
+
+
+class FailsWhenUnpickled:
+    def __reduce__(self):
+        return pytest.fail, ("unpickled",)
+
+
+def test_nothing_is_unpickled(read):
+    for content in npz(X=np.array([[FailsWhenUnpickled()]])), pickle.dumps(FailsWhenUnpickled()):
+        with pytest.raises(DataError, match="never loaded"):
+            read(content)
+
+
+def test_parquet(columns):
+    frame = pd.DataFrame(TABLE, index=[7, 3, 5])
+    assert columns(parquet(frame)) == TABLE
+    assert columns(parquet(frame.astype({"class": "category", "n": "Int8"}))) == TABLE
+
+
+@pytest.mark.parametrize("index", [pd.Index([7, 3, 5]), pd.RangeIndex(2020, 2023)])
+def test_parquet_named_index_comes_first(columns, index):
+    found = columns(parquet(pd.DataFrame(TABLE, index=index.rename("year"))))
+    assert list(found.items()) == [("year", list(index)), *TABLE.items()]
+
+
+def test_parquet_lists_are_refused(read):
+    with pytest.raises(DataError, match="column 'x' holds lists"):
+        read(parquet(pd.DataFrame({"x": [[1], [2]]})))
+
+
+def test_xlsx_table_away_from_the_corner(columns):
+    rows = [[None, "Survey"], [], *([None, *row] for row in ROWS)]
+    assert columns(xlsx(Notes=[["See the next sheet"]], Data=rows)) == TABLE
+
+
+def test_xlsx_sheets(columns):
+    content = xlsx(Small=ROWS[:2], Large=ROWS)
+    assert columns(content, sheet="large") == columns(content, sheet="2") == TABLE
+    with pytest.raises(DataError, match="pick one with --sheet"):
+        columns(content)
+    with pytest.raises(DataError, match="the sheets are 'Small', 'Large'"):
+        columns(content, sheet="Other")
+
+
+def test_xlsx_formula_without_a_value_is_refused(read):
+    with pytest.raises(DataError, match="row 2 has a formula without a saved value"):
+        read(xlsx(Data=[["a", "b"], [1, "=A2+1"]]))
+
+
+@pytest.mark.parametrize("package", ["pyarrow", "openpyxl"])
+def test_a_missing_reader_is_named(read, monkeypatch, package):
+    content = parquet(pd.DataFrame(TABLE)) if package == "pyarrow" else xlsx(Data=ROWS)
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(DataError, match=f"needs {package}: pip install"):
+        read(content)
