@@ -1,0 +1,1 @@
+"""Floating-point groundwork: argument checks, outward rounding, precision and compilation."""

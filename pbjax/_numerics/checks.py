@@ -1,0 +1,123 @@
+"""Argument checks: a bad concrete value raises, and a bad traced one turns the result into NaN."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+
+class Domain(NamedTuple):
+    """The values that an argument may take. The test works on NumPy and JAX arrays alike."""
+
+    description: str
+    contains: Callable[[Any], Any]
+
+
+UNIT = Domain("in [0, 1]", lambda x: (x >= 0) & (x <= 1))
+OPEN_UNIT = Domain("strictly between 0 and 1", lambda x: (x > 0) & (x < 1))
+NON_NEGATIVE = Domain("at least 0", lambda x: x >= 0)
+POSITIVE = Domain("positive and finite", lambda x: (x > 0) & (x < math.inf))
+AT_LEAST_ONE = Domain("finite and at least 1", lambda x: (x >= 1) & (x < math.inf))
+FINITE = Domain("finite", lambda x: abs(x) < math.inf)
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf is a placeholder of a JAX transformation."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def require(name: str, value: Any, domain: Domain) -> None:
+    """Raise unless every entry of a concrete `value` lies in `domain`. Traced values pass."""
+    if is_traced(value):
+        return
+    array = np.asarray(value)
+    if array.dtype.kind in "OSUcMm":
+        raise TypeError(f"{name} must be a real number or an array of them, got {value!r}")
+    array = array.astype(np.float64, copy=False)
+    outside = ~np.asarray(domain.contains(array))
+    if outside.any():
+        index = np.unravel_index(outside.argmax(), outside.shape)
+        place = f" at index {', '.join(map(str, index))}" if index else ""
+        raise ValueError(f"{name} must be {domain.description}, got {array[index]}{place}")
+
+
+def scalar(name: str, value: Any, domain: Domain) -> float:
+    """One concrete number from `domain`, as a Python float."""
+    if is_traced(value):
+        raise TypeError(f"{name} must be a concrete number here: call this outside jit and vmap")
+    require(name, value, domain)
+    if np.ndim(value):
+        raise ValueError(f"{name} must be one number, got an array of shape {np.shape(value)}")
+    return float(value)
+
+
+def count(name: str, value: Any) -> int:
+    """One concrete whole number, at least 1, as a Python int."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 1:
+        return int(value)
+    number = scalar(name, value, AT_LEAST_ONE)
+    if isinstance(value, bool) or not number.is_integer():
+        raise ValueError(f"{name} must be a whole number, got {value}")
+    return int(number)
+
+
+def one_of(name: str, value: Any, options: Collection[str]) -> None:
+    """Raise unless `value` is one of the named options."""
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+
+
+def floats(*values: ArrayLike) -> list[Array]:
+    """The values as arrays of one floating type, float32 at least. Integers never widen it."""
+    arrays = [v if np.isscalar(v) or hasattr(v, "dtype") else _from_sequence(v) for v in values]
+    inexact = [v for v in arrays if jnp.issubdtype(jnp.result_type(v), jnp.floating)]
+    dtype = jnp.promote_types(jnp.result_type(float, *inexact), jnp.float32)
+    return [jnp.asarray(float(v) if isinstance(v, int) else v, dtype) for v in arrays]
+
+
+def _from_sequence(values: Any) -> Any:
+    return jnp.asarray(values) if is_traced(values) else np.asarray(values)
+
+
+def checked(**arguments: tuple[ArrayLike, Domain]) -> tuple[list[Array], Array]:
+    """Check arguments by name and bring them to one floating type.
+
+    Returns:
+        The arrays, and a mask that is true where all of them are valid, to be given to `poison`.
+    """
+    for name, (value, domain) in arguments.items():
+        require(name, value, domain)
+    values, domains = zip(*arguments.values(), strict=True)
+    arrays = floats(*values)
+    try:
+        jnp.broadcast_shapes(*(array.shape for array in arrays))
+    except ValueError:
+        shapes = ", ".join(f"{k} {a.shape}" for k, a in zip(arguments, arrays, strict=True))
+        raise ValueError(f"the shapes do not broadcast together: {shapes}") from None
+    for name, value, array, domain in zip(arguments, values, arrays, domains, strict=True):
+        if not is_traced(value):
+            _require_representable(name, value, domain, array.dtype)
+    masks = [domain.contains(array) for array, domain in zip(arrays, domains, strict=True)]
+    return arrays, functools.reduce(jnp.logical_and, masks)
+
+
+def _require_representable(name: str, value: Any, domain: Domain, dtype: np.dtype) -> None:
+    """Raise if rounding pushes a valid value out of its domain, as float32 does to δ = 1e-50."""
+    with np.errstate(over="ignore"):
+        narrow = np.asarray(value, dtype)
+    flushed = np.where(abs(narrow) < np.finfo(dtype).tiny, 0, narrow)
+    if not np.all(domain.contains(flushed)):
+        remedy = ": work inside `with jax.enable_x64(True):`" if dtype == np.float32 else ""
+        raise ValueError(f"{name} is not {domain.description} once rounded to {dtype}{remedy}")
+
+
+def poison(result: Array, valid: Array) -> Array:
+    """NaN where `valid` is false, in the gradient too, which a plain `where` would leave at 0."""
+    return result * jnp.where(valid, 1, jnp.nan).astype(result.dtype)

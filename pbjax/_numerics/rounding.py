@@ -1,0 +1,47 @@
+"""Outward rounding of arrays, of exact fractions and of printed digits."""
+
+import decimal
+import math
+from fractions import Fraction
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def pad(x: Array, ulps: float = 16) -> Array:
+    """A non-negative `x`, raised past the rounding error of the few operations that made it."""
+    return x * (1 + ulps * float(jnp.finfo(x.dtype).eps))
+
+
+def is_subnormal(x: Array) -> Array:
+    """Whether `x` is a positive subnormal number, which XLA's arithmetic treats as 0."""
+    info = jnp.finfo(x.dtype)
+    bits = lax.bitcast_convert_type(x, f"int{info.bits}")
+    return (bits > 0) & (bits < 1 << info.nmant)
+
+
+def float_above(exact: Fraction) -> float:
+    """The smallest float that is not below `exact`."""
+    nearest = float(exact)
+    return nearest if nearest >= exact else math.nextafter(nearest, math.inf)
+
+
+def float_below(exact: Fraction) -> float:
+    """The largest float that is not above `exact`."""
+    return -float_above(-exact)
+
+
+def digits(value: float, *, up: bool, significant: int = 4, percent: bool = False) -> str:
+    """Print `value` to a few digits, rounded in the given direction."""
+    if not math.isfinite(value):
+        return str(value)
+    rounding = decimal.ROUND_CEILING if up else decimal.ROUND_FLOOR
+    context = decimal.Context(prec=significant, rounding=rounding)
+    rounded = context.create_decimal(repr(float(value))).scaleb(2 if percent else 0).normalize()
+    return f"{rounded:{'f' if -7 < rounded.adjusted() < 16 else 'e'}}{'%' if percent else ''}"
+
+
+def confidence(delta: float) -> str:
+    """Print 1 − δ as a percentage, rounded down, and so never as 100%."""
+    context = decimal.Context(prec=10, rounding=decimal.ROUND_FLOOR)
+    return f"{context.subtract(1, decimal.Decimal(repr(delta))).scaleb(2).normalize():f}%"

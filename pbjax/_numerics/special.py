@@ -1,0 +1,53 @@
+"""Special functions that keep their relative accuracy, and their gradients, at the extremes."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import erfc
+
+
+def normal_tail(x: Array) -> Array:
+    """Φ̄(x), the probability that a standard normal variable exceeds x."""
+    return 0.5 * erfc(x * math.sqrt(0.5))
+
+
+def one_minus_exp(x: Array) -> Array:
+    """1 − e^{−x} for x ≥ 0.
+
+    XLA's `expm1` halves its argument, which flushes the smallest normal numbers to 0, and its
+    gradient rounds to 0 long before e^{−x} does.
+    """
+    small = jnp.where(x < jnp.finfo(x.dtype).eps, x, -jnp.expm1(-x))
+    return jnp.where(x < 1, small, 1 - jnp.exp(-x))
+
+
+def safe_sqrt(x: Array) -> Array:
+    """√x for x ≥ 0, with slope 0 where x is 0 or infinite."""
+    ordinary = (x > 0) & (x < jnp.inf)
+    return jnp.where(ordinary, jnp.sqrt(jnp.where(ordinary, x, 1)), lax.stop_gradient(x))
+
+
+def log_growth(base: Array, step: Array) -> Array:
+    """ln((base + step)/base) for step ≥ 0. A base of 0 counts as the smallest normal number."""
+    base = jnp.where(base > 0, base, jnp.finfo(base.dtype).tiny)
+    near = step < base
+    ratio = jnp.where(near, step, 0) / jnp.where(near, base, 1)
+    return jnp.where(near, jnp.log1p(ratio), jnp.log(base + step) - jnp.log(base))
+
+
+def exp_remainder(x: Array) -> Array:
+    """e^x − 1 − x, which is never negative, without its cancellation near 0."""
+    near = abs(x) < 0.25
+    y = jnp.where(near, x, 0)
+    series = jnp.ones_like(y)
+    for k in range(13, 2, -1):
+        series = 1 + series * y / k
+    return jnp.where(near, series * y * y / 2, jnp.exp(x) - 1 - x)
+
+
+def unit_vector(x: Array) -> Array:
+    """`x` scaled to length 1 along its last axis. Zero stays zero, with a finite gradient."""
+    largest = lax.stop_gradient(jnp.max(abs(x), axis=-1, keepdims=True))
+    x = x / jnp.where(largest > 0, largest, 1)
+    return x * lax.rsqrt(jnp.where(largest > 0, jnp.sum(x * x, axis=-1, keepdims=True), 1))
