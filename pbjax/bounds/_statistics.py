@@ -1,0 +1,59 @@
+"""What all bounds share: checked arguments on the way in, rounding and edge cases going out."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from pbjax._numerics.checks import (
+    AT_LEAST_ONE,
+    NON_NEGATIVE,
+    OPEN_UNIT,
+    UNIT,
+    Domain,
+    checked,
+    poison,
+)
+from pbjax._numerics.rounding import pad
+
+
+@dataclasses.dataclass(frozen=True)
+class Statistics:
+    """A bound's arguments in one floating type. An infinite KL is set aside until `finish`."""
+
+    risk: Array
+    kl: Array
+    n: Array
+    delta: Array
+    options: dict[str, Array]
+    valid: Array
+    infinite_kl: Array
+
+    def cost(self, log_factor: ArrayLike = 0.0) -> Array:
+        """KL + ln(factor/δ), rounded up."""
+        return pad(self.kl + log_factor - jnp.log(self.delta))
+
+    def finish(self, bound: Array, *, trivial: ArrayLike = jnp.inf) -> Array:
+        """`bound`, but `trivial` where KL is infinite and NaN where an argument is invalid."""
+        return poison(jnp.where(self.infinite_kl, trivial, bound), self.valid)
+
+
+def statistics(
+    risk: ArrayLike,
+    kl: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+    **options: tuple[ArrayLike, Domain],
+) -> Statistics:
+    """Check the four common arguments, and any numerical options with their domains."""
+    (risk, kl, n, delta, *rest), valid = checked(
+        risk=(risk, UNIT),
+        kl=(kl, NON_NEGATIVE),
+        n=(n, AT_LEAST_ONE),
+        delta=(delta, OPEN_UNIT),
+        **options,
+    )
+    infinite = kl == jnp.inf
+    named = dict(zip(options, rest, strict=True))
+    return Statistics(risk, jnp.where(infinite, 0, kl), n, delta, named, valid, infinite)

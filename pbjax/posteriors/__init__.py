@@ -1,0 +1,9 @@
+"""Families of priors and posteriors. Each is a pytree with `sample(key)` and `kl(prior)`.
+
+Their fields are unconstrained, so an instance can be handed to `minimize` as it is.
+"""
+
+from pbjax.posteriors.categorical import Categorical
+from pbjax.posteriors.continuous import ElongatedGaussian, Gaussian, Laplace
+
+__all__ = ["Categorical", "ElongatedGaussian", "Gaussian", "Laplace"]
