@@ -1,0 +1,149 @@
+"""Runs on an objective that is the same at every step."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from pbjax.optimize._run import Leaves, State, all_finite, along, choose, is_saturated
+from pbjax.optimize.result import Code, Fit
+
+_PATIENCE = 3  # line searches in a row that gain nothing
+
+
+class _Memory(NamedTuple):
+    value: Array
+    gradient: Leaves
+    optimizer: Any
+    idle: Array
+    first_slope: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class ExactRun:
+    """Descend until the gradient is small beside the value, and keep the best point."""
+
+    f: Callable[[Leaves], Array]
+    optimizer: optax.GradientTransformationExtraArgs | None
+    steps: int
+    tol: float | None
+
+    def start(self, params: Leaves) -> State:
+        value, gradient = jax.value_and_grad(self.f)(params)
+        zero = jnp.zeros((), jnp.int32)
+        optimizer = _strongly_typed((self.optimizer or _lbfgs()).init(params))
+        memory = _Memory(value, gradient, optimizer, zero, optax.tree.norm(gradient))
+        trace = jnp.full(self.steps + 1, jnp.nan, value.dtype).at[0].set(value)
+        return self._judged(State(zero, zero, params, params, value, trace, memory))
+
+    def advance(self, state: State, stop: Array) -> State:
+        def going(state: State) -> Array:
+            return (state.step < stop) & (state.code == Code.STEP_LIMIT)
+
+        return lax.while_loop(going, self._step, state)
+
+    def finish(self, state: State) -> Fit:
+        params, gradient = state.best_params, state.memory.gradient
+        # A line search backs away from NaN, and so comes to rest against it.
+        reach = jnp.maximum(1, optax.tree.norm(params)) / optax.tree.norm(gradient)
+        ahead = along(self.f, params, gradient, jnp.array([-1e-3 * reach]))[0]
+        code = jnp.where((state.code == Code.STALLED) & jnp.isnan(ahead), Code.NAN, state.code)
+        code = jnp.where((code != Code.NAN) & self._is_stationary(state), Code.CONVERGED, code)
+        code = jnp.where((code != Code.NAN) & is_saturated(self.f, params), Code.SATURATED, code)
+        return Fit(params, state.best_value, state.step, state.trace, code)
+
+    def _step(self, state: State) -> State:
+        update = self._update if self.optimizer else self._lbfgs_update
+        params, value, gradient, optimizer = update(state.params, state.memory)
+        searches = bool(optax.tree.get_all_with_path(optimizer, "num_linesearch_steps"))
+        idle = jnp.where(searches & (value >= state.best_value), state.memory.idle + 1, 0)
+        memory = _Memory(value, gradient, optimizer, idle, state.memory.first_slope)
+        better = (value <= state.best_value) & all_finite((value, params))
+        best = choose(better, (params, value), (state.best_params, state.best_value))
+        trace = state.trace.at[state.step + 1].set(value)
+        return self._judged(State(state.step + 1, state.code, params, *best, trace, memory))
+
+    def _update(self, params: Leaves, memory: _Memory) -> tuple[Leaves, Array, Leaves, Any]:
+        assert self.optimizer is not None
+        params, optimizer = _apply(self.optimizer, self.f, params, memory)
+        return params, *jax.value_and_grad(self.f)(params), optimizer
+
+    def _lbfgs_update(self, params: Leaves, memory: _Memory) -> tuple[Leaves, Array, Leaves, Any]:
+        # Bounds have small slopes. In units of the first one, the first step has length 1. The unit
+        # is a power of 2, so that the line search's last value and gradient convert back exactly.
+        floor = jnp.finfo(memory.value.dtype).eps ** 2
+        _, exponent = jnp.frexp(jnp.maximum(memory.first_slope, floor))
+        unit = jnp.ldexp(jnp.ones_like(memory.value), exponent - 1)
+        scaled = memory._replace(
+            value=memory.value / unit, gradient=_times(1 / unit, memory.gradient)
+        )
+        params, optimizer = _apply(_lbfgs(), lambda x: self.f(x) / unit, params, scaled)
+        value, gradient = optax.tree.get(optimizer, "value"), optax.tree.get(optimizer, "grad")
+        return params, value * unit, _times(unit, gradient), optimizer
+
+    def _judged(self, state: State) -> State:
+        value, gradient, _, idle, first_slope = state.memory
+        # A small slope ends the run only once it has fallen: a saturated start has one too.
+        fallen = optax.tree.norm(gradient) <= first_slope / 10
+        stuck = idle >= _PATIENCE
+        # Rounding hides what little a stuck run has left to gain.
+        level = _gain(state) <= jnp.finfo(value.dtype).eps ** 0.125 * abs(value)
+        code = jnp.select(
+            [
+                ~all_finite((value, gradient, state.params)),
+                (fallen & self._is_stationary(state)) | (stuck & level),
+                stuck,
+            ],
+            [Code.NAN, Code.CONVERGED, Code.STALLED],
+            Code.STEP_LIMIT,
+        )
+        return state._replace(code=code.astype(jnp.int32))
+
+    def _is_stationary(self, state: State) -> Array:
+        value, gradient, _, _, first_slope = state.memory
+        eps = jnp.finfo(value.dtype).eps
+        tol = jnp.sqrt(eps) if self.tol is None else self.tol
+        # A minimum of 0 leaves no value to compare with, so there the start serves.
+        vanished = abs(value) <= tol**2 * abs(state.trace[0])
+        vanished &= optax.tree.norm(gradient) <= tol * first_slope
+        at_best = value <= state.best_value + (tol**2 + 8 * eps) * abs(state.best_value)
+        return at_best & ((_gain(state) <= tol * abs(value)) | vanished)
+
+
+def _gain(state: State) -> Array:
+    """What a move as long as the parameters themselves would gain, to first order."""
+    return optax.tree.norm(state.memory.gradient) * jnp.maximum(1, optax.tree.norm(state.params))
+
+
+def _lbfgs() -> optax.GradientTransformationExtraArgs:
+    # The long search can double its way out of the flat part of a bound.
+    search = optax.scale_by_zoom_linesearch(max_linesearch_steps=40, initial_guess_strategy="one")
+    return optax.lbfgs(linesearch=search)
+
+
+def _apply(
+    optimizer: optax.GradientTransformationExtraArgs,
+    f: Callable[[Leaves], Array],
+    params: Leaves,
+    memory: _Memory,
+) -> tuple[Leaves, Any]:
+    value, gradient = memory.value, memory.gradient
+    updates, state = optimizer.update(
+        gradient, memory.optimizer, params, value=value, grad=gradient, value_fn=f
+    )
+    return optax.apply_updates(params, updates), optax.tree.cast_like(state, memory.optimizer)
+
+
+def _times(factor: Array, leaves: Leaves) -> Leaves:
+    return [(factor * leaf).astype(leaf.dtype) for leaf in leaves]
+
+
+def _strongly_typed(tree: Any) -> Any:
+    """A weakly typed leaf would change type in the first step, and force a second compilation."""
+    return jax.tree.map(
+        lambda x: lax.convert_element_type(x, x.dtype) if jax.typeof(x).weak_type else x, tree
+    )

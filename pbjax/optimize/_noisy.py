@@ -1,0 +1,109 @@
+"""Runs on an objective that changes from step to step, with the minibatch or the key."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from pbjax.optimize._batches import Batches, Stream
+from pbjax.optimize._run import Leaves, State, all_finite, choose, is_saturated
+from pbjax.optimize.result import Code, Fit
+
+_SMOOTHING = 0.9
+_FINAL_DRAWS = 32
+
+
+class _Memory(NamedTuple):
+    optimizer: Any
+    stream: Stream | None
+    smoothed: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class NoisyRun:
+    """Take every step allowed. One value is too noisy to rank points by, so return the last."""
+
+    f: Callable[[Leaves, Array | None, Array], Array]  # of the parameters, the rows and a key
+    optimizer: optax.GradientTransformationExtraArgs
+    steps: int
+    tol: float
+    key: Array
+    batches: Batches | None
+
+    def start(self, params: Leaves) -> State:
+        zero = jnp.zeros((), jnp.int32)
+        nan = jnp.full((), jnp.nan, jax.eval_shape(self._sample, params).dtype)
+        stream = self.batches.start() if self.batches else None
+        memory = _Memory(self.optimizer.init(params), stream, nan)
+        trace = jnp.full(self.steps + 1, nan)
+        return State(zero, zero, params, params, nan, trace, memory)
+
+    def advance(self, state: State, stop: Array) -> State:
+        # A run that has met NaN idles to the end, so that under vmap all runs share one stream.
+        return lax.while_loop(lambda state: state.step < stop, self._step, state)
+
+    def finish(self, state: State) -> Fit:
+        failed = (state.code == Code.NAN) | ~jnp.isfinite(self._sample(state.params))
+        params = choose(failed, state.best_params, state.params)
+        value = self._average(params)
+        failed |= ~jnp.isfinite(value)
+        code = jnp.select(
+            [failed, is_saturated(self._sample, params), self._is_level(state.trace[:-1])],
+            [Code.NAN, Code.SATURATED, Code.CONVERGED],
+            Code.STEP_LIMIT,
+        )
+        steps = jnp.isfinite(state.trace).sum()
+        trace = state.trace.at[-1].set(jnp.where(failed, jnp.nan, value))
+        return Fit(params, value, steps, trace, code)
+
+    def _step(self, state: State) -> State:
+        optimizer, stream, smoothed = state.memory
+        rows, stream = self.batches.next(stream) if self.batches else (None, None)
+
+        def f(params: Leaves) -> Array:
+            return self.f(params, rows, jax.random.fold_in(self.key, state.step))
+
+        value, gradient = jax.value_and_grad(f)(state.params)
+        updates, optimizer = self.optimizer.update(
+            gradient, optimizer, state.params, value=value, grad=gradient, value_fn=f
+        )
+        params = optax.apply_updates(state.params, updates)
+
+        seen = (state.code != Code.NAN) & jnp.isfinite(value)
+        smoothed = jnp.where(state.step == 0, value, value + _SMOOTHING * (smoothed - value))
+        better = seen & ~(smoothed > state.best_value)
+        best = choose(better, (state.params, smoothed), (state.best_params, state.best_value))
+        code = jnp.where(seen & all_finite(params), state.code, Code.NAN).astype(jnp.int32)
+        trace = state.trace.at[state.step].set(jnp.where(seen, value, jnp.nan))
+        memory = _Memory(optax.tree.cast_like(optimizer, state.memory.optimizer), stream, smoothed)
+        return State(state.step + 1, code, params, *best, trace, memory)
+
+    def _sample(self, params: Leaves) -> Array:
+        """The objective on one fixed batch, with one fixed key."""
+        return self.f(params, jnp.arange(self.batches.size) if self.batches else None, self.key)
+
+    def _average(self, params: Leaves) -> Array:
+        """The objective over fresh keys, and over one pass in which each row counts once."""
+        key = jax.random.fold_in(self.key, self.steps)
+        if self.batches is None:
+            keys = jax.random.split(key, _FINAL_DRAWS)
+            return lax.map(lambda key: self.f(params, None, key), keys).mean()
+        n, size = self.batches.n, self.batches.size
+        full, rest = divmod(n, size)
+        order, keys = self.batches.start().order[:n], jax.random.split(key, full + 1)
+        batches = (order[: n - rest].reshape(full, size), keys[1:])
+        total = size * lax.map(lambda batch: self.f(params, *batch), batches).sum()
+        return (total + (rest * self.f(params, order[-rest:], keys[0]) if rest else 0)) / n
+
+    def _is_level(self, values: Array) -> Array:
+        """Whether the last two quarters of the trace differ by no more than its noise."""
+        quarter = len(values) // 4
+        if quarter < 5:
+            return jnp.array(False)
+        before, after = values[-2 * quarter :].reshape(2, quarter)
+        error = jnp.sqrt(jnp.mean(jnp.diff(after) ** 2) / quarter)
+        return abs(before.mean() - after.mean()) <= 3 * error + self.tol * abs(after.mean())

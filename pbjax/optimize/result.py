@@ -1,0 +1,60 @@
+"""What `minimize` returns."""
+
+import dataclasses
+import enum
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+
+class Code(enum.IntEnum):
+    """How a run ended. One that is still going has not met any other end yet."""
+
+    STEP_LIMIT = 0
+    CONVERGED = 1
+    STALLED = 2
+    SATURATED = 3
+    NAN = 4
+
+
+_NAMES = np.array(["step limit", "converged", "stalled", "saturated", "nan"])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    """The end of a run of `minimize`. It is a pytree, so `vmap` stacks every field.
+
+    Attributes:
+        params: The best point found, or the last one if the objective is noisy.
+        value: The objective there. A noisy objective is averaged over a pass through the data.
+        steps: The number of updates made.
+        trace: The objective at the start and after each update. Under `jit` or `vmap` it is padded
+            with NaN to the step limit.
+    """
+
+    params: Any
+    value: Array
+    steps: Array
+    trace: Array = dataclasses.field(repr=False)
+    _code: Array = dataclasses.field(repr=False)
+
+    @property
+    def converged(self) -> Array:
+        """Whether the run ended at a minimum."""
+        return self._code == int(Code.CONVERGED)
+
+    @property
+    def status(self) -> Any:
+        """How the run ended, as a string or an array of them. Read it outside `jit` and `vmap`.
+
+        - "converged": the gradient has vanished, or a noisy trace has levelled off.
+        - "step limit": allow more `steps`.
+        - "stalled": no step lowers the objective although it has a slope, as at a kink.
+        - "saturated": the objective is flat, as a bound is at 1. Train on `seeger_objective`.
+        - "nan": the objective or its gradient stopped being finite.
+        """
+        names = _NAMES[np.asarray(self._code)]
+        return names if names.ndim else str(names)
