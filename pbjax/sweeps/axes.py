@@ -1,0 +1,66 @@
+"""The axes of a sweep."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from pbjax._numerics.checks import is_traced
+
+CHARGED = ("priors", "choices")
+MINIMISED = ("posteriors", *CHARGED)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Axis:
+    """A named array, or pytree of arrays, whose entries lie along the first dimension."""
+
+    name: str
+    kind: str  # the keyword of `sweep` that it came from
+    values: Any
+
+    def __len__(self) -> int:
+        return len(jax.tree.leaves(self.values)[0])
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The entries if each is one number, and otherwise their positions."""
+        is_flat = isinstance(self.values, np.ndarray) and self.values.ndim == 1
+        return self.values if is_flat else np.arange(len(self))
+
+
+def make_axis(name: str, kind: str, given: Any) -> Axis:
+    """Check one axis and copy it to the host."""
+    if is_traced(given):
+        raise TypeError(f"the axis {name!r} is traced: call sweep outside jit, vmap and grad")
+    if isinstance(given, range) or (isinstance(given, tuple) and all(map(np.isscalar, given))):
+        given = list(given)
+    if isinstance(given, list) and given:
+        try:
+            given = jax.tree.map(lambda *entries: np.stack(entries), *given)
+        except ValueError as error:
+            raise ValueError(f"the entries of the axis {name!r} differ in shape: {error}") from None
+    values = jax.tree.map(lambda leaf: _numbers(name, leaf), given)
+    lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(values)}
+    if not lengths or (0,) in lengths:
+        raise ValueError(f"the axis {name!r} is empty")
+    if len(lengths) > 1 or () in lengths:
+        shapes = [leaf.shape for leaf in jax.tree.leaves(values)]
+        raise ValueError(
+            f"the axis {name!r} must be a list of entries, or arrays of one length, got {shapes}"
+        )
+    return Axis(name, kind, values)
+
+
+def _numbers(name: str, leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return leaf
+    array = np.array(leaf)
+    if array.dtype.kind in "OSUMm":
+        raise TypeError(f"the axis {name!r} must hold numbers, got {leaf!r:.60}")
+    if array.dtype.kind in "iu":
+        narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+        if not np.array_equal(narrow, array):
+            raise ValueError(f"the axis {name!r} overflows {narrow.dtype}: give it as floats")
+    return array
