@@ -1,3 +1,27 @@
-"""PAC-Bayes bounds as differentiable JAX objectives."""
+"""PAC-Bayes bounds as differentiable JAX objectives, with certificates that can be checked.
+
+Importing this loads the core alone and changes no JAX setting. The scikit-learn estimators are in
+`pbjax.estimators`.
+"""
+
+from pbjax import bounds, posteriors
+from pbjax.certificates import Certificate, certify, certify_holdout
+from pbjax.divergences import comparator_inverse, kl, kl_inverse, kl_inverse_lower
+from pbjax.optimize import minimize
+from pbjax.sweeps import sweep
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "Certificate",
+    "bounds",
+    "certify",
+    "certify_holdout",
+    "comparator_inverse",
+    "kl",
+    "kl_inverse",
+    "kl_inverse_lower",
+    "minimize",
+    "posteriors",
+    "sweep",
+]

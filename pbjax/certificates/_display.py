@@ -1,0 +1,73 @@
+"""A certificate in words, for terminals and notebooks. Printed digits are rounded outward."""
+
+import textwrap
+from html import escape
+from typing import TYPE_CHECKING
+
+from pbjax._numerics.rounding import confidence, digits
+
+if TYPE_CHECKING:
+    from pbjax.certificates.certificate import Certificate
+
+_WIDTH = 88
+
+
+def statement(certificate: "Certificate") -> str:
+    """The guarantee in one sentence."""
+    c, upper = certificate, certificate.side == "upper"
+    predictor = "Gibbs" if c.predictor == "gibbs" else c.predictor
+    value = digits(c.bound, up=upper, percent=c.quantity.startswith("error rate"))
+    return (
+        f"With probability at least {confidence(c.delta)}, the true {c.quantity} of the "
+        f"{predictor} predictor is at {'most' if upper else 'least'} {value}."
+        + (" This is vacuous." if c.vacuous else "")
+    )
+
+
+def _rows(c: "Certificate") -> list[tuple[str, str]]:
+    settings = ", ".join(
+        f"{name} = {value if isinstance(value, str) else format(value, '.4g')}"
+        for name, value in c.parameters.items()
+    )
+    risk = digits(c.empirical_risk, up=c.side == "upper")
+    if c.margin is not None:
+        risk += f" (Gibbs, at margin θ = {c.margin:.3g}; the bound is divided by Φ(θ))"
+    if c.draws is not None:
+        risk += f" (sampled, and corrected for its {c.draws:,} draws)"
+    shares = " + ".join(f"{share!r} ({name})" for name, share in c.ledger.shares.items())
+    choices = " × ".join(f"{size:,} ({name})" for name, size in c.ledger.choices.items())
+    return [
+        ("theorem", f"{c.theorem} ({settings})" if settings else c.theorem),
+        ("n", f"{c.n:,}"),
+        ("empirical risk", risk),
+        ("KL", digits(c.kl, up=True)),
+        ("δ", f"{c.delta!r} = {shares}" if len(c.ledger.shares) > 1 else repr(c.delta)),
+        ("choices charged", choices or "none"),
+    ]
+
+
+def text(certificate: "Certificate") -> str:
+    """The statement, its figures and its assumptions, as plain text."""
+    lines = [_wrap(statement(certificate), "", "")]
+    lines += [_wrap(value, f"  {label:<17}", " " * 19) for label, value in _rows(certificate)]
+    lines += ["It assumes that:", *(_wrap(a, "  - ", "    ") for a in certificate.assumptions)]
+    return "\n".join(lines)
+
+
+def _wrap(words: str, first: str, rest: str) -> str:
+    printable = "".join(ch if ch.isprintable() else ascii(ch)[1:-1] for ch in words)
+    return textwrap.fill(printable, _WIDTH, initial_indent=first, subsequent_indent=rest)
+
+
+def html(certificate: "Certificate") -> str:
+    """The same for a notebook."""
+    left = 'style="text-align:left"'
+    rows = "".join(
+        f"<tr><th {left}>{label}</th><td {left}>{escape(value)}</td></tr>"
+        for label, value in _rows(certificate)
+    )
+    assumptions = "".join(f"<li>{escape(a)}</li>" for a in certificate.assumptions)
+    return (
+        f"<div><p><strong>{escape(statement(certificate))}</strong></p><table>{rows}</table>"
+        f"<p>It assumes that:</p><ul>{assumptions}</ul></div>"
+    )

@@ -1,0 +1,90 @@
+"""The JSON form of a certificate."""
+
+import json
+import math
+from collections.abc import Callable
+from typing import Any
+
+from pbjax.certificates.ledger import Ledger
+
+FORMAT, VERSION = "pbjax certificate", 1
+
+
+def _number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e308
+
+
+def _count(value: Any) -> bool:
+    return type(value) is int and 1 <= value < 1e308
+
+
+def _text(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def _table(value: Any, entry: Callable[[Any], bool]) -> bool:
+    return isinstance(value, dict) and all(map(entry, value.values()))
+
+
+_FRACTION = ("a number in [0, 1]", lambda v: _number(v) and 0 <= v <= 1)
+_FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "bound": _FRACTION,
+    "delta": ("a number strictly between 0 and 1", lambda v: _number(v) and 0 < v < 1),
+    "n": ("a whole number, at least 1", _count),
+    "empirical_risk": _FRACTION,
+    "kl": ('a number, at least 0, or "inf"', lambda v: v == "inf" or (_number(v) and v >= 0)),
+    "predictor": ("text", _text),
+    "quantity": ("text", _text),
+    "units": ("text", _text),
+    "side": ('"upper" or "lower"', lambda v: v in ("upper", "lower")),
+    "theorem": ("text", _text),
+    "parameters": (
+        "numbers or text by name",
+        lambda v: _table(v, lambda x: _number(x) or _text(x)),
+    ),
+    "draws": ("null or a whole number, at least 1", lambda v: v is None or _count(v)),
+    "margin": ("null or a number, at least 0", lambda v: v is None or (_number(v) and v >= 0)),
+    "ledger": (
+        'numbers by name under "shares" and "choices"',
+        lambda v: _table(v, lambda part: _table(part, _number)) and set(v) == {"shares", "choices"},
+    ),
+    "assumptions": ("a list of texts", lambda v: isinstance(v, list) and all(map(_text, v))),
+    "vacuous": ("true or false", lambda v: isinstance(v, bool)),
+}
+
+
+def dumps(fields: dict[str, Any]) -> str:
+    """Strict JSON, which has no word for infinity."""
+    kl = "inf" if fields["kl"] == math.inf else fields["kl"]
+    record = {"format": FORMAT, "version": VERSION, **fields, "kl": kl}
+    return json.dumps(record, indent=2, allow_nan=False)
+
+
+def loads(text: str | bytes) -> dict[str, Any]:
+    """The checked fields of a certificate."""
+    try:
+        record = json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"this is not a certificate in JSON: {error}") from None
+    if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
+        raise ValueError(f'this is not a certificate: it lacks "format": "{FORMAT}"')
+    if (version := record.pop("version", None)) != VERSION:
+        raise ValueError(
+            f"the certificate has format version {version!r}, and this pbjax reads up to "
+            f"{VERSION}: upgrade pbjax"
+        )
+    if unknown := sorted(set(record) - set(_FIELDS)):
+        raise ValueError(f"the certificate has an unknown field {unknown[0]!r}")
+    for name, (description, valid) in _FIELDS.items():
+        if name not in record:
+            raise ValueError(f"the certificate lacks the field {name!r}")
+        if not valid(record[name]):
+            raise ValueError(f"the field {name!r} must be {description}, got {record[name]!r:.60}")
+    return record | {"kl": float(record["kl"]), "ledger": Ledger(**record["ledger"])}
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Parsers disagree on which of two equal keys counts, so a reader could see another bound."""
+    if len(record := dict(pairs)) < len(pairs):
+        raise ValueError("a key appears twice")
+    return record

@@ -1,0 +1,81 @@
+"""The `Certificate` record."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pbjax.certificates import _display, _format
+from pbjax.certificates._frozen import FrozenDict
+from pbjax.certificates.ledger import Ledger
+from pbjax.certificates.verification import Verification, verify
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Certificate:
+    """With probability at least 1 − `delta`, the predictor's true risk is within `bound`.
+
+    Get one from `certify`, `certify_holdout` or an estimator. The probability is over the sample
+    and over any random split or draw made on the way.
+
+    Attributes:
+        bound: The guarantee, computed in float64 and rounded outward.
+        delta: The total probability of failure, Monte-Carlo share included.
+        n: The number of independent examples, or groups, that the prior never saw.
+        empirical_risk: The mean loss on them that enters the theorem, before any correction.
+        kl: KL(posterior‖prior), without the cost of any choice.
+        predictor: What the guarantee is about, such as "gibbs" or "deterministic".
+        quantity: What is bounded, such as "error rate".
+        units: The units of `bound`.
+        side: "upper" or "lower".
+        theorem: The function in `pbjax.bounds` that was applied, or "custom: " and a name.
+        parameters: The keyword arguments of that function.
+        draws: The number of independent draws behind `empirical_risk`, or None if it is exact.
+        margin: θ, if the theorem bounds the Gibbs predictor's loss at margin θ. Divided by Φ(θ),
+            that bounds the error of the posterior's mean.
+        ledger: Each share of δ and each union bound.
+        assumptions: What must be true for the guarantee to hold, in plain words.
+        vacuous: Whether the bound says nothing that the range of the loss does not.
+    """
+
+    bound: float
+    delta: float
+    n: int
+    empirical_risk: float
+    kl: float
+    predictor: str
+    quantity: str
+    units: str
+    side: Literal["upper", "lower"]
+    theorem: str
+    parameters: Mapping[str, Any]
+    draws: int | None
+    margin: float | None
+    ledger: Ledger
+    assumptions: tuple[str, ...]
+    vacuous: bool
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "parameters", FrozenDict(self.parameters))
+        object.__setattr__(self, "assumptions", tuple(self.assumptions))
+
+    def verify(self) -> Verification:
+        """Recompute the bound from the recorded statistics, by a second route in SciPy.
+
+        This checks the arithmetic and the ledger. It cannot check the statistics or assumptions.
+        """
+        return verify(self)
+
+    def to_json(self) -> str:
+        """The fields as one JSON object, beside the keys "format" and "version"."""
+        return _format.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """Read what `to_json` wrote in any release so far. Anything else raises `ValueError`."""
+        return cls(**_format.loads(text))
+
+    def __repr__(self) -> str:
+        return _display.text(self)
+
+    def _repr_html_(self) -> str:
+        return _display.html(self)

@@ -1,0 +1,60 @@
+"""The account of where δ went."""
+
+import dataclasses
+import math
+import sys
+from collections.abc import Mapping
+from fractions import Fraction
+
+from pbjax._numerics.checks import OPEN_UNIT, count, scalar
+from pbjax._numerics.rounding import float_below
+from pbjax.certificates._frozen import FrozenDict
+
+BOUND, MONTE_CARLO = "bound", "monte_carlo"
+
+
+@dataclasses.dataclass(frozen=True)
+class Ledger:
+    """Each share of δ and each union bound, by name.
+
+    Attributes:
+        shares: The probability allowed for each way to fail: "bound" for the inequality itself,
+            and "monte_carlo" for a risk that was estimated by sampling.
+        choices: The length of each list from which something was picked after seeing the data.
+            Every share is divided equally among all combinations.
+    """
+
+    shares: Mapping[str, float]
+    choices: Mapping[str, int] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for field, check in (("shares", _share), ("choices", count)):
+            given = getattr(self, field)
+            if not isinstance(given, Mapping) or not all(isinstance(k, str) for k in given):
+                raise TypeError(f"{field} must map names to numbers, got {given!r}")
+            entries = {name: check(f"{field}[{name!r}]", value) for name, value in given.items()}
+            object.__setattr__(self, field, FrozenDict(entries))
+        if not 0 < self.total < 1:
+            raise ValueError(f"the shares of delta must total less than 1, got {self.total}")
+
+    @property
+    def total(self) -> float:
+        """The probability that anything fails. Shares add as they are written, in decimal."""
+        return float(sum(Fraction(repr(share)) for share in self.shares.values()))
+
+    @property
+    def combinations(self) -> int:
+        """The number of candidates that the union bound covers."""
+        return math.prod(self.choices.values())
+
+    def delta(self, share: str = BOUND) -> float:
+        """What one candidate may spend of a share, rounded down."""
+        # The slack covers the difference between adding in decimal and in binary.
+        exact = Fraction(self.shares[share]) * (1 - Fraction(1, 2**51)) / self.combinations
+        if exact < sys.float_info.min:
+            raise ValueError("delta divided among the choices underflows; add ln(count) to kl")
+        return float_below(exact)
+
+
+def _share(name: str, value: float) -> float:
+    return scalar(name, value, OPEN_UNIT)

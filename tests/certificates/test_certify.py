@@ -1,0 +1,140 @@
+import dataclasses
+import pickle
+from fractions import Fraction
+from functools import partial
+
+import exact
+import jax
+import jax.numpy as jnp
+import mpmath
+import numpy as np
+import pytest
+
+from pbjax import bounds, certify, comparator_inverse
+from pbjax.certificates import Ledger
+
+POINT = (0.1, 5.0, 1000, 0.05)
+SEEGER = partial(bounds.seeger, moment="n+1")
+
+
+def reference(risk, delta, end=1):
+    return exact.kl_inverse(risk, (5 + mpmath.log(1001 / mpmath.mpf(delta))) / 1000, end)
+
+
+def test_is_float64_and_rounded_outward_whatever_the_caller_uses():
+    risk = jnp.float32(0.1)
+    certificate = certify(risk, jnp.float32(5), jnp.int32(1000), 0.05, bound=SEEGER)
+    assert 0 <= certificate.bound - reference(float(risk), 0.05) < 1e-13
+    assert not jax.config.jax_enable_x64
+    assert (certificate.predictor, certificate.side, certificate.n) == ("gibbs", "upper", 1000)
+
+
+def test_choices_add_exactly_ln_k():
+    certificate = certify(*POINT, bound=SEEGER, choices={"prior": 10, "width": 3})
+    assert certificate.bound == pytest.approx(float(reference(0.1, 0.05 / 30)), rel=1e-12)
+    assert (certificate.delta, certificate.kl) == (0.05, 5.0)
+
+
+@pytest.mark.parametrize(("side", "end"), [("upper", 1), ("lower", 0)])
+@pytest.mark.parametrize("candidates", [1, 4])
+def test_a_sampled_risk_spends_both_shares_once(side, end, candidates):
+    options = {"bound": partial(SEEGER, side=side), "choices": {"prior": candidates}}
+    certificate = certify(0.1, 5, 1000, 0.025, draws=2000, delta_mc=0.01, **options)
+    corrected = exact.kl_inverse(0.1, mpmath.log(candidates / 0.01) / 2000, end)
+    expected = reference(corrected, 0.025 / candidates, end)
+    assert certificate.bound == pytest.approx(float(expected), rel=1e-11)
+    assert (certificate.delta, certificate.side) == (0.035, side)
+    assert certificate.ledger.shares == {"bound": 0.025, "monte_carlo": 0.01}
+    assert certificate.verify()
+
+
+def test_one_draw_is_not_taken_for_the_empirical_risk():
+    assert certify(0.0, 0, 10**6, 0.05, draws=1, delta_mc=0.01).bound > 0.99
+
+
+def test_a_ledger_never_spends_more_than_its_total():
+    rng = np.random.default_rng(0)
+    for a, b, k in zip(*rng.integers(1, 400, (3, 300)).tolist(), strict=True):
+        ledger = Ledger({"bound": a / 1000, "monte_carlo": b / 1000}, {"prior": k})
+        spent = k * sum(Fraction(ledger.delta(share)) for share in ledger.shares)
+        assert ledger.total == (a + b) / 1000
+        assert 1 - 1e-14 < spent / Fraction(ledger.total) <= 1
+
+
+def test_a_fixed_parameter_is_recorded_and_listed_as_an_assumption():
+    certificate = certify(*POINT, bound=partial(bounds.catoni, c=jnp.float32(0.5)))
+    assert certificate.bound == pytest.approx(0.14320309, abs=1e-8)
+    assert (certificate.theorem, certificate.parameters) == ("catoni", {"c": 0.5})
+    assert any(line.startswith("c was fixed") for line in certificate.assumptions)
+
+
+def test_a_custom_bound_has_no_second_route_even_under_a_known_name():
+    def seeger(risk, kl, n, delta):
+        radius = (kl + jnp.log(2 * jnp.sqrt(n) / delta)) / n
+        return comparator_inverse(lambda q, p: 2 * (p - q) ** 2, risk, radius)
+
+    certificate = certify(*POINT, bound=seeger, choices={"prior": 2})
+    expected = 0.1 + np.sqrt((5 + np.log(4 * 1000**0.5 / 0.05)) / 2000)
+    assert certificate.bound == pytest.approx(expected, rel=1e-12)
+    assert certificate.verify().status == "no second route" and not certificate.verify()
+
+
+def test_a_vacuous_bound_is_clipped_and_says_so():
+    certificate = certify(0.1, np.inf, 1000, 0.05, bound=bounds.mcallester)
+    assert certificate.bound == 1 and certificate.vacuous and "vacuous" in str(certificate)
+    assert not certify(*POINT).vacuous
+
+
+def test_is_immutable_hashable_and_survives_a_copy():
+    certificate = certify(*POINT, choices={"prior": 2})
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        certificate.bound = 0
+    with pytest.raises(TypeError, match="cannot be changed"):
+        certificate.ledger.choices["prior"] = 1
+    assert {pickle.loads(pickle.dumps(certificate))} == {certificate}
+
+
+def test_printed_digits_are_rounded_outward():
+    assert "at least 95%" in str(certify(*POINT))
+    assert "at most 0.1521." in str(certify(*POINT))  # 0.152001
+    assert "at least 0.06036." in str(certify(*POINT, bound=partial(bounds.seeger, side="lower")))
+    assert "at least 99.99999999%" in str(certify(0.1, 5, 1000, 1e-30))
+
+
+def test_names_stay_text():
+    certificate = certify(*POINT, choices={"<script>\x1b[2J": 2})
+    assert "&lt;script&gt;" in certificate._repr_html_()
+    assert "<script>" not in certificate._repr_html_()
+    assert "\x1b" not in str(certificate)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"risk": np.nan}, "risk must be in"),
+        ({"risk": [0.1, 0.2]}, "risk must be one number"),
+        ({"kl": np.nan}, "kl must be"),
+        ({"n": 10.5}, "n must be a whole number"),
+        ({"delta": 1}, "delta must be"),
+        ({"draws": 100}, "go together"),
+        ({"delta_mc": 0.01}, "go together"),
+        ({"draws": 100, "delta_mc": 0.95}, "total less than 1"),
+        ({"choices": {"prior": 0}}, "choices.'prior'. must be"),
+        ({"choices": 3}, "choices must map names"),
+        ({"choices": {"prior": 10**400}}, "underflows"),
+        ({"bound": "seeger"}, "bound must be a function"),
+        ({"bound": bounds.seeger_objective}, "for training"),
+        ({"bound": bounds.test_set}, "needs kl = 0"),
+        ({"bound": lambda *_: jnp.nan}, "the bound's value must be"),
+        ({"bound": lambda *_: 0.01}, "below the risk"),
+        ({"bound": lambda *_: jnp.float32(0.5)}, "needs float64"),
+    ],
+)
+def test_bad_arguments(change, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        certify(**dict(zip(["risk", "kl", "n", "delta"], POINT, strict=True)) | change)
+
+
+def test_refuses_to_be_traced():
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(lambda risk: certify(risk, 5, 1000, 0.05))(0.1)
