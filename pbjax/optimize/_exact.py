@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
+from pbjax._numerics.special import unit_vector
 from pbjax.optimize._run import Leaves, State, all_finite, along, choose, is_saturated
 from pbjax.optimize.result import Code, Fit
 
@@ -33,6 +35,8 @@ class ExactRun:
     tol: float | None
 
     def start(self, params: Leaves) -> State:
+        if self.optimizer is None:
+            params = _off_the_plateau(self.f, params)
         value, gradient = jax.value_and_grad(self.f)(params)
         zero = jnp.zeros((), jnp.int32)
         optimizer = _strongly_typed((self.optimizer or _lbfgs()).init(params))
@@ -119,8 +123,27 @@ def _gain(state: State) -> Array:
     return optax.tree.norm(state.memory.gradient) * jnp.maximum(1, optax.tree.norm(state.params))
 
 
+def _off_the_plateau(f: Callable[[Leaves], Array], params: Leaves) -> Leaves:
+    """The start, unless rounding has made `f` flat there: then the nearest lower point downhill.
+
+    A bound that has rounded to 1 still has a slope, but a line search needs to see the value fall.
+    """
+    value, gradient = jax.value_and_grad(f)(params)
+    flat, unravel = ravel_pytree(gradient)
+    downhill = unravel(-unit_vector(flat))
+
+    def moved(length: Array) -> Leaves:
+        return optax.apply_updates(params, _times(length, downhill))
+
+    length, reached = lax.while_loop(
+        lambda last: (last[1] == value) & (last[0] < 1e9),
+        lambda last: (2 * last[0], f(moved(2 * last[0]))),
+        (jnp.full_like(value, 0.5), value),
+    )
+    return choose((length > 1) & (reached < value), moved(length), params)
+
+
 def _lbfgs() -> optax.GradientTransformationExtraArgs:
-    # The long search can double its way out of the flat part of a bound.
     search = optax.scale_by_zoom_linesearch(max_linesearch_steps=40, initial_guess_strategy="one")
     return optax.lbfgs(linesearch=search)
 
