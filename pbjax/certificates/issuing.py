@@ -163,7 +163,8 @@ def _unwrap(bound: Bound) -> tuple[Bound, dict[str, Any]]:
         raise TypeError(f"bound must be a function such as pbjax.bounds.seeger, got {bound!r}")
     options = {}
     if isinstance(bound, functools.partial) and not bound.args:
-        bound, options = bound.func, {k: v for k, v in bound.keywords.items() if v is not None}
+        options = {name: value for name, value in bound.keywords.items() if value is not None}
+        bound = bound.func
     if bound is bounds.seeger_objective:
         raise ValueError("seeger_objective is for training: certify with pbjax.bounds.seeger")
     return bound, options

@@ -69,7 +69,8 @@ class ExactRun:
         better = (value <= state.best_value) & all_finite((value, params))
         best = choose(better, (params, value), (state.best_params, state.best_value))
         trace = state.trace.at[state.step + 1].set(value)
-        return self._judged(State(state.step + 1, state.code, params, *best, trace, memory))
+        after = State(state.step + 1, state.code, params, best[0], best[1], trace, memory)
+        return self._judged(after)
 
     def _update(self, params: Leaves, memory: _Memory) -> tuple[Leaves, Array, Leaves, Any]:
         assert self.optimizer is not None

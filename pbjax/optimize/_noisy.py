@@ -80,7 +80,7 @@ class NoisyRun:
         code = jnp.where(seen & all_finite(params), state.code, Code.NAN).astype(jnp.int32)
         trace = state.trace.at[state.step].set(jnp.where(seen, value, jnp.nan))
         memory = _Memory(optax.tree.cast_like(optimizer, state.memory.optimizer), stream, smoothed)
-        return State(state.step + 1, code, params, *best, trace, memory)
+        return State(state.step + 1, code, params, best[0], best[1], trace, memory)
 
     def _sample(self, params: Leaves) -> Array:
         """The objective on one fixed batch, with one fixed key."""

@@ -46,11 +46,11 @@ class Categorical:
     @property
     def weights(self) -> Array:
         """The probabilities, which sum to 1 along the last axis."""
-        return jax.nn.softmax(*floats(self.logits))
+        return jax.nn.softmax(floats(self.logits)[0])
 
     def sample(self, key: Array) -> Array:
         """The index of one outcome for each factor."""
-        return jax.random.categorical(key, *floats(self.logits))
+        return jax.random.categorical(key, floats(self.logits)[0])
 
     def kl(self, prior: "Categorical") -> Array:
         """KL(self‖prior), summed over the factors. It is infinite outside the prior's support."""

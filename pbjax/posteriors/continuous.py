@@ -177,6 +177,7 @@ def _log(name: str, value: ArrayLike) -> Array:
 def _like(template: Any, tree: Any, name: str) -> list[Array]:
     """The leaves of `tree`, shaped like those of `template`. One number stands for all of them."""
     shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(template)]
+    structure: Any
     leaves, structure = jax.tree.flatten(tree)
     if structure != jax.tree.structure(template):
         if not (jax.tree_util.treedef_is_leaf(structure) and leaves and jnp.ndim(tree) == 0):

@@ -1,0 +1,74 @@
+"""Labelled rows in a random order, cut only between independent draws."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+
+from pbjax.certificates.groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, row_weights
+from pbjax.models._encoding import Inputs
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """Rows sorted by group, so that any run of groups is a slice.
+
+    Attributes:
+        inputs: The rows.
+        labels: Each row's class, numbered from 0.
+        groups: Each row's group, ascending from 0. Without `grouped`, each row is its own.
+    """
+
+    inputs: Inputs
+    labels: np.ndarray
+    groups: np.ndarray
+    grouped: bool
+
+    @classmethod
+    def shuffled(
+        cls, inputs: Inputs, labels: np.ndarray, groups: np.ndarray | None, rng: np.random.Generator
+    ) -> Self:
+        """Order the groups at random. Neither inputs nor labels are looked at."""
+        numbers = np.arange(len(labels)) if groups is None else groups
+        places = rng.permutation(numbers.max() + 1)[numbers]
+        order = np.lexsort((rng.random(len(places)), places))
+        return cls(inputs[order], labels[order], places[order], groups is not None)
+
+    @property
+    def n(self) -> int:
+        """The number of independent draws."""
+        return int(self.groups[-1]) + 1
+
+    @property
+    def weights(self) -> np.ndarray:
+        """What each row counts for in the mean over draws."""
+        return row_weights(self.groups)[0]
+
+    @property
+    def quantity(self) -> str:
+        return "error rate per group" if self.grouped else "error rate"
+
+    @property
+    def assumption(self) -> str:
+        return GROUPS_ASSUMPTION if self.grouped else ROWS_ASSUMPTION
+
+    def draws(self, start: int, stop: int) -> "Sample":
+        """The rows of the groups from `start` up to `stop`."""
+        return self._take(slice(*np.searchsorted(self.groups, [start, stop])))
+
+    def thinned(self, most: int) -> "Sample":
+        """At most this many rows, from as many groups as possible."""
+        if len(self.labels) <= most:
+            return self
+        place_in_group = np.arange(len(self.groups)) - np.searchsorted(self.groups, self.groups)
+        return self._take(np.sort(np.argsort(place_in_group, kind="stable")[:most]))
+
+    def numbered_by(self, classes: np.ndarray) -> "Sample":
+        """The same rows, labelled by position in the ascending `classes`, or −1 if not there."""
+        positions = np.searchsorted(classes, self.labels)
+        labels = np.where(np.isin(self.labels, classes), positions, -1)
+        return dataclasses.replace(self, labels=labels)
+
+    def _take(self, rows: slice | np.ndarray) -> "Sample":
+        groups = self.groups[rows]
+        return Sample(self.inputs[rows], self.labels[rows], groups - groups[0], self.grouped)

@@ -1,0 +1,113 @@
+"""The learner of priors: kernel ridge regression on class indicators, tuned by leaving out.
+
+It classifies as well as an SVM, one factorisation serves all classes, and its leave-one-out
+predictions have a closed form. Whole groups are left out, so that a subject cannot predict itself.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy import linalg
+
+from pbjax.models._encoding import Encoder
+from pbjax.models._sample import Sample
+from pbjax.models._search import descend_grid
+from pbjax.models.linear._kernels import Basis, Kernel, blocks
+from pbjax.models.linear._machine import Machine, leads
+
+LANDMARKS = 4000
+MOST_ROWS = 100_000
+_TUNING_ROWS = 1200
+_PENALTIES = np.logspace(-3, 2, 11)
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """What is tuned."""
+
+    encoder: Encoder
+    kernel: Kernel
+    penalty: float
+
+
+def tune(
+    sample: Sample, classes: int, encoders: Sequence[Encoder], kernels: Sequence[Kernel]
+) -> Setting:
+    """The setting whose left-out rows lead by most, on a subsample that is quick to decompose."""
+    sample = sample.thinned(_TUNING_ROWS)
+    targets = _indicators(sample.labels, classes)
+
+    @functools.cache
+    def best_penalty(encoder: int, kernel: Kernel) -> tuple[float, float]:
+        points = encoders[encoder](sample.inputs)
+        values, vectors = np.linalg.eigh(kernel(points, points))
+        values, rotated, costs = np.maximum(values, 0), vectors.T @ targets, []
+        for penalty in _PENALTIES:
+            lost = penalty / (values + penalty)
+            residuals = vectors @ (lost[:, None] * rotated)
+            left_out = _left_out(residuals, sample.groups, vectors, functools.partial(_gram, lost))
+            shortfall = np.clip(1 - leads(targets - left_out, sample.labels), 0, 4)
+            costs.append((sample.weights @ shortfall**2, penalty))
+        return min(costs)
+
+    encoder, kernel = descend_grid(lambda *at: best_penalty(*at)[0], range(len(encoders)), kernels)
+    return Setting(encoders[encoder], kernel, best_penalty(encoder, kernel)[1])
+
+
+def fit(sample: Sample, classes: int, setting: Setting) -> tuple[Machine, float]:
+    """The classifier, scaled to a typical lead of 1, and an estimate of its error, never 0 or 1."""
+    sample, encoder = sample.thinned(MOST_ROWS), setting.encoder
+    few = sample.thinned(LANDMARKS)
+    basis = Basis.spanning(setting.kernel, encoder(few.inputs))
+    size = len(basis.landmarks)
+    gram, moments = np.zeros((size, size), order="F"), np.zeros((size, classes))
+    for rows in blocks(len(sample.labels), LANDMARKS):
+        features = basis.coordinates(encoder(sample.inputs[rows]))
+        linalg.blas.dsyrk(1.0, features.T, 1.0, gram, lower=True, overwrite_c=True)
+        moments += features.T @ _indicators(sample.labels[rows], classes)
+    gram[np.diag_indices(size)] += setting.penalty + 1e-13 * gram.trace()
+    factor = linalg.cholesky(gram, lower=True, overwrite_a=True, check_finite=False)
+    weights = linalg.cho_solve((factor, True), moments, check_finite=False)
+
+    if few is not sample:
+        few = sample.draws(0, sample.groups[LANDMARKS] or 1).thinned(LANDMARKS)
+        features = basis.coordinates(encoder(few.inputs))
+    targets = _indicators(few.labels, classes)
+    residuals = targets - features @ weights
+    roots = linalg.blas.dtrsm(1.0, factor, features.T, lower=True, overwrite_b=True).T
+    left_out = _left_out(residuals, few.groups, roots, lambda r: np.eye(r.shape[1]) - _gram(1, r))
+    lead = leads(targets - left_out, few.labels)
+    error = few.weights @ (lead <= 0)
+    weights /= np.clip(np.median(abs(lead)), 1e-3, 1)
+    machine = Machine(encoder, setting.kernel, basis.landmarks, basis.coefficients(weights))
+    return machine, float(error * few.n + 0.5) / (few.n + 1)
+
+
+def _indicators(labels: np.ndarray, classes: int) -> np.ndarray:
+    indicators = labels[:, None] == np.arange(classes)
+    return indicators - indicators.mean(axis=1, keepdims=True)
+
+
+def _gram(scale: np.ndarray | float, rows: np.ndarray) -> np.ndarray:
+    return (rows * scale) @ rows.mT
+
+
+def _left_out(
+    residuals: np.ndarray,
+    groups: np.ndarray,
+    rows: np.ndarray,
+    block: Callable[[np.ndarray], np.ndarray],
+) -> np.ndarray:
+    """The residuals that each group would have if it had been left out of the fit.
+
+    They solve (I − H)·left_out = residuals on the group's own block of the hat matrix H. `block`
+    makes those blocks of I − H from a stack of groups' `rows`.
+    """
+    sizes, left_out = np.bincount(groups)[groups], np.empty_like(residuals)
+    for size in np.unique(sizes):
+        members = np.flatnonzero(sizes == size).reshape(-1, size)
+        matrices = block(rows[members]) + 1e-10 * np.eye(size)
+        left_out[members] = np.linalg.solve(matrices, residuals[members])
+    return left_out

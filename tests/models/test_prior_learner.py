@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.metrics.pairwise import pairwise_kernels
+
+from pbjax.models._encoding import SCALINGS, Encoder, Inputs
+from pbjax.models._sample import Sample
+from pbjax.models.linear import _ridge
+from pbjax.models.linear._kernels import KERNELS, Basis, Kernel
+
+
+def numeric(X):
+    return Inputs(X, np.empty((len(X), 0), object))
+
+
+def sample(rows, groups=None):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(rows, 3))
+    y = np.argmax(X + rng.normal(size=X.shape), axis=1)
+    return Sample.shuffled(numeric(X), y, groups, rng)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_kernels_and_their_coordinates_match_scikit_learn(name):
+    points = np.random.default_rng(0).normal(size=(30, 3))
+    kernel = Kernel(name, 0.5, constant=2.0)
+    options = {} if name == "linear" else {"gamma": 0.5}
+    gram = pairwise_kernels(points, metric=name, **options) * (0.5 if name == "linear" else 1) + 2
+    np.testing.assert_allclose(kernel(points, points), gram, rtol=1e-12)
+    np.testing.assert_allclose(kernel.norms(points) ** 2, np.diag(gram), rtol=1e-12)
+    basis = Basis.spanning(kernel, points)
+    assert len(basis.landmarks) == {"rbf": 30, "linear": 4, "poly": 20}[name]
+    coordinates = basis.coordinates(points)
+    np.testing.assert_allclose(coordinates @ coordinates.T, gram, atol=1e-7)
+
+
+@pytest.mark.parametrize("groups", [None, np.repeat(np.arange(20), [2, 4] * 10)])
+def test_the_fit_and_its_error_match_refitting_without_each_group(groups):
+    s = sample(60, groups)
+    encoder, kernel = Encoder.learn(s.inputs, "standard"), Kernel("rbf", 2.0)
+    machine, error = _ridge.fit(s, 3, _ridge.Setting(encoder, kernel, 0.1))
+    gram, targets = kernel(encoder(s.inputs), encoder(s.inputs)), np.eye(3)[s.labels]
+
+    def predicted(train, test):
+        ridge = KernelRidge(alpha=0.1, kernel="precomputed").fit(
+            gram[train][:, train], targets[train]
+        )
+        return ridge.predict(gram[test][:, train]).argmax(axis=1)
+
+    assert (
+        machine.scores(s.inputs).argmax(axis=1) == predicted(s.groups >= 0, s.groups >= 0)
+    ).all()
+    errors = sum(
+        np.mean(predicted(s.groups != g, s.groups == g) != s.labels[s.groups == g])
+        for g in range(s.n)
+    )
+    assert error == pytest.approx((errors + 0.5) / (s.n + 1))
+
+
+def test_past_the_limit_landmarks_stand_in_for_the_rows(monkeypatch):
+    s = sample(900)
+    setting = _ridge.Setting(Encoder.learn(s.inputs, "standard"), Kernel("rbf", 1.0), 1.0)
+    exact, exact_error = _ridge.fit(s, 3, setting)
+    monkeypatch.setattr(_ridge, "LANDMARKS", 200)
+    machine, error = _ridge.fit(s, 3, setting)
+    assert len(machine.landmarks) <= 200 < len(exact.landmarks)
+    assert np.mean(machine.scores(s.inputs).argmax(1) == exact.scores(s.inputs).argmax(1)) > 0.98
+    assert error == pytest.approx(exact_error, abs=0.08)
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_encoding_ignores_units_and_survives_extremes(scaling):
+    X = np.random.default_rng(0).lognormal(size=(50, 4))
+    X[:, 2], X[:, 3], X[0, 0] = 7, np.nan, np.nan
+    encoded = Encoder.learn(numeric(X), scaling)(numeric(X))
+    assert encoded.var(axis=0).sum() == pytest.approx(1)
+    for unit in (1e-300, 1e306):
+        encoder = Encoder.learn(numeric(X * unit), scaling)
+        np.testing.assert_allclose(encoder(numeric(X * unit)), encoded, atol=1e-9)
+        assert np.isfinite(encoder(numeric(np.full((1, 4), -1.7e308)))).all()
+
+
+def test_a_shuffle_keeps_groups_whole_and_thinning_spreads_over_them():
+    names = np.repeat(np.arange(10), np.arange(1, 11))
+    s = Sample.shuffled(numeric(names[:, None] * 1.0), names, names, np.random.default_rng(0))
+    first, rest = s.draws(0, 4), s.draws(4, 10)
+    assert (first.n, rest.n) == (4, 6) and not set(first.labels) & set(rest.labels)
+    assert sorted(s.thinned(10).labels) == list(range(10))
+    np.testing.assert_allclose(np.bincount(s.groups, s.weights), 0.1)
