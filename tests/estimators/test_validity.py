@@ -1,0 +1,162 @@
+"""A certificate is about what `predict` does, and its prior has seen none of its rows."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from sklearn.metrics.pairwise import rbf_kernel
+
+from pbjax.estimators import PACBayesClassifier
+from pbjax.models._encoding import Inputs
+from pbjax.models._sample import Sample
+from pbjax.models.linear import _learned
+
+SETTINGS = [
+    {},
+    {"predictor": "gibbs"},
+    {"kernel": "linear"},
+    {"prior": "origin"},
+    {"prior": "origin", "predictor": "gibbs", "kernel": "poly"},
+    {"prior": "sequential", "predictor": "gibbs"},
+]
+
+
+def blobs(rows, seed, classes=2):
+    rng = np.random.default_rng(seed)
+    y = rng.integers(classes, size=rows)
+    return 2 * np.eye(classes, 4)[y] + rng.normal(size=(rows, 4)), y
+
+
+@pytest.fixture
+def shuffles(monkeypatch):
+    """The samples of the fits so far, in the order in which they were cut."""
+    made, shuffled = [], Sample.shuffled
+    monkeypatch.setattr(Sample, "shuffled", lambda *a: made.append(shuffled(*a)) or made[-1])
+    return made
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_the_bound_covers_the_error_of_predict_and_says_something(settings, classes):
+    model = PACBayesClassifier(random_state=0, **settings).fit(*blobs(1000, 0, classes))
+    certificate = model.certificate_
+    assert 1 - model.score(*blobs(50_000, 1, classes)) < certificate.bound < 1 - 1 / classes
+    assert certificate.bound <= model.untrained_bound_
+    assert certificate.verify()
+    assert certificate.predictor == settings.get("predictor", "deterministic")
+
+
+def test_pure_noise_is_certified_below_a_half_no_more_often_than_delta():
+    rng, runs = np.random.default_rng(0), 100
+    model = PACBayesClassifier(delta=0.2, predictor="gibbs", random_state=0)
+    failures = sum(
+        model.fit(rng.normal(size=(60, 8)), rng.integers(2, size=60)).certificate_.bound < 0.5
+        for _ in range(runs)
+    )
+    assert failures <= 0.2 * runs
+
+
+def test_the_recorded_statistics_are_those_of_the_stored_posterior(shuffles):
+    model = PACBayesClassifier(prior="origin", random_state=0).fit(*blobs(300, 0))
+    certificate, machine = model.certificate_, model._trained.stages[0].machine
+    rows = shuffles[0].draws(300 - certificate.n, 300)
+    gamma, constant = machine.kernel.gamma, machine.kernel.constant
+    alpha = machine.coefficients @ [-1, 1] / np.sqrt(2)
+    gram = rbf_kernel(machine.landmarks, gamma=gamma) + constant
+    scores = (rbf_kernel(machine.encoder(rows.inputs), machine.landmarks, gamma) + constant) @ alpha
+    margins = (2 * rows.labels - 1) * scores / np.sqrt(1 + constant)
+    assert certificate.n == 250
+    assert certificate.kl == pytest.approx(alpha @ gram @ alpha / 2, rel=1e-4)
+    risk = stats.norm.sf(margins - certificate.margin).mean()
+    assert risk <= certificate.empirical_risk == pytest.approx(risk, rel=1e-8)
+    assert certificate.ledger.choices == {"width": 13, "scaling": 3, "intercept": 3, "margin": 7}
+
+
+@pytest.mark.parametrize("prior", ["learned", "origin", "sequential"])
+def test_gibbs_predictions_err_at_the_recorded_rate(prior, shuffles):
+    model = PACBayesClassifier(prior=prior, predictor="gibbs", random_state=0).fit(*blobs(300, 0))
+    rows, stages = shuffles[0].draws(300 - model.certificate_.n, 300), model._trained.stages
+    signs = 2 * rows.labels - 1
+    margins = [signs * (s.machine.scores(rows.inputs) @ [-1, 1]) / np.sqrt(2) for s in stages]
+    losses = stats.norm.sf(margins)
+    shares = np.array([stage.share for stage in stages])
+    own_stage = np.repeat(np.arange(len(stages)), np.round(shares * rows.n).astype(int))
+    assert model.certificate_.empirical_risk == pytest.approx(
+        losses[own_stage, range(rows.n)].mean()
+    )
+    error = 1 - model.score(np.tile(rows.inputs.numbers, (400, 1)), np.tile(rows.labels, 400))
+    assert error == pytest.approx(shares @ losses.mean(axis=1), abs=0.005)
+
+
+def test_gibbs_draws_afresh_for_each_row_and_call():
+    model = PACBayesClassifier(prior="origin", predictor="gibbs", random_state=0)
+    boundary = np.tile([1.0, 1, 0, 0], (500, 1))
+    first = model.fit(*blobs(300, 0)).predict(boundary)
+    assert 0.1 < first.mean() < 0.9 and (first != model.predict(boundary)).any()
+    assert not hasattr(model, "decision_function")
+
+
+@pytest.mark.parametrize("prior", ["learned", "sequential"])
+def test_a_prior_is_unmoved_by_anything_in_later_rows(prior, shuffles, monkeypatch):
+    priors, improved = [], _learned._improved
+    monkeypatch.setattr(_learned, "_improved", lambda *a: priors.append(a) or improved(*a))
+    X, y = blobs(200, 0)
+    frame = pd.DataFrame(X).assign(kind=np.where(X[:, 0] > 1, "a", "b")).rename(columns=str)
+    model = PACBayesClassifier(prior=prior, predictor="gibbs", random_state=3)
+    model.fit(frame, y + 1)
+    stages = len(priors)
+    last_block = np.isin(X[:, 0], priors[-1][1].inputs.numbers[:, 0])
+    frame.loc[last_block, ["0", "1", "kind"]] = [1e4, np.nan, "new"]
+    model.fit(frame, np.where(last_block, 0, y + 1))
+
+    probe = Inputs(shuffles[0].inputs.numbers, shuffles[0].inputs.texts)
+    for (before, _, terms), (after, _, terms_after) in zip(priors, priors[stages:], strict=False):
+        assert np.array_equal(before.machine.scores(probe), after.machine.scores(probe))
+        assert terms == terms_after
+    assert list(model.classes_) == [0, 1, 2] and 0 not in model.predict(frame)
+    assert model.certificate_.empirical_risk >= last_block.sum() / model.certificate_.n
+
+
+def test_a_learned_posterior_pays_for_its_distance_from_the_prior(monkeypatch):
+    priors, improved = [], _learned._improved
+    monkeypatch.setattr(_learned, "_improved", lambda *a: priors.append(a[0]) or improved(*a))
+    monkeypatch.setitem(_learned._LENGTH_AND_MARGIN, "gibbs", (3.0, 0.0))
+    model = PACBayesClassifier(predictor="gibbs", random_state=0).fit(*blobs(400, 0))
+    prior, posterior = priors[0].machine, model._trained.stages[0].machine
+    points = np.vstack([posterior.landmarks, prior.landmarks])
+    difference = np.vstack([posterior.coefficients, -prior.coefficients])
+    gram = rbf_kernel(points, gamma=prior.kernel.gamma) + 1
+    assert model.certificate_.kl == pytest.approx(np.vdot(difference, gram @ difference) / 2, 1e-3)
+    assert model.certificate_.kl > 0.1 and model.certificate_.bound < model.untrained_bound_
+
+
+def test_n_counts_only_rows_that_the_prior_never_saw():
+    X, y = blobs(200, 0)
+    model = PACBayesClassifier(random_state=0).fit(X, y)
+    assert model.certificate_.n == model.holdout_.n == 100
+    assert model.holdout_.verify() and "prior" in model.holdout_.predictor
+    told = PACBayesClassifier(prior="origin", scales=(-4, 6), classes=[0, 1], random_state=0)
+    assert told.fit(X, y).certificate_.n == 200 and told.holdout_ is None
+    assert told.set_params(classes=None).fit(X, y).certificate_.n == 150
+
+
+def test_copies_certify_noise_unless_they_are_grouped():
+    rng = np.random.default_rng(0)
+    subjects = np.repeat(np.arange(60), 8)
+    X, y = rng.normal(size=(60, 8))[subjects], rng.integers(2, size=60)[subjects]
+    model = PACBayesClassifier(random_state=0)
+    assert model.fit(X, y).certificate_.bound < 0.2
+    certificate = model.fit(X, y, groups=subjects.astype(str)).certificate_
+    assert certificate.bound > 0.5 and certificate.n == 30
+    assert certificate.quantity == "error rate per group"
+
+
+def test_a_large_group_counts_once():
+    X, y = blobs(200, 0)
+    rows = np.r_[np.arange(200), np.zeros(150, int)]
+    model = PACBayesClassifier(prior="origin", scales=(-4, 6), classes=[0, 1], random_state=0)
+    plain, grouped = (
+        model.fit(X, y).certificate_,
+        model.fit(X[rows], y[rows], groups=rows).certificate_,
+    )
+    assert grouped.n == 200 and grouped.bound == pytest.approx(plain.bound, abs=2e-3)
