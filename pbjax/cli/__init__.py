@@ -1,0 +1,40 @@
+"""The `pbjax` command."""
+
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from pbjax.cli._arguments import parser
+from pbjax.cli._printing import say
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The exit status is 1 for a certificate that fails, and 2 for bad input."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    arguments = parser().parse_args(argv)
+    try:
+        status = importlib.import_module(f"pbjax.cli._{arguments.command}").run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (OSError, ValueError, MemoryError) as error:
+        say(f"pbjax: {_cause(error)}", sys.stderr, wrap=False)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "out of memory: use fewer rows, or fewer columns"
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)

@@ -1,0 +1,96 @@
+"""The commands and their options."""
+
+import argparse
+import math
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pbjax import __version__
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a later option shares its start.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def parser() -> argparse.ArgumentParser:
+    """The parser. It puts the name of the command in `command`."""
+    top = _Parser(prog="pbjax", description="Train classifiers with a guarantee on their error.")
+    top.add_argument("--version", action="version", version=f"pbjax {__version__}")
+    commands = top.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    _certify(command("certify", "train a classifier on a table and bound its true error"))
+    predict = command("predict", "print a saved model's label for each row of a table, as CSV")
+    predict.add_argument("model", metavar="MODEL", help="a file from certify --save")
+    predict.add_argument("file", metavar="FILE", help="a table with the model's columns")
+    _reading(predict)
+    verify = command("verify", "recompute a certificate's bound by a second route")
+    verify.add_argument(
+        "certificate",
+        metavar="CERTIFICATE",
+        help="a file from certify --json or --save, or - for standard input",
+    )
+    return top
+
+
+def _certify(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    source = command.add_mutually_exclusive_group(required=True)
+    source.add_argument(
+        "file", nargs="?", metavar="FILE", help="CSV, TSV, ARFF, LIBSVM, npz, Parquet or xlsx"
+    )
+    source.add_argument("--example", metavar="NAME", help="digits, iris, wine or breast_cancer")
+    add("--target", metavar="COLUMN", help="the labels: a name or a position from 1 (the last)")
+    add("--delta", type=_delta, default=0.05, help="the chance that the guarantee fails (0.05)")
+    add("--seed", type=_seed, default=0, help="of the split (0); do not shop among seeds")
+    add("--drop", metavar="COLUMN", action="append", default=[], help="ignore it; repeatable")
+    add("--group", metavar="COLUMN", help="names the subject that several rows share")
+    add("--json", action="store_true", help="print the certificate alone, as JSON")
+    add("--save", metavar="MODEL", type=Path, help="write the model and its certificate here")
+    add = command.add_argument_group("the model").add_argument
+    add("--kernel", choices=["rbf", "linear", "poly"], default="rbf", help="(rbf)")
+    add("--prior", choices=["learned", "sequential", "origin"], default="learned", help="(learned)")
+    add(
+        "--predictor",
+        choices=["deterministic", "gibbs"],
+        help="(deterministic, but gibbs for the sequential prior)",
+    )
+    _reading(command)
+
+
+def _reading(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("the file, where it is not detected rightly").add_argument
+    add("--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns")
+    add("--separator", metavar="CHARACTER", help="one character, or tab, or space")
+    add("--decimal", metavar="MARK", help=". or ,")
+    add("--encoding", metavar="NAME", help="such as utf-8 or cp1252")
+    add("--sheet", help="of a workbook: a name or a position from 1")
+
+
+def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The options that go to `read_table`."""
+    names = ("header", "separator", "decimal", "encoding", "sheet")
+    return {name: getattr(arguments, name) for name in names}
+
+
+def _delta(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < 1:
+        raise argparse.ArgumentTypeError(f"must be strictly between 0 and 1, got {text!r}")
+    return value
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise argparse.ArgumentTypeError(f"must be a whole number below 2^32, got {text!r}")
+    return int(text)

@@ -1,0 +1,114 @@
+"""A table, parted into features, labels and groups as the user asked."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from pbjax.data import DataError, Table
+from pbjax.data._errors import counted, listing, show
+
+_FEW_CLASSES = 20
+_MANY_DUPLICATES = 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """What `pbjax certify` trains on."""
+
+    features: pd.DataFrame
+    labels: pd.Series
+    groups: pd.Series | None
+    unlabelled: int
+
+    @classmethod
+    def of(
+        cls, table: Table, target: str | None, group: str | None, drop: Sequence[str]
+    ) -> "Dataset":
+        """By default the target is the last column that has no other role."""
+        subject = None if group is None else table.column(group)
+        set_aside = {subject, *map(table.column, drop)}
+        names = [name for name in table.frame.columns if name not in set_aside]
+        if target is not None and table.column(target) in set_aside:
+            raise DataError(f"the target {show(target)} is also given to --drop or --group")
+        if len(names) < 2:
+            raise DataError("there must be at least one column of features beside the target")
+        name = names[-1] if target is None else table.column(target)
+        labelled = table.frame[name].notna()
+        frame = table.frame if labelled.all() else table.frame[labelled]
+        if subject is not None and (gaps := frame[subject].isna()).any():
+            raise DataError(f"the group {show(subject)} is missing in data row {gaps.idxmax() + 1}")
+        features = frame[[column for column in names if column != name]]
+        groups = None if subject is None else frame[subject]
+        return cls(features, _classes(frame[name]), groups, int((~labelled).sum()))
+
+    def summary(self) -> str:
+        """The size of the task, in a sentence."""
+        grouped = ""
+        if self.groups is not None:
+            grouped = f" in {counted(self.groups.nunique(), 'group')}"
+        texts = sum(dtype.kind == "O" for dtype in self.features.dtypes)
+        classes = [str(label) for label in np.unique(self.labels)]
+        return (
+            f"{counted(len(self.labels), 'row')}{grouped}, "
+            f"{counted(self.features.shape[1], 'feature')}"
+            f"{f' ({texts:,} of them text)' if texts else ''}. The target {show(self.labels.name)} "
+            f"has {len(classes):,} classes: {listing(classes, 6)}."
+        )
+
+    def commonest_error(self) -> float:
+        """The error on these rows of always guessing the commonest class."""
+        if self.groups is None:
+            return float(1 - self.labels.value_counts(normalize=True).max())
+        weights = 1 / self.groups.map(self.groups.value_counts())
+        return float(1 - weights.groupby(self.labels).sum().max() / weights.sum())
+
+    def warnings(self) -> Iterator[str]:
+        """Signs that the guarantee may not mean what the user hopes."""
+        if self.unlabelled:
+            yield (
+                f"{counted(self.unlabelled, 'row')} without a label left out: the guarantee is "
+                "about rows that have one."
+            )
+        if (share := self._duplicates()) >= _MANY_DUPLICATES:
+            yield (
+                f"{share:.0%} of the rows are duplicates of others. The guarantee needs "
+                "independent rows: chance repeats are fine, but copies need --group."
+            )
+        for name, values in self.features.items():
+            if values.dtype.kind == "i" and len(values) > _FEW_CLASSES and _counts_rows(values):
+                yield (
+                    f"Column {show(name)} rises with every row, like a row number, and may give "
+                    "away the order of the file. If so, leave it out with --drop."
+                )
+
+    def _duplicates(self) -> float:
+        """The share of rows that repeat a row of another group."""
+        hashes = pd.util.hash_pandas_object(self.features, index=False)
+        rows = pd.DataFrame({"features": hashes, "label": self.labels})
+        within = 0 if self.groups is None else rows.assign(group=self.groups).duplicated().sum()
+        return float(rows.duplicated().sum() - within) / len(rows)
+
+
+def _counts_rows(values: pd.Series) -> bool:
+    return bool(values.is_monotonic_increasing and values.is_unique)
+
+
+def _classes(labels: pd.Series) -> pd.Series:
+    """The labels as whole numbers or text, if they look like classes."""
+    name, count = show(labels.name), labels.nunique()
+    remedy = "name the column of labels with --target"
+    if count == 0:
+        raise DataError(f"the target {name} is empty: {remedy}")
+    if count == 1:
+        raise DataError(f"the target {name} has one class, {show(str(labels.iloc[0]))}: {remedy}")
+    fractions = labels.dtype.kind == "f" and (labels % 1 != 0).any()
+    if count > _FEW_CLASSES and (fractions or count > len(labels) / 2):
+        raise DataError(
+            f"the target {name} has {count:,} different values in {len(labels):,} rows, like a "
+            f"measurement or an identifier rather than classes: {remedy}"
+        )
+    if labels.dtype.kind != "f":
+        return labels
+    return labels.astype(str if fractions or labels.abs().max() > 2**53 else int)

@@ -1,0 +1,38 @@
+"""`pbjax verify`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from pbjax.certificates import Certificate
+from pbjax.cli._printing import say
+
+_MOST_BYTES = 1 << 20
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Print the certificate and the verdict. Only "verified" exits with 0."""
+    certificate = _read(arguments.certificate)
+    verdict = certificate.verify()
+    if verdict.status != "failed":
+        print(certificate, end="\n\n")
+    say(f"{verdict}.", sys.stdout, wrap=False)
+    if verdict:
+        say("This checks the arithmetic and the ledger, not the data or assumptions.", sys.stdout)
+    return 0 if verdict else 1
+
+
+def _read(path: str) -> Certificate:
+    if path == "-":
+        content = sys.stdin.buffer.read(_MOST_BYTES)
+    else:
+        with Path(path).open("rb") as file:
+            content = file.read(_MOST_BYTES)
+        if content.startswith(b"PK"):
+            from pbjax.estimators import PACBayesClassifier
+
+            return PACBayesClassifier.load(path).certificate_
+    try:
+        return Certificate.from_json(content)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None

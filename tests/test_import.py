@@ -1,0 +1,16 @@
+import subprocess
+import sys
+
+SCRIPT = """
+import sys, jax
+before = dict(jax.config.values)
+import pbjax
+pbjax.certify(0.1, 5.0, 1000, 0.05)
+print(sorted({"sklearn", "pandas", "tqdm", "matplotlib"} & set(sys.modules)))
+print([name for name, value in before.items() if jax.config.values[name] != value])
+"""
+
+
+def test_the_core_loads_alone_and_changes_no_jax_setting():
+    run = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, check=True)
+    assert run.stdout.split() == ["[]", "[]"]
