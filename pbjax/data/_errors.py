@@ -28,7 +28,7 @@ def counted(count: int, noun: str) -> str:
 
 def missing_reader(kind: str, package: str) -> DataError:
     """Returns the error for a format whose optional reader is not installed."""
-    return DataError(f"reading {kind} needs {package}: pip install 'pbjax[tables]'")
+    return DataError(f"reading {kind} needs {package}: pip install {package}")
 
 
 @contextmanager

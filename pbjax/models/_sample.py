@@ -56,6 +56,10 @@ class Sample:
         """The rows of the groups from `start` up to `stop`."""
         return self._take(slice(*np.searchsorted(self.groups, [start, stop])))
 
+    def head(self, rows: int) -> "Sample":
+        """The first rows. The last group among them may be cut short."""
+        return self._take(slice(rows))
+
     def thinned(self, most: int) -> "Sample":
         """At most this many rows, from as many groups as possible."""
         if len(self.labels) <= most:

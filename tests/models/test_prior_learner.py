@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics.pairwise import pairwise_kernels
+from sklearn.svm import LinearSVC
 
 from pbjax.models._encoding import SCALINGS, Encoder, Inputs
 from pbjax.models._sample import Sample
@@ -35,7 +36,8 @@ def test_kernels_and_their_coordinates_match_scikit_learn(name):
 
 
 @pytest.mark.parametrize("groups", [None, np.repeat(np.arange(20), [2, 4] * 10)])
-def test_the_fit_and_its_error_match_refitting_without_each_group(groups):
+def test_the_fit_and_its_error_match_refitting_without_each_group(groups, monkeypatch):
+    monkeypatch.setitem(_ridge._ROUNDS, "rbf", 0)
     s = sample(60, groups)
     encoder, kernel = Encoder.learn(s.inputs, "standard"), Kernel("rbf", 2.0)
     machine, error = _ridge.fit(s, 3, _ridge.Setting(encoder, kernel, 0.1))
@@ -57,11 +59,22 @@ def test_the_fit_and_its_error_match_refitting_without_each_group(groups):
     assert error == pytest.approx((errors + 0.5) / (s.n + 1))
 
 
+def test_a_linear_prior_is_the_squared_hinge_svm():
+    s = sample(300)
+    encoder = Encoder.learn(s.inputs, "standard")
+    machine, _ = _ridge.fit(s, 3, _ridge.Setting(encoder, Kernel("linear"), 0.5))
+    svm = LinearSVC(C=1.0, tol=1e-10).fit(encoder(s.inputs), s.labels)
+    weights = machine.coefficients.T @ machine.landmarks
+    np.testing.assert_allclose(weights / weights[0, 0], svm.coef_ / svm.coef_[0, 0], atol=1e-4)
+
+
 def test_past_the_limit_landmarks_stand_in_for_the_rows(monkeypatch):
     s = sample(900)
     setting = _ridge.Setting(Encoder.learn(s.inputs, "standard"), Kernel("rbf", 1.0), 1.0)
+    monkeypatch.setitem(_ridge._ROUNDS, "rbf", 0)
     exact, exact_error = _ridge.fit(s, 3, setting)
     monkeypatch.setattr(_ridge, "LANDMARKS", 200)
+    monkeypatch.setattr(_ridge, "_CELLS_IN_MEMORY", 80_000)
     machine, error = _ridge.fit(s, 3, setting)
     assert len(machine.landmarks) <= 200 < len(exact.landmarks)
     assert np.mean(machine.scores(s.inputs).argmax(1) == exact.scores(s.inputs).argmax(1)) > 0.98

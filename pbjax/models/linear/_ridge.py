@@ -1,4 +1,4 @@
-"""The learner of priors: kernel ridge regression on class indicators, tuned by leaving out.
+"""The learner of priors: kernel ridge regression of each class against the rest.
 
 It classifies as well as an SVM, one factorisation serves all classes, and its leave-one-out
 predictions have a closed form. Whole groups are left out, so that a subject cannot predict itself.
@@ -20,6 +20,9 @@ from pbjax.models.linear._machine import Machine, leads
 LANDMARKS = 4000
 MOST_ROWS = 100_000
 _TUNING_ROWS = 1200
+_ESTIMATING_ROWS = 4000
+_CELLS_IN_MEMORY = 50_000_000
+_ROUNDS = {"rbf": 15, "poly": 15, "linear": 100}
 _PENALTIES = np.logspace(-3, 2, 11)
 
 
@@ -37,7 +40,7 @@ def tune(
 ) -> Setting:
     """The setting whose left-out rows lead by most, on a subsample that is quick to decompose."""
     sample = sample.thinned(_TUNING_ROWS)
-    targets = _indicators(sample.labels, classes)
+    targets = _signs(sample.labels, classes)
 
     @functools.cache
     def best_penalty(encoder: int, kernel: Kernel) -> tuple[float, float]:
@@ -48,7 +51,7 @@ def tune(
             lost = penalty / (values + penalty)
             residuals = vectors @ (lost[:, None] * rotated)
             left_out = _left_out(residuals, sample.groups, vectors, functools.partial(_gram, lost))
-            shortfall = np.clip(1 - leads(targets - left_out, sample.labels), 0, 4)
+            shortfall = np.clip(1 - leads(targets - left_out, sample.labels) / 2, 0, 4)
             costs.append((sample.weights @ shortfall**2, penalty))
         return min(costs)
 
@@ -57,37 +60,55 @@ def tune(
 
 
 def fit(sample: Sample, classes: int, setting: Setting) -> tuple[Machine, float]:
-    """The classifier, scaled to a typical lead of 1, and an estimate of its error, never 0 or 1."""
+    """The classifier, scaled to a typical lead of 1, and an estimate of its error in (0, 1)."""
     sample, encoder = sample.thinned(MOST_ROWS), setting.encoder
-    few = sample.thinned(LANDMARKS)
-    basis = Basis.spanning(setting.kernel, encoder(few.inputs))
-    size = len(basis.landmarks)
+    basis = Basis.spanning(setting.kernel, encoder(sample.thinned(LANDMARKS).inputs))
+    targets, size = _signs(sample.labels, classes), len(basis.landmarks)
     gram, moments = np.zeros((size, size), order="F"), np.zeros((size, classes))
-    for rows in blocks(len(sample.labels), LANDMARKS):
+    # The first block comes last, and stays in memory.
+    for rows in reversed(
+        list(blocks(len(targets), _CELLS_IN_MEMORY // max(basis.landmarks.shape)))
+    ):
         features = basis.coordinates(encoder(sample.inputs[rows]))
         linalg.blas.dsyrk(1.0, features.T, 1.0, gram, lower=True, overwrite_c=True)
-        moments += features.T @ _indicators(sample.labels[rows], classes)
+        moments += features.T @ targets[rows]
     gram[np.diag_indices(size)] += setting.penalty + 1e-13 * gram.trace()
     factor = linalg.cholesky(gram, lower=True, overwrite_a=True, check_finite=False)
-    weights = linalg.cho_solve((factor, True), moments, check_finite=False)
+    solve = functools.partial(linalg.cho_solve, (factor, True), check_finite=False)
+    weights = solve(moments)
+    if len(features) == len(targets):
+        weights, targets = _hinged(features, targets, solve, _ROUNDS[setting.kernel.name])
 
-    if few is not sample:
-        few = sample.draws(0, sample.groups[LANDMARKS] or 1).thinned(LANDMARKS)
-        features = basis.coordinates(encoder(few.inputs))
-    targets = _indicators(few.labels, classes)
+    few = sample.head(min(len(features), _ESTIMATING_ROWS))
+    features, targets = features[: len(few.labels)], targets[: len(few.labels)]
     residuals = targets - features @ weights
     roots = linalg.blas.dtrsm(1.0, factor, features.T, lower=True, overwrite_b=True).T
     left_out = _left_out(residuals, few.groups, roots, lambda r: np.eye(r.shape[1]) - _gram(1, r))
     lead = leads(targets - left_out, few.labels)
-    error = few.weights @ (lead <= 0)
-    weights /= np.clip(np.median(abs(lead)), 1e-3, 1)
+    weights /= np.clip(np.median(abs(lead)), 1e-3, 2)
     machine = Machine(encoder, setting.kernel, basis.landmarks, basis.coefficients(weights))
-    return machine, float(error * few.n + 0.5) / (few.n + 1)
+    return machine, float(few.weights @ (lead <= 0) * few.n + 0.5) / (few.n + 1)
 
 
-def _indicators(labels: np.ndarray, classes: int) -> np.ndarray:
-    indicators = labels[:, None] == np.arange(classes)
-    return indicators - indicators.mean(axis=1, keepdims=True)
+def _hinged(
+    features: np.ndarray, signs: np.ndarray, solve: Callable[..., np.ndarray], rounds: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Refit with targets that follow any score beyond ±1. Returns the weights and last targets.
+
+    This is accelerated descent on the squared hinge loss, at no further factorisation. A few
+    rounds land between least squares and that SVM, and tend to beat both.
+    """
+    targets = signs
+    weights = ahead = solve(features.T @ signs)
+    for step in range(rounds):
+        targets = signs * np.maximum(1, signs * (features @ ahead))
+        previous, weights = weights, solve(features.T @ targets)
+        ahead = weights + step / (step + 3) * (weights - previous)
+    return weights, targets
+
+
+def _signs(labels: np.ndarray, classes: int) -> np.ndarray:
+    return np.where(labels[:, None] == np.arange(classes), 1.0, -1.0)
 
 
 def _gram(scale: np.ndarray | float, rows: np.ndarray) -> np.ndarray:

@@ -1,0 +1,41 @@
+"""Measure pbjax against its targets. Run it on an idle machine.
+
+Speeds are ratios within this run, of warm calls. What a first call takes beyond a warm one is
+reported as compile time.
+"""
+
+import argparse
+import os
+import platform
+from pathlib import Path
+
+import jax
+
+from benchmarks import classifier, core
+
+PARTS = {
+    "inverse": core.inverse,
+    "sweep": core.sweep,
+    "tightness": classifier.tightness,
+    "command": classifier.command,
+    "scale": classifier.scale,
+    "grid-search": classifier.grid_search,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
+    parser.add_argument("--data", type=Path, help="a folder of the data sets; else they download")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)!r}")
+    device = jax.devices()[0].device_kind
+    print(f"JAX {jax.__version__} on {device}; {os.cpu_count()} {platform.machine()} cores")
+    for name in arguments.parts or PARTS:
+        print(f"\n## {name}", flush=True)
+        PARTS[name](arguments.data)
+
+
+if __name__ == "__main__":
+    main()

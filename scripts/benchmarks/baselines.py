@@ -1,0 +1,36 @@
+"""What a practitioner would do instead: tune an RBF SVM by cross-validation."""
+
+import numpy as np
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
+
+import pbjax as pb
+from benchmarks.datasets import DELTA
+
+CS = np.logspace(-2, 4, 7)
+
+
+def gammas(features: int) -> np.ndarray:
+    """1/2σ² for σ = ¼, ½, 1, 2 and 4 times √d, which suits standardised columns."""
+    return 1 / (2 * features * np.array([0.25, 0.5, 1, 2, 4]) ** 2)
+
+
+def tuned_svm(X: np.ndarray, y: np.ndarray, folds: int) -> SVC:
+    """The winner of a grid search over 7 C × 5 widths. A Gram matrix serves every C and fold."""
+    results = []
+    for gamma in gammas(X.shape[1]):
+        search = GridSearchCV(SVC(kernel="precomputed"), {"C": CS}, cv=KFold(folds), refit=False)
+        search.fit(rbf_kernel(X, gamma=gamma), y)
+        results.append((search.best_score_, -gamma, search.best_params_["C"]))
+    _, minus_gamma, C = max(results)
+    return SVC(C=C, gamma=-minus_gamma).fit(X, y)
+
+
+def holdout_bound(X: np.ndarray, y: np.ndarray) -> float:
+    """Scale and tune on the first half of rows in random order, and test on the second."""
+    half = len(y) // 2
+    X = StandardScaler().fit(X[:half]).transform(X)
+    svm = tuned_svm(X[:half], y[:half], folds=10)
+    return pb.certify_holdout(svm, X[half:], y[half:], delta=DELTA).bound
