@@ -65,13 +65,16 @@ def sweep(fn: Callable[..., Any], **axes: Unpack[Axes]) -> Sweep:
             raise ValueError(f"fn must return one number, got {jax.tree.map(jnp.shape, value)}")
         return value
 
-    for axis in reversed(named):
+    # Vector instructions run along the last axis, so the longest goes there.
+    layout = sorted(range(len(named)), key=lambda position: len(named[position]))
+    for axis in (named[position] for position in reversed(layout)):
         in_axes = {name: 0 if name == axis.name else None for name in inputs}
         grid = jax.vmap(grid, in_axes=(in_axes,))
     values = compiled(grid, inputs)(inputs)
     if is_traced(values):
         raise TypeError("sweep returns NumPy arrays: call it outside jit, vmap and grad")
-    return Sweep(np.asarray(values), tuple(named), delta if delta.ndim else float(delta))
+    values = np.asarray(values).transpose([layout.index(k) for k in range(len(named))])
+    return Sweep(values, tuple(named), delta if delta.ndim else float(delta))
 
 
 def _checked(arguments: Mapping[str, Any]) -> list[Axis]:

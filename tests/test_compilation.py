@@ -1,0 +1,36 @@
+"""Executables are shared by structure, so programs that differ in any way must not share one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pbjax._numerics.compilation import compiled
+
+
+def doubled_by(factor):
+    f = jax.custom_jvp(lambda x: x * factor)
+    f.defjvp(lambda primals, tangents: (f(*primals), tangents[0] * factor))
+    return f
+
+
+FAMILIES = {
+    "literal": lambda k: lambda x: x + (1 + k * 1e-6),
+    "sign of zero": lambda k: lambda x: jnp.copysign(x, -0.0 if k else 0.0),
+    "operand order": lambda k: lambda x: (lambda a, b: a - b if k else b - a)(x, x * x),
+    "parameter": lambda k: lambda x: x ** (2 + k),
+    "closed-over array": lambda k: lambda x: x * np.array([1.0, k]),
+    "array inside jit": lambda k: jax.jit(lambda x: x * np.array([1.0, k])),
+    "branch": lambda k: lambda x: jax.lax.cond(x[0] > 0, lambda: x * k, lambda: x),
+    "loop": lambda k: lambda x: jax.lax.fori_loop(0, 3, lambda _, y: y * (k + 2), x),
+    "custom derivative": lambda k: doubled_by(k + 2),
+    "callback": lambda k: lambda x: jax.pure_callback(lambda y: np.asarray(y) * k, x, x),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_near_twins_keep_their_own_results(family):
+    x = jnp.array([2.0, 3.0])
+    first, second = (compiled(FAMILIES[family](k), x)(x) for k in (0, 1))
+    assert not np.array_equal(first, second)
+    np.testing.assert_array_equal(second, FAMILIES[family](1)(x))
