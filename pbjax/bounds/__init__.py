@@ -11,6 +11,7 @@ Each bounds the true risk of the Gibbs predictor, for all posteriors at once. Re
 outward. The closed forms are not clipped at 1, so that they keep their slope; `certify` clips.
 """
 
+from pbjax.bounds.dependent import chromatic, transductive
 from pbjax.bounds.fixed_parameter import catoni, hoeffding
 from pbjax.bounds.pac_bayes_kl import (
     mcallester,
@@ -24,6 +25,7 @@ from pbjax.bounds.single import occam, test_set
 
 __all__ = [
     "catoni",
+    "chromatic",
     "hoeffding",
     "mcallester",
     "occam",
@@ -33,4 +35,5 @@ __all__ = [
     "seeger",
     "seeger_objective",
     "test_set",
+    "transductive",
 ]

@@ -30,8 +30,11 @@ def _rows(c: "Certificate") -> list[tuple[str, str]]:
         for name, value in c.parameters.items()
     )
     risk = digits(c.empirical_risk, up=c.side == "upper")
-    if c.margin is not None:
-        risk += f" (Gibbs, at margin θ = {c.margin:.3g}; the bound is divided by Φ(θ))"
+    if c.factor != 1:
+        at = "" if c.margin is None else f", at margin {c.margin:.3g}"
+        risk += (
+            f" (Gibbs{at}; its bound is multiplied by {digits(c.factor, up=True, significant=5)})"
+        )
     if c.draws is not None:
         risk += f" (sampled, and corrected for its {c.draws:,} draws)"
     shares = " + ".join(f"{share!r} ({name})" for name, share in c.ledger.shares.items())

@@ -44,6 +44,7 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     ),
     "draws": ("null or a whole number, at least 1", lambda v: v is None or _count(v)),
     "margin": ("null or a number, at least 0", lambda v: v is None or (_number(v) and v >= 0)),
+    "factor": ("a number, at least 1", lambda v: _number(v) and v >= 1),
     "ledger": (
         'numbers by name under "shares" and "choices"',
         lambda v: _table(v, lambda part: _table(part, _number)) and set(v) == {"shares", "choices"},

@@ -5,7 +5,7 @@ grids are searched point by point.
 """
 
 from collections.abc import Callable
-from math import ceil, exp, expm1, inf, log, pi, sqrt
+from math import ceil, exp, expm1, inf, isclose, log, pi, sqrt
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -32,7 +32,9 @@ def bound(c: "Certificate") -> float:
     if "end" in c.parameters:
         raise ValueError("there is no parameter 'end'")
     value = _THEOREMS[c.theorem](risk, c.kl, c.n, surprise, **side, **c.parameters)
-    return min(1.0, value if c.margin is None else value / float(special.ndtr(c.margin)))
+    if c.margin is not None:
+        _require(isclose(c.factor * special.ndtr(c.margin), 1), "factor must be 1/Φ(margin)")
+    return min(1.0, c.factor * value)
 
 
 def _bisect(holds: Callable[[float], bool], inside: float, outside: float) -> float:
@@ -42,16 +44,16 @@ def _bisect(holds: Callable[[float], bool], inside: float, outside: float) -> fl
     return outside
 
 
+def _kl(q: float, p: float) -> float:
+    # 1 − p forgets the digits of a small p, which log1p keeps.
+    return float(special.rel_entr(q, p) + special.xlog1py(1 - q, (p - q) / (1 - p)))
+
+
 def _kl_inverse(q: float, c: float, end: float = 1.0) -> float:
-    def kl(p: float) -> float:
-        # 1 − p forgets the digits of a small p, which log1p keeps.
-        rest = special.xlog1py(1 - q, (p - q) / (1 - p))
-        return float(special.rel_entr(q, p) + rest)
-
-    return _bisect(lambda p: kl(p) <= c, q, end)
+    return _bisect(lambda p: _kl(q, p) <= c, q, end)
 
 
-def _radius(kl: float, n: int, surprise: float, moment: str) -> float:
+def _radius(kl: float, n: float, surprise: float, moment: str) -> float:
     xi = min(2 * sqrt(n), sqrt(pi * n / 2) * exp(1 / (12 * n)) + 2 / 3)
     factors = {"xi": xi, "2sqrt(n)": 2 * sqrt(n), "n+1": n + 1}
     if moment not in factors:
@@ -121,6 +123,30 @@ def _test_set(risk: float, kl: float, n: int, surprise: float) -> float:
     return _bisect(lambda p: special.betaincc(errors + 1, n - errors, p) >= exp(-surprise), 0, 1.0)
 
 
+def _chromatic(risk: float, kl: float, n: int, surprise: float, *, chi: float = 1.0) -> float:
+    _require(1 <= chi <= n, "chi must lie between 1 and n")
+    return _kl_inverse(risk, _radius(kl, n / chi, surprise, "xi"))
+
+
+def _transductive(risk: float, kl: float, n: int, surprise: float, *, unlabelled: float) -> float:
+    u = unlabelled
+    _require(u >= 1 and u % 1 == 0, "unlabelled must be a whole number, at least 1")
+    if n + u > 2**22:
+        log_t: float = ceil(log(8 * min(n, u) * (n + u)) / 2 + 0.01)
+    else:
+        from scipy import signal, stats
+
+        heads = [np.arange(tosses + 1) for tosses in (n, u, n + u)]
+        a, b, pool = (stats.binom.pmf(k, k[-1], k / k[-1]) for k in heads)
+        log_t = ceil((log(np.max(signal.convolve(a, b) / pool)) + 1e-6) * 2**16) / 2**16
+
+    def holds(rest: float) -> bool:
+        p = risk + u / (n + u) * (rest - risk)
+        return p < 1 and n * _kl(risk, p) + u * _kl(rest, p) <= kl + log_t + surprise
+
+    return _bisect(holds, risk, 1.0)
+
+
 def _require(condition: bool, reason: str) -> None:
     if not condition:
         raise ValueError(reason)
@@ -128,6 +154,7 @@ def _require(condition: bool, reason: str) -> None:
 
 _THEOREMS: dict[str, Callable[..., float]] = {
     "catoni": _catoni,
+    "chromatic": _chromatic,
     "hoeffding": _hoeffding,
     "mcallester": _mcallester,
     "occam": _occam,
@@ -136,4 +163,5 @@ _THEOREMS: dict[str, Callable[..., float]] = {
     "relaxed_kl": _relaxed_kl,
     "seeger": _seeger,
     "test_set": _test_set,
+    "transductive": _transductive,
 }

@@ -30,8 +30,9 @@ class Certificate:
         theorem: The function in `pbjax.bounds` that was applied, or "custom: " and a name.
         parameters: The keyword arguments of that function.
         draws: The number of independent draws behind `empirical_risk`, or None if it is exact.
-        margin: θ, if the theorem bounds the Gibbs predictor's loss at margin θ. Divided by Φ(θ),
-            that bounds the error of the posterior's mean.
+        margin: θ, if the theorem is applied to the Gibbs predictor's loss at margin θ.
+        factor: What the theorem's bound on a Gibbs predictor is multiplied by to cover this one.
+            With a margin it is 1/Φ(θ).
         ledger: Each share of δ and each union bound.
         assumptions: What must be true for the guarantee to hold, in plain words.
         vacuous: Whether the bound says nothing that the range of the loss does not.
@@ -50,6 +51,7 @@ class Certificate:
     parameters: Mapping[str, Any]
     draws: int | None
     margin: float | None
+    factor: float
     ledger: Ledger
     assumptions: tuple[str, ...]
     vacuous: bool

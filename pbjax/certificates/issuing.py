@@ -21,6 +21,22 @@ Bound = Callable[..., Any]
 
 # Parameters that the theorem needs fixed before the data. The others are free.
 _FIXED = {"catoni": {"c"}, "hoeffding": {"lam", "ratio"}}
+# How the sample must have come about, and what is then bounded.
+_INDEPENDENT = (
+    "The n examples are independent draws from one distribution, and the loss lies in [0, 1].",
+    "risk",
+)
+_SAMPLING = {
+    "chromatic": (
+        "The n loss terms lie in [0, 1] and share one expectation, and the graph that joins "
+        "dependent terms has fractional chromatic number at most chi.",
+        "risk",
+    ),
+    "transductive": (
+        "The n examples were picked uniformly at random from the pool, and the loss is 0 or 1.",
+        "risk on the unlabelled examples",
+    ),
+}
 
 
 def certify(
@@ -60,8 +76,10 @@ def certify(
     if (draws is None) != (delta_mc is None):
         raise ValueError("draws and delta_mc go together: a sampled risk needs its own share of δ")
     shares = {BOUND: scalar("delta", delta, OPEN_UNIT)}
+    function, options = _unwrap(bound)
+    sampling, quantity = _SAMPLING.get(_name(function), _INDEPENDENT)
     assumptions = [
-        "The n examples are independent draws from one distribution, and the loss lies in [0, 1].",
+        sampling,
         "The prior and the loss were fixed without those examples, but for the choices charged.",
     ]
     if draws is not None:
@@ -70,7 +88,6 @@ def certify(
             "The draws are independent, were made after the posterior was fixed, and cover every "
             "example equally."
         )
-    function, options = _unwrap(bound)
     if function is bounds.test_set or function is bounds.occam:
         predictor = "deterministic"
     else:
@@ -80,7 +97,7 @@ def certify(
     if _name(function).startswith(CUSTOM):
         assumptions.append("The custom function is a valid upper bound.")
     ledger = Ledger(shares, {} if choices is None else choices)
-    return issue(bound, risk, kl, n, ledger, predictor, "risk", assumptions, draws=draws)
+    return issue(bound, risk, kl, n, ledger, predictor, quantity, assumptions, draws=draws)
 
 
 def issue(
@@ -95,6 +112,7 @@ def issue(
     *,
     draws: int | None = None,
     margin: float | None = None,
+    factor: float = 1.0,
 ) -> Certificate:
     """The one place where certificates are made. Models call it with their own words."""
     risk, kl, n = scalar("risk", risk, UNIT), scalar("kl", kl, NON_NEGATIVE), count("n", n)
@@ -122,8 +140,8 @@ def issue(
     if theorem.startswith(CUSTOM):
         _check_custom(result, value, corrected)
     if margin is not None:
-        value = value / float(ndtr(margin)) * (1 + 1e-14)
-    value = min(1.0, value)
+        factor = (1 + 1e-14) / float(ndtr(margin))
+    value = min(1.0, value * factor)
     return Certificate(
         bound=value,
         delta=ledger.total,
@@ -138,6 +156,7 @@ def issue(
         parameters=options,
         draws=draws,
         margin=margin,
+        factor=factor,
         ledger=ledger,
         assumptions=tuple(assumptions),
         vacuous=is_vacuous(value, side),

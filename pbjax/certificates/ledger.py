@@ -10,7 +10,7 @@ from pbjax._numerics.checks import OPEN_UNIT, count, scalar
 from pbjax._numerics.rounding import float_below
 from pbjax.certificates._frozen import FrozenDict
 
-BOUND, MONTE_CARLO = "bound", "monte_carlo"
+BOUND, MONTE_CARLO, PRIOR = "bound", "monte_carlo", "prior"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,9 +19,10 @@ class Ledger:
 
     Attributes:
         shares: The probability allowed for each way to fail: "bound" for the inequality itself,
-            and "monte_carlo" for a risk that was estimated by sampling.
+            "monte_carlo" for a risk that was estimated by sampling, and "prior" for a KL that rests
+            on an estimate of the prior's mean.
         choices: The length of each list from which something was picked after seeing the data.
-            Every share is divided equally among all combinations.
+            Every share is divided equally among all combinations; "prior" only among the kernels.
     """
 
     shares: Mapping[str, float]

@@ -5,7 +5,7 @@ import math
 from typing import TYPE_CHECKING, Literal
 
 from pbjax.certificates import _second_route
-from pbjax.certificates.ledger import BOUND, MONTE_CARLO
+from pbjax.certificates.ledger import BOUND, MONTE_CARLO, PRIOR
 
 if TYPE_CHECKING:
     from pbjax.certificates.certificate import Certificate
@@ -59,12 +59,12 @@ def verify(c: "Certificate") -> Verification:
 
 def _flaw(c: "Certificate") -> str | None:
     needed = {BOUND} if c.draws is None else {BOUND, MONTE_CARLO}
-    if set(c.ledger.shares) != needed:
+    if set(c.ledger.shares) - {PRIOR} != needed:
         return f"the ledger must hold the shares {sorted(needed)}, not {sorted(c.ledger.shares)}"
     if c.delta != c.ledger.total:
         return f"delta is recorded as {c.delta!r}, but the ledger totals {c.ledger.total!r}"
     if c.vacuous != is_vacuous(c.bound, c.side):
         return f"vacuous is recorded as {c.vacuous}, but the bound is {c.bound!r}"
-    if c.side == "lower" and (c.theorem != "seeger" or c.margin is not None):
+    if c.side == "lower" and (c.theorem != "seeger" or c.factor != 1):
         return f"{c.theorem!r} gives no such lower bound"
     return None

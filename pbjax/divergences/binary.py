@@ -25,7 +25,13 @@ def kl(q: ArrayLike, p: ArrayLike) -> Array:
         0.03669
     """
     (q, p), valid = checked(q=(q, UNIT), p=(p, UNIT))
-    return poison(_compiled_kl(*jnp.broadcast_arrays(q, p)), valid)
+    return poison(unchecked_kl(q, p), valid)
+
+
+@jax.jit
+def unchecked_kl(q: Array, p: Array) -> Array:
+    """`kl` of arrays that are already checked."""
+    return _kl(*jnp.broadcast_arrays(q, p))
 
 
 def _term(a: Array, b: Array, gap: Array) -> Array:
@@ -58,6 +64,3 @@ def _kl_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tupl
     at_edge = jnp.where(p > 0, (1 - q) / eps - q, (1 - q) - q / eps)
     slope_p = jnp.where(inside, (p - q) / jnp.where(inside, p * (1 - p), 1), at_edge)
     return _kl(q, p), slope_q * tangents[0] + slope_p * tangents[1]
-
-
-_compiled_kl = jax.jit(_kl)

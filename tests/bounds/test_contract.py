@@ -21,6 +21,7 @@ def from_errors(risk, kl, n, delta):
 GENERAL = {name: getattr(bounds, name) for name in bounds.__all__ if name != "test_set"}
 GENERAL |= {
     "catoni(c)": partial(bounds.catoni, c=0.5),
+    "transductive": partial(bounds.transductive, unlabelled=2000),
     "hoeffding(lam)": partial(bounds.hoeffding, lam=200.0),
     "pac_bayes_lambda(lam)": partial(bounds.pac_bayes_lambda, lam=0.4),
     "seeger(2sqrt(n))": partial(bounds.seeger, moment="2sqrt(n)"),

@@ -51,6 +51,7 @@ def test_version_1_opens_whole(frozen):
         {"draws": 6000},
         {"draws": None},
         {"margin": 1.0},
+        {"factor": 2.0},
         {"side": "lower"},
         {"vacuous": True},
         {"theorem": "seeger"},
