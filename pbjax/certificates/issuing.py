@@ -89,7 +89,11 @@ def certify(
             "example equally."
         )
     if function is bounds.test_set or function is bounds.occam:
+        if draws is not None:
+            raise ValueError(f"{_name(function)} is about one hypothesis, which has no draws")
         predictor = "deterministic"
+        if function is bounds.occam:
+            assumptions.append("kl is −ln of the prior's weight on this one hypothesis.")
     else:
         predictor = "gibbs"
     for name in sorted(_FIXED.get(_name(function), set()) & set(options)):

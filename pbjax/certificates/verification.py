@@ -65,6 +65,9 @@ def _flaw(c: "Certificate") -> str | None:
         return f"delta is recorded as {c.delta!r}, but the ledger totals {c.ledger.total!r}"
     if c.vacuous != is_vacuous(c.bound, c.side):
         return f"vacuous is recorded as {c.vacuous}, but the bound is {c.bound!r}"
+    is_about_gibbs = c.theorem not in ("occam", "test_set") and not c.theorem.startswith(CUSTOM)
+    if is_about_gibbs and c.factor == 1 and c.predictor != "gibbs":
+        return f"{c.theorem!r} bounds a Gibbs predictor, and the {c.predictor} one needs a factor"
     if c.side == "lower" and (c.theorem != "seeger" or c.factor != 1):
         return f"{c.theorem!r} gives no such lower bound"
     return None

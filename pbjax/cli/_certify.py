@@ -15,6 +15,8 @@ from pbjax.estimators import PACBayesClassifier, _storage
 def run(arguments: argparse.Namespace) -> int:
     """Read, train, print and save."""
     a, remarks = arguments, sys.stderr if arguments.json else sys.stdout
+    if (a.prior, a.predictor) == ("sequential", "deterministic"):
+        raise ValueError("--prior sequential picks among its stages at random: it needs gibbs")
     if a.save is not None:
         _check_destination(a.save, a.file)
     if a.example is not None:

@@ -1,6 +1,7 @@
 """Arrays and DataFrames, checked and parted into numbers and texts."""
 
 import numbers
+import re
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ import pandas as pd
 from sklearn.utils.validation import check_array
 
 from pbjax.models._encoding import Inputs
+
+_WHOLE = re.compile(r"(-?\d+)\.0+")
 
 
 def as_frame(X: Any) -> pd.DataFrame:
@@ -64,6 +67,8 @@ def _numbers(name: Any, column: pd.Series) -> np.ndarray:
     try:
         if column.dtype.kind in "Mmc":
             raise TypeError(f"it holds {column.dtype}")
+        if column.dtype.kind == "O":
+            column = column.astype(object).map(_truth_as_number)
         values = column.to_numpy(np.float64, na_value=np.nan)
     except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"column {name!r} must hold numbers: {error}") from None
@@ -72,8 +77,13 @@ def _numbers(name: Any, column: pd.Series) -> np.ndarray:
     return values
 
 
+def _truth_as_number(value: Any) -> Any:
+    return {"true": 1, "false": 0}.get(value.lower(), value) if isinstance(value, str) else value
+
+
 def _level(value: Any) -> str:
-    """One name for 1, 1.0 and "1", since a missing value can change a column's type."""
-    if isinstance(value, float | np.floating) and float(value).is_integer():
-        return str(int(value))
-    return str(value)
+    """One name for 1, 1.0 and "1.0", and for True and "TRUE": readers differ on a column's type."""
+    text = str(value)
+    if text.lower() in ("true", "false"):
+        return text.lower()
+    return whole[1] if (whole := _WHOLE.fullmatch(text)) else text

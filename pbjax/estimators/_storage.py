@@ -18,9 +18,9 @@ import numpy as np
 from pbjax._files import replacing
 from pbjax.certificates import Certificate
 from pbjax.models._encoding import Encoder, Inputs
+from pbjax.models.linear._automatic.machine import Machine
+from pbjax.models.linear._automatic.request import Stage, Trained
 from pbjax.models.linear._kernels import KERNELS, Kernel
-from pbjax.models.linear._machine import Machine
-from pbjax.models.linear._request import Stage, Trained
 
 if TYPE_CHECKING:
     from pbjax.estimators.classifier import PACBayesClassifier

@@ -1,6 +1,7 @@
 """`PACBayesClassifier`."""
 
 import os
+import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -15,10 +16,10 @@ from pbjax.estimators import _storage
 from pbjax.estimators._columns import as_frame, as_inputs, text_columns
 from pbjax.models._encoding import Inputs
 from pbjax.models._sample import Sample
+from pbjax.models.linear._automatic.learned import train_learned, train_sequential
+from pbjax.models.linear._automatic.origin import train_from_origin
+from pbjax.models.linear._automatic.request import Request, Trained
 from pbjax.models.linear._kernels import KERNELS
-from pbjax.models.linear._learned import train_learned, train_sequential
-from pbjax.models.linear._origin import train_from_origin
-from pbjax.models.linear._request import Request, Trained
 
 PRIORS = {"learned": train_learned, "origin": train_from_origin, "sequential": train_sequential}
 PREDICTORS = ("deterministic", "gibbs")
@@ -157,8 +158,8 @@ class PACBayesClassifier(ClassifierMixin, BaseEstimator):
         one_of("predictor", self.predictor, PREDICTORS)
         if self.prior == "sequential" and self.predictor != "gibbs":
             raise ValueError(
-                "the sequential prior certifies a random choice among its stages, so predictor "
-                "must be 'gibbs'"
+                "the sequential prior certifies a random choice among its stages, so the "
+                "predictor must be 'gibbs'"
             )
 
     def _adopt(self, trained: Trained, classes: np.ndarray, is_text: np.ndarray) -> Self:
@@ -172,7 +173,20 @@ class PACBayesClassifier(ClassifierMixin, BaseEstimator):
         frame = as_frame(X)
         named = X if hasattr(X, "columns") else frame
         validate_data(self, named, skip_check_array=True, reset=False)
-        return as_inputs(frame, self._is_text)
+        inputs, encoder = as_inputs(frame, self._is_text), self._trained.stages[-1].machine.encoder
+        # Twice the usual share of strange categories, and then more than chance would add.
+        usual = 2 * encoder.rare + 0.1 + 0.5 / np.sqrt(len(frame))
+        shares = encoder.unseen(inputs[:10_000])
+        for name, share in zip(
+            frame.columns[self._is_text], shares * (shares > usual), strict=True
+        ):
+            if share:
+                warnings.warn(
+                    f"{share:.0%} of column {name!r} is not among the categories seen in training. "
+                    "The certificate covers only rows like the training rows.",
+                    stacklevel=3,
+                )
+        return inputs
 
 
 def _numbered(y: Any, rows: int, declared: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ import numpy as np
 
 SCALINGS = ("range", "standard", "log")
 _MOST_LEVELS = 100
-_FAR = 1e6  # an outlier is brought in to here, where its square is still accurate
+_FAR = 1e6  # an outlier is brought in to here, where its powers cannot overflow
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,8 @@ class Encoder:
 
     A number x becomes gain·(x − centre)/unit, with asinh before the gain if `logarithmic`. A
     missing one becomes 0, and sets an indicator if its column is `flagged`. A text sets the
-    indicator of its level; one that is not among the `levels` sets none.
+    indicator of its level; one that is not among the `levels` sets none. `rare` is the share of
+    such texts in each column of the rows that were shown.
     """
 
     centre: np.ndarray
@@ -41,6 +42,7 @@ class Encoder:
     flagged: np.ndarray
     levels: tuple[tuple[str | None, ...], ...]
     indicator: float
+    rare: np.ndarray
 
     def __call__(self, inputs: Inputs) -> np.ndarray:
         numbers = _measured(inputs.numbers, self.centre, self.unit, self.logarithmic)
@@ -51,6 +53,11 @@ class Encoder:
             codes = np.array([position.get(text, -1) for text in texts], int)
             parts.append(self.indicator * (codes[:, None] == np.arange(len(levels))))
         return np.hstack(parts)
+
+    def unseen(self, inputs: Inputs) -> np.ndarray:
+        """For each column of texts, the share of rows that set no indicator."""
+        pairs = zip(inputs.texts.T, map(set, self.levels), strict=True)
+        return np.array([np.mean([text not in known for text in texts]) for texts, known in pairs])
 
     @classmethod
     def learn(cls, inputs: Inputs, scaling: str) -> Self:
@@ -68,7 +75,9 @@ class Encoder:
         gain /= np.sqrt(variances.mean()) if variances.size else 1
 
         levels = tuple(_common_levels(texts) for texts in inputs.texts.T)
-        draft = cls(centre, unit, gain, scaling == "log", missing.any(axis=0), levels, 1.0)
+        flagged = missing.any(axis=0)
+        draft = cls(centre, unit, gain, scaling == "log", flagged, levels, 1.0, np.empty(0))
+        draft = dataclasses.replace(draft, rare=draft.unseen(inputs))
         size = np.sqrt(draft(inputs).var(axis=0).sum()) or 1.0
         return dataclasses.replace(draft, gain=gain / size, indicator=float(1 / size))
 
@@ -76,7 +85,9 @@ class Encoder:
     def from_ranges(cls, low: np.ndarray, high: np.ndarray) -> Self:
         """An encoder for numbers that has seen no rows, and so takes them to be spread evenly."""
         gain, flagged = np.full(len(low), np.sqrt(3 / len(low))), np.zeros(len(low), bool)
-        return cls(low / 2 + high / 2, high / 2 - low / 2, gain, False, flagged, (), 0.0)
+        return cls(
+            low / 2 + high / 2, high / 2 - low / 2, gain, False, flagged, (), 0.0, np.empty(0)
+        )
 
 
 def _measured(x: np.ndarray, centre: np.ndarray, unit: np.ndarray, logarithmic: bool) -> np.ndarray:

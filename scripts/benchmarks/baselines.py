@@ -3,6 +3,7 @@
 import numpy as np
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
@@ -28,9 +29,9 @@ def tuned_svm(X: np.ndarray, y: np.ndarray, folds: int) -> SVC:
     return SVC(C=C, gamma=-minus_gamma).fit(X, y)
 
 
-def holdout_bound(X: np.ndarray, y: np.ndarray) -> float:
-    """Scale and tune on the first half of rows in random order, and test on the second."""
+def holdout(X: np.ndarray, y: np.ndarray) -> tuple[float, Pipeline]:
+    """Scale and tune on the first half of rows in random order, and bound by the second."""
     half = len(y) // 2
-    X = StandardScaler().fit(X[:half]).transform(X)
-    svm = tuned_svm(X[:half], y[:half], folds=10)
-    return pb.certify_holdout(svm, X[half:], y[half:], delta=DELTA).bound
+    scaler = StandardScaler().fit(X[:half])
+    model = make_pipeline(scaler, tuned_svm(scaler.transform(X[:half]), y[:half], folds=10))
+    return pb.certify_holdout(model, X[half:], y[half:], delta=DELTA).bound, model

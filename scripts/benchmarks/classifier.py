@@ -33,7 +33,7 @@ def _certificates(name: str, folder: Path | None, seed: int) -> dict[str, object
         "at prior": model.untrained_bound_,
         "test error": 1 - model.score(X[test], y[test]),
         "prior's hold-out": model.holdout_.bound,
-        "SVM's hold-out": baselines.holdout_bound(X[train], y[train]),
+        "SVM's hold-out": baselines.holdout(X[train], y[train])[0],
     }
 
 

@@ -52,6 +52,7 @@ def test_version_1_opens_whole(frozen):
         {"draws": None},
         {"margin": 1.0},
         {"factor": 2.0},
+        {"predictor": "deterministic"},
         {"side": "lower"},
         {"vacuous": True},
         {"theorem": "seeger"},

@@ -49,7 +49,7 @@ def test_row_numbers_and_unlabelled_rows_are_pointed_out(pbjax, frame):
     frame.loc[:9, "label"] = None
     frame.to_csv("indexed.csv", index_label="row")
     run = pbjax("certify indexed.csv")
-    assert "10 rows without a label" in run.text and "'row' rises with every row" in run.text
+    assert "10 rows without a label" in run.text and "'row' follows the order" in run.text
 
 
 def test_a_useless_bound_comes_with_advice(pbjax, frame):
@@ -96,3 +96,9 @@ def test_spambase(pbjax, real_data):
     run = pbjax(f"certify {real_data / 'spambase.csv.gz'} --target label --json")
     certificate = Certificate.from_json(run.out)
     assert certificate.n == 2301 and 0.04 < certificate.bound < 0.08 and certificate.verify()
+
+
+def test_a_sorted_time_is_pointed_out_and_chance_repeats_are_not(pbjax, frame):
+    frame.assign(time=-np.arange(200) / 4).to_csv("timed.csv", index=False)
+    assert "'time' follows the order" in pbjax("certify timed.csv --target label").text
+    assert pbjax("certify data.csv --drop 1 --drop 3").err == ""

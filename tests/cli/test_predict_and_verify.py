@@ -67,3 +67,31 @@ def test_a_wrong_file_gets_one_line(pbjax, frame, line, message):
     run = pbjax(line)
     assert (run.status, run.out, run.err.count("\n")) == (2, "", 1)
     assert message in run.err
+
+
+def test_categories_are_recognised_however_a_reader_typed_them(pbjax):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"code": rng.choice([1, 2, np.nan], 200), "flag": rng.random(200) < 0.5})
+    rows["label"] = np.where((rows.code == 1) ^ rows.flag, "a", "b")
+    Path("rows.csv").write_text(rows.to_csv(index=False).replace("True", "TRUE"))
+    typed = rows[["code", "flag"]].astype({"code": "category"})
+    PACBayesClassifier(random_state=0).fit(typed, rows.label).save("model")
+    assert pbjax("predict model rows.csv").out.split()[1:] == list(rows.label)
+    pbjax("certify rows.csv --save model")
+    assert PACBayesClassifier.load("model").score(rows[["code", "flag"]], rows.label) == 1
+
+
+def test_an_ambiguous_layout_is_refused_and_a_clear_one_reported(pbjax, frame):
+    pbjax("certify data.csv --drop 1 --save model")
+    frame.iloc[:, 1:].to_csv("new.csv", index=False, header=False)
+    assert "may lack the target or the dropped columns" in pbjax("predict model new.csv").err
+    Path("new.csv").write_text("x,0.5\n,\ny,0.1\n")
+    text = pbjax("predict model new.csv").text
+    assert "'1', '2' stand for 'code', 'weight'" in text and "Empty rows get no line" in text
+
+
+def test_a_strange_header_is_not_predicted_as_a_row(pbjax, frame):
+    pbjax("certify data.csv --drop 1 --drop 3 --save model")
+    Path("new.csv").write_text("kind\nx\ny\nx\n")
+    run = pbjax("predict model new.csv")
+    assert (run.status, run.out) == (2, "")

@@ -50,7 +50,10 @@ def test_a_raw_table_needs_no_preparation(table):
     model = PACBayesClassifier(random_state=0).fit(frame, y)
     assert model.certificate_.bound < 0.12 and model.score(frame, y) > 0.95
     strange = frame.assign(colour="blue", code=7.0, size=pd.NA)
-    assert set(model.predict(strange)) <= set(y)
+    with pytest.warns(
+        UserWarning, match="100% of column 'co(lour|de)' is not among the categories"
+    ):
+        assert set(model.predict(strange)) <= set(y)
     assert (
         model.predict(frame.assign(code=frame.code.astype(float))) == model.predict(frame)
     ).all()

@@ -4,12 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from scipy.spatial.distance import cdist
 from sklearn.metrics.pairwise import rbf_kernel
 
 from pbjax.estimators import PACBayesClassifier
 from pbjax.models._encoding import Inputs
 from pbjax.models._sample import Sample
-from pbjax.models.linear import _learned
+from pbjax.models.linear._automatic import learned
 
 SETTINGS = [
     {},
@@ -98,8 +99,8 @@ def test_gibbs_draws_afresh_for_each_row_and_call():
 
 @pytest.mark.parametrize("prior", ["learned", "sequential"])
 def test_a_prior_is_unmoved_by_anything_in_later_rows(prior, shuffles, monkeypatch):
-    priors, improved = [], _learned._improved
-    monkeypatch.setattr(_learned, "_improved", lambda *a: priors.append(a) or improved(*a))
+    priors, improved = [], learned._improved
+    monkeypatch.setattr(learned, "_improved", lambda *a: priors.append(a) or improved(*a))
     X, y = blobs(200, 0)
     frame = pd.DataFrame(X).assign(kind=np.where(X[:, 0] > 1, "a", "b")).rename(columns=str)
     model = PACBayesClassifier(prior=prior, predictor="gibbs", random_state=3)
@@ -113,14 +114,14 @@ def test_a_prior_is_unmoved_by_anything_in_later_rows(prior, shuffles, monkeypat
     for (before, _, terms), (after, _, terms_after) in zip(priors, priors[stages:], strict=False):
         assert np.array_equal(before.machine.scores(probe), after.machine.scores(probe))
         assert terms == terms_after
-    assert list(model.classes_) == [0, 1, 2] and 0 not in model.predict(frame)
+    assert list(model.classes_) == [0, 1, 2] and 0 not in model.predict(frame.assign(kind="a"))
     assert model.certificate_.empirical_risk >= last_block.sum() / model.certificate_.n
 
 
 def test_a_learned_posterior_pays_for_its_distance_from_the_prior(monkeypatch):
-    priors, improved = [], _learned._improved
-    monkeypatch.setattr(_learned, "_improved", lambda *a: priors.append(a[0]) or improved(*a))
-    monkeypatch.setitem(_learned._LENGTH_AND_MARGIN, "gibbs", (3.0, 0.0))
+    priors, improved = [], learned._improved
+    monkeypatch.setattr(learned, "_improved", lambda *a: priors.append(a[0]) or improved(*a))
+    monkeypatch.setitem(learned._LENGTH_AND_MARGIN, "gibbs", (3.0, 0.0))
     model = PACBayesClassifier(predictor="gibbs", random_state=0).fit(*blobs(400, 0))
     prior, posterior = priors[0].machine, model._trained.stages[0].machine
     points = np.vstack([posterior.landmarks, prior.landmarks])
@@ -160,3 +161,14 @@ def test_a_large_group_counts_once():
         model.fit(X[rows], y[rows], groups=rows).certificate_,
     )
     assert grouped.n == 200 and grouped.bound == pytest.approx(plain.bound, abs=2e-3)
+
+
+def test_kl_is_right_for_rows_far_outside_the_declared_scales():
+    rng = np.random.default_rng(0)
+    X = rng.random((400, 40)) + 1.7e9 * (np.arange(40) < 30)
+    model = PACBayesClassifier(prior="origin", predictor="gibbs", scales=(0, 1), classes=[0, 1])
+    machine = model.fit(X, X[:, -1] > 0.5)._trained.stages[0].machine
+    distances = cdist(machine.landmarks, machine.landmarks, "sqeuclidean")
+    gram = np.exp(-machine.kernel.gamma * distances) + machine.kernel.constant
+    kl = np.vdot(machine.coefficients, gram @ machine.coefficients) / 2
+    assert kl <= model.certificate_.kl == pytest.approx(kl, rel=1e-3)

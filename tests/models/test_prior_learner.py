@@ -6,7 +6,7 @@ from sklearn.svm import LinearSVC
 
 from pbjax.models._encoding import SCALINGS, Encoder, Inputs
 from pbjax.models._sample import Sample
-from pbjax.models.linear import _ridge
+from pbjax.models.linear._automatic import ridge
 from pbjax.models.linear._kernels import KERNELS, Basis, Kernel
 
 
@@ -37,10 +37,10 @@ def test_kernels_and_their_coordinates_match_scikit_learn(name):
 
 @pytest.mark.parametrize("groups", [None, np.repeat(np.arange(20), [2, 4] * 10)])
 def test_the_fit_and_its_error_match_refitting_without_each_group(groups, monkeypatch):
-    monkeypatch.setitem(_ridge._ROUNDS, "rbf", 0)
+    monkeypatch.setitem(ridge._ROUNDS, "rbf", 0)
     s = sample(60, groups)
     encoder, kernel = Encoder.learn(s.inputs, "standard"), Kernel("rbf", 2.0)
-    machine, error = _ridge.fit(s, 3, _ridge.Setting(encoder, kernel, 0.1))
+    machine, error = ridge.fit(s, 3, ridge.Setting(encoder, kernel, 0.1))
     gram, targets = kernel(encoder(s.inputs), encoder(s.inputs)), np.eye(3)[s.labels]
 
     def predicted(train, test):
@@ -62,7 +62,7 @@ def test_the_fit_and_its_error_match_refitting_without_each_group(groups, monkey
 def test_a_linear_prior_is_the_squared_hinge_svm():
     s = sample(300)
     encoder = Encoder.learn(s.inputs, "standard")
-    machine, _ = _ridge.fit(s, 3, _ridge.Setting(encoder, Kernel("linear"), 0.5))
+    machine, _ = ridge.fit(s, 3, ridge.Setting(encoder, Kernel("linear"), 0.5))
     svm = LinearSVC(C=1.0, tol=1e-10).fit(encoder(s.inputs), s.labels)
     weights = machine.coefficients.T @ machine.landmarks
     np.testing.assert_allclose(weights / weights[0, 0], svm.coef_ / svm.coef_[0, 0], atol=1e-4)
@@ -70,12 +70,12 @@ def test_a_linear_prior_is_the_squared_hinge_svm():
 
 def test_past_the_limit_landmarks_stand_in_for_the_rows(monkeypatch):
     s = sample(900)
-    setting = _ridge.Setting(Encoder.learn(s.inputs, "standard"), Kernel("rbf", 1.0), 1.0)
-    monkeypatch.setitem(_ridge._ROUNDS, "rbf", 0)
-    exact, exact_error = _ridge.fit(s, 3, setting)
-    monkeypatch.setattr(_ridge, "LANDMARKS", 200)
-    monkeypatch.setattr(_ridge, "_CELLS_IN_MEMORY", 80_000)
-    machine, error = _ridge.fit(s, 3, setting)
+    setting = ridge.Setting(Encoder.learn(s.inputs, "standard"), Kernel("rbf", 1.0), 1.0)
+    monkeypatch.setitem(ridge._ROUNDS, "rbf", 0)
+    exact, exact_error = ridge.fit(s, 3, setting)
+    monkeypatch.setattr(ridge, "LANDMARKS", 200)
+    monkeypatch.setattr(ridge, "_CELLS_IN_MEMORY", 80_000)
+    machine, error = ridge.fit(s, 3, setting)
     assert len(machine.landmarks) <= 200 < len(exact.landmarks)
     assert np.mean(machine.scores(s.inputs).argmax(1) == exact.scores(s.inputs).argmax(1)) > 0.98
     assert error == pytest.approx(exact_error, abs=0.08)

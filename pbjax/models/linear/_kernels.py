@@ -2,12 +2,23 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Protocol
 
 import numpy as np
 from scipy import linalg
+from scipy.spatial.distance import cdist
 
 KERNELS = ("rbf", "linear", "poly")
 _RANK_TOLERANCE = 1e-8
+_FAR = 100.0
+
+
+class Similarity(Protocol):
+    """A kernel on points of some kind."""
+
+    def __call__(self, A: np.ndarray, B: np.ndarray, /) -> np.ndarray: ...
+
+    def norms(self, A: np.ndarray, /) -> np.ndarray: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +34,13 @@ class Kernel:
     def __call__(self, A: np.ndarray, B: np.ndarray) -> np.ndarray:
         if self.name != "rbf":
             return self._of_products(A @ B.T)
+        a, b = self.gamma * _squares(A), self.gamma * _squares(B)
         gram = (2 * self.gamma * A) @ B.T
-        gram -= self.gamma * _squares(A)[:, None]
-        gram -= self.gamma * _squares(B)
+        gram -= a[:, None]
+        gram -= b
+        # Between two points that are both far out, that sum cancels to noise.
+        if (far_a := a > _FAR).any() and (far_b := b > _FAR).any():
+            gram[np.ix_(far_a, far_b)] = -self.gamma * cdist(A[far_a], B[far_b], "sqeuclidean")
         np.exp(np.clip(gram, -700, 0, out=gram), out=gram)
         gram += self.constant
         return gram
@@ -60,14 +75,15 @@ class Basis:
         factor: The lower Cholesky factor of the landmarks' Gram matrix.
     """
 
-    kernel: Kernel
+    kernel: Similarity
     landmarks: np.ndarray
     factor: np.ndarray
 
     @classmethod
-    def spanning(cls, kernel: Kernel, points: np.ndarray) -> "Basis":
+    def spanning(cls, kernel: Similarity, points: np.ndarray) -> "Basis":
         """Drop each point that the others span already, as all but d + 1 do if κ is linear."""
         norms = kernel.norms(points)
+        norms[norms == 0] = 1
         cosines = kernel(points, points)
         cosines /= norms
         cosines /= norms[:, None]

@@ -36,8 +36,9 @@ class Machine:
         """Half the squared norm, rounded up: the KL that it costs to move a Gaussian this far."""
         gram = self.kernel(self.landmarks, self.landmarks)
         square = np.vdot(self.coefficients, gram @ self.coefficients)
+        # No entry of the Gram matrix is off by more than 1e-13 of its two norms.
         magnitude = np.sum((self.kernel.norms(self.landmarks) @ abs(self.coefficients)) ** 2)
-        return float(max(0, square) + 1e-14 * magnitude) / 2
+        return float(max(0, square) + 1e-13 * magnitude) / 2
 
     def plus(self, other: "Machine") -> "Machine":
         """The sum of two machines with the same encoder and kernel."""

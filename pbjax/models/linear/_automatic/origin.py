@@ -15,10 +15,10 @@ from pbjax.certificates.ledger import BOUND
 from pbjax.models._encoding import Encoder
 from pbjax.models._sample import Sample
 from pbjax.models._search import descend_grid
-from pbjax.models.linear._descent import Rows, Terms, best_shift, empirical_risk
+from pbjax.models.linear._automatic.descent import Rows, Terms, best_shift, empirical_risk
+from pbjax.models.linear._automatic.machine import Machine
+from pbjax.models.linear._automatic.request import Request, Stage, Trained
 from pbjax.models.linear._kernels import Basis, Kernel
-from pbjax.models.linear._machine import Machine
-from pbjax.models.linear._request import Request, Stage, Trained
 
 _CONSTANTS = (1 / 64, 1 / 8, 1.0)
 _MARGINS = {"deterministic": (0.0, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0), "gibbs": (0.0,)}

@@ -9,8 +9,8 @@ from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates.issuing import Bound, issue
 from pbjax.models._encoding import SCALINGS, Encoder, Inputs
 from pbjax.models._sample import Sample
+from pbjax.models.linear._automatic.machine import Machine
 from pbjax.models.linear._kernels import Kernel
-from pbjax.models.linear._machine import Machine
 
 _GAMMAS = {
     "rbf": 2.0 ** np.arange(-6, 7),
@@ -18,8 +18,8 @@ _GAMMAS = {
     "linear": np.ones(1),
 }
 _SCHEMA = (
-    "The columns, and which of them hold numbers, were fixed without looking at these rows. So "
-    "were the settings and the seed: keeping the best of several runs voids the guarantee."
+    "The columns, their types (number or text), the settings and the seed would be the same for "
+    "any sample. Keeping the best of several runs voids the guarantee."
 )
 _DECLARED = "The declared scales and classes were known beforehand, not read off these rows."
 

@@ -14,8 +14,8 @@ from scipy import linalg
 from pbjax.models._encoding import Encoder
 from pbjax.models._sample import Sample
 from pbjax.models._search import descend_grid
+from pbjax.models.linear._automatic.machine import Machine, leads
 from pbjax.models.linear._kernels import Basis, Kernel, blocks
-from pbjax.models.linear._machine import Machine, leads
 
 LANDMARKS = 4000
 MOST_ROWS = 100_000
@@ -76,35 +76,36 @@ def fit(sample: Sample, classes: int, setting: Setting) -> tuple[Machine, float]
     factor = linalg.cholesky(gram, lower=True, overwrite_a=True, check_finite=False)
     solve = functools.partial(linalg.cho_solve, (factor, True), check_finite=False)
     weights = solve(moments)
+    final = weights
     if len(features) == len(targets):
-        weights, targets = _hinged(features, targets, solve, _ROUNDS[setting.kernel.name])
+        final = _hinged(features, targets, solve, _ROUNDS[setting.kernel.name])
 
+    # The estimate is that of plain ridge: targets that have moved leak a row into its neighbours'.
     few = sample.head(min(len(features), _ESTIMATING_ROWS))
     features, targets = features[: len(few.labels)], targets[: len(few.labels)]
     residuals = targets - features @ weights
     roots = linalg.blas.dtrsm(1.0, factor, features.T, lower=True, overwrite_b=True).T
     left_out = _left_out(residuals, few.groups, roots, lambda r: np.eye(r.shape[1]) - _gram(1, r))
     lead = leads(targets - left_out, few.labels)
-    weights /= np.clip(np.median(abs(lead)), 1e-3, 2)
-    machine = Machine(encoder, setting.kernel, basis.landmarks, basis.coefficients(weights))
+    coefficients = basis.coefficients(final / np.clip(np.median(abs(lead)), 1e-3, 2))
+    machine = Machine(encoder, setting.kernel, basis.landmarks, coefficients)
     return machine, float(few.weights @ (lead <= 0) * few.n + 0.5) / (few.n + 1)
 
 
 def _hinged(
     features: np.ndarray, signs: np.ndarray, solve: Callable[..., np.ndarray], rounds: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Refit with targets that follow any score beyond ±1. Returns the weights and last targets.
+) -> np.ndarray:
+    """Refit the weights with targets that follow any score beyond ±1.
 
     This is accelerated descent on the squared hinge loss, at no further factorisation. A few
     rounds land between least squares and that SVM, and tend to beat both.
     """
-    targets = signs
     weights = ahead = solve(features.T @ signs)
     for step in range(rounds):
         targets = signs * np.maximum(1, signs * (features @ ahead))
         previous, weights = weights, solve(features.T @ targets)
         ahead = weights + step / (step + 3) * (weights - previous)
-    return weights, targets
+    return weights
 
 
 def _signs(labels: np.ndarray, classes: int) -> np.ndarray:

@@ -20,11 +20,17 @@ from pbjax.certificates.holdout import holdout
 from pbjax.certificates.ledger import BOUND
 from pbjax.divergences import kl_inverse
 from pbjax.models._sample import Sample
-from pbjax.models.linear import _ridge
-from pbjax.models.linear._descent import Rows, Terms, best_shift, empirical_risk, row_losses
+from pbjax.models.linear._automatic import ridge
+from pbjax.models.linear._automatic.descent import (
+    Rows,
+    Terms,
+    best_shift,
+    empirical_risk,
+    row_losses,
+)
+from pbjax.models.linear._automatic.machine import Machine, leads
+from pbjax.models.linear._automatic.request import Request, Stage, Trained
 from pbjax.models.linear._kernels import Basis
-from pbjax.models.linear._machine import Machine, leads
-from pbjax.models.linear._request import Request, Stage, Trained
 
 # The prior's typical lead, in standard deviations of its noise, and the margin θ. A long prior
 # makes a wide margin cheap, and Φ(3.3) is 0.9995. A Gibbs predictor needs no margin.
@@ -53,13 +59,13 @@ class _Outcome:
 
 def train_learned(sample: Sample, request: Request) -> Trained:
     """Learn the prior on half of the sample, and train and certify the posterior on the rest."""
-    return _train(sample, request, [min(sample.n // 2, _ridge.MOST_ROWS), sample.n])
+    return _train(sample, request, [min(sample.n // 2, ridge.MOST_ROWS), sample.n])
 
 
 def train_sequential(sample: Sample, request: Request) -> Trained:
     """Learn a new prior whenever the rows seen have grown by a fifth."""
-    cuts = [min(math.ceil(_FIRST_BLOCK * sample.n), _ridge.MOST_ROWS)]
-    while (cut := math.ceil(_GROWTH * cuts[-1])) < min(0.95 * sample.n, _ridge.MOST_ROWS):
+    cuts = [min(math.ceil(_FIRST_BLOCK * sample.n), ridge.MOST_ROWS)]
+    while (cut := math.ceil(_GROWTH * cuts[-1])) < min(0.95 * sample.n, ridge.MOST_ROWS):
         cuts.append(cut)
     return _train(sample, request, [*cuts, sample.n])
 
@@ -97,13 +103,13 @@ def _priors(sample: Sample, request: Request, cuts: Sequence[int]) -> Iterator[_
     """For each cut but the last, a prior that has seen nothing beyond it."""
     tuned_at = 0
     for cut in cuts[:-1]:
-        seen = sample.draws(0, cut).thinned(_ridge.MOST_ROWS)
+        seen = sample.draws(0, cut).thinned(ridge.MOST_ROWS)
         classes = request.known_classes(seen.labels)
         seen = seen.numbered_by(classes)
         if cut > _RETUNE_AFTER * tuned_at:
-            encoders = request.encoders(seen.thinned(_ridge.LANDMARKS).inputs)
-            setting, tuned_at = _ridge.tune(seen, len(classes), encoders, request.kernels()), cut
-        machine, error = _ridge.fit(seen, len(classes), setting)
+            encoders = request.encoders(seen.thinned(ridge.LANDMARKS).inputs)
+            setting, tuned_at = ridge.tune(seen, len(classes), encoders, request.kernels()), cut
+        machine, error = ridge.fit(seen, len(classes), setting)
         yield _Prior(machine, classes, error)
 
 

@@ -1,0 +1,69 @@
+"""Learners that descend a bound: Catoni's, which gives the probit SVM, and the kl bound.
+
+Both work in Nyström coordinates. For a linear kernel those are the primal ones, up to a rotation.
+All costs, intercepts and restarts advance together, and share each product with the features.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pbjax import bounds
+from pbjax._numerics.special import normal_tail
+from pbjax.models.linear._gram import Gram
+from pbjax.models.linear._kernels import Basis
+from pbjax.optimize import minimize
+
+_STEPS = 100
+_DELTA = 0.05  # it barely moves the minimiser, and any posterior may be certified at any δ
+
+
+def descend(
+    gram: Gram,
+    y: np.ndarray,
+    costs: np.ndarray | None,
+    intercepts: np.ndarray,
+    restarts: int,
+    landmarks: np.ndarray,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Train on the first len(y) rows, on the kl bound if `costs` is None.
+
+    Returns:
+        Coefficients of shape (costs, intercepts, rows of `gram`), and the biases.
+    """
+    basis, rows = Basis.spanning(gram, landmarks), np.arange(len(y))
+    size = len(basis.landmarks)
+    # The first start is the origin. Padding lets kernels of different rank share a compiled loop.
+    width = min(1 << size.bit_length(), len(landmarks))
+    features = np.pad(basis.coordinates(rows), [(0, 0), (0, width - size)])
+    starts = rng.normal(size=(restarts, width + 1)) * (np.arange(restarts)[:, None] > 0)
+    arrays = features, gram.squares()[rows], y, intercepts, starts * 5 / np.sqrt(size + 1)
+    weights = np.asarray(_best_restarts(*(a.astype(np.float32) for a in arrays), costs), np.float64)
+    coefficients = np.zeros((*weights.shape[:2], len(gram)))
+    columns = basis.coefficients(np.concatenate(weights)[:, :size].T)
+    coefficients[..., basis.landmarks] = columns.T.reshape(*weights.shape[:2], size)
+    return coefficients, weights[..., -1] * intercepts
+
+
+@jax.jit
+def _best_restarts(
+    features: Array, squares: Array, y: Array, intercepts: Array, starts: Array, costs: Array | None
+) -> Array:
+    def objective(w: Array, c: Array, beta: Array) -> Array:
+        norms = jnp.sqrt(jnp.maximum(squares + beta**2, 1e-30))
+        risk = normal_tail(y * (features @ w[:-1] + beta * w[-1]) / norms).mean()
+        if costs is None:
+            return bounds.seeger_objective(jnp.minimum(risk, 1), w @ w / 2, len(y), _DELTA)
+        return risk + w @ w / (2 * c * len(y))  # Catoni's bound increases with this
+
+    def best(c: Array, beta: Array) -> Array:
+        f = functools.partial(objective, c=c, beta=beta)
+        fits = jax.vmap(lambda start: minimize(f, start, steps=_STEPS, tol=1e-2))(starts)
+        return fits.params[jnp.nanargmin(fits.value)]
+
+    cs = jnp.ones(1, y.dtype) if costs is None else costs.astype(y.dtype)
+    return jax.vmap(jax.vmap(best, (None, 0)), (0, None))(cs, intercepts)

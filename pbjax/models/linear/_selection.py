@@ -1,0 +1,90 @@
+"""Choosing by the bound, in one sweep over charged and free lists."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pbjax._numerics.checks import one_of
+from pbjax._numerics.precision import float64
+from pbjax._numerics.special import normal_tail
+from pbjax.sweeps import Sweep, sweep
+
+MUS = np.geomspace(0.25, 1000, 128)
+_MARGINS = {"deterministic": np.array([0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3]), "gibbs": np.zeros(1)}
+_ROWS_PER_STEP = 64
+
+
+def margins(predictor: str) -> np.ndarray:
+    """The list of θ. Only a deterministic predictor gains from a margin."""
+    one_of("predictor", predictor, _MARGINS)
+    return _MARGINS[predictor]
+
+
+def covered(bound: Array, margin: Array, predictor: str) -> Array:
+    """The bound on `predictor`, from that on the Gibbs loss at its margin. It is not clipped."""
+    return bound if predictor == "gibbs" else bound / normal_tail(-margin)
+
+
+def mean_of(loss: Callable[[Array], Array], values: Array) -> Array:
+    """The mean of a loss in [0, 1], a few values at a time, since a sweep multiplies memory."""
+    whole = len(values) - len(values) % _ROWS_PER_STEP
+    total, _ = lax.scan(
+        lambda total, step: (total + loss(step).sum(), None),
+        loss(values[whole:]).sum(),
+        values[:whole].reshape(whole // _ROWS_PER_STEP, _ROWS_PER_STEP, *values.shape[1:]),
+    )
+    return jnp.minimum(1, total / len(values))
+
+
+def position(values: np.ndarray, value: Array | float) -> Array:
+    """Where a sweep's entry lies in its list, by which a table of results is looked up."""
+    return jnp.argmin(abs(values - value))
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """A bound, as a function of an entry from each list and of the δ for one candidate."""
+
+    bound: Callable[..., Array]
+    charged: Mapping[str, np.ndarray]
+    free: Mapping[str, np.ndarray]
+
+    @property
+    def choices(self) -> dict[str, int]:
+        """What the ledger must be charged."""
+        return {name: len(values) for name, values in self.charged.items() if len(values) > 1}
+
+    def sweep(self, delta: Any) -> Sweep:
+        """Every cell, in float64. A list of one entry makes no axis."""
+        lists = {**self.charged, **self.free}
+        fixed = {name: values[0] for name, values in lists.items() if len(values) == 1}
+        charged, free = (
+            {name: values for name, values in part.items() if name not in fixed}
+            for part in (self.charged, self.free)
+        )
+
+        def cell(**entries: Any) -> Array:
+            return self.bound(**jax.tree.map(jnp.asarray, fixed), **entries)
+
+        with float64():
+            return sweep(cell, choices=charged, posteriors=free, delta=delta)
+
+    def best(self, delta: float) -> dict[str, float]:
+        """The winning entry of every list. μ, which is free, is searched again more finely."""
+        at = {name: float(values[0]) for name, values in {**self.charged, **self.free}.items()}
+        at |= {name: float(value) for name, value in self.sweep(delta).best().at.items()}
+        if len(self.free.get("mu", ())) < 2:
+            return at
+        mus, k = self.free["mu"], int(np.searchsorted(self.free["mu"], at["mu"]))
+        near = np.append(np.linspace(mus[max(k - 1, 0)], mus[min(k + 1, len(mus) - 1)], 63), mus[k])
+        rest = {name: value for name, value in at.items() if name != "mu"}
+        share = delta / np.prod(list(self.choices.values()))
+        with float64():
+            held = jax.tree.map(jnp.asarray, rest)
+            fine = sweep(lambda **k: self.bound(**held, **k), posteriors={"mu": near}, delta=share)
+        return at | {"mu": float(fine.best().at["mu"])}
