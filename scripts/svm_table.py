@@ -56,6 +56,20 @@ def judge(bounds: pd.DataFrame) -> None:
         )
 
 
+def report(results: pd.DataFrame) -> None:
+    means = results.groupby(["method", "set"]).mean()
+    order = results["method"].unique(), results["set"].unique()
+    tables = {figure: means[figure].unstack().loc[order] for figure in means}
+
+    print("Our bounds are certificates: every choice is charged, and no scaling sees their rows.")
+    print("The tutorial's, in brackets, are NO CERTIFICATES: the choice of C and σ is uncharged.")
+    for figure in (figure for figure in TITLES if figure in tables):
+        print(f"\n{TITLES[figure]}\n\n{table(figure, tables[figure])}")
+    if "bound" in tables:
+        print()
+        judge(tables["bound"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder of the data sets; else they download")
@@ -67,17 +81,8 @@ def main() -> None:
         delayed(run)(name, a.data, seed, a.methods) for seed in range(a.splits) for name in a.sets
     ]
     results = pd.DataFrame([row for rows in Parallel(-1, verbose=10)(jobs) for row in rows])
-    means = results.groupby(["method", "set"]).mean()
-    tables = {figure: means[figure].unstack().loc[a.methods, a.sets] for figure in means}
-
     print(f"Means of {a.splits} random 80/20 splits, at δ = {DELTA}.")
-    print("Our bounds are certificates: every choice is charged, and no scaling sees their rows.")
-    print("The tutorial's, in brackets, are NO CERTIFICATES: the choice of C and σ is uncharged.")
-    for figure in (figure for figure in TITLES if figure in tables):
-        print(f"\n{TITLES[figure]}\n\n{table(figure, tables[figure])}")
-    if "bound" in tables:
-        print()
-        judge(tables["bound"])
+    report(results)
 
 
 if __name__ == "__main__":

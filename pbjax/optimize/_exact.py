@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from pbjax._numerics.special import unit_vector
+from pbjax.optimize._line_search import Point, search
 from pbjax.optimize._run import Leaves, State, all_finite, along, choose, is_saturated
 from pbjax.optimize.result import Code, Fit
 
@@ -35,11 +36,9 @@ class ExactRun:
     tol: float | None
 
     def start(self, params: Leaves) -> State:
-        if self.optimizer is None:
-            params = _off_the_plateau(self.f, params)
         value, gradient = jax.value_and_grad(self.f)(params)
         zero = jnp.zeros((), jnp.int32)
-        optimizer = _strongly_typed((self.optimizer or _lbfgs()).init(params))
+        optimizer = _strongly_typed((self.optimizer or optax.scale_by_lbfgs()).init(params))
         memory = _Memory(value, gradient, optimizer, zero, optax.tree.norm(gradient))
         trace = jnp.full(self.steps + 1, jnp.nan, value.dtype).at[0].set(value)
         return self._judged(State(zero, zero, params, params, value, trace, memory))
@@ -62,8 +61,10 @@ class ExactRun:
 
     def _step(self, state: State) -> State:
         update = self._update if self.optimizer else self._lbfgs_update
-        params, value, gradient, optimizer = update(state.params, state.memory)
-        searches = bool(optax.tree.get_all_with_path(optimizer, "num_linesearch_steps"))
+        (params, value, gradient), optimizer = update(state)
+        searches = self.optimizer is None or bool(
+            optax.tree.get_all_with_path(optimizer, "num_linesearch_steps")
+        )
         idle = jnp.where(searches & (value >= state.best_value), state.memory.idle + 1, 0)
         memory = _Memory(value, gradient, optimizer, idle, state.memory.first_slope)
         better = (value <= state.best_value) & all_finite((value, params))
@@ -72,23 +73,27 @@ class ExactRun:
         after = State(state.step + 1, state.code, params, best[0], best[1], trace, memory)
         return self._judged(after)
 
-    def _update(self, params: Leaves, memory: _Memory) -> tuple[Leaves, Array, Leaves, Any]:
+    def _update(self, state: State) -> tuple[Point, Any]:
         assert self.optimizer is not None
-        params, optimizer = _apply(self.optimizer, self.f, params, memory)
-        return params, *jax.value_and_grad(self.f)(params), optimizer
-
-    def _lbfgs_update(self, params: Leaves, memory: _Memory) -> tuple[Leaves, Array, Leaves, Any]:
-        # Bounds have small slopes. In units of the first one, the first step has length 1. The unit
-        # is a power of 2, so that the line search's last value and gradient convert back exactly.
-        floor = jnp.finfo(memory.value.dtype).eps ** 2
-        _, exponent = jnp.frexp(jnp.maximum(memory.first_slope, floor))
-        unit = jnp.ldexp(jnp.ones_like(memory.value), exponent - 1)
-        scaled = memory._replace(
-            value=memory.value / unit, gradient=_times(1 / unit, memory.gradient)
+        value, gradient, before = state.memory[:3]
+        updates, after = self.optimizer.update(
+            gradient, before, state.params, value=value, grad=gradient, value_fn=self.f
         )
-        params, optimizer = _apply(_lbfgs(), lambda x: self.f(x) / unit, params, scaled)
-        value, gradient = optax.tree.get(optimizer, "value"), optax.tree.get(optimizer, "grad")
-        return params, value * unit, _times(unit, gradient), optimizer
+        params = optax.apply_updates(state.params, updates)
+        point = Point(params, *jax.value_and_grad(self.f)(params))
+        return point, optax.tree.cast_like(after, before)
+
+    def _lbfgs_update(self, state: State) -> tuple[Point, Any]:
+        value, gradient, before = state.memory[:3]
+        uphill, after = optax.scale_by_lbfgs().update(gradient, before, state.params)
+        # Bounds have small slopes. With no curvature to go by, the first try has length 1.
+        informed = (state.step > 0) & all_finite(uphill) & (optax.tree.vdot(uphill, gradient) > 0)
+        flat, unravel = ravel_pytree(gradient)
+        direction = [-leaf for leaf in choose(informed, uphill, unravel(unit_vector(flat)))]
+        # Under vmap a run that has ended still steps, and must not hold up the others.
+        going = state.code == Code.STEP_LIMIT
+        point = search(self.f, Point(state.params, value, gradient), direction, going)
+        return point, optax.tree.cast_like(after, before)
 
     def _judged(self, state: State) -> State:
         value, gradient, _, idle, first_slope = state.memory
@@ -122,48 +127,6 @@ class ExactRun:
 def _gain(state: State) -> Array:
     """What a move as long as the parameters themselves would gain, to first order."""
     return optax.tree.norm(state.memory.gradient) * jnp.maximum(1, optax.tree.norm(state.params))
-
-
-def _off_the_plateau(f: Callable[[Leaves], Array], params: Leaves) -> Leaves:
-    """The start, unless rounding has made `f` flat there: then the nearest lower point downhill.
-
-    A bound that has rounded to 1 still has a slope, but a line search needs to see the value fall.
-    """
-    value, gradient = jax.value_and_grad(f)(params)
-    flat, unravel = ravel_pytree(gradient)
-    downhill = unravel(-unit_vector(flat))
-
-    def moved(length: Array) -> Leaves:
-        return optax.apply_updates(params, _times(length, downhill))
-
-    length, reached = lax.while_loop(
-        lambda last: (last[1] == value) & (last[0] < 1e9),
-        lambda last: (2 * last[0], f(moved(2 * last[0]))),
-        (jnp.full_like(value, 0.5), value),
-    )
-    return choose((length > 1) & (reached < value), moved(length), params)
-
-
-def _lbfgs() -> optax.GradientTransformationExtraArgs:
-    search = optax.scale_by_zoom_linesearch(max_linesearch_steps=40, initial_guess_strategy="one")
-    return optax.lbfgs(linesearch=search)
-
-
-def _apply(
-    optimizer: optax.GradientTransformationExtraArgs,
-    f: Callable[[Leaves], Array],
-    params: Leaves,
-    memory: _Memory,
-) -> tuple[Leaves, Any]:
-    value, gradient = memory.value, memory.gradient
-    updates, state = optimizer.update(
-        gradient, memory.optimizer, params, value=value, grad=gradient, value_fn=f
-    )
-    return optax.apply_updates(params, updates), optax.tree.cast_like(state, memory.optimizer)
-
-
-def _times(factor: Array, leaves: Leaves) -> Leaves:
-    return [(factor * leaf).astype(leaf.dtype) for leaf in leaves]
 
 
 def _strongly_typed(tree: Any) -> Any:

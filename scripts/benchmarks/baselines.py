@@ -1,8 +1,11 @@
 """What a practitioner would do instead: tune an RBF SVM by cross-validation."""
 
+from collections import Counter
+
 import numpy as np
+from sklearn import config_context
 from sklearn.metrics.pairwise import rbf_kernel
-from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.model_selection import KFold
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
@@ -20,13 +23,17 @@ def gammas(features: int) -> np.ndarray:
 
 def tuned_svm(X: np.ndarray, y: np.ndarray, folds: int) -> SVC:
     """The winner of a grid search over 7 C × 5 widths. A Gram matrix serves every C and fold."""
-    results = []
-    for gamma in gammas(X.shape[1]):
-        search = GridSearchCV(SVC(kernel="precomputed"), {"C": CS}, cv=KFold(folds), refit=False)
-        search.fit(rbf_kernel(X, gamma=gamma), y)
-        results.append((search.best_score_, -gamma, search.best_params_["C"]))
-    _, minus_gamma, C = max(results)
-    return SVC(C=C, gamma=-minus_gamma).fit(X, y)
+    errors: Counter[tuple[float, float]] = Counter()
+    for gamma in gammas(X.shape[1])[::-1]:
+        gram = rbf_kernel(X, gamma=gamma)
+        for train, test in KFold(folds).split(X):
+            within, across = gram[np.ix_(train, train)], gram[np.ix_(test, train)]
+            with config_context(assume_finite=True):
+                for C in CS:
+                    svm = SVC(C=C, kernel="precomputed").fit(within, y[train])
+                    errors[C, gamma] += np.sum(svm.predict(across) != y[test])
+    C, gamma = min(errors, key=errors.get)
+    return SVC(C=C, gamma=gamma).fit(X, y)
 
 
 def holdout(X: np.ndarray, y: np.ndarray) -> tuple[float, Pipeline]:

@@ -99,9 +99,8 @@ class Learner:
                 self.costs if self.name == "probit" else None,
                 np.random.default_rng(self.seed),
             )
-            landmarks = first[: self.landmarks]
             return _minimisers.descend(
-                gram, y, costs, self.intercepts, self.restarts, landmarks, rng
+                gram, y, costs, self.intercepts, self.restarts, self.landmarks, rng
             )
         matrix = gram(first, first)
         alphas, biases = zip(*(_duals.svm(matrix, y, C) for C in self.costs), strict=True)

@@ -27,7 +27,7 @@ def descend(
     costs: np.ndarray | None,
     intercepts: np.ndarray,
     restarts: int,
-    landmarks: np.ndarray,
+    landmarks: int,
     rng: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Train on the first len(y) rows, on the kl bound if `costs` is None.
@@ -35,10 +35,10 @@ def descend(
     Returns:
         Coefficients of shape (costs, intercepts, rows of `gram`), and the biases.
     """
-    basis, rows = Basis.spanning(gram, landmarks), np.arange(len(y))
+    basis, rows = _basis(gram, y, landmarks), np.arange(len(y))
     size = len(basis.landmarks)
     # The first start is the origin. Padding lets kernels of different rank share a compiled loop.
-    width = min(1 << size.bit_length(), len(landmarks))
+    width = min(1 << size.bit_length(), landmarks, len(y))
     features = np.pad(basis.coordinates(rows), [(0, 0), (0, width - size)])
     starts = rng.normal(size=(restarts, width + 1)) * (np.arange(restarts)[:, None] > 0)
     arrays = features, gram.squares()[rows], y, intercepts, starts * 5 / np.sqrt(size + 1)
@@ -47,6 +47,19 @@ def descend(
     columns = basis.coefficients(np.concatenate(weights)[:, :size].T)
     coefficients[..., basis.landmarks] = columns.T.reshape(*weights.shape[:2], size)
     return coefficients, weights[..., -1] * intercepts
+
+
+def _basis(gram: Gram, y: np.ndarray, most: int) -> Basis:
+    """The solution is a sum over the rows near its boundary, and least squares can find those."""
+    rows = np.arange(len(y))
+    basis = Basis.spanning(gram, rows[:most])
+    if len(y) <= most or len(basis.landmarks) < most // 2:
+        return basis
+    features = np.column_stack([basis.coordinates(rows), np.ones(len(y))])
+    ridge = features.T @ features
+    ridge += np.eye(len(ridge)) * ridge.trace() / len(y)
+    scores = features @ np.linalg.solve(ridge, features.T @ y)
+    return Basis.spanning(gram, np.argsort(abs(scores))[:most])
 
 
 @jax.jit
@@ -62,7 +75,7 @@ def _best_restarts(
 
     def best(c: Array, beta: Array) -> Array:
         f = functools.partial(objective, c=c, beta=beta)
-        fits = jax.vmap(lambda start: minimize(f, start, steps=_STEPS, tol=1e-2))(starts)
+        fits = jax.vmap(lambda start: minimize(f, start, steps=_STEPS, tol=3e-3))(starts)
         return fits.params[jnp.nanargmin(fits.value)]
 
     cs = jnp.ones(1, y.dtype) if costs is None else costs.astype(y.dtype)
