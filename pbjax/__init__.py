@@ -1,8 +1,11 @@
 """PAC-Bayes bounds as differentiable JAX objectives, with certificates that can be checked.
 
-Importing this loads the core alone and changes no JAX setting. The scikit-learn estimators are in
-`pbjax.estimators`.
+Importing this loads the core alone and changes no JAX setting. `estimators`, `models` and `data`
+need scikit-learn or pandas, and load when they are first used.
 """
+
+import importlib
+from types import ModuleType
 
 from pbjax import bounds, posteriors
 from pbjax.certificates import Certificate, certify, certify_holdout
@@ -25,3 +28,9 @@ __all__ = [
     "posteriors",
     "sweep",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in ("data", "estimators", "models"):
+        raise AttributeError(f"module 'pbjax' has no attribute {name!r}")
+    return importlib.import_module(f"pbjax.{name}")

@@ -61,7 +61,9 @@ def report(results: pd.DataFrame) -> None:
     order = results["method"].unique(), results["set"].unique()
     tables = {figure: means[figure].unstack().loc[order] for figure in means}
 
-    print("Our bounds are certificates: every choice is charged, and no scaling sees their rows.")
+    print(
+        "Each split's bound is a certificate: its choices are charged, and no scaling saw its rows."
+    )
     print("The tutorial's, in brackets, are NO CERTIFICATES: the choice of C and σ is uncharged.")
     for figure in (figure for figure in TITLES if figure in tables):
         print(f"\n{TITLES[figure]}\n\n{table(figure, tables[figure])}")

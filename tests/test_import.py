@@ -8,9 +8,10 @@ import pbjax
 pbjax.certify(0.1, 5.0, 1000, 0.05)
 print(sorted({"sklearn", "pandas", "tqdm", "matplotlib"} & set(sys.modules)))
 print([name for name, value in before.items() if jax.config.values[name] != value])
+print(pbjax.models.linear.certify_svm.__name__, pbjax.estimators.PACBayesClassifier.__name__)
 """
 
 
-def test_the_core_loads_alone_and_changes_no_jax_setting():
+def test_the_core_loads_alone_changes_no_jax_setting_and_leads_to_the_rest():
     run = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, check=True)
-    assert run.stdout.split() == ["[]", "[]"]
+    assert run.stdout.split() == ["[]", "[]", "certify_svm", "PACBayesClassifier"]

@@ -1,1 +1,5 @@
 """Models: each supplies an empirical risk and a KL to the shared bounds, `minimize` and ledger."""
+
+from pbjax.models import linear
+
+__all__ = ["linear"]

@@ -7,9 +7,9 @@ from scipy import sparse, stats
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics.pairwise import polynomial_kernel, rbf_kernel
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import Normalizer, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, Normalizer, StandardScaler, scale
 from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
@@ -117,7 +117,13 @@ def test_a_label_that_the_model_lacks_is_an_error():
 @pytest.mark.parametrize(
     ("model", "classes", "reason"),
     [
-        (SVC(), 2, "gamma='scale'.*Set gamma"),
+        (SVC(), 2, "gamma='scale'.*Fit again with gamma"),
+        (make_pipeline(FunctionTransformer(scale), LinearSVC()), 2, "learns from the same rows"),
+        (
+            make_pipeline(FrozenEstimator(StandardScaler().fit(data(60)[0])), LinearSVC()),
+            2,
+            "same rows",
+        ),
         (GridSearchCV(SVC(), {"C": [1, 2]}, cv=2), 2, "gamma='scale'"),
         (GridSearchCV(LinearSVC(), {"C": [1, 2]}, cv=2, refit=False), 2, "refit=True"),
         (make_pipeline(StandardScaler(), LinearSVC()), 2, "StandardScaler.*FrozenEstimator"),
@@ -138,3 +144,17 @@ def test_a_callable_kernel_needs_its_own_training_rows():
     model = SVC(kernel=rbf_kernel).fit(X, Y)
     with pytest.raises(ValueError, match="not the rows that it was trained on"):
         certify_svm(model, X[::-1], Y[::-1])
+
+
+def test_a_model_that_was_changed_after_its_fit_is_refused():
+    shifted = LinearSVC(fit_intercept=False).fit(X, Y)
+    shifted.intercept_ = np.array([3.0])
+    for model in (SVC().fit(X, Y).set_params(gamma=0.1), shifted):
+        with pytest.raises(ValueError, match=r"gamma was changed|has an intercept"):
+            certify_svm(model, X, Y)
+
+
+def test_the_seed_of_an_inner_search_is_a_choice():
+    inner = RandomizedSearchCV(SVC(), {"gamma": stats.loguniform(0.01, 1)}, n_iter=2, cv=2)
+    search = GridSearchCV(inner, {"random_state": range(3), "estimator__C": [1, 2]}, cv=2)
+    assert certify_svm(search.fit(X, Y), X, Y).ledger.choices["grid"] == 6

@@ -86,3 +86,19 @@ def test_a_gibbs_ranker_misranks_at_the_recorded_rate_with_ties():
     assert np.mean(misranked) == pytest.approx(
         model.certificate.empirical_risk, abs=5 * stats.sem(misranked)
     )
+
+
+@pytest.mark.parametrize("spread", [99.0, 101.0, 1e4, 1e8, 1e15])
+def test_the_clipped_loss_survives_a_wide_spread(x64, spread):
+    for residual in (0.0, 0.6, 3 * spread):
+        saved, _ = integrate.quad(
+            lambda t, r=residual: (1 - t**2) * stats.norm.pdf(t, r, spread), -1, 1
+        )
+        assert -1e-10 < regression.clipped_square(residual, spread) - (1 - saved) < 1e-5
+
+
+@pytest.mark.parametrize("kernel", ["linear", "poly"])
+def test_unscaled_inputs_cannot_certify_a_coin_below_its_variance(kernel):
+    rng = np.random.default_rng(0)
+    X, y = rng.uniform(1e8, 9e8, (190, 2)), rng.integers(2, size=190)
+    assert kernel_ridge(X, y, target_range=(0, 1), kernel=kernel).mse_bound > 0.25

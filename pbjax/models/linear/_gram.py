@@ -14,8 +14,8 @@ from pbjax.models.linear._kernels import KERNELS, Kernel, blocks
 Function = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 FIXED_INPUTS = (
-    "The kernel, every list of settings, and any scaling or selection of the columns were fixed "
-    "without looking at these rows, not even at their inputs."
+    "The kernel, every list of settings or classes, and any scaling or selection of the columns "
+    "were fixed without looking at these rows, not even at their inputs."
 )
 _SEMIDEFINITE = "The kernel is positive semidefinite, on all inputs and not only on these."
 _CELLS_PER_BLOCK = 1 << 22
@@ -70,8 +70,11 @@ class Gram:
 
     def squared_norms(self, coefficients: np.ndarray, products: np.ndarray) -> np.ndarray:
         """‖Σⱼ coefficients[j]·φ(xⱼ)‖², rounded up, given `times(coefficients)`."""
-        squares = np.maximum(0, np.sum(coefficients * products, axis=0))
-        return squares + 1e-14 * (np.sqrt(self.squares()) @ abs(coefficients)) ** 2
+        return np.maximum(0, np.sum(coefficients * products, axis=0)) + self.rounding(coefficients)
+
+    def rounding(self, coefficients: np.ndarray) -> np.ndarray:
+        """An allowance for the cancellation in such a squared norm."""
+        return 1e-14 * np.tensordot(np.sqrt(self.squares()), abs(coefficients), 1) ** 2
 
     @property
     def assumptions(self) -> list[str]:

@@ -109,6 +109,7 @@ class GridBound:
             assumptions = [ROWS_ASSUMPTION, *assumptions]
         else:
             quantity = f"error rate on the {self.unlabelled:,} unlabelled rows"
+            quantity += " (in expectation)" if self.predictor == "gibbs" else ""
             assumptions = [_POOL, *(a for a in assumptions if a != FIXED_INPUTS)]
         if self.radius is not None:
             assumptions.append(f"No input that can occur has √κ(x, x) above {self.radius}.")

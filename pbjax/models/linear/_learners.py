@@ -22,11 +22,13 @@ class Functions:
 
     Attributes:
         scores: f on every training row.
+        rounding: How far rounding may have lowered the squared norm.
     """
 
     coefficients: np.ndarray
     bias: np.ndarray
     scores: np.ndarray
+    rounding: np.ndarray
     intercepts: np.ndarray
 
     def dot(self, other: "Functions") -> np.ndarray:
@@ -36,8 +38,8 @@ class Functions:
 
     @functools.cached_property
     def norms(self) -> np.ndarray:
-        """The lengths of the weight vectors. A length of 0 is given as 1, to be divided by."""
-        squares = self.dot(self)
+        """The lengths of the weight vectors, rounded up. A length of 0 is given as 1."""
+        squares = np.maximum(self.dot(self), 0) + self.rounding
         return np.sqrt(np.where(squares > 0, squares, 1))
 
     def cosines(self, other: "Functions") -> np.ndarray:
@@ -77,18 +79,20 @@ class Learner:
         return self._stacked(lambda *_: (weights[None, None], bias[None]))
 
     def _stacked(self, train: Callable[[int, Gram], tuple[np.ndarray, np.ndarray]]) -> Functions:
-        coefficients, biases, scores = [], [], []
+        coefficients, biases, scores, roundings = [], [], [], []
         for width, gram in enumerate(self.grams.values()):
             alpha, bias = train(width, gram)
             products = gram.times(alpha.reshape(-1, len(gram)).T).T.reshape(alpha.shape)
             coefficients.append(alpha)
             biases.append(bias)
             scores.append(products + bias[..., None])
+            roundings.append(gram.rounding(np.moveaxis(alpha, -1, 0)))
         shape = len(self.grams), len(self.costs), len(self.intercepts)
         return Functions(
             np.broadcast_to(coefficients, (*shape, len(self.y))),
             np.broadcast_to(biases, shape),
             np.broadcast_to(scores, (*shape, len(self.y))),
+            np.broadcast_to(roundings, shape),
             self.intercepts,
         )
 

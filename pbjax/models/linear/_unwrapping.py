@@ -5,10 +5,14 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from scipy import sparse
 from sklearn import preprocessing
+from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.pipeline import Pipeline
+from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import check_is_fitted
 
 # Parameters that change the solution but not the features. Any other is charged.
@@ -29,6 +33,7 @@ _FREE = {
     "solver",
     "tol",
 }
+_SEARCHES = (GridSearchCV, RandomizedSearchCV)
 _BLIND = (preprocessing.Binarizer, preprocessing.Normalizer, preprocessing.PolynomialFeatures)
 
 
@@ -52,7 +57,7 @@ class Unwrapped:
     def bare(self) -> "Unwrapped":
         """Peel off every search and pipeline."""
         kind = type(self.model)
-        if kind in (GridSearchCV, RandomizedSearchCV):
+        if kind in _SEARCHES:
             return self._winner().bare()
         if kind is Pipeline:
             return self._last_step().bare()
@@ -67,6 +72,8 @@ class Unwrapped:
         while type(inner) is Pipeline:
             name, inner = inner.steps[-1]
             prefix += f"{name}__"
+        if type(inner) in _SEARCHES:  # its own settings, such as its seed, choose kernels
+            prefix += "estimator__"
         kinds = {_feature_map(settings, prefix) for settings in search.cv_results_["params"]}
         return dataclasses.replace(self, model=search.best_estimator_, grid=self.grid * len(kinds))
 
@@ -75,16 +82,36 @@ class Unwrapped:
         for name, step in self.model.steps[:-1]:
             if step is None or isinstance(step, str):
                 continue
-            if type(step) in (FrozenEstimator, preprocessing.FunctionTransformer):
+            is_opaque = type(step) in (FrozenEstimator, preprocessing.FunctionTransformer)
+            if is_opaque and not _has_seen(step, X):
                 assumptions += (f"The step {name!r} treats each row alone, and never saw these.",)
             elif type(step) not in _BLIND:
                 raise refusal(
-                    f"the pipeline's step {name!r}, a {type(step).__name__}, was fitted on the "
+                    f"the pipeline's step {name!r}, a {type(step).__name__}, learns from the "
                     "same rows, so the features depend on the sample",
                     "Fit that step on other rows and wrap it in sklearn.frozen.FrozenEstimator",
                 )
             X = step.transform(X)
         return Unwrapped(self.model.steps[-1][1], X, self.grid, assumptions)
+
+
+def _has_seen(step: Any, X: Any) -> bool:
+    """Whether a step plainly treats rows together, or was fitted on these very ones."""
+    rows, some = np.shape(X)[0], _safe_indexing(X, slice(2))
+    output = _safe_indexing(step.transform(X), slice(2))
+    if not _same(output, step.transform(some)):
+        return True
+    counts = [getattr(step, name, 0) for name in ("n_samples_seen_", "n_samples_")]
+    if type(step) is not FrozenEstimator or all(np.max(count) != rows for count in counts):
+        return False
+    return _same(output, clone(step.estimator).fit(X).transform(some))
+
+
+def _same(a: Any, b: Any) -> bool:
+    a, b = (np.asarray(x.toarray() if sparse.issparse(x) else x) for x in (a, b))
+    if a.dtype.kind == b.dtype.kind == "f" and a.shape == b.shape:
+        return np.allclose(a, b, rtol=1e-5, atol=1e-7, equal_nan=True)
+    return np.array_equal(a.astype(str), b.astype(str))
 
 
 def _feature_map(settings: Mapping[str, Any], prefix: str) -> frozenset[tuple[str, Any]]:

@@ -62,6 +62,8 @@ def _linear(model: Any, X: Any) -> Weights:
     bias = np.zeros(len(coefficients)) + model.intercept_
     if len(coefficients) > 1:  # a vector shared by all classes changes nothing but the norm
         coefficients, bias = coefficients - coefficients.mean(axis=0), bias - bias.mean()
+    if bias.any() and not model.fit_intercept:
+        raise refusal("it has an intercept although fit_intercept is False", "Set it to True")
     bias_square = float(bias @ bias) if model.fit_intercept else None
     square = float(np.sum(coefficients**2))
     return Weights(X @ coefficients.T + bias, square, bias_square, row_norms(X, squared=True))
@@ -114,9 +116,11 @@ def _named(model: Any) -> Kernel:
     if model.gamma == "scale":
         raise refusal(
             "gamma='scale' is computed from the variance of those rows",
-            "Set gamma to a number chosen beforehand, or search a fixed list with GridSearchCV",
+            "Fit again with gamma set to a number chosen beforehand, or search a fixed list",
         )
     gamma = 1 / model.n_features_in_ if model.gamma == "auto" else float(model.gamma)
+    if gamma != getattr(model, "_gamma", gamma):
+        raise refusal("its gamma was changed after it was fitted", "Fit it again")
     return Kernel(model.kernel, gamma, 0.0, model.degree, model.coef0)
 
 

@@ -23,7 +23,7 @@ from pbjax.certificates.groups import (
 from pbjax.certificates.issuing import issue
 from pbjax.certificates.ledger import BOUND
 from pbjax.models.linear._selection import MUS, Search, covered, margins, mean_of
-from pbjax.models.linear._unwrapping import Unwrapped
+from pbjax.models.linear._unwrapping import Unwrapped, refusal
 from pbjax.models.linear._weights import Weights, weights_of
 from pbjax.models.linear.loss import class_losses
 
@@ -71,7 +71,7 @@ def certify_svm(
         >>> X = np.random.default_rng(0).normal(size=(1000, 2))
         >>> y = X[:, 0] > 0
         >>> print(f"{certify_svm(SVC(gamma=0.1).fit(X, y), X, y).bound:.1f}")
-        0.3
+        0.4
     """
     thetas, delta = margins(predictor), scalar("delta", delta, OPEN_UNIT)
     found = Unwrapped(model, X).bare()
@@ -101,6 +101,8 @@ def certify_svm(
     at = search.best(outside.delta())
     with float64():
         scores, norm = _unit_scores(weights, at["intercept"])
+        if not (jnp.linalg.norm(scores, axis=1) <= 1 + 1e-6).all():  # by Cauchy-Schwarz
+            raise refusal("its scores are larger than its weights allow", "Fit it again")
         losses = np.asarray(class_losses(at["mu"] * scores, jnp.asarray(labels), at["margin"]))
 
     assumptions = [ROWS_ASSUMPTION if groups is None else GROUPS_ASSUMPTION, *_BY_HAND]
@@ -109,7 +111,7 @@ def certify_svm(
         assumptions.append(
             "For each row, the Gibbs predictor adds to each column of the decision function "
             f"independent normal noise with standard deviation {float(norm) / at['mu']!r}·"
-            f"√(κ(x, x) + {at['intercept'] ** 2!r})."
+            f"√(κ(x, x) + {at['intercept'] ** 2!r}). It breaks a tie at random."
         )
     return issue(
         bounds.seeger,

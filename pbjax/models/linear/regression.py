@@ -56,7 +56,7 @@ def kernel_ridge(
         >>> X = np.random.default_rng(0).normal(size=(2000, 1))
         >>> model = kernel_ridge(X, np.sin(2 * X[:, 0]), target_range=(-1, 1))
         >>> print(f"{model.mse_bound:.1f}")
-        0.4
+        0.3
     """
     delta = scalar("delta", delta, OPEN_UNIT)
     one_of("predictor", predictor, ("deterministic", "gibbs"))
@@ -111,7 +111,7 @@ def kernel_ridge(
 
 
 def clipped_square(residual: Any, spread: Any) -> Array:
-    """E min(1, (residual + spread·z)²) for a standard normal z.
+    """E min(1, (residual + spread·z)²) for a standard normal z; past a spread of 100, just above.
 
     It is at least min(1, residual²) times its value at a residual of 1, as pairing z with −z shows.
     That turns a bound on the Gibbs loss into one on the loss of the mean.
@@ -121,7 +121,9 @@ def clipped_square(residual: Any, spread: Any) -> Array:
     density_a, density_b = (jnp.exp(-(x**2) / 2) / math.sqrt(2 * math.pi) for x in (a, b))
     outside, inside = normal_tail(b) + normal_tail(-a), normal_tail(-b) - normal_tail(-a)
     edges = spread * ((r - 1) * density_a - (r + 1) * density_b)
-    return jnp.clip(outside + (r**2 + spread**2) * inside + edges, 0, 1)
+    exact = outside + (r**2 + spread**2) * inside + edges
+    # That sum cancels for a wide spread. There, take the least density on [−1, 1] for all of it.
+    return jnp.clip(jnp.where(spread > 100, 1 - 4 / 3 * density_a / spread, exact), 0, 1)
 
 
 def _ends(target_range: Any) -> tuple[float, float]:
