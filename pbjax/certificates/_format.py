@@ -69,7 +69,9 @@ def loads(text: str | bytes) -> dict[str, Any]:
         raise ValueError(f"this is not a certificate in JSON: {error}") from None
     if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
         raise ValueError(f'this is not a certificate: it lacks "format": "{FORMAT}"')
-    if (version := record.pop("version", None)) != VERSION:
+    if not _count(version := record.pop("version", None)):
+        raise ValueError(f"the field 'version' must be a whole number, got {version!r:.60}")
+    if version != VERSION:
         raise ValueError(
             f"the certificate has format version {version!r}, and this pbjax reads up to "
             f"{VERSION}: upgrade pbjax"

@@ -17,7 +17,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The exit status is 1 for a certificate that fails, and 2 for bad input."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            # What goes to a file is UTF-8 whatever the locale, so that no label is mangled.
+            encoding = stream.encoding if stream.isatty() else "utf-8"
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
     arguments = parser().parse_args(argv)
     try:
         with warnings.catch_warnings():

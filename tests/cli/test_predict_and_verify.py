@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -95,3 +98,13 @@ def test_a_strange_header_is_not_predicted_as_a_row(pbjax, frame):
     Path("new.csv").write_text("kind\nx\ny\nx\n")
     run = pbjax("predict model new.csv")
     assert (run.status, run.out) == (2, "")
+
+
+def test_predictions_are_utf_8_in_any_locale(tmp_path):
+    X = np.arange(40)[:, None] % 2
+    PACBayesClassifier(random_state=0).fit(X, np.where(X[:, 0], "好", "é")).save(tmp_path / "model")
+    (tmp_path / "new.csv").write_text("0\n1\n")
+    line = [sys.executable, "-m", "pbjax", "predict", "model", "new.csv"]
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    run = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, check=True)
+    assert run.stdout.decode().split() == ["prediction", "é", "好"]
