@@ -14,6 +14,8 @@ from pbjax.models.linear import SVMGrid, svm_grid
 
 Figures = dict[str, float]
 
+_FOR_SPEED = {"eta-prior-svm": {"intercept": 0.5}, "probit": {"landmarks": 1024}}
+
 
 class Trial:
     """A random 80% of the rows to train and certify on, and the rest to test on."""
@@ -26,7 +28,7 @@ class Trial:
         self.grid = functools.cache(self._grid)
 
     def _grid(self, learner: str) -> SVMGrid:
-        options = {"intercept": 0.5} if learner == "eta-prior-svm" else {}
+        options = _FOR_SPEED.get(learner, {})
         rows = self.scaled[self.train], self.y[self.train]
         return svm_grid(*rows, learner=learner, seed=self.seed, **options)
 

@@ -35,7 +35,7 @@ def svm_grid(
     degree: int = 3,
     prior_fraction: float = 0.5,
     restarts: int = 3,
-    landmarks: int = 1024,
+    landmarks: int = 2048,
     seed: int = 0,
 ) -> "SVMGrid":
     """A two-class learner at every width σ and cost C, trained when first needed.
