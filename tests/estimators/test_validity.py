@@ -70,7 +70,7 @@ def test_the_recorded_statistics_are_those_of_the_stored_posterior(shuffles):
     assert certificate.kl == pytest.approx(alpha @ gram @ alpha / 2, rel=1e-4)
     risk = stats.norm.sf(margins - certificate.margin).mean()
     assert risk <= certificate.empirical_risk == pytest.approx(risk, rel=1e-8)
-    assert certificate.ledger.choices == {"width": 13, "scaling": 3, "intercept": 3, "margin": 7}
+    assert certificate.ledger.choices == {"width": 13, "scaling": 3, "intercept": 3, "margin": 8}
 
 
 @pytest.mark.parametrize("prior", ["learned", "origin", "sequential"])

@@ -98,6 +98,12 @@ class Basis:
         gram = self.kernel(points, self.landmarks)
         return linalg.blas.dtrsm(1.0, self.factor, gram.T, lower=True, overwrite_b=True).T
 
+    def padded_coordinates(self, points: np.ndarray, most: int) -> np.ndarray:
+        """The same, widened with zeros so that kernels of similar rank share a compiled loop."""
+        size = len(self.landmarks)
+        width = min(1 << size.bit_length(), most, len(points))
+        return np.pad(self.coordinates(points), [(0, 0), (0, width - size)])
+
     def coefficients(self, weights: np.ndarray) -> np.ndarray:
         """Columns of coordinates, rewritten as combinations of the landmarks."""
         return linalg.solve_triangular(self.factor, weights, trans="T", lower=True)

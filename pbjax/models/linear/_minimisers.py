@@ -36,10 +36,9 @@ def descend(
         Coefficients of shape (costs, intercepts, rows of `gram`), and the biases.
     """
     basis, rows = _basis(gram, y, landmarks), np.arange(len(y))
-    size = len(basis.landmarks)
-    # The first start is the origin. Padding lets kernels of different rank share a compiled loop.
-    width = min(1 << size.bit_length(), landmarks, len(y))
-    features = np.pad(basis.coordinates(rows), [(0, 0), (0, width - size)])
+    features = basis.padded_coordinates(rows, landmarks)
+    size, width = len(basis.landmarks), features.shape[1]
+    # The first start is the origin.
     starts = rng.normal(size=(restarts, width + 1)) * (np.arange(restarts)[:, None] > 0)
     arrays = features, gram.squares()[rows], y, intercepts, starts * 5 / np.sqrt(size + 1)
     weights = np.asarray(_best_restarts(*(a.astype(np.float32) for a in arrays), costs), np.float64)

@@ -1,7 +1,7 @@
 """Choosing by the bound, in one sweep over charged and free lists."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 import jax
@@ -23,6 +23,11 @@ def margins(predictor: str) -> np.ndarray:
     """The list of θ. Only a deterministic predictor gains from a margin."""
     one_of("predictor", predictor, _MARGINS)
     return _MARGINS[predictor]
+
+
+def lengths(lists: Mapping[str, Sized]) -> dict[str, int]:
+    """The ledger's choices. A list of one entry is no choice."""
+    return {name: len(values) for name, values in lists.items() if len(values) > 1}
 
 
 def covered(bound: Array, margin: Array, predictor: str) -> Array:
@@ -57,7 +62,7 @@ class Search:
     @property
     def choices(self) -> dict[str, int]:
         """What the ledger must be charged."""
-        return {name: len(values) for name, values in self.charged.items() if len(values) > 1}
+        return lengths(self.charged)
 
     def sweep(self, delta: Any) -> Sweep:
         """Every cell, in float64. A list of one entry makes no axis."""

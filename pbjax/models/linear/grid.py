@@ -5,12 +5,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from pbjax._numerics.checks import (
-    OPEN_UNIT,
-    count,
-    one_of,
-    scalar,
-)
+from pbjax._numerics.checks import OPEN_UNIT, count, one_of, scalar
 from pbjax._numerics.precision import float64
 from pbjax.models.linear._gram import Function, Gram, grams, listed
 from pbjax.models.linear._grid_bound import GridBound, Options

@@ -23,7 +23,7 @@ from pbjax.certificates.ledger import BOUND
 from pbjax.models.linear._gram import Function, Gram, grams
 from pbjax.models.linear._kernels import Basis, blocks
 from pbjax.models.linear._labels import signed
-from pbjax.models.linear._selection import covered, margins
+from pbjax.models.linear._selection import covered, lengths, margins
 from pbjax.models.linear.predictors import KernelRanker
 from pbjax.optimize import minimize
 
@@ -60,8 +60,7 @@ def kernel_ranker(
         raise ValueError("a Gibbs ranker needs κ between new rows: give the kernel as a function")
     classes, signs = signed(y, len(first))
     high, low = np.flatnonzero(signs > 0), np.flatnonzero(signs < 0)
-    n, sizes = min(len(high), len(low)), {"sigma": len(by_width), "margin": len(thetas)}
-    choices = {name: size for name, size in sizes.items() if size > 1}
+    n, choices = min(len(high), len(low)), lengths({"sigma": by_width, "margin": thetas})
     ledger = Ledger({BOUND: scalar("delta", delta, OPEN_UNIT)}, choices)
 
     rng = np.random.default_rng(0)
@@ -100,8 +99,7 @@ def _trained(
     """The best bound on the training pairs, with its margin and coefficients."""
     basis, squares = Basis.spanning(gram, landmarks), gram.squares()
     size = len(basis.landmarks)
-    width = min(1 << size.bit_length(), len(landmarks))
-    features = np.pad(basis.coordinates(np.arange(len(gram))), [(0, 0), (0, width - size)])
+    features = basis.padded_coordinates(np.arange(len(gram)), len(landmarks))
     products = np.concatenate([np.diag(gram(*pairs[:, b])) for b in blocks(pairs.shape[1], 128)])
     distances = np.sqrt(np.maximum(squares[pairs].sum(axis=0) - 2 * products, 0))
     distances[distances**2 <= _INDISTINCT * squares[pairs].sum(axis=0)] = np.inf

@@ -19,9 +19,9 @@ from pbjax.models.linear._automatic.descent import Rows, Terms, best_shift, empi
 from pbjax.models.linear._automatic.machine import Machine
 from pbjax.models.linear._automatic.request import Request, Stage, Trained
 from pbjax.models.linear._kernels import Basis, Kernel
+from pbjax.models.linear._selection import lengths, margins
 
 _CONSTANTS = (1 / 64, 1 / 8, 1.0)
-_MARGINS = {"deterministic": (0.0, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0), "gibbs": (0.0,)}
 _SEARCH_SIZE, _FINAL_SIZE = (4096, 256), (16384, 2048)  # rows and landmarks
 
 
@@ -38,10 +38,9 @@ def train_from_origin(sample: Sample, request: Request) -> Trained:
         "width": [kernel.gamma for kernel in request.kernels()],
         "scaling": range(len(encoders)),
         "intercept": _CONSTANTS,
-        "margin": _MARGINS[request.predictor],
+        "margin": margins(request.predictor).tolist(),
     }
-    choices = {name: len(values) for name, values in lists.items() if len(values) > 1}
-    ledger = Ledger({BOUND: request.delta}, choices)
+    ledger = Ledger({BOUND: request.delta}, lengths(lists))
 
     def trained(
         size: tuple[int, int], gamma: float, scaling: int, constant: float, margin: float
