@@ -1,6 +1,6 @@
 """Print the SVM tables of the PAC-Bayes tutorial beside pbjax's own results.
 
-The whole table takes about two hours of one core. Splits run side by side on all cores.
+The whole table takes about three hours of one core. Splits run side by side on all cores.
 """
 
 import argparse

@@ -14,7 +14,9 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("page", filter(EXAMPLES.get, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLES[page]], ids=lambda page: page.name
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("survey.csv").write_text("body mass;label\n1,5;a\n2,5;b\n")

@@ -167,7 +167,7 @@ def test_kl_is_right_for_rows_far_outside_the_declared_scales():
     rng = np.random.default_rng(0)
     X = rng.random((400, 40)) + 1.7e9 * (np.arange(40) < 30)
     model = PACBayesClassifier(prior="origin", predictor="gibbs", scales=(0, 1), classes=[0, 1])
-    machine = model.fit(X, X[:, -1] > 0.5)._trained.stages[0].machine
+    machine = model.set_params(random_state=0).fit(X, X[:, -1] > 0.5)._trained.stages[0].machine
     distances = cdist(machine.landmarks, machine.landmarks, "sqeuclidean")
     gram = np.exp(-machine.kernel.gamma * distances) + machine.kernel.constant
     kl = np.vdot(machine.coefficients, gram @ machine.coefficients) / 2
