@@ -23,7 +23,7 @@ from pbjax.models.linear import _priors
 from pbjax.models.linear._gram import FIXED_INPUTS, listed
 from pbjax.models.linear._kernels import Kernel
 from pbjax.models.linear._learners import Functions, Learner
-from pbjax.models.linear._selection import MUS, Search, covered, margins, mean_of, position
+from pbjax.models.linear._selection import MUS, Search, covered, lengths, margins, mean_of, position
 
 _ROUNDING = 1e-9
 _POOL = (
@@ -67,18 +67,9 @@ class GridBound:
             raise ValueError("the expectation prior needs a distribution, which a pool lacks")
 
     def search(self) -> Search:
-        """The lists. C is charged only where it shapes the prior."""
-        learner = self.learner
-        charged = {"sigma": np.array(list(learner.grams)), "intercept": learner.intercepts}
-        free: dict[str, np.ndarray] = {}
-        (charged if self.prior == "learned" else free)["C"] = learner.costs
-        if self.prior != "origin":
-            etas = np.linspace(1, 100, 10) if self.eta is None else self.eta
-            charged["eta"] = listed("eta", etas, POSITIVE)
-            charged["tau"] = listed("tau", 1 if self.tau is None else self.tau, AT_LEAST_ONE)
-        charged["margin"] = margins(self.predictor)
-        free["mu"] = listed("mu", MUS if self.mu is None else self.mu)
-        statistics = self._statistics(learner.posteriors)
+        """The bound over all lists."""
+        charged, free = self._lists()
+        statistics = self._statistics(self.learner.posteriors)
         others = math.prod(len(charged.get(name, "1")) for name in ("eta", "tau", "margin"))
 
         def bound(delta: Array, **at: Array) -> Array:
@@ -95,7 +86,7 @@ class GridBound:
         shares = {BOUND: delta}
         if self.prior == "expectation":
             shares = {BOUND: delta / 2, PRIOR: delta / 2}
-        ledger = Ledger(shares, self.search().choices)
+        ledger = Ledger(shares, lengths(self._lists()[0]))
         per_kernel = delta / 2 / (len(self.learner.grams) * len(self.learner.intercepts))
         statistics = self._statistics(functions)
         with float64():
@@ -123,6 +114,20 @@ class GridBound:
         width = position(np.array(list(learner.grams)), sigma)
         return width, position(learner.costs, C), position(learner.intercepts, intercept)
 
+    def _lists(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """The charged lists and the free ones. C is charged only where it shapes the prior."""
+        learner = self.learner
+        charged = {"sigma": np.array(list(learner.grams)), "intercept": learner.intercepts}
+        free: dict[str, np.ndarray] = {}
+        (charged if self.prior == "learned" else free)["C"] = learner.costs
+        if self.prior != "origin":
+            etas = np.linspace(1, 100, 10) if self.eta is None else self.eta
+            charged["eta"] = listed("eta", etas, POSITIVE)
+            charged["tau"] = listed("tau", 1 if self.tau is None else self.tau, AT_LEAST_ONE)
+        charged["margin"] = margins(self.predictor)
+        free["mu"] = listed("mu", MUS if self.mu is None else self.mu)
+        return charged, free
+
     @property
     def _n(self) -> int:
         return len(self.learner.y) - (self.learner.cut if self.prior == "learned" else 0)
@@ -145,7 +150,7 @@ class GridBound:
         ]
         if self.prior != "origin":
             direction = learner.priors if self.prior == "learned" else learner.means
-            cosines, lengths = functions.cosines(direction), np.sqrt(abs(direction.dot(direction)))
+            cosines, sizes = functions.cosines(direction), np.sqrt(abs(direction.dot(direction)))
         if self.prior == "expectation":
             reach = self._reach(squares)
 
@@ -158,7 +163,7 @@ class GridBound:
             if self.prior == "learned":
                 return risk, _priors.learned_kl(*shared)
             error = _priors.mean_error(jnp.hypot(reach, at["intercept"]), self._n, delta)
-            return risk, _priors.expectation_kl(*shared, jnp.asarray(lengths)[cell], error)
+            return risk, _priors.expectation_kl(*shared, jnp.asarray(sizes)[cell], error)
 
         return statistics
 
