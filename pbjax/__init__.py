@@ -1,13 +1,14 @@
 """PAC-Bayes bounds as differentiable JAX objectives, with certificates that can be checked.
 
-Importing this loads the core alone and changes no JAX setting. `estimators`, `models` and `data`
-need scikit-learn or pandas, and load when they are first used.
+Importing this loads the core alone and changes no JAX setting. `estimators`, `models`, `data` and
+`plot` need scikit-learn, pandas or matplotlib, and load when they are first used.
 """
 
 import importlib
 from types import ModuleType
 
 from pbjax import bounds, posteriors
+from pbjax._numerics.reduction import mean_loss
 from pbjax.certificates import Certificate, certify, certify_holdout
 from pbjax.divergences import comparator_inverse, kl, kl_inverse, kl_inverse_lower
 from pbjax.optimize import minimize
@@ -24,6 +25,7 @@ __all__ = [
     "kl",
     "kl_inverse",
     "kl_inverse_lower",
+    "mean_loss",
     "minimize",
     "posteriors",
     "sweep",
@@ -31,6 +33,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in ("data", "estimators", "models"):
+    if name not in ("data", "estimators", "models", "plot"):
         raise AttributeError(f"module 'pbjax' has no attribute {name!r}")
     return importlib.import_module(f"pbjax.{name}")

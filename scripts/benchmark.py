@@ -11,11 +11,15 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import classifier, core
+from benchmarks import classifier, core, sweeps
 
 PARTS = {
     "inverse": core.inverse,
     "sweep": core.sweep,
+    "reduced": sweeps.reduced,
+    "trainings": sweeps.trainings,
+    "agreement": sweeps.agreement,
+    "against-cpu": sweeps.against_cpu,
     "tightness": classifier.tightness,
     "command": classifier.command,
     "scale": classifier.scale,

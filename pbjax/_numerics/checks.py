@@ -33,6 +33,16 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_key(x: Any) -> bool:
+    """Whether `x` has the type of `jax.random.key`."""
+    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def on_host(x: Any) -> np.ndarray:
+    """A concrete array in NumPy, and for random keys their bits."""
+    return np.asarray(jax.random.key_data(x) if is_key(x) else x)
+
+
 def require(name: str, value: Any, domain: Domain) -> None:
     """Raise unless every entry of a concrete `value` lies in `domain`. Traced values pass."""
     if is_traced(value):
@@ -104,8 +114,13 @@ def checked(**arguments: tuple[ArrayLike, Domain]) -> tuple[list[Array], Array]:
     for name, value, array, domain in zip(arguments, values, arrays, domains, strict=True):
         if not is_traced(value):
             _require_representable(name, value, domain, array.dtype)
+    return arrays, _within(domains, arrays)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _within(domains: tuple[Domain, ...], arrays: list[Array]) -> Array:
     masks = [domain.contains(array) for array, domain in zip(arrays, domains, strict=True)]
-    return arrays, functools.reduce(jnp.logical_and, masks)
+    return functools.reduce(jnp.logical_and, masks)
 
 
 def _require_representable(name: str, value: Any, domain: Domain, dtype: np.dtype) -> None:
@@ -118,6 +133,7 @@ def _require_representable(name: str, value: Any, domain: Domain, dtype: np.dtyp
         raise ValueError(f"{name} is not {domain.description} once rounded to {dtype}{remedy}")
 
 
+@jax.jit
 def poison(result: Array, valid: Array) -> Array:
     """NaN where `valid` is false, in the gradient too, which a plain `where` would leave at 0."""
     return result * jnp.where(valid, 1, jnp.nan).astype(result.dtype)

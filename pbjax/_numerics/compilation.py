@@ -7,19 +7,23 @@ closes over become arguments, and executables are remembered by the program's st
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from pbjax._numerics.checks import is_traced
+from pbjax._numerics.checks import is_traced, on_host
 
-_CAPACITY = 64
+Built = TypeVar("Built")
+
+_CAPACITY = 128
 _programs: dict[Hashable, Any] = {}  # least recently used first
 _lock = threading.Lock()
+_structures: "weakref.WeakKeyDictionary[core.Jaxpr, Structure]" = weakref.WeakKeyDictionary()
 
 
 def compiled(fn: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
@@ -31,9 +35,9 @@ def compiled(fn: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
     def program(constants: list[Any], arguments: list[Any]) -> list[Any]:
         return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
 
-    run = jax.jit(program, keep_unused=True)
+    run = jitted = jax.jit(program, keep_unused=True)
     if not is_traced((constants, arguments, jnp.zeros(()))):
-        run = _first_of_its_kind(run, jaxpr)
+        run = remembered(Structure(jaxpr), lambda: jitted)
 
     def call(*values: Any) -> Any:
         leaves = run(constants, jax.tree.leaves(values))
@@ -42,21 +46,48 @@ def compiled(fn: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
     return call
 
 
-def _first_of_its_kind(jitted: Any, jaxpr: core.Jaxpr) -> Any:
-    try:
-        key = _structure(jaxpr)
-        hash(key)
-    except TypeError:  # a primitive has a parameter that cannot be compared
-        return jitted
+def remembered(key: Hashable, build: Callable[[], Built]) -> Built:
+    """What `build` returned for an equal key lately, or else what it returns now."""
     with _lock:
-        _programs[key] = first = _programs.pop(key, jitted)
+        first = _programs.pop(key, None)
+    first = build() if first is None else first
+    with _lock:
+        _programs[key] = first
         if len(_programs) > _CAPACITY:
             del _programs[next(iter(_programs))]
     return first
 
 
-def _structure(jaxpr: core.Jaxpr) -> Hashable:
-    """A value that is equal for two programs only if they compute the same."""
+class Structure:
+    """A key that is equal for two programs only if they compute the same."""
+
+    def __init__(self, jaxpr: core.Jaxpr) -> None:
+        self._parts = _parts(jaxpr)
+        try:
+            self._hash = hash(self._parts)
+        except TypeError:  # a primitive has a parameter that cannot be compared
+            self._parts = (_Unique(repr(self._parts)),)
+            self._hash = id(self)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Structure) and self._parts == other._parts
+
+    def __repr__(self) -> str:
+        return repr(self._parts)
+
+
+class _Unique:
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def _parts(jaxpr: core.Jaxpr) -> tuple[Any, ...]:
     numbers: dict[core.Var, int] = {}
 
     def operand(x: Any) -> Hashable:
@@ -79,12 +110,15 @@ def _parameters(step: core.JaxprEqn) -> Hashable:
         and "call_jaxpr" in step.params
     ):
         return _parameter(step.params["call_jaxpr"])
+    if step.primitive.name == "custom_vmap_call":  # likewise, and its rule must agree with this
+        return _parameter(step.params["call"])
     return tuple((name, _parameter(value)) for name, value in step.params.items())
 
 
 def _parameter(value: Any) -> Hashable:
-    if isinstance(value, core.ClosedJaxpr):
-        return _structure(value.jaxpr), *(np.asarray(x).tobytes() for x in value.consts)
-    if isinstance(value, core.Jaxpr):
-        return _structure(value)
+    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        jaxpr: Any = getattr(value, "jaxpr", value)
+        if jaxpr not in _structures:
+            _structures[jaxpr] = Structure(jaxpr)
+        return _structures[jaxpr], *(on_host(x).tobytes() for x in getattr(value, "consts", ()))
     return tuple(map(_parameter, value)) if isinstance(value, tuple | list) else value

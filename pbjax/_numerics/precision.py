@@ -1,9 +1,12 @@
 """The scope in which certified quantities are computed."""
 
 import contextlib
+import contextvars
 from collections.abc import Iterator
 
 import jax
+
+_widening = contextvars.ContextVar("widening", default=False)
 
 
 @contextlib.contextmanager
@@ -14,3 +17,19 @@ def float64() -> Iterator[None]:
     """
     with jax.enable_x64(True), jax.default_matmul_precision("highest"):
         yield
+
+
+@contextlib.contextmanager
+def widening() -> Iterator[None]:
+    """`float64`, for code that was written to train in float32: `minimize` widens its start."""
+    token = _widening.set(True)
+    try:
+        with float64():
+            yield
+    finally:
+        _widening.reset(token)
+
+
+def is_widening() -> bool:
+    """Whether this is inside `widening`."""
+    return _widening.get()

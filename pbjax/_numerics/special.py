@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import erfc
@@ -46,6 +47,7 @@ def exp_remainder(x: Array) -> Array:
     return jnp.where(near, series * y * y / 2, jnp.exp(x) - 1 - x)
 
 
+@jax.jit
 def unit_vector(x: Array) -> Array:
     """`x` scaled to length 1 along its last axis. Zero stays zero, with a finite gradient."""
     largest = lax.stop_gradient(jnp.max(abs(x), axis=-1, keepdims=True))

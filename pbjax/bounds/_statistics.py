@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -18,6 +19,7 @@ from pbjax._numerics.checks import (
 from pbjax._numerics.rounding import pad
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Statistics:
     """A bound's arguments in one floating type. An infinite KL is set aside until `finish`."""

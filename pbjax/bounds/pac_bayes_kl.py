@@ -4,9 +4,11 @@ Throughout, c = (kl + ln(ξ(n)/δ))/n. All of these follow from one event, so th
 holds with the same δ, and that is always `seeger`.
 """
 
+import functools
 import math
-from typing import Literal
+from typing import Literal, get_args
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -23,7 +25,6 @@ _LAMBDA = Domain("strictly between 0 and 2", lambda x: (x > 0) & (x < 2))
 
 def log_moment(n: Array, moment: Moment) -> Array:
     """The log of an upper bound on ξ(n) = E exp(n·kl) for n Bernoulli trials."""
-    one_of("moment", moment, ("xi", "2sqrt(n)", "n+1"))
     if moment == "n+1":
         return jnp.log1p(n)
     factor = 2 * jnp.sqrt(n)
@@ -35,6 +36,12 @@ def log_moment(n: Array, moment: Moment) -> Array:
 
 
 def _radius(s: Statistics, moment: Moment) -> Array:
+    one_of("moment", moment, get_args(Moment))
+    return _compiled_radius(s, moment)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _compiled_radius(s: Statistics, moment: Moment) -> Array:
     return s.cost(log_moment(s.n, moment)) / s.n
 
 

@@ -38,7 +38,10 @@ def _rows(c: "Certificate") -> list[tuple[str, str]]:
     if c.draws is not None:
         risk += f" (sampled, and corrected for its {c.draws:,} draws)"
     shares = " + ".join(f"{share!r} ({name})" for name, share in c.ledger.shares.items())
-    choices = " × ".join(f"{size:,} ({name})" for name, size in c.ledger.choices.items())
+    weights = {k: f", weight {digits(w, up=False)}" for k, w in c.ledger.weights.items()}
+    choices = " × ".join(f"{v:,} ({k}{weights.get(k, '')})" for k, v in c.ledger.choices.items())
+    if compared := " × ".join(f"{v:,} ({k})" for k, v in c.ledger.compared.items()):
+        choices += f"{'; and ' if choices else ''}to the sampling alone, {compared}"
     return [
         ("theorem", f"{c.theorem} ({settings})" if settings else c.theorem),
         ("n", f"{c.n:,}"),

@@ -7,7 +7,8 @@ from typing import Any
 
 from pbjax.certificates.ledger import Ledger
 
-FORMAT, VERSION = "pbjax certificate", 1
+FORMAT, VERSION = "pbjax certificate", 2
+_LEDGER, _LEDGER_EXTRAS = {"shares", "choices"}, {"weights", "compared"}
 
 
 def _number(value: Any) -> bool:
@@ -46,8 +47,10 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "margin": ("null or a number, at least 0", lambda v: v is None or (_number(v) and v >= 0)),
     "factor": ("a number, at least 1", lambda v: _number(v) and v >= 1),
     "ledger": (
-        'numbers by name under "shares" and "choices"',
-        lambda v: _table(v, lambda part: _table(part, _number)) and set(v) == {"shares", "choices"},
+        'numbers by name under "shares" and "choices", and perhaps "weights" and "compared"',
+        lambda v: (
+            _table(v, lambda part: _table(part, _number)) and set(v) - _LEDGER_EXTRAS == _LEDGER
+        ),
     ),
     "assumptions": ("a list of texts", lambda v: isinstance(v, list) and all(map(_text, v))),
     "vacuous": ("true or false", lambda v: isinstance(v, bool)),
@@ -57,7 +60,8 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 def dumps(fields: dict[str, Any]) -> str:
     """Strict JSON, which has no word for infinity."""
     kl = "inf" if fields["kl"] == math.inf else fields["kl"]
-    record = {"format": FORMAT, "version": VERSION, **fields, "kl": kl}
+    ledger = {name: part for name, part in fields["ledger"].items() if part or name in _LEDGER}
+    record = {"format": FORMAT, "version": VERSION, **fields, "kl": kl, "ledger": ledger}
     return json.dumps(record, indent=2, allow_nan=False)
 
 
@@ -71,7 +75,7 @@ def loads(text: str | bytes) -> dict[str, Any]:
         raise ValueError(f'this is not a certificate: it lacks "format": "{FORMAT}"')
     if not _count(version := record.pop("version", None)):
         raise ValueError(f"the field 'version' must be a whole number, got {version!r:.60}")
-    if version != VERSION:
+    if version > VERSION:
         raise ValueError(
             f"the certificate has format version {version!r}, and this pbjax reads up to "
             f"{VERSION}: upgrade pbjax"

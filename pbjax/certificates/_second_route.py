@@ -22,11 +22,13 @@ def bound(c: "Certificate") -> float:
     if c.theorem not in _THEOREMS:
         raise ValueError(f"there is no theorem {c.theorem!r}")
     end = 1.0 if c.side == "upper" else 0.0
-    log_union = sum(map(log, c.ledger.choices.values()))
+    choices, weights = c.ledger.choices, c.ledger.weights
     risk = c.empirical_risk
     if c.draws is not None:
-        surprise = log_union - log(c.ledger.shares["monte_carlo"])
+        lengths = [*choices.values(), *c.ledger.compared.values()]
+        surprise = sum(map(log, lengths)) - log(c.ledger.shares["monte_carlo"])
         risk = _kl_inverse(risk, surprise / c.draws, end)
+    log_union = sum(-log(weights[k]) if k in weights else log(choices[k]) for k in choices)
     surprise = log_union - log(c.ledger.shares["bound"])  # ln(1/δ) for one candidate
     side = {} if c.side == "upper" else {"end": end}
     if "end" in c.parameters:

@@ -49,6 +49,8 @@ def certify(
     choices: Mapping[str, int] | None = None,
     draws: int | None = None,
     delta_mc: float | None = None,
+    weights: Mapping[str, float] | None = None,
+    compared: Mapping[str, int] | None = None,
 ) -> Certificate:
     """Certify the Gibbs predictor of a posterior, from its statistics.
 
@@ -67,6 +69,10 @@ def certify(
         draws: If `risk` was sampled, the number of independent draws from the posterior behind it.
             They must be made after training, and cover every example equally.
         delta_mc: The probability that the correction for sampling may fail. It adds to `delta`.
+        weights: For a list in `choices` with unequal weights, the weight of the entry picked. The
+            weights must be fixed without this sample, and total at most 1.
+        compared: For each list of posteriors whose sampled risks were compared, its name and
+            length. `delta_mc` is divided among them too.
 
     Example:
         >>> certificate = certify(0.1, 5.0, 1000, 0.05, choices={"prior": 10})
@@ -75,6 +81,8 @@ def certify(
     """
     if (draws is None) != (delta_mc is None):
         raise ValueError("draws and delta_mc go together: a sampled risk needs its own share of δ")
+    if compared and draws is None:
+        raise ValueError("compared needs draws: choosing among exact risks of posteriors is free")
     shares = {BOUND: scalar("delta", delta, OPEN_UNIT)}
     function, options = _unwrap(bound)
     sampling, quantity = _SAMPLING.get(_name(function), _INDEPENDENT)
@@ -100,7 +108,10 @@ def certify(
         assumptions.append(f"{name} was fixed without those examples, or its list is charged.")
     if _name(function).startswith(CUSTOM):
         assumptions.append("The custom function is a valid upper bound.")
-    ledger = Ledger(shares, {} if choices is None else choices)
+    if weights:
+        assumptions.append("The weights of a list were fixed in advance, and total at most 1.")
+    lists: dict[str, Any] = {"choices": choices, "weights": weights, "compared": compared}
+    ledger = Ledger(shares, **{name: given for name, given in lists.items() if given is not None})
     return issue(bound, risk, kl, n, ledger, predictor, quantity, assumptions, draws=draws)
 
 

@@ -6,11 +6,12 @@ import sys
 from collections.abc import Mapping
 from fractions import Fraction
 
-from pbjax._numerics.checks import OPEN_UNIT, count, scalar
+from pbjax._numerics.checks import OPEN_UNIT, Domain, count, scalar
 from pbjax._numerics.rounding import float_below
 from pbjax.certificates._frozen import FrozenDict
 
 BOUND, MONTE_CARLO, PRIOR = "bound", "monte_carlo", "prior"
+WEIGHT = Domain("above 0 and at most 1", lambda w: (w > 0) & (w <= 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,18 +24,27 @@ class Ledger:
             on an estimate of the prior's mean.
         choices: The length of each list from which something was picked after seeing the data.
             Every share is divided equally among all combinations; "prior" only among the kernels.
+        weights: For a list in `choices` whose entries carry unequal weights, the weight of the one
+            that was picked. It takes the place of 1/length, except in "monte_carlo".
+        compared: The length of each list of posteriors whose sampled risks were compared. They
+            divide "monte_carlo" further, and nothing else.
     """
 
     shares: Mapping[str, float]
     choices: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    weights: Mapping[str, float] = dataclasses.field(default_factory=dict, kw_only=True)
+    compared: Mapping[str, int] = dataclasses.field(default_factory=dict, kw_only=True)
 
     def __post_init__(self) -> None:
-        for field, check in (("shares", _share), ("choices", count)):
+        checks = {"shares": _share, "choices": count, "weights": _weight, "compared": count}
+        for field, check in checks.items():
             given = getattr(self, field)
             if not isinstance(given, Mapping) or not all(isinstance(k, str) for k in given):
                 raise TypeError(f"{field} must map names to numbers, got {given!r}")
             entries = {name: check(f"{field}[{name!r}]", value) for name, value in given.items()}
             object.__setattr__(self, field, FrozenDict(entries))
+        if unknown := set(self.weights) - set(self.choices):
+            raise ValueError(f"weights names {min(unknown)!r}, which is not among the choices")
         if not 0 < self.total < 1:
             raise ValueError(f"the shares of delta must total less than 1, got {self.total}")
 
@@ -52,6 +62,10 @@ class Ledger:
         """What one candidate may spend of a share, rounded down."""
         # The slack covers the difference between adding in decimal and in binary.
         exact = Fraction(self.shares[share]) * (1 - Fraction(1, 2**51)) / self.combinations
+        if share == MONTE_CARLO:
+            exact /= math.prod(self.compared.values())
+        else:
+            exact *= math.prod(Fraction(w) * self.choices[k] for k, w in self.weights.items())
         if exact < sys.float_info.min:
             raise ValueError("delta divided among the choices underflows; add ln(count) to kl")
         return float_below(exact)
@@ -59,3 +73,7 @@ class Ledger:
 
 def _share(name: str, value: float) -> float:
     return scalar(name, value, OPEN_UNIT)
+
+
+def _weight(name: str, value: float) -> float:
+    return scalar(name, value, WEIGHT)

@@ -6,7 +6,11 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
+import jax
+
+from pbjax._numerics.devices import named_devices
 from pbjax.cli._arguments import parser
 from pbjax.cli._printing import say
 
@@ -22,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(encoding=encoding, errors="backslashreplace")
     arguments = parser().parse_args(argv)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), jax.default_device(_device(vars(arguments).get("device"))):
             warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}", sys.stderr)
             status = importlib.import_module(f"pbjax.cli._{arguments.command}").run(arguments)
         sys.stdout.flush()
@@ -35,6 +39,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return status
+
+
+def _device(name: tuple[str, int] | None) -> Any:
+    if name is None:
+        return jax.default_device.value
+    kind, number = name
+    if number >= len(devices := named_devices(kind)):
+        raise ValueError(f"there is no {kind}:{number}: the last is {kind}:{len(devices) - 1}")
+    return devices[number]
 
 
 def _cause(error: Exception) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -30,6 +31,7 @@ def parser() -> argparse.ArgumentParser:
     predict = command("predict", "print a saved model's label for each row of a table, as CSV")
     predict.add_argument("model", metavar="MODEL", help="a file from certify --save")
     predict.add_argument("file", metavar="FILE", help="a table with the model's columns")
+    _device(predict)
     _reading(predict)
     verify = command("verify", "recompute a certificate's bound by a second route")
     verify.add_argument(
@@ -54,6 +56,7 @@ def _certify(command: argparse.ArgumentParser) -> None:
     add("--group", metavar="COLUMN", help="names the subject that several rows share")
     add("--json", action="store_true", help="print the certificate alone, as JSON")
     add("--save", metavar="MODEL", type=Path, help="write the model and its certificate here")
+    _device(command)
     add = command.add_argument_group("the model").add_argument
     add("--kernel", choices=["rbf", "linear", "poly"], default="rbf", help="(rbf)")
     add("--prior", choices=["learned", "sequential", "origin"], default="learned", help="(learned)")
@@ -63,6 +66,12 @@ def _certify(command: argparse.ArgumentParser) -> None:
         help="(deterministic, but gibbs for the sequential prior)",
     )
     _reading(command)
+
+
+def _device(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--device", type=_device_name, help="cpu, gpu, or one such as gpu:1 (a GPU if there is one)"
+    )
 
 
 def _reading(command: argparse.ArgumentParser) -> None:
@@ -88,6 +97,12 @@ def _delta(text: str) -> float:
     if not 0 < value < 1:
         raise argparse.ArgumentTypeError(f"must be strictly between 0 and 1, got {text!r}")
     return value
+
+
+def _device_name(text: str) -> tuple[str, int]:
+    if not (match := re.fullmatch(r"(cpu|gpu|tpu)(?::([0-9]{1,6}))?", text)):
+        raise argparse.ArgumentTypeError(f"must be cpu, gpu or one such as gpu:1, got {text!r}")
+    return match[1], int(match[2] or 0)
 
 
 def _seed(text: str) -> int:

@@ -1,21 +1,16 @@
-"""The model file: a zip archive of one JSON document and NumPy arrays of numbers.
-
-In the document an array stands as {"array": the name of its member}. Nothing is pickled.
-"""
+"""The model file."""
 
 import dataclasses
-import io
 import json
 import math
 import os
 import zipfile
-import zlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from pbjax._files import replacing
+from pbjax._archive import ArrayReader, Format
 from pbjax.certificates import Certificate
 from pbjax.models._encoding import Encoder, Inputs
 from pbjax.models.linear._automatic.machine import Machine
@@ -27,20 +22,7 @@ if TYPE_CHECKING:
 
 Model = TypeVar("Model", bound="PACBayesClassifier")
 
-FORMAT, VERSION = "pbjax classifier", 1
-_DOCUMENT = "model.json"
-_MOST_BYTES = 8 * 1024**3
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    ArithmeticError,
-    AttributeError,
-    EOFError,
-    LookupError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
+_FORMAT = Format("pbjax classifier", 1, "model", zipfile.ZIP_DEFLATED)
 
 
 def write(
@@ -49,12 +31,8 @@ def write(
     table: Mapping[str, Any] | None = None,
 ) -> None:
     """Save a fitted model. `table` describes the file that it was trained on, if there was one."""
-    arrays: dict[str, np.ndarray] = {}
 
     def plain(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            arrays[name := f"{len(arrays)}.npy"] = value
-            return {"array": name}
         if isinstance(value, Certificate):
             return json.loads(value.to_json())
         if dataclasses.is_dataclass(value):
@@ -63,8 +41,6 @@ def write(
 
     names = getattr(model, "feature_names_in_", None)
     document = {
-        "format": FORMAT,
-        "version": VERSION,
         "settings": {name: _listed(value) for name, value in model.get_params().items()},
         "columns": None if names is None else names.tolist(),
         "is_text": model._is_text.tolist(),
@@ -73,12 +49,7 @@ def write(
         "trained": model._trained,
         "table": table,
     }
-    text = json.dumps(document, default=plain, allow_nan=False, indent=1)
-    with replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr(_DOCUMENT, text)
-        for name, array in arrays.items():
-            with archive.open(name, "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
+    _FORMAT.write(path, document, plain)
 
 
 def _listed(value: Any) -> Any:
@@ -92,27 +63,13 @@ def _listed(value: Any) -> Any:
 
 def read(cls: type[Model], path: str | os.PathLike[str]) -> tuple[Model, dict[str, Any] | None]:
     """The model, and the `table` that was saved with it."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > _MOST_BYTES:
-                raise ValueError(f"it unpacks to more than {_MOST_BYTES:,} bytes")
-            document = json.loads(archive.read(_DOCUMENT))
-            if document["format"] != FORMAT:
-                raise ValueError(f"its format is {document['format']!r}")
-            if (version := document["version"]) == VERSION:
-                return _model(cls, document, archive), document["table"]
-    except _DAMAGE as error:
-        raise ValueError(f"{path} is not a pbjax model, or is damaged ({error!s:.120})") from error
-    raise ValueError(
-        f"{path} has format version {version!r:.20}, and this pbjax reads up to {VERSION}: "
-        "upgrade pbjax"
-    )
+    return _FORMAT.read(path, lambda doc, array: (_model(cls, doc, array), doc["table"]))
 
 
-def _model(cls: type[Model], document: dict[str, Any], archive: zipfile.ZipFile) -> Model:
+def _model(cls: type[Model], document: dict[str, Any], array: ArrayReader) -> Model:
     trained, is_text = document["trained"], np.array(document["is_text"], bool)
     classes = np.array(document["classes"], document["label_type"])
-    stages = [_stage(stage, archive) for stage in trained["stages"]]
+    stages = [_stage(stage, array) for stage in trained["stages"]]
     certificate, holdout = (
         trained[name] and Certificate.from_json(json.dumps(trained[name]))
         for name in ("certificate", "holdout")
@@ -131,10 +88,10 @@ def _model(cls: type[Model], document: dict[str, Any], archive: zipfile.ZipFile)
     return model._adopt(Trained(stages, certificate, untrained, holdout), classes, is_text)
 
 
-def _stage(stage: dict[str, Any], archive: zipfile.ZipFile) -> Stage:
+def _stage(stage: dict[str, Any], array: ArrayReader) -> Stage:
     def loaded(fields: dict[str, Any]) -> dict[str, Any]:
         names = [name for name, v in fields.items() if isinstance(v, dict) and "array" in v]
-        return fields | {name: _array(archive.read(fields[name]["array"])) for name in names}
+        return fields | {name: _finite(array(fields[name])) for name in names}
 
     machine = loaded(stage["machine"])
     encoder = loaded(machine["encoder"])
@@ -146,8 +103,7 @@ def _stage(stage: dict[str, Any], archive: zipfile.ZipFile) -> Stage:
     return Stage(Machine(**machine), loaded(stage)["classes"], stage["share"])
 
 
-def _array(content: bytes) -> np.ndarray:
-    array = np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
+def _finite(array: np.ndarray) -> np.ndarray:
     if not np.isfinite(array).all():
         raise ValueError("an array is not finite")
     return array

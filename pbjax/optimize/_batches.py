@@ -4,7 +4,7 @@ A batch may straddle two passes. None is short, and so every example weighs the 
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,12 +43,3 @@ class Batches:
 
     def _shuffle(self, number: Array | int) -> Array:
         return jax.random.permutation(jax.random.fold_in(self.key, number), self.n)
-
-
-def count_rows(data: Any) -> int:
-    """The length that all leaves of `data` share."""
-    lengths = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(data)}
-    if len(lengths) != 1 or lengths & {(), (0,)}:
-        shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(data)]
-        raise ValueError(f"batch_size needs data whose arrays share a first axis, got {shapes}")
-    return lengths.pop()[0]

@@ -11,8 +11,9 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from pbjax._numerics.special import unit_vector
-from pbjax.optimize._line_search import Point, search
-from pbjax.optimize._run import Leaves, State, all_finite, along, choose, is_saturated
+from pbjax.optimize import _line_search, _pool
+from pbjax.optimize._line_search import Point, Search
+from pbjax.optimize._run import Leaves, State, all_finite, choose, look_around
 from pbjax.optimize.result import Code, Fit
 
 _PATIENCE = 3  # line searches in a row that gain nothing
@@ -24,6 +25,7 @@ class _Memory(NamedTuple):
     optimizer: Any
     idle: Array
     first_slope: Array
+    search: Search | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,72 +33,72 @@ class ExactRun:
     """Descend until the gradient is small beside the value, and keep the best point."""
 
     f: Callable[[Leaves], Array]
+    with_gradient: Callable[[Leaves], tuple[Array, Leaves]]
     optimizer: optax.GradientTransformationExtraArgs | None
     steps: int
     tol: float | None
 
     def start(self, params: Leaves) -> State:
-        value, gradient = jax.value_and_grad(self.f)(params)
+        value, gradient = self.with_gradient(params)
         zero = jnp.zeros((), jnp.int32)
         optimizer = _strongly_typed((self.optimizer or optax.scale_by_lbfgs()).init(params))
         memory = _Memory(value, gradient, optimizer, zero, optax.tree.norm(gradient))
         trace = jnp.full(self.steps + 1, jnp.nan, value.dtype).at[0].set(value)
-        return self._judged(State(zero, zero, params, params, value, trace, memory))
+        state = self._judged(State(zero, zero, params, params, value, trace, memory))
+        return state if self.optimizer else _aimed(state)
 
     def advance(self, state: State, stop: Array) -> State:
         def going(state: State) -> Array:
             return (state.step < stop) & (state.code == Code.STEP_LIMIT)
 
-        return lax.while_loop(going, self._step, state)
+        return _pool.while_loop(going, self._update if self.optimizer else self._try, state)
 
     def finish(self, state: State) -> Fit:
         params, gradient = state.best_params, state.memory.gradient
         # A line search backs away from NaN, and so comes to rest against it.
         reach = jnp.maximum(1, optax.tree.norm(params)) / optax.tree.norm(gradient)
-        ahead = along(self.f, params, gradient, jnp.array([-1e-3 * reach]))[0]
-        code = jnp.where((state.code == Code.STALLED) & jnp.isnan(ahead), Code.NAN, state.code)
+        ahead = optax.apply_updates(params, [-1e-3 * reach * slope for slope in gradient])
+        stalled = state.code == Code.STALLED
+        blocked, saturated = look_around(self.f, params, state.best_value, ahead, stalled)
+        code = jnp.where(blocked, Code.NAN, state.code)
         code = jnp.where((code != Code.NAN) & self._is_stationary(state), Code.CONVERGED, code)
-        code = jnp.where((code != Code.NAN) & is_saturated(self.f, params), Code.SATURATED, code)
+        code = jnp.where((code != Code.NAN) & saturated, Code.SATURATED, code)
         return Fit(params, state.best_value, state.step, state.trace, code)
 
-    def _step(self, state: State) -> State:
-        update = self._update if self.optimizer else self._lbfgs_update
-        (params, value, gradient), optimizer = update(state)
-        searches = self.optimizer is None or bool(
-            optax.tree.get_all_with_path(optimizer, "num_linesearch_steps")
-        )
-        idle = jnp.where(searches & (value >= state.best_value), state.memory.idle + 1, 0)
-        memory = _Memory(value, gradient, optimizer, idle, state.memory.first_slope)
-        better = (value <= state.best_value) & all_finite((value, params))
-        best = choose(better, (params, value), (state.best_params, state.best_value))
-        trace = state.trace.at[state.step + 1].set(value)
-        after = State(state.step + 1, state.code, params, best[0], best[1], trace, memory)
-        return self._judged(after)
-
-    def _update(self, state: State) -> tuple[Point, Any]:
+    def _update(self, state: State) -> State:
+        """One step of the caller's optimiser."""
         assert self.optimizer is not None
         value, gradient, before = state.memory[:3]
         updates, after = self.optimizer.update(
             gradient, before, state.params, value=value, grad=gradient, value_fn=self.f
         )
         params = optax.apply_updates(state.params, updates)
-        point = Point(params, *jax.value_and_grad(self.f)(params))
-        return point, optax.tree.cast_like(after, before)
+        memory = state.memory._replace(optimizer=optax.tree.cast_like(after, before))
+        searches = bool(optax.tree.get_all_with_path(after, "num_linesearch_steps"))
+        point = Point(params, *self.with_gradient(params))
+        return self._moved(state._replace(memory=memory), point, searches)
 
-    def _lbfgs_update(self, state: State) -> tuple[Point, Any]:
-        value, gradient, before = state.memory[:3]
-        uphill, after = optax.scale_by_lbfgs().update(gradient, before, state.params)
-        # Bounds have small slopes. With no curvature to go by, the first try has length 1.
-        informed = (state.step > 0) & all_finite(uphill) & (optax.tree.vdot(uphill, gradient) > 0)
-        flat, unravel = ravel_pytree(gradient)
-        direction = [-leaf for leaf in choose(informed, uphill, unravel(unit_vector(flat)))]
-        # Under vmap a run that has ended still steps, and must not hold up the others.
-        going = state.code == Code.STEP_LIMIT
-        point = search(self.f, Point(state.params, value, gradient), direction, going)
-        return point, optax.tree.cast_like(after, before)
+    def _try(self, state: State) -> State:
+        """One trial of L-BFGS's line search, and the step that follows if it was the last."""
+        search = _line_search.try_next(self.with_gradient, _point(state), state.memory.search)
+        return lax.cond(
+            search.done,
+            lambda: _aimed(self._moved(state, search.best, searches=True)),
+            lambda: state._replace(memory=state.memory._replace(search=search)),
+        )
+
+    def _moved(self, state: State, point: Point, searches: bool) -> State:
+        params, value, gradient = point
+        idle = jnp.where(searches & (value >= state.best_value), state.memory.idle + 1, 0)
+        memory = state.memory._replace(value=value, gradient=gradient, idle=idle)
+        better = (value <= state.best_value) & all_finite((value, params))
+        best = choose(better, (params, value), (state.best_params, state.best_value))
+        trace = state.trace.at[state.step + 1].set(value)
+        after = State(state.step + 1, state.code, params, best[0], best[1], trace, memory)
+        return self._judged(after)
 
     def _judged(self, state: State) -> State:
-        value, gradient, _, idle, first_slope = state.memory
+        value, gradient, _, idle, first_slope, _ = state.memory
         # A small slope ends the run only once it has fallen: a saturated start has one too.
         fallen = optax.tree.norm(gradient) <= first_slope / 10
         stuck = idle >= _PATIENCE
@@ -114,7 +116,7 @@ class ExactRun:
         return state._replace(code=code.astype(jnp.int32))
 
     def _is_stationary(self, state: State) -> Array:
-        value, gradient, _, _, first_slope = state.memory
+        value, gradient, _, _, first_slope, _ = state.memory
         eps = jnp.finfo(value.dtype).eps
         tol = jnp.sqrt(eps) if self.tol is None else self.tol
         # A minimum of 0 leaves no value to compare with, so there the start serves.
@@ -122,6 +124,23 @@ class ExactRun:
         vanished &= optax.tree.norm(gradient) <= tol * first_slope
         at_best = value <= state.best_value + (tol**2 + 8 * eps) * abs(state.best_value)
         return at_best & ((_gain(state) <= tol * abs(value)) | vanished)
+
+
+def _point(state: State) -> Point:
+    return Point(state.params, state.memory.value, state.memory.gradient)
+
+
+def _aimed(state: State) -> State:
+    """The state with a new line search, along L-BFGS's direction."""
+    gradient, before = state.memory.gradient, state.memory.optimizer
+    uphill, after = optax.scale_by_lbfgs().update(gradient, before, state.params)
+    # Bounds have small slopes. With no curvature to go by, the first try has length 1.
+    informed = (state.step > 0) & all_finite(uphill) & (optax.tree.vdot(uphill, gradient) > 0)
+    flat, unravel = ravel_pytree(gradient)
+    direction = [-leaf for leaf in choose(informed, uphill, unravel(unit_vector(flat)))]
+    search = _line_search.begin(_point(state), direction)
+    optimizer = optax.tree.cast_like(after, before)
+    return state._replace(memory=state.memory._replace(optimizer=optimizer, search=search))
 
 
 def _gain(state: State) -> Array:

@@ -1,17 +1,17 @@
 """A line search for the weak Wolfe conditions, by doubling and then bracketing.
 
 optax's searches call the objective inside `lax.cond`. Under `vmap` that copies all data for every
-run, and the runs no longer share matrix products. This one has a single call and no branch. It also
+run, and the runs no longer share matrix products. They are loops of their own too, so all runs wait
+for the longest search. This one is a state that advances by one call of the objective. It also
 follows the slope where rounding has made the value flat, as it is for a bound near 1.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 
 from pbjax.optimize._run import Leaves, all_finite, choose
 
@@ -27,7 +27,10 @@ class Point(NamedTuple):
     gradient: Leaves
 
 
-class _Bracket(NamedTuple):
+class Search(NamedTuple):
+    """A search along a downhill direction. `best` is a lower point, or else the start."""
+
+    direction: Leaves
     trials: Array
     done: Array
     length: Array  # to try next
@@ -36,29 +39,31 @@ class _Bracket(NamedTuple):
     best: Point
 
 
-def search(f: Callable[[Leaves], Array], start: Point, direction: Leaves, needed: Array) -> Point:
-    """A lower point along a downhill `direction`, or `start` if none is found or `needed`."""
-    zero, first_slope = jnp.zeros_like(start.value), _slope(start, direction)
-    noise = 4 * jnp.finfo(zero.dtype).eps * abs(start.value)
+def begin(start: Point, direction: Leaves) -> Search:
+    """A search whose first try is the whole of `direction`."""
+    zero = jnp.zeros_like(start.value)
+    trials, done = jnp.zeros((), jnp.int32), jnp.array(False)
+    return Search(direction, trials, done, zero + 1, zero, zero + jnp.inf, start)
 
-    def trial(b: _Bracket) -> _Bracket:
-        params = optax.apply_updates(start.params, [b.length * d for d in direction])
-        point = Point(params, *jax.value_and_grad(f)(params))
-        rise, slope = point.value - start.value, _slope(point, direction)
-        lower = rise < jnp.minimum(_DECREASE * b.length * first_slope, -noise)
-        level = (rise <= noise) & (slope <= -_CURVATURE * first_slope)
-        fine = (lower | level) & all_finite(point)
 
-        short, long = jnp.where(fine, b.length, b.short), jnp.where(fine, b.long, b.length)
-        # The first steps back go to the lowest point of a parabola, within reason.
-        share = jnp.clip(jnp.nan_to_num(0.5 / (1 - rise / (b.length * first_slope))), 0.1, 0.5)
-        between = jnp.where(short > 0, (short + long) / 2, share * long)
-        length = jnp.where(long < jnp.inf, between, 2 * short).astype(zero.dtype)
-        done = fine & (slope >= _CURVATURE * first_slope)
-        return _Bracket(b.trials + 1, done, length, short, long, choose(fine, point, b.best))
+def try_next(f: Callable[[Leaves], tuple[Array, Leaves]], start: Point, s: Search) -> Search:
+    """The search after one more call of `f`, which gives a value and its gradient."""
+    params = optax.apply_updates(start.params, [s.length * d for d in s.direction])
+    point = Point(params, *f(params))
+    first_slope, slope = _slope(start, s.direction), _slope(point, s.direction)
+    rise = point.value - start.value
+    noise = 4 * jnp.finfo(rise.dtype).eps * abs(start.value)
+    lower = rise < jnp.minimum(_DECREASE * s.length * first_slope, -noise)
+    level = (rise <= noise) & (slope <= -_CURVATURE * first_slope)
+    fine = (lower | level) & all_finite(point)
 
-    first = _Bracket(jnp.zeros((), int), ~needed, zero + 1, zero, zero + jnp.inf, start)
-    return lax.while_loop(lambda b: ~b.done & (b.trials < _MOST_TRIALS), trial, first).best
+    short, long = jnp.where(fine, s.length, s.short), jnp.where(fine, s.long, s.length)
+    # The first steps back go to the lowest point of a parabola, within reason.
+    share = jnp.clip(jnp.nan_to_num(0.5 / (1 - rise / (s.length * first_slope))), 0.1, 0.5)
+    between = jnp.where(short > 0, (short + long) / 2, share * long)
+    length = jnp.where(long < jnp.inf, between, 2 * short).astype(rise.dtype)
+    done = (fine & (slope >= _CURVATURE * first_slope)) | (s.trials + 1 >= _MOST_TRIALS)
+    return Search(s.direction, s.trials + 1, done, length, short, long, choose(fine, point, s.best))
 
 
 def _slope(point: Point, direction: Leaves) -> Array:

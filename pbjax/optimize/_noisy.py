@@ -10,7 +10,7 @@ import optax
 from jax import Array, lax
 
 from pbjax.optimize._batches import Batches, Stream
-from pbjax.optimize._run import Leaves, State, all_finite, choose, is_saturated
+from pbjax.optimize._run import Leaves, State, all_finite, choose, look_around
 from pbjax.optimize.result import Code, Fit
 
 _SMOOTHING = 0.9
@@ -47,12 +47,14 @@ class NoisyRun:
         return lax.while_loop(lambda state: state.step < stop, self._step, state)
 
     def finish(self, state: State) -> Fit:
-        failed = (state.code == Code.NAN) | ~jnp.isfinite(self._sample(state.params))
+        last = self._sample(state.params)
+        failed = (state.code == Code.NAN) | ~jnp.isfinite(last)
         params = choose(failed, state.best_params, state.params)
         value = self._average(params)
         failed |= ~jnp.isfinite(value)
+        _, saturated = look_around(self._sample, params, last, params, jnp.array(False))
         code = jnp.select(
-            [failed, is_saturated(self._sample, params), self._is_level(state.trace[:-1])],
+            [failed, saturated, self._is_level(state.trace[:-1])],
             [Code.NAN, Code.SATURATED, Code.CONVERGED],
             Code.STEP_LIMIT,
         )

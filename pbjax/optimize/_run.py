@@ -12,7 +12,7 @@ from pbjax.optimize.result import Fit
 
 Leaves = list[Array]
 
-_PROBES = np.outer([1, -1], [0.01, 0.1, 1, 10, 100]).ravel()
+_PROBES = np.outer([1, 10, 0.1, 100, 0.01], [1, -1]).ravel()
 _RISE = 1e-4
 
 
@@ -48,21 +48,27 @@ def all_finite(tree: Any) -> Array:
     return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))
 
 
-def along(f: Callable[[Leaves], Array], params: Leaves, direction: Leaves, steps: Array) -> Array:
-    """`f` at each of several steps along a direction."""
+def look_around(
+    f: Callable[[Leaves], Array], params: Leaves, value: Array, ahead: Leaves, stalled: Array
+) -> tuple[Array, Array]:
+    """Whether `f` is NaN at `ahead` of a stalled run, and whether `value` is a ceiling.
 
-    def at(step: Array) -> Array:
-        return f([(x + step * d).astype(x.dtype) for x, d in zip(params, direction, strict=True)])
-
-    return lax.map(at, steps)
-
-
-def is_saturated(f: Callable[[Leaves], Array], params: Leaves) -> Array:
-    """Whether `f` is at a ceiling here. Away from a minimum it rises; from a ceiling it cannot."""
+    Away from a minimum `f` rises, usually at the first probe; from a ceiling it cannot. One loop
+    makes all the calls, so that `f` is compiled once.
+    """
     signs = np.random.default_rng(0)
     direction = [
         signs.choice([-1, 1]) * jnp.cos(jnp.arange(x.size)).reshape(x.shape) for x in params
     ]
     direction = [d * jnp.maximum(1, abs(x)) for d, x in zip(direction, params, strict=True)]
-    values = along(f, params, direction, jnp.asarray([0, *_PROBES]))
-    return jnp.isfinite(values[0]) & ~jnp.any(values[1:] > values[0] + _RISE * abs(values[0]))
+
+    def probe(seen: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        k, blocked, _ = seen
+        length = jnp.asarray(_PROBES)[k]
+        aside = [(x + length * d).astype(x.dtype) for x, d in zip(params, direction, strict=True)]
+        there = f(choose(k < 0, ahead, aside))
+        rose = (k >= 0) & (there > value + _RISE * abs(value))
+        return k + 1, blocked | ((k < 0) & jnp.isnan(there)), ~rose
+
+    first = jnp.where(stalled, -1, 0), jnp.array(False), jnp.isfinite(value)
+    return lax.while_loop(lambda seen: (seen[0] < len(_PROBES)) & seen[2], probe, first)[1:]

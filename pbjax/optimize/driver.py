@@ -1,7 +1,6 @@
-"""`minimize`: check the arguments, pick the kind of run, and drive it from the host."""
+"""`minimize`: check the arguments, and pick the kind of run."""
 
 import dataclasses
-import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from pbjax._numerics.checks import NON_NEGATIVE, count, is_traced, scalar
-from pbjax._numerics.compilation import compiled
-from pbjax.optimize._batches import Batches, count_rows
+from pbjax._numerics.precision import is_widening
+from pbjax._numerics.programs import Program
+from pbjax._numerics.reduction import count_rows
+from pbjax.optimize import _execution
+from pbjax.optimize._batches import Batches
 from pbjax.optimize._exact import ExactRun
 from pbjax.optimize._noisy import NoisyRun
-from pbjax.optimize._run import Leaves, Run, State
-from pbjax.optimize.result import Code, Fit
-
-_SECONDS_PER_LOOK = 0.3
-_SECONDS_BEFORE_BAR = 2.0
+from pbjax.optimize._run import Leaves
+from pbjax.optimize.result import CODE_TAG, PARAMS_TAG, Fit
 
 
 def minimize(
@@ -79,9 +79,13 @@ def minimize(
         extras = ([] if data is None else [batch]) + ([] if key is None else [step_key])
         return _one_number(objective(rebuild(leaves), *extras)).astype(dtype)
 
-    run: Run
-    if batch_size is None and key is None:
-        run = ExactRun(f, optimizer, steps, tol)
+    if batch_size is None and key is None and optimizer is None:
+        parts = _execution.lbfgs(Program.of(jax.value_and_grad(f), leaves), steps, tol)
+    elif batch_size is None and key is None:
+        exact = Program.of(f, leaves)
+        parts = _execution.parts(
+            ExactRun(exact, jax.value_and_grad(exact), optimizer, steps, tol), leaves
+        )
     else:
         noise_key, shuffle_key = jax.random.split(jax.random.key(0) if key is None else key)
         batches = None
@@ -92,11 +96,14 @@ def minimize(
             optax.adam(optax.cosine_decay_schedule(0.05, steps))
         )
         run = NoisyRun(f, optimizer, steps, 1e-3 if tol is None else tol, noise_key, batches)
+        parts = _execution.parts(run, leaves)
 
-    fit = _execute(run, leaves, steps, progress)
-    fit = dataclasses.replace(fit, params=rebuild(fit.params))
+    fit = _execution.execute(parts, leaves, steps, progress)
     if is_traced(fit):
-        return fit
+        trained = [checkpoint_name(leaf, PARAMS_TAG) for leaf in fit.params]
+        code = checkpoint_name(fit._code, CODE_TAG)
+        return dataclasses.replace(fit, params=rebuild(trained), _code=code)
+    fit = dataclasses.replace(fit, params=rebuild(fit.params))
     if fit.status == "nan":
         message = f"minimize met NaN or infinity by step {fit.steps} and kept the best point before"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -121,7 +128,8 @@ def _trainable(params: Any) -> tuple[Leaves, Callable[[Leaves], Any]]:
         return jax.tree.unflatten(structure, merged)
 
     floating = [leaf for leaf, c in zip(leaves, chosen, strict=True) if c]
-    return [jnp.asarray(leaf, jnp.result_type(leaf)) for leaf in floating], rebuild
+    wide = [jnp.float64] if is_widening() else []
+    return [jnp.asarray(leaf, jnp.result_type(leaf, *wide)) for leaf in floating], rebuild
 
 
 def _one_number(value: Any) -> Array:
@@ -129,29 +137,3 @@ def _one_number(value: Any) -> Array:
         got = jax.tree.map(jnp.shape, value)
         raise ValueError(f"the objective must return one number, got shape {got}")
     return jnp.asarray(value)
-
-
-def _execute(run: Run, params: Leaves, steps: int, progress: bool) -> Fit:
-    state = compiled(run.start, params)(params)
-    advance = compiled(run.advance, state, np.int32(steps))
-    if is_traced(state) or is_traced(advance(state, np.int32(0))):
-        state = advance(state, np.int32(steps))
-    else:
-        state = _watched(advance, state, steps, progress)
-    return compiled(run.finish, state)(state)
-
-
-def _watched(advance: Callable[..., State], state: State, steps: int, progress: bool) -> State:
-    """Advance in short stretches, between which the bar moves and Ctrl-C is heard."""
-    from tqdm import tqdm
-
-    stretch = 1
-    with tqdm(total=steps, delay=_SECONDS_BEFORE_BAR, disable=not progress, leave=False) as bar:
-        while (done := int(state.step)) < steps and int(state.code) == Code.STEP_LIMIT:
-            began = time.perf_counter()
-            state = jax.block_until_ready(advance(state, np.int32(min(steps, done + stretch))))
-            if time.perf_counter() - began < _SECONDS_PER_LOOK:
-                stretch *= 4
-            bar.set_postfix_str(f"best {float(state.best_value):.5g}", refresh=False)
-            bar.update(int(state.step) - done)
-    return state

@@ -19,7 +19,10 @@ class Code(enum.IntEnum):
     NAN = 4
 
 
-_NAMES = np.array(["step limit", "converged", "stalled", "saturated", "nan"])
+# What a traced run's parameters and code are called in the program, where `sweep` looks for them.
+PARAMS_TAG, CODE_TAG = "pbjax.params", "pbjax.code"
+
+NAMES = np.array(["step limit", "converged", "stalled", "saturated", "nan"])
 
 
 @jax.tree_util.register_dataclass
@@ -56,5 +59,5 @@ class Fit:
         - "saturated": the objective is flat, as a bound is at 1. Train on `seeger_objective`.
         - "nan": the objective or its gradient stopped being finite.
         """
-        names = _NAMES[np.asarray(self._code)]
+        names = NAMES[np.asarray(self._code)]
         return names if names.ndim else str(names)

@@ -1,12 +1,15 @@
 """The axes of a sweep."""
 
 import dataclasses
+from fractions import Fraction
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from pbjax._numerics.checks import is_traced
+from pbjax._numerics.checks import POSITIVE, is_key, is_traced, require
+from pbjax._numerics.rounding import float_below
 
 CHARGED = ("priors", "choices")
 MINIMISED = ("posteriors", *CHARGED)
@@ -19,6 +22,7 @@ class Axis:
     name: str
     kind: str  # the keyword of `sweep` that it came from
     values: Any
+    weights: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(jax.tree.leaves(self.values)[0])
@@ -38,7 +42,7 @@ def make_axis(name: str, kind: str, given: Any) -> Axis:
         given = list(given)
     if isinstance(given, list) and given:
         try:
-            given = jax.tree.map(lambda *entries: np.stack(entries), *given)
+            given = jax.tree.map(stacked, *given)
         except ValueError as error:
             raise ValueError(f"the entries of the axis {name!r} differ in shape: {error}") from None
     values = jax.tree.map(lambda leaf: _numbers(name, leaf), given)
@@ -53,8 +57,27 @@ def make_axis(name: str, kind: str, given: Any) -> Axis:
     return Axis(name, kind, values)
 
 
+def stacked(*entries: Any) -> Any:
+    """Arrays along a new first dimension, on the host unless they are random keys."""
+    return (jnp if is_key(entries[0]) else np).stack(entries)
+
+
+def weighted(axis: Axis, given: Any) -> Axis:
+    """The axis with a weight for each entry. A total that rounding took past 1 is scaled back."""
+    name = f"weights[{axis.name!r}]"
+    require(name, given, POSITIVE)
+    if np.shape(given) != (len(axis),):
+        raise ValueError(f"{name} needs one for each of {len(axis)} entries, got {np.shape(given)}")
+    exact = [Fraction(weight) for weight in np.asarray(given, np.float64).tolist()]
+    if (total := sum(exact)) > 1 + 1e-6:
+        raise ValueError(f"{name} must total at most 1, got {float(total):.7g}")
+    return dataclasses.replace(
+        axis, weights=np.array([float_below(w / max(1, total)) for w in exact])
+    )
+
+
 def _numbers(name: str, leaf: Any) -> Any:
-    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if is_key(leaf):
         return leaf
     array = np.array(leaf)
     if array.dtype.kind in "OSUMm":

@@ -12,6 +12,8 @@ from scipy.optimize import elementwise
 import pbjax as pb
 from benchmarks.measure import at_least, warm
 
+_MARGINS, _ALIGNMENT = np.random.default_rng(0).normal(0.2, 0.15, 4000), 0.9
+
 
 def _find_root(q: np.ndarray, c: np.ndarray) -> np.ndarray:
     def excess(p: np.ndarray, q: np.ndarray, c: np.ndarray) -> np.ndarray:
@@ -47,17 +49,18 @@ def inverse(_: Path | None) -> None:
     print(f"time over log and exp: {ours / log_exp:.3g}; over Newton: {ours / newton:.3g}")
 
 
+def learned_prior_bound(mu: Array, eta: Array, delta: Array) -> Array:
+    """A posterior of length μ, and a prior of length η that points nearly the same way."""
+    risk = jnp.mean(jax.scipy.special.erfc(mu * _MARGINS / np.sqrt(2))) / 2
+    kl = (mu**2 - 2 * mu * eta * _ALIGNMENT + eta**2) / 2
+    return pb.bounds.seeger(risk, kl, len(_MARGINS), delta)
+
+
 def sweep(_: Path | None) -> None:
     """The learned-prior bound on 1000 μ × 100 priors × 10 δ, with n = 4000, in float64."""
-    n, alignment = 4000, 0.9
-    margins = np.random.default_rng(0).normal(0.2, 0.15, n)
+    n, alignment, margins = len(_MARGINS), _ALIGNMENT, _MARGINS
     mus, etas = np.geomspace(0.1, 100, 1000), np.linspace(1, 100, 100)
     deltas = np.geomspace(1e-4, 0.1, 10)
-
-    def bound(mu: Array, eta: Array, delta: Array) -> Array:
-        risk = jnp.mean(jax.scipy.special.erfc(mu * margins / np.sqrt(2))) / 2
-        kl = (mu**2 - 2 * mu * eta * alignment + eta**2) / 2
-        return pb.bounds.seeger(risk, kl, n, delta)
 
     def broadcast() -> np.ndarray:
         risk = special.ndtr(-mus[:, None] * margins).mean(axis=1)[:, None, None]
@@ -67,7 +70,8 @@ def sweep(_: Path | None) -> None:
         return _find_root(risk, (kl + np.log(len(etas) * xi / deltas)) / n)
 
     def swept() -> np.ndarray:
-        return pb.sweep(bound, posteriors={"mu": mus}, priors={"eta": etas}, delta=deltas).values
+        axes = {"posteriors": {"mu": mus}, "priors": {"eta": etas}, "delta": deltas}
+        return pb.sweep(learned_prior_bound, **axes).values
 
     with jax.enable_x64(True):
         ours, values = warm("sweep", swept, 11)

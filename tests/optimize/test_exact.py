@@ -5,8 +5,7 @@ import optax
 import pytest
 from scipy import optimize, special
 
-from pbjax import bounds, minimize
-from pbjax.optimize import driver
+from pbjax import _progress, bounds, minimize
 from pbjax.posteriors import Categorical
 
 N = 400
@@ -166,7 +165,7 @@ def test_new_data_compiles_nothing(caplog):
 
 @pytest.mark.parametrize(("progress", "delay"), [(True, 0), (False, 0), (True, 60)])
 def test_only_long_runs_show_a_bar(progress, delay, monkeypatch, capsys):
-    monkeypatch.setattr(driver, "_SECONDS_BEFORE_BAR", delay)
+    monkeypatch.setattr(_progress, "_SECONDS_BEFORE_BAR", delay)
     minimize(lambda x: 1 + x**2, 1.0, optax.sgd(1e-3), steps=20, progress=progress)
     out, err = capsys.readouterr()
     assert not out and ("/20" in err) == (progress and not delay)
@@ -179,7 +178,7 @@ def test_only_long_runs_show_a_bar(progress, delay, monkeypatch, capsys):
         ((jnp.sin, 0), {}, "no floating-point leaf"),
         ((jnp.sin, 0.0, optax.adam), {}, "optimizer must be like"),
         ((jnp.sin, 0.0), {"steps": 0}, "steps must be"),
-        ((jnp.sin, 0.0), {"batch_size": 2}, "batch_size needs data"),
+        ((jnp.sin, 0.0), {"batch_size": 2}, "batches need data"),
         ((jnp.sin, 0.0), {"batch_size": 2, "data": (np.ones(3), np.ones(4))}, "share a first axis"),
     ],
 )

@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from pbjax._numerics.checks import one_of
+from pbjax._numerics.devices import local_devices
 from pbjax._numerics.precision import float64
+from pbjax._numerics.reduction import mean_loss
 from pbjax._numerics.special import normal_tail
 from pbjax.sweeps import Sweep, sweep
 
@@ -37,13 +39,7 @@ def covered(bound: Array, margin: Array, predictor: str) -> Array:
 
 def mean_of(loss: Callable[[Array], Array], values: Array) -> Array:
     """The mean of a loss in [0, 1], a few values at a time, since a sweep multiplies memory."""
-    whole = len(values) - len(values) % _ROWS_PER_STEP
-    total, _ = lax.scan(
-        lambda total, step: (total + loss(step).sum(), None),
-        loss(values[whole:]).sum(),
-        values[:whole].reshape(whole // _ROWS_PER_STEP, _ROWS_PER_STEP, *values.shape[1:]),
-    )
-    return jnp.minimum(1, total / len(values))
+    return jnp.minimum(1, mean_loss(loss, values, batch_size=_ROWS_PER_STEP))
 
 
 def position(values: np.ndarray, value: Array | float) -> Array:
@@ -77,7 +73,9 @@ class Search:
             return self.bound(**jax.tree.map(jnp.asarray, fixed), **entries)
 
         with float64():
-            return sweep(cell, choices=charged, posteriors=free, delta=delta)
+            return sweep(
+                cell, choices=charged, posteriors=free, delta=delta, devices=local_devices()
+            )
 
     def best(self, delta: float) -> dict[str, float]:
         """The winning entry of every list. μ, which is free, is searched again more finely."""
@@ -91,5 +89,10 @@ class Search:
         share = delta / np.prod(list(self.choices.values()))
         with float64():
             held = jax.tree.map(jnp.asarray, rest)
-            fine = sweep(lambda **k: self.bound(**held, **k), posteriors={"mu": near}, delta=share)
+            fine = sweep(
+                lambda **k: self.bound(**held, **k),
+                posteriors={"mu": near},
+                delta=share,
+                devices=local_devices(),
+            )
         return at | {"mu": float(fine.best().at["mu"])}

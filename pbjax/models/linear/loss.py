@@ -7,15 +7,29 @@ that happens with probability at least Φ(θ), so a bound on this loss divided b
 the error of the mean.
 """
 
+import functools
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from pbjax._numerics.checks import FINITE, NON_NEGATIVE, Domain, checked, floats, poison, require
+from pbjax._numerics.checks import (
+    FINITE,
+    NON_NEGATIVE,
+    Domain,
+    checked,
+    floats,
+    is_traced,
+    poison,
+    require,
+)
+from pbjax._numerics.reduction import mean_loss
 from pbjax._numerics.special import normal_tail, unit_vector
+
+_ROWS_PER_STEP = 8192
 
 SIGNS = Domain("−1 or +1", lambda y: (y == 1) | (y == -1))
 
@@ -45,16 +59,25 @@ def gibbs_risk(w: ArrayLike, X: ArrayLike, y: ArrayLike, *, margin: ArrayLike = 
     shapes = weights.shape, inputs.shape, np.shape(y)
     if weights.ndim not in (1, 2) or shapes[1] != shapes[2] + shapes[0][:1] or inputs.ndim != 2:
         raise ValueError(f"w, X and y need shapes (d,) or (d, K), (n, d) and (n,), got {shapes}")
-    scores = jnp.matmul(unit_vector(inputs), weights, precision="highest")
     domain = SIGNS if weights.ndim == 1 else _classes(weights.shape[1])
     (labels, theta), valid = checked(y=(y, domain), margin=(margin, NON_NEGATIVE))
-    if weights.ndim == 1:
-        losses = normal_tail(labels.astype(scores.dtype) * scores - theta)
-    else:
-        losses = class_losses(scores, labels, theta)
-    return poison(jnp.minimum(losses.mean(), 1), valid.all())
+    # Under a transformation these may be the losses of many cells, which must not fill the memory.
+    size = _ROWS_PER_STEP if is_traced((weights, theta)) and not theta.ndim else len(labels)
+    return poison(_risk(weights, unit_vector(inputs), labels, theta, size), valid.all())
 
 
+@functools.partial(jax.jit, static_argnums=4)
+def _risk(weights: Array, units: Array, labels: Array, theta: Array, size: int) -> Array:
+    def losses(rows: tuple[Array, Array]) -> Array:
+        scores = jnp.matmul(rows[0], weights, precision="highest")
+        if weights.ndim == 1:
+            return normal_tail(rows[1].astype(scores.dtype) * scores - theta)
+        return class_losses(scores, rows[1], theta)
+
+    return jnp.minimum(mean_loss(losses, (units, labels), batch_size=size), 1)
+
+
+@functools.cache
 def _classes(count: int) -> Domain:
     return Domain(f"a class from 0 to {count - 1}", lambda y: (y >= 0) & (y < count) & (y % 1 == 0))
 

@@ -1,0 +1,39 @@
+"""Where work runs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+
+def default_devices() -> list[Any]:
+    """The device of `jax.default_device` if one is set, and otherwise those of all processes."""
+    chosen = jax.default_device.value
+    if chosen is None:
+        return jax.devices()
+    return jax.local_devices(backend=chosen)[:1] if isinstance(chosen, str) else [chosen]
+
+
+def local_devices() -> list[Any]:
+    """Those of the default devices that belong to this process."""
+    return [device for device in default_devices() if device.process_index == jax.process_index()]
+
+
+def named_devices(devices: str | Sequence[Any] | None) -> list[Any]:
+    """The devices that an argument stands for: a list, a platform such as "gpu", or the default."""
+    if devices is None:
+        return default_devices()
+    if isinstance(devices, str):
+        try:
+            return jax.devices(devices)
+        except RuntimeError:
+            remedy = ": install pbjax's cuda extra" if devices in ("gpu", "cuda") else ""
+            raise ValueError(f"JAX finds no device of the kind {devices!r}{remedy}") from None
+    listed: list[Any] = list(devices) if isinstance(devices, Sequence) else []
+    if not listed or not all(isinstance(device, jax.Device) for device in listed):
+        raise TypeError(f'devices must be "cpu", "gpu" or a list of JAX devices, got {devices!r}')
+    if len(set(listed)) < len(listed) or len({device.platform for device in listed}) > 1:
+        raise ValueError(f"devices must be distinct and of one kind, got {listed}")
+    if all(device.process_index != jax.process_index() for device in listed):
+        raise ValueError("devices holds none that belongs to this process")
+    return listed

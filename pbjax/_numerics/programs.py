@@ -1,0 +1,159 @@
+"""A traced function as a list of steps, which can be asked what depends on what, and cut apart."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+Step = core.JaxprEqn
+Marks = frozenset[int]
+
+# Numbers that belong to a formula rather than to its data. The compiler simplifies around them.
+_FORMULAIC = (0, 0.5, 1, 2, math.inf)
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A function with what it closes over set apart, so that new values leave `jaxpr` the same.
+
+    Attributes:
+        jaxpr: The steps.
+        constants: The arrays that it closes over, then its numbers, as one vector for each type.
+        vectors: How many of `constants` are such vectors.
+        result: The function's result, with shapes in place of arrays.
+    """
+
+    jaxpr: core.Jaxpr
+    constants: list[Any]
+    vectors: int
+    result: Any
+
+    @classmethod
+    def of(cls, fn: Callable[..., Any], *examples: Any) -> Self:
+        """Trace `fn` now. A new wrapper keeps JAX from answering with an earlier trace."""
+        closed, result = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*examples)
+        numbers: dict[np.dtype, dict[core.Var, Any]] = {}
+
+        def lifted(x: Any) -> Any:
+            if not isinstance(x, core.Literal) or not _is_datum(np.asarray(x.val)):
+                return x
+            numbers.setdefault(type_of(x).dtype, {})[variable := core.Var(x.aval)] = x.val
+            return variable
+
+        steps = [
+            step
+            if step.primitive.name == "pow"
+            else step.replace(invars=[*map(lifted, step.invars)])
+            for step in closed.jaxpr.eqns
+        ]
+        outputs = [*map(lifted, closed.jaxpr.outvars)]
+        variables = [*closed.jaxpr.constvars, *(v for group in numbers.values() for v in group)]
+        vectors = [np.array([*group.values()], dtype) for dtype, group in numbers.items()]
+        jaxpr = closed.jaxpr.replace(constvars=variables, eqns=steps, outvars=outputs)
+        # While JAX's own copy of a NumPy array lives, JAX uses it for that array in any precision.
+        arrays = [np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
+        return cls(jaxpr, [*arrays, *vectors], len(vectors), result)
+
+    def __call__(self, *arguments: Any) -> Any:
+        constants = unpacked(self.constants, self.vectors)
+        leaves = jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(self.result), leaves)
+
+
+def _is_datum(x: np.ndarray) -> bool:
+    return x.dtype.kind == "f" and x.ndim == 0 and x == x and abs(x) not in _FORMULAIC
+
+
+def unpacked(constants: Sequence[Any], vectors: int) -> list[Any]:
+    """A program's constants, one for each of its constant variables."""
+    arrays = len(constants) - vectors
+    numbers = (x for vector in constants[arrays:] for x in jnp.unstack(jnp.asarray(vector)))
+    return [*constants[:arrays], *numbers]
+
+
+def inlined(whole: core.Jaxpr) -> tuple[core.Jaxpr, list[Any]]:
+    """The program with every `jit` call written out, and their constants, which now come first."""
+    steps: list[Step] = []
+    found: dict[core.Var, Any] = {}
+
+    def expand(jaxpr: core.Jaxpr, arguments: Sequence[Any]) -> list[Any]:
+        names = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
+
+        def read(xs: Iterable[Any]) -> list[Any]:
+            return [x if isinstance(x, core.Literal) else names[x] for x in xs]
+
+        for step in jaxpr.eqns:
+            if step.primitive.name == "jit":
+                inner = step.params["jaxpr"]
+                held = [core.Var(v.aval) for v in inner.jaxpr.constvars]
+                found.update(zip(held, inner.consts, strict=True))
+                outputs = expand(inner.jaxpr, [*held, *read(step.invars)])
+            else:
+                outputs = [core.Var(v.aval) for v in step.outvars]
+                steps.append(step.replace(invars=read(step.invars), outvars=outputs))
+            names.update(zip(step.outvars, outputs, strict=True))
+        return read(jaxpr.outvars)
+
+    outputs = expand(whole, [*whole.constvars, *whole.invars])
+    flat = whole.replace(constvars=[*found, *whole.constvars], eqns=steps, outvars=outputs)
+    return flat, [*found.values()]
+
+
+def variables(atoms: Iterable[Any]) -> list[core.Var]:
+    """The distinct variables among operands, in order."""
+    return list(dict.fromkeys(x for x in atoms if isinstance(x, core.Var)))
+
+
+def operands(steps: Iterable[Step]) -> list[core.Var]:
+    """The distinct variables that the steps read."""
+    return variables(x for step in steps for x in step.invars)
+
+
+def marks_of(step: Step, marks: Mapping[core.Var, Marks]) -> Marks:
+    """The union of the marks on a step's operands."""
+    return frozenset().union(*(marks.get(v, ()) for v in variables(step.invars)))
+
+
+def spread(steps: Iterable[Step], marks: Mapping[core.Var, Marks]) -> dict[core.Var, Marks]:
+    """For every variable, the marks of all the variables that it depends on."""
+    marks = dict(marks)
+    for step in steps:
+        marks.update(dict.fromkeys(step.outvars, marks_of(step, marks)))
+    return marks
+
+
+def leading_to(
+    outputs: Iterable[Any], steps: Sequence[Step], given: Collection[core.Var] = ()
+) -> list[Step]:
+    """The steps needed for `outputs` or for a side effect, when `given` need not be computed."""
+    wanted, kept = set(variables(outputs)), []
+    for step in reversed(steps):
+        is_needed = any(v in wanted and v not in given for v in step.outvars)
+        if is_needed or (step.effects and not given):
+            kept.append(step)
+            wanted.update(variables(step.invars))
+    return kept[::-1]
+
+
+def evaluator(
+    whole: core.Jaxpr, steps: Sequence[Step], inputs: Sequence[core.Var], outputs: Sequence[Any]
+) -> Callable[..., list[Any]]:
+    """Some steps of a program as a function of their own, from `inputs` to a list of `outputs`."""
+    part = whole.replace(constvars=[], invars=[*inputs], eqns=[*steps], outvars=[*outputs])
+    return functools.partial(jax.core.eval_jaxpr, part, [])
+
+
+def type_of(x: Any) -> Any:
+    """The shape and dtype of an operand."""
+    return x.aval
+
+
+def size(x: Any) -> int:
+    """The bytes that an operand takes."""
+    return math.prod(x.aval.shape) * x.aval.dtype.itemsize if hasattr(x.aval, "dtype") else 0

@@ -1,0 +1,54 @@
+"""Means over more examples than should be in memory at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pbjax._numerics.checks import count, floats
+
+
+def mean_loss(loss: Callable[[Any], Array], data: Any, *, batch_size: int = 4096) -> Array:
+    """The mean of a loss over all examples, computed a batch at a time.
+
+    Under `sweep` or `vmap` every cell holds its own loss for every example. With this it holds one
+    batch of them, in the gradient too.
+
+    Args:
+        loss: A function from a batch of `data` to one loss for each of its examples.
+        data: A pytree of arrays whose first dimension runs over the examples.
+        batch_size: The most examples in a batch.
+
+    Example:
+        >>> print(mean_loss(lambda x: x % 2, jnp.arange(10), batch_size=4))
+        0.5
+    """
+    n = count_rows(data)
+    size = min(n, count("batch_size", batch_size))
+    whole = n - n % size
+
+    def total(batch: Any) -> Array:
+        losses, rows = loss(batch), count_rows(batch)
+        if jnp.shape(losses) != (rows,):
+            raise ValueError(f"loss gave shape {jnp.shape(losses)} for a batch of {rows} examples")
+        return floats(losses)[0].sum()
+
+    data = jax.tree.map(jnp.asarray, data)
+    if size == n:
+        return total(data) / n
+    batches = jax.tree.map(lambda x: x[:whole].reshape(whole // size, size, *x.shape[1:]), data)
+    zero = jnp.zeros((), jax.eval_shape(total, jax.tree.map(lambda x: x[0], batches)).dtype)
+    rest = total(jax.tree.map(lambda x: x[whole:], data)) if whole < n else zero
+    step = jax.checkpoint(total, prevent_cse=False)
+    return lax.scan(lambda sum_, batch: (sum_ + step(batch), None), rest, batches)[0] / n
+
+
+def count_rows(data: Any) -> int:
+    """The length that all leaves of `data` share."""
+    lengths = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(data)}
+    if len(lengths) != 1 or lengths & {(), (0,)}:
+        shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(data)]
+        raise ValueError(f"batches need data whose arrays share a first axis, got {shapes}")
+    return lengths.pop()[0]

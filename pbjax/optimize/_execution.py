@@ -1,0 +1,75 @@
+"""Compiling a run, and driving it from the host."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pbjax._numerics.checks import is_traced
+from pbjax._numerics.compilation import Structure, compiled, remembered
+from pbjax._numerics.programs import Program
+from pbjax._progress import progress_bar
+from pbjax.optimize._exact import ExactRun
+from pbjax.optimize._run import Leaves, Run, State
+from pbjax.optimize.result import Code, Fit
+
+_SECONDS_PER_LOOK = 0.3
+
+
+class Parts(NamedTuple):
+    """The three parts of a `Run`, compiled."""
+
+    start: Callable[..., State]
+    advance: Callable[..., State]
+    finish: Callable[..., Fit]
+
+
+def parts(run: Run, params: Leaves) -> Parts:
+    """Any run. Its optimiser may close over anything, so it is traced afresh."""
+    start = compiled(run.start, params)
+    state = jax.eval_shape(start, params)
+    return Parts(start, compiled(run.advance, state, np.int32(0)), compiled(run.finish, state))
+
+
+def lbfgs(with_gradient: Program, steps: int, tol: float | None) -> Parts:
+    """The default run, whose loop is traced only once for objectives of one structure."""
+    blank = dataclasses.replace(with_gradient, constants=[])
+
+    def part(name: str) -> Callable[..., Any]:
+        def call(constants: list[Any], *arguments: Any) -> Any:
+            f = dataclasses.replace(blank, constants=constants)
+            return getattr(ExactRun(lambda x: f(x)[0], f, None, steps, tol), name)(*arguments)
+
+        return jax.jit(call)
+
+    key = "lbfgs", Structure(blank.jaxpr), blank.vectors, steps, tol
+    jitted = remembered(key, lambda: [*map(part, Parts._fields)])
+    constants = [jnp.asarray(constant) for constant in with_gradient.constants]
+    return Parts(*(functools.partial(call, constants) for call in jitted))
+
+
+def execute(run: Parts, params: Leaves, steps: int, progress: bool) -> Fit:
+    """Take a run from `params` to its end."""
+    state = run.start(params)
+    if is_traced(state) or is_traced(run.advance(state, np.int32(0))):
+        return run.finish(run.advance(state, np.int32(steps)))
+    return run.finish(_watched(run.advance, state, steps, progress))
+
+
+def _watched(advance: Callable[..., State], state: State, steps: int, progress: bool) -> State:
+    """Advance in short stretches, between which the bar moves and Ctrl-C is heard."""
+    stretch = 1
+    with progress_bar(steps, shown=progress) as bar:
+        while (done := int(state.step)) < steps and int(state.code) == Code.STEP_LIMIT:
+            began = time.perf_counter()
+            state = jax.block_until_ready(advance(state, np.int32(min(steps, done + stretch))))
+            if time.perf_counter() - began < _SECONDS_PER_LOOK:
+                stretch *= 4
+            bar.set_postfix_str(f"best {float(state.best_value):.5g}", refresh=False)
+            bar.update(int(state.step) - done)
+    return state

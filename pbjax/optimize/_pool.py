@@ -1,0 +1,142 @@
+"""A while loop that, under `vmap`, retires the runs that have ended.
+
+JAX's own batched loop steps every run until the slowest ends. Here a few lanes step together, which
+is enough to share their matrix products, and a run that ends gives its lane to one that waits.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from pbjax._numerics import programs
+from pbjax._numerics.devices import local_devices
+from pbjax.optimize._run import Leaves, choose
+
+State = TypeVar("State")
+
+_CPU_LANES, _ACCELERATOR_LANES = 32, 1024
+_LARGE = 2**14  # numbers in a matrix that is better shared than copied into every lane
+
+
+def while_loop(
+    going: Callable[[State], Array], step: Callable[[State], State], state: State
+) -> State:
+    """`lax.while_loop`. Work that is the same in every step is done once, before the first."""
+    leaves, structure = jax.tree.flatten(state)
+    test, test_constants = _closed(going, state)
+    body, body_constants = _closed(step, state)
+    cut = len(test_constants)
+    loop = _Loop(
+        lambda constants, state: test(*constants[:cut], *state)[0],
+        lambda constants, state: body(*constants[cut:], *state),
+    )
+    return jax.tree.unflatten(structure, loop([*test_constants, *body_constants], leaves))
+
+
+def _closed(fn: Callable[[Any], Any], state: Any) -> tuple[Callable[..., Leaves], Leaves]:
+    """`fn` as a function of constants and the state's leaves, and those constants."""
+    closed = jax.make_jaxpr(fn)(state)
+    jaxpr, fixed = closed.jaxpr, set(closed.jaxpr.constvars)
+    before, within = [], []
+    for step in jaxpr.eqns:
+        # A broadcast costs nothing inside the loop, and memory outside it.
+        grows = sum(map(programs.size, step.outvars)) > sum(map(programs.size, step.invars))
+        if fixed.issuperset(programs.operands([step])) and not grows and not step.effects:
+            before.append(step)
+            fixed.update(step.outvars)
+        else:
+            within.append(step)
+    used = programs.variables([*programs.operands(within), *jaxpr.outvars])
+    handed = [v for v in used if v in fixed]
+    constants = programs.evaluator(jaxpr, before, jaxpr.constvars, handed)(*closed.consts)
+    return programs.evaluator(jaxpr, within, [*handed, *jaxpr.invars], jaxpr.outvars), constants
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loop:
+    """A loop under some `vmap`s. The state has a leading dimension for each, outermost first.
+
+    Attributes:
+        batched: For each of those dimensions, which constants have it too.
+    """
+
+    going: Callable[[Leaves, Leaves], Array]
+    step: Callable[[Leaves, Leaves], Leaves]
+    batched: tuple[Sequence[bool], ...] = ()
+
+    def __call__(self, constants: Leaves, state: Leaves) -> Leaves:
+        @custom_vmap
+        def run(constants: Leaves, state: Leaves) -> Leaves:
+            return self._run(constants, state)
+
+        @run.def_vmap
+        def _(size: int, batched: Any, constants: Leaves, state: Leaves) -> tuple[Leaves, Any]:
+            state = [
+                x if has else lax.broadcast(x, [size])
+                for x, has in zip(state, batched[1], strict=True)
+            ]
+            wider = dataclasses.replace(self, batched=(batched[0], *self.batched))
+            return wider(constants, state), [True] * len(state)
+
+        return run(constants, state)
+
+    def _run(self, constants: Leaves, state: Leaves) -> Leaves:
+        if not self.batched:
+            going = functools.partial(self.going, constants)
+            return lax.while_loop(going, functools.partial(self.step, constants), state)
+        if (dimension := self._with_shared_matrices(constants)) is None:
+            return self._pooled(constants, state)
+        others = self.batched[:dimension] + self.batched[dimension + 1 :]
+        axes = [
+            sum(flags[:dimension]) if flags[dimension] else None
+            for flags in zip(*self.batched, strict=True)
+        ]
+        inner = dataclasses.replace(self, batched=others)._run
+        return jax.vmap(inner, (axes, dimension), dimension)(constants, state)
+
+    def _with_shared_matrices(self, constants: Leaves) -> int | None:
+        """A dimension, such as a kernel width, whose entries each hold data for several runs."""
+        for x, *flags in zip(constants, *self.batched, strict=True):
+            own = jnp.shape(x)[sum(flags) :]
+            if any(flags) and not all(flags) and len(own) > 1 and math.prod(own) >= _LARGE:
+                return flags.index(True)
+        return None
+
+    def _pooled(self, constants: Leaves, state: Leaves) -> Leaves:
+        shape = state[0].shape[: len(self.batched)]
+        runs, flags = math.prod(shape), list(zip(*self.batched, strict=True))
+        most = _CPU_LANES if local_devices()[0].platform == "cpu" else _ACCELERATOR_LANES
+        lanes = runs if runs <= 1.5 * most else most
+        axes = [0 if any(has) else None for has in flags]
+        going, step = jax.vmap(self.going, (axes, 0)), jax.vmap(self.step, (axes, 0))
+        keep = jax.vmap(choose)
+
+        def turn(pool: tuple[Leaves, Array]) -> tuple[Leaves, Array]:
+            state, unfinished = pool
+            chosen = jnp.argsort(~unfinished, stable=True)[:lanes]
+            place = jnp.unravel_index(chosen, shape)
+            own = [
+                x[tuple(k for k, h in zip(place, has, strict=True) if h)] if any(has) else x
+                for x, has in zip(constants, flags, strict=True)
+            ]
+            fewest = jnp.where(unfinished.sum() > lanes, lanes - 1 - lanes // 16, 0)
+            part = lax.while_loop(
+                lambda part: going(own, part).sum() > fewest,
+                lambda part: keep(going(own, part), step(own, part), part),
+                [x[chosen] for x in state],
+            )
+            state = [x.at[chosen].set(y) for x, y in zip(state, part, strict=True)]
+            return state, unfinished.at[chosen].set(going(own, part))
+
+        if not runs:
+            return state
+        pool = [x.reshape(runs, *x.shape[len(shape) :]) for x in state], jnp.ones(runs, bool)
+        flat, _ = turn(pool) if lanes == runs else lax.while_loop(lambda p: p[1].any(), turn, pool)
+        return [x.reshape(y.shape) for x, y in zip(flat, state, strict=True)]

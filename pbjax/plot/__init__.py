@@ -1,0 +1,15 @@
+"""Figures of sweeps, trainings and certificates. They need the extra `plot`.
+
+Each function draws on `ax`, or on a new figure, and returns the axes.
+"""
+
+import importlib.util
+
+if importlib.util.find_spec("matplotlib") is None:
+    raise ImportError("pbjax.plot needs matplotlib: install it, or pbjax's plot extra")
+
+from pbjax.plot._certificate import certificate
+from pbjax.plot._sweep import curves, heat_map
+from pbjax.plot._trace import trace
+
+__all__ = ["certificate", "curves", "heat_map", "trace"]

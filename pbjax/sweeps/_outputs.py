@@ -1,0 +1,82 @@
+"""Reading what a cell returns: its value, its statistics and its parameters."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pbjax._numerics.checks import floats
+from pbjax.divergences import kl_inverse
+from pbjax.optimize import Fit
+
+_STATISTICS = ("risk", "kl", "n")
+_FORMS = (
+    'fn must return one number, a Fit, a tuple that starts with either, or a pytree with "value" '
+    'or with "risk", "kl" and "n"'
+)
+
+
+def field(output: Any, name: str) -> Any:
+    """An entry of a dictionary or an attribute of a record, or None."""
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def params(output: Any) -> Any:
+    """The cell's "params", or those of the one `Fit` in it, or None."""
+    found = field(output, "params")
+    return field(_only_fit(output), "params") if found is None else found
+
+
+def statistics(output: Any, bound: Callable[..., Any]) -> dict[str, Any]:
+    """What a certificate needs, with the options of `bound` that the cell sets. It may be empty."""
+    if any(field(output, name) is None for name in _STATISTICS):
+        return {}
+    own = [name for name in inspect.signature(bound).parameters if name != "delta"]
+    found = {name: field(output, name) for name in (*_STATISTICS, "draws", *own)}
+    return {name: _number(repr(name), x) for name, x in found.items() if x is not None}
+
+
+def value(output: Any, bound: Callable[..., Any], delta: Array, surprise: Array | None) -> Array:
+    """The number by which a cell is ranked. `surprise` is ln(1/δ′) for a sampled risk."""
+    found = statistics(output, bound)
+    if ("draws" in found) != (surprise is not None):
+        raise ValueError(
+            'a sampled risk needs both delta_mc= and "draws" beside the "risk", "kl" and "n" of fn'
+        )
+    for name in ("value", "bound"):
+        if (stated := field(output, name)) is not None:
+            return _number(repr(name), stated)
+    if found:
+        risk, kl, n = map(found.pop, _STATISTICS)
+        if surprise is not None:
+            risk = kl_inverse(risk, surprise / found.pop("draws"))
+        return _number("the bound", bound(risk, kl, n, delta, **found))
+    if (fit := _only_fit(output)) is not None and not _starts_with_number(output):
+        return _number("the Fit's value", fit.value)
+    first = output[0] if _starts_with_number(output) else output
+    if not is_array(first) or jnp.shape(first):
+        raise ValueError(f"{_FORMS}; got {jax.tree.map(jnp.shape, output)}")
+    return floats(first)[0]
+
+
+def is_array(x: Any) -> bool:
+    """Whether `x` is a leaf, and no container."""
+    return x is not None and jax.tree_util.all_leaves([x])
+
+
+def _starts_with_number(output: Any) -> bool:
+    return type(output) in (tuple, list) and bool(output) and is_array(output[0])
+
+
+def _only_fit(output: Any) -> Fit | None:
+    fits = [x for x in jax.tree.leaves(output, lambda x: isinstance(x, Fit)) if isinstance(x, Fit)]
+    return fits[0] if len(fits) == 1 else None
+
+
+def _number(name: str, x: Any) -> Any:
+    if not is_array(x) or jnp.shape(x):
+        raise ValueError(f"{name} must be one number for a cell, got {jax.tree.map(jnp.shape, x)}")
+    return x

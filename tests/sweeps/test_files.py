@@ -1,0 +1,169 @@
+"""Checkpoints, the sweep file and tables."""
+
+import collections
+import json
+import shutil
+import zipfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pbjax import sweep
+from pbjax.posteriors import Gaussian
+from pbjax.sweeps import Sweep
+
+MUS = np.arange(12.0)
+
+
+def product(folder, *, data=(1.0, 2.0), op=jnp.multiply, mus=MUS, delta=0.05, **options):
+    def fn(mu, delta):
+        return op(mu, np.array(data, np.float32)).sum()
+
+    return sweep(fn, posteriors={"mu": mus}, delta=delta, checkpoint=folder, **options)
+
+
+@pytest.mark.parametrize("keep", [None, 2])
+def test_a_resumed_sweep_does_only_what_is_missing(tmp_path, keep):
+    seen = []
+
+    def fn(mu, delta):
+        return jax.pure_callback(note, mu, mu, vmap_method="expand_dims") % 5
+
+    def note(mu):
+        seen.extend(mu.tolist())
+        return mu
+
+    def run():
+        seen.clear()
+        axes = {"posteriors": {"mu": MUS}, "delta": 0.05}
+        return sweep(fn, **axes, batch_size=3, keep=keep, checkpoint=tmp_path)
+
+    first = run()
+    (tmp_path / "chunk-3.zip").unlink()
+    (tmp_path / "chunk-9.zip").write_bytes(b"PK")
+    with pytest.warns(RuntimeWarning, match="chunk-9.zip.*done again"):
+        second = run()
+    assert seen == [3, 4, 5, 9, 10, 11] and second.counts == {"ok": 12}
+    np.testing.assert_equal((second.values, second.index), (first.values, first.index))
+
+
+@pytest.mark.parametrize(
+    ("change", "part"),
+    [
+        ({"mus": MUS + 1}, "its axes"),
+        ({"delta": 0.1}, "its delta"),
+        ({"keep": 1}, "its keep"),
+        ({"data": (1.0, 2.5)}, "its data"),
+        ({"op": jnp.add}, "its function"),
+        ({"batch_size": 2}, "allow that batch_size"),
+    ],
+)
+def test_the_checkpoint_of_another_sweep_is_refused_and_kept(tmp_path, change, part):
+    product(tmp_path, batch_size=6)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(ValueError, match=part):
+        product(tmp_path, **change)
+    assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+
+def test_a_released_checkpoint_resumes_if_the_function_still_agrees(tmp_path, frozen, monkeypatch):
+    monkeypatch.setattr("pbjax.__version__", "99")
+    shutil.copy(frozen / "checkpoint-v1.zip", tmp_path / "chunk-0.zip")
+    with pytest.raises(ValueError, match="gave other values"):
+        product(tmp_path, data=(1.0, 2.5))
+    np.testing.assert_array_equal(product(tmp_path).values, 3 * MUS)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["chunk-0.zip", "chunk-6.zip"]
+
+
+Pair = collections.namedtuple("Pair", ["left", "right"])
+
+
+def rich(keep=None):
+    def fn(mu, prior, seed, delta):
+        posterior = Gaussian({"w": mu * jnp.ones(2)})
+        extra = (Pair(mu.astype(jnp.bfloat16), None), [mu > 1], {3: jax.random.bits(seed)})
+        found = {"risk": 0.5 / (1 + mu), "kl": posterior.kl(prior), "n": 100}
+        return found | {"params": posterior, "extra": extra}
+
+    return sweep(
+        fn,
+        posteriors={"mu": [0.0, 1, 2], "seed": jax.random.split(jax.random.key(0), 1)},
+        priors={"prior": [Gaussian({"w": np.full(2, eta)}) for eta in (0.0, 2.0)]},
+        weights={"prior": [0.75, 0.25]},
+        delta=[0.01, 0.1],
+        keep=keep,
+    )
+
+
+@pytest.mark.parametrize("keep", [None, 2])
+def test_a_saved_sweep_comes_back_whole(tmp_path, keep):
+    grid = rich(keep)
+    grid.save(tmp_path / "first")
+    Sweep.load(tmp_path / "first").save(tmp_path / "second")
+    loaded = Sweep.load(tmp_path / "second")
+    assert repr(loaded) == repr(grid) and loaded.to_xarray().identical(grid.to_xarray())
+    assert loaded.best().certificate.tolist() == grid.best().certificate.tolist()
+    np.testing.assert_array_equal(loaded.best().params.mean["w"], [[2, 2], [2, 2]])
+    assert isinstance(loaded.axes["prior"], Gaussian) and loaded.axes["seed"] == grid.axes["seed"]
+    assert loaded.outputs["extra"][0]["left"].dtype == jnp.bfloat16
+
+
+def test_tables_name_every_axis_and_output():
+    grid = rich()
+    dataset, frame = grid.to_xarray(), grid.to_pandas()
+    cell = dataset.sel(mu=2, prior=1, delta=0.1, seed=0)
+    assert cell["value"] == grid.values[2, 0, 1, 1] and cell["params.mean.w"].values.tolist() == [
+        2,
+        2,
+    ]
+    assert frame.query("mu == 1 and prior == 0").kl.tolist() == [1, 1]
+
+
+def test_the_released_format_opens(frozen):
+    grid = Sweep.load(frozen / "sweep-v1.zip")
+    best = grid.best()
+    assert grid.dims == ("delta", "rank") and grid.counts == {"converged": 6}
+    assert best.at["eta"].tolist() == [1, 1] and best.output["fit"].converged.all()
+    assert [c.bound for c in best.certificate] == pytest.approx(best.value, rel=1e-4)
+    assert all(c.verify() and c.ledger.weights == {"eta": 0.5} for c in best.certificate)
+
+
+def edited(source, target, **changes):
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
+        for name in old.namelist():
+            content = old.read(name)
+            is_document = name.endswith(".json")
+            new.writestr(
+                name, json.dumps(json.loads(content) | changes) if is_document else content
+            )
+    return target
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"version": 2}, "upgrade pbjax"),
+        ({"format": "pbjax classifier"}, "not a pbjax sweep"),
+        ({"axes": []}, "damaged"),
+        ({"positions": None}, "do not match its axes"),
+        ({"outputs": {"kind": "os.system", "parts": []}}, "damaged"),
+    ],
+)
+def test_a_changed_file_is_refused(tmp_path, frozen, changes, message):
+    with pytest.raises(ValueError, match=message):
+        Sweep.load(edited(frozen / "sweep-v1.zip", tmp_path / "file", **changes))
+
+
+def test_damage_gives_a_clear_error_or_changes_nothing(tmp_path, frozen):
+    content, rng = (frozen / "sweep-v1.zip").read_bytes(), np.random.default_rng(0)
+    values, refused = Sweep.load(frozen / "sweep-v1.zip").values, 0
+    for place in rng.integers(len(content), size=150):
+        rest = b"" if place % 3 == 0 else bytes([content[place] ^ 0x55]) + content[place + 1 :]
+        (tmp_path / "file").write_bytes(content[:place] + rest)
+        try:
+            np.testing.assert_array_equal(Sweep.load(tmp_path / "file").values, values)
+        except ValueError as error:
+            refused += "is not a pbjax sweep, or is damaged" in str(error)
+    assert refused > 100
