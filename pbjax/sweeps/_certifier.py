@@ -19,44 +19,52 @@ from pbjax._numerics.programs import Program
 from pbjax.certificates import Certificate, certify
 from pbjax.optimize.result import PARAMS_TAG
 from pbjax.sweeps import _outputs
-from pbjax.sweeps._cell import tagged
+from pbjax.sweeps._cell import Cell, tagged
 from pbjax.sweeps._grid import Grid
 
 _NARROW = "Part of the risk or the KL is in float32, and its rounding is not covered."
 
 
+def in_float64(
+    fn: Callable[..., Any], grid: Grid, bound: Callable[..., Any], cell: Cell
+) -> Program | Exception | None:
+    """A cell's statistics and parameters in float64, or None if the sweep's own are.
+
+    Call it during the sweep, so that a global which changes afterwards changes nothing.
+    """
+    if jax.enable_x64.value and not any(_is_narrow(x.aval) for x in cell.columns):
+        return None
+
+    def wide(*inputs: Any) -> tuple[dict[str, Any], Any]:
+        output = fn(**grid.arguments(*inputs))
+        return _outputs.statistics(output, bound), _outputs.params(output)
+
+    try:
+        with widening():
+            return Program.of(wide, *_inputs(grid, [0] * len(grid.axes)))
+    except Exception as error:  # The sweep's results must outlive a fault in this part of fn.
+        return error
+
+
 class Certifier:
     """Runs `fn` for one cell in float64. What `minimize` trained there is put in, not trained anew.
 
-    `fn` is traced at once, so that a global which changes after the sweep changes nothing.
-
     Args:
+        program: What `in_float64` gave.
         outputs: The outputs of the sweep's cells.
         trained: For the same cells, every leaf that `minimize` trained.
     """
 
     def __init__(
         self,
-        fn: Callable[..., Any],
+        program: Program | Exception | None,
         grid: Grid,
         bound: Callable[..., Any],
         outputs: Any,
         trained: Sequence[np.ndarray],
     ) -> None:
-        self._grid, self._bound, self._outputs, self._trained = grid, bound, outputs, trained
-        self._program: Program | Exception | None = None
-        if jax.enable_x64.value and not any(map(_is_narrow, jax.tree.leaves((outputs, trained)))):
-            return
-
-        def cell(*inputs: Any) -> tuple[dict[str, Any], Any]:
-            output = fn(**grid.arguments(*inputs))
-            return _outputs.statistics(output, bound), _outputs.params(output)
-
-        try:
-            with widening():
-                self._program = Program.of(cell, *self._inputs([0] * len(grid.axes)))
-        except Exception as error:  # The sweep's results must outlive a fault in this part of fn.
-            self._program = error
+        self._program, self._grid, self._bound = program, grid, bound
+        self._outputs, self._trained = outputs, trained
 
     def __call__(self, row: tuple[int, ...], position: Sequence[int]) -> tuple[Certificate, Any]:
         """The certificate and parameters of a cell, which is at `row` among the outputs."""
@@ -81,10 +89,6 @@ class Certifier:
             certificate = dataclasses.replace(certificate, assumptions=assumptions)
         return certificate, params
 
-    def _inputs(self, position: Sequence[int]) -> Any:
-        entries = [self._grid.entries(k, np.array(p), p + 1) for k, p in enumerate(position)]
-        return jax.tree.map(_widened, (entries, self._grid.shared()))
-
     def _again(self, program: Program, row: tuple[int, ...], position: Sequence[int]) -> Any:
         jaxpr, constants = programs.inlined(program.jaxpr)
         given, trained = tagged(jaxpr, PARAMS_TAG), [column[row] for column in self._trained]
@@ -95,7 +99,7 @@ class Certifier:
         evaluate = programs.evaluator(jaxpr, steps, variables, jaxpr.outvars)
         with widening():
             rest = [
-                *jax.tree.leaves(self._inputs(position)),
+                *jax.tree.leaves(_inputs(self._grid, position)),
                 *map(np.asarray, trained, (programs.type_of(v).dtype for v in given)),
             ]
             constants += programs.unpacked(program.constants, program.vectors)
@@ -106,6 +110,11 @@ class Certifier:
                 run, is_rounded = compiled(evaluate, *constants, *rest), True
             leaves = [*map(np.asarray, run(*constants, *rest))]
         return *jax.tree.unflatten(jax.tree.structure(program.result), leaves), is_rounded
+
+
+def _inputs(grid: Grid, position: Sequence[int]) -> Any:
+    entries = [grid.entries(k, np.array(p), p + 1) for k, p in enumerate(position)]
+    return jax.tree.map(_widened, (entries, grid.shared()))
 
 
 def _is_narrow(x: Any) -> bool:

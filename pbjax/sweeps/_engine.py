@@ -1,7 +1,7 @@
 """The loop over chunks, on the host."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -34,6 +34,7 @@ class Engine:
         self._padded = [b * s for b, s in zip(plan.block, plan.split, strict=True)]
         self._constants, self._shared = kernel.place(list(constants)), kernel.place(grid.shared())
         self._memory: list[dict[range | None, Any]] = [{} for _ in kernel.stages]
+        self._placed: list[tuple[range, Any]] = [(range(0), None)] * len(plan.shape)
         self._latest = [self._blank(stage) for stage in kernel.stages]
         sizes = {
             k: sum(map(programs.size, stage.results)) * plan.block[k] * plan.counts[k]
@@ -50,16 +51,22 @@ class Engine:
         """A chunk's record."""
         return self._kernel.on_host(self._launch(box))
 
-    def fill(self, table: Table, checkpoint: Checkpoint | None, progress: bool) -> None:
+    def fill(
+        self,
+        table: Table,
+        checkpoint: Checkpoint | None,
+        progress: bool,
+        meanwhile: Callable[[], object],
+    ) -> None:
         """Put every chunk in the table."""
-        records = self._resumed(checkpoint) if checkpoint else self._overlapped()
+        records = self._resumed(checkpoint) if checkpoint else self._overlapped(meanwhile)
         options = {"unit": " cells", "unit_scale": True}
         with progress_bar(math.prod(self._plan.shape), shown=progress, **options) as bar:
             for box, record in records:
                 table.add(box, record)
                 bar.update(math.prod(map(len, box)))
 
-    def _overlapped(self) -> Iterator[tuple[Box, Record]]:
+    def _overlapped(self, meanwhile: Callable[[], object]) -> Iterator[tuple[Box, Record]]:
         """A chunk is read only once the next is under way, so the devices never wait."""
         running: list[tuple[Box, Any]] = []
         for box in self.boxes():
@@ -67,6 +74,7 @@ class Engine:
             if len(running) > 1:
                 earlier, record = running.pop(0)
                 yield earlier, self._kernel.on_host(record)
+        meanwhile()
         yield running[0][0], self._kernel.on_host(running[0][1])
 
     def _resumed(self, checkpoint: Checkpoint) -> Iterator[tuple[Box, Record]]:
@@ -77,14 +85,16 @@ class Engine:
             yield box, record
 
     def _launch(self, box: Box) -> Any:
-        kernel, entries = self._kernel, []
+        kernel = self._kernel
         for k, length in enumerate(self._padded):
-            positions = box[k].start + np.arange(length)
-            entries.append(kernel.place(self._grid.entries(k, positions, box[k].stop), k))
+            if self._placed[k][0] != box[k]:
+                own = self._grid.entries(k, box[k].start + np.arange(length), box[k].stop)
+                self._placed[k] = box[k], kernel.place(own, k)
+        entries = [placed for _, placed in self._placed]
         spans = [None if s.dimension is None else box[s.dimension] for s in kernel.stages]
         known = [memory.get(span) for memory, span in zip(self._memory, spans, strict=True)]
         staged = [k or latest for k, latest in zip(known, self._latest, strict=True)]
-        missing = [np.array(k is None) for k in known]
+        missing = np.array([k is None for k in known], bool)
         record, self._latest = kernel(self._constants, (entries, self._shared), staged, missing)
         for stage, memory, span, results in zip(
             kernel.stages, self._memory, spans, self._latest, strict=True

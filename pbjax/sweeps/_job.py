@@ -22,6 +22,7 @@ from pbjax.sweeps._tables import AllCells, BestCells, Table
 # Limits beside memory, so that the bar moves and a checkpoint has something to save.
 _CPU_TRAININGS, _ACCELERATOR_TRAININGS = 256, 4096
 _CHECKPOINTS = 16
+_CPU_CELLS = 2**18  # more would leave the cache
 _MOST_CELLS = 2**30  # positions within a block are 32-bit
 
 
@@ -54,8 +55,9 @@ class Job:
         batch_size: int | None,
         folder: str | os.PathLike[str] | None,
         progress: bool,
+        meanwhile: Callable[[], object],
     ) -> Table:
-        """Evaluate every chunk that the folder does not hold."""
+        """Evaluate every chunk that the folder lacks. `meanwhile` may be called as the devices work."""
         grid, cell, process = self.grid, self.cell, jax.process_index()
         self._require_room()
         local = next(device for device in devices if device.process_index == process)
@@ -82,7 +84,7 @@ class Job:
             checkpoint.chunk = plan.chunk
             checkpoint.verify(engine.boxes(), engine.evaluate)
         table = BestCells(grid, self.keep) if self.keep else AllCells(grid)
-        engine.fill(table, checkpoint, progress and is_first)
+        engine.fill(table, checkpoint, progress and is_first, meanwhile)
         return table
 
     def _plan(
@@ -99,7 +101,7 @@ class Job:
             return plan
         if batch_size is not None:
             return _plan.fitting(shape, devices, min(batch_size, _MOST_CELLS), {}, 1)
-        most = _MOST_CELLS
+        most = _CPU_CELLS if device.platform == "cpu" else _MOST_CELLS
         if self.cell.codes:
             most = _CPU_TRAININGS if device.platform == "cpu" else _ACCELERATOR_TRAININGS
         if checkpoint:

@@ -1,5 +1,6 @@
 """`sweep`: check the arguments, run the job, and assemble the result."""
 
+import functools
 import math
 import os
 import warnings
@@ -14,7 +15,7 @@ from pbjax import bounds
 from pbjax._numerics.checks import count
 from pbjax._numerics.devices import named_devices
 from pbjax.sweeps import _cell, _status
-from pbjax.sweeps._certifier import Certifier
+from pbjax.sweeps._certifier import Certifier, in_float64
 from pbjax.sweeps._grid import make_grid
 from pbjax.sweeps._job import Job
 from pbjax.sweeps.result import Sweep
@@ -102,13 +103,16 @@ def sweep(
     # A GPU would otherwise multiply float32 matrices to three digits.
     with jax.default_matmul_precision("highest"):
         job = Job.of(_cell.trace(fn, grid, bound), grid, bound, keep)
-        table = job.run(named_devices(devices), batch_size, checkpoint, progress)
+        wide = functools.cache(
+            lambda: in_float64(fn, grid, bound, job.cell) if job.certified else None
+        )
+        table = job.run(named_devices(devices), batch_size, checkpoint, progress, meanwhile=wide)
 
     columns, cell = table.columns, job.cell
     structure = jax.tree.structure(job.program.result[1])
     outputs = jax.tree.unflatten(structure, [columns[str(k)] for k in cell.leaves])
     trained = [columns[str(k)] for k in cell.trained]
-    certifier = Certifier(fn, grid, bound, outputs, trained) if job.certified else None
+    certifier = Certifier(wide(), grid, bound, outputs, trained) if job.certified else None
     counts = {name: int(n) for name, n in zip(_status.NAMES, table.counts(), strict=True) if n}
     if cell.codes and "nan" in counts:
         message = f"{counts['nan']:,} of {math.prod(grid.shape):,} cells met NaN, and cannot win"

@@ -25,11 +25,11 @@ from pbjax.estimators import PACBayesClassifier
 from pbjax.models.linear import gibbs_risk
 
 
-def _spambase(folder: Path | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _spambase(folder: Path | None, logs: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The bound's rows, and a direction for the priors that is learned from the other fifth."""
     X, y = datasets.load("spam", folder)
     bound, prior = datasets.split(len(y), seed=0)
-    X = np.log1p(X)
+    X = np.log1p(X) if logs else X
     X = np.c_[(X - X[prior].mean(axis=0)) / X[prior].std(axis=0), np.ones(len(y))]
     direction = np.linalg.solve(
         X[prior].T @ X[prior] + 10 * np.eye(X.shape[1]), y[prior] @ X[prior]
@@ -57,7 +57,12 @@ def _scipy_training(signed: np.ndarray, prior: np.ndarray, delta: float) -> floa
 
 def trainings(folder: Path | None) -> None:
     """32 priors × 8 δ on spambase. Both widths use about the default tolerance of float32."""
-    X, y, direction = _spambase(folder)
+    for logs in (False, True):
+        print(f"\nstandardised {'logarithms' if logs else 'columns'}")
+        _trainings(*_spambase(folder, logs))
+
+
+def _trainings(X: np.ndarray, y: np.ndarray, direction: np.ndarray) -> None:
     etas, deltas, n = np.linspace(1, 40, 32), np.geomspace(1e-4, 0.1, 8), len(y)
     signed = y[:, None] * X / np.linalg.norm(X, axis=1, keepdims=True)
 
@@ -116,9 +121,9 @@ def reduced(_: Path | None) -> None:
 
 
 def _task_reduced() -> None:
-    small, _ = warm("10⁶ cells (1000 × 100 × 10)", lambda: _learned_prior(1000, 100, keep=1), 11)
+    small, _ = warm("10⁶ cells (1000 × 100 × 10)", lambda: _learned_prior(1000, 100, keep=1), 51)
     large, _ = warm("10⁸ cells (10⁴ × 1000 × 10)", lambda: _learned_prior(10**4, 1000, keep=1), 3)
-    long, _ = warm("10⁸ cells (10⁵ × 100 × 10)", lambda: _learned_prior(10**5, 100, keep=1), 1)
+    long, _ = warm("10⁸ cells (10⁵ × 100 × 10)", lambda: _learned_prior(10**5, 100, keep=1), 3)
     at_most("time per cell, over that of 10⁶", large / small / 100, 1.3)
     at_most("the same with the examples' work in proportion", long / small / 100, 1.3)
     at_most("peak memory in GB", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, 2)

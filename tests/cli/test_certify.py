@@ -2,6 +2,7 @@ import dataclasses
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -102,3 +103,13 @@ def test_a_sorted_time_is_pointed_out_and_chance_repeats_are_not(pbjax, frame):
     frame.assign(time=-np.arange(200) / 4).to_csv("timed.csv", index=False)
     assert "'time' follows the order" in pbjax("certify timed.csv --target label").text
     assert pbjax("certify data.csv --drop 1 --drop 3").err == ""
+
+
+def test_a_device_is_chosen_by_name(pbjax, monkeypatch):
+    seen = []
+    monkeypatch.setattr("pbjax.cli._certify.run", lambda _: seen.append(jax.default_device.value))
+    pbjax("certify --example iris --device cpu:0")
+    assert seen == jax.devices("cpu")[:1]
+    for device, message in [("cpu:99", "no cpu:99"), ("tpu", "no device"), ("x", "must be cpu")]:
+        result = pbjax(f"certify --example iris --device {device}")
+        assert result.status == 2 and message in result.text
