@@ -57,7 +57,7 @@ class Job:
         progress: bool,
         meanwhile: Callable[[], object],
     ) -> Table:
-        """Evaluate every chunk that the folder lacks. `meanwhile` may be called as the devices work."""
+        """Evaluate every chunk that the folder lacks. `meanwhile` may run as devices work."""
         grid, cell, process = self.grid, self.cell, jax.process_index()
         self._require_room()
         local = next(device for device in devices if device.process_index == process)
