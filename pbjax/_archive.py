@@ -66,6 +66,14 @@ class Format:
                 with archive.open(name, "w", force_zip64=True) as member:
                     np.save(member, array, allow_pickle=False)
 
+    def names(self, path: str | os.PathLike[str]) -> bool:
+        """Whether a file begins like one of this format. `write` puts the name first."""
+        try:
+            with zipfile.ZipFile(path) as archive, archive.open(f"{self.noun}.json") as document:
+                return json.dumps(self.name).encode() in document.read(100)
+        except (*_DAMAGE, OSError):
+            return False
+
     def read(
         self, path: str | os.PathLike[str], build: Callable[[dict[str, Any], ArrayReader], Content]
     ) -> Content:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import classifier, core, sweeps
+from benchmarks import classifier, core, sweeps, votes
 
 PARTS = {
     "inverse": core.inverse,
@@ -24,6 +24,9 @@ PARTS = {
     "command": classifier.command,
     "scale": classifier.scale,
     "grid-search": classifier.grid_search,
+    "forests": votes.forests,
+    "vote-size": votes.size,
+    "vote-learners": votes.learners,
 }
 
 

@@ -28,6 +28,11 @@ AT_LEAST_ONE = Domain("finite and at least 1", lambda x: (x >= 1) & (x < math.in
 FINITE = Domain("finite", lambda x: abs(x) < math.inf)
 
 
+def within(name: str, low: float, high: float) -> Domain:
+    """The range that the argument `name` declares."""
+    return Domain(f"in {name}, [{low}, {high}]", lambda x: (x >= low) & (x <= high))
+
+
 def is_traced(tree: Any) -> bool:
     """Whether any leaf is a placeholder of a JAX transformation."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
@@ -76,6 +81,14 @@ def count(name: str, value: Any) -> int:
     if isinstance(value, bool) or not number.is_integer():
         raise ValueError(f"{name} must be a whole number, got {value}")
     return int(number)
+
+
+def interval(name: str, ends: Any) -> tuple[float, float]:
+    """A declared range, whose length can be squared."""
+    require(name, ends, FINITE)
+    if np.shape(ends) != (2,) or not 1e-150 < float(ends[1]) - float(ends[0]) < 1e150:
+        raise ValueError(f"{name} must be (low, high) with low < high, got {ends}")
+    return float(ends[0]), float(ends[1])
 
 
 def one_of(name: str, value: Any, options: Collection[str]) -> None:

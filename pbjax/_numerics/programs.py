@@ -23,7 +23,7 @@ class Program:
     """A function with what it closes over set apart, so that new values leave `jaxpr` the same.
 
     Attributes:
-        jaxpr: The steps.
+        jaxpr: The steps. Its inputs are the constants, and then the function's arguments.
         constants: The arrays that it closes over, then its numbers, as one vector for each type.
         vectors: How many of `constants` are such vectors.
         result: The function's result, with shapes in place of arrays.
@@ -55,14 +55,14 @@ class Program:
         outputs = [*map(lifted, closed.jaxpr.outvars)]
         variables = [*closed.jaxpr.constvars, *(v for group in numbers.values() for v in group)]
         vectors = [np.array([*group.values()], dtype) for dtype, group in numbers.items()]
-        jaxpr = closed.jaxpr.replace(constvars=variables, eqns=steps, outvars=outputs)
+        jaxpr = _rebuilt(closed.jaxpr, [*variables, *closed.jaxpr.invars], steps, outputs)
         # While JAX's own copy of a NumPy array lives, JAX uses it for that array in any precision.
         arrays = [np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
         return cls(jaxpr, [*arrays, *vectors], len(vectors), result)
 
     def __call__(self, *arguments: Any) -> Any:
         constants = unpacked(self.constants, self.vectors)
-        leaves = jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(arguments))
+        leaves = jax.core.eval_jaxpr(self.jaxpr, [], *constants, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(self.result), leaves)
 
 
@@ -71,7 +71,7 @@ def _is_datum(x: np.ndarray) -> bool:
 
 
 def unpacked(constants: Sequence[Any], vectors: int) -> list[Any]:
-    """A program's constants, one for each of its constant variables."""
+    """A program's constants, one for each of its first inputs."""
     arrays = len(constants) - vectors
     numbers = (x for vector in constants[arrays:] for x in jnp.unstack(jnp.asarray(vector)))
     return [*constants[:arrays], *numbers]
@@ -100,8 +100,8 @@ def inlined(whole: core.Jaxpr) -> tuple[core.Jaxpr, list[Any]]:
             names.update(zip(step.outvars, outputs, strict=True))
         return read(jaxpr.outvars)
 
-    outputs = expand(whole, [*whole.constvars, *whole.invars])
-    flat = whole.replace(constvars=[*found, *whole.constvars], eqns=steps, outvars=outputs)
+    outputs = expand(whole, whole.invars)
+    flat = _rebuilt(whole, [*found, *whole.invars], steps, outputs)
     return flat, [*found.values()]
 
 
@@ -145,8 +145,14 @@ def evaluator(
     whole: core.Jaxpr, steps: Sequence[Step], inputs: Sequence[core.Var], outputs: Sequence[Any]
 ) -> Callable[..., list[Any]]:
     """Some steps of a program as a function of their own, from `inputs` to a list of `outputs`."""
-    part = whole.replace(constvars=[], invars=[*inputs], eqns=[*steps], outvars=[*outputs])
-    return functools.partial(jax.core.eval_jaxpr, part, [])
+    return functools.partial(jax.core.eval_jaxpr, _rebuilt(whole, inputs, steps, outputs), [])
+
+
+def _rebuilt(
+    whole: core.Jaxpr, inputs: Sequence[core.Var], steps: Sequence[Step], outputs: Sequence[Any]
+) -> core.Jaxpr:
+    # With no constant variables, on which versions of JAX differ.
+    return whole.replace(constvars=[], invars=[*inputs], eqns=[*steps], outvars=[*outputs])
 
 
 def type_of(x: Any) -> Any:

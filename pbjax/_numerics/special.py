@@ -47,6 +47,12 @@ def exp_remainder(x: Array) -> Array:
     return jnp.where(near, series * y * y / 2, jnp.exp(x) - 1 - x)
 
 
+def log_remainder(x: Array) -> Array:
+    """−x − ln(1 − x) for x in [0, 1), without its cancellation near 0."""
+    y = -jnp.log1p(-x)  # then x is 1 − e^−y
+    return exp_remainder(-y)
+
+
 @jax.jit
 def unit_vector(x: Array) -> Array:
     """`x` scaled to length 1 along its last axis. Zero stays zero, with a finite gradient."""

@@ -1,18 +1,23 @@
 """The inequalities, as differentiable functions of summary statistics.
 
-Every bound but `test_set` takes the same four arguments, which broadcast together:
+Most bounds take the same four arguments, which broadcast together. One that needs another statistic
+takes it after `risk`.
 
 - `risk`: the posterior's mean loss on the sample, for a loss in [0, 1].
 - `kl`: KL(posterior‖prior) in nats, for a prior chosen without that sample.
 - `n`: the number of independent examples in it.
 - `delta`: the probability that the bound may fail, strictly between 0 and 1.
 
-Each bounds the true risk of the Gibbs predictor, for all posteriors at once. Results are rounded
-outward. The closed forms are not clipped at 1, so that they keep their slope; `certify` clips.
+Unless it says otherwise, each bounds the true risk of the Gibbs predictor, for all posteriors at
+once. Results are rounded outward. The closed forms are not clipped at 1, so that they keep their
+slope; `certify` clips.
 """
 
-from pbjax.bounds.dependent import chromatic, transductive
+from pbjax.bounds.betting import anytime, coin_betting
+from pbjax.bounds.dependent import chromatic, sample_compression, transductive
 from pbjax.bounds.fixed_parameter import catoni, hoeffding
+from pbjax.bounds.localised import lever
+from pbjax.bounds.margins import exponential_loss, quadratic_loss
 from pbjax.bounds.pac_bayes_kl import (
     mcallester,
     pac_bayes_lambda,
@@ -22,18 +27,50 @@ from pbjax.bounds.pac_bayes_kl import (
     seeger_objective,
 )
 from pbjax.bounds.single import occam, test_set
+from pbjax.bounds.variance_sensitive import (
+    bernstein,
+    empirical_bernstein,
+    split_kl,
+    unexpected_bernstein,
+    variance,
+)
+from pbjax.bounds.votes import (
+    aligned,
+    aligned_c_bound,
+    c_bound,
+    chebyshev_cantelli,
+    first_order,
+    tandem,
+)
 
 __all__ = [
+    "aligned",
+    "aligned_c_bound",
+    "anytime",
+    "bernstein",
+    "c_bound",
     "catoni",
+    "chebyshev_cantelli",
     "chromatic",
+    "coin_betting",
+    "empirical_bernstein",
+    "exponential_loss",
+    "first_order",
     "hoeffding",
+    "lever",
     "mcallester",
     "occam",
     "pac_bayes_lambda",
     "quadratic",
+    "quadratic_loss",
     "relaxed_kl",
+    "sample_compression",
     "seeger",
     "seeger_objective",
+    "split_kl",
+    "tandem",
     "test_set",
     "transductive",
+    "unexpected_bernstein",
+    "variance",
 ]

@@ -1,6 +1,7 @@
 """What all bounds share: checked arguments on the way in, rounding and edge cases going out."""
 
 import dataclasses
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,8 @@ from pbjax._numerics.checks import (
     poison,
 )
 from pbjax._numerics.rounding import pad
+
+RATIO = Domain("finite and above 1", lambda x: (x > 1) & (x < jnp.inf))
 
 
 @jax.tree_util.register_dataclass
@@ -36,6 +39,14 @@ class Statistics:
         """KL + ln(factor/δ), rounded up."""
         return pad(self.kl + log_factor - jnp.log(self.delta))
 
+    def shared(self, ways: int) -> Self:
+        """With δ divided among this many events: a power of two, so that nothing is rounded."""
+        return dataclasses.replace(self, delta=self.delta / ways)
+
+    def requiring(self, condition: Array) -> Self:
+        """Invalid also where `condition` fails."""
+        return dataclasses.replace(self, valid=self.valid & condition)
+
     def finish(self, bound: Array, *, trivial: ArrayLike = jnp.inf) -> Array:
         """`bound`, but `trivial` where KL is infinite and NaN where an argument is invalid."""
         return poison(jnp.where(self.infinite_kl, trivial, bound), self.valid)
@@ -46,11 +57,12 @@ def statistics(
     kl: ArrayLike,
     n: ArrayLike,
     delta: ArrayLike,
+    risks: Domain = UNIT,
     **options: tuple[ArrayLike, Domain],
 ) -> Statistics:
     """Check the four common arguments, and any numerical options with their domains."""
     (risk, kl, n, delta, *rest), valid = checked(
-        risk=(risk, UNIT),
+        risk=(risk, risks),
         kl=(kl, NON_NEGATIVE),
         n=(n, AT_LEAST_ONE),
         delta=(delta, OPEN_UNIT),

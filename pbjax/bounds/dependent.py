@@ -10,13 +10,16 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from scipy import fft, special
 
-from pbjax._numerics.checks import AT_LEAST_ONE, poison, require
-from pbjax.bounds._statistics import statistics
+from pbjax._numerics.checks import AT_LEAST_ONE, Domain, poison, require
+from pbjax._numerics.rounding import pad
+from pbjax.bounds._statistics import Statistics, statistics
 from pbjax.bounds.pac_bayes_kl import log_moment
 from pbjax.divergences import binary, comparator_inverse
 from pbjax.divergences.inverse import upper_root
 
 _LARGEST_EXACT = 1 << 22
+
+SIZE = Domain("a whole number, at least 0", lambda x: (x >= 0) & (x % 1 == 0))
 
 
 def chromatic(
@@ -38,6 +41,32 @@ def chromatic(
     # Jensen's inequality carries over to our bound on ξ, which is concave like 2√n.
     bound = upper_root(s.risk, s.cost(log_moment(independent, "xi")) / independent)
     return poison(s.finish(bound, trivial=1), independent >= 1)
+
+
+def sample_compression(
+    risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike, *, size: ArrayLike = 1
+) -> Array:
+    """`seeger` for hypotheses that a fixed rule builds from a few of the examples, and a message.
+
+    Args:
+        risk: The empirical Gibbs risk on all the examples, each hypothesis's own included.
+        kl: KL(posterior‖prior), both over the positions of those examples and the message.
+        n: The number of examples.
+        delta: The probability of failure.
+        size: The most examples behind one hypothesis, chosen beforehand. The number of support
+            vectors that an SVM turned out to have is no such number.
+    """
+    s = statistics(risk, kl, n, delta, size=(size, SIZE))
+    return s.finish(compressed_root(s, s.options["size"]), trivial=1)
+
+
+@jax.jit
+def compressed_root(s: Statistics, size: ArrayLike) -> Array:
+    """The kl bound on the examples outside a hypothesis's own, from the risk on all of them."""
+    fresh = jnp.where(s.n - size >= 1, s.n - size, 1)
+    outside = pad(s.risk * (s.n / fresh), 4)
+    bound = upper_root(jnp.where(outside > 1, 1, outside), s.cost(log_moment(fresh, "xi")) / fresh)
+    return jnp.where(s.n - size >= 1, bound, 1)
 
 
 def transductive(

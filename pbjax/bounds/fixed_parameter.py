@@ -4,13 +4,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from pbjax._numerics.checks import POSITIVE, Domain
+from pbjax._numerics.checks import POSITIVE
 from pbjax._numerics.rounding import pad
 from pbjax._numerics.special import one_minus_exp
-from pbjax.bounds._statistics import statistics
+from pbjax.bounds._statistics import RATIO, statistics
 from pbjax.bounds.pac_bayes_kl import seeger
-
-_RATIO = Domain("finite and above 1", lambda x: (x > 1) & (x < jnp.inf))
 
 
 def hoeffding(
@@ -37,7 +35,7 @@ def hoeffding(
         s = statistics(risk, kl, n, delta, lam=(lam, POSITIVE))
         return s.finish(pad(s.risk + _hoeffding_gap(s.cost(), s.n, s.options["lam"])))
 
-    s = statistics(risk, kl, n, delta, ratio=(ratio, _RATIO))
+    s = statistics(risk, kl, n, delta, ratio=(ratio, RATIO))
     log_ratio, surprise = jnp.log(s.options["ratio"]), -jnp.log(s.delta)
     last = jnp.maximum(0, jnp.ceil(jnp.log(2 * s.n / surprise) / (2 * log_ratio)))
     cost = s.cost(jnp.log1p(last))

@@ -35,13 +35,14 @@ def log_moment(n: Array, moment: Moment) -> Array:
     return jnp.log(factor)
 
 
-def _radius(s: Statistics, moment: Moment) -> Array:
+def radius(s: Statistics, moment: Moment) -> Array:
+    """The c of this module."""
     one_of("moment", moment, get_args(Moment))
-    return _compiled_radius(s, moment)
+    return _radius(s, moment)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _compiled_radius(s: Statistics, moment: Moment) -> Array:
+def _radius(s: Statistics, moment: Moment) -> Array:
     return s.cost(log_moment(s.n, moment)) / s.n
 
 
@@ -73,8 +74,8 @@ def seeger(
     one_of("side", side, ("upper", "lower"))
     s = statistics(risk, kl, n, delta)
     if side == "lower":
-        return s.finish(lower_root(s.risk, _radius(s, moment)), trivial=0)
-    return s.finish(upper_root(s.risk, _radius(s, moment)), trivial=1)
+        return s.finish(lower_root(s.risk, radius(s, moment)), trivial=0)
+    return s.finish(upper_root(s.risk, radius(s, moment)), trivial=1)
 
 
 def seeger_objective(
@@ -91,7 +92,7 @@ def seeger_objective(
         1.0 55.9
     """
     s = statistics(risk, kl, n, delta)
-    return s.finish(unsaturated_root(s.risk, _radius(s, moment)))
+    return s.finish(unsaturated_root(s.risk, radius(s, moment)))
 
 
 def mcallester(
@@ -99,7 +100,7 @@ def mcallester(
 ) -> Array:
     """McAllester's bound, risk + √(c/2), from Pinsker's inequality."""
     s = statistics(risk, kl, n, delta)
-    return s.finish(pad(s.risk + jnp.sqrt(_radius(s, moment) / 2)))
+    return s.finish(pad(s.risk + jnp.sqrt(radius(s, moment) / 2)))
 
 
 def relaxed_kl(
@@ -107,7 +108,7 @@ def relaxed_kl(
 ) -> Array:
     """The relaxed kl bound, risk + √(2·risk·c) + 2c. At risk = 0 the root's slope counts as 0."""
     s = statistics(risk, kl, n, delta)
-    c = _radius(s, moment)
+    c = radius(s, moment)
     return s.finish(pad(s.risk + safe_sqrt(s.risk) * jnp.sqrt(2 * c) + 2 * c))
 
 
@@ -116,7 +117,7 @@ def quadratic(
 ) -> Array:
     """The quadratic bound of Rivasplata et al., (√(risk + c/2) + √(c/2))²."""
     s = statistics(risk, kl, n, delta)
-    half = _radius(s, moment) / 2
+    half = radius(s, moment) / 2
     return s.finish(pad((jnp.sqrt(s.risk + half) + jnp.sqrt(half)) ** 2))
 
 
@@ -138,4 +139,4 @@ def pac_bayes_lambda(
         return quadratic(risk, kl, n, delta, moment=moment)
     s = statistics(risk, kl, n, delta, lam=(lam, _LAMBDA))
     lam = s.options["lam"]
-    return s.finish(pad((s.risk + _radius(s, moment) / lam) / (1 - lam / 2)))
+    return s.finish(pad((s.risk + radius(s, moment) / lam) / (1 - lam / 2)))

@@ -15,11 +15,13 @@ _WIDTH = 88
 def statement(certificate: "Certificate") -> str:
     """The guarantee in one sentence."""
     c, upper = certificate, certificate.side == "upper"
-    predictor = "Gibbs" if c.predictor == "gibbs" else c.predictor
+    known = {"gibbs": "Gibbs predictor", "vote": "majority vote"}
+    predictor = known.get(c.predictor, f"{c.predictor} predictor")
     value = digits(c.bound, up=upper, percent=c.quantity.startswith("error rate"))
+    value += "" if c.units == "fraction" else f" ({c.units})"
     return (
         f"With probability at least {confidence(c.delta)}, the true {c.quantity} of the "
-        f"{predictor} predictor is at {'most' if upper else 'least'} {value}."
+        f"{predictor} is at {'most' if upper else 'least'} {value}."
         + (" This is vacuous." if c.vacuous else "")
     )
 
@@ -35,6 +37,8 @@ def _rows(c: "Certificate") -> list[tuple[str, str]]:
         risk += (
             f" (Gibbs{at}; its bound is multiplied by {digits(c.factor, up=True, significant=5)})"
         )
+    if c.averaged:
+        risk += " (Gibbs, which is never below that of the mean prediction)"
     if c.draws is not None:
         risk += f" (sampled, and corrected for its {c.draws:,} draws)"
     shares = " + ".join(f"{share!r} ({name})" for name, share in c.ledger.shares.items())
@@ -42,10 +46,14 @@ def _rows(c: "Certificate") -> list[tuple[str, str]]:
     choices = " × ".join(f"{v:,} ({k}{weights.get(k, '')})" for k, v in c.ledger.choices.items())
     if compared := " × ".join(f"{v:,} ({k})" for k, v in c.ledger.compared.items()):
         choices += f"{'; and ' if choices else ''}to the sampling alone, {compared}"
+    low, high = c.loss_range
+    scaled = "" if (low, high) == (0, 1) else " (with that range mapped to [0, 1])"
     return [
         ("theorem", f"{c.theorem} ({settings})" if settings else c.theorem),
         ("n", f"{c.n:,}"),
         ("empirical risk", risk),
+        *([("loss range", f"{low:g} to {high:g}")] if (low, high) != (0, 1) else []),
+        *((name, f"{x:.4g}{scaled}") for name, x in c.statistics.items()),
         ("KL", digits(c.kl, up=True)),
         ("δ", f"{c.delta!r} = {shares}" if len(c.ledger.shares) > 1 else repr(c.delta)),
         ("choices charged", choices or "none"),
@@ -55,21 +63,26 @@ def _rows(c: "Certificate") -> list[tuple[str, str]]:
 def text(certificate: "Certificate") -> str:
     """The statement, its figures and its assumptions, as plain text."""
     lines = [_wrap(statement(certificate), "", "")]
-    lines += [_wrap(value, f"  {label:<17}", " " * 19) for label, value in _rows(certificate)]
+    lines += [
+        _wrap(value, f"  {_shown(label):<16} ", " " * 19) for label, value in _rows(certificate)
+    ]
     lines += ["It assumes that:", *(_wrap(a, "  - ", "    ") for a in certificate.assumptions)]
     return "\n".join(lines)
 
 
+def _shown(words: str) -> str:
+    return "".join(ch if ch.isprintable() else ascii(ch)[1:-1] for ch in words)
+
+
 def _wrap(words: str, first: str, rest: str) -> str:
-    printable = "".join(ch if ch.isprintable() else ascii(ch)[1:-1] for ch in words)
-    return textwrap.fill(printable, _WIDTH, initial_indent=first, subsequent_indent=rest)
+    return textwrap.fill(_shown(words), _WIDTH, initial_indent=first, subsequent_indent=rest)
 
 
 def html(certificate: "Certificate") -> str:
     """The same for a notebook."""
     left = 'style="text-align:left"'
     rows = "".join(
-        f"<tr><th {left}>{label}</th><td {left}>{escape(value)}</td></tr>"
+        f"<tr><th {left}>{escape(label)}</th><td {left}>{escape(value)}</td></tr>"
         for label, value in _rows(certificate)
     )
     assumptions = "".join(f"<li>{escape(a)}</li>" for a in certificate.assumptions)

@@ -27,12 +27,20 @@ def _table(value: Any, entry: Callable[[Any], bool]) -> bool:
     return isinstance(value, dict) and all(map(entry, value.values()))
 
 
-_FRACTION = ("a number in [0, 1]", lambda v: _number(v) and 0 <= v <= 1)
+def _range(value: Any) -> bool:
+    return isinstance(value, list) and [*map(_number, value)] == [True] * 2 and value[0] < value[1]
+
+
+_ADDED_IN_VERSION_2: dict[str, Any] = {
+    "statistics": {},
+    "loss_range": [0.0, 1.0],
+    "averaged": False,
+}
 _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "bound": _FRACTION,
+    "bound": ("a number", _number),
     "delta": ("a number strictly between 0 and 1", lambda v: _number(v) and 0 < v < 1),
     "n": ("a whole number, at least 1", _count),
-    "empirical_risk": _FRACTION,
+    "empirical_risk": ("a number", _number),
     "kl": ('a number, at least 0, or "inf"', lambda v: v == "inf" or (_number(v) and v >= 0)),
     "predictor": ("text", _text),
     "quantity": ("text", _text),
@@ -54,6 +62,9 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     ),
     "assumptions": ("a list of texts", lambda v: isinstance(v, list) and all(map(_text, v))),
     "vacuous": ("true or false", lambda v: isinstance(v, bool)),
+    "statistics": ("numbers by name", lambda v: _table(v, _number)),
+    "loss_range": ("two numbers, the lower first", _range),
+    "averaged": ("true or false", lambda v: isinstance(v, bool)),
 }
 
 
@@ -80,6 +91,7 @@ def loads(text: str | bytes) -> dict[str, Any]:
             f"the certificate has format version {version!r}, and this pbjax reads up to "
             f"{VERSION}: upgrade pbjax"
         )
+    record = _ADDED_IN_VERSION_2 | record if version == 1 else record
     if unknown := sorted(set(record) - set(_FIELDS)):
         raise ValueError(f"the certificate has an unknown field {unknown[0]!r}")
     for name, (description, valid) in _FIELDS.items():
@@ -87,6 +99,12 @@ def loads(text: str | bytes) -> dict[str, Any]:
             raise ValueError(f"the certificate lacks the field {name!r}")
         if not valid(record[name]):
             raise ValueError(f"the field {name!r} must be {description}, got {record[name]!r:.60}")
+    low, high = record["loss_range"]
+    for name in ("bound", "empirical_risk"):
+        if not low <= record[name] <= high:
+            raise ValueError(
+                f"the field {name!r} must be in [{low:g}, {high:g}], got {record[name]}"
+            )
     return record | {"kl": float(record["kl"]), "ledger": Ledger(**record["ledger"])}
 
 

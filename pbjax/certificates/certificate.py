@@ -36,6 +36,10 @@ class Certificate:
         ledger: Each share of δ and each union bound.
         assumptions: What must be true for the guarantee to hold, in plain words.
         vacuous: Whether the bound says nothing that the range of the loss does not.
+        statistics: What else enters the theorem, such as a variance, for the loss mapped to [0, 1].
+        loss_range: The lowest and highest loss. `bound` and `empirical_risk` are on this scale.
+        averaged: Whether the predictor is the posterior's mean prediction under a convex loss, so
+            that its risk is at most the Gibbs risk.
     """
 
     bound: float
@@ -55,9 +59,14 @@ class Certificate:
     ledger: Ledger
     assumptions: tuple[str, ...]
     vacuous: bool
+    statistics: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    loss_range: tuple[float, float] = (0.0, 1.0)
+    averaged: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "parameters", FrozenDict(self.parameters))
+        object.__setattr__(self, "statistics", FrozenDict(self.statistics))
+        object.__setattr__(self, "loss_range", tuple(self.loss_range))
         object.__setattr__(self, "assumptions", tuple(self.assumptions))
 
     def verify(self) -> Verification:

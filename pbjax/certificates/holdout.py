@@ -53,7 +53,7 @@ def certify_holdout(
     if not len(y):
         raise ValueError("y is empty: the bound needs at least one row")
     predictions = column("the prediction", predict(X), len(y))
-    _require_labels(predictions, y)
+    require_labels(predictions, y)
     predictor = getattr(getattr(model, "certificate_", None), "predictor", "deterministic")
     numbers = None if groups is None else number_groups(groups, len(y))
     return holdout(predictions != y, numbers, ledger, predictor)
@@ -76,7 +76,7 @@ def holdout(
     return issue(bounds.occam, risk, 0, n, ledger, predictor, "error rate per group", assumptions)
 
 
-def _require_labels(predictions: np.ndarray, y: np.ndarray) -> None:
+def require_labels(predictions: np.ndarray, y: np.ndarray) -> None:
     """Catch outputs that could never equal a label, and would certify an error rate of 1."""
     if len({isinstance(array[0], str) for array in (predictions, y)}) > 1 and not any(
         predictions == y

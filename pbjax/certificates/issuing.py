@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,31 +13,14 @@ from scipy.special import ndtr
 from pbjax import bounds
 from pbjax._numerics.checks import FINITE, NON_NEGATIVE, OPEN_UNIT, UNIT, count, scalar
 from pbjax._numerics.precision import float64
+from pbjax._numerics.rounding import float_above, float_below
+from pbjax.bounds.betting import betting_statistics, from_betting_statistics
+from pbjax.bounds.localised import lever_kl
+from pbjax.certificates._theorems import CUSTOM, Bound, evaluate, unwrap, words
 from pbjax.certificates.certificate import Certificate
 from pbjax.certificates.ledger import BOUND, MONTE_CARLO, Ledger
-from pbjax.certificates.verification import CUSTOM, is_vacuous
+from pbjax.certificates.verification import is_vacuous
 from pbjax.divergences import kl_inverse, kl_inverse_lower
-
-Bound = Callable[..., Any]
-
-# Parameters that the theorem needs fixed before the data. The others are free.
-_FIXED = {"catoni": {"c"}, "hoeffding": {"lam", "ratio"}}
-# How the sample must have come about, and what is then bounded.
-_INDEPENDENT = (
-    "The n examples are independent draws from one distribution, and the loss lies in [0, 1].",
-    "risk",
-)
-_SAMPLING = {
-    "chromatic": (
-        "The n loss terms lie in [0, 1] and share one expectation, and the graph that joins "
-        "dependent terms has fractional chromatic number at most chi.",
-        "risk",
-    ),
-    "transductive": (
-        "The n examples were picked uniformly at random from the pool, and the loss is 0 or 1.",
-        "risk on the unlabelled examples",
-    ),
-}
 
 
 def certify(
@@ -51,15 +35,16 @@ def certify(
     delta_mc: float | None = None,
     weights: Mapping[str, float] | None = None,
     compared: Mapping[str, int] | None = None,
+    statistics: Mapping[str, Any] | None = None,
 ) -> Certificate:
-    """Certify the Gibbs predictor of a posterior, from its statistics.
+    """Certify a posterior's Gibbs predictor, or with a bound on votes its vote, from statistics.
 
     The bound is evaluated in float64. Compute `risk` and `kl` in float64 too: they are taken as
     given.
 
     Args:
         risk: The posterior's mean loss on the sample, for a loss in [0, 1]. Never a surrogate.
-        kl: KL(posterior‖prior).
+        kl: KL(posterior‖prior). For `lever` it is γ.
         n: The number of independent examples in `risk`. None may have helped to make the prior.
         delta: The probability that the inequality may fail.
         bound: A function of `(risk, kl, n, delta)`, from `pbjax.bounds` or your own upper bound.
@@ -73,6 +58,7 @@ def certify(
             weights must be fixed without this sample, and total at most 1.
         compared: For each list of posteriors whose sampled risks were compared, its name and
             length. `delta_mc` is divided among them too.
+        statistics: What the bound takes beside these, by name, such as `{"variance": 0.01}`.
 
     Example:
         >>> certificate = certify(0.1, 5.0, 1000, 0.05, choices={"prior": 10})
@@ -84,11 +70,12 @@ def certify(
     if compared and draws is None:
         raise ValueError("compared needs draws: choosing among exact risks of posteriors is free")
     shares = {BOUND: scalar("delta", delta, OPEN_UNIT)}
-    function, options = _unwrap(bound)
-    sampling, quantity = _SAMPLING.get(_name(function), _INDEPENDENT)
+    theorem, _, options = unwrap(bound)
+    said = words(theorem)
     assumptions = [
-        sampling,
+        said.sampling,
         "The prior and the loss were fixed without those examples, but for the choices charged.",
+        *said.further,
     ]
     if draws is not None:
         shares[MONTE_CARLO] = scalar("delta_mc", delta_mc, OPEN_UNIT)
@@ -96,23 +83,14 @@ def certify(
             "The draws are independent, were made after the posterior was fixed, and cover every "
             "example equally."
         )
-    if function is bounds.test_set or function is bounds.occam:
-        if draws is not None:
-            raise ValueError(f"{_name(function)} is about one hypothesis, which has no draws")
-        predictor = "deterministic"
-        if function is bounds.occam:
-            assumptions.append("kl is −ln of the prior's weight on this one hypothesis.")
-    else:
-        predictor = "gibbs"
-    for name in sorted(_FIXED.get(_name(function), set()) & set(options)):
+    for name in sorted(set(said.fixed) & set(options)):
         assumptions.append(f"{name} was fixed without those examples, or its list is charged.")
-    if _name(function).startswith(CUSTOM):
-        assumptions.append("The custom function is a valid upper bound.")
     if weights:
         assumptions.append("The weights of a list were fixed in advance, and total at most 1.")
     lists: dict[str, Any] = {"choices": choices, "weights": weights, "compared": compared}
     ledger = Ledger(shares, **{name: given for name, given in lists.items() if given is not None})
-    return issue(bound, risk, kl, n, ledger, predictor, quantity, assumptions, draws=draws)
+    about = said.predictor, said.quantity, assumptions
+    return issue(bound, risk, kl, n, ledger, *about, draws=draws, statistics=statistics)
 
 
 def issue(
@@ -128,44 +106,63 @@ def issue(
     draws: int | None = None,
     margin: float | None = None,
     factor: float = 1.0,
+    statistics: Mapping[str, Any] | None = None,
+    loss_range: tuple[float, float] = (0.0, 1.0),
+    units: str = "fraction",
+    averaged: bool = False,
 ) -> Certificate:
-    """The one place where certificates are made. Models call it with their own words."""
-    risk, kl, n = scalar("risk", risk, UNIT), scalar("kl", kl, NON_NEGATIVE), count("n", n)
+    """The one place where certificates are made. Models call it with their own words.
+
+    The risk and the statistics are those of the loss mapped from `loss_range` to [0, 1].
+    """
+    theorem, function, options = unwrap(bound)
+    if theorem == "seeger_objective":
+        raise ValueError("seeger_objective is for training: certify with pbjax.bounds.seeger")
+    is_of_margins = function in (bounds.exponential_loss, bounds.quadratic_loss)
+    risk = min(1.0, scalar("risk", risk, NON_NEGATIVE if is_of_margins else UNIT))
+    kl, n = scalar("kl", kl, NON_NEGATIVE), count("n", n)
     draws = None if draws is None else count("draws", draws)
-    function, options = _unwrap(bound)
-    theorem = _name(function)
+    if draws and words(theorem).predictor == "deterministic":
+        raise ValueError(f"{theorem} is about one hypothesis, which has no draws")
+    if draws and (statistics or is_of_margins):
+        raise ValueError(f"{theorem} needs exact statistics: only a risk in [0, 1] may be sampled")
     if theorem.startswith(CUSTOM):
         options = {}
     else:
         options = {k: v if isinstance(v, str) else scalar(k, v, FINITE) for k, v in options.items()}
         bound = functools.partial(function, **options)
     side = options.pop("side", "upper")
-    if theorem == "test_set":
-        if kl != 0 or draws is not None or abs(risk * n - round(risk * n)) >= 1e-3:
-            raise ValueError("test_set needs kl = 0 and a risk that is a count of errors over n")
-        bound = _test_set
 
     with float64():
+        bound, statistics = _summarised(theorem, bound, risk, kl, n, ledger, statistics or {})
         corrected = risk
         if draws is not None:
             inverse = kl_inverse if side == "upper" else kl_inverse_lower
             corrected = float(inverse(risk, -math.log(ledger.delta(MONTE_CARLO)) / draws))
-        result = bound(*(jnp.float64(x) for x in (corrected, kl, float(n), ledger.delta())))
+        q, divergence, size, share = map(jnp.float64, (corrected, kl, float(n), ledger.delta()))
+        result = evaluate(bound, q, divergence, size, share, statistics)
         value = scalar("the bound's value", result, NON_NEGATIVE)
+        if theorem == "lever":
+            options["gamma"], kl = (
+                scalar("gamma", kl, FINITE),
+                float(lever_kl(kl, n, ledger.delta())),
+            )
     if theorem.startswith(CUSTOM):
         _check_custom(result, value, corrected)
     if margin is not None:
         factor = (1 + 1e-14) / float(ndtr(margin))
-    value = min(1.0, value * factor)
+    low, high = map(Fraction, loss_range)
+    rounded = float_above if side == "upper" else float_below
+    value = rounded(low + (high - low) * Fraction(min(1.0, value * factor)))
     return Certificate(
         bound=value,
         delta=ledger.total,
         n=n,
-        empirical_risk=risk,
+        empirical_risk=float(low + (high - low) * Fraction(risk)),
         kl=kl,
         predictor=predictor,
         quantity=quantity,
-        units="fraction",
+        units=units,
         side=side,
         theorem=theorem,
         parameters=options,
@@ -174,8 +171,36 @@ def issue(
         factor=factor,
         ledger=ledger,
         assumptions=tuple(assumptions),
-        vacuous=is_vacuous(value, side),
+        vacuous=is_vacuous(value, side, theorem, loss_range),
+        statistics=statistics,
+        loss_range=loss_range,
+        averaged=averaged,
     )
+
+
+def _summarised(
+    theorem: str,
+    bound: Bound,
+    risk: float,
+    kl: float,
+    n: int,
+    ledger: Ledger,
+    statistics: Mapping[str, Any],
+) -> tuple[Bound, dict[str, float]]:
+    """The bound as a function of single numbers, and those that it needs beside the usual."""
+    if theorem == "test_set":
+        if kl != 0 or abs(risk * n - round(risk * n)) >= 1e-3:
+            raise ValueError("test_set needs kl = 0 and a risk that is a count of errors over n")
+        bound = _test_set
+    if theorem == "coin_betting":
+        if set(statistics) != {"losses", "weights"}:
+            raise ValueError("coin_betting needs the statistics ['losses', 'weights']")
+        losses, weights = (np.asarray(statistics[k], np.float64) for k in ("losses", "weights"))
+        own, centre, stake = betting_statistics(losses, weights, kl, ledger.delta())
+        if len(losses) != n or not math.isclose(own, risk, rel_tol=1e-4):
+            raise ValueError(f"the losses and weights give risk = {own} and n = {len(losses)}")
+        bound, statistics = from_betting_statistics, {"centre": max(risk, centre), "stake": stake}
+    return bound, {name: scalar(name, x, FINITE) for name, x in statistics.items()}
 
 
 def _test_set(risk: Any, kl: Any, n: Any, delta: Any) -> Any:
@@ -189,21 +214,3 @@ def _check_custom(result: Any, value: float, risk: float) -> None:
         )
     if np.asarray(result).dtype == np.float32:
         raise ValueError("the bound returned float32, and a certificate needs float64")
-
-
-def _unwrap(bound: Bound) -> tuple[Bound, dict[str, Any]]:
-    """The function inside a `functools.partial`, and the options that are set."""
-    if not callable(bound):
-        raise TypeError(f"bound must be a function such as pbjax.bounds.seeger, got {bound!r}")
-    options = {}
-    if isinstance(bound, functools.partial) and not bound.args:
-        options = {name: value for name, value in bound.keywords.items() if value is not None}
-        bound = bound.func
-    if bound is bounds.seeger_objective:
-        raise ValueError("seeger_objective is for training: certify with pbjax.bounds.seeger")
-    return bound, options
-
-
-def _name(function: Bound) -> str:
-    name = getattr(function, "__name__", type(function).__name__)
-    return name if name in bounds.__all__ and getattr(bounds, name) is function else CUSTOM + name

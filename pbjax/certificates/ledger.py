@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Mapping
 from fractions import Fraction
+from typing import Self
 
 from pbjax._numerics.checks import OPEN_UNIT, Domain, count, scalar
 from pbjax._numerics.rounding import float_below
@@ -57,6 +58,11 @@ class Ledger:
     def combinations(self) -> int:
         """The number of candidates that the union bound covers."""
         return math.prod(self.choices.values())
+
+    def charging(self, lists: Mapping[str, int]) -> Self:
+        """This ledger with more choices. A list of one entry is no choice."""
+        more = {name: self.choices.get(name, 1) * size for name, size in lists.items() if size > 1}
+        return dataclasses.replace(self, choices={**self.choices, **more})
 
     def delta(self, share: str = BOUND) -> float:
         """What one candidate may spend of a share, rounded down."""

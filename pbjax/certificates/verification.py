@@ -5,12 +5,12 @@ import math
 from typing import TYPE_CHECKING, Literal
 
 from pbjax.certificates import _second_route
+from pbjax.certificates._theorems import CUSTOM, words
 from pbjax.certificates.ledger import BOUND, MONTE_CARLO, PRIOR
 
 if TYPE_CHECKING:
     from pbjax.certificates.certificate import Certificate
 
-CUSTOM = "custom: "
 _TOLERANCE = 1e-9
 
 
@@ -35,9 +35,11 @@ class Verification:
         return f"{self.status}: {self.reason}"
 
 
-def is_vacuous(bound: float, side: str) -> bool:
-    """Whether a bound on a loss in [0, 1] is trivial, to the four digits that are printed."""
-    return bound > 0.9999 if side == "upper" else bound == 0
+def is_vacuous(bound: float, side: str, theorem: str, loss_range: tuple[float, float]) -> bool:
+    """Whether a bound is trivial, to the four digits that are printed."""
+    low, high = loss_range
+    trivial = 0.25 if theorem == "variance" else 1
+    return (bound - low) / (high - low) > 0.9999 * trivial if side == "upper" else bound == low
 
 
 def verify(c: "Certificate") -> Verification:
@@ -51,7 +53,9 @@ def verify(c: "Certificate") -> Verification:
         recomputed = _second_route.bound(c)
     except (ArithmeticError, TypeError, ValueError) as error:
         return Verification("failed", f"the bound cannot be recomputed: {error}")
-    if math.isclose(c.bound, recomputed, rel_tol=_TOLERANCE, abs_tol=1e-300):
+    # Adding the low end of the range, or subtracting from 1 as a vote's bound does, costs digits.
+    slack = 1e-12 * (abs(c.loss_range[0]) + (words(c.theorem).predictor == "vote"))
+    if math.isclose(c.bound, recomputed, rel_tol=_TOLERANCE, abs_tol=1e-300 + slack):
         return Verification("verified", "SciPy gives the same bound from these figures", recomputed)
     reason = f"the bound is recorded as {c.bound!r}, but its figures give {recomputed!r}"
     return Verification("failed", reason, recomputed)
@@ -63,11 +67,14 @@ def _flaw(c: "Certificate") -> str | None:
         return f"the ledger must hold the shares {sorted(needed)}, not {sorted(c.ledger.shares)}"
     if c.delta != c.ledger.total:
         return f"delta is recorded as {c.delta!r}, but the ledger totals {c.ledger.total!r}"
-    if c.vacuous != is_vacuous(c.bound, c.side):
+    if c.vacuous != is_vacuous(c.bound, c.side, c.theorem, c.loss_range):
         return f"vacuous is recorded as {c.vacuous}, but the bound is {c.bound!r}"
-    is_about_gibbs = c.theorem not in ("occam", "test_set") and not c.theorem.startswith(CUSTOM)
-    if is_about_gibbs and c.factor == 1 and c.predictor != "gibbs":
+    own = words(c.theorem).predictor
+    if own == "vote" and c.predictor != own:
+        return f"{c.theorem!r} bounds a vote, and not the {c.predictor} predictor"
+    is_covered = c.predictor == own or c.factor != 1 or c.averaged or c.theorem.startswith(CUSTOM)
+    if own == "gibbs" and not is_covered:
         return f"{c.theorem!r} bounds a Gibbs predictor, and the {c.predictor} one needs a factor"
-    if c.side == "lower" and (c.theorem != "seeger" or c.factor != 1):
+    if c.side == "lower" and (c.theorem != "seeger" or c.factor != 1 or c.averaged):
         return f"{c.theorem!r} gives no such lower bound"
     return None

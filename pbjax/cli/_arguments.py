@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 
 from pbjax import __version__
 
+_RANGE: dict[str, Any] = {"nargs": 2, "type": float, "metavar": ("LO", "HI")}
+
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
@@ -20,19 +22,22 @@ class _Parser(argparse.ArgumentParser):
 
 def parser() -> argparse.ArgumentParser:
     """The parser. It puts the name of the command in `command`."""
-    top = _Parser(prog="pbjax", description="Train classifiers with a guarantee on their error.")
+    top = _Parser(
+        prog="pbjax", description="Train and choose models with a guarantee on their error."
+    )
     top.add_argument("--version", action="version", version=f"pbjax {__version__}")
     commands = top.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    _certify(command("certify", "train a classifier on a table and bound its true error"))
-    predict = command("predict", "print a saved model's label for each row of a table, as CSV")
+    _certify(command("certify", "train a model on a table and bound its true error"))
+    predict = command("predict", "print a saved model's prediction for each row of a table, as CSV")
     predict.add_argument("model", metavar="MODEL", help="a file from certify --save")
     predict.add_argument("file", metavar="FILE", help="a table with the model's columns")
     _device(predict)
     _reading(predict)
+    _select(command("select", "choose among models, from a table of their losses"))
     verify = command("verify", "recompute a certificate's bound by a second route")
     verify.add_argument(
         "certificate",
@@ -49,7 +54,15 @@ def _certify(command: argparse.ArgumentParser) -> None:
         "file", nargs="?", metavar="FILE", help="CSV, TSV, ARFF, LIBSVM, npz, Parquet or xlsx"
     )
     source.add_argument("--example", metavar="NAME", help="digits, iris, wine or breast_cancer")
-    add("--target", metavar="COLUMN", help="the labels: a name or a position from 1 (the last)")
+    add(
+        "--target", metavar="COLUMN", help="what to predict: a name or a position from 1 (the last)"
+    )
+    add(
+        "--task",
+        choices=["classification", "regression"],
+        default="classification",
+        help="(classification)",
+    )
     add("--delta", type=_delta, default=0.05, help="the chance that the guarantee fails (0.05)")
     add("--seed", type=_seed, default=0, help="of the split (0); do not shop among seeds")
     add("--drop", metavar="COLUMN", action="append", default=[], help="ignore it; repeatable")
@@ -65,6 +78,29 @@ def _certify(command: argparse.ArgumentParser) -> None:
         choices=["deterministic", "gibbs"],
         help="(deterministic, but gibbs for the sequential prior)",
     )
+    add = command.add_argument_group("regression").add_argument
+    add("--range", **_RANGE, help="the lowest and highest target that can occur; required")
+    add("--loss", choices=["absolute", "squared"], help="(absolute)")
+    add(
+        "--bound",
+        choices=["best", "empirical_bernstein", "seeger"],
+        help="(best, which is charged)",
+    )
+    _reading(command)
+
+
+def _select(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("file", metavar="LOSSES", help="a column for each model, and a row for each new example")
+    add("--range", **_RANGE, default=[0.0, 1.0], help="the lowest and highest possible loss (0 1)")
+    add("--delta", type=_delta, default=0.05, help="the chance that a guarantee fails (0.05)")
+    add("--bound", default="seeger", help="such as empirical_bernstein or coin_betting (seeger)")
+    add("--drop", metavar="COLUMN", action="append", default=[], help="ignore it; repeatable")
+    add("--group", metavar="COLUMN", help="names the subject that several rows share")
+    add("--single", action="store_true", help="certify the best model, and not a random choice")
+    add("--json", action="store_true", help="print the certificate alone, as JSON")
+    add("--weights", metavar="FILE", type=Path, help="write every model's weight here, as CSV")
+    _device(command)
     _reading(command)
 
 

@@ -2,40 +2,40 @@
 
 import argparse
 import sys
-from pathlib import Path
 
+from pbjax._numerics.checks import interval
 from pbjax._numerics.rounding import digits
 from pbjax.cli._arguments import reading_options
 from pbjax.cli._dataset import Dataset
-from pbjax.cli._printing import say
+from pbjax.cli._printing import check_destination, say
 from pbjax.data import load_example, read_table
-from pbjax.estimators import PACBayesClassifier, _storage
+from pbjax.estimators import PACBayesClassifier, PACBayesRegressor, _storage
+from pbjax.models.linear._automatic.regressor import POWERS
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Read, train, print and save."""
     a, remarks = arguments, sys.stderr if arguments.json else sys.stdout
-    if (a.prior, a.predictor) == ("sequential", "deterministic"):
-        raise ValueError("--prior sequential picks among its stages at random: it needs gibbs")
+    model = _regressor(a) if a.task == "regression" else _classifier(a)
     if a.save is not None:
-        _check_destination(a.save, a.file)
+        check_destination("--save", a.save, a.file)
     if a.example is not None:
         table = load_example(a.example)
     else:
         set_aside = [*a.drop, *([] if a.group is None else [a.group])]
         table = read_table(a.file, text=set_aside, **reading_options(a))
-    data = Dataset.of(table, a.target, a.group, a.drop)
+    data = Dataset.of(table, a.target, a.group, a.drop, a.range)
     say(f"Read {a.file or a.example}: {'; '.join(table.notes)}.", remarks)
     say(data.summary(), remarks)
     print(file=remarks, flush=True)
 
-    predictor = a.predictor or ("gibbs" if a.prior == "sequential" else "deterministic")
-    model = PACBayesClassifier(
-        delta=a.delta, kernel=a.kernel, prior=a.prior, predictor=predictor, random_state=a.seed
-    ).fit(data.features, data.labels, groups=data.groups)
-
+    model.fit(data.features, data.labels, groups=data.groups)
     print(model.certificate_.to_json() if a.json else model.certificate_, flush=True)
-    for paragraph in filter(None, [_comparison(model), _advice(model, data.commonest_error())]):
+    if isinstance(model, PACBayesRegressor):
+        advice = _regression_advice(model, data.constant_error(POWERS[model.loss]))
+    else:
+        advice = _advice(model, data.commonest_error())
+    for paragraph in filter(None, [_comparison(model), advice]):
         print(file=remarks)
         say(paragraph, remarks)
     remarks.flush()
@@ -48,22 +48,55 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _check_destination(path: Path, source: str | None) -> None:
-    """Fail now rather than after training."""
-    if path.is_dir() or not path.parent.is_dir():
-        cause = "it is a folder" if path.is_dir() else "its folder does not exist"
-        raise OSError(f"the model cannot be saved to {path}: {cause}")
-    if source is not None and path.exists() and path.samefile(source):
-        raise OSError(f"--save would overwrite the data in {source}")
+def _classifier(a: argparse.Namespace) -> PACBayesClassifier:
+    if stray := [name for name in ("range", "loss", "bound") if getattr(a, name)]:
+        raise ValueError(f"--{stray[0]} needs --task regression")
+    if (a.prior, a.predictor) == ("sequential", "deterministic"):
+        raise ValueError("--prior sequential picks among its stages at random: it needs gibbs")
+    predictor = a.predictor or ("gibbs" if a.prior == "sequential" else "deterministic")
+    return PACBayesClassifier(
+        delta=a.delta, kernel=a.kernel, prior=a.prior, predictor=predictor, random_state=a.seed
+    )
 
 
-def _comparison(model: PACBayesClassifier) -> str | None:
+def _regressor(a: argparse.Namespace) -> PACBayesRegressor:
+    if a.range is None:
+        raise ValueError(
+            "--task regression needs --range LO HI: the lowest and highest target that can occur, "
+            "known without looking at these rows"
+        )
+    if a.prior != "learned" or a.predictor == "gibbs":
+        raise ValueError("--task regression has a learned prior and a deterministic predictor")
+    return PACBayesRegressor(
+        target_range=interval("--range", a.range),
+        loss=a.loss or "absolute",
+        delta=a.delta,
+        bound=a.bound or "best",
+        kernel=a.kernel,
+        random_state=a.seed,
+    )
+
+
+def _comparison(model: PACBayesClassifier | PACBayesRegressor) -> str | None:
     if model.holdout_ is None:
         return None
+    bound = digits(model.holdout_.bound, up=True, percent=isinstance(model, PACBayesClassifier))
     return (
         "For comparison, the hold-out bound of the prior's predictor is "
-        f"{digits(model.holdout_.bound, up=True, percent=True)}. That is the classifier before the "
+        f"{bound}. That is the model before the "
         "posterior was trained, and not the one certified above."
+    )
+
+
+def _regression_advice(model: PACBayesRegressor, constant: float) -> str | None:
+    if model.certificate_.bound < constant:
+        return None
+    remedy = "More informative columns would help most."
+    if model.certificate_.empirical_risk < 0.9 * constant:
+        remedy = "More independent rows would help, and so would a narrower range if one is known."
+    return (
+        f"This bound is no better than predicting a constant, whose error is {constant:.4g} on "
+        f"these rows. {remedy}"
     )
 
 

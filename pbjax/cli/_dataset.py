@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
+from pbjax.certificates.groups import number_groups, row_weights
 from pbjax.data import DataError, Table
 from pbjax.data._errors import counted, listing, show
 
@@ -21,12 +22,18 @@ class Dataset:
     labels: pd.Series
     groups: pd.Series | None
     unlabelled: int
+    target_range: tuple[float, float] | None
 
     @classmethod
     def of(
-        cls, table: Table, target: str | None, group: str | None, drop: Sequence[str]
+        cls,
+        table: Table,
+        target: str | None,
+        group: str | None,
+        drop: Sequence[str],
+        target_range: tuple[float, float] | None = None,
     ) -> "Dataset":
-        """By default the target is the last column that has no other role."""
+        """By default the target is the last column that has no other role. A range means regression."""
         subject = None if group is None else table.column(group)
         set_aside = {subject, *map(table.column, drop)}
         names = [name for name in table.frame.columns if name not in set_aside]
@@ -37,11 +44,12 @@ class Dataset:
         name = names[-1] if target is None else table.column(target)
         labelled = table.frame[name].notna()
         frame = table.frame if labelled.all() else table.frame[labelled]
-        if subject is not None and (gaps := frame[subject].isna()).any():
-            raise DataError(f"the group {show(subject)} is missing in data row {gaps.idxmax() + 1}")
         features = frame[[column for column in names if column != name]]
-        groups = None if subject is None else frame[subject]
-        return cls(features, _classes(frame[name]), groups, int((~labelled).sum()))
+        groups = None if subject is None else complete(frame[subject], "the group")
+        labels = (
+            _classes(frame[name]) if target_range is None else measured(frame[name], *target_range)
+        )
+        return cls(features, labels, groups, int((~labelled).sum()), target_range)
 
     def summary(self) -> str:
         """The size of the task, in a sentence."""
@@ -49,12 +57,16 @@ class Dataset:
         if self.groups is not None:
             grouped = f" in {counted(self.groups.nunique(), 'group')}"
         texts = sum(dtype.kind == "O" for dtype in self.features.dtypes)
-        classes = [str(label) for label in np.unique(self.labels)]
+        if self.target_range is None:
+            classes = [str(label) for label in np.unique(self.labels)]
+            values = f"has {len(classes):,} classes: {listing(classes, 6)}"
+        else:
+            values = f"runs from {self.labels.min():g} to {self.labels.max():g}"
         return (
             f"{counted(len(self.labels), 'row')}{grouped}, "
             f"{counted(self.features.shape[1], 'feature')}"
             f"{f' ({texts:,} of them text)' if texts else ''}. The target {show(self.labels.name)} "
-            f"has {len(classes):,} classes: {listing(classes, 6)}."
+            f"{values}."
         )
 
     def commonest_error(self) -> float:
@@ -63,6 +75,13 @@ class Dataset:
             return float(1 - self.labels.value_counts(normalize=True).max())
         weights = 1 / self.groups.map(self.groups.value_counts())
         return float(1 - weights.groupby(self.labels).sum().max() / weights.sum())
+
+    def constant_error(self, power: int) -> float:
+        """The mean error on these rows, to this power, of always predicting the best constant."""
+        weights = row_weights(number_groups(self.groups, len(self.labels)))[0]
+        median = np.quantile(self.labels, 0.5, weights=weights, method="inverted_cdf")
+        constant = median if power == 1 else weights @ self.labels
+        return float(weights @ abs(self.labels - constant) ** power)
 
     def warnings(self) -> Iterator[str]:
         """Signs that the guarantee may not mean what the user hopes."""
@@ -98,6 +117,25 @@ class Dataset:
         return float(rows.duplicated().sum() - within) / len(rows)
 
 
+def complete(values: pd.Series, role: str) -> pd.Series:
+    """A column with nothing missing."""
+    if (gaps := values.isna()).any():
+        raise DataError(f"{role} {show(values.name)} is missing in data row {gaps.idxmax() + 1}")
+    return values
+
+
+def measured(values: pd.Series, low: float, high: float) -> pd.Series:
+    """A column of numbers within the range that was declared."""
+    if values.dtype.kind == "O" or values.empty:
+        raise DataError(f"column {show(values.name)} must hold numbers")
+    if (outside := ~values.between(low, high)).any():
+        raise DataError(
+            f"column {show(values.name)} is {values[outside].iloc[0]:g} in data row "
+            f"{outside.idxmax() + 1}, outside --range {low:g} {high:g}"
+        )
+    return values
+
+
 def _counts_rows(values: pd.Series) -> bool:
     is_sorted = values.is_monotonic_increasing or values.is_monotonic_decreasing
     return bool(is_sorted and values.nunique() > len(values) / 2)
@@ -115,7 +153,8 @@ def _classes(labels: pd.Series) -> pd.Series:
     if count > _FEW_CLASSES and (fractions or count > len(labels) / 2):
         raise DataError(
             f"the target {name} has {count:,} different values in {len(labels):,} rows, like a "
-            f"measurement or an identifier rather than classes: {remedy}"
+            f"measurement or an identifier rather than classes: {remedy}, or pass "
+            "--task regression"
         )
     if labels.dtype.kind != "f":
         return labels

@@ -14,13 +14,13 @@ from pbjax.cli._printing import cell, say
 from pbjax.data import DataError, Table, read_table
 from pbjax.data._errors import listing
 from pbjax.data._names import fold
-from pbjax.estimators import PACBayesClassifier, _storage
+from pbjax.estimators import PACBayesClassifier, PACBayesRegressor, _storage
 from pbjax.estimators._columns import as_inputs
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Print one label for each row, under a header."""
-    model, layout = _storage.read(PACBayesClassifier, arguments.model)
+    """Print one prediction for each row, under a header."""
+    model, layout = read_model(arguments.model)
     names = getattr(model, "feature_names_in_", None)
     features = [str(i + 1) for i in range(model.n_features_in_)] if names is None else list(names)
     layout = layout or {"columns": features, "named": names is not None, "target": None}
@@ -58,13 +58,19 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def read_model(path: str) -> tuple[Any, dict[str, Any] | None]:
+    """A saved classifier or regressor, and the layout of the table that it was trained on."""
+    is_regressor = _storage.kind_of(path) == "regressor"
+    return _storage.read(PACBayesRegressor if is_regressor else PACBayesClassifier, path)
+
+
 def _has_text(table: Table, found: Mapping[str, str]) -> bool:
     return any(table.frame[name].dtype.kind == "O" for name in found.values())
 
 
-def _starts_with_names(frame: pd.DataFrame, model: PACBayesClassifier) -> bool:
+def _starts_with_names(frame: pd.DataFrame, model: Any) -> bool:
     """Whether the first row may be a header. Only a table without numbers leaves that in doubt."""
-    encoder = model._trained.stages[-1].machine.encoder
+    encoder = model._encoder()
     first = as_inputs(frame.head(1), model._is_text)
     return bool(np.all(model._is_text) and np.all(encoder.unseen(first)))
 

@@ -1,7 +1,8 @@
-"""Text for terminals and for spreadsheets."""
+"""Output: to terminals, spreadsheets and files."""
 
 import re
 import textwrap
+from pathlib import Path
 from typing import TextIO
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -13,6 +14,15 @@ def say(words: str, stream: TextIO, *, wrap: bool = True) -> None:
     if wrap:
         words = textwrap.fill(words, 88, break_long_words=False, break_on_hyphens=False)
     print(words, file=stream)
+
+
+def check_destination(option: str, path: Path, source: str | None) -> None:
+    """Fail now rather than after the work."""
+    if path.is_dir() or not path.parent.is_dir():
+        cause = "it is a folder" if path.is_dir() else "its folder does not exist"
+        raise OSError(f"nothing can be saved to {path}: {cause}")
+    if source is not None and path.exists() and path.samefile(source):
+        raise OSError(f"{option} would overwrite the data in {source}")
 
 
 def cell(value: object) -> str:

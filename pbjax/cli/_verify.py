@@ -29,9 +29,9 @@ def _read(path: str) -> Certificate:
         with Path(path).open("rb") as file:
             content = file.read(_MOST_BYTES)
         if content.startswith(b"PK"):
-            from pbjax.estimators import PACBayesClassifier
+            from pbjax.cli._predict import read_model
 
-            return PACBayesClassifier.load(path).certificate_
+            return read_model(path)[0].certificate_
     try:
         return Certificate.from_json(content)
     except ValueError as error:

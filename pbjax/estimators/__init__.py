@@ -1,5 +1,13 @@
-"""scikit-learn estimators that come with a certificate."""
+"""scikit-learn estimators that own the data flow, so that the easy way is the valid way."""
 
 from pbjax.estimators.classifier import PACBayesClassifier
+from pbjax.estimators.regressor import PACBayesRegressor
+from pbjax.estimators.votes import KLBoostClassifier, MinCqClassifier, SampleCompressionClassifier
 
-__all__ = ["PACBayesClassifier"]
+__all__ = [
+    "KLBoostClassifier",
+    "MinCqClassifier",
+    "PACBayesClassifier",
+    "PACBayesRegressor",
+    "SampleCompressionClassifier",
+]

@@ -1,21 +1,21 @@
 """`PACBayesClassifier`."""
 
 import os
-import warnings
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import Tags, check_random_state
+from sklearn.base import ClassifierMixin
+from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from pbjax._numerics.checks import FINITE, OPEN_UNIT, one_of, require, scalar
-from pbjax.certificates.groups import column, number_groups
+from pbjax.certificates.groups import column
 from pbjax.estimators import _storage
-from pbjax.estimators._columns import as_frame, as_inputs, text_columns
-from pbjax.models._encoding import Inputs
-from pbjax.models._sample import Sample
+from pbjax.estimators._base import TableEstimator
+from pbjax.estimators._columns import as_frame, text_columns
+from pbjax.estimators._labels import numbered
+from pbjax.models._encoding import Encoder
 from pbjax.models.linear._automatic.learned import train_learned, train_sequential
 from pbjax.models.linear._automatic.origin import train_from_origin
 from pbjax.models.linear._automatic.request import Request, Trained
@@ -23,10 +23,9 @@ from pbjax.models.linear._kernels import KERNELS
 
 PRIORS = {"learned": train_learned, "origin": train_from_origin, "sequential": train_sequential}
 PREDICTORS = ("deterministic", "gibbs")
-MOST_CLASSES = 1000
 
 
-class PACBayesClassifier(ClassifierMixin, BaseEstimator):
+class PACBayesClassifier(ClassifierMixin, TableEstimator):
     """A kernel or linear classifier that is trained by minimising a bound on its true error.
 
     It needs no tuning and no preprocessing. Give it raw columns, with categories and missing
@@ -93,18 +92,14 @@ class PACBayesClassifier(ClassifierMixin, BaseEstimator):
         frame = as_frame(X)
         is_text = text_columns(frame)
         declared = None if self.classes is None else np.unique(column("classes", self.classes))
-        classes, labels = _numbered(y, len(frame), declared)
-        numbers = None if groups is None else number_groups(groups, len(frame))
-        rng = np.random.default_rng(check_random_state(self.random_state).randint(2**31, size=4))
-        sample = Sample.shuffled(as_inputs(frame, is_text), labels, numbers, rng)
-        if sample.n < 2:
-            raise ValueError("all rows are in one group: a certificate needs many independent ones")
+        classes, labels = numbered(y, len(frame), declared)
+        sample = self._shuffled(frame, is_text, labels, groups)
         known = None if declared is None else np.searchsorted(classes, declared)
         ranges = _ranges(self.scales, is_text)
         request = Request(float(self.delta), self.kernel, self.predictor, ranges, known)
         trained = PRIORS[self.prior](sample, request)
-        validate_data(self, X if hasattr(X, "columns") else frame, skip_check_array=True)
-        return self._adopt(trained, classes, is_text)
+        self._note_columns(X, frame, is_text)
+        return self._adopt(trained, classes)
 
     def predict(self, X: Any) -> np.ndarray:
         """The label of each row, by the predictor that `certificate_` is about."""
@@ -147,7 +142,6 @@ class PACBayesClassifier(ClassifierMixin, BaseEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
         tags.non_deterministic = self.predictor == "gibbs"
         return tags
 
@@ -162,59 +156,14 @@ class PACBayesClassifier(ClassifierMixin, BaseEstimator):
                 "predictor must be 'gibbs'"
             )
 
-    def _adopt(self, trained: Trained, classes: np.ndarray, is_text: np.ndarray) -> Self:
-        self._trained, self._is_text, self.classes_ = trained, is_text, classes
+    def _adopt(self, trained: Trained, classes: np.ndarray) -> Self:
+        self._trained, self.classes_ = trained, classes
         self.certificate_, self.holdout_ = trained.certificate, trained.holdout
         self.untrained_bound_ = trained.untrained_bound
         return self
 
-    def _inputs(self, X: Any) -> Inputs:
-        check_is_fitted(self)
-        frame = as_frame(X)
-        named = X if hasattr(X, "columns") else frame
-        validate_data(self, named, skip_check_array=True, reset=False)
-        inputs, encoder = as_inputs(frame, self._is_text), self._trained.stages[-1].machine.encoder
-        # Twice the usual share of strange categories, and then more than chance would add.
-        usual = 2 * encoder.rare + 0.1 + 0.5 / np.sqrt(len(frame))
-        shares = encoder.unseen(inputs[:10_000])
-        for name, share in zip(
-            frame.columns[self._is_text], shares * (shares > usual), strict=True
-        ):
-            if share:
-                warnings.warn(
-                    f"{share:.0%} of column {name!r} is not among the categories seen in training. "
-                    "The certificate covers only rows like the training rows.",
-                    stacklevel=3,
-                )
-        return inputs
-
-
-def _numbered(y: Any, rows: int, declared: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted classes, and each row's position among them."""
-    if y is None:
-        raise ValueError("fit requires y to be passed, but the target y is None")
-    if np.asarray(y).ndim != 1:
-        y = column_or_1d(y, warn=True)
-    y = column("y", y, rows)
-    if y.dtype == object:
-        texts = sum(isinstance(label, str) for label in y)
-        if 0 < texts < len(y):
-            raise ValueError("y mixes text and numbers: make all labels one or the other")
-        y = y if texts else np.array(y.tolist())
-    if y.dtype.kind == "f":
-        require("y", y, FINITE)
-        if np.any(y % 1):
-            raise ValueError("Unknown label type: y is continuous, and a classifier needs classes")
-    classes, labels = np.unique(y, return_inverse=True)
-    if len(classes) < 2:
-        raise ValueError(f"y holds one class, {classes.tolist()[0]!r}, and at least two are needed")
-    if declared is not None:
-        if strangers := sorted(set(classes.tolist()) - set(declared.tolist())):
-            raise ValueError(f"y holds {strangers[0]!r}, which is not among the declared classes")
-        classes, labels = declared, np.searchsorted(declared, classes)[labels]
-    if len(classes) > MOST_CLASSES:
-        raise ValueError(f"y holds {len(classes):,} classes, past the limit of {MOST_CLASSES:,}")
-    return classes, labels
+    def _encoder(self) -> Encoder:
+        return self._trained.stages[-1].machine.encoder
 
 
 def _ranges(scales: Any, is_text: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:

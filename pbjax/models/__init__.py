@@ -1,5 +1,5 @@
 """Models: each supplies an empirical risk and a KL to the shared bounds, `minimize` and ledger."""
 
-from pbjax.models import linear
+from pbjax.models import finite, linear, vote
 
-__all__ = ["linear"]
+__all__ = ["finite", "linear", "vote"]

@@ -22,7 +22,8 @@ def certificate(
     """A bar as long as an upper bound, in parts.
 
     They are the empirical risk; the correction if it was sampled; the complexity, which is what the
-    theorem adds for the KL and δ; and the step from a Gibbs predictor to another, if there is one.
+    theorem adds for the KL and δ, and for a vote all else too; and the step from a Gibbs predictor to
+    another, if there is one.
 
     Args:
         certificates: One, or several by name.
@@ -45,17 +46,20 @@ def certificate(
     ax.tick_params(left=False)
     quantities = _canvas.literal(", ".join(dict.fromkeys(c.quantity for c in named.values())))
     ax.set(xlabel=f"bound on the {quantities}", ylim=(len(named) - 0.5, -0.5))
-    ax.set_xlim(right=1.25 * max(c.bound for c in named.values()))
+    left = min(c.loss_range[0] for c in named.values())
+    ax.set_xlim(left, left + 1.25 * (max(c.bound for c in named.values()) - left))
     parts = [legend[part] for part in _COLOURS if part in legend]
     ax.legend(handles=parts, frameon=False, ncols=4, loc="lower left", bbox_to_anchor=(0, 1))
     return ax
 
 
 def _ends(c: Certificate) -> list[float]:
-    corrected = c.empirical_risk
+    (low, high), corrected = c.loss_range, c.empirical_risk
     if c.draws is not None:
+        radius = -math.log(c.ledger.delta(MONTE_CARLO)) / c.draws
         with float64():
-            corrected = float(
-                kl_inverse(corrected, -math.log(c.ledger.delta(MONTE_CARLO)) / c.draws)
+            corrected = low + (high - low) * float(
+                kl_inverse((corrected - low) / (high - low), radius)
             )
-    return [0, c.empirical_risk, corrected, max(corrected, c.bound / c.factor), c.bound]
+    ends = [low, c.empirical_risk, corrected, max(corrected, c.bound / c.factor), c.bound]
+    return [min(end, c.bound) for end in ends]

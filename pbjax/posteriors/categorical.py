@@ -8,7 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from pbjax._numerics.checks import NON_NEGATIVE, Domain, checked, count, floats, poison, require
+from pbjax._numerics.checks import (
+    FINITE,
+    NON_NEGATIVE,
+    Domain,
+    checked,
+    count,
+    floats,
+    poison,
+    require,
+)
 from pbjax.divergences.families import categorical_kl
 
 _SOME_MASS = Domain("positive and finite in total", lambda x: (x > 0) & (x < jnp.inf))
@@ -42,6 +51,15 @@ class Categorical:
         present = weights > 0
         logits = jnp.where(present, jnp.log(jnp.where(present, weights, 1)), -jnp.inf)
         return cls(poison(logits, valid))
+
+    @classmethod
+    def gibbs(
+        cls, risks: ArrayLike, gamma: ArrayLike, *, base: "Categorical | None" = None
+    ) -> Self:
+        """The distribution proportional to base·exp(−γ·risk). The base is uniform by default."""
+        (risks, gamma), valid = checked(risks=(risks, FINITE), gamma=(gamma, FINITE))
+        tilt = poison(-gamma * (risks - risks.min(axis=-1, keepdims=True)), valid)
+        return cls(tilt if base is None else tilt + base.logits)
 
     @property
     def weights(self) -> Array:

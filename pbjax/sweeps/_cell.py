@@ -59,7 +59,7 @@ class Cell:
         columns: What is recorded beside the value, each thing once.
         leaves: The column of each leaf of the output.
         trained: The column of each leaf that `minimize` trained, if a certificate will need it.
-        codes: How each single run of `minimize` ended.
+        codes: How each run of `minimize` ended.
     """
 
     jaxpr: core.Jaxpr
@@ -73,15 +73,16 @@ class Cell:
 
     @classmethod
     def of(cls, program: Program, widths: Sequence[int], certified: bool) -> "Cell":
-        """`widths` is the number of the program's inputs that come from each axis."""
+        """`widths` is the number of the program's inputs from each axis, and last of the shared."""
         jaxpr, constants = programs.inlined(program.jaxpr)
-        dimensions = [frozenset([k]) for k, width in enumerate(widths) for _ in range(width)]
+        dimensions = [frozenset([k]) for k, width in enumerate(widths[:-1]) for _ in range(width)]
+        inputs = jaxpr.invars[len(jaxpr.invars) - sum(widths) :]
         trained = tagged(jaxpr, PARAMS_TAG) if certified else []
-        codes = [code for code in tagged(jaxpr, CODE_TAG) if not programs.type_of(code).shape]
+        codes = tagged(jaxpr, CODE_TAG)
         columns = list({id(x): x for x in [*jaxpr.outvars[1:], *trained]}.values())
         column = {id(x): k for k, x in enumerate(columns)}
         steps = programs.leading_to([jaxpr.outvars[0], *columns, *codes], jaxpr.eqns)
-        marks = programs.spread(steps, dict(zip(jaxpr.invars, dimensions, strict=False)))
+        marks = programs.spread(steps, dict(zip(inputs, dimensions, strict=False)))
         leaves, kept = ([column[id(x)] for x in part] for part in (jaxpr.outvars[1:], trained))
         return cls(jaxpr, constants, steps, marks, columns, leaves, kept, codes)
 

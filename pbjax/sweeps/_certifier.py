@@ -1,7 +1,6 @@
 """A winning cell's certificate, from statistics that are computed again in float64."""
 
 import dataclasses
-import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -23,6 +22,12 @@ from pbjax.sweeps._cell import Cell, tagged
 from pbjax.sweeps._grid import Grid
 
 _NARROW = "Part of the risk or the KL is in float32, and its rounding is not covered."
+_CLOSE_OVER_FLOAT64 = "Let fn close over NumPy arrays of float64, and pass them to jitted helpers."
+_APART = (
+    "The cell gave other statistics in float64. This is the larger of the two bounds, and "
+    "float32's rounding may not be covered."
+)
+_DRAW_OUTSIDE = "Draw splits, features and priors outside fn, or sweep inside jax.enable_x64(True)."
 
 
 def in_float64(
@@ -68,34 +73,47 @@ class Certifier:
 
     def __call__(self, row: tuple[int, ...], position: Sequence[int]) -> tuple[Certificate, Any]:
         """The certificate and parameters of a cell, which is at `row` among the outputs."""
-        output = jax.tree.map(lambda column: column[row], self._outputs)
-        found, params = _outputs.statistics(output, self._bound), _outputs.params(output)
-        is_narrow = False
         if isinstance(self._program, Exception):
             message = f"a certificate needs fn to run in float64, but there: {self._program}"
             raise TypeError(message) from self._program
-        if self._program is not None:
-            swept, (found, params, is_narrow) = found, self._again(self._program, row, position)
-            _warn_if_apart(float(swept["kl"]), float(found["kl"]))
-        is_narrow |= _is_narrow(found["risk"]) or _is_narrow(found["kl"])
-        risk, kl, n = (found.pop(name) for name in ("risk", "kl", "n"))
-        draws = found.pop("draws", None)
-        bound = functools.partial(self._bound, **found) if found else self._bound
-        certificate = certify(risk, kl, n, bound=bound, draws=draws, **self._grid.account(position))
-        if is_narrow:
-            remedy = "Let fn close over NumPy arrays of float64, and pass them to jitted helpers."
-            warnings.warn(f"{_NARROW} {remedy}", RuntimeWarning, stacklevel=2)
-            assumptions = (*certificate.assumptions, _NARROW)
-            certificate = dataclasses.replace(certificate, assumptions=assumptions)
-        return certificate, params
+        output = jax.tree.map(lambda column: column[row], self._outputs)
+        swept, params = _outputs.statistics(output, self._bound), _outputs.params(output)
+        if self._program is None:
+            return self._certified(swept, position), params
+        found, wide_params, is_rounded = self._again(self._program, row, position)
+        certificate = self._certified(found, position)
+        apart = {name for name in found if not _agree(name, swept[name], found[name])}
+        if apart:
+            # The trained parameters may have seen rows that now count as new. The sweep's own
+            # figures are free of that, and these of float32's rounding.
+            own = self._certified(swept, position)
+            certificate = max(own, certificate, key=lambda c: c.bound)
+        if apart - {"risk"} if "draws" in found else apart:
+            return _flagged(certificate, _APART, _DRAW_OUTSIDE), jax.tree.map(_widened, params)
+        if is_rounded or any(_is_narrow(found[name]) for name in ("risk", "kl")):
+            certificate = _flagged(certificate, _NARROW, _CLOSE_OVER_FLOAT64)
+        return certificate, wide_params
+
+    def _certified(self, found: dict[str, Any], position: Sequence[int]) -> Certificate:
+        rest = dict(found)
+        usual = [rest.pop(name) for name in ("risk", "kl", "n")]
+        account = self._grid.account(position) | {"draws": rest.pop("draws", None)}
+        bound, further = _outputs.with_options(self._bound, rest)
+        return certify(*usual, bound=bound, statistics=further, **account)
 
     def _again(self, program: Program, row: tuple[int, ...], position: Sequence[int]) -> Any:
         jaxpr, constants = programs.inlined(program.jaxpr)
         given, trained = tagged(jaxpr, PARAMS_TAG), [column[row] for column in self._trained]
-        if [programs.type_of(v).shape for v in given] != [np.shape(leaf) for leaf in trained]:
-            given, trained = [], []  # fn takes another path in float64, and so trains again
         steps = programs.leading_to(jaxpr.outvars, jaxpr.eqns, set(given))
-        variables = [*jaxpr.constvars, *jaxpr.invars, *given]
+        sources = set(
+            programs.operands(step for step in jaxpr.eqns if set(step.outvars) & set(given))
+        )
+        is_trained_anyway = any(sources.intersection(step.outvars) for step in steps)
+        shapes = [programs.type_of(v).shape for v in given]
+        if is_trained_anyway or shapes != [np.shape(leaf) for leaf in trained]:
+            given, trained = [], []  # so that a Fit's value and parameters come from one run
+            steps = programs.leading_to(jaxpr.outvars, jaxpr.eqns)
+        variables = [*jaxpr.invars, *given]
         evaluate = programs.evaluator(jaxpr, steps, variables, jaxpr.outvars)
         with widening():
             rest = [
@@ -125,10 +143,13 @@ def _widened(x: Any) -> Any:
     return np.asarray(x, np.float64) if _is_narrow(x) else x
 
 
-def _warn_if_apart(swept: float, again: float) -> None:
-    if not math.isclose(swept, again, rel_tol=0.05, abs_tol=0.05):
-        message = (
-            f"the best cell's KL was {swept:.4g} in the sweep, but is {again:.4g} in float64, "
-            "which the certificate uses. If fn draws its prior at random, give the draw a dtype"
-        )
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+def _agree(name: str, swept: Any, again: Any) -> bool:
+    """Whether two values of a statistic differ by no more than float32 explains."""
+    if name in ("n", "draws"):
+        return bool(np.float32(swept) == np.float32(again))
+    return math.isclose(swept, again, rel_tol=1e-3, abs_tol=1e-2 if name == "kl" else 1e-7)
+
+
+def _flagged(certificate: Certificate, caveat: str, remedy: str) -> Certificate:
+    warnings.warn(f"{caveat} {remedy}", RuntimeWarning, stacklevel=3)
+    return dataclasses.replace(certificate, assumptions=(*certificate.assumptions, caveat))

@@ -34,7 +34,7 @@ class Checkpoint:
             raise NotADirectoryError(f"checkpoint must be a folder, and {folder} is a file")
         self._folder.mkdir(parents=True, exist_ok=True)
         self.chunk: tuple[int, ...] | None = None
-        self._unverified: list[Path] = []
+        self._unverified: set[Path] = set()
         for path in sorted(self._folder.glob("chunk*.zip")):
             if found := _read(path, lambda document, _: (document["identity"], document["chunk"])):
                 self._admit(path, *found)
@@ -48,8 +48,8 @@ class Checkpoint:
         if self.chunk not in (None, tuple(chunk)):
             raise self._refusal("was cut into other chunks")
         self.chunk = tuple(chunk)
-        if is_foreign and not self._unverified:
-            self._unverified.append(path)
+        if is_foreign:
+            self._unverified.add(path)
 
     def _refusal(self, reason: str) -> ValueError:
         return ValueError(
@@ -58,8 +58,11 @@ class Checkpoint:
         )
 
     def verify(self, boxes: Iterable[Box], evaluate: Callable[[Box], Record]) -> None:
-        """After an upgrade the function cannot be recognised, so it must reproduce a chunk."""
-        for box in (box for box in boxes if self._path(box) in self._unverified):
+        """Other software cannot recognise the function, so it redoes the first and best chunks."""
+        foreign = [box for box in boxes if self._path(box) in self._unverified]
+        records = ((box, self._stored(box)) for box in foreign)
+        lowest = {box: np.nan_to_num(x["value"], nan=np.inf).min() for box, x in records if x}
+        for box in dict.fromkeys([*foreign[:1], *sorted(lowest, key=lowest.__getitem__)[:1]]):
             old, new = self._stored(box) or {}, evaluate(box)
             is_same = old.keys() == new.keys() and old["value"].shape == new["value"].shape
             if not is_same or not np.allclose(old["value"], new["value"], 1e-5, 0, equal_nan=True):

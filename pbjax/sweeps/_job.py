@@ -40,7 +40,8 @@ class Job:
     @classmethod
     def of(cls, program: Program, grid: Grid, bound: Callable[..., Any], keep: int | None) -> "Job":
         certified = bool(_outputs.statistics(program.result[1], bound))
-        widths = tuple(len(jax.tree.leaves(entry)) for entry in first_cell(grid)[0])
+        entries, shared = first_cell(grid)
+        widths = tuple(len(jax.tree.leaves(inputs)) for inputs in (*entries, shared))
 
         def analyse() -> tuple[Cell, dict[Marks, int]]:
             cell = Cell.of(program, widths, certified)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend import core
-from jax.sharding import AxisType, Mesh, NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as Spec
 
 from pbjax._numerics import programs
@@ -80,7 +80,9 @@ class Kernel:
 
     def place(self, tree: Any, dimension: int | None = None) -> Any:
         """Arrays on the devices: cut like a dimension of the grid, or else whole on each."""
-        sharding = self._sharding(_spec(dimension))
+        if self._mesh is None:
+            return jax.device_put(tree, self._device)
+        sharding = NamedSharding(self._mesh, _spec(dimension))
 
         def put(x: Any) -> Array:
             if sharding.is_fully_addressable:
@@ -101,11 +103,6 @@ class Kernel:
         moved = range(len(self._layout))
         return {name: np.moveaxis(x, moved, self._layout) for name, x in arrays.items()}
 
-    def _sharding(self, spec: Spec) -> Sharding:
-        if self._mesh is None:
-            return SingleDeviceSharding(self._device)
-        return NamedSharding(self._mesh, spec)
-
     def _jitted(self) -> Callable[..., Any]:
         if self._mesh is None:
             return jax.jit(self._evaluate, keep_unused=True)
@@ -121,16 +118,17 @@ class Kernel:
             out_specs=(record, staged),
             check_vma=False,
         )
+        sharding = functools.partial(NamedSharding, self._mesh)
         # Every process reads the whole record.
-        is_local = self._sharding(record).is_fully_addressable
+        is_local = sharding(record).is_fully_addressable
         specs = record if is_local else Spec(), staged
-        return jax.jit(sharded, out_shardings=jax.tree.map(self._sharding, specs), keep_unused=True)
+        return jax.jit(sharded, out_shardings=jax.tree.map(sharding, specs), keep_unused=True)
 
     def _evaluate(self, constants: Any, inputs: Any, staged: Any, missing: Any) -> tuple[Any, Any]:
         """One device's block."""
         cell, jaxpr = self._cell, self._cell.jaxpr
         given = [*programs.unpacked(constants, self._vectors), *jax.tree.leaves(inputs)]
-        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
+        known = dict(zip(jaxpr.invars, given, strict=True))
         for stage, earlier, is_missing in zip(self.stages, staged, missing, strict=True):
             work = functools.partial(self._mapped, stage.steps, stage.results, stage.marks, known)
             results = lax.cond(is_missing, work, lambda earlier=earlier: earlier)

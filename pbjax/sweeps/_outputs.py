@@ -1,5 +1,6 @@
 """Reading what a cell returns: its value, its statistics and its parameters."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pbjax._numerics.checks import floats
+from pbjax.certificates._theorems import evaluate, statistic_names
 from pbjax.divergences import kl_inverse
 from pbjax.optimize import Fit
 
@@ -31,10 +33,10 @@ def params(output: Any) -> Any:
 
 
 def statistics(output: Any, bound: Callable[..., Any]) -> dict[str, Any]:
-    """What a certificate needs, with the options of `bound` that the cell sets. It may be empty."""
+    """What a certificate needs, with all else that the cell gives `bound`. It may be empty."""
     if any(field(output, name) is None for name in _STATISTICS):
         return {}
-    own = [name for name in inspect.signature(bound).parameters if name != "delta"]
+    own = [name for name in [*inspect.signature(bound).parameters][1:] if name != "delta"]
     found = {name: field(output, name) for name in (*_STATISTICS, "draws", *own)}
     return {name: _number(repr(name), x) for name, x in found.items() if x is not None}
 
@@ -53,13 +55,27 @@ def value(output: Any, bound: Callable[..., Any], delta: Array, surprise: Array 
         risk, kl, n = map(found.pop, _STATISTICS)
         if surprise is not None:
             risk = kl_inverse(risk, surprise / found.pop("draws"))
-        return _number("the bound", bound(risk, kl, n, delta, **found))
+        bound, further = with_options(bound, found)
+        if further and surprise is not None:
+            raise ValueError(f"only the risk may be sampled, and the bound also needs {[*further]}")
+        return _number("the bound", evaluate(bound, risk, kl, n, delta, further))
+    if 0 < len(lacking := [name for name in _STATISTICS if field(output, name) is None]) < 3:
+        raise ValueError(f"{_FORMS}; it lacks {lacking[0]!r}")
     if (fit := _only_fit(output)) is not None and not _starts_with_number(output):
         return _number("the Fit's value", fit.value)
     first = output[0] if _starts_with_number(output) else output
     if not is_array(first) or jnp.shape(first):
         raise ValueError(f"{_FORMS}; got {jax.tree.map(jnp.shape, output)}")
     return floats(first)[0]
+
+
+def with_options(
+    bound: Callable[..., Any], found: Mapping[str, Any]
+) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The bound with the options among `found` set, and the rest, which are its statistics."""
+    further = {name: found[name] for name in statistic_names(bound) if name in found}
+    options = {name: x for name, x in found.items() if name not in further}
+    return functools.partial(bound, **options) if options else bound, further
 
 
 def is_array(x: Any) -> bool:

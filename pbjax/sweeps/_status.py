@@ -18,4 +18,5 @@ _OF_RUN = np.array([NAMES.index(name) for name in result.NAMES], np.int8)
 def of_cell(value: Array, codes: Sequence[Array]) -> Array:
     """The worst end among a cell's runs of `minimize`, or failure if its value is NaN."""
     own = jnp.where(jnp.isnan(value), FAILED, 0).astype(jnp.int8)
-    return functools.reduce(jnp.maximum, (jnp.asarray(_OF_RUN)[code] for code in codes), own)
+    ends = (jnp.asarray(_OF_RUN)[code].reshape(*value.shape, -1).max(axis=-1) for code in codes)
+    return functools.reduce(jnp.maximum, ends, own)

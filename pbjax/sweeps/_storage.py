@@ -7,6 +7,7 @@ a dictionary of its children, since building it would mean running code that the
 import dataclasses
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -35,8 +36,15 @@ _SEQUENCES = {"list": list, "tuple": tuple}
 
 def write(sweep: "Sweep", path: str | os.PathLike[str]) -> None:
     grid, winners = sweep._grid, None
-    if sweep._winners is not None:
-        certificates, params = sweep._winners
+    try:
+        certified = sweep._winners
+    except (TypeError, ValueError) as error:
+        certified = None
+        warnings.warn(
+            f"the sweep is saved without certificates: {error}", RuntimeWarning, stacklevel=3
+        )
+    if certified is not None:
+        certificates, params = certified
         texts = [c and json.loads(c.to_json()) for c in certificates.flat]
         winners = {"certificates": texts, "params": encoded(params)}
     axes = [

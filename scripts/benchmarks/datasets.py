@@ -1,4 +1,4 @@
-"""The tutorial's five data sets, with labels of ±1."""
+"""Public data sets, from a folder or from OpenML."""
 
 from pathlib import Path
 
@@ -6,29 +6,40 @@ import numpy as np
 import pandas as pd
 from sklearn.datasets import fetch_openml
 
-# The file in a data folder, and the OpenML id to download in its place.
+# For each task, the file in a data folder.
 SOURCES = {
-    "digits": ("optdigits", 28),
-    "waveform": ("waveform", 60),
-    "pima": ("pima", 37),
-    "ringnorm": ("ringnorm", 1496),
-    "spam": ("spambase", 44),
+    "digits": "optdigits",
+    "waveform": "waveform",
+    "pima": "pima",
+    "ringnorm": "ringnorm",
+    "spam": "spambase",
+}
+_OPENML = {
+    "optdigits": 28,
+    "waveform": 60,
+    "pima": 37,
+    "ringnorm": 1496,
+    "spambase": 44,
+    "letter": 6,
 }
 DELTA = 0.01
 
 
-def load(name: str, folder: Path | None) -> tuple[np.ndarray, np.ndarray]:
-    """Digits are odd against even, and waveforms class 1 against the other two."""
-    file, number = SOURCES[name]
+def table(file: str, folder: Path | None) -> tuple[pd.DataFrame, np.ndarray]:
+    """The features, and the last column."""
     if folder is None:
-        X, labels = fetch_openml(data_id=number, return_X_y=True, as_frame=False)
+        X, labels = fetch_openml(data_id=_OPENML[file], return_X_y=True, as_frame=False)
         # OpenML has the version of waveform with 19 more columns, which are pure noise.
-        X = X[:, :21] if name == "waveform" else X
-    else:
-        frame = pd.read_csv(folder / f"{file}.csv.gz")
-        X, labels = frame.drop(columns="label").to_numpy(), frame["label"].to_numpy()
+        return pd.DataFrame(X[:, :21] if file == "waveform" else X), labels
+    frame = pd.read_csv(folder / f"{file}.csv.gz")
+    return frame.iloc[:, :-1], frame.iloc[:, -1].to_numpy()
+
+
+def load(name: str, folder: Path | None) -> tuple[np.ndarray, np.ndarray]:
+    """Labels of ±1. Digits are odd against even, and waveforms class 1 against the other two."""
+    X, labels = table(SOURCES[name], folder)
     codes = np.unique(labels, return_inverse=True)[1]
-    return X.astype(float), np.where((codes % 2 if name == "digits" else codes) == 1, 1, -1)
+    return X.to_numpy(float), np.where((codes % 2 if name == "digits" else codes) == 1, 1, -1)
 
 
 def split(rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:

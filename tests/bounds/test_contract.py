@@ -18,8 +18,60 @@ def from_errors(risk, kl, n, delta):
     return bounds.test_set(errors, n, delta * jnp.exp(-jnp.minimum(kl, 60)))
 
 
-GENERAL = {name: getattr(bounds, name) for name in bounds.__all__ if name != "test_set"}
+def of_a_coin(risk, n):
+    """Every further statistic, for one hypothesis with a 0/1 loss."""
+    return {
+        "variance": risk * (1 - risk) * (1 + 1 / (jnp.maximum(n, 2) - 1)),
+        "second_moment": risk,
+        "excess": risk / 2,
+        "tandem": risk,
+        "disagreement": 0 * risk,
+    }
+
+
+def common(bound, **fixed):
+    """A bound in the common signature."""
+    names = [name for name in POSITIONAL[bound.__name__] if name in of_a_coin(0, 1)]
+
+    def call(risk, kl, n, delta):
+        further = of_a_coin(risk, n) | fixed
+        return bound(risk, *(further[name] for name in names), kl, n, delta)
+
+    return call if names else bound
+
+
+def of_margins(bound, wrong, right):
+    """For one voter, whose margin is ±1."""
+    return lambda risk, kl, n, delta: bound(right + (wrong - right) * risk, kl, n, delta)
+
+
+POSITIONAL = {
+    name: [
+        parameter.name
+        for parameter in inspect.signature(getattr(bounds, name)).parameters.values()
+        if parameter.kind != parameter.KEYWORD_ONLY
+    ]
+    for name in bounds.__all__
+}
+# These are of another kind. They have their own tests of values, and share those of `OTHER`.
+OTHER = {
+    "aligned": lambda risk, kl, n, delta: bounds.aligned(risk, n, delta),
+    "aligned_c_bound": lambda risk, kl, n, delta: bounds.aligned_c_bound(risk, risk / 9, n, delta),
+    "coin_betting": lambda risk, kl, n, delta: bounds.coin_betting(
+        risk * jnp.linspace(0, 2, 64).reshape(32, 2), jnp.array([0.75, 0.25]), kl, delta
+    ),
+    "lever": bounds.lever,
+    "variance": bounds.variance,
+}
+GENERAL = {
+    name: common(getattr(bounds, name))
+    for name in bounds.__all__
+    if name not in (*OTHER, "test_set")
+}
 GENERAL |= {
+    "bernstein": common(bounds.bernstein, variance=0.25),
+    "exponential_loss": of_margins(bounds.exponential_loss, np.e, 1 / np.e),
+    "quadratic_loss": of_margins(bounds.quadratic_loss, 4, 0),
     "catoni(c)": partial(bounds.catoni, c=0.5),
     "transductive": partial(bounds.transductive, unlabelled=2000),
     "hoeffding(lam)": partial(bounds.hoeffding, lam=200.0),
@@ -27,18 +79,26 @@ GENERAL |= {
     "seeger(2sqrt(n))": partial(bounds.seeger, moment="2sqrt(n)"),
     "seeger(n+1)": partial(bounds.seeger, moment="n+1"),
 }
+VOTES = [
+    GENERAL[name]
+    for name in ("c_bound", "chebyshev_cantelli", "exponential_loss", "quadratic_loss")
+]
 general = pytest.mark.parametrize("bound", GENERAL.values(), ids=GENERAL)
 every = pytest.mark.parametrize(
     "bound", [*GENERAL.values(), from_errors], ids=[*GENERAL, "test_set"]
+)
+transformable = pytest.mark.parametrize(
+    "bound", [*GENERAL.values(), *OTHER.values(), from_errors], ids=[*GENERAL, *OTHER, "test_set"]
 )
 POINT = (0.125, 5.0, 1000.0, 0.05)
 
 
 @pytest.mark.parametrize("name", bounds.__all__)
 def test_signature(name):
-    parameters = inspect.signature(getattr(bounds, name)).parameters.values()
-    positional = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY]
-    assert positional == (["errors"] if name == "test_set" else ["risk", "kl"]) + ["n", "delta"]
+    own = {"test_set": ["errors"], "variance": ["variance"], "coin_betting": ["losses", "weights"]}
+    *statistics, last = POSITIONAL[name]
+    assert last == "delta" and statistics[0] == own.get(name, ["risk"])[0]
+    assert name in (*OTHER, "test_set") or statistics[-2:] == ["kl", "n"]
 
 
 @every
@@ -64,13 +124,14 @@ def test_broadcasts_and_is_monotone(bound, x64):
     values = np.asarray(bound(risk, kl, 1024, delta))
     assert values.shape == (4, 3, 3)
     assert (values > risk).all()
-    assert (np.diff(values, axis=0) > 0).all()
-    assert (np.diff(values, axis=1) > 0).all()
-    assert (np.diff(values, axis=2) < 0).all()
+    for axis, sign in enumerate([1, 1, -1]):
+        rises = sign * np.diff(values, axis=axis) > 0
+        trivial = np.delete(values, 0, axis) >= 1, np.delete(values, -1, axis) >= 1
+        assert (rises | (trivial[0] & trivial[1])).all()
     assert (bound(0.125, 5, 1024, 0.05) < bound(0.125, 5, 64, 0.05)).all()
 
 
-@every
+@transformable
 def test_transformations_agree(bound):
     batch = [jnp.full(2, x) for x in POINT]
     gradient = jax.grad(bound, (0, 1))
@@ -106,7 +167,7 @@ def test_float32_is_never_below_float64(bound, x64):
     single, double = bound(*narrow), bound(*(x.astype(np.float64) for x in narrow))
     assert (single.dtype, double.dtype) == (np.float32, np.float64)
     assert (single >= double).all()
-    np.testing.assert_allclose(single, double, rtol=3e-5)
+    np.testing.assert_allclose(single, double, rtol=3e-5, atol=2e-4 * (bound in VOTES))
 
 
 @general
@@ -130,6 +191,8 @@ def test_n_as_int32_does_not_overflow(bound):
     [("risk", [-0.1, 1.1]), ("kl", [-1.0]), ("n", [0.0, np.inf]), ("delta", [0.0, 1.0])],
 )
 def test_bad_arguments_raise_or_give_nan_when_traced(bound, name, values):
+    if name == "risk" and bound in VOTES[2:]:
+        values = [-1.0]  # a loss of the margin may exceed 1
     jitted = jax.jit(bound)
     for value in [*values, np.nan]:
         arguments = dict(zip(["risk", "kl", "n", "delta"], POINT, strict=True)) | {name: value}
@@ -138,8 +201,20 @@ def test_bad_arguments_raise_or_give_nan_when_traced(bound, name, values):
         assert np.isnan(jitted(**arguments))
 
 
-@pytest.mark.parametrize("name", sorted(set(GENERAL) - {"seeger_objective"}))
+@pytest.mark.parametrize(
+    "name", ["aligned", "aligned_c_bound", "coin_betting", "lever", "variance"]
+)
+def test_first_derivatives_of_the_other_kinds(name, x64):
+    bound, point = jax.jit(OTHER[name]), np.array(POINT)
+    slopes = [
+        (bound(*(point + h)) - bound(*(point - h))) / h.sum() / 2 for h in np.diag(point) / 1e5
+    ]
+    np.testing.assert_allclose(jax.jit(jax.grad(bound, (0, 1, 2, 3)))(*point), slopes, 1e-4, 1e-12)
+
+
+@pytest.mark.parametrize("name", sorted({*GENERAL, *OTHER} - {"seeger_objective", "coin_betting"}))
 def test_the_second_route_agrees_with_the_certificate(name):
+    bound = GENERAL[name] if isinstance(GENERAL.get(name), partial) else getattr(bounds, name)
     rng = np.random.default_rng(0)
     cases = [(0, 0, 1, 0.5), (1, 0, 10, 0.05), (0.1, np.inf, 10, 0.05), (0, 0, 10**12, 0.05)]
     cases += [
@@ -147,5 +222,12 @@ def test_the_second_route_agrees_with_the_certificate(name):
         for _ in range(15)
     ]
     for case in cases:
-        certificate = certify(*case, bound=GENERAL[name], choices={"prior": 7})
+        if name == "lever" and case[1] == np.inf:
+            continue
+        share = rng.uniform(size=5)
+        further = {k: u * x for u, (k, x) in zip(share, of_a_coin(case[0], 9).items(), strict=True)}
+        further |= {"excess": case[0] / 2, "disagreement": share[0] * case[0] * (1 - case[0])}
+        further["tandem"] = case[0] ** (1 + share[1])
+        statistics = {k: float(further[k]) for k in POSITIONAL.get(name, [])[1:] if k in further}
+        certificate = certify(*case, bound=bound, choices={"prior": 7}, statistics=statistics)
         assert Certificate.from_json(certificate.to_json()).verify().status == "verified", case

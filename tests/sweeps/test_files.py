@@ -121,6 +121,20 @@ def test_tables_name_every_axis_and_output():
     assert frame.query("mu == 1 and prior == 0").kl.tolist() == [1, 1]
 
 
+def test_a_sweep_that_cannot_be_certified_is_still_saved(tmp_path):
+    grid = sweep(lambda delta: {"risk": 0.1, "kl": 1.0, "n": 10.5}, delta=0.05)
+    with pytest.warns(RuntimeWarning, match="without certificates: n must be a whole"):
+        grid.save(tmp_path / "file")
+    assert Sweep.load(tmp_path / "file").values == grid.values
+
+
+def test_after_an_upgrade_the_best_chunk_must_agree_too(tmp_path, monkeypatch):
+    product(tmp_path, data=[-1.0], batch_size=1)
+    monkeypatch.setattr("pbjax.__version__", "99")
+    with pytest.raises(ValueError, match="gave other values"):
+        product(tmp_path, data=[1.0])
+
+
 def test_the_released_format_opens(frozen):
     grid = Sweep.load(frozen / "sweep-v1.zip")
     best = grid.best()

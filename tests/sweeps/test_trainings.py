@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import mpmath
 import numpy as np
+import optax
 import pytest
 from scipy import optimize, special, stats
 
@@ -229,3 +230,50 @@ def test_a_jitted_helper_that_holds_its_data_in_float32_is_declared():
     )
     with pytest.warns(RuntimeWarning, match="pass them to jitted helpers"):
         assert grid.best().certificate[0].empirical_risk == pytest.approx(0.12, rel=1e-6)
+
+
+def test_a_split_that_changes_in_float64_does_not_leak_the_prior():
+    """The labels are coins, and the prior learns those of its own rows by heart."""
+    rng = np.random.default_rng(0)
+    coins = rng.choice([-1.0, 1.0], 400)
+
+    def fn(delta):
+        seen, new = np.split(rng.permutation(400), 2)
+        prior = minimize(
+            lambda w: 1 + ((w - coins)[seen] ** 2).sum(), np.zeros(400), steps=9
+        ).params
+        return {"risk": jax.nn.sigmoid(-9 * (prior * coins)[new]).mean(), "kl": 0.0, "n": 200}
+
+    with pytest.warns(RuntimeWarning, match="Draw splits"):
+        certificate = sweep(fn, delta=0.05).best().certificate
+    assert certificate.empirical_risk == 0.5 and "other statistics" in certificate.assumptions[-1]
+
+
+def test_a_risk_read_from_the_fit_belongs_to_its_parameters():
+    def risk(w):
+        return (0.2 + jnp.sin(3 * w) ** 2 / 4 + w**2 / 90).mean()
+
+    def fn(delta):
+        fit = minimize(risk, np.linspace(0, 2, 5), optax.adam(0.05), steps=9)
+        return {"fit": fit, "risk": fit.value, "kl": 1.0, "n": 500}
+
+    best = sweep(fn, delta=0.05).best()
+    with jax.enable_x64(True):
+        assert best.certificate.empirical_risk == pytest.approx(float(risk(best.params)), 1e-14)
+
+
+def test_restarts_inside_a_cell_count_for_its_status():
+    def fn(edge, delta):
+        def run(start):
+            return minimize(lambda x: 1 + jnp.sqrt(edge - x), start, optax.sgd(0.1), steps=2)
+
+        return edge, jax.vmap(run)(jnp.arange(2.0)).params
+
+    with pytest.warns(RuntimeWarning, match="1 of 2 cells"):
+        grid = sweep(fn, choices={"edge": [0.5, 9.0]}, delta=0.05)
+    assert grid.status.tolist() == ["nan", "step limit"]
+
+
+def test_a_forgotten_statistic_is_named():
+    with pytest.raises(ValueError, match="lacks 'n'"):
+        sweep(lambda delta: {"risk": 0.1, "kl": 1.0}, delta=0.05)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from pbjax import bounds
-from pbjax._numerics.checks import FINITE, OPEN_UNIT, Domain, count, one_of, require, scalar
+from pbjax._numerics.checks import OPEN_UNIT, count, interval, one_of, require, scalar, within
 from pbjax._numerics.precision import float64
 from pbjax._numerics.special import normal_tail
 from pbjax.certificates import Ledger
@@ -62,9 +62,9 @@ def kernel_ridge(
     one_of("predictor", predictor, ("deterministic", "gibbs"))
     by_width = grams(X, kernel, sigma, degree)
     widths, n = np.array(list(by_width)), len(next(iter(by_width.values())))
-    low, high = _ends(target_range)
+    low, high = interval("target_range", target_range)
     y = column("y", y, n)
-    require("y", y, Domain(f"in target_range, [{low}, {high}]", lambda y: (y >= low) & (y <= high)))
+    require("y", y, within("target_range", low, high))
     targets = (y.astype(np.float64) - low) / (high - low) - 0.5
     chosen = np.random.default_rng(0).permutation(n)[: count("landmarks", landmarks)]
     paths = [_path(gram, targets, chosen) for gram in by_width.values()]
@@ -124,13 +124,6 @@ def clipped_square(residual: Any, spread: Any) -> Array:
     exact = outside + (r**2 + spread**2) * inside + edges
     # That sum cancels for a wide spread. There, take the least density on [−1, 1] for all of it.
     return jnp.clip(jnp.where(spread > 100, 1 - 4 / 3 * density_a / spread, exact), 0, 1)
-
-
-def _ends(target_range: Any) -> tuple[float, float]:
-    require("target_range", target_range, FINITE)
-    if np.shape(target_range) != (2,) or not target_range[0] < target_range[1]:
-        raise ValueError(f"target_range must be (low, high) with low < high, got {target_range}")
-    return float(target_range[0]), float(target_range[1])
 
 
 def _path(gram: Gram, targets: np.ndarray, landmarks: np.ndarray) -> tuple[np.ndarray, ...]:

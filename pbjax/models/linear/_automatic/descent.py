@@ -10,6 +10,7 @@ from jax import Array
 
 from pbjax import bounds
 from pbjax._numerics.precision import float64
+from pbjax.models._padding import capacity, padded
 from pbjax.models._sample import Sample
 from pbjax.models.linear._kernels import blocks
 from pbjax.models.linear.loss import class_losses
@@ -47,18 +48,18 @@ class Rows:
 
 def best_shift(rows: Rows, terms: Terms, guess: np.ndarray) -> tuple[np.ndarray, float]:
     """Descend the bound from the best multiple of `guess`. Returns the shift and its objective."""
-    # Padding to powers of 2 lets most data sets share a compiled loop. Padded rows weigh nothing.
+    # Padded rows weigh nothing.
     count, size = rows.features.shape
-    tall, wide = max(512, 1 << (count - 1).bit_length()), max(64, 1 << (size - 1).bit_length())
-    padded = Rows(
-        _padded(rows.features, tall, wide),
-        _padded(rows.scores, tall),
-        _padded(rows.labels, tall),
-        _padded(rows.weights, tall),
+    tall, wide = capacity(count, 512), capacity(size, 64)
+    filled = Rows(
+        padded(rows.features, tall, wide),
+        padded(rows.scores, tall),
+        padded(rows.labels, tall),
+        padded(rows.weights, tall),
         np.float64(rows.other_risk),
     )
     with float64():
-        shift, value = _descend(padded, jax.tree.map(np.float64, terms), _padded(guess, wide))
+        shift, value = _descend(filled, jax.tree.map(np.float64, terms), padded(guess, wide))
         return np.asarray(shift)[:size], float(value)
 
 
@@ -83,7 +84,7 @@ def row_losses(scores: np.ndarray, labels: np.ndarray, margin: float) -> np.ndar
     losses = np.empty(len(labels))
     with float64():
         for rows in blocks(len(labels), _ROWS_PER_BLOCK):
-            block = (_padded(array[rows], _ROWS_PER_BLOCK) for array in (scores, labels))
+            block = (padded(array[rows], _ROWS_PER_BLOCK) for array in (scores, labels))
             losses[rows] = np.asarray(_class_losses(*block, margin))[: len(losses[rows])]
     return losses
 
@@ -95,8 +96,3 @@ def empirical_risk(scores: np.ndarray, sample: Sample, margin: float) -> float:
 
 
 _class_losses = jax.jit(class_losses)
-
-
-def _padded(array: np.ndarray, *lengths: int) -> np.ndarray:
-    shape = (*lengths, *array.shape[len(lengths) :])
-    return np.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])

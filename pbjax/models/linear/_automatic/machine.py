@@ -23,13 +23,13 @@ class Machine:
     landmarks: np.ndarray
     coefficients: np.ndarray
 
-    def scores(self, inputs: Inputs) -> np.ndarray:
-        """Each class's score for each row, in standard deviations of the noise."""
+    def scores(self, inputs: Inputs, *, normalised: bool = True) -> np.ndarray:
+        """Each class's score for each row, if `normalised` in standard deviations of the noise."""
         scores = np.empty((len(inputs), self.coefficients.shape[1]))
         for rows in blocks(len(inputs), max(64, _CELLS_PER_BLOCK // max(self.landmarks.shape))):
             points = self.encoder(inputs[rows])
             scores[rows] = self.kernel(points, self.landmarks) @ self.coefficients
-            scores[rows] /= self.kernel.norms(points)[:, None]
+            scores[rows] /= self.kernel.norms(points)[:, None] if normalised else 1
         return scores
 
     def kl(self) -> float:

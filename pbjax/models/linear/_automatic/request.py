@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates.issuing import Bound, issue
+from pbjax.certificates._theorems import Bound
+from pbjax.certificates.issuing import issue
 from pbjax.models._encoding import SCALINGS, Encoder, Inputs
 from pbjax.models._sample import Sample
 from pbjax.models.linear._automatic.machine import Machine
@@ -17,7 +18,7 @@ _GAMMAS = {
     "poly": 2.0 ** np.arange(-4, 3),
     "linear": np.ones(1),
 }
-_SCHEMA = (
+SCHEMA = (
     "The columns, their types (number or text), the settings and the seed would be the same for "
     "any sample. Keeping the best of several runs voids the guarantee."
 )
@@ -59,7 +60,7 @@ class Request:
     ) -> Certificate:
         """The certificate for a posterior with this loss at `margin` on `sample`."""
         declared = self.ranges is not None or self.classes is not None
-        assumptions = [sample.assumption, _SCHEMA, *[_DECLARED] * declared]
+        assumptions = [sample.assumption, SCHEMA, *[_DECLARED] * declared]
         words = self.predictor, sample.quantity, assumptions
         theta = margin if self.predictor == "deterministic" else None
         return issue(bound, risk, kl, sample.n, ledger, *words, margin=theta)

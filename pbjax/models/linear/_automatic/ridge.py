@@ -1,4 +1,4 @@
-"""The learner of priors: kernel ridge regression of each class against the rest.
+"""The learner of priors: kernel ridge regression, of a target or of each class against the rest.
 
 It classifies as well as an SVM, one factorisation serves all classes, and its leave-one-out
 predictions have a closed form. Whole groups are left out, so that a subject cannot predict itself.
@@ -40,7 +40,36 @@ def tune(
 ) -> Setting:
     """The setting whose left-out rows lead by most, on a subsample that is quick to decompose."""
     sample = sample.thinned(_TUNING_ROWS)
-    targets = _signs(sample.labels, classes)
+
+    def shortfall(scores: np.ndarray) -> np.ndarray:
+        return np.clip(1 - leads(scores, sample.labels) / 2, 0, 4) ** 2
+
+    return _search(sample, _signs(sample.labels, classes), shortfall, encoders, kernels)[0]
+
+
+def regress(
+    sample: Sample, power: int, encoders: Sequence[Encoder], kernels: Sequence[Kernel]
+) -> tuple[Machine, float, float]:
+    """Tune and fit to real labels, by a power of the error. Gives an offset and a typical error."""
+    offset, few = float(sample.weights @ sample.labels), sample.thinned(_TUNING_ROWS)
+    targets = few.labels[:, None] - offset
+    setting, cost = _search(
+        few, targets, lambda x: abs(x - targets)[:, 0] ** power, encoders, kernels
+    )
+    basis, factor, moments, _ = _normal_equations(sample, sample.labels[:, None] - offset, setting)
+    coefficients = basis.coefficients(linalg.cho_solve((factor, True), moments))
+    machine = Machine(setting.encoder, setting.kernel, basis.landmarks, coefficients)
+    return machine, offset, cost ** (1 / power)
+
+
+def _search(
+    sample: Sample,
+    targets: np.ndarray,
+    cost: Callable[[np.ndarray], np.ndarray],
+    encoders: Sequence[Encoder],
+    kernels: Sequence[Kernel],
+) -> tuple[Setting, float]:
+    """The setting whose left-out predictions have the least mean `cost`, and that cost."""
 
     @functools.cache
     def best_penalty(encoder: int, kernel: Kernel) -> tuple[float, float]:
@@ -51,29 +80,19 @@ def tune(
             lost = penalty / (values + penalty)
             residuals = vectors @ (lost[:, None] * rotated)
             left_out = _left_out(residuals, sample.groups, vectors, functools.partial(_gram, lost))
-            shortfall = np.clip(1 - leads(targets - left_out, sample.labels) / 2, 0, 4)
-            costs.append((sample.weights @ shortfall**2, penalty))
+            costs.append((sample.weights @ cost(targets - left_out), penalty))
         return min(costs)
 
     encoder, kernel = descend_grid(lambda *at: best_penalty(*at)[0], range(len(encoders)), kernels)
-    return Setting(encoders[encoder], kernel, best_penalty(encoder, kernel)[1])
+    least, penalty = best_penalty(encoder, kernel)
+    return Setting(encoders[encoder], kernel, penalty), least
 
 
 def fit(sample: Sample, classes: int, setting: Setting) -> tuple[Machine, float]:
     """The classifier, scaled to a typical lead of 1, and an estimate of its error in (0, 1)."""
     sample, encoder = sample.thinned(MOST_ROWS), setting.encoder
-    basis = Basis.spanning(setting.kernel, encoder(sample.thinned(LANDMARKS).inputs))
-    targets, size = _signs(sample.labels, classes), len(basis.landmarks)
-    gram, moments = np.zeros((size, size), order="F"), np.zeros((size, classes))
-    # The first block comes last, and stays in memory.
-    for rows in reversed(
-        list(blocks(len(targets), _CELLS_IN_MEMORY // max(basis.landmarks.shape)))
-    ):
-        features = basis.coordinates(encoder(sample.inputs[rows]))
-        linalg.blas.dsyrk(1.0, features.T, 1.0, gram, lower=True, overwrite_c=True)
-        moments += features.T @ targets[rows]
-    gram[np.diag_indices(size)] += setting.penalty + 1e-13 * gram.trace()
-    factor = linalg.cholesky(gram, lower=True, overwrite_a=True, check_finite=False)
+    targets = _signs(sample.labels, classes)
+    basis, factor, moments, features = _normal_equations(sample, targets, setting)
     solve = functools.partial(linalg.cho_solve, (factor, True), check_finite=False)
     weights = solve(moments)
     final = weights
@@ -90,6 +109,26 @@ def fit(sample: Sample, classes: int, setting: Setting) -> tuple[Machine, float]
     coefficients = basis.coefficients(final / np.clip(np.median(abs(lead)), 1e-3, 2))
     machine = Machine(encoder, setting.kernel, basis.landmarks, coefficients)
     return machine, float(few.weights @ (lead <= 0) * few.n + 0.5) / (few.n + 1)
+
+
+def _normal_equations(
+    sample: Sample, targets: np.ndarray, setting: Setting
+) -> tuple[Basis, np.ndarray, np.ndarray, np.ndarray]:
+    """The basis, the Cholesky factor, the right-hand side, and the features of the first rows."""
+    encoder = setting.encoder
+    basis = Basis.spanning(setting.kernel, encoder(sample.thinned(LANDMARKS).inputs))
+    size = len(basis.landmarks)
+    gram, moments = np.zeros((size, size), order="F"), np.zeros((size, targets.shape[1]))
+    # The first block comes last, and stays in memory.
+    for rows in reversed(
+        list(blocks(len(targets), _CELLS_IN_MEMORY // max(basis.landmarks.shape)))
+    ):
+        features = basis.coordinates(encoder(sample.inputs[rows]))
+        linalg.blas.dsyrk(1.0, features.T, 1.0, gram, lower=True, overwrite_c=True)
+        moments += features.T @ targets[rows]
+    gram[np.diag_indices(size)] += setting.penalty + 1e-13 * gram.trace()
+    factor = linalg.cholesky(gram, lower=True, overwrite_a=True, check_finite=False)
+    return basis, factor, moments, features
 
 
 def _hinged(

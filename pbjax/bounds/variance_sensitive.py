@@ -1,0 +1,228 @@
+"""Bounds that gain when the loss varies less than a coin with the same mean would."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from pbjax._numerics.checks import OPEN_UNIT, UNIT, Domain, one_of, require
+from pbjax._numerics.rounding import pad
+from pbjax._numerics.special import exp_remainder, log_remainder, safe_sqrt
+from pbjax.bounds._statistics import RATIO, Statistics, statistics
+from pbjax.bounds.pac_bayes_kl import radius
+from pbjax.divergences.inverse import upper_root
+
+Form = Literal["exact", "grid", "closed"]
+_E2 = math.e - 2
+_SHARE = Domain("in [0, 1]", lambda x: (x >= -1e-5) & (x <= 1 + 1e-5))
+
+
+def bernstein(
+    risk: ArrayLike,
+    variance: ArrayLike,
+    kl: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+    *,
+    ratio: ArrayLike = 1.15,
+    form: Form = "exact",
+) -> Array:
+    """PAC-Bayes-Bernstein: risk + the least g(λ)·variance + B/(λn) over a grid of λ ≤ 1.
+
+    Here g(λ) = (e^λ − 1 − λ)/λ, and B = kl + ln(ν/δ) pays for the grid's ν points.
+
+    Args:
+        risk: The empirical Gibbs risk, in [0, 1].
+        variance: An upper bound on the posterior's average of each hypothesis's *true* variance of
+            loss. If you have only its estimate, use `empirical_bernstein`.
+        kl: KL(posterior‖prior).
+        n: The number of examples that the prior never saw.
+        delta: The probability of failure.
+        ratio: Between neighbouring points of the grid, chosen without the data.
+        form: "exact", or one of the looser forms in papers. "grid" has (e − 2)λ for g(λ). "closed"
+            is (1 + ratio)√((e − 2)·variance·B/n), or 2B/n once B exceeds (e − 2)·n·variance.
+    """
+    one_of("form", form, get_args(Form))
+    s = statistics(risk, kl, n, delta, variance=(variance, UNIT), ratio=(ratio, RATIO))
+    return _bernstein(s, s.options["variance"], form)
+
+
+def variance(
+    variance: ArrayLike,
+    kl: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+    *,
+    ratio: ArrayLike = 1.15,
+    form: Form = "exact",
+) -> Array:
+    """A bound on the posterior's average of each hypothesis's true variance of loss, up to ¼.
+
+    Args:
+        variance: The posterior's average of each hypothesis's sample variance, which divides by
+            n − 1. The sample variance of the averaged loss is smaller, and will not do.
+        kl: KL(posterior‖prior).
+        n: The number of examples that the prior never saw.
+        delta: The probability of failure.
+        ratio: As in `bernstein`.
+        form: "closed" gives V + (1 + ratio)√(V·B/2(n − 1)) + 2·ratio·B/(n − 1). The other two give
+            the minimum over the grid.
+    """
+    one_of("form", form, get_args(Form))
+    return _variance(
+        statistics(0, kl, n, delta, variance=(variance, UNIT), ratio=(ratio, RATIO)), form
+    )
+
+
+def empirical_bernstein(
+    risk: ArrayLike,
+    variance: ArrayLike,
+    kl: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+    *,
+    ratio: ArrayLike = 1.15,
+    form: Form = "exact",
+) -> Array:
+    """PAC-Bayes-Empirical-Bernstein: `bernstein` at the bound `variance`, with δ/2 for each.
+
+    It beats `seeger` when the variance is well below risk·(1 − risk), and so never for a 0/1 loss.
+
+    Args:
+        risk: The empirical Gibbs risk, in [0, 1].
+        variance: The posterior's average of sample variances, as in `variance`, or any upper bound.
+        kl: KL(posterior‖prior).
+        n: The number of examples that the prior never saw.
+        delta: The probability of failure.
+        ratio: As in `bernstein`.
+        form: As in `bernstein`.
+
+    Example:
+        >>> print(f"{empirical_bernstein(0.1, 0.01, 5.0, 1000, 0.05):.4f}")
+        0.1336
+    """
+    one_of("form", form, get_args(Form))
+    s = statistics(risk, kl, n, delta, variance=(variance, UNIT), ratio=(ratio, RATIO)).shared(2)
+    return _bernstein(s, _variance(s, form), form)
+
+
+def unexpected_bernstein(
+    risk: ArrayLike, second_moment: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike
+) -> Array:
+    """The unexpected Bernstein bound: risk + the least (ψ(γ)·second_moment + B/n)/γ.
+
+    Here ψ(γ) = −γ − ln(1 − γ), γ runs over ½, ¼, …, and B = kl + ln(k/δ) pays for those k values.
+
+    Args:
+        risk: The empirical Gibbs risk, in [0, 1].
+        second_moment: The posterior's average of the mean squared loss on the sample.
+        kl: KL(posterior‖prior).
+        n: The number of examples that the prior never saw.
+        delta: The probability of failure.
+    """
+    return _unexpected(statistics(risk, kl, n, delta, second_moment=(second_moment, UNIT)))
+
+
+def split_kl(
+    risk: ArrayLike,
+    excess: ArrayLike,
+    kl: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+    *,
+    pivot: ArrayLike = 0.5,
+) -> Array:
+    """Split-kl: `seeger` on the part of the loss below a pivot and on the part above, at δ/2 each.
+
+    It gains when most losses lie at the pivot, as with abstentions or an excess loss.
+
+    Args:
+        risk: The empirical Gibbs risk, in [0, 1].
+        excess: The same for max(0, loss − pivot).
+        kl: KL(posterior‖prior).
+        n: The number of examples that the prior never saw.
+        delta: The probability of failure.
+        pivot: A number strictly between 0 and 1, chosen without those examples.
+    """
+    s = statistics(risk, kl, n, delta, excess=(excess, UNIT), pivot=(pivot, OPEN_UNIT))
+    excess, pivot = s.options["excess"], s.options["pivot"]
+    below, above = (s.risk - excess) / pivot, excess / (1 - pivot)
+    require("(risk − excess)/pivot", below, _SHARE)
+    require("excess/(1 − pivot)", above, _SHARE)
+    c = radius(s.shared(2), "xi")
+    lower, upper = (upper_root(_unit(pad(part, 4)), c) for part in (below, above))
+    s = s.requiring(_SHARE.contains(below) & _SHARE.contains(above))
+    return s.finish(pad(pivot * lower + (1 - pivot) * upper), trivial=1)
+
+
+def _unit(x: Array) -> Array:
+    return jnp.where(x < 0, 0, jnp.where(x > 1, 1, x))
+
+
+def _least(gap: Callable[[Array], Array], ideal: Array, last: Array) -> Array:
+    """The least of a convex function at the whole numbers from 0 to `last`, given its minimiser."""
+    nearest = jnp.round(lax.stop_gradient(ideal))
+    gaps = [gap(jnp.clip(nearest + step, 0, last)) for step in (-1, 0, 1)]
+    return functools.reduce(lambda a, b: jnp.where(b < a, b, a), gaps)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _bernstein(s: Statistics, variance: Array, form: Form) -> Array:
+    ratio = s.options["ratio"]
+    log_first = jnp.log(-4 * jnp.log(s.delta) / (_E2 * s.n)) / 2
+    last = jnp.maximum(0, jnp.ceil(-log_first / jnp.log(ratio)))
+    cost = s.cost(jnp.log1p(last)) / s.n
+    if form == "closed":
+        root = (1 + ratio) * safe_sqrt(_E2 * variance * cost)
+        return s.finish(pad(s.risk + jnp.where(cost <= _E2 * variance, root, 2 * cost), 32))
+
+    def gap(j: Array) -> Array:
+        lam = jnp.exp(jnp.minimum(0, log_first + j * jnp.log(ratio)))
+        return (_E2 * lam if form == "grid" else exp_remainder(lam) / lam) * variance + cost / lam
+
+    ideal = jnp.minimum(1, jnp.sqrt(cost / (_E2 * variance)))
+    for _ in range(6 * (form == "exact")):  # the root of variance·(λe^λ − e^λ + 1) = cost
+        series = 1 / 2 + ideal * (1 / 3 + ideal * (1 / 8 + ideal / 24))
+        ideal = jnp.minimum(1, jnp.sqrt(cost / (series * variance)))
+    best = _least(gap, (jnp.log(ideal) - log_first) / jnp.log(ratio), last)
+    return s.finish(pad(s.risk + best, 64))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _variance(s: Statistics, form: Form) -> Array:
+    sample, ratio, freedom = s.options["variance"], s.options["ratio"], jnp.maximum(1, s.n - 1)
+    log_first = -jnp.log1p(jnp.sqrt(1 - freedom / jnp.log(s.delta)))
+    last = jnp.maximum(0, jnp.ceil((-log_first - math.log(2)) / jnp.log(ratio)) - 1)
+    cost = s.cost(jnp.log1p(last)) / (2 * freedom)
+    cost = jnp.where(cost > 1, 1, cost)  # the bound is far past ¼ by then
+
+    def value(j: Array) -> Array:
+        t = jnp.exp(log_first + j * jnp.log(ratio))
+        return (sample + cost / t) / (1 - t)
+
+    if form == "closed":
+        bound = sample + (1 + ratio) * safe_sqrt(sample * cost) + 4 * ratio * cost
+    else:
+        log_ideal = -jnp.log1p(jnp.sqrt(1 + sample / cost))
+        bound = _least(value, (log_ideal - log_first) / jnp.log(ratio), last)
+    bound = pad(bound, 64)
+    return s.finish(jnp.where((bound > 0.25) | (s.n < 2), 0.25, bound), trivial=0.25)
+
+
+@jax.jit
+def _unexpected(s: Statistics) -> Array:
+    moment = s.options["second_moment"]
+    size = jnp.maximum(1, jnp.ceil(jnp.log2(jnp.sqrt(-s.n / jnp.log(s.delta)) / 2)))
+    cost = s.cost(jnp.log(size)) / s.n
+
+    def gap(j: Array) -> Array:
+        gamma = 0.5 ** (j + 1)
+        return (log_remainder(gamma) * moment + cost) / gamma
+
+    ideal = jnp.log2(1 + jnp.sqrt(moment / (2 * cost))) - 1
+    return s.finish(pad(s.risk + _least(gap, ideal, size - 1), 64))

@@ -1,0 +1,126 @@
+"""What each bound is about, what it assumes, and how it is called."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pbjax import bounds
+
+Bound = Callable[..., Any]
+CUSTOM = "custom: "
+
+ALIGNED = (
+    "Every voter has a negation, and the posterior gives the two together the weight that the "
+    "prior does."
+)
+_INDEPENDENT = "The n examples are independent draws from one distribution"
+_TWO_CLASSES = "There are two classes, and every voter's output lies in [−1, 1]."
+_SAMPLE_VARIANCE = "The variance is at least the posterior's average of each hypothesis's own."
+_ANY_TIME = "The sample may have been grown until the bound was small enough."
+
+
+@dataclasses.dataclass(frozen=True)
+class Words:
+    """What a certificate says for one theorem.
+
+    Attributes:
+        sampling: How the sample must have come about.
+        further: Any other assumption.
+        fixed: The parameters that the theorem needs fixed before the data. The others are free.
+    """
+
+    predictor: str = "gibbs"
+    quantity: str = "risk"
+    sampling: str = f"{_INDEPENDENT}, and the loss lies in [0, 1]."
+    further: tuple[str, ...] = ()
+    fixed: tuple[str, ...] = ()
+
+
+_VOTE = Words("vote", "error rate", f"{_INDEPENDENT}, and each voter casts one vote.")
+_MARGIN = Words("vote", "error rate", f"{_INDEPENDENT}.", (_TWO_CLASSES,), ("gamma", "size"))
+_WORDS = {
+    "aligned": Words(further=(ALIGNED,)),
+    "aligned_c_bound": dataclasses.replace(_MARGIN, further=(_TWO_CLASSES, ALIGNED)),
+    "anytime": Words(further=(_ANY_TIME,)),
+    "bernstein": Words(
+        further=("The variance is at least the posterior's average of the true variances.",),
+        fixed=("ratio",),
+    ),
+    "c_bound": _MARGIN,
+    "catoni": Words(fixed=("c",)),
+    "chebyshev_cantelli": _VOTE,
+    "chromatic": Words(
+        sampling="The n loss terms lie in [0, 1] and share one expectation, and the graph that "
+        "joins dependent terms has fractional chromatic number at most chi."
+    ),
+    "coin_betting": Words(further=(_ANY_TIME,)),
+    "empirical_bernstein": Words(further=(_SAMPLE_VARIANCE,), fixed=("ratio",)),
+    "exponential_loss": _MARGIN,
+    "first_order": _VOTE,
+    "hoeffding": Words(fixed=("lam", "ratio")),
+    "lever": Words(
+        further=(
+            "The posterior is exactly proportional to a fixed base times exp(−gamma × empirical "
+            "risk), and gamma was fixed without those examples, or its list is charged.",
+        )
+    ),
+    "occam": Words(
+        "deterministic", further=("kl is −ln of the prior's weight on this one hypothesis.",)
+    ),
+    "quadratic_loss": _MARGIN,
+    "sample_compression": Words(
+        further=("A fixed rule builds each hypothesis from a message and at most size examples.",),
+        fixed=("size",),
+    ),
+    "split_kl": Words(fixed=("pivot",)),
+    "tandem": dataclasses.replace(_VOTE, further=("The empirical risk is the tandem loss.",)),
+    "test_set": Words("deterministic"),
+    "transductive": Words(
+        quantity="risk on the unlabelled examples",
+        sampling="The n examples were picked uniformly at random from the pool, and the loss is 0 "
+        "or 1.",
+    ),
+    "variance": Words(
+        quantity="variance of the loss", further=(_SAMPLE_VARIANCE,), fixed=("ratio",)
+    ),
+}
+
+
+def words(theorem: str) -> Words:
+    if theorem.startswith(CUSTOM):
+        return Words(further=("The custom function is a valid upper bound.",))
+    return _WORDS.get(theorem, Words())
+
+
+def unwrap(bound: Bound) -> tuple[str, Bound, dict[str, Any]]:
+    """The theorem's name, the function inside a `functools.partial`, and the options that are set."""
+    if not callable(bound):
+        raise TypeError(f"bound must be a function such as pbjax.bounds.seeger, got {bound!r}")
+    options = {}
+    if isinstance(bound, functools.partial) and not bound.args:
+        options = {name: value for name, value in bound.keywords.items() if value is not None}
+        bound = bound.func
+    name = getattr(bound, "__name__", type(bound).__name__)
+    is_ours = name in bounds.__all__ and getattr(bounds, name) is bound
+    return name if is_ours else CUSTOM + name, bound, options
+
+
+def statistic_names(bound: Bound) -> list[str]:
+    """What a bound takes between the risk and the usual kl, n and delta."""
+    names = list(inspect.signature(bound).parameters)
+    usual = [k for k, name in enumerate(names) if name in ("kl", "gamma", "n")]
+    return names[1 : usual[0]] if usual else []
+
+
+def evaluate(
+    bound: Bound, risk: Any, kl: Any, n: Any, delta: Any, statistics: Mapping[str, Any]
+) -> Any:
+    """Any bound on summary statistics, from the same arguments. For `lever`, `kl` is its γ."""
+    names, (theorem, function, _) = statistic_names(bound), unwrap(bound)
+    if set(names) != set(statistics):
+        needed = f"the statistics {names}" if names else "no further statistics"
+        raise ValueError(f"{theorem} needs {needed}, got {list(statistics)}")
+    is_aligned = function in (bounds.aligned, bounds.aligned_c_bound)
+    return bound(risk, *(statistics[name] for name in names), *[kl] * (not is_aligned), n, delta)

@@ -1,0 +1,68 @@
+"""What the estimators share: raw tables in, shuffled, and checked again when predicting."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from pbjax.certificates.groups import number_groups
+from pbjax.estimators._columns import as_frame, as_inputs
+from pbjax.models._encoding import Encoder, Inputs
+from pbjax.models._sample import Sample
+
+
+class TableEstimator(BaseEstimator):
+    """An estimator on columns of numbers and text, with gaps."""
+
+    random_state: int | np.random.RandomState | None
+    _is_text: np.ndarray
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _encoder(self) -> Encoder | None:
+        """The one that knows the categories seen in training."""
+        raise NotImplementedError
+
+    def _shuffled(
+        self, frame: pd.DataFrame, is_text: np.ndarray, labels: np.ndarray, groups: Any
+    ) -> Sample:
+        numbers = None if groups is None else number_groups(groups, len(frame))
+        rng = np.random.default_rng(check_random_state(self.random_state).randint(2**31, size=4))
+        sample = Sample.shuffled(as_inputs(frame, is_text), labels, numbers, rng)
+        if sample.n < 2:
+            cause = "there is 1 sample" if groups is None else "all rows are in one group"
+            raise ValueError(f"{cause}: a certificate needs many independent ones")
+        return sample
+
+    def _note_columns(self, X: Any, frame: pd.DataFrame, is_text: np.ndarray) -> None:
+        validate_data(self, X if hasattr(X, "columns") else frame, skip_check_array=True)
+        self._is_text = is_text
+
+    def _inputs(self, X: Any) -> Inputs:
+        check_is_fitted(self)
+        frame = as_frame(X)
+        named = X if hasattr(X, "columns") else frame
+        validate_data(self, named, skip_check_array=True, reset=False)
+        inputs = as_inputs(frame, self._is_text)
+        if (encoder := self._encoder()) is None:
+            return inputs
+        # Twice the usual share of strange categories, and then more than chance would add.
+        usual = 2 * encoder.rare + 0.1 + 0.5 / np.sqrt(len(frame))
+        shares = encoder.unseen(inputs[:10_000])
+        for name, share in zip(
+            frame.columns[self._is_text], shares * (shares > usual), strict=True
+        ):
+            if share:
+                warnings.warn(
+                    f"{share:.0%} of column {name!r} is not among the categories seen in training. "
+                    "The certificate covers only rows like the training rows.",
+                    stacklevel=3,
+                )
+        return inputs

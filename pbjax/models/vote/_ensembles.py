@@ -1,0 +1,117 @@
+"""The voters inside a scikit-learn ensemble, and the rows that each never saw."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.ensemble import BaggingClassifier, ExtraTreesClassifier, RandomForestClassifier
+from sklearn.tree import DecisionTreeClassifier
+from sklearn.utils.class_weight import compute_sample_weight
+from sklearn.utils.validation import check_is_fitted, has_fit_parameter, validate_data
+
+KINDS = (RandomForestClassifier, ExtraTreesClassifier, BaggingClassifier)
+_HELD_OUT = "or pass rows that it never saw, with held_out=True"
+
+
+class Members:
+    """The voters of a fitted ensemble, as they were when this was made."""
+
+    def __init__(self, model: Any) -> None:
+        check_is_fitted(model)
+        if getattr(model, "n_outputs_", 1) != 1:
+            raise ValueError("the ensemble predicts several outputs, and a vote has one")
+        self._model, self.classes = copy.copy(model), model.classes_
+        self._voters = list(model.estimators_)
+        self._columns = list(getattr(model, "estimators_features_", [None] * len(self._voters)))
+        self._are_trees = all(isinstance(v, DecisionTreeClassifier) for v in self._voters)
+
+    def __len__(self) -> int:
+        return len(self._voters)
+
+    def votes(self, X: Any) -> Iterator[np.ndarray]:
+        """Each voter's label for every row."""
+        for voter, inputs in self._with_inputs(X):
+            yield self.classes[voter.predict(inputs).astype(int)]
+
+    def out_of_bag(self, X: Any, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Rows × voters: where a voter errs, and where the row is outside its bag."""
+        self._require_blind_bags()
+        if len(y) != self._model._n_samples or not np.isin(y, self.classes).all():
+            raise _strangers(f"it was fitted on {self._model._n_samples:,} rows of {self.classes}")
+        codes, bags = np.searchsorted(self.classes, y), self._model.estimators_samples_
+        if len(bags) != len(self):
+            raise ValueError(f"warm_start has lost the bags of some voters: refit, {_HELD_OUT}")
+        mistakes, unseen = np.empty((2, len(self), len(y)), bool)
+        for k, ((voter, inputs), bag) in enumerate(zip(self._with_inputs(X), bags, strict=True)):
+            counts = np.bincount(bag, minlength=len(y))
+            if self._are_trees:
+                if getattr(self._model, "class_weight", None):  # "balanced_subsample"
+                    counts = counts * compute_sample_weight("balanced", codes, indices=bag)
+                predicted = _checked_tree(voter, inputs, codes, counts)
+            else:
+                predicted = voter.predict(inputs)
+                if (
+                    k == 0
+                    and (
+                        clone(voter).fit(inputs[bag], codes[bag]).predict(inputs) != predicted
+                    ).any()
+                ):
+                    raise _strangers("a voter comes out otherwise when it is fitted again")
+            mistakes[k], unseen[k] = predicted != codes, counts == 0
+        return mistakes.T, unseen.T
+
+    def was_fitted_on(self, X: Any, y: np.ndarray) -> bool:
+        """Whether these are evidently the training rows."""
+        try:
+            self.out_of_bag(X, y)
+        except ValueError:
+            return False
+        return True
+
+    def _with_inputs(self, X: Any) -> Iterator[tuple[Any, Any]]:
+        options = {"accept_sparse": "csr", "ensure_all_finite": False, "reset": False}
+        X = validate_data(self._model, X, dtype=np.float32 if self._are_trees else None, **options)
+        for voter, columns in zip(self._voters, self._columns, strict=True):
+            yield voter, X if columns is None else X[:, columns]
+
+    def _require_blind_bags(self) -> None:
+        model, voter = self._model, self._voters[0]
+        weights = getattr(model, "_sample_weight", None)
+        if getattr(model, "class_weight", None) not in (None, "balanced_subsample"):
+            raise ValueError(
+                f"class_weight makes the bags depend on the labels: drop it, {_HELD_OUT}"
+            )
+        if weights is not None and np.ptp(weights) > 0:
+            raise ValueError(
+                f"sample_weight makes the bags depend on the rows: drop it, {_HELD_OUT}"
+            )
+        if getattr(voter, "class_weight", None) is not None and self._are_trees:
+            raise ValueError(f"the trees' class_weight may read all labels: drop it, {_HELD_OUT}")
+        if has_fit_parameter(voter, "sample_weight") and not self._are_trees:
+            raise ValueError(
+                f"{type(voter).__name__} was shown the rows outside its bag, with weight 0, and may "
+                f"have read them: bag make_pipeline(estimator) instead, {_HELD_OUT}"
+            )
+
+
+def _checked_tree(tree: Any, X: Any, codes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """A tree's predictions, if its leaves hold just what these rows of its bag would put there."""
+    leaves, nodes = tree.apply(X), tree.tree_
+    shares = nodes.value[:, 0]
+    held = np.bincount(leaves * shares.shape[1] + codes, counts, shares.size).reshape(shares.shape)
+    is_leaf = nodes.children_left < 0
+    matches = np.allclose(held.sum(axis=1)[is_leaf], nodes.weighted_n_node_samples[is_leaf])
+    if tree.monotonic_cst is None:  # which clips the shares
+        matches &= np.allclose(held[is_leaf], (shares.T * nodes.weighted_n_node_samples).T[is_leaf])
+    if not matches:
+        raise _strangers("a tree's leaves do not hold its bag of them")
+    return shares.argmax(axis=1)[leaves]
+
+
+def _strangers(reason: str) -> ValueError:
+    return ValueError(
+        f"X and y are not the ensemble's training rows in their order ({reason}). Pass those, "
+        f"{_HELD_OUT}"
+    )

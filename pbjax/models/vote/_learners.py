@@ -1,0 +1,133 @@
+"""Signed weights for voters in [−1, 1]: by KL-regularised boosting, or as an aligned posterior.
+
+A signed weight is the probability of a voter less that of its negation. The prior is uniform.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy import optimize, special
+
+from pbjax import bounds
+from pbjax._numerics.precision import float64
+from pbjax.models._padding import capacity, padded
+from pbjax.optimize import minimize
+from pbjax.posteriors import Categorical
+
+LOSSES = ("exponential", "quadratic")
+
+
+class Margins(NamedTuple):
+    """A convex loss of the margin, and its bound.
+
+    Attributes:
+        size: The number of examples from which a voter is built.
+    """
+
+    name: str
+    gamma: Any
+    size: int = 0
+
+    def __call__(self, margins: Any) -> Any:
+        scaled = margins / self.gamma
+        return np.e**-scaled if self.name == "exponential" else (1 - scaled) ** 2
+
+    @property
+    def bound(self) -> Any:
+        size = {"size": self.size} if self.size else {}
+        return functools.partial(getattr(bounds, f"{self.name}_loss"), gamma=self.gamma, **size)
+
+
+def boost(
+    signed: np.ndarray, loss: Margins, delta: float, c: float | None
+) -> tuple[np.ndarray, float]:
+    """The weights and KL that minimise c·Σ loss + KL, or without `c` the bound itself.
+
+    `signed` is the matrix of each voter's output times the label.
+    """
+    n, voters = signed.shape
+    tall, wide = capacity(n, 512), capacity(voters, 128)
+    rows, real = padded(np.ones(n), tall), np.arange(wide) < voters
+    with float64():
+        data = padded(signed, tall, wide), rows, real
+        logits = _descend(*data, float(loss.gamma), delta, c, loss.name, loss.size)
+    posterior = special.softmax(np.asarray(logits)[:, :voters])
+    return posterior[0] - posterior[1], _kl(posterior)
+
+
+@functools.partial(jax.jit, static_argnums=(6, 7))
+def _descend(
+    signed: Array,
+    rows: Array,
+    real: Array,
+    gamma: Array,
+    delta: Array,
+    c: Any,
+    name: str,
+    size: int,
+) -> Array:
+    loss, n = Margins(name, gamma, size), rows.sum()
+
+    def categorical(logits: Array) -> Categorical:
+        return Categorical(jnp.where(real, logits, -jnp.inf).ravel())
+
+    def objective(logits: Array) -> Array:
+        posterior = categorical(logits)
+        positive, negative = posterior.weights.reshape(logits.shape)
+        risk = rows @ loss(signed @ (positive - negative)) / n
+        kl = posterior.kl(categorical(start))
+        return loss.bound(risk, kl, n, delta) if c is None else risk + kl / (c * n)
+
+    start = jnp.zeros((2, len(real)))
+    return minimize(objective, start, steps=300, tol=1e-3).params
+
+
+class Aligned:
+    """Aligned posteriors, whose signed weights lie within ±1/voters."""
+
+    def __init__(self, signed: np.ndarray) -> None:
+        self._voters = signed.shape[1]
+        self._gram = signed.T @ signed / (len(signed) * self._voters**2)
+        self._means = signed.mean(axis=0) / self._voters
+        self._latest = np.zeros(self._voters)
+        self.largest_margin = float(abs(self._means).sum())
+
+    def towards(self, target: float) -> np.ndarray:
+        """The weights whose margins lie nearest to `target`, in mean square."""
+
+        def cost(v: np.ndarray) -> tuple[float, np.ndarray]:
+            slope = (self._gram @ v - target * self._means) * scale
+            return v @ (slope - target * self._means * scale) / 2, slope
+
+        scale = self._voters / (target * self.largest_margin or 1)
+        options = {"maxiter": 1000, "ftol": 1e-12, "gtol": 1e-8}
+        box = optimize.Bounds(-1, 1)
+        found = optimize.minimize(cost, self._latest, jac=True, bounds=box, options=options)
+        self._latest = np.clip(found.x, -1, 1)
+        return self._latest / self._voters
+
+    def with_margin(self, margin: float) -> np.ndarray:
+        """MinCq: the least mean squared margin at this mean margin. `target` is its multiplier."""
+        if margin > self.largest_margin:
+            raise ValueError(f"margin must be at most {self.largest_margin:.4g} for these voters")
+
+        def excess(log_target: float) -> float:
+            return self._voters * self._means @ self.towards(np.exp(log_target)) - margin
+
+        ends = np.log(margin) - 1, np.log(margin) + 12
+        if excess(ends[1]) <= 0:
+            return np.sign(self._means) / self._voters
+        return self.towards(np.exp(optimize.brentq(excess, *ends, xtol=1e-7)))
+
+    def kl(self, weights: np.ndarray) -> float:
+        return _kl(np.maximum(0, 1 / self._voters + np.outer([1, -1], weights)) / 2)
+
+
+def _kl(posterior: np.ndarray) -> float:
+    return (
+        max(0.0, float(special.rel_entr(posterior, 1 / posterior.size).sum())) * (1 + 1e-9) + 1e-12
+    )
