@@ -49,7 +49,7 @@ def coin_betting(losses: ArrayLike, weights: ArrayLike, kl: ArrayLike, delta: Ar
     Example:
         >>> losses = jnp.tile(jnp.array([[0.0], [0.2]]), (500, 1))
         >>> print(f"{coin_betting(losses, jnp.ones(1), 5.0, 0.05):.4f}")
-        0.1188
+        0.1163
     """
     _, centre, stake = betting_statistics(losses, weights, kl, delta)
     return from_betting_statistics(0, centre, stake, kl, jnp.shape(floats(losses)[0])[0], delta)

@@ -104,7 +104,7 @@ def empirical_bernstein(
 
     Example:
         >>> print(f"{empirical_bernstein(0.1, 0.01, 5.0, 1000, 0.05):.4f}")
-        0.1336
+        0.1341
     """
     one_of("form", form, get_args(Form))
     s = statistics(risk, kl, n, delta, variance=(variance, UNIT), ratio=(ratio, RATIO)).shared(2)

@@ -95,7 +95,7 @@ def words(theorem: str) -> Words:
 
 
 def unwrap(bound: Bound) -> tuple[str, Bound, dict[str, Any]]:
-    """The theorem's name, the function inside a `functools.partial`, and the options that are set."""
+    """The theorem's name, the function inside a `functools.partial`, and the options set."""
     if not callable(bound):
         raise TypeError(f"bound must be a function such as pbjax.bounds.seeger, got {bound!r}")
     options = {}

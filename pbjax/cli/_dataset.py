@@ -33,7 +33,7 @@ class Dataset:
         drop: Sequence[str],
         target_range: tuple[float, float] | None = None,
     ) -> "Dataset":
-        """By default the target is the last column that has no other role. A range means regression."""
+        """By default the target is the last column with no other role. A range means regression."""
         subject = None if group is None else table.column(group)
         set_aside = {subject, *map(table.column, drop)}
         names = [name for name in table.frame.columns if name not in set_aside]

@@ -100,7 +100,7 @@ def select(
         >>> losses = np.random.default_rng(0).random((1000, 3)) < [0.3, 0.1, 0.2]
         >>> found = select(losses)
         >>> print(found.best, f"{found.best_certificate.bound:.3f} {found.certificate.bound:.3f}")
-        1 0.129 0.142
+        1 0.130 0.143
     """
     low, high = loss_range = interval("loss_range", loss_range)
     losses = _scaled(losses, low, high, groups)

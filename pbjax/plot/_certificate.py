@@ -21,9 +21,8 @@ def certificate(
 ) -> Axes:
     """A bar as long as an upper bound, in parts.
 
-    They are the empirical risk; the correction if it was sampled; the complexity, which is what the
-    theorem adds for the KL and δ, and for a vote all else too; and the step from a Gibbs predictor to
-    another, if there is one.
+    They are the empirical risk; the correction if it was sampled; the complexity, which is all that
+    the theorem adds; and the step from a Gibbs predictor to another, if there is one.
 
     Args:
         certificates: One, or several by name.

@@ -65,7 +65,7 @@ class Stumps:
 
 @dataclasses.dataclass(frozen=True)
 class Similarities:
-    """2κ − 1 for the RBF kernel κ to each landmark, which is one example. One voter always says +1."""
+    """2κ − 1 for the RBF kernel κ to each landmark, which is an example, and a constant +1."""
 
     encoder: Encoder
     kernel: Kernel
