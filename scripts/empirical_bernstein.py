@@ -42,7 +42,7 @@ def draw(path: Path) -> None:
         panel.set(xlabel="empirical risk", title=f"n = {n:,}, KL = {KL:g}, δ = {DELTA}")
     panels[0].set(ylabel="sample variance")
     figure.colorbar(
-        mesh, label="PB-EB / PB-kl", extend="max", ticks=[0.85, 0.9, 0.95, 1, 1.25, 1.5]
+        mesh, label="PB-EB / PB-kl", extend="both", ticks=[0.85, 0.9, 0.95, 1, 1.25, 1.5]
     )
     figure.savefig(path, dpi=120)
     print(f"Drew {path}.")

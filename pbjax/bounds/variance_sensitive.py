@@ -91,7 +91,7 @@ def empirical_bernstein(
 ) -> Array:
     """PAC-Bayes-Empirical-Bernstein: `bernstein` at the bound `variance`, with δ/2 for each.
 
-    It beats `seeger` when the variance is well below risk·(1 − risk), and so never for a 0/1 loss.
+    It beats `seeger` when the variance is well below risk·(1 − risk), which is that of a coin.
 
     Args:
         risk: The empirical Gibbs risk, in [0, 1].

@@ -63,7 +63,9 @@ class _VoteClassifier(ClassifierMixin, TableEstimator):
         """The vote's lead for the second class, in [−1, 1]."""
         inputs = self._inputs(X)
         parts = blocks(len(inputs), 4096)
-        return np.concatenate([self._voters(inputs[rows]) @ self.weights_ for rows in parts])
+        # A matrix product would break exact ties by rounding that depends on the other rows.
+        terms = (np.multiply(self._voters(inputs[k]), self.weights_, order="C") for k in parts)
+        return np.concatenate([part.sum(axis=1) for part in terms])
 
     def predict(self, X: Any) -> np.ndarray:
         """The class that wins the vote."""

@@ -31,8 +31,9 @@ def test_an_infinite_kl_is_strict_json():
     assert Certificate.from_json(text).kl == np.inf
 
 
-def test_version_1_opens_whole(frozen):
-    text = (frozen / "certificate-v1.json").read_text(encoding="utf-8")
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_version_opens_whole(frozen, version):
+    text = (frozen / f"certificate-v{version}.json").read_text(encoding="utf-8")
     certificate = Certificate.from_json(text)
     assert certificate.verify().status == "verified"
     stored, now = json.loads(text), json.loads(certificate.to_json())

@@ -97,7 +97,7 @@ class Members:
 
 
 def _checked_tree(tree: Any, X: Any, codes: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """A tree's predictions, if its leaves hold just what its bag of these rows would put there."""
+    """A tree's predictions, if its leaves hold what its bag of these rows would put there."""
     leaves, nodes = tree.apply(X), tree.tree_
     shares = nodes.value[:, 0]
     held = np.bincount(leaves * shares.shape[1] + codes, counts, shares.size).reshape(shares.shape)

@@ -1,0 +1,106 @@
+from functools import partial
+
+import numpy as np
+import pytest
+from scipy import optimize, special
+
+from pbjax import Certificate, bounds
+from pbjax.models.finite import select
+
+rng = np.random.default_rng(0)
+# The first model has the lowest mean, and the second far less variance.
+LOSSES = np.c_[rng.random(4000) < 0.19, rng.beta(42, 158, 4000), rng.beta(2, 2, 4000)]
+
+
+def test_the_posterior_is_the_minimiser_that_a_search_of_the_simplex_finds(x64):
+    losses = LOSSES[:300]
+    found = select(losses, prior=[1, 2, 1])
+    a, b = (x.ravel() for x in np.meshgrid(*[np.linspace(0, 1, 401)] * 2))
+    weights = np.c_[a, b, 1 - a - b][a + b <= 1].clip(0)
+    kl = special.rel_entr(weights, [0.25, 0.5, 0.25]).sum(axis=1).clip(0)
+    values = np.asarray(bounds.seeger(weights @ losses.mean(axis=0), kl, 300, 0.05))
+    assert values.min() - 1e-6 < found.certificate.bound <= values.min() + 1e-9
+    assert found.certificate.kl == pytest.approx(
+        special.rel_entr(found.weights, [0.25, 0.5, 0.25]).sum()
+    )
+
+
+def test_the_single_best_pays_its_prior_weight_and_nothing_else():
+    found, q = select(LOSSES, prior=[1, 2, 1], delta=0.1), LOSSES[:, 0].mean()
+    limit = optimize.brentq(
+        lambda p: special.rel_entr([q, 1 - q], [p, 1 - p]).sum() - np.log(4 / 0.1) / 4000, q, 0.9
+    )
+    assert found.best == 0 and found.best_certificate.bound == pytest.approx(limit, rel=1e-9)
+    assert found.best_certificate.predictor == "deterministic" and found.best_certificate.verify()
+    assert select(LOSSES, prior=[1e-30, 1, 1]).best == 1
+
+
+@pytest.mark.parametrize("bound", ["empirical_bernstein", "coin_betting"])
+def test_a_variance_sensitive_bound_prefers_the_steady_model(bound):
+    found = select(LOSSES[:1500] + np.array([0, -0.01, 0]), bound=bound)
+    assert found.weights[1] > 0.9 and found.certificate.verify()
+    assert found.certificate.bound < 0.22 and found.certificate.theorem == bound
+
+
+def test_the_variance_is_the_average_of_each_models_own():
+    losses = np.c_[np.arange(4000) % 2, 1 - np.arange(4000) % 2]  # their average never varies
+    found = select(np.c_[losses, losses[:, 0]], bound="empirical_bernstein")
+    assert found.certificate.statistics["variance"] == pytest.approx(0.25 * 4000 / 3999)
+
+
+def test_a_declared_range_scales_the_certificate():
+    bound = partial(bounds.split_kl, pivot=0.2)
+    unit, scaled = (
+        select(LOSSES, bound=bound),
+        select(10 * LOSSES - 3, loss_range=(-3, 7), bound=bound),
+    )
+    for name in ("certificate", "best_certificate"):
+        certificate = Certificate.from_json(getattr(scaled, name).to_json())
+        assert certificate.bound == pytest.approx(10 * getattr(unit, name).bound - 3)
+        assert (
+            certificate.verify() and certificate.loss_range == (-3, 7) and not certificate.vacuous
+        )
+
+
+def test_lever_has_the_exact_gibbs_posterior_and_charges_its_list():
+    found = select(LOSSES, bound="lever", gamma=[3, 30, 3000])
+    assert found.certificate.parameters == {"gamma": 30} and found.certificate.verify()
+    assert (
+        found.certificate.ledger.choices == {"gamma": 3}
+        and not found.best_certificate.ledger.choices
+    )
+    np.testing.assert_allclose(found.weights, special.softmax(-30 * LOSSES.mean(axis=0)), 1e-12)
+
+
+def test_copies_in_a_group_count_once():
+    rows = np.repeat(np.arange(300), 1 + np.arange(300) % 3)
+    found = select(LOSSES[rows], groups=rows, prior=[1, 2, 1]).certificate
+    assert (found.n, found.bound) == (
+        300,
+        pytest.approx(select(LOSSES[:300], prior=[1, 2, 1]).certificate.bound),
+    )
+
+
+def test_the_luckiest_of_many_equal_models_is_covered():
+    rng = np.random.default_rng(1)
+    results = [select(rng.random((60, 200)) < 0.4, delta=0.2) for _ in range(12)]
+    assert all(r.best_certificate.empirical_risk < 0.3 for r in results)
+    assert sum(min(r.certificate.bound, r.best_certificate.bound) < 0.4 for r in results) <= 4
+
+
+@pytest.mark.parametrize(
+    ("losses", "options", "message"),
+    [
+        ([[0.1, 1.5]], {}, r"in loss_range, \[0.0, 1.0\], got 1.5 at index 0, 1"),
+        ([[0.1, np.nan]], {}, "got nan"),
+        ([0.1, 0.2], {}, "rows × models"),
+        ([[0.1]], {"loss_range": (1, 0)}, "low < high"),
+        ([[0.1]], {"bound": "tandem"}, "bound must be one of"),
+        ([[0.1]], {"bound": partial(bounds.seeger, side="lower")}, "upper bounds"),
+        ([[0.1]], {"gamma": 3}, "belongs to the bound 'lever'"),
+        ([[0.1]], {"prior": [1, 1]}, "each of 1 models"),
+    ],
+)
+def test_bad_input(losses, options, message):
+    with pytest.raises(ValueError, match=message):
+        select(losses, **options)
