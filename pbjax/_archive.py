@@ -103,7 +103,8 @@ def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
     with archive.open(name) as member:
         np.lib.format.read_magic(member)
         shape, _, dtype = np.lib.format.read_array_header_1_0(member)
-        if member.tell() + math.prod(shape) * dtype.itemsize != archive.getinfo(name).file_size:
+        length = member.tell() + math.prod(shape) * dtype.itemsize
+        if length != archive.getinfo(name).file_size and not dtype.hasobject:
             raise ValueError(f"{name} is not as long as it says")
         member.seek(0)
         return np.lib.format.read_array(member, allow_pickle=False)

@@ -86,8 +86,10 @@ def count(name: str, value: Any) -> int:
 def interval(name: str, ends: Any) -> tuple[float, float]:
     """A declared range, whose length can be squared."""
     require(name, ends, FINITE)
-    if np.shape(ends) != (2,) or not 1e-150 < float(ends[1]) - float(ends[0]) < 1e150:
+    if np.shape(ends) != (2,) or not ends[0] < ends[1]:
         raise ValueError(f"{name} must be (low, high) with low < high, got {ends}")
+    if not 1e-150 < float(ends[1]) - float(ends[0]) < 1e150:
+        raise ValueError(f"the length of {name} cannot be squared in float64: rescale {ends}")
     return float(ends[0]), float(ends[1])
 
 

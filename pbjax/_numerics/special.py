@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import erfc
+from jax.typing import ArrayLike
 
 
 def normal_tail(x: Array) -> Array:
@@ -21,6 +22,11 @@ def one_minus_exp(x: Array) -> Array:
     """
     small = jnp.where(x < jnp.finfo(x.dtype).eps, x, -jnp.expm1(-x))
     return jnp.where(x < 1, small, 1 - jnp.exp(-x))
+
+
+def at_most(x: Array, limit: ArrayLike) -> Array:
+    """The minimum. The slope of `jnp.minimum` tests x for equality, which a fused copy can fail."""
+    return jnp.where(x > limit, limit, x)
 
 
 def safe_sqrt(x: Array) -> Array:

@@ -12,6 +12,7 @@ from scipy import fft, special
 
 from pbjax._numerics.checks import AT_LEAST_ONE, Domain, poison, require
 from pbjax._numerics.rounding import pad
+from pbjax._numerics.special import at_most
 from pbjax.bounds._statistics import Statistics, statistics
 from pbjax.bounds.pac_bayes_kl import log_moment
 from pbjax.divergences import binary, comparator_inverse
@@ -65,7 +66,7 @@ def compressed_root(s: Statistics, size: ArrayLike) -> Array:
     """The kl bound on the examples outside a hypothesis's own, from the risk on all of them."""
     fresh = jnp.where(s.n - size >= 1, s.n - size, 1)
     outside = pad(s.risk * (s.n / fresh), 4)
-    bound = upper_root(jnp.where(outside > 1, 1, outside), s.cost(log_moment(fresh, "xi")) / fresh)
+    bound = upper_root(at_most(outside, 1), s.cost(log_moment(fresh, "xi")) / fresh)
     return jnp.where(s.n - size >= 1, bound, 1)
 
 

@@ -11,7 +11,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pbjax._numerics.checks import NON_NEGATIVE, Domain
-from pbjax._numerics.special import one_minus_exp
+from pbjax._numerics.rounding import pad
+from pbjax._numerics.special import at_most, one_minus_exp
 from pbjax.bounds._statistics import Statistics, statistics
 from pbjax.bounds.dependent import SIZE, compressed_root
 
@@ -61,7 +62,7 @@ def quadratic_loss(
 
 def _of_series(s: Statistics, total: Array, degree: Array, size: ArrayLike) -> Array:
     """For coefficients with this total, and this mean degree."""
-    gibbs = jnp.minimum(1, 0.5 + (s.risk - 1) / (2 * total))
-    product = dataclasses.replace(s, risk=jnp.maximum(0, gibbs), kl=degree * s.kl)
+    gibbs = at_most(0.5 + (s.risk - 1) / (2 * total), 1)
+    product = dataclasses.replace(s, risk=jnp.where(gibbs < 0, 0, gibbs), kl=degree * s.kl)
     gap = compressed_root(product, size) - gibbs + 16 * jnp.finfo(gibbs.dtype).eps
-    return s.finish(s.risk + 2 * total * gap, trivial=1 + total)
+    return s.finish(pad(s.risk + 2 * total * gap, 4), trivial=1 + total)

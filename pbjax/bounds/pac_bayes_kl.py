@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from pbjax._numerics.checks import Domain, one_of
 from pbjax._numerics.rounding import pad
-from pbjax._numerics.special import safe_sqrt
+from pbjax._numerics.special import at_most, safe_sqrt
 from pbjax.bounds._statistics import Statistics, statistics
 from pbjax.divergences.inverse import lower_root, unsaturated_root, upper_root
 
@@ -31,7 +31,7 @@ def log_moment(n: Array, moment: Moment) -> Array:
     if moment == "xi":
         # ξ(n) is 1 plus Ramanujan's Q(n), and Robbins' bound on n! caps that.
         ramanujan = math.sqrt(math.pi / 2) * jnp.sqrt(n) * jnp.exp(1 / (12 * n)) + 2 / 3
-        factor = jnp.minimum(factor, ramanujan)
+        factor = at_most(factor, ramanujan)
     return jnp.log(factor)
 
 

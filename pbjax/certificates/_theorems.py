@@ -18,7 +18,7 @@ ALIGNED = (
 _INDEPENDENT = "The n examples are independent draws from one distribution"
 _TWO_CLASSES = "There are two classes, and every voter's output lies in [−1, 1]."
 _SAMPLE_VARIANCE = "The variance is at least the posterior's average of each hypothesis's own."
-_ANY_TIME = "The sample may have been grown until the bound was small enough."
+ANY_TIME = "The sample may have been grown until the bound was small enough."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ _MARGIN = Words("vote", "error rate", f"{_INDEPENDENT}.", (_TWO_CLASSES,), ("gam
 _WORDS = {
     "aligned": Words(further=(ALIGNED,)),
     "aligned_c_bound": dataclasses.replace(_MARGIN, further=(_TWO_CLASSES, ALIGNED)),
-    "anytime": Words(further=(_ANY_TIME,)),
+    "anytime": Words(further=(ANY_TIME,)),
     "bernstein": Words(
         further=("The variance is at least the posterior's average of the true variances.",),
         fixed=("ratio",),
@@ -55,7 +55,7 @@ _WORDS = {
         sampling="The n loss terms lie in [0, 1] and share one expectation, and the graph that "
         "joins dependent terms has fractional chromatic number at most chi."
     ),
-    "coin_betting": Words(further=(_ANY_TIME,)),
+    "coin_betting": Words(further=(ANY_TIME,)),
     "empirical_bernstein": Words(further=(_SAMPLE_VARIANCE,), fixed=("ratio",)),
     "exponential_loss": _MARGIN,
     "first_order": _VOTE,

@@ -16,7 +16,7 @@ from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import float_above, float_below
 from pbjax.bounds.betting import betting_statistics, from_betting_statistics
 from pbjax.bounds.localised import lever_kl
-from pbjax.certificates._theorems import CUSTOM, Bound, evaluate, unwrap, words
+from pbjax.certificates._theorems import ANY_TIME, CUSTOM, Bound, evaluate, unwrap, words
 from pbjax.certificates.certificate import Certificate
 from pbjax.certificates.ledger import BOUND, MONTE_CARLO, Ledger
 from pbjax.certificates.verification import is_vacuous
@@ -75,7 +75,8 @@ def certify(
     assumptions = [
         said.sampling,
         "The prior and the loss were fixed without those examples, but for the choices charged.",
-        *said.further,
+        # The correction for sampling covers one look only.
+        *(further for further in said.further if further != ANY_TIME or draws is None),
     ]
     if draws is not None:
         shares[MONTE_CARLO] = scalar("delta_mc", delta_mc, OPEN_UNIT)

@@ -24,7 +24,7 @@ from pbjax._numerics.checks import (
 from pbjax._numerics.devices import local_devices
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates._theorems import Bound, evaluate, statistic_names, unwrap, words
+from pbjax.certificates._theorems import ANY_TIME, Bound, evaluate, statistic_names, unwrap, words
 from pbjax.certificates.groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, number_groups
 from pbjax.certificates.issuing import issue
 from pbjax.certificates.ledger import BOUND
@@ -122,6 +122,11 @@ def select(
     scale |= {} if loss_range == (0, 1) else {"units": "in the units of the loss"}
     quantity = "mean loss" if groups is None else "mean loss per group"
 
+    alone, single_words = bounds.occam, ("deterministic", quantity, common)
+    if ANY_TIME in said.further:  # the single model's certificate must survive stopping too
+        point = "The posterior has all its weight on the one model."
+        alone, single_words = bounds.anytime, ("gibbs", quantity, [*common, ANY_TIME, point])
+
     with float64():
         models = _Models(losses, _prior(prior, losses.shape[1]), bound, options.get("pivot", 0.5))
         if theorem == "lever":
@@ -132,12 +137,11 @@ def select(
         weights = np.asarray(posterior.weights)
         risk, statistics = jax.tree.map(np.asarray, models.statistics(weights))
         costs = -np.asarray(jax.nn.log_softmax(models.prior.logits)) * (1 + 1e-12)
-        best = int(np.argmin(bounds.occam(models.risks, abs(costs), len(losses), ledger.delta())))
+        best = int(np.argmin(alone(models.risks, abs(costs), len(losses), ledger.delta())))
     about = "gibbs", quantity, [*common, *said.further, *fixed]
     mixed = issue(bound, risk, kl, len(losses), charged, *about, statistics=statistics, **scale)
-    about = "deterministic", quantity, common
     single = issue(
-        bounds.occam, models.risks[best], abs(costs[best]), len(losses), ledger, *about, **scale
+        alone, models.risks[best], abs(costs[best]), len(losses), ledger, *single_words, **scale
     )
     return Selection(weights, mixed, best, single)
 
@@ -155,7 +159,7 @@ class _Models:
             "excess": lambda: np.maximum(0, losses - pivot).mean(axis=0),
         }
         names = [name for name in statistic_names(bound) if name in formulas]
-        self._further = {name: formulas[name]() * (1 + 1e-12) for name in names}
+        self._further = {name: np.minimum(1, formulas[name]() * (1 + 1e-12)) for name in names}
 
     def statistics(self, weights: Any) -> tuple[Array, dict[str, Any]]:
         """The risk of a posterior, and what else the bound needs."""
@@ -216,8 +220,10 @@ def _scaled(given: Any, low: float, high: float, groups: Any) -> np.ndarray:
     if np.ndim(given) != 2 or not np.size(given):
         raise ValueError(f"losses must be a matrix of rows × models, got shape {np.shape(given)}")
     given = given.to_numpy(float, na_value=np.nan) if hasattr(given, "iloc") else given
-    require("losses", given, within("loss_range", low, high))
-    losses = (np.asarray(given, np.float64) - low) / (high - low)
+    # In float32, a loss of 0.1 lies just above the 0.1 of a declared range.
+    rounded = np.float32 if getattr(given, "dtype", None) == np.float32 else float
+    require("losses", given, within("loss_range", float(rounded(low)), float(rounded(high))))
+    losses = np.clip((np.asarray(given, np.float64) - low) / (high - low), 0, 1)
     if groups is None:
         return losses
     numbers = number_groups(groups, len(losses))

@@ -12,7 +12,8 @@ from pbjax.optimize.result import Fit
 
 Leaves = list[Array]
 
-_PROBES = np.outer([1, 10, 0.1, 100, 0.01], [1, -1]).ravel()
+# Not a NumPy array: JAX would keep its first copy of that, in whichever precision came first.
+_PROBES = [sign * length for length in (1, 10, 0.1, 100, 0.01) for sign in (1, -1)]
 _RISE = 1e-4
 
 

@@ -178,3 +178,9 @@ def test_statistics_reach_a_certificate_from_a_sweep():
 def test_missing_or_sampled_statistics_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         certify(0.1, 5, 1000, 0.05, **{"bound": bounds.empirical_bernstein} | options)
+
+
+def test_a_sampled_risk_is_not_promised_to_survive_stopping():
+    exact = certify(0.1, 5, 1000, 0.05, bound=bounds.anytime)
+    sampled = certify(0.1, 5, 1000, 0.05, bound=bounds.anytime, draws=99, delta_mc=0.01)
+    assert "grown until" in repr(exact) and "grown" not in repr(sampled)

@@ -104,3 +104,14 @@ def test_the_luckiest_of_many_equal_models_is_covered():
 def test_bad_input(losses, options, message):
     with pytest.raises(ValueError, match=message):
         select(losses, **options)
+
+
+def test_an_anytime_choice_covers_the_single_model_too():
+    single = select(LOSSES[:300], bound="anytime").best_certificate
+    assert single.theorem == "anytime" and single.kl == pytest.approx(np.log(3)) and single.verify()
+
+
+def test_losses_at_the_end_of_their_range():
+    losses = np.tile(np.float32([0, 0.1]), (60, 1))
+    found = select(losses, loss_range=(0, 0.1), bound="unexpected_bernstein")
+    assert found.best == 0 and found.certificate.bound < 0.03

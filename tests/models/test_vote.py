@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 from scipy import optimize, sparse, special
 from sklearn.ensemble import (
     AdaBoostClassifier,
@@ -11,6 +12,7 @@ from sklearn.ensemble import (
     ExtraTreesClassifier,
     RandomForestClassifier,
 )
+from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
@@ -169,6 +171,7 @@ def flipped(y):
             "fitted again",
         ),
         (forest(), (X, Y), {"held_out": True}, "these are the ensemble's training rows"),
+        (forest(class_weight="balanced"), (X, Y), {"held_out": True}, "these are the ensemble's"),
         (forest(), draw(99, 1, 3), {"held_out": True, "bound": "c_bound"}, "for two classes"),
     ],
 )
@@ -181,3 +184,21 @@ def test_weighted_rows_are_refused():
     model = forest().fit(X, Y, sample_weight=1 + (Y == "a"))
     with pytest.raises(ValueError, match=r"sample_weight makes the bags|not the ensemble's"):
         certify_ensemble(model, X, Y)
+
+
+def test_new_rows_as_many_as_the_training_rows_are_not_refused():
+    assert certify_ensemble(forest().fit(X, Y), *draw(1500, 5), held_out=True).certificate.n == 1500
+    model = BaggingClassifier(SVC(), 8, max_samples=0.1).fit(X, Y)
+    with pytest.warns(UserWarning, match="as many rows as the training set"):
+        certify_ensemble(model, *draw(1500, 5), held_out=True)
+
+
+def test_metadata_routing_changes_what_a_voter_is_shown():
+    y = np.where(np.arange(1500) == 0, "0", Y)  # a class that some bags lack
+    with sklearn.config_context(enable_metadata_routing=True):
+        trees = BaggingClassifier(n_estimators=8, random_state=0).fit(X, y)
+        weighted = make_pipeline(LogisticRegression().set_fit_request(sample_weight=True))
+        shown_all = BaggingClassifier(weighted, 2).fit(X, Y)
+    assert certify_ensemble(trees, X, y).certificate.bound < 0.5
+    with pytest.raises(ValueError, match="Pipeline was shown the rows outside"):
+        certify_ensemble(shown_all, X, Y)

@@ -1,6 +1,7 @@
 """The voters inside a scikit-learn ensemble, and the rows that each never saw."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from sklearn.base import clone
 from sklearn.ensemble import BaggingClassifier, ExtraTreesClassifier, RandomForestClassifier
 from sklearn.tree import DecisionTreeClassifier
 from sklearn.utils.class_weight import compute_sample_weight
+from sklearn.utils.metadata_routing import get_routing_for_object
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter, validate_data
 
 KINDS = (RandomForestClassifier, ExtraTreesClassifier, BaggingClassifier)
@@ -38,7 +40,7 @@ class Members:
     def out_of_bag(self, X: Any, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Rows × voters: where a voter errs, and where the row is outside its bag."""
         self._require_blind_bags()
-        if len(y) != self._model._n_samples or not np.isin(y, self.classes).all():
+        if len(y) != self._model._n_samples or set(y.tolist()) != set(self.classes.tolist()):
             raise _strangers(f"it was fitted on {self._model._n_samples:,} rows of {self.classes}")
         codes, bags = np.searchsorted(self.classes, y), self._model.estimators_samples_
         if len(bags) != len(self):
@@ -62,13 +64,24 @@ class Members:
             mistakes[k], unseen[k] = predicted != codes, counts == 0
         return mistakes.T, unseen.T
 
-    def was_fitted_on(self, X: Any, y: np.ndarray) -> bool:
-        """Whether these are evidently the training rows."""
-        try:
-            self.out_of_bag(X, y)
-        except ValueError:
-            return False
-        return True
+    def require_new(self, X: Any, rows: int) -> None:
+        """Refuse rows that are evidently the training rows, and warn of those that may be."""
+        if rows != self._model._n_samples:
+            return
+        remedy = "held_out=True needs rows that the ensemble never saw"
+        if not self._are_trees:
+            warnings.warn(f"X has as many rows as the training set: {remedy}", stacklevel=4)
+            return
+        matches = []
+        pairs = zip(self._with_inputs(X), self._model.estimators_samples_[:10], strict=False)
+        for (tree, inputs), bag in pairs:
+            nodes, leaves = tree.tree_, tree.apply(inputs)
+            is_leaf = nodes.children_left < 0
+            if nodes.node_count > 1:
+                sizes = (np.bincount(leaves[k], None, len(is_leaf)) for k in (bag, np.unique(bag)))
+                matches.append(any((x == nodes.n_node_samples)[is_leaf].all() for x in sizes))
+        if matches and all(matches):
+            raise ValueError(f"these are the ensemble's training rows: {remedy}")
 
     def _with_inputs(self, X: Any) -> Iterator[tuple[Any, Any]]:
         options = {"accept_sparse": "csr", "ensure_all_finite": False, "reset": False}
@@ -89,7 +102,10 @@ class Members:
             )
         if getattr(voter, "class_weight", None) is not None and self._are_trees:
             raise ValueError(f"the trees' class_weight may read all labels: drop it, {_HELD_OUT}")
-        if has_fit_parameter(voter, "sample_weight") and not self._are_trees:
+        if not self._are_trees and (
+            has_fit_parameter(voter, "sample_weight")
+            or get_routing_for_object(voter).consumes("fit", ["sample_weight"])
+        ):
             raise ValueError(
                 f"{type(voter).__name__} was shown the rows outside its bag, with weight 0, and may "
                 f"have read them: bag make_pipeline(estimator) instead, {_HELD_OUT}"
@@ -99,7 +115,9 @@ class Members:
 def _checked_tree(tree: Any, X: Any, codes: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """A tree's predictions, if its leaves hold what its bag of these rows would put there."""
     leaves, nodes = tree.apply(X), tree.tree_
-    shares = nodes.value[:, 0]
+    # A tree that was given its bag alone may lack a class.
+    shares = np.zeros((nodes.node_count, codes.max() + 1))
+    shares[:, tree.classes_.astype(int)] = nodes.value[:, 0]
     held = np.bincount(leaves * shares.shape[1] + codes, counts, shares.size).reshape(shares.shape)
     is_leaf = nodes.children_left < 0
     matches = np.allclose(held.sum(axis=1)[is_leaf], nodes.weighted_n_node_samples[is_leaf])

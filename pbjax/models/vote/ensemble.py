@@ -149,8 +149,8 @@ def certify_ensemble(
 
 def _on_new_rows(voters: Members | _Listed, X: Any, y: np.ndarray) -> tuple[Moments, set[Any]]:
     """The voters' moments, and every class that occurs or is predicted."""
-    if isinstance(voters, Members) and voters.was_fitted_on(X, y):
-        raise ValueError("these are the ensemble's training rows: leave out held_out=True")
+    if isinstance(voters, Members):
+        voters.require_new(X, len(y))
     mistakes, classes = np.empty((len(voters), len(y)), bool), set(y.tolist())
     for k, labels in enumerate(voters.votes(X)):
         require_labels(labels, y)

@@ -17,7 +17,7 @@ from jax import Array
 
 from pbjax import bounds
 from pbjax._numerics.precision import float64
-from pbjax._numerics.special import safe_sqrt
+from pbjax._numerics.special import at_most, safe_sqrt
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates.issuing import issue
 from pbjax.certificates.ledger import BOUND
@@ -96,12 +96,12 @@ def train_regressor(
         "was known beforehand",
     )
     if declared is None:
-        quantity += f" against the target clipped to [{low:g}, {high:g}]"
+        quantity += f" against the target clipped to [{low!r}, {high!r}]"
         assumption = "is that of the prior's rows; a target beyond it counts as if at its end"
     assumptions = [
         block.assumption,
         SCHEMA,
-        f"The target's range, [{low:g}, {high:g}], {assumption}.",
+        f"The target's range, [{low!r}, {high!r}], {assumption}.",
     ]
     about = "deterministic", quantity, assumptions
     units = f"in the target's units{' squared' * (power == 2)}"
@@ -169,7 +169,7 @@ def _statistics(rows: _Rows, power: int) -> tuple[Array, Array]:
     roots = jax.ops.segment_sum(rows.shares * safe_sqrt(second), rows.groups, len(rows.groups))
     spread = roots @ roots / rows.n * (1 + 1e-9) - risk**2 + 1e-11
     variance = spread * rows.n / jnp.maximum(1, rows.n - 1)
-    return jnp.minimum(risk * (1 + 1e-9) + 1e-12, 1), jnp.clip(variance, 0, 1)
+    return at_most(risk * (1 + 1e-9) + 1e-12, 1), at_most(variance, 1)
 
 
 def _shift(
