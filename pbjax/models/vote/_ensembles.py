@@ -107,8 +107,8 @@ class Members:
             or get_routing_for_object(voter).consumes("fit", ["sample_weight"])
         ):
             raise ValueError(
-                f"{type(voter).__name__} was shown the rows outside its bag, with weight 0, and may "
-                f"have read them: bag make_pipeline(estimator) instead, {_HELD_OUT}"
+                f"{type(voter).__name__} was shown the rows outside its bag, with weight 0, and "
+                f"may have read them: bag make_pipeline(estimator) instead, {_HELD_OUT}"
             )
 
 
