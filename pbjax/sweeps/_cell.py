@@ -127,19 +127,13 @@ def _peaks(steps: Sequence[Step], marks: Mapping[core.Var, Marks]) -> dict[Marks
 def _within(step: Step, marks: Mapping[core.Var, Marks]) -> collections.Counter[Marks]:
     """The peaks inside a loop, branch or call. What a loop carries depends on all its operands."""
     carried, whole = {v.aval for v in step.outvars}, programs.marks_of(step, marks)
-    given = [
-        whole
-        if x.aval in carried
-        else marks.get(x, frozenset())
-        if isinstance(x, core.Var)
-        else None
-        for x in step.invars
-    ]
+    own = [marks.get(x) if isinstance(x, core.Var) else None for x in step.invars]
+    given = [whole if x.aval in carried else m for x, m in zip(step.invars, own, strict=True)]
     peaks: collections.Counter[Marks] = collections.Counter()
     for inner in jax.tree.leaves(list(step.params.values())):
         if isinstance(inner, core.Jaxpr | core.ClosedJaxpr):
             jaxpr = getattr(inner, "jaxpr", inner)
             pairs = zip(reversed(jaxpr.invars), reversed(given), strict=False)
-            inputs = {v: own for v, own in pairs if own}
+            inputs = {v: m for v, m in pairs if m}
             peaks |= collections.Counter(_peaks(jaxpr.eqns, programs.spread(jaxpr.eqns, inputs)))
     return peaks

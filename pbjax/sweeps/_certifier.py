@@ -88,7 +88,9 @@ class Certifier:
             # figures are free of that, and these of float32's rounding.
             own = self._certified(swept, position)
             certificate = max(own, certificate, key=lambda c: c.bound)
-        if apart - {"risk"} if "draws" in found else apart:
+        if "draws" in found:
+            apart.discard("risk")  # one key gives other draws in float64
+        if apart:
             return _flagged(certificate, _APART, _DRAW_OUTSIDE), jax.tree.map(_widened, params)
         if is_rounded or any(_is_narrow(found[name]) for name in ("risk", "kl")):
             certificate = _flagged(certificate, _NARROW, _CLOSE_OVER_FLOAT64)

@@ -172,3 +172,10 @@ def test_keys_belong_to_cells():
 def test_bad_options(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         sweep(cell, **AXES, **options)
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_the_bar_counts_cells(progress, monkeypatch, capsys):
+    monkeypatch.setattr("pbjax._progress._SECONDS_BEFORE_BAR", 0)
+    sweep(cell, **AXES, batch_size=100, progress=progress)
+    assert ("/195" in capsys.readouterr().err) == progress

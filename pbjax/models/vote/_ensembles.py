@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from sklearn import config_context, get_config
 from sklearn.base import clone
 from sklearn.ensemble import BaggingClassifier, ExtraTreesClassifier, RandomForestClassifier
 from sklearn.tree import DecisionTreeClassifier
@@ -54,13 +55,8 @@ class Members:
                 predicted = _checked_tree(voter, inputs, codes, counts)
             else:
                 predicted = voter.predict(inputs)
-                if (
-                    k == 0
-                    and (
-                        clone(voter).fit(inputs[bag], codes[bag]).predict(inputs) != predicted
-                    ).any()
-                ):
-                    raise _strangers("a voter comes out otherwise when it is fitted again")
+                if k == 0:
+                    _require_reproducible(voter, inputs, codes, bag)
             mistakes[k], unseen[k] = predicted != codes, counts == 0
         return mistakes.T, unseen.T
 
@@ -102,14 +98,27 @@ class Members:
             )
         if getattr(voter, "class_weight", None) is not None and self._are_trees:
             raise ValueError(f"the trees' class_weight may read all labels: drop it, {_HELD_OUT}")
-        if not self._are_trees and (
-            has_fit_parameter(voter, "sample_weight")
-            or get_routing_for_object(voter).consumes("fit", ["sample_weight"])
-        ):
+        if not self._are_trees and _takes_weights(voter):
             raise ValueError(
                 f"{type(voter).__name__} was shown the rows outside its bag, with weight 0, and "
-                f"may have read them: bag make_pipeline(estimator) instead, {_HELD_OUT}"
+                "may have read them: bag make_pipeline(estimator) without metadata routing, "
+                f"{_HELD_OUT}"
             )
+
+
+def _takes_weights(voter: Any) -> bool:
+    """Whether bagging passes the voter its bag as weights on all rows."""
+    settings, automatic = get_config(), "enable_metadata_auto_requests"
+    # Requests that nobody made count only while routing is on.
+    is_idle = automatic in settings and not settings["enable_metadata_routing"]
+    with config_context(**({automatic: False} if is_idle else {})):
+        is_routed = get_routing_for_object(voter).consumes("fit", ["sample_weight"])
+    return bool(is_routed) or has_fit_parameter(voter, "sample_weight")
+
+
+def _require_reproducible(voter: Any, X: Any, codes: np.ndarray, bag: np.ndarray) -> None:
+    if (clone(voter).fit(X[bag], codes[bag]).predict(X) != voter.predict(X)).any():
+        raise _strangers("a voter comes out otherwise when it is fitted again on its bag")
 
 
 def _checked_tree(tree: Any, X: Any, codes: np.ndarray, counts: np.ndarray) -> np.ndarray:

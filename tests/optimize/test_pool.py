@@ -1,0 +1,33 @@
+"""The loop that retires finished runs gives what a plain loop gives, for less work."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pbjax.optimize._pool import while_loop
+
+
+def test_one_slow_run_does_not_keep_the_others_stepping():
+    calls = []
+
+    def step(x):
+        jax.debug.callback(lambda _: calls.append(1), x)
+        return x + 1
+
+    ends = np.array([20] + [1] * 199)
+    found = jax.vmap(lambda end: while_loop(lambda x: x < end, step, jnp.int32(0)))(ends)
+    np.testing.assert_array_equal(found, ends)
+    assert len(calls) <= 32 * 21 < 200 * 20
+
+
+def test_nested_batches_with_a_matrix_for_each_entry_of_one_of_them():
+    matrices = np.array([0.5, 0.25], np.float32)[:, None, None] * np.eye(128, dtype=np.float32)
+    floors = 0.9 * 0.5 ** (np.arange(60) % 7)
+
+    def run(matrix, floor):
+        return while_loop(lambda x: x[0] > floor, lambda x: matrix @ x, jnp.ones(128))[0]
+
+    expected = [[r ** np.ceil(np.log(f) / np.log(r)) for f in floors] for r in (0.5, 0.25)]
+    inner = jax.vmap(jax.vmap(run, (None, 0)), (0, None))(matrices, floors)
+    outer = jax.vmap(jax.vmap(run, (0, None)), (None, 0))(matrices, floors)
+    np.testing.assert_array_equal([inner, outer.T], [expected] * 2)
