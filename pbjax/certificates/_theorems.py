@@ -109,18 +109,26 @@ def unwrap(bound: Bound) -> tuple[str, Bound, dict[str, Any]]:
 
 def statistic_names(bound: Bound) -> list[str]:
     """What a bound takes between the risk and the usual kl, n and delta."""
-    names = list(inspect.signature(bound).parameters)
-    usual = [k for k, name in enumerate(names) if name in ("kl", "gamma", "n")]
-    return names[1 : usual[0]] if usual else []
+    required = [
+        name
+        for name, parameter in inspect.signature(bound).parameters.items()
+        if parameter.kind == parameter.POSITIONAL_OR_KEYWORD
+        and parameter.default is parameter.empty
+    ]
+    return required[1 : -2 if _is_aligned(bound) else -3]
+
+
+def _is_aligned(bound: Bound) -> bool:
+    return unwrap(bound)[1] in (bounds.aligned, bounds.aligned_c_bound)
 
 
 def evaluate(
     bound: Bound, risk: Any, kl: Any, n: Any, delta: Any, statistics: Mapping[str, Any]
 ) -> Any:
     """Any bound on summary statistics, from the same arguments. For `lever`, `kl` is its γ."""
-    names, (theorem, function, _) = statistic_names(bound), unwrap(bound)
+    names, theorem = statistic_names(bound), unwrap(bound)[0]
     if set(names) != set(statistics):
         needed = f"the statistics {names}" if names else "no further statistics"
         raise ValueError(f"{theorem} needs {needed}, got {list(statistics)}")
-    is_aligned = function in (bounds.aligned, bounds.aligned_c_bound)
-    return bound(risk, *(statistics[name] for name in names), *[kl] * (not is_aligned), n, delta)
+    rest = (n, delta) if _is_aligned(bound) else (kl, n, delta)
+    return bound(risk, *(statistics[name] for name in names), *rest)

@@ -144,10 +144,8 @@ def issue(
         result = evaluate(bound, q, divergence, size, share, statistics)
         value = scalar("the bound's value", result, NON_NEGATIVE)
         if theorem == "lever":
-            options["gamma"], kl = (
-                scalar("gamma", kl, FINITE),
-                float(lever_kl(kl, n, ledger.delta())),
-            )
+            options["gamma"] = scalar("gamma", kl, FINITE)
+            kl = float(lever_kl(options["gamma"], n, share))
     if theorem.startswith(CUSTOM):
         _check_custom(result, value, corrected)
     if margin is not None:

@@ -72,6 +72,8 @@ def _flaw(c: "Certificate") -> str | None:
     own = words(c.theorem).predictor
     if own == "vote" and c.predictor != own:
         return f"{c.theorem!r} bounds a vote, and not the {c.predictor} predictor"
+    if c.averaged and c.quantity.startswith("error rate"):
+        return "an error rate is not convex, so averaging does not cover it"
     is_covered = c.predictor == own or c.factor != 1 or c.averaged or c.theorem.startswith(CUSTOM)
     if own == "gibbs" and not is_covered:
         return f"{c.theorem!r} bounds a Gibbs predictor, and the {c.predictor} one needs a factor"

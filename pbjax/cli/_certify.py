@@ -83,8 +83,8 @@ def _comparison(model: PACBayesClassifier | PACBayesRegressor) -> str | None:
     bound = digits(model.holdout_.bound, up=True, percent=isinstance(model, PACBayesClassifier))
     return (
         "For comparison, the hold-out bound of the prior's predictor is "
-        f"{bound}. That is the model before the "
-        "posterior was trained, and not the one certified above."
+        f"{bound}. That is the model before the posterior was trained, and not the one certified "
+        "above."
     )
 
 

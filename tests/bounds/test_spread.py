@@ -184,3 +184,14 @@ def test_a_sampled_risk_is_not_promised_to_survive_stopping():
     exact = certify(0.1, 5, 1000, 0.05, bound=bounds.anytime)
     sampled = certify(0.1, 5, 1000, 0.05, bound=bounds.anytime, draws=99, delta_mc=0.01)
     assert "grown until" in repr(exact) and "grown" not in repr(sampled)
+
+
+def test_a_custom_bound_names_its_arguments_freely_and_may_take_a_statistic():
+    def plain(q, divergence, n, d, slack=0.25):
+        return q + slack
+
+    def wider(q, spread, divergence, m, d):
+        return q + spread
+
+    assert certify(0.5, 1, 9, 0.05, bound=plain).bound == 0.75
+    assert certify(0.5, 1, 9, 0.05, bound=wider, statistics={"spread": 0.125}).bound == 0.625
