@@ -39,13 +39,18 @@ class ExactRun:
     tol: float | None
 
     def start(self, params: Leaves) -> State:
-        value, gradient = self.with_gradient(params)
         zero = jnp.zeros((), jnp.int32)
         optimizer = _strongly_typed((self.optimizer or optax.scale_by_lbfgs()).init(params))
-        memory = _Memory(value, gradient, optimizer, zero, optax.tree.norm(gradient))
-        trace = jnp.full(self.steps + 1, jnp.nan, value.dtype).at[0].set(value)
-        state = self._judged(State(zero, zero, params, params, value, trace, memory))
-        return state if self.optimizer else _aimed(state)
+        shapes = jax.eval_shape(self.with_gradient, params)
+        nothing, flat = optax.tree.zeros_like(shapes)
+        memory = _Memory(nothing + jnp.inf, flat, optimizer, zero, optax.tree.norm(flat))
+        trace = jnp.full(self.steps + 1, jnp.nan, nothing.dtype)
+        before = State(zero - 1, zero, params, params, memory.value, trace, memory)
+        if self.optimizer:
+            return self._moved(before, Point(params, *self.with_gradient(params)), searches=False)
+        # The start is the loop's first trial, so that the objective is compiled only there.
+        search = _line_search.in_place(_point(before))
+        return before._replace(memory=memory._replace(search=search))
 
     def advance(self, state: State, stop: Array) -> State:
         def going(state: State) -> Array:
@@ -90,8 +95,10 @@ class ExactRun:
     def _moved(self, state: State, point: Point, searches: bool) -> State:
         params, value, gradient = point
         idle = jnp.where(searches & (value >= state.best_value), state.memory.idle + 1, 0)
-        memory = state.memory._replace(value=value, gradient=gradient, idle=idle)
-        better = (value <= state.best_value) & all_finite((value, params))
+        is_start = state.step < 0
+        slope = jnp.where(is_start, optax.tree.norm(gradient), state.memory.first_slope)
+        memory = state.memory._replace(value=value, gradient=gradient, idle=idle, first_slope=slope)
+        better = is_start | ((value <= state.best_value) & all_finite((value, params)))
         best = choose(better, (params, value), (state.best_params, state.best_value))
         trace = state.trace.at[state.step + 1].set(value)
         after = State(state.step + 1, state.code, params, best[0], best[1], trace, memory)

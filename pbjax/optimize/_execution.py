@@ -56,7 +56,7 @@ def lbfgs(with_gradient: Program, steps: int, tol: float | None) -> Parts:
 def execute(run: Parts, params: Leaves, steps: int, progress: bool) -> Fit:
     """Take a run from `params` to its end."""
     state = run.start(params)
-    if is_traced(state) or is_traced(run.advance(state, np.int32(0))):
+    if is_traced(state) or is_traced(run.advance(state, np.int32(-1))):
         return run.finish(run.advance(state, np.int32(steps)))
     return run.finish(_watched(run.advance, state, steps, progress))
 
@@ -71,5 +71,5 @@ def _watched(advance: Callable[..., State], state: State, steps: int, progress: 
             if time.perf_counter() - began < _SECONDS_PER_LOOK:
                 stretch *= 4
             bar.set_postfix_str(f"best {float(state.best_value):.5g}", refresh=False)
-            bar.update(int(state.step) - done)
+            bar.update(int(state.step) - max(0, done))
     return state

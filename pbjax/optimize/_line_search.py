@@ -46,6 +46,11 @@ def begin(start: Point, direction: Leaves) -> Search:
     return Search(direction, trials, done, zero + 1, zero, zero + jnp.inf, start)
 
 
+def in_place(start: Point) -> Search:
+    """A search whose one trial is the start itself, and is taken whatever it finds."""
+    return begin(start, optax.tree.zeros_like(start.gradient))._replace(done=jnp.array(True))
+
+
 def try_next(f: Callable[[Leaves], tuple[Array, Leaves]], start: Point, s: Search) -> Search:
     """The search after one more call of `f`, which gives a value and its gradient."""
     params = optax.apply_updates(start.params, [s.length * d for d in s.direction])
@@ -55,14 +60,14 @@ def try_next(f: Callable[[Leaves], tuple[Array, Leaves]], start: Point, s: Searc
     noise = 4 * jnp.finfo(rise.dtype).eps * abs(start.value)
     lower = rise < jnp.minimum(_DECREASE * s.length * first_slope, -noise)
     level = (rise <= noise) & (slope <= -_CURVATURE * first_slope)
-    fine = (lower | level) & all_finite(point)
+    fine = ((lower | level) & all_finite(point)) | s.done
 
     short, long = jnp.where(fine, s.length, s.short), jnp.where(fine, s.long, s.length)
     # The first steps back go to the lowest point of a parabola, within reason.
     share = jnp.clip(jnp.nan_to_num(0.5 / (1 - rise / (s.length * first_slope))), 0.1, 0.5)
     between = jnp.where(short > 0, (short + long) / 2, share * long)
     length = jnp.where(long < jnp.inf, between, 2 * short).astype(rise.dtype)
-    done = (fine & (slope >= _CURVATURE * first_slope)) | (s.trials + 1 >= _MOST_TRIALS)
+    done = (fine & (slope >= _CURVATURE * first_slope)) | (s.trials + 1 >= _MOST_TRIALS) | s.done
     return Search(s.direction, s.trials + 1, done, length, short, long, choose(fine, point, s.best))
 
 
