@@ -43,10 +43,6 @@ class Statistics:
         """With δ divided among this many events: a power of two, so that nothing is rounded."""
         return dataclasses.replace(self, delta=self.delta / ways)
 
-    def requiring(self, condition: Array) -> Self:
-        """Invalid also where `condition` fails."""
-        return dataclasses.replace(self, valid=self.valid & condition)
-
     def finish(self, bound: Array, *, trivial: ArrayLike = jnp.inf) -> Array:
         """`bound`, but `trivial` where KL is infinite and NaN where an argument is invalid."""
         return poison(jnp.where(self.infinite_kl, trivial, bound), self.valid)

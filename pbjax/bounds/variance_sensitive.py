@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from pbjax._numerics.checks import OPEN_UNIT, UNIT, Domain, one_of, require
+from pbjax._numerics.checks import OPEN_UNIT, UNIT, Domain, one_of, poison, require
 from pbjax._numerics.rounding import pad
-from pbjax._numerics.special import exp_remainder, log_remainder, safe_sqrt
+from pbjax._numerics.special import at_most, exp_remainder, log_remainder, safe_sqrt
 from pbjax.bounds._statistics import RATIO, Statistics, statistics
 from pbjax.bounds.pac_bayes_kl import radius
 from pbjax.divergences.inverse import upper_root
@@ -156,19 +156,19 @@ def split_kl(
     require("excess/(1 − pivot)", above, _SHARE)
     c = radius(s.shared(2), "xi")
     lower, upper = (upper_root(_unit(pad(part, 4)), c) for part in (below, above))
-    s = s.requiring(_SHARE.contains(below) & _SHARE.contains(above))
-    return s.finish(pad(pivot * lower + (1 - pivot) * upper), trivial=1)
+    bound = s.finish(pad(pivot * lower + (1 - pivot) * upper), trivial=1)
+    return poison(bound, _SHARE.contains(below) & _SHARE.contains(above))
 
 
 def _unit(x: Array) -> Array:
-    return jnp.where(x < 0, 0, jnp.where(x > 1, 1, x))
+    return jnp.where(x < 0, 0, at_most(x, 1))
 
 
 def _least(gap: Callable[[Array], Array], ideal: Array, last: Array) -> Array:
     """The least of a convex function at the whole numbers from 0 to `last`, given its minimiser."""
     nearest = jnp.round(lax.stop_gradient(ideal))
     gaps = [gap(jnp.clip(nearest + step, 0, last)) for step in (-1, 0, 1)]
-    return functools.reduce(lambda a, b: jnp.where(b < a, b, a), gaps)
+    return functools.reduce(at_most, gaps)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -199,7 +199,7 @@ def _variance(s: Statistics, form: Form) -> Array:
     log_first = -jnp.log1p(jnp.sqrt(1 - freedom / jnp.log(s.delta)))
     last = jnp.maximum(0, jnp.ceil((-log_first - math.log(2)) / jnp.log(ratio)) - 1)
     cost = s.cost(jnp.log1p(last)) / (2 * freedom)
-    cost = jnp.where(cost > 1, 1, cost)  # the bound is far past ¼ by then
+    cost = at_most(cost, 1)  # the bound is far past ¼ by then
 
     def value(j: Array) -> Array:
         t = jnp.exp(log_first + j * jnp.log(ratio))

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from pbjax._numerics.checks import AT_LEAST_ONE, UNIT
 from pbjax._numerics.rounding import pad
+from pbjax._numerics.special import at_most
 from pbjax.bounds._statistics import Statistics, statistics
 from pbjax.bounds.pac_bayes_kl import radius, seeger
 from pbjax.divergences.inverse import lower_root, upper_root
@@ -129,7 +130,7 @@ def _cantelli(s: Statistics) -> Array:
         return jnp.where(usable, variance / (variance + room**2), 4 * second)
 
     positive, negative = at(lower_root(s.risk, c), 1), at(upper_root(s.risk, c), -1)
-    return s.finish(pad(jnp.where(negative < positive, negative, positive)), trivial=4)
+    return s.finish(pad(at_most(positive, negative)), trivial=4)
 
 
 @jax.jit

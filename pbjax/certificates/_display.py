@@ -64,18 +64,19 @@ def text(certificate: "Certificate") -> str:
     """The statement, its figures and its assumptions, as plain text."""
     lines = [_wrap(statement(certificate), "", "")]
     lines += [
-        _wrap(value, f"  {_shown(label):<16} ", " " * 19) for label, value in _rows(certificate)
+        _wrap(value, f"  {printable(label):<16} ", " " * 19) for label, value in _rows(certificate)
     ]
     lines += ["It assumes that:", *(_wrap(a, "  - ", "    ") for a in certificate.assumptions)]
     return "\n".join(lines)
 
 
-def _shown(words: str) -> str:
+def printable(words: str) -> str:
+    """Text whose control characters are shown, not obeyed."""
     return "".join(ch if ch.isprintable() else ascii(ch)[1:-1] for ch in words)
 
 
 def _wrap(words: str, first: str, rest: str) -> str:
-    return textwrap.fill(_shown(words), _WIDTH, initial_indent=first, subsequent_indent=rest)
+    return textwrap.fill(printable(words), _WIDTH, initial_indent=first, subsequent_indent=rest)
 
 
 def html(certificate: "Certificate") -> str:

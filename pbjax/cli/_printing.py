@@ -5,12 +5,14 @@ import textwrap
 from pathlib import Path
 from typing import TextIO
 
+from pbjax.certificates._display import printable
+
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 def say(words: str, stream: TextIO, *, wrap: bool = True) -> None:
     """Print a paragraph. Control characters from a user's file are shown, not obeyed."""
-    words = "".join(ch if ch.isprintable() else ascii(ch)[1:-1] for ch in words)
+    words = printable(words)
     if wrap:
         words = textwrap.fill(words, 88, break_long_words=False, break_on_hyphens=False)
     print(words, file=stream)

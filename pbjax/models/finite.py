@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -106,7 +106,7 @@ def select(
     losses = _scaled(losses, low, high, groups)
     if isinstance(bound, str):
         one_of("bound", bound, BOUNDS)
-    bound = getattr(bounds, bound) if isinstance(bound, str) else bound
+        bound = cast(Bound, getattr(bounds, bound))
     theorem, _, options = unwrap(bound)
     if theorem not in BOUNDS or "side" in options:
         raise ValueError(
@@ -136,12 +136,12 @@ def select(
             kl = float(posterior.kl(models.prior)) * (1 + 1e-12) + 1e-14
         weights = np.asarray(posterior.weights)
         risk, statistics = jax.tree.map(np.asarray, models.statistics(weights))
-        costs = -np.asarray(jax.nn.log_softmax(models.prior.logits)) * (1 + 1e-12)
-        best = int(np.argmin(alone(models.risks, abs(costs), len(losses), ledger.delta())))
+        costs = abs(np.asarray(jax.nn.log_softmax(models.prior.logits))) * (1 + 1e-12)
+        best = int(np.argmin(alone(models.risks, costs, len(losses), ledger.delta())))
     about = "gibbs", quantity, [*common, *said.further, *fixed]
     mixed = issue(bound, risk, kl, len(losses), charged, *about, statistics=statistics, **scale)
     single = issue(
-        alone, models.risks[best], abs(costs[best]), len(losses), ledger, *single_words, **scale
+        alone, models.risks[best], costs[best], len(losses), ledger, *single_words, **scale
     )
     return Selection(weights, mixed, best, single)
 

@@ -77,8 +77,7 @@ class Job:
             _identity.require_agreement(identity, (*plan.chunk, folder is None))
 
         settings = self.program.vectors, plan, tuple(devices), tuple(grid.free), self.keep
-        structure = jax.tree.structure(first_cell(grid))
-        kernel = remembered((cell, structure, *settings), lambda: Kernel(cell, *settings))
+        kernel = remembered((cell, *settings), lambda: Kernel(cell, *settings))
         constants = [*cell.constants, *self.program.constants]
         engine = Engine(kernel, grid, plan, constants, _plan.budget(local))
         if checkpoint:

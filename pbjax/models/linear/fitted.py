@@ -83,8 +83,7 @@ def certify_svm(
         raise ValueError(
             f"certify_svm charges {min(taken)!r} itself: give your choice another name"
         )
-    if found.grid > 1:
-        outside = Ledger(outside.shares, {**outside.choices, "grid": found.grid})
+    outside = outside.charging({"grid": found.grid})
 
     # Any cell would be valid, so the search may look at a weighted draw of the rows.
     few = np.arange(len(labels))

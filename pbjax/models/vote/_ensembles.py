@@ -56,7 +56,7 @@ class Members:
             else:
                 predicted = voter.predict(inputs)
                 if k == 0:
-                    _require_reproducible(voter, inputs, codes, bag)
+                    _require_reproducible(voter, inputs, codes, bag, predicted)
             mistakes[k], unseen[k] = predicted != codes, counts == 0
         return mistakes.T, unseen.T
 
@@ -116,8 +116,10 @@ def _takes_weights(voter: Any) -> bool:
     return bool(is_routed) or has_fit_parameter(voter, "sample_weight")
 
 
-def _require_reproducible(voter: Any, X: Any, codes: np.ndarray, bag: np.ndarray) -> None:
-    if (clone(voter).fit(X[bag], codes[bag]).predict(X) != voter.predict(X)).any():
+def _require_reproducible(
+    voter: Any, X: Any, codes: np.ndarray, bag: np.ndarray, predicted: np.ndarray
+) -> None:
+    if (clone(voter).fit(X[bag], codes[bag]).predict(X) != predicted).any():
         raise _strangers("a voter comes out otherwise when it is fitted again on its bag")
 
 
