@@ -1,0 +1,112 @@
+"""The divergence of a soft clustering from the combinatorial prior.
+
+The prior gives a hard clustering of n items into k clusters the weight e^{−n·H}/S_k(n), where H is
+the entropy of its cluster proportions and S_k(n) is the Shtarkov sum. A posterior assigns each item
+independently. Its KL is n·E[H] + ln S_k(n) − Σ H(assignment), and since H is concave that is at
+most n·I + ln S_k(n), with I the mutual information between a uniformly drawn item and its cluster.
+"""
+
+import functools
+import math
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from pbjax._numerics.checks import UNIT, Domain, checked, count, is_traced, poison, require
+from pbjax._numerics.rounding import pad
+
+_ONE = Domain("1", lambda total: abs(total - 1) < 1e-3)
+
+
+def log_shtarkov(k: int, n: int) -> float:
+    """ln S_k(n), rounded up: the log of the summed maximum likelihoods of all n-letter words.
+
+    S_k(n) bounds E exp(n·KL(p̂‖p)) for the frequencies p̂ of n draws from any p on k symbols. It
+    is 1 for k = 1, and the factor ξ(n) of the PAC-Bayes-kl bound for k = 2.
+
+    Example:
+        >>> print(f"{math.exp(log_shtarkov(3, 10)):.4f}")
+        14.6602
+    """
+    return _log_shtarkov(count("k", k), count("n", n))
+
+
+@functools.lru_cache(maxsize=256)
+def _log_shtarkov(k: int, n: int) -> float:
+    # S_{j+2} = S_{j+1} + (n/j)·S_j, written for the ratios of neighbours, which cannot overflow.
+    ratios = [_binary_shtarkov(n)]
+    for j in range(1, k - 1):
+        ratios.append(1 + n / (j * ratios[-1]))
+    total = math.fsum(map(math.log, ratios[: k - 1]))
+    return total + 8 * sys.float_info.epsilon * (total + k - 1)
+
+
+def _binary_shtarkov(n: int) -> float:
+    """1 + Σ_j Π_{i≤j} (1 − i/n), with a geometric series in place of the last terms."""
+    last = min(n - 1, 9 * math.isqrt(n) + 9, 10**6)
+    terms = np.cumprod((n - np.arange(last + 1.0)) / n)
+    tail = terms[-1] * (n - last - 1) / (last + 1)
+    return float(1 + terms.sum() + tail) * (1 + 4 * (last + 1) * sys.float_info.epsilon)
+
+
+def mutual_information(assignments: ArrayLike) -> Array:
+    """The information, in nats, that a uniformly drawn item gives about its cluster.
+
+    It is never negative. Gradients are finite where a probability is 0.
+
+    Args:
+        assignments: Probabilities of shape (..., items, clusters). Each row sums to 1.
+
+    Example:
+        >>> print(f"{mutual_information(np.eye(2)):.4f}")
+        0.6931
+    """
+    probabilities, valid = _rows(assignments)
+    return poison(_information(probabilities), valid)
+
+
+def clustering_kl(assignments: ArrayLike) -> Array:
+    """n·I + ln S_k(n), rounded up: a bound on the KL of n items assigned to k clusters.
+
+    The items and k must be declared before the data are seen, so items without data have rows too.
+
+    Args:
+        assignments: Probabilities of shape (..., items, clusters). Each row sums to 1.
+
+    Example:
+        >>> print(f"{clustering_kl(np.full((943, 13), 1 / 13, np.float32)):.1f}")
+        32.3
+    """
+    probabilities, valid = _rows(assignments)
+    n, k = probabilities.shape[-2:]
+    # Each item's term is the difference of two logarithms, so its error is partly absolute.
+    slack = 8 * (k > 1) * float(jnp.finfo(probabilities.dtype).eps)
+    information = _information(probabilities) + slack
+    return poison(pad(n * information + log_shtarkov(k, n), 64 + math.sqrt(n * k)), valid)
+
+
+def _rows(assignments: ArrayLike) -> tuple[Array, Array]:
+    (rows,), inside = checked(assignments=(assignments, UNIT))
+    if rows.ndim < 2 or 0 in rows.shape[-2:]:
+        raise ValueError(f"assignments must have shape (..., items, clusters), got {rows.shape}")
+    if not is_traced(assignments):
+        require("the sum of each row of assignments", np.sum(assignments, axis=-1), _ONE)
+    totals = rows.sum(axis=-1, keepdims=True)
+    return rows / totals, jnp.all(inside & _ONE.contains(totals), axis=(-2, -1))
+
+
+@jax.jit
+def _information(rows: Array) -> Array:
+    """The mean of KL(row‖mean row), summed from terms that cannot be negative.
+
+    The mean row minimises that sum, so an error in it can only raise the result.
+    """
+    mean = rows.mean(axis=-2, keepdims=True)
+    present = (rows > 0) & (mean > 0)
+    ratio = jnp.where(present, rows, 1) / jnp.where(present, mean, 1)
+    terms = rows * jnp.log(ratio) + (mean - rows)
+    return jnp.where(terms < 0, 0, terms).sum(axis=-1).mean(axis=-1)
