@@ -26,7 +26,7 @@ from pbjax.bounds.pac_bayes_kl import (
     seeger,
     seeger_objective,
 )
-from pbjax.bounds.single import occam, test_set
+from pbjax.bounds.single import disintegrated, occam, test_set
 from pbjax.bounds.variance_sensitive import (
     bernstein,
     empirical_bernstein,
@@ -53,6 +53,7 @@ __all__ = [
     "chebyshev_cantelli",
     "chromatic",
     "coin_betting",
+    "disintegrated",
     "empirical_bernstein",
     "exponential_loss",
     "first_order",

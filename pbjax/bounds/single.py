@@ -9,6 +9,7 @@ from scipy import special
 
 from pbjax._numerics.checks import (
     AT_LEAST_ONE,
+    FINITE,
     NON_NEGATIVE,
     OPEN_UNIT,
     Domain,
@@ -18,6 +19,7 @@ from pbjax._numerics.checks import (
 )
 from pbjax._numerics.rounding import pad
 from pbjax.bounds._statistics import statistics
+from pbjax.bounds.pac_bayes_kl import log_moment
 from pbjax.divergences.inverse import upper_root
 
 # A count that was computed as rate × n may miss its whole number by a rounding error.
@@ -38,6 +40,25 @@ def occam(risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Arr
     """
     s = statistics(risk, kl, n, delta)
     return s.finish(upper_root(s.risk, s.cost() / s.n), trivial=1)
+
+
+def disintegrated(risk: ArrayLike, log_ratio: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
+    """The kl bound for one hypothesis h that was drawn from the posterior, once.
+
+    It is kl⁻¹(risk, max(0, log_ratio + ln(ξ(n)/δ))/n), with the probability over the sample and
+    the draw. The best of J draws needs δ/J.
+
+    Args:
+        risk: The mean loss of h, in [0, 1].
+        log_ratio: ln(posterior(h)/prior(h)), which may be negative. Its mean is the KL.
+        n: The number of examples that the prior never saw.
+        delta: The probability of failure.
+    """
+    s = statistics(risk, 0, n, delta, log_ratio=(log_ratio, FINITE))
+    ratio = s.options["log_ratio"]
+    # Each term is raised by itself, since a negative ratio cancels the digits of the other.
+    cost = s.cost(log_moment(s.n, "xi")) + jnp.where(ratio > 0, pad(ratio), ratio)
+    return s.finish(upper_root(s.risk, pad(jnp.where(cost < 0, 0, cost) / s.n, 2)))
 
 
 def test_set(errors: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:

@@ -8,6 +8,7 @@ from pbjax._numerics.rounding import confidence, digits
 
 if TYPE_CHECKING:
     from pbjax.certificates.certificate import Certificate
+    from pbjax.certificates.ledger import Ledger
 
 _WIDTH = 88
 
@@ -42,10 +43,6 @@ def _rows(c: "Certificate") -> list[tuple[str, str]]:
     if c.draws is not None:
         risk += f" (sampled, and corrected for its {c.draws:,} draws)"
     shares = " + ".join(f"{share!r} ({name})" for name, share in c.ledger.shares.items())
-    weights = {k: f", weight {digits(w, up=False)}" for k, w in c.ledger.weights.items()}
-    choices = " × ".join(f"{v:,} ({k}{weights.get(k, '')})" for k, v in c.ledger.choices.items())
-    if compared := " × ".join(f"{v:,} ({k})" for k, v in c.ledger.compared.items()):
-        choices += f"{'; and ' if choices else ''}to the sampling alone, {compared}"
     low, high = c.loss_range
     scaled = "" if (low, high) == (0, 1) else " (with that range mapped to [0, 1])"
     return [
@@ -56,8 +53,31 @@ def _rows(c: "Certificate") -> list[tuple[str, str]]:
         *((name, f"{x:.4g}{scaled}") for name, x in c.statistics.items()),
         ("KL", digits(c.kl, up=True)),
         ("δ", f"{c.delta!r} = {shares}" if len(c.ledger.shares) > 1 else repr(c.delta)),
-        ("choices charged", choices or "none"),
+        *([] if c.parts else [("choices charged", _choices(c.ledger) or "none")]),
+        *(("part", _part(name, part)) for name, part in c.parts.items()),
     ]
+
+
+def _choices(ledger: "Ledger") -> str:
+    def entry(name: str, length: int) -> str:
+        if name not in ledger.weights:
+            return f"{length:,} ({name})"
+        weight = f"weight {digits(ledger.weights[name], up=False)}"
+        return f"{length:,} ({name}, {weight})" if length > 1 else f"{name} ({weight})"
+
+    choices = " × ".join(entry(*item) for item in ledger.choices.items())
+    if compared := " × ".join(f"{v:,} ({k})" for k, v in ledger.compared.items()):
+        choices += f"{'; and ' if choices else ''}to the sampling alone, {compared}"
+    return choices
+
+
+def _part(name: str, c: "Certificate") -> str:
+    upper, choices = c.side == "upper", _choices(c.ledger)
+    return (
+        f"{name} {'≤' if upper else '≥'} {digits(c.bound, up=upper)} (from "
+        f"{digits(c.empirical_risk, up=upper)}, n {c.n:,}, KL {digits(c.kl, up=True)})"
+        + (f", charged {choices}" if choices else "")
+    )
 
 
 def text(certificate: "Certificate") -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pbjax.certificates.ledger import Ledger
 
-FORMAT, VERSION = "pbjax certificate", 2
+FORMAT, VERSION = "pbjax certificate", 3
 _LEDGER, _LEDGER_EXTRAS = {"shares", "choices"}, {"weights", "compared"}
 
 
@@ -31,10 +31,9 @@ def _range(value: Any) -> bool:
     return isinstance(value, list) and [*map(_number, value)] == [True] * 2 and value[0] < value[1]
 
 
-_ADDED_IN_VERSION_2: dict[str, Any] = {
-    "statistics": {},
-    "loss_range": [0.0, 1.0],
-    "averaged": False,
+_ADDED_IN_VERSION: dict[int, dict[str, Any]] = {
+    2: {"statistics": {}, "loss_range": [0.0, 1.0], "averaged": False},
+    3: {"parts": {}},
 }
 _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "bound": ("a number", _number),
@@ -65,15 +64,24 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "statistics": ("numbers by name", lambda v: _table(v, _number)),
     "loss_range": ("two numbers, the lower first", _range),
     "averaged": ("true or false", lambda v: isinstance(v, bool)),
+    "parts": (
+        "certificates by name, which have no parts",
+        lambda v: _table(v, lambda part: isinstance(part, dict) and not part.get("parts")),
+    ),
 }
 
 
 def dumps(fields: dict[str, Any]) -> str:
     """Strict JSON, which has no word for infinity."""
+    record = {"format": FORMAT, "version": VERSION, **_plain(fields)}
+    return json.dumps(record, indent=2, allow_nan=False)
+
+
+def _plain(fields: dict[str, Any]) -> dict[str, Any]:
     kl = "inf" if fields["kl"] == math.inf else fields["kl"]
     ledger = {name: part for name, part in fields["ledger"].items() if part or name in _LEDGER}
-    record = {"format": FORMAT, "version": VERSION, **fields, "kl": kl, "ledger": ledger}
-    return json.dumps(record, indent=2, allow_nan=False)
+    parts = {name: _plain(part) for name, part in fields["parts"].items()}
+    return fields | {"kl": kl, "ledger": ledger, "parts": parts}
 
 
 def loads(text: str | bytes) -> dict[str, Any]:
@@ -91,7 +99,12 @@ def loads(text: str | bytes) -> dict[str, Any]:
             f"the certificate has format version {version!r}, and this pbjax reads up to "
             f"{VERSION}: upgrade pbjax"
         )
-    record = _ADDED_IN_VERSION_2 | record if version == 1 else record
+    for later in range(version + 1, VERSION + 1):
+        record = _ADDED_IN_VERSION[later] | record
+    return _checked(record)
+
+
+def _checked(record: dict[str, Any]) -> dict[str, Any]:
     if unknown := sorted(set(record) - set(_FIELDS)):
         raise ValueError(f"the certificate has an unknown field {unknown[0]!r}")
     for name, (description, valid) in _FIELDS.items():
@@ -105,7 +118,12 @@ def loads(text: str | bytes) -> dict[str, Any]:
             raise ValueError(
                 f"the field {name!r} must be in [{low:g}, {high:g}], got {record[name]}"
             )
-    return record | {"kl": float(record["kl"]), "ledger": Ledger(**record["ledger"])}
+    parts = {name: _checked(part) for name, part in record["parts"].items()}
+    return record | {
+        "kl": float(record["kl"]),
+        "ledger": Ledger(**record["ledger"]),
+        "parts": parts,
+    }
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -56,6 +56,13 @@ _WORDS = {
         "joins dependent terms has fractional chromatic number at most chi."
     ),
     "coin_betting": Words(further=(ANY_TIME,)),
+    "disintegrated": Words(
+        "deterministic",
+        further=(
+            "The hypothesis is one draw from the posterior, made after training and kept whatever "
+            "its risk, but for the choices charged.",
+        ),
+    ),
     "empirical_bernstein": Words(further=(_SAMPLE_VARIANCE,), fixed=("ratio",)),
     "exponential_loss": _MARGIN,
     "first_order": _VOTE,
@@ -115,11 +122,11 @@ def statistic_names(bound: Bound) -> list[str]:
         if parameter.kind == parameter.POSITIONAL_OR_KEYWORD
         and parameter.default is parameter.empty
     ]
-    return required[1 : -2 if _is_aligned(bound) else -3]
+    return required[1 : -2 if _takes_no_kl(bound) else -3]
 
 
-def _is_aligned(bound: Bound) -> bool:
-    return unwrap(bound)[1] in (bounds.aligned, bounds.aligned_c_bound)
+def _takes_no_kl(bound: Bound) -> bool:
+    return unwrap(bound)[1] in (bounds.aligned, bounds.aligned_c_bound, bounds.disintegrated)
 
 
 def evaluate(
@@ -130,5 +137,5 @@ def evaluate(
     if set(names) != set(statistics):
         needed = f"the statistics {names}" if names else "no further statistics"
         raise ValueError(f"{theorem} needs {needed}, got {list(statistics)}")
-    rest = (n, delta) if _is_aligned(bound) else (kl, n, delta)
+    rest = (n, delta) if _takes_no_kl(bound) else (kl, n, delta)
     return bound(risk, *(statistics[name] for name in names), *rest)

@@ -40,6 +40,8 @@ class Certificate:
         loss_range: The lowest and highest loss. `bound` and `empirical_risk` are on this scale.
         averaged: Whether the predictor is the posterior's mean prediction under a convex loss, so
             that its risk is at most the Gibbs risk.
+        parts: If the guarantee rests on several events, the certificate of each, by name. They
+            share `delta`, and `theorem` names the rule that combines them.
     """
 
     bound: float
@@ -62,10 +64,12 @@ class Certificate:
     statistics: Mapping[str, float] = dataclasses.field(default_factory=dict)
     loss_range: tuple[float, float] = (0.0, 1.0)
     averaged: bool = False
+    parts: Mapping[str, "Certificate"] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "parameters", FrozenDict(self.parameters))
         object.__setattr__(self, "statistics", FrozenDict(self.statistics))
+        object.__setattr__(self, "parts", FrozenDict(self.parts))
         object.__setattr__(self, "loss_range", tuple(self.loss_range))
         object.__setattr__(self, "assumptions", tuple(self.assumptions))
 
@@ -83,7 +87,8 @@ class Certificate:
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         """Read what `to_json` wrote in any release so far. Anything else raises `ValueError`."""
-        return cls(**_format.loads(text))
+        fields = _format.loads(text)
+        return cls(**fields | {"parts": {k: cls(**part) for k, part in fields["parts"].items()}})
 
     def __repr__(self) -> str:
         return _display.text(self)

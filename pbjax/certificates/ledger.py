@@ -1,6 +1,7 @@
 """The account of where δ went."""
 
 import dataclasses
+import decimal
 import math
 import sys
 from collections.abc import Mapping
@@ -26,7 +27,8 @@ class Ledger:
         choices: The length of each list from which something was picked after seeing the data.
             Every share is divided equally among all combinations; "prior" only among the kernels.
         weights: For a list in `choices` whose entries carry unequal weights, the weight of the one
-            that was picked. It takes the place of 1/length, except in "monte_carlo".
+            that was picked. It takes the place of 1/length, except in "monte_carlo". So a list
+            without end, from which one entry is sampled, has the length 1.
         compared: The length of each list of posteriors whose sampled risks were compared. They
             divide "monte_carlo" further, and nothing else.
     """
@@ -63,6 +65,12 @@ class Ledger:
         """This ledger with more choices. A list of one entry is no choice."""
         more = {name: self.choices.get(name, 1) * size for name, size in lists.items() if size > 1}
         return dataclasses.replace(self, choices={**self.choices, **more})
+
+    def divided(self, ways: int) -> Self:
+        """The ledger of one of several events that must all hold, in equal shares."""
+        with decimal.localcontext(prec=12, rounding=decimal.ROUND_FLOOR):
+            shares = {k: float(decimal.Decimal(repr(v)) / ways) for k, v in self.shares.items()}
+        return dataclasses.replace(self, shares=shares)
 
     def delta(self, share: str = BOUND) -> float:
         """What one candidate may spend of a share, rounded down."""

@@ -60,6 +60,7 @@ OTHER = {
     "coin_betting": lambda risk, kl, n, delta: bounds.coin_betting(
         risk * jnp.linspace(0, 2, 64).reshape(32, 2), jnp.array([0.75, 0.25]), kl, delta
     ),
+    "disintegrated": bounds.disintegrated,
     "lever": bounds.lever,
     "variance": bounds.variance,
 }
@@ -201,9 +202,7 @@ def test_bad_arguments_raise_or_give_nan_when_traced(bound, name, values):
         assert np.isnan(jitted(**arguments))
 
 
-@pytest.mark.parametrize(
-    "name", ["aligned", "aligned_c_bound", "coin_betting", "lever", "variance"]
-)
+@pytest.mark.parametrize("name", OTHER)
 def test_first_derivatives_of_the_other_kinds(name, x64):
     bound, point = jax.jit(OTHER[name]), np.array(POINT)
     slopes = [
@@ -227,7 +226,7 @@ def test_the_second_route_agrees_with_the_certificate(name):
         share = rng.uniform(size=5)
         further = {k: u * x for u, (k, x) in zip(share, of_a_coin(case[0], 9).items(), strict=True)}
         further |= {"excess": case[0] / 2, "disagreement": share[0] * case[0] * (1 - case[0])}
-        further["tandem"] = case[0] ** (1 + share[1])
+        further |= {"tandem": case[0] ** (1 + share[1]), "log_ratio": 100 * share[2] - 30}
         statistics = {k: float(further[k]) for k in POSITIONAL.get(name, [])[1:] if k in further}
         certificate = certify(*case, bound=bound, choices={"prior": 7}, statistics=statistics)
         assert Certificate.from_json(certificate.to_json()).verify().status == "verified", case

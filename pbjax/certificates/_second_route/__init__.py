@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from scipy import special
 
-from pbjax.certificates._second_route import mean, spread, votes
+from pbjax.certificates._second_route import composite, mean, spread, votes
 from pbjax.certificates._second_route.tools import kl_inverse, require
 
 if TYPE_CHECKING:
@@ -20,6 +20,9 @@ _THEOREMS = mean.THEOREMS | spread.THEOREMS | votes.THEOREMS
 
 def bound(c: "Certificate") -> float:
     """The bound that follows from a certificate's statistics and ledger, in its units."""
+    if c.parts:
+        parts = {name: (bound(part), part.side) for name, part in c.parts.items()}
+        return min(max(composite.RULES[c.theorem](parts), c.loss_range[0]), c.loss_range[1])
     require(c.theorem in _THEOREMS, f"there is no theorem {c.theorem!r}")
     require("end" not in {*c.parameters, *c.statistics}, "there is no parameter 'end'")
     end = 1.0 if c.side == "upper" else 0.0

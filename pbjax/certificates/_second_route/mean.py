@@ -69,6 +69,10 @@ def _occam(risk: float, kl: float, n: int, surprise: float) -> float:
     return kl_inverse(risk, (kl + surprise) / n)
 
 
+def _disintegrated(risk: float, kl: float, n: int, surprise: float, *, log_ratio: float) -> float:
+    return kl_inverse(risk, max(0, radius(log_ratio, n, surprise, "xi")))
+
+
 def _test_set(risk: float, kl: float, n: int, surprise: float) -> float:
     errors = round(risk * n)
     require(kl == 0 and abs(risk * n - errors) < 1e-3, "it needs a count of errors, and kl = 0")
@@ -124,6 +128,7 @@ THEOREMS: dict[str, Callable[..., float]] = {
     "aligned": _aligned,
     "catoni": _catoni,
     "chromatic": _chromatic,
+    "disintegrated": _disintegrated,
     "hoeffding": _hoeffding,
     "lever": _lever,
     "mcallester": _mcallester,

@@ -8,12 +8,23 @@ import numpy as np
 from pbjax.certificates._second_route.tools import LONGEST_GRID, kl_inverse, radius, require
 
 
-def _grid(first: float, end: float, ratio: float, more: int, form: str) -> np.ndarray:
-    require(form in ("exact", "grid", "closed"), f"there is no form {form!r}")
+def geometric(first: float, end: float, ratio: float, more: int) -> np.ndarray:
     require(ratio > 1, "ratio must exceed 1")
     size = max(1, more + ceil(log(end / first) / log(ratio)))
     require(size <= LONGEST_GRID, "the grid is too long to search")
     return first * float(ratio) ** np.arange(size)
+
+
+def _require_form(form: str) -> None:
+    require(form in ("exact", "grid", "closed"), f"there is no form {form!r}")
+
+
+def bernstein_gap(lam: np.ndarray, variance: float, b: float, ratio: float, form: str) -> float:
+    _require_form(form)
+    if form == "closed":
+        return (1 + ratio) * sqrt((e - 2) * variance * b) if b <= (e - 2) * variance else 2 * b
+    g = (e - 2) * lam if form == "grid" else (np.expm1(lam) - lam) / lam
+    return float(np.min(g * variance + b / lam))
 
 
 def _bernstein(
@@ -26,14 +37,8 @@ def _bernstein(
     ratio: float = 1.15,
     form: str = "exact",
 ) -> float:
-    lam = np.minimum(1, _grid(sqrt(4 * surprise / ((e - 2) * n)), 1, ratio, 1, form))
-    b = (kl + log(len(lam)) + surprise) / n
-    if form == "closed":
-        return risk + (
-            (1 + ratio) * sqrt((e - 2) * variance * b) if b <= (e - 2) * variance else 2 * b
-        )
-    g = (e - 2) * lam if form == "grid" else (np.expm1(lam) - lam) / lam
-    return risk + float(np.min(g * variance + b / lam))
+    lam = np.minimum(1, geometric(sqrt(4 * surprise / ((e - 2) * n)), 1, ratio, 1))
+    return risk + bernstein_gap(lam, variance, (kl + log(len(lam)) + surprise) / n, ratio, form)
 
 
 def _variance(
@@ -41,7 +46,8 @@ def _variance(
 ) -> float:
     if n < 2:
         return 0.25
-    t = _grid(1 / (1 + sqrt(1 + (n - 1) / surprise)), 0.5, ratio, 0, form)
+    _require_form(form)
+    t = geometric(1 / (1 + sqrt(1 + (n - 1) / surprise)), 0.5, ratio, 0)
     b = (kl + log(len(t)) + surprise) / (n - 1)
     if form == "closed":
         return min(0.25, sample + (1 + ratio) * sqrt(sample * b / 2) + 2 * ratio * b)
@@ -77,19 +83,19 @@ def _split_kl(
     return sum(width * kl_inverse(min(1, max(0, mean / width)), c) for width, mean in parts)
 
 
-def _regret(kl: float, n: int, surprise: float) -> float:
+def regret(kl: float, n: int, surprise: float) -> float:
     return (kl + log(sqrt(pi * (n + 1 / 4 + 1 / (32 * n + 8)))) + surprise) / n
 
 
 def _anytime(risk: float, kl: float, n: int, surprise: float) -> float:
-    return kl_inverse(risk, _regret(kl, n, surprise))
+    return kl_inverse(risk, regret(kl, n, surprise))
 
 
 def _coin_betting(
     risk: float, kl: float, n: int, surprise: float, *, centre: float, stake: float
 ) -> float:
     require(centre >= risk and centre + stake >= 1, "these are not the statistics of a bet")
-    return centre - stake * expm1(-_regret(kl, n, surprise))
+    return centre - stake * expm1(-regret(kl, n, surprise))
 
 
 THEOREMS: dict[str, Callable[..., float]] = {
