@@ -2,23 +2,21 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Literal, get_args
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from pbjax._numerics.checks import OPEN_UNIT, UNIT, Domain, one_of, poison, require
 from pbjax._numerics.rounding import pad
-from pbjax._numerics.special import at_most, exp_remainder, log_remainder, safe_sqrt
+from pbjax._numerics.special import at_most, log_remainder, safe_sqrt
+from pbjax.bounds._grids import Form, Grid, bernstein_gap, bernstein_start, least
 from pbjax.bounds._statistics import RATIO, Statistics, statistics
 from pbjax.bounds.pac_bayes_kl import radius
 from pbjax.divergences.inverse import upper_root
 
-Form = Literal["exact", "grid", "closed"]
-_E2 = math.e - 2
 _SHARE = Domain("in [0, 1]", lambda x: (x >= -1e-5) & (x <= 1 + 1e-5))
 
 
@@ -164,33 +162,11 @@ def _unit(x: Array) -> Array:
     return jnp.where(x < 0, 0, at_most(x, 1))
 
 
-def _least(gap: Callable[[Array], Array], ideal: Array, last: Array) -> Array:
-    """The least of a convex function at the whole numbers from 0 to `last`, given its minimiser."""
-    nearest = jnp.round(lax.stop_gradient(ideal))
-    gaps = [gap(jnp.clip(nearest + step, 0, last)) for step in (-1, 0, 1)]
-    return functools.reduce(at_most, gaps)
-
-
 @functools.partial(jax.jit, static_argnums=2)
 def _bernstein(s: Statistics, variance: Array, form: Form) -> Array:
-    ratio = s.options["ratio"]
-    log_first = jnp.log(-4 * jnp.log(s.delta) / (_E2 * s.n)) / 2
-    last = jnp.maximum(0, jnp.ceil(-log_first / jnp.log(ratio)))
-    cost = s.cost(jnp.log1p(last)) / s.n
-    if form == "closed":
-        root = (1 + ratio) * safe_sqrt(_E2 * variance * cost)
-        return s.finish(pad(s.risk + jnp.where(cost <= _E2 * variance, root, 2 * cost), 32))
-
-    def gap(j: Array) -> Array:
-        lam = jnp.exp(jnp.minimum(0, log_first + j * jnp.log(ratio)))
-        return (_E2 * lam if form == "grid" else exp_remainder(lam) / lam) * variance + cost / lam
-
-    ideal = jnp.minimum(1, jnp.sqrt(cost / (_E2 * variance)))
-    for _ in range(6 * (form == "exact")):  # the root of variance·(λe^λ − e^λ + 1) = cost
-        series = 1 / 2 + ideal * (1 / 3 + ideal * (1 / 8 + ideal / 24))
-        ideal = jnp.minimum(1, jnp.sqrt(cost / (series * variance)))
-    best = _least(gap, (jnp.log(ideal) - log_first) / jnp.log(ratio), last)
-    return s.finish(pad(s.risk + best, 64))
+    grid = Grid.upward(bernstein_start(s, 0.25), 0, s.options["ratio"])
+    gap = bernstein_gap(s.cost(grid.price) / s.n, variance, grid, form)
+    return s.finish(pad(s.risk + gap, 64))
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -209,7 +185,7 @@ def _variance(s: Statistics, form: Form) -> Array:
         bound = sample + (1 + ratio) * safe_sqrt(sample * cost) + 4 * ratio * cost
     else:
         log_ideal = -jnp.log1p(jnp.sqrt(1 + sample / cost))
-        bound = _least(value, (log_ideal - log_first) / jnp.log(ratio), last)
+        bound = least(value, (log_ideal - log_first) / jnp.log(ratio), last)
     bound = pad(bound, 64)
     return s.finish(jnp.where((bound > 0.25) | (s.n < 2), 0.25, bound), trivial=0.25)
 
@@ -225,4 +201,4 @@ def _unexpected(s: Statistics) -> Array:
         return (log_remainder(gamma) * moment + cost) / gamma
 
     ideal = jnp.log2(1 + jnp.sqrt(moment / (2 * cost))) - 1
-    return s.finish(pad(s.risk + _least(gap, ideal, size - 1), 64))
+    return s.finish(pad(s.risk + least(gap, ideal, size - 1), 64))
