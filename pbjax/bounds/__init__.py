@@ -18,6 +18,7 @@ from pbjax.bounds.dependent import chromatic, sample_compression, transductive
 from pbjax.bounds.fixed_parameter import catoni, hoeffding
 from pbjax.bounds.localised import lever
 from pbjax.bounds.margins import exponential_loss, quadratic_loss
+from pbjax.bounds.martingales import martingale_bernstein, martingale_hoeffding, martingale_kl
 from pbjax.bounds.pac_bayes_kl import (
     mcallester,
     pac_bayes_lambda,
@@ -59,6 +60,9 @@ __all__ = [
     "first_order",
     "hoeffding",
     "lever",
+    "martingale_bernstein",
+    "martingale_hoeffding",
+    "martingale_kl",
     "mcallester",
     "occam",
     "pac_bayes_lambda",

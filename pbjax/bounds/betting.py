@@ -29,7 +29,7 @@ def anytime(risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike) -> A
         delta: The probability that the bound ever fails.
     """
     s = statistics(risk, kl, n, delta)
-    return s.finish(upper_root(s.risk, _radius(s)), trivial=1)
+    return s.finish(upper_root(s.risk, anytime_radius(s)), trivial=1)
 
 
 def coin_betting(losses: ArrayLike, weights: ArrayLike, kl: ArrayLike, delta: ArrayLike) -> Array:
@@ -65,7 +65,8 @@ def betting_statistics(
     (losses, weights), valid = checked(losses=(losses, UNIT), weights=(weights, NON_NEGATIVE))
     require("weights", weights.sum(), _WHOLE)
     s = statistics(jnp.zeros((), losses.dtype), kl, len(losses), delta)
-    found = jnp.vectorize(_solved, excluded={0, 1})(losses, weights / weights.sum(), _radius(s))
+    c = anytime_radius(s)
+    found = jnp.vectorize(_solved, excluded={0, 1})(losses, weights / weights.sum(), c)
     risk, centre, stake = (
         jnp.where(valid.all() & _WHOLE.contains(weights.sum()), x, jnp.nan) for x in found
     )
@@ -83,10 +84,10 @@ def from_betting_statistics(
     """`coin_betting` from what a certificate records: centre + stake·(1 − e^−c)."""
     s = statistics(risk, kl, n, delta, centre=(centre, NON_NEGATIVE), stake=(stake, NON_NEGATIVE))
     centre, stake = s.options["centre"], s.options["stake"]
-    return s.finish(pad(centre + stake * one_minus_exp(_radius(s))), trivial=1)
+    return s.finish(pad(centre + stake * one_minus_exp(anytime_radius(s))), trivial=1)
 
 
-def _radius(s: Statistics) -> Array:
+def anytime_radius(s: Statistics) -> Array:
     # The regret of betting with a Beta(½, ½) mixture is ln(4ⁿ/C(2n, n)), which is below this.
     return s.cost(jnp.log(math.pi * (s.n + 1 / 4 + 1 / (32 * s.n + 8))) / 2) / s.n
 

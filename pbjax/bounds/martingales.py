@@ -19,7 +19,7 @@ from pbjax._numerics.rounding import pad
 from pbjax._numerics.special import at_most, one_minus_exp
 from pbjax.bounds._grids import Form, Grid, bernstein_at, bernstein_gap, bernstein_start
 from pbjax.bounds._statistics import RATIO, Statistics, statistics
-from pbjax.bounds.betting import _radius as anytime_radius
+from pbjax.bounds.betting import anytime_radius
 from pbjax.bounds.pac_bayes_kl import radius
 from pbjax.divergences.inverse import lower_root, upper_root
 

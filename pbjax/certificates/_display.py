@@ -16,7 +16,7 @@ _WIDTH = 88
 def statement(certificate: "Certificate") -> str:
     """The guarantee in one sentence."""
     c, upper = certificate, certificate.side == "upper"
-    known = {"gibbs": "Gibbs predictor", "vote": "majority vote"}
+    known = {"gibbs": "Gibbs predictor", "policy": "policy", "vote": "majority vote"}
     predictor = known.get(c.predictor, f"{c.predictor} predictor")
     value = digits(c.bound, up=upper, percent=c.quantity.startswith("error rate"))
     value += "" if c.units == "fraction" else f" ({c.units})"
@@ -45,11 +45,13 @@ def _rows(c: "Certificate") -> list[tuple[str, str]]:
     shares = " + ".join(f"{share!r} ({name})" for name, share in c.ledger.shares.items())
     low, high = c.loss_range
     scaled = "" if (low, high) == (0, 1) else " (with that range mapped to [0, 1])"
+    is_policy = c.predictor == "policy"
+    seen, ends = ("estimate", "range of a term") if is_policy else ("empirical risk", "loss range")
     return [
         ("theorem", f"{c.theorem} ({settings})" if settings else c.theorem),
         ("n", f"{c.n:,}"),
-        ("empirical risk", risk),
-        *([("loss range", f"{low:g} to {high:g}")] if (low, high) != (0, 1) else []),
+        (seen, risk),
+        *([(ends, f"{low:g} to {high:g}")] if (low, high) != (0, 1) else []),
         *((name, f"{x:.4g}{scaled}") for name, x in c.statistics.items()),
         ("KL", digits(c.kl, up=True)),
         ("δ", f"{c.delta!r} = {shares}" if len(c.ledger.shares) > 1 else repr(c.delta)),

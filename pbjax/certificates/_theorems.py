@@ -29,6 +29,7 @@ class Words:
         sampling: How the sample must have come about.
         further: Any other assumption.
         fixed: The parameters that the theorem needs fixed before the data. The others are free.
+        lower: Whether it also gives a lower bound.
     """
 
     predictor: str = "gibbs"
@@ -36,10 +37,18 @@ class Words:
     sampling: str = f"{_INDEPENDENT}, and the loss lies in [0, 1]."
     further: tuple[str, ...] = ()
     fixed: tuple[str, ...] = ()
+    lower: bool = False
 
 
 _VOTE = Words("vote", "error rate", f"{_INDEPENDENT}, and each voter casts one vote.")
 _MARGIN = Words("vote", "error rate", f"{_INDEPENDENT}.", (_TWO_CLASSES,), ("gamma", "size"))
+_SEQUENCE = Words(
+    quantity="mean risk given the past",
+    sampling="Each loss lies in [0, 1] and may depend on the past. Unless anytime is set, n was "
+    "fixed beforehand.",
+    fixed=("increment", "lam", "max_variance", "ratio", "width"),
+    lower=True,
+)
 _WORDS = {
     "aligned": Words(further=(ALIGNED,)),
     "aligned_c_bound": dataclasses.replace(_MARGIN, further=(_TWO_CLASSES, ALIGNED)),
@@ -73,6 +82,15 @@ _WORDS = {
             "risk), and gamma was fixed without those examples, or its list is charged.",
         )
     ),
+    "martingale_bernstein": dataclasses.replace(
+        _SEQUENCE,
+        further=("The variance is at least the posterior's average of those given the past.",),
+    ),
+    "martingale_hoeffding": _SEQUENCE,
+    "martingale_kl": dataclasses.replace(
+        _SEQUENCE,
+        further=("Unless drift is set, a loss's expectation given the past never changes.",),
+    ),
     "occam": Words(
         "deterministic", further=("kl is −ln of the prior's weight on this one hypothesis.",)
     ),
@@ -81,6 +99,7 @@ _WORDS = {
         further=("A fixed rule builds each hypothesis from a message and at most size examples.",),
         fixed=("size",),
     ),
+    "seeger": Words(lower=True),
     "split_kl": Words(fixed=("pivot",)),
     "tandem": dataclasses.replace(_VOTE, further=("The empirical risk is the tandem loss.",)),
     "test_set": Words("deterministic"),

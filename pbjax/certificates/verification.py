@@ -60,6 +60,8 @@ def verify(c: "Certificate") -> Verification:
         return Verification("failed", f"the bound cannot be recomputed: {error}")
     # Adding the low end of the range, or subtracting from 1 as a vote's bound does, costs digits.
     slack = 1e-12 * (abs(c.loss_range[0]) + (words(c.theorem).predictor == "vote"))
+    # So does a lower bound that is a small difference.
+    slack += 1e-13 * abs(c.empirical_risk) * (c.side == "lower" and c.theorem != "seeger")
     slack += _TOLERANCE * sum(abs(part.bound) for part in c.parts.values())
     if math.isclose(c.bound, recomputed, rel_tol=_TOLERANCE, abs_tol=1e-300 + slack):
         return Verification("verified", "SciPy gives the same bound from these figures", recomputed)
@@ -82,10 +84,11 @@ def _flaw(c: "Certificate") -> str | None:
         return f"{c.theorem!r} bounds a vote, and not the {c.predictor} predictor"
     if c.averaged and c.quantity.startswith("error rate"):
         return "an error rate is not convex, so averaging does not cover it"
-    is_covered = c.predictor == own or c.factor != 1 or c.averaged or c.theorem.startswith(CUSTOM)
+    is_drawn = c.predictor in ("gibbs", "policy")  # a policy draws afresh in every round
+    is_covered = is_drawn or c.factor != 1 or c.averaged or c.theorem.startswith(CUSTOM)
     if own == "gibbs" and not is_covered:
         return f"{c.theorem!r} bounds a Gibbs predictor, and the {c.predictor} one needs a factor"
-    if c.side == "lower" and (c.theorem != "seeger" or c.factor != 1 or c.averaged):
+    if c.side == "lower" and (not words(c.theorem).lower or c.factor != 1 or c.averaged):
         return f"{c.theorem!r} gives no such lower bound"
     return None
 
