@@ -69,13 +69,15 @@ def mutual_information(assignments: ArrayLike) -> Array:
     return poison(_information(probabilities), valid)
 
 
-def clustering_kl(assignments: ArrayLike) -> Array:
+def clustering_kl(assignments: ArrayLike, *, items: int | None = None) -> Array:
     """n·I + ln S_k(n), rounded up: a bound on the KL of n items assigned to k clusters.
 
     The items and k must be declared before the data are seen, so items without data have rows too.
 
     Args:
         assignments: Probabilities of shape (..., items, clusters). Each row sums to 1.
+        items: The declared n, if it exceeds the number of rows. Every other item is then assigned
+            by the mean row, which adds no information.
 
     Example:
         >>> print(f"{clustering_kl(np.full((943, 13), 1 / 13, np.float32)):.1f}")
@@ -83,10 +85,12 @@ def clustering_kl(assignments: ArrayLike) -> Array:
     """
     probabilities, valid = _rows(assignments)
     n, k = probabilities.shape[-2:]
+    if (items := n if items is None else count("items", items)) < n:
+        raise ValueError(f"assignments has {n:,} rows, which is more than items = {items:,}")
     # Each item's term is the difference of two logarithms, so its error is partly absolute.
     slack = 8 * (k > 1) * float(jnp.finfo(probabilities.dtype).eps)
     information = _information(probabilities) + slack
-    return poison(pad(n * information + log_shtarkov(k, n), 64 + math.sqrt(n * k)), valid)
+    return poison(pad(n * information + log_shtarkov(k, items), 64 + math.sqrt(n * k)), valid)
 
 
 def _rows(assignments: ArrayLike) -> tuple[Array, Array]:

@@ -50,7 +50,7 @@ def write(
 
     names, kind = getattr(model, "feature_names_in_", None), _kind(type(model))
     document = {
-        "settings": {name: _listed(value) for name, value in model.get_params().items()},
+        "settings": {name: listed_setting(value) for name, value in model.get_params().items()},
         "columns": None if names is None else names.tolist(),
         "is_text": model._is_text.tolist(),
         "trained": model._trained,
@@ -61,10 +61,10 @@ def write(
     _FORMATS[kind].write(path, document, plain)
 
 
-def _listed(value: Any) -> Any:
+def listed_setting(value: Any) -> Any:
     """A setting in JSON's terms. A generator has moved on since the fit, so it is left out."""
     if isinstance(value, list | tuple | range):
-        return [_listed(entry) for entry in value]
+        return [listed_setting(entry) for entry in value]
     if isinstance(value, np.random.RandomState):
         return None
     return np.asarray(value).tolist() if hasattr(value, "__array__") else value

@@ -1,0 +1,86 @@
+"""The model file of a co-clustering or a graph clustering."""
+
+import json
+import os
+import zipfile
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pbjax._archive import ArrayReader, Format
+from pbjax._numerics.checks import NON_NEGATIVE, UNIT, require, scalar
+from pbjax.certificates import Certificate
+from pbjax.estimators._identifiers import identifier_columns, listed
+from pbjax.estimators._storage import listed_setting
+from pbjax.models.coclustering._predictor import Predictor
+from pbjax.models.coclustering._scale import Scale
+from pbjax.models.coclustering._training import Trained
+from pbjax.models.coclustering.certification import require_predictor
+
+Model = TypeVar("Model")
+
+FORMAT = Format("pbjax clustering", 1, "model", zipfile.ZIP_DEFLATED)
+
+
+def write(model: Any, path: str | os.PathLike[str], table: Mapping[str, Any] | None = None) -> None:
+    """Save a fitted model. `table` describes the file that it was trained on, if there was one."""
+    trained = model._trained
+    document = {
+        "settings": {name: listed_setting(value) for name, value in model.get_params().items()},
+        "items": [items.tolist() for items in model.items_],
+        "assignments": trained.predictor.assignments,
+        "cells": trained.predictor.cells,
+        "labels": trained.predictor.scale.labels,
+        "loss": trained.predictor.scale.loss,
+        "beta": trained.beta,
+        "certificate": json.loads(trained.certificate.to_json()),
+        "untrained_bound": trained.untrained_bound,
+        "holdout": trained.holdout and json.loads(trained.holdout.to_json()),
+        "table": table,
+    }
+    FORMAT.write(path, document)
+
+
+def read(
+    classes: Sequence[type[Model]], path: str | os.PathLike[str]
+) -> tuple[Model, dict[str, Any] | None]:
+    """The model, as the one of `classes` that has its settings, and the `table` saved with it."""
+
+    def build(document: dict[str, Any], array: ArrayReader) -> tuple[Model, Any]:
+        settings = document["settings"]
+        blanks: list[Any] = [cls() for cls in classes]
+        fitting = [blank for blank in blanks if set(settings) <= set(blank.get_params())]
+        if not fitting:
+            raise ValueError(f"its settings are not those of a {classes[0].__name__}")
+        items = tuple(map(_items, document["items"]))
+        trained = _trained(document, array, [len(known) for known in items])
+        return fitting[0].set_params(**settings)._adopt(trained, items), document["table"]
+
+    return FORMAT.read(path, build)
+
+
+def _items(saved: list[Any]) -> np.ndarray:
+    (items,) = listed(identifier_columns([[item] for item in saved], 1), shared=False)
+    if items.tolist() != saved:
+        raise ValueError("its identifiers are not ascending")
+    return items
+
+
+def _trained(document: dict[str, Any], array: ArrayReader, counts: list[int]) -> Trained:
+    scale = Scale.of(document["labels"], document["loss"])
+    *sides, cells = (array(entry) for entry in [*document["assignments"], document["cells"]])
+    for rows in (*sides, cells):
+        require("a probability", rows, UNIT)
+        if not np.allclose(rows.sum(axis=-1), 1):
+            raise ValueError("its probabilities do not sum to 1")
+    clusters = [side.shape[1] for side in sides] * (2 if len(sides) == 1 else 1)
+    if cells.shape != (*clusters, len(scale.labels)) or [len(s) - 1 for s in sides] != counts:
+        raise ValueError("its items, clusters and labels do not match")
+    certificate = Certificate.from_json(json.dumps(document["certificate"]))
+    require_predictor(certificate.predictor, scale)
+    holdout = document["holdout"] and Certificate.from_json(json.dumps(document["holdout"]))
+    if (untrained := document["untrained_bound"]) is not None:
+        untrained = scalar("untrained_bound", untrained, NON_NEGATIVE)
+    beta = scalar("beta", document["beta"], NON_NEGATIVE)
+    return Trained(Predictor(tuple(sides), cells, scale), beta, certificate, untrained, holdout)

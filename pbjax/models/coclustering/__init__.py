@@ -1,0 +1,20 @@
+"""Co-clustering of a table, or clustering of a graph, to predict entries that were not observed.
+
+`pbjax.estimators.CoClustering` runs all of this. Use these parts to train in another way.
+"""
+
+from pbjax.models.coclustering.certification import certify_clustering, gibbs_risk, objective
+from pbjax.models.coclustering.clustering import Clustering
+from pbjax.models.coclustering.ratings import Ratings
+from pbjax.models.coclustering.starts import initial_clusterings
+from pbjax.models.coclustering.updates import block_updates
+
+__all__ = [
+    "Clustering",
+    "Ratings",
+    "block_updates",
+    "certify_clustering",
+    "gibbs_risk",
+    "initial_clusterings",
+    "objective",
+]

@@ -1,0 +1,214 @@
+"""The estimators' data flow: the split, the search over β and starts, and the certificate."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import softmax
+
+from pbjax import bounds
+from pbjax._progress import progress_bar
+from pbjax.certificates import Certificate, Ledger
+from pbjax.certificates.issuing import issue
+from pbjax.certificates.ledger import BOUND
+from pbjax.models.coclustering import certification
+from pbjax.models.coclustering._predictor import Predictor
+from pbjax.models.coclustering.clustering import Clustering
+from pbjax.models.coclustering.ratings import Ratings
+from pbjax.models.coclustering.starts import initial_clusterings
+from pbjax.models.coclustering.updates import block_updates
+
+_PRIOR_SHARE, _VALIDATION_SHARE, _MOST_VALIDATION = 0.75, 0.1, 100_000
+
+# The values of β tried, in units of one over the risk of the best constant.
+_BY_BOUND, _BY_VALIDATION, _FROM_PRIOR = (
+    tuple(2.0**power for power in range(low, high)) for low, high in ((-5, 2), (-3, 3), (-8, 0))
+)
+
+_Score = Callable[[Clustering, float], float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The settings of a fit, checked. `beta` is a number, "bound" or "validation"."""
+
+    n_clusters: tuple[int, ...]
+    shape: tuple[int, ...]
+    delta: float
+    learned: bool
+    beta: float | str
+    bound: str
+    predictor: str
+    restarts: int
+    steps: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    """A fit. Only one with a learned prior has the last two fields."""
+
+    predictor: Predictor
+    beta: float
+    certificate: Certificate
+    untrained_bound: float | None = None
+    holdout: Certificate | None = None
+
+
+def train(ratings: Ratings, request: Request, rng: np.random.Generator) -> Trained:
+    """Fit and certify. `ratings` has a row for each item that occurs, whatever is declared."""
+    if not request.learned:
+        posterior, beta = _search(ratings, request, rng)
+        certificate = _certified(posterior, ratings, request)
+        return Trained(Predictor.of(posterior, ratings._scale), beta, certificate)
+
+    block, rest = _split(ratings, math.ceil((1 - _PRIOR_SHARE) * ratings.n), rng)
+    prior, strangers = _learned_prior(rest, request, rng)
+    posterior, beta = _search(block, request, rng, prior)
+    certificate, untrained = (_certified(c, block, request, prior) for c in (posterior, prior))
+    if request.beta == "bound" and untrained.bound <= certificate.bound:
+        posterior, beta, certificate = prior, 0.0, untrained
+    holdout = _holdout(Predictor.of(prior, ratings._scale), block, request)
+    predictor = Predictor.of(posterior, ratings._scale, strangers)
+    return Trained(predictor, beta, certificate, untrained.bound, holdout)
+
+
+def _split(ratings: Ratings, size: int, rng: np.random.Generator) -> tuple[Ratings, Ratings]:
+    """This many entries drawn at random, and the others."""
+    if size >= ratings.n:
+        raise ValueError("there are too few entries to set some aside")
+    first, second = np.split(rng.permutation(ratings.n), [size])
+    return ratings._subset(first), ratings._subset(second)
+
+
+def _learned_prior(
+    ratings: Ratings, request: Request, rng: np.random.Generator
+) -> tuple[Clustering, list[np.ndarray]]:
+    """The prior, and its logits for items without entries here.
+
+    It is fitted to the items that have entries, so that it cannot tell which others occur.
+    """
+    ends = [ratings._pairs] if ratings.graph else list(ratings._pairs.T)
+    items, places = zip(*(np.unique(end, return_inverse=True) for end in ends), strict=True)
+    shape = [len(present) for present in items] * (2 if ratings.graph else 1)
+    own = ratings._like(np.column_stack(places), ratings._ratings, shape)
+    fitted, _ = _search(own, dataclasses.replace(request, beta="validation"), rng)
+    sides, strangers = [], []
+    for logits, present, n in zip(fitted.assignments, items, ratings.shape, strict=False):
+        strangers.append(np.log(softmax(np.asarray(logits), axis=1).mean(axis=0)))
+        sides.append(np.tile(strangers[-1], (n, 1)))
+        sides[-1][present] = logits
+    return dataclasses.replace(fitted, assignments=tuple(map(jnp.asarray, sides))), strangers
+
+
+def _search(
+    ratings: Ratings, request: Request, rng: np.random.Generator, prior: Clustering | None = None
+) -> tuple[Clustering, float]:
+    """The best posterior over β and the starts, and its β. Choosing among posteriors is free."""
+    entries, hard = ratings, prior is None and request.beta != "bound"
+    score: _Score
+    if request.beta == "validation":
+        size = min(_MOST_VALIDATION, math.ceil(_VALIDATION_SHARE * ratings.n))
+        validation, entries = _split(ratings, size, rng)
+        betas, score = _grid(ratings, _BY_VALIDATION), _by_validation(validation, request)
+    elif request.beta == "bound":
+        betas, score = _grid(ratings, _BY_BOUND), _by_bound(ratings, request, prior)
+    else:
+        betas, score = [float(request.beta)], _by_trade_off(ratings, prior)
+
+    starts: Iterable[Clustering]
+    if prior is None:
+        key, restarts = jax.random.key(rng.integers(2**31)), request.restarts
+        starts = initial_clusterings(key, entries, request.n_clusters, restarts=restarts)
+    else:
+        starts, restarts = [prior], 1
+        betas = betas if len(betas) == 1 else _grid(ratings, _FROM_PRIOR)
+
+    def descend(start: Clustering, on: Ratings, beta: float, steps: int) -> Clustering:
+        return block_updates(start, on, beta, prior=prior, steps=steps, hard_cells=hard)
+
+    def run(start: Clustering, beta: float) -> tuple[float, float, Clustering, Clustering]:
+        posterior = descend(start, entries, beta, request.steps)
+        value = score(posterior, beta)
+        bar.update()
+        return math.inf if math.isnan(value) else value, beta, start, posterior
+
+    between = [2**-0.5, 2**0.5] if len(betas) > 1 else []
+    with progress_bar(restarts * len(betas) + len(between), shown=True, unit="run") as bar:
+        best = min((run(start, beta) for start in starts for beta in betas), key=lambda r: r[0])
+        closer = (run(best[2], best[1] * factor) for factor in between)
+        _, beta, _, posterior = min([best, *closer], key=lambda r: r[0])
+    if entries is not ratings:
+        posterior = descend(posterior, ratings, beta, -(-request.steps // 4))
+    return posterior, beta
+
+
+def _grid(ratings: Ratings, multiples: Iterable[float]) -> list[float]:
+    scale, values = ratings._scale, ratings._values[:: 1 + ratings.n // 10_000]
+    risk = scale.losses(values[:, None], scale.knots).mean(axis=0).min()
+    return [multiple / max(float(risk), 1e-6) for multiple in multiples]
+
+
+def _by_validation(validation: Ratings, request: Request) -> _Score:
+    entries = validation._pairs, validation._values
+    return lambda found, _: Predictor.of(found, validation._scale).risk(request.predictor, *entries)
+
+
+def _by_trade_off(ratings: Ratings, prior: Clustering | None) -> _Score:
+    def score(posterior: Clustering, beta: float) -> float:
+        risk, _, kl = map(float, certification.figures(posterior, prior, ratings))
+        return beta * ratings.n * risk + kl
+
+    return score
+
+
+def _by_bound(ratings: Ratings, request: Request, prior: Clustering | None) -> _Score:
+    names, ledger = certification.theorems(request.bound, ratings._scale, request.delta)
+    # Training may be in float32, which cannot hold every δ.
+    delta = max(ledger.delta(), 1e-30)
+
+    def score(posterior: Clustering, _: float) -> float:
+        figures = certification.figures(posterior, prior, ratings, request.shape)
+        return float(_least_bound(*figures, float(ratings.n), delta, names))
+
+    return score
+
+
+@jax.jit(static_argnums=5)
+def _least_bound(
+    risk: Array, variance: Array, kl: Array, n: Array, delta: Array, names: tuple[str, ...]
+) -> Array:
+    further = {"seeger": (), "empirical_bernstein": (variance,)}
+    return jnp.stack([getattr(bounds, k)(risk, *further[k], kl, n, delta) for k in names]).min()
+
+
+def _certified(
+    posterior: Clustering, ratings: Ratings, request: Request, prior: Clustering | None = None
+) -> Certificate:
+    return certification.certify_clustering(
+        posterior,
+        ratings,
+        delta=request.delta,
+        prior=prior,
+        bound=request.bound,
+        predictor=request.predictor,
+        shape=request.shape,
+    )
+
+
+def _holdout(prior: Predictor, block: Ratings, request: Request) -> Certificate:
+    """The kl bound of the prior's predictor. A Gibbs predictor counts with its expected loss."""
+    risk = min(1.0, prior.risk(request.predictor, block._pairs, block._values) + 1e-12)
+    return issue(
+        bounds.occam,
+        risk,
+        0,
+        block.n,
+        Ledger({BOUND: request.delta}),
+        f"prior's {request.predictor}",
+        assumptions=[certification.SAMPLING, "The prior never saw the entries."],
+        **certification.wording(block._scale),
+    )
