@@ -1,0 +1,181 @@
+"""A table of logged rounds with its states and actions numbered, and the file of a policy."""
+
+import argparse
+import csv
+import dataclasses
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from pbjax._files import replacing
+from pbjax._numerics.checks import UNIT, Domain
+from pbjax.cli._dataset import complete, measured
+from pbjax.cli._printing import cell
+from pbjax.data import DataError, Table, read_table
+from pbjax.data._errors import listing, show
+from pbjax.data._names import find_column
+from pbjax.models.bandits._log import PROPENSITY, above
+from pbjax.models.bandits._tables import TOTAL
+
+_MOST_NAMES, _MOST_CELLS = 10**6, 10**7
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounds:
+    """What `pbjax policy` works on. A state's name has one entry for each of `state_columns`."""
+
+    states: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    propensities: np.ndarray
+    state_columns: list[str]
+    state_names: list[tuple[str, ...]]
+    action_names: list[str]
+    is_listed: bool
+
+    @classmethod
+    def of(cls, table: Table, a: argparse.Namespace, ends: tuple[float, float]) -> Self:
+        """Check every row. With no column for it, all rounds share one state."""
+        has_state = find_column(list(table.frame), "state") is not None
+        columns = [_named(table, "state", name) for name in a.state or ["state"] * has_state]
+        roles = {k: _named(table, k, getattr(a, k)) for k in ("action", "reward", "propensity")}
+        if len({*columns, *roles.values()}) < len(columns) + len(roles):
+            raise DataError("--state, --action, --reward and --propensity need different columns")
+        if table.frame.empty:
+            raise DataError("the log has no rounds")
+        action, reward, propensity = (
+            complete(table.frame[v], f"the {k}") for k, v in roles.items()
+        )
+        if a.actions is None:
+            raise DataError(
+                "name every action that could be taken with --actions, such as --actions 5 for 0 "
+                f"to 4, or --actions a,b,c. The log has {listing(sorted(set(action)), 6)}"
+            )
+        action_names = _declared("--actions", a.actions)
+        actions = _numbered(action, action_names, "--actions")
+        labels = [complete(table.frame[column], "the state") for column in columns]
+        states, state_names = _states(labels, a.states, len(actions))
+        if len(state_names) * len(action_names) > _MOST_CELLS:
+            raise DataError(f"a policy for {len(state_names):,} states is too large a table")
+        rewards = measured(reward, *ends).to_numpy(float)
+        propensities = _inside(propensity, PROPENSITY)
+        if a.floor is not None and a.floor * len(action_names) <= 1:
+            _inside(propensity, above(a.floor, "--floor"))
+        names = columns, state_names, action_names
+        return cls(states, actions, rewards, propensities, *names, bool(a.states or not columns))
+
+
+def write_policy(path: Path, policy: np.ndarray, rounds: Rounds) -> None:
+    """A row for each state: its name, and then the probability of each action."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(cell, [*rounds.state_columns, *rounds.action_names]))
+    for name, row in zip(rounds.state_names, policy.tolist(), strict=True):
+        writer.writerow([*map(cell, name), *row])
+    with replacing(path) as file:
+        file.write(text.getvalue().encode())
+
+
+def read_policy(path: str, rounds: Rounds) -> tuple[np.ndarray, Rounds]:
+    """Such a file as a table, and the rounds with any further states that it names."""
+    width = len(rounds.state_columns)
+    frame = read_table(path, header=True, text=[*map(cell, rounds.state_columns)]).frame
+    try:
+        if list(frame)[:width] != [*map(cell, rounds.state_columns)]:
+            raise DataError(f"its first columns must be {listing(rounds.state_columns)}")
+        headings = pd.Series(list(frame)[width:], name="heading")
+        order = _positions(headings, rounds.action_names)
+        if sorted(order) != list(range(len(rounds.action_names))):
+            raise DataError(f"it needs one column for each action: {listing(rounds.action_names)}")
+        chances = (complete(frame[name], "the action") for name in headings[np.argsort(order)])
+        table = np.column_stack([_inside(column, UNIT) for column in chances])
+        _inside(pd.Series(table.sum(axis=1), name="the total"), TOTAL)
+        labels = [complete(frame[name], "the state") for name in list(frame)[:width]]
+        rows = {tuple(map(cell, name)): k for k, name in enumerate(_rows(labels, len(frame)))}
+        if len(rows) < len(frame):
+            raise DataError("a state has more than one row")
+        picked = [rows.pop(tuple(map(cell, name)), None) for name in rounds.state_names]
+        if None in picked:
+            state = ", ".join(rounds.state_names[picked.index(None)])
+            raise DataError(f"it has no row for the state {show(state)}")
+    except DataError as error:
+        raise DataError(f"{path}: {error}") from None
+    if rows and rounds.is_listed:
+        raise DataError(f"{path}: the state {show(', '.join(min(rows)))} is not among --states")
+    wider = dataclasses.replace(rounds, state_names=[*rounds.state_names, *rows])
+    return table[[*picked, *rows.values()]], wider
+
+
+def _named(table: Table, role: str, name: str) -> str:
+    try:
+        return table.column(name)
+    except DataError as error:
+        raise DataError(f"name the column of the {role} with --{role}: {error}") from None
+
+
+def _declared(option: str, text: str) -> list[str]:
+    """A number n stands for the names 0 to n − 1."""
+    if text.isdecimal():
+        if not 1 <= int(text) <= _MOST_NAMES:
+            raise DataError(f"{option} must be from 1 to {_MOST_NAMES:,}, got {text}")
+        return [str(k) for k in range(int(text))]
+    names = [name.strip() for name in next(csv.reader([text], skipinitialspace=True), [""])]
+    if not all(names) or len(set(names)) < len(names):
+        raise DataError(
+            f"{option} must be a number or different names with commas, got {show(text)}"
+        )
+    return names
+
+
+def _states(
+    labels: Sequence[pd.Series], declared: str | None, n: int
+) -> tuple[np.ndarray, list[tuple[str, ...]]]:
+    if declared is None:
+        rows = _rows(labels, n)
+        numbers = {name: k for k, name in enumerate(sorted(set(rows)))}
+        return np.array([numbers[row] for row in rows]), list(numbers)
+    if len(labels) != 1:
+        raise DataError("--states lists the values of one column: name it with --state")
+    names = _declared("--states", declared)
+    return _numbered(labels[0], names, "--states"), [(name,) for name in names]
+
+
+def _rows(labels: Sequence[pd.Series], n: int) -> list[tuple[str, ...]]:
+    return list(zip(*(column.astype(str) for column in labels), strict=True)) or [()] * n
+
+
+def _positions(values: pd.Series, names: list[str]) -> np.ndarray:
+    """Where each value stands among the names, or −1. A spreadsheet may have made 3 into 3.0."""
+    places = {cell(name): k for k, name in enumerate(names)} | {x: k for k, x in enumerate(names)}
+    codes, distinct = pd.factorize(values.astype(str))
+    whole = distinct.str.replace(r"^(\d+)[.,]0{1,2}$", r"\1", regex=True)
+    found = [places.get(x, places.get(y, -1)) for x, y in zip(distinct, whole, strict=True)]
+    return np.array(found, int)[codes]
+
+
+def _numbered(values: pd.Series, names: list[str], option: str) -> np.ndarray:
+    numbers = _positions(values, names)
+    row = int(numbers.argmin())
+    if numbers[row] < 0:
+        raise DataError(
+            f"column {show(values.name)} is {show(str(values.iloc[row]))} in data row {row + 1}, "
+            f"which is not among {option}: {listing(names, 6)}"
+        )
+    return numbers
+
+
+def _inside(values: pd.Series, domain: Domain) -> np.ndarray:
+    name = show(values.name)
+    if values.dtype.kind == "O":
+        raise DataError(f"column {name} must hold numbers")
+    numbers = values.to_numpy(float)
+    if (outside := ~domain.contains(numbers)).any():
+        raise DataError(
+            f"{name} is {numbers[outside][0]:g} in data row {outside.argmax() + 1}, but must be "
+            f"{domain.description}"
+        )
+    return numbers

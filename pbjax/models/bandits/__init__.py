@@ -1,0 +1,23 @@
+"""Contextual bandits: a learner with a regret certificate, and certified policies from logs."""
+
+from pbjax.models.bandits._log import CertifiedPolicy
+from pbjax.models.bandits.offline import certify_policy, learn_policy
+from pbjax.models.bandits.online import Bandit, act, init, update
+from pbjax.models.bandits.regret import certify_regret
+from pbjax.models.bandits.simulation import Simulation, simulate
+from pbjax.models.bandits.softmax import SoftmaxPolicy, learn_softmax_policy
+
+__all__ = [
+    "Bandit",
+    "CertifiedPolicy",
+    "Simulation",
+    "SoftmaxPolicy",
+    "act",
+    "certify_policy",
+    "certify_regret",
+    "init",
+    "learn_policy",
+    "learn_softmax_policy",
+    "simulate",
+    "update",
+]

@@ -1,0 +1,26 @@
+"""Checks of the probabilities that users pass in."""
+
+from typing import Any
+
+import numpy as np
+
+from pbjax._numerics.checks import UNIT, Domain, require
+
+TOTAL = Domain("1", lambda total: abs(total - 1) < 1e-4)
+
+
+def probabilities(name: str, given: Any) -> np.ndarray:
+    """Distributions along the last axis, in float64 and scaled to sum to 1."""
+    require(name, given, UNIT)
+    rows = np.asarray(given, np.float64)
+    require(f"the sum of each row of {name}", rows.sum(axis=-1), TOTAL)
+    return rows / rows.sum(axis=-1, keepdims=True)
+
+
+def checked_policy(policy: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    """A table of states × actions."""
+    found = np.shape(policy)
+    if len(found) != 2 or 0 in found or found != (shape or found):
+        wanted = "" if shape is None else f", {shape[0]} × {shape[1]}"
+        raise ValueError(f"policy must be a table of states × actions{wanted}, got shape {found}")
+    return probabilities("policy", policy)

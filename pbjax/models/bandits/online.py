@@ -1,0 +1,277 @@
+"""The bandit with side information, as pure functions of its state."""
+
+import dataclasses
+import os
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from pbjax._archive import ArrayReader, Format
+from pbjax._numerics.checks import (
+    POSITIVE,
+    UNIT,
+    Domain,
+    checked,
+    count,
+    is_traced,
+    poison,
+    require,
+)
+from pbjax.models.bandits import _tally
+
+# Every probability is a whole number of tickets. Actions are then drawn with exactly the
+# probabilities that are recorded, which the importance weights need.
+TICKETS = 2.0**24
+CENTRE = 0.5
+_FEW_ACTIONS, _MOST_ACTIONS = 64, 2**16
+_FORMAT = Format("pbjax bandit", 1, "bandit")
+_SETTING = Domain("between 1e-6 and 1e6", lambda x: (x >= 1e-6) & (x <= 1e6))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Bandit:
+    """All that the learner knows. Get one from `init`. It is a pytree, so `vmap` can stack them."""
+
+    _rounds: Array
+    _sums: Array  # of (reward − CENTRE)/propensity, for each state and action
+    _marginal: Array
+    _exploration: Array
+    _greed: Array
+    _sharing: Array
+
+    @property
+    def rounds(self) -> np.ndarray:
+        """The number of updates so far. Read it outside `jit` and `vmap`."""
+        return _tally.exactly(self._rounds).astype(np.int64)[()]
+
+    @property
+    def policy(self) -> Array:
+        """The states × actions probabilities with which `act` plays now, exploration included."""
+        return _policy(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the state atomically. Play resumes from the file exactly where it stopped."""
+        _FORMAT.write(path, {name[1:]: np.asarray(value) for name, value in vars(self).items()})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read what `save` wrote in any release so far. Anything else raises `ValueError`."""
+
+        def build(document: dict, array: ArrayReader) -> Self:
+            found = {f.name: array(document[f.name[1:]]) for f in dataclasses.fields(cls)}
+            *batch, n_states, n_actions, _ = found["_sums"].shape
+            fresh = init(n_states, n_actions)
+            for name, like in vars(fresh).items():
+                if (found[name].shape, found[name].dtype) != ((*batch, *like.shape), like.dtype):
+                    raise ValueError(f"{name[1:]} has the wrong shape or type")
+            _settings(*(found[name] for name in ("_exploration", "_greed", "_sharing")))
+            require("rounds", _tally.exactly(found["_rounds"]) + 1, POSITIVE)
+            require("marginal", found["_marginal"], POSITIVE)
+            return cls(**jax.tree.map(jnp.asarray, found))
+
+        return _FORMAT.read(path, build)
+
+    def __repr__(self) -> str:
+        *_, n_states, n_actions, _ = self._sums.shape
+        rounds = "…" if is_traced(self) else self.rounds
+        return f"Bandit(n_states={n_states}, n_actions={n_actions}, rounds={rounds})"
+
+
+def init(
+    n_states: int,
+    n_actions: int,
+    *,
+    exploration: ArrayLike = 1.0,
+    greed: ArrayLike = 5.0,
+    sharing: ArrayLike = 1.0,
+) -> Bandit:
+    """A learner that has seen nothing. With one state it is a plain multi-armed bandit.
+
+    Args:
+        n_states: The number N of states, which are 0 to N − 1.
+        n_actions: The number K of actions, at least 2.
+        exploration: In round t every action has probability at least exploration·(Kt)^(−1/3), or
+            1/K if that is less. More of it costs regret, and tightens the certificate.
+        greed: An action's weight grows as exp(greed·√(N/Kt)·its importance-weighted rewards).
+        sharing: From 0, where states learn apart, to 1, where an action's weight also follows how
+            often it is played in all states.
+
+    Example:
+        >>> bandit = init(n_states=10, n_actions=5)
+        >>> action, propensity = act(jax.random.key(0), bandit, state=3)
+        >>> update(bandit, 3, action, 1.0, propensity)
+        Bandit(n_states=10, n_actions=5, rounds=1)
+    """
+    n_states, n_actions = count("n_states", n_states), count("n_actions", n_actions)
+    if not 2 <= n_actions <= _MOST_ACTIONS:
+        raise ValueError(f"n_actions must be between 2 and {_MOST_ACTIONS:,}, got {n_actions}")
+    settings, valid = _settings(exploration, greed, sharing)
+    if valid.ndim:
+        raise ValueError("exploration, greed and sharing must be single numbers: use vmap for more")
+    marginal = poison(jnp.full(n_actions, 1 / n_actions, jnp.float32), valid)
+    narrow = (setting.astype(jnp.float32) for setting in settings)
+    return Bandit(_tally.zeros(), _tally.zeros(n_states, n_actions), marginal, *narrow)
+
+
+def act(key: Array, bandit: Bandit, state: ArrayLike) -> tuple[Array, Array]:
+    """Draw an action in a state. Return it, and its propensity: the probability that it had.
+
+    Use a fresh key every time. The bandit does not change until `update`.
+    """
+    _require_index("state", state, single(bandit)._sums.shape[0])
+    return _act(key, bandit, jnp.asarray(state))
+
+
+def update(
+    bandit: Bandit, state: ArrayLike, action: ArrayLike, reward: ArrayLike, propensity: ArrayLike
+) -> Bandit:
+    """The bandit after one more round. A bad traced argument makes it NaN for good.
+
+    Rewards may arrive late. Report every action once, in the order in which they were drawn.
+
+    Args:
+        bandit: The learner.
+        state: What was given to `act`.
+        action: What `act` returned.
+        reward: A number in [0, 1].
+        propensity: What `act` returned with the action.
+    """
+    n_states, n_actions, _ = single(bandit)._sums.shape
+    _require_index("state", state, n_states)
+    _require_index("action", action, n_actions)
+    for name, value in (("reward", reward), ("propensity", propensity)):
+        _require_one(name, value)
+        require(name, value, UNIT)
+    after, is_possible = _update(bandit, *map(jnp.asarray, (state, action, reward, propensity)))
+    if not is_traced(after) and not is_possible:
+        raise ValueError(
+            f"propensity is {float(np.asarray(propensity)):g}, but this bandit gives every action "
+            f"at least {schedule(bandit).least / TICKETS:g}: pass what act returned"
+        )
+    return after
+
+
+def single(bandit: Bandit) -> Bandit:
+    """The argument, if it is one bandit."""
+    if not isinstance(bandit, Bandit):
+        raise TypeError(f"bandit must come from init or update, got {type(bandit).__name__}")
+    if batch := bandit._greed.shape:
+        raise ValueError(f"this is a stack of bandits of shape {batch}: index its leaves, or vmap")
+    return bandit
+
+
+class Schedule(NamedTuple):
+    """The fewest tickets that an action gets in a round, and the factor on the sums."""
+
+    least: Array
+    rate: Array
+
+
+def schedule(bandit: Bandit, ahead: ArrayLike = 0) -> Schedule:
+    """For the next round, or one further ahead."""
+    n_states, n_actions, _ = bandit._sums.shape
+    size = n_actions * (_tally.roughly(bandit._rounds) + 1 + ahead)
+    floor = bandit._exploration * jnp.exp(jnp.log(size) / -3)
+    least = jnp.clip(jnp.floor(TICKETS * floor), 1, TICKETS // n_actions)
+    return Schedule(least, bandit._greed * jnp.sqrt(n_states / size))
+
+
+def tickets(bandit: Bandit, sums: Array, least: Array, rate: Array) -> Array:
+    """Each action's tickets, in the states that have these sums. They total `TICKETS` exactly."""
+    n_states, n_actions, _ = bandit._sums.shape
+    sharing = bandit._sharing * (n_states > 1)
+    logits = rate * _tally.roughly(sums)
+    weights = jnp.exp(logits - logits.max(axis=-1, keepdims=True))
+    weights *= sharing * bandit._marginal + (1 - sharing) / n_actions
+    spare = (TICKETS - n_actions * least) * (1 - (n_actions + 4) * 2.0**-23)
+    held = least + jnp.floor(weights * (spare / weights.sum(axis=-1, keepdims=True)))
+    is_last = jnp.arange(n_actions) == n_actions - 1
+    return held + jnp.where(is_last, TICKETS - held.sum(axis=-1, keepdims=True), 0)
+
+
+def drawn(held: Array, bits: Array) -> Array:
+    """The action that holds the ticket which 32 random bits pick."""
+    if len(held) <= _FEW_ACTIONS:  # several times faster on a CPU, and exact all the same
+        ends = jnp.matmul(held, jnp.tri(len(held), dtype=held.dtype).T, precision="highest")
+    else:
+        ends = jnp.cumsum(held)
+    return jnp.sum(ends <= (bits >> 8).astype(jnp.float32), dtype=jnp.int32)
+
+
+def learned(
+    bandit: Bandit, held: Array, state: Array, action: Array, reward: Array, propensity: Array
+) -> Bandit:
+    """`update` for good arguments, given the state's tickets. It leaves the clock to `counted`."""
+    cell = _tally.plus(bandit._sums[state, action], (reward - CENTRE) / propensity)
+    step = 1 / bandit._sums.shape[0]
+    return dataclasses.replace(
+        bandit,
+        _sums=bandit._sums.at[state, action].set(cell),
+        _marginal=(1 - step) * bandit._marginal + step / TICKETS * held,
+    )
+
+
+def counted(bandit: Bandit, rounds: ArrayLike) -> Bandit:
+    """The bandit with its clock moved on."""
+    return dataclasses.replace(bandit, _rounds=_tally.plus(bandit._rounds, jnp.float32(rounds)))
+
+
+@jax.jit
+def _policy(bandit: Bandit) -> Array:
+    if bandit._greed.ndim:
+        return jax.vmap(_policy)(bandit)
+    return tickets(bandit, bandit._sums, *schedule(bandit)) / TICKETS
+
+
+@jax.jit
+def _act(key: Array, bandit: Bandit, state: Array) -> tuple[Array, Array]:
+    held = tickets(bandit, bandit._sums[state], *schedule(bandit))
+    action = drawn(held, jax.random.bits(key, dtype=jnp.uint32))
+    return action, poison(held[action] / TICKETS, _is_index(state, len(bandit._sums)))
+
+
+@jax.jit
+def _update(
+    bandit: Bandit, state: Array, action: Array, reward: Array, propensity: Array
+) -> tuple[Bandit, Array]:
+    n_states, n_actions, _ = bandit._sums.shape
+    # The floor may come out a few roundings lower in `act`, which is compiled apart.
+    least = jnp.maximum(1, jnp.floor(schedule(bandit).least * (1 - 2e-5)))
+    is_possible = (propensity * TICKETS >= least) & (propensity <= 1)
+    valid = _is_index(state, n_states) & _is_index(action, n_actions) & UNIT.contains(reward)
+    outcome = reward.astype(jnp.float32), propensity.astype(jnp.float32)
+    held = tickets(bandit, bandit._sums[state], *schedule(bandit))
+    after = counted(learned(bandit, held, state, action, *outcome), 1)
+    marginal = poison(after._marginal, valid & is_possible)
+    return dataclasses.replace(after, _marginal=marginal), is_possible
+
+
+def _settings(
+    exploration: ArrayLike, greed: ArrayLike, sharing: ArrayLike
+) -> tuple[list[Array], Array]:
+    return checked(
+        exploration=(exploration, _SETTING), greed=(greed, _SETTING), sharing=(sharing, UNIT)
+    )
+
+
+def _is_index(x: Array, length: int) -> Array:
+    return (x >= 0) & (x < length)
+
+
+def _require_one(name: str, value: ArrayLike) -> None:
+    if np.ndim(value):
+        raise ValueError(
+            f"{name} must be one number, got shape {np.shape(value)}: use vmap or scan"
+        )
+
+
+def _require_index(name: str, value: ArrayLike, length: int) -> None:
+    _require_one(name, value)
+    require(name, value, Domain(f"from 0 to {length - 1}", lambda x: _is_index(x, length)))
+    if not jnp.issubdtype(jnp.result_type(value), jnp.integer):
+        raise TypeError(f"{name} must be an integer, got {value!r}")

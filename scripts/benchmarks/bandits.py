@@ -1,0 +1,125 @@
+"""Contextual bandits: the simulator's speed and memory, and certified values from logs."""
+
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+
+from benchmarks.measure import at_least, at_most, once, warm
+from pbjax.models import bandits
+
+STATES, ACTIONS, DISTINCT = 100, 20, (1, 3, 7, 20)
+EXPLORATION, GREED = (bandits.init.__kwdefaults__[name] for name in ("exploration", "greed"))
+
+
+def environment(distinct: int) -> np.ndarray:
+    """The tutorial's mean rewards, with this many different best actions."""
+    means, states = np.full((STATES, ACTIONS), 0.5), np.arange(STATES)
+    means[states, states * distinct // STATES] = 0.6
+    return means
+
+
+def numpy_run(means: np.ndarray, rounds: int) -> float:
+    """The regret of the default learner, in a plain loop with its random numbers drawn at once."""
+    rng, (n, k) = np.random.default_rng(0), means.shape
+    sums, marginal, lost = np.zeros((n, k)), np.full(k, 1 / k), 0.0
+    gaps, draws = means.max(axis=1, keepdims=True) - means, rng.random((rounds, 2)).tolist()
+    for t, state in enumerate(rng.integers(n, size=rounds).tolist(), 1):
+        floor, row = min(1 / k, EXPLORATION * (k * t) ** (-1 / 3)), sums[state]
+        weights = marginal * np.exp(GREED * (n / (k * t)) ** 0.5 * (row - row.max()))
+        policy = weights * ((1 - k * floor) / weights.sum()) + floor
+        choice, luck = draws[t - 1]
+        action = min(k - 1, policy.cumsum().searchsorted(choice))
+        row[action] += (float(luck < means[state, action]) - 0.5) / policy[action]
+        marginal += (policy - marginal) / n
+        lost += gaps[state, action]
+    return lost
+
+
+def numpy_runs(means: np.ndarray, rounds: int) -> np.ndarray:
+    """The same for a stack of environments, with every step vectorised over them."""
+    rng, (runs, n, k) = np.random.default_rng(0), means.shape
+    sums, marginal, lost = np.zeros(means.shape), np.full((runs, k), 1 / k), np.zeros(runs)
+    gaps, each = means.max(axis=2, keepdims=True) - means, np.arange(runs)
+    draws = rng.random((rounds, 2, runs))
+    for t, states in enumerate(rng.integers(n, size=(rounds, runs)), 1):
+        floor, rows = min(1 / k, EXPLORATION * (k * t) ** (-1 / 3)), sums[each, states]
+        weights = marginal * np.exp(GREED * (n / (k * t)) ** 0.5 * (rows - rows.max(1)[:, None]))
+        policy = weights * ((1 - k * floor) / weights.sum(1))[:, None] + floor
+        choice, luck = draws[t - 1]
+        actions = np.minimum(k - 1, (policy.cumsum(1) < choice[:, None]).sum(1))
+        cells = each, states, actions
+        sums[cells] += ((luck < means[cells]) - 0.5) / policy[each, actions]
+        marginal += (policy - marginal) / n
+        lost += gaps[cells]
+    return lost
+
+
+def simulator(_: Path | None) -> None:
+    """Rounds a second against NumPy, and the peak memory of a short run and a long one."""
+    means, key = np.stack([environment(distinct) for distinct in DISTINCT]), jax.random.key(0)
+
+    def rate(label: str, means: np.ndarray, rounds: int, seeds: int) -> float:
+        def work() -> np.ndarray:
+            return bandits.simulate(key, means, [rounds], seeds=seeds, progress=False).regret
+
+        seconds, regret = warm(f"simulate, {label}, {rounds:,} rounds", work, 3)
+        print(f"  mean regret {regret.mean():,.0f}")
+        return rounds * regret.size / seconds
+
+    one, many = rate("1 run", means[0], 200_000, 1), rate("40 runs", means, 50_000, 10)
+    seconds, regret = min(once(lambda: numpy_run(means[0], 200_000)) for _ in range(2))
+    loop = 200_000 / seconds
+    print(f"NumPy, 1 run, 200,000 rounds: {seconds:.3g} s\n  regret {regret:,.0f}")
+    seconds, regret = once(lambda: numpy_runs(np.repeat(means, 10, axis=0), 50_000))
+    stacked = 40 * 50_000 / seconds
+    print(f"NumPy, 40 runs, 50,000 rounds: {seconds:.3g} s\n  mean regret {regret.mean():,.0f}")
+    print(f"rounds a second: {one:,.0f} in 1 run, {many:,.0f} in 40")
+    at_least("40 runs, times faster than the NumPy loop", many / loop, 10)
+    at_least("1 run, times faster than the NumPy loop", one / loop, 10)
+    print(f"40 runs, times faster than NumPy vectorised over them: {many / stacked:.3g}")
+    subprocess.run([sys.executable, "-m", __name__], cwd=Path(__file__).parents[1], check=True)
+
+
+def logs(folder: Path | None) -> None:
+    """Certified values on ten simulated logs, and on the two of the Open Bandit Dataset."""
+    means = np.where(np.arange(10)[:, None] % 5 == np.arange(5), 0.8, 0.4)
+    rows = []
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        states, actions = rng.integers(10, size=20_000), rng.integers(5, size=20_000)
+        log = states, actions, rng.random(20_000) < means[states, actions], np.full(20_000, 0.2)
+        found = bandits.learn_policy(*log, n_states=10, n_actions=5, floor=0.2)
+        clipped = bandits.learn_policy(*log, n_states=10, n_actions=5)
+        gain = bandits.learn_policy(*log, n_states=10, n_actions=5, floor=0.2, compare=True).gain
+        value = np.sum(found.policy * means) / 10
+        rows.append([found.certificate.bound, value, clipped.certificate.bound, gain.bound])
+    certified, true, clipped, gain = np.transpose(rows)
+    at_least("certified value", certified.mean(), 0.70)
+    at_most("its largest excess over the true value", max(certified - true), 0)
+    print(f"true {true.mean():.4f}; with no floor {clipped.mean():.4f}; gain {gain.mean():.4f}")
+    for name, floor in {"obd_random": 1 / 80, "obd_bts": None}.items() if folder else ():
+        frame = pd.read_csv(folder / f"{name}.csv.gz")
+        log = frame.position - 1, frame.item_id, frame.click, frame.propensity_score
+        terms = {"floor": floor, "compare": True}
+        learned = bandits.learn_policy(*log, n_states=3, n_actions=80, **terms)
+        uniform = bandits.certify_policy(np.full((3, 80), 1 / 80), *log, held_out=True, **terms)
+        logging = learned.gain.parts["logging value"]
+        print(f"\n{name}: clicks {logging.empirical_risk:.4g}, at most {logging.bound:.4g}")
+        for label, found in {"learned": learned, "uniform": uniform}.items():
+            c = found.certificate
+            print(f"{label}: at least {c.bound:.3g} from {c.empirical_risk:.3g}", end="; ")
+            print(f"beats logging: {found.beats_logging}")
+
+
+if __name__ == "__main__":
+    peaks = []
+    for rounds in (10**4, 10**6):
+        bandits.simulate(jax.random.key(0), environment(3), [rounds], seeds=10, progress=False)
+        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)
+    print(f"peak memory of ten runs: {peaks[0]:.3f} GB after 10⁴ rounds, {peaks[1]:.3f} after 10⁶")
+    at_most("growth of memory", peaks[1] / peaks[0], 1.05)
