@@ -22,6 +22,7 @@ SIZES = {"13x6": (13, 6), "50x50": (50, 50), "283x283": (283, 283)}
 BETAS = 2.0 ** np.arange(-3, 5)
 CHOSEN = {
     "β by validation": {"beta": "validation"},
+    "β by the median's validation": {"beta": "validation", "predictor": "median"},
     "β by the bound": {},
     "β by the kl bound": {"bound": "seeger"},
     "learned prior": {"prior": "learned"},
@@ -47,7 +48,7 @@ def main() -> None:
     print(f"Always predicting 4 errs by {abs(ratings - 4).mean():.4f}.")
 
     def measure(size: str, **settings: Any) -> pd.Series:
-        model = CoClustering(SIZES[size], shape=SHAPE, predictor="gibbs", **settings)
+        model = CoClustering(SIZES[size], shape=SHAPE, **{"predictor": "gibbs"} | settings)
         found = [
             errors(model.set_params(random_state=k), pairs, ratings, folds == k)
             for k in range(arguments.folds)

@@ -47,7 +47,9 @@ def _log_shtarkov(k: int, n: int) -> float:
 
 def _binary_shtarkov(n: int) -> float:
     """1 + Σ_j Π_{i≤j} (1 − i/n), with a geometric series in place of the last terms."""
-    last = min(n - 1, 9 * math.isqrt(n) + 9, 10**6)
+    if n > 10**8:  # where Ramanujan's upper bound is exact to rounding
+        return (math.sqrt(math.pi * n / 2) * math.exp(1 / (12 * n)) + 2 / 3) * (1 + 1e-14)
+    last = min(n - 1, 9 * math.isqrt(n) + 9)
     terms = np.cumprod((n - np.arange(last + 1.0)) / n)
     tail = terms[-1] * (n - last - 1) / (last + 1)
     return float(1 + terms.sum() + tail) * (1 + 4 * (last + 1) * sys.float_info.epsilon)

@@ -7,15 +7,14 @@ from collections.abc import Iterator, Sequence
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy import sparse, special
-from sklearn.cluster import kmeans_plusplus
+from scipy import special
 
 from pbjax._numerics.checks import count, on_host
+from pbjax.models.coclustering._spectral import embedding, k_means
 from pbjax.models.coclustering.clustering import Clustering
 from pbjax.models.coclustering.ratings import Ratings, sizes
 
 _MOST_CELLS = 2**24
-_MOST_RANK, _POWER_STEPS, _LLOYD_STEPS = 12, 6, 8
 _DOUBT = 0.02  # the uniform share of every distribution, which leaves gradients something to move
 
 _Start = tuple[list[np.ndarray], np.ndarray]  # assignments, and the position of each cell's label
@@ -82,7 +81,7 @@ class _Starter:
         return assignments, abs(cells[..., None] - self._scale.knots).argmin(axis=-1)
 
     def by_vectors(self) -> _Start:
-        found = [_k_means(x, self._clusters[a], self._rng) for a, x in enumerate(self._embeddings)]
+        found = [k_means(x, self._clusters[a], self._rng) for a, x in enumerate(self._embeddings)]
         knots, ends = self._scale.knots, found * (2 if self._ratings.graph else 1)
         places = [side[items] for side, items in zip(ends, self._pairs.T, strict=True)]
         nearest = np.searchsorted((knots[1:] + knots[:-1]) / 2, self._values)
@@ -103,38 +102,9 @@ class _Starter:
 
     @functools.cached_property
     def _embeddings(self) -> list[np.ndarray]:
-        return [self._embedding(axis) for axis in self._sides]
-
-    def _embedding(self, axis: int) -> np.ndarray:
-        """The items' coordinates in the leading singular vectors of the centred ratings."""
-        shape, views = self._ratings.shape, [(axis, other) for other in range(len(self._clusters))]
-        views = [view for view in views if view[0] != view[1]]
-        views += [(1, 0)] if self._ratings.graph == "directed" else []
-        blocks = []
-        for own, other in views:
-            rows, columns = self._pairs[:, own], self._pairs[:, other]
-            # Damping the busiest items keeps them from having singular vectors of their own.
-            weights = self._residuals / np.sqrt(_degrees(rows) * _degrees(columns))
-            blocks.append(sparse.csr_array((weights, (rows, columns)), (shape[own], shape[other])))
-        matrix = sparse.hstack(blocks, format="csr")
-        basis = self._rng.normal(size=(shape[axis], min(_MOST_RANK, self._clusters[axis])))
-        for _ in range(_POWER_STEPS):
-            basis = np.linalg.qr(matrix @ (matrix.T @ basis))[0]
-        return matrix @ (matrix.T @ basis)
-
-
-def _degrees(items: np.ndarray) -> np.ndarray:
-    counts = np.bincount(items)
-    return (counts + counts.mean())[items]
-
-
-def _k_means(points: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
-    """Each point's cluster, after a few of Lloyd's steps from seeds that lie far apart."""
-    seed = int(rng.integers(2**31))
-    centres = kmeans_plusplus(points, k := min(k, len(points)), random_state=seed)[0]
-    for _ in range(_LLOYD_STEPS):
-        nearest = np.argmax(points @ centres.T - np.square(centres).sum(axis=1) / 2, axis=1)
-        members = np.bincount(nearest, minlength=k)[:, None]
-        sums = np.stack([np.bincount(nearest, x, k) for x in points.T], axis=1)
-        centres = np.where(members > 0, sums / np.maximum(1, members), centres)
-    return nearest
+        pairs, residuals, shape = self._pairs, self._residuals, self._ratings.shape
+        found = [
+            embedding(pairs, residuals, shape, axis, self._clusters[axis], self._rng)
+            for axis in (range(2) if self._ratings.graph == "directed" else self._sides)
+        ]
+        return [np.hstack(found)] if self._ratings.graph else found
