@@ -38,6 +38,7 @@ def parser() -> argparse.ArgumentParser:
     _device(predict)
     _reading(predict)
     _select(command("select", "choose among models, from a table of their losses"))
+    _policy(command("policy", "learn a policy from a log of decisions, and bound its value"))
     verify = command("verify", "recompute a certificate's bound by a second route")
     verify.add_argument(
         "certificate",
@@ -101,6 +102,30 @@ def _select(command: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the certificate alone, as JSON")
     add("--weights", metavar="FILE", type=Path, help="write every model's weight here, as CSV")
     _device(command)
+    _reading(command)
+
+
+def _policy(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("file", metavar="LOG", help="a row for each round: state, action, reward and propensity")
+    add("--actions", metavar="LIST", help="all possible ones: a,b,c, or 5 for 0 to 4; required")
+    add("--states", metavar="LIST", help="likewise, if known beforehand, which lets them share")
+    add("--range", **_RANGE, default=[0.0, 1.0], help="the lowest and highest reward (0 1)")
+    add("--delta", type=_delta, default=0.05, help="the chance that the guarantee fails (0.05)")
+    add("--compare", action="store_true", help="bound the gain over the logging policy")
+    add("--anytime", action="store_true", help="allow growing the log until the bound will do")
+    add("--given", metavar="POLICY", help="certify this policy, in the form that --save writes")
+    add("--held-out", action="store_true", help="the given policy owes nothing to the log")
+    add("--json", action="store_true", help="print the certificate alone, as JSON")
+    add("--save", metavar="POLICY", type=Path, help="write the policy here, as CSV")
+    add = command.add_mutually_exclusive_group().add_argument
+    add("--floor", type=float, metavar="P", help="every action was known to have this probability")
+    add("--clip", type=float, metavar="P", help="raise propensities to it (the best of a list)")
+    _device(command)
+    add = command.add_argument_group("the columns, by name or position from 1").add_argument
+    add("--state", metavar="COLUMN", action="append", help="repeatable (state, if there is one)")
+    for role in ("action", "reward", "propensity"):
+        add(f"--{role}", metavar="COLUMN", default=role, help=f"({role})")
     _reading(command)
 
 
