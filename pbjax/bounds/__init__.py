@@ -14,6 +14,7 @@ slope; `certify` clips.
 """
 
 from pbjax.bounds.betting import anytime, coin_betting
+from pbjax.bounds.densities import discrepancy, finite_alphabet, mmd
 from pbjax.bounds.dependent import chromatic, sample_compression, transductive
 from pbjax.bounds.fixed_parameter import catoni, hoeffding
 from pbjax.bounds.localised import lever
@@ -54,9 +55,11 @@ __all__ = [
     "chebyshev_cantelli",
     "chromatic",
     "coin_betting",
+    "discrepancy",
     "disintegrated",
     "empirical_bernstein",
     "exponential_loss",
+    "finite_alphabet",
     "first_order",
     "hoeffding",
     "lever",
@@ -64,6 +67,7 @@ __all__ = [
     "martingale_hoeffding",
     "martingale_kl",
     "mcallester",
+    "mmd",
     "occam",
     "pac_bayes_lambda",
     "quadratic",

@@ -17,6 +17,7 @@ def statement(certificate: "Certificate") -> str:
     """The guarantee in one sentence."""
     c, upper = certificate, certificate.side == "upper"
     known = {"gibbs": "Gibbs predictor", "policy": "policy", "vote": "majority vote"}
+    known |= {"density": "density estimate"}
     predictor = known.get(c.predictor, f"{c.predictor} predictor")
     value = digits(c.bound, up=upper, percent=c.quantity.startswith("error rate"))
     value += "" if c.units == "fraction" else f" ({c.units})"

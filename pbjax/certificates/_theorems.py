@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from pbjax import bounds
@@ -39,6 +39,15 @@ class Words:
     fixed: tuple[str, ...] = ()
     lower: bool = False
 
+    def assumptions(self, options: Collection[str], *, is_sampled: bool) -> list[str]:
+        """The further ones, and one for each option that must be fixed in advance."""
+        # The correction for sampling covers one look only.
+        further = [words for words in self.further if words != ANY_TIME or not is_sampled]
+        return further + [
+            f"{name} was fixed without those examples, or its list is charged."
+            for name in sorted(set(self.fixed) & set(options))
+        ]
+
 
 _VOTE = Words("vote", "error rate", f"{_INDEPENDENT}, and each voter casts one vote.")
 _MARGIN = Words("vote", "error rate", f"{_INDEPENDENT}.", (_TWO_CLASSES,), ("gamma", "size"))
@@ -65,6 +74,9 @@ _WORDS = {
         "joins dependent terms has fractional chromatic number at most chi."
     ),
     "coin_betting": Words(further=(ANY_TIME,)),
+    "discrepancy": Words(
+        "density", "mean discrepancy", f"{_INDEPENDENT}, and every test function lies in [0, 1]."
+    ),
     "disintegrated": Words(
         "deterministic",
         further=(
@@ -74,6 +86,7 @@ _WORDS = {
     ),
     "empirical_bernstein": Words(further=(_SAMPLE_VARIANCE,), fixed=("ratio",)),
     "exponential_loss": _MARGIN,
+    "finite_alphabet": Words(fixed=("symbols",)),
     "first_order": _VOTE,
     "hoeffding": Words(fixed=("lam", "ratio")),
     "lever": Words(
@@ -91,6 +104,7 @@ _WORDS = {
         _SEQUENCE,
         further=("Unless drift is set, a loss's expectation given the past never changes.",),
     ),
+    "mmd": Words("density", "MMD over √2", f"{_INDEPENDENT}, and the kernel lies in [0, 1]."),
     "occam": Words(
         "deterministic", further=("kl is −ln of the prior's weight on this one hypothesis.",)
     ),

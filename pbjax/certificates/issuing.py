@@ -15,8 +15,9 @@ from pbjax._numerics.checks import FINITE, NON_NEGATIVE, OPEN_UNIT, UNIT, count,
 from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import float_above, float_below
 from pbjax.bounds.betting import betting_statistics, from_betting_statistics
+from pbjax.bounds.densities import alphabet_statistics, from_alphabet_statistics
 from pbjax.bounds.localised import lever_kl
-from pbjax.certificates._theorems import ANY_TIME, CUSTOM, Bound, evaluate, unwrap, words
+from pbjax.certificates._theorems import CUSTOM, Bound, evaluate, unwrap, words
 from pbjax.certificates.certificate import Certificate
 from pbjax.certificates.ledger import BOUND, MONTE_CARLO, Ledger
 from pbjax.certificates.verification import is_vacuous
@@ -75,8 +76,7 @@ def certify(
     assumptions = [
         said.sampling,
         "The prior and the loss were fixed without those examples, but for the choices charged.",
-        # The correction for sampling covers one look only.
-        *(further for further in said.further if further != ANY_TIME or draws is None),
+        *said.assumptions(options, is_sampled=draws is not None),
     ]
     if draws is not None:
         shares[MONTE_CARLO] = scalar("delta_mc", delta_mc, OPEN_UNIT)
@@ -84,8 +84,6 @@ def certify(
             "The draws are independent, were made after the posterior was fixed, and cover every "
             "example equally."
         )
-    for name in sorted(set(said.fixed) & set(options)):
-        assumptions.append(f"{name} was fixed without those examples, or its list is charged.")
     if weights:
         assumptions.append("The weights of a list were fixed in advance, and total at most 1.")
     lists: dict[str, Any] = {"choices": choices, "weights": weights, "compared": compared}
@@ -199,6 +197,16 @@ def _summarised(
         if len(losses) != n or not math.isclose(own, risk, rel_tol=1e-4):
             raise ValueError(f"the losses and weights give risk = {own} and n = {len(losses)}")
         bound, statistics = from_betting_statistics, {"centre": max(risk, centre), "stake": stake}
+    if theorem == "finite_alphabet":
+        options, names = unwrap(bound)[2], ("frequencies", "losses")
+        if set(statistics) != set(names) or set(options) != {"symbols"}:
+            raise ValueError(f"finite_alphabet needs the statistics {names}, and symbols set")
+        shares, losses = (np.asarray(statistics[k], np.float64) for k in names)
+        own, centre, stake = alphabet_statistics(shares, losses, kl, n, ledger.delta(), **options)
+        if not math.isclose(own, risk, rel_tol=1e-4):
+            raise ValueError(f"the frequencies and losses give risk = {own}")
+        bound = functools.partial(from_alphabet_statistics, **options)
+        statistics = {"centre": max(risk, centre), "stake": stake}
     return bound, {name: scalar(name, x, FINITE) for name, x in statistics.items()}
 
 

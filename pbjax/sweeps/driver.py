@@ -94,7 +94,7 @@ def sweep(
         raise TypeError("sweep needs delta")
     if not callable(bound):
         raise TypeError(f"bound must be a function such as pbjax.bounds.seeger, got {bound!r}")
-    if bound in (bounds.test_set, bounds.coin_betting):
+    if bound in (bounds.test_set, bounds.coin_betting, bounds.finite_alphabet):
         raise ValueError(f"{bound.__name__} takes no summary statistics: call it inside fn")
     grid = make_grid(axes, weights, delta_mc, key)
     keep = None if keep is None else count("keep", keep)

@@ -61,6 +61,10 @@ OTHER = {
         risk * jnp.linspace(0, 2, 64).reshape(32, 2), jnp.array([0.75, 0.25]), kl, delta
     ),
     "disintegrated": bounds.disintegrated,
+    "discrepancy": bounds.discrepancy,
+    "finite_alphabet": lambda risk, kl, n, delta: bounds.finite_alphabet(
+        jnp.array([1 - risk - 0.5, 0.5, risk]), jnp.array([0, 0.2, 1]), kl, 1000, delta, symbols=3
+    ),
     "lever": bounds.lever,
     "variance": bounds.variance,
 }
@@ -97,6 +101,7 @@ POINT = (0.125, 5.0, 1000.0, 0.05)
 @pytest.mark.parametrize("name", bounds.__all__)
 def test_signature(name):
     own = {"test_set": ["errors"], "variance": ["variance"], "coin_betting": ["losses", "weights"]}
+    own |= {"finite_alphabet": ["frequencies"]}
     *statistics, last = POSITIONAL[name]
     assert last == "delta" and statistics[0] == own.get(name, ["risk"])[0]
     assert name in (*OTHER, "test_set") or statistics[-2:] == ["kl", "n"]
@@ -211,7 +216,9 @@ def test_first_derivatives_of_the_other_kinds(name, x64):
     np.testing.assert_allclose(jax.jit(jax.grad(bound, (0, 1, 2, 3)))(*point), slopes, 1e-4, 1e-12)
 
 
-@pytest.mark.parametrize("name", sorted({*GENERAL, *OTHER} - {"seeger_objective", "coin_betting"}))
+@pytest.mark.parametrize(
+    "name", sorted({*GENERAL, *OTHER} - {"seeger_objective", "coin_betting", "finite_alphabet"})
+)
 def test_the_second_route_agrees_with_the_certificate(name):
     bound = GENERAL[name] if isinstance(GENERAL.get(name), partial) else getattr(bounds, name)
     rng = np.random.default_rng(0)

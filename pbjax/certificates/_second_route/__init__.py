@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 
 from scipy import special
 
-from pbjax.certificates._second_route import composite, martingales, mean, spread, votes
+from pbjax.certificates._second_route import composite, densities, martingales, mean, spread, votes
 from pbjax.certificates._second_route.tools import kl_inverse, require
 
 if TYPE_CHECKING:
     from pbjax.certificates.certificate import Certificate
 
 _THEOREMS = martingales.THEOREMS | mean.THEOREMS | spread.THEOREMS | votes.THEOREMS
+_THEOREMS |= densities.THEOREMS
 
 
 def bound(c: "Certificate") -> float:
