@@ -1,9 +1,10 @@
 """Compiling a run, and driving it from the host."""
 
+import collections
 import dataclasses
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -14,11 +15,13 @@ from pbjax._numerics.checks import is_traced
 from pbjax._numerics.compilation import Structure, compiled, remembered
 from pbjax._numerics.programs import Program
 from pbjax._progress import progress_bar
+from pbjax.optimize._checkpoint import Checkpoint
 from pbjax.optimize._exact import ExactRun
 from pbjax.optimize._run import Leaves, Run, State
 from pbjax.optimize.result import Code, Fit
 
 _SECONDS_PER_LOOK = 0.3
+_SECONDS_PER_CHECKPOINT = 30.0
 
 
 class Parts(NamedTuple):
@@ -53,18 +56,38 @@ def lbfgs(with_gradient: Program, steps: int, tol: float | None) -> Parts:
     return Parts(*(functools.partial(call, constants) for call in jitted))
 
 
-def execute(run: Parts, params: Leaves, steps: int, progress: bool) -> Fit:
+def execute(
+    run: Parts, params: Leaves, steps: int, progress: bool, checkpoint: Checkpoint | None
+) -> Fit:
     """Take a run from `params` to its end."""
     state = run.start(params)
     if is_traced(state) or is_traced(run.advance(state, np.int32(-1))):
+        if checkpoint:
+            raise TypeError("checkpoint needs a concrete run: call minimize outside jit and vmap")
         return run.finish(run.advance(state, np.int32(steps)))
-    return run.finish(_watched(run.advance, state, steps, progress))
+    if checkpoint is None:
+        (state,) = collections.deque(_stretches(run.advance, state, steps, progress), 1)
+        return run.finish(state)
+    state = saved = checkpoint.resume(run.advance, state)
+    last_write = time.monotonic()
+    try:
+        for state in _stretches(run.advance, saved, steps, progress):
+            if time.monotonic() - last_write > _SECONDS_PER_CHECKPOINT:
+                checkpoint.write(saved := state)
+                last_write = time.monotonic()
+    finally:
+        if state is not saved:
+            checkpoint.write(state)
+    return run.finish(state)
 
 
-def _watched(advance: Callable[..., State], state: State, steps: int, progress: bool) -> State:
+def _stretches(
+    advance: Callable[..., State], state: State, steps: int, progress: bool
+) -> Iterator[State]:
     """Advance in short stretches, between which the bar moves and Ctrl-C is heard."""
     stretch = 1
-    with progress_bar(steps, shown=progress) as bar:
+    yield state
+    with progress_bar(steps, shown=progress, initial=max(0, int(state.step))) as bar:
         while (done := int(state.step)) < steps and int(state.code) == Code.STEP_LIMIT:
             began = time.perf_counter()
             state = jax.block_until_ready(advance(state, np.int32(min(steps, done + stretch))))
@@ -72,4 +95,4 @@ def _watched(advance: Callable[..., State], state: State, steps: int, progress: 
                 stretch *= 4
             bar.set_postfix_str(f"best {float(state.best_value):.5g}", refresh=False)
             bar.update(int(state.step) - max(0, done))
-    return state
+            yield state

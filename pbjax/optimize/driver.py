@@ -1,6 +1,7 @@
 """`minimize`: check the arguments, and pick the kind of run."""
 
 import dataclasses
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from pbjax._numerics.programs import Program
 from pbjax._numerics.reduction import count_rows
 from pbjax.optimize import _execution
 from pbjax.optimize._batches import Batches
+from pbjax.optimize._checkpoint import Checkpoint
 from pbjax.optimize._exact import ExactRun
 from pbjax.optimize._noisy import NoisyRun
 from pbjax.optimize._run import Leaves
@@ -34,6 +36,7 @@ def minimize(
     data: Any = None,
     batch_size: int | None = None,
     key: Array | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Fit:
     """Minimise a scalar function of a pytree, in a compiled loop. It works under `jit` and `vmap`.
@@ -57,6 +60,8 @@ def minimize(
         batch_size: Pass this many shuffled rows of `data` at each step. Every batch is full, and
             every row is used equally often.
         key: The source of the objective's keys, and of the shuffling.
+        checkpoint: A file that receives the run's state every 30 seconds, on Ctrl-C and at the
+            end. The same call resumes from it, and any other call refuses it.
         progress: Whether a run of more than two seconds shows a bar on standard error.
 
     Example:
@@ -98,7 +103,9 @@ def minimize(
         run = NoisyRun(f, optimizer, steps, 1e-3 if tol is None else tol, noise_key, batches)
         parts = _execution.parts(run, leaves)
 
-    fit = _execution.execute(parts, leaves, steps, progress)
+    arguments = {"start": leaves, "data": data, "key": key, "steps": steps, "batches": batch_size}
+    file = None if checkpoint is None else Checkpoint(checkpoint, arguments)
+    fit = _execution.execute(parts, leaves, steps, progress, file)
     if is_traced(fit):
         trained = [checkpoint_name(leaf, PARAMS_TAG) for leaf in fit.params]
         code = checkpoint_name(fit._code, CODE_TAG)

@@ -1,0 +1,33 @@
+"""Digests by which two runs, or two processes, know that they do the same work."""
+
+import hashlib
+import importlib
+import re
+from collections.abc import Iterable
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+
+from pbjax._numerics.checks import on_host
+from pbjax._numerics.compilation import Structure
+from pbjax._numerics.programs import Program
+
+
+def digest(parts: Iterable[Any]) -> str:
+    """Of texts and arrays, with their types and shapes."""
+    sha = hashlib.sha256()
+    for part in parts:
+        array = np.frombuffer(part.encode(), np.uint8) if isinstance(part, str) else on_host(part)
+        sha.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+    return sha.hexdigest()
+
+
+def steps_digest(program: Program) -> str:
+    """Of what a program does with its constants. Other `software` may give another."""
+    return digest([re.sub(r"0x[0-9a-f]+", "", repr(Structure(program.jaxpr)))])
+
+
+def software() -> str:
+    own = f"pbjax {importlib.import_module('pbjax').__version__}"  # it may not be installed
+    return ", ".join([own, *(f"{name} {metadata.version(name)}" for name in ("jax", "optax"))])
