@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import classifier, core, sweeps, votes
+from benchmarks import classifier, core, networks, sweeps, votes
 
 PARTS = {
     "inverse": core.inverse,
@@ -27,6 +27,7 @@ PARTS = {
     "forests": votes.forests,
     "vote-size": votes.size,
     "vote-learners": votes.learners,
+    "draws": networks.draws,
 }
 
 

@@ -88,7 +88,8 @@ class Certificate:
     def from_json(cls, text: str | bytes) -> Self:
         """Read what `to_json` wrote in any release so far. Anything else raises `ValueError`."""
         fields = _format.loads(text)
-        return cls(**fields | {"parts": {k: cls(**part) for k, part in fields["parts"].items()}})
+        parts = {name: cls(**part) for name, part in fields.pop("parts").items()}
+        return cls(**fields, parts=parts)
 
     def __repr__(self) -> str:
         return _display.text(self)

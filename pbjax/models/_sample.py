@@ -1,12 +1,11 @@
 """Labelled rows in a random order, cut only between independent draws."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from pbjax.certificates.groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, row_weights
-from pbjax.models._encoding import Inputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,19 +13,19 @@ class Sample:
     """Rows sorted by group, so that any run of groups is a slice.
 
     Attributes:
-        inputs: The rows.
+        inputs: The rows, as anything that NumPy indices select from.
         labels: Each row's class, numbered from 0.
         groups: Each row's group, ascending from 0. Without `grouped`, each row is its own.
     """
 
-    inputs: Inputs
+    inputs: Any
     labels: np.ndarray
     groups: np.ndarray
     grouped: bool
 
     @classmethod
     def shuffled(
-        cls, inputs: Inputs, labels: np.ndarray, groups: np.ndarray | None, rng: np.random.Generator
+        cls, inputs: Any, labels: np.ndarray, groups: np.ndarray | None, rng: np.random.Generator
     ) -> Self:
         """Order the groups at random. Neither inputs nor labels are looked at."""
         numbers = np.arange(len(labels)) if groups is None else groups

@@ -1,0 +1,25 @@
+"""Certified neural networks, for any `apply_fn(params, x)` and any pytree of parameters.
+
+`train_and_certify` does everything in a valid order. The other functions are its steps.
+"""
+
+from pbjax.models.neural._divergence import kl_by_leaf
+from pbjax.models.neural._rows import split
+from pbjax.models.neural.certifying import certify_draw, certify_posterior, certify_recursive
+from pbjax.models.neural.pipeline import train_and_certify
+from pbjax.models.neural.priors import GridPrior
+from pbjax.models.neural.result import CertifiedNetwork
+from pbjax.models.neural.training import train_posterior, train_prior
+
+__all__ = [
+    "CertifiedNetwork",
+    "GridPrior",
+    "certify_draw",
+    "certify_posterior",
+    "certify_recursive",
+    "kl_by_leaf",
+    "split",
+    "train_and_certify",
+    "train_posterior",
+    "train_prior",
+]

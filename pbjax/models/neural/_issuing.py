@@ -1,0 +1,145 @@
+"""The three certificates of a network: for its Gibbs predictor, for one draw, and by recursion."""
+
+import dataclasses
+import decimal
+from collections.abc import Mapping, Sequence
+
+import jax
+import numpy as np
+from jax import Array
+
+from pbjax import bounds
+from pbjax._numerics.checks import OPEN_UNIT, count, scalar
+from pbjax._numerics.digests import digest
+from pbjax.certificates import Certificate, Ledger
+from pbjax.certificates._rules import ERRS, NO_BETTER, WORSE, stage_name
+from pbjax.certificates._theorems import Bound, unwrap, words
+from pbjax.certificates.composite import combine
+from pbjax.certificates.issuing import issue
+from pbjax.certificates.ledger import BOUND, MONTE_CARLO
+from pbjax.models._sample import Sample
+from pbjax.models.neural._divergence import matched, one_draw, total_kl
+from pbjax.models.neural._network import Distribution, Network, Weights
+from pbjax.models.neural._rows import generator, key_for
+from pbjax.models.neural._scoring import drawn_classes, fixed_classes, passes_over
+from pbjax.models.neural.priors import GridPrior, charged
+
+DRAWS, MC_FRACTION = 150_000, 0.2
+
+_UNSEEN = (
+    "The prior, the model, its fixed leaves and any preprocessing were settled without those "
+    "examples, but for the choices charged."
+)
+_UNSEEN_BY_STAGE = (
+    "The stages were assigned without looking at the data. The first prior, the model and its "
+    "fixed leaves were settled without any rows, and each posterior without those of later "
+    "stages, but for the choices charged."
+)
+_FRESH_KEY = "The key was not picked for its result, and the posterior was fixed before the draws."
+
+
+def ledger_of(
+    delta: float,
+    mc_fraction: float | None,
+    choices: Mapping[str, int] | None,
+    compared: Mapping[str, int] | None = None,
+) -> Ledger:
+    """δ, of which a fraction pays for sampling, if there is any."""
+    shares = {BOUND: scalar("delta", delta, OPEN_UNIT)}
+    if mc_fraction is not None:
+        whole = decimal.Decimal(repr(shares[BOUND]))
+        with decimal.localcontext(prec=12, rounding=decimal.ROUND_FLOOR):
+            sampling = whole * decimal.Decimal(repr(scalar("mc_fraction", mc_fraction, OPEN_UNIT)))
+            shares = {BOUND: float(whole - sampling), MONTE_CARLO: float(sampling)}
+    return Ledger(shares, choices or {}, compared=compared or {})
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """Draws fresh weights for every row and pass. No two purposes share a draw."""
+
+    network: Network
+    draws: int
+    key: Array
+    progress: bool
+
+    def __post_init__(self) -> None:
+        count("draws", self.draws)
+
+    def mistakes(self, purpose: str, sample: Sample, *posteriors: Distribution) -> list[np.ndarray]:
+        """For each posterior, whether it errs on each row of the same passes."""
+        purpose = _for(purpose, *posteriors)
+        rows = passes_over(sample, int(self.draws), generator(f"rows of {purpose}", self.key))
+        keys = [key_for(f"draws {k} of {purpose}", self.key) for k in range(len(posteriors))]
+        return [
+            drawn_classes(self.network, posterior, sample.inputs, rows, key, self.progress)
+            != sample.labels[rows]
+            for posterior, key in zip(posteriors, keys, strict=True)
+        ]
+
+
+def _for(purpose: str, *posteriors: Distribution) -> str:
+    """A posterior that was changed after seeing draws gets new ones, even from the same key."""
+    return f"{purpose} {digest(jax.tree.leaves(posteriors))}"
+
+
+def gibbs(
+    sampler: Sampler,
+    posterior: Distribution,
+    prior: Distribution | GridPrior,
+    sample: Sample,
+    ledger: Ledger,
+    bound: Bound,
+) -> Certificate:
+    kl, (theorem, _, options) = total_kl(posterior, prior), unwrap(bound)
+    (mistakes,) = sampler.mistakes("the posterior", sample, posterior)
+    assumptions = [sample.assumption, _UNSEEN, _FRESH_KEY]
+    assumptions += words(theorem).assumptions(options, is_sampled=True)
+    about = charged(ledger, prior), "gibbs", sample.quantity, assumptions
+    return issue(bound, mistakes.mean(), kl, sample.n, *about, draws=mistakes.size)
+
+
+def disintegrated(
+    network: Network,
+    posterior: Distribution,
+    prior: Distribution | GridPrior,
+    sample: Sample,
+    ledger: Ledger,
+    key: Array,
+) -> tuple[Weights, Certificate]:
+    rng = generator(_for("the one draw", posterior), key)
+    weights, log_ratio = one_draw(*matched(posterior, prior), rng)
+    mistakes = fixed_classes(network, weights, sample.inputs) != sample.labels
+    risk = min(1.0, sample.weights @ mistakes * (1 + 1e-12)) if sample.grouped else mistakes.mean()
+    assumptions = [sample.assumption, _UNSEEN, *words("disintegrated").further]
+    about = charged(ledger, prior), "deterministic", sample.quantity, assumptions
+    kl, statistics = total_kl(posterior, prior), {"log_ratio": log_ratio}
+    return weights, issue(bounds.disintegrated, risk, kl, sample.n, *about, statistics=statistics)
+
+
+def recursive(
+    sampler: Sampler,
+    posteriors: Sequence[Distribution],
+    prior: Distribution | GridPrior,
+    samples: Sequence[Sample],
+    ledger: Ledger,
+) -> Certificate:
+    """Each of `samples` holds the rows of its stage and of all later ones."""
+    first, each = samples[0], ledger.divided(len(samples))
+    parts = {}
+    for stage, (posterior, sample) in enumerate(zip(posteriors, samples, strict=True), 1):
+        if stage == 1:
+            before, share = prior, charged(each, prior)
+            events = {ERRS: sampler.mistakes("stage 1", sample, posterior)[0]}
+        else:
+            before, share = posteriors[stage - 2], each.divided(3)
+            new, old = sampler.mistakes(f"stage {stage}", sample, posterior, posteriors[stage - 2])
+            events = {NO_BETTER: new >= old, ERRS: new, WORSE: new > old}
+        kl = total_kl(posterior, before)
+        for event, happened in events.items():
+            about = share, "gibbs", "frequency", [sample.assumption]
+            parts[stage_name(stage, event)] = issue(
+                bounds.seeger, happened.mean(), kl, sample.n, *about, draws=happened.size
+            )
+    assumptions = [first.assumption, _UNSEEN_BY_STAGE, _FRESH_KEY]
+    return combine("recursive", parts, Ledger(ledger.shares), "gibbs", first.quantity, assumptions)
