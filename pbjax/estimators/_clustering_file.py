@@ -2,25 +2,22 @@
 
 import json
 import os
-import zipfile
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from pbjax._archive import ArrayReader, Format
+from pbjax._archive import ArrayReader
 from pbjax._numerics.checks import NON_NEGATIVE, UNIT, require, scalar
 from pbjax.certificates import Certificate
 from pbjax.estimators._identifiers import identifier_columns, listed
-from pbjax.estimators._storage import listed_setting
+from pbjax.estimators._storage import FORMATS, listed_setting
 from pbjax.models.coclustering._predictor import Predictor
 from pbjax.models.coclustering._scale import Scale
 from pbjax.models.coclustering._training import Trained
 from pbjax.models.coclustering.certification import require_predictor
 
 Model = TypeVar("Model")
-
-FORMAT = Format("pbjax clustering", 1, "model", zipfile.ZIP_DEFLATED)
 
 
 def write(model: Any, path: str | os.PathLike[str], table: Mapping[str, Any] | None = None) -> None:
@@ -39,7 +36,7 @@ def write(model: Any, path: str | os.PathLike[str], table: Mapping[str, Any] | N
         "holdout": trained.holdout and json.loads(trained.holdout.to_json()),
         "table": table,
     }
-    FORMAT.write(path, document)
+    FORMATS["clustering"].write(path, document)
 
 
 def read(
@@ -57,7 +54,7 @@ def read(
         trained = _trained(document, array, [len(known) for known in items])
         return fitting[0].set_params(**settings)._adopt(trained, items), document["table"]
 
-    return FORMAT.read(path, build)
+    return FORMATS["clustering"].read(path, build)
 
 
 def _items(saved: list[Any]) -> np.ndarray:

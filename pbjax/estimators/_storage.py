@@ -23,15 +23,15 @@ from pbjax.models.linear._kernels import KERNELS, Kernel
 
 Model = TypeVar("Model", bound=TableEstimator)
 
-_FORMATS = {
+FORMATS = {
     kind: Format(f"pbjax {kind}", 1, "model", zipfile.ZIP_DEFLATED)
-    for kind in ("classifier", "regressor")
+    for kind in ("classifier", "clustering", "regressor")
 }
 
 
 def kind_of(path: str | os.PathLike[str]) -> str:
-    """Whether a file holds a "regressor" or else, if anything, a "classifier"."""
-    return "regressor" if _FORMATS["regressor"].names(path) else "classifier"
+    """Whether a file holds a "regressor", a "clustering" or else, if anything, a "classifier"."""
+    return next((kind for kind, format in FORMATS.items() if format.names(path)), "classifier")
 
 
 def write(
@@ -58,7 +58,7 @@ def write(
     }
     if kind == "classifier":
         document |= {"classes": model.classes_.tolist(), "label_type": model.classes_.dtype.str}
-    _FORMATS[kind].write(path, document, plain)
+    FORMATS[kind].write(path, document, plain)
 
 
 def listed_setting(value: Any) -> Any:
@@ -84,7 +84,7 @@ def read(cls: type[Model], path: str | os.PathLike[str]) -> tuple[Model, dict[st
         parts = _classifier if kind == "classifier" else _regressor
         return model._adopt(*parts(document, array, blank)), document["table"]
 
-    return _FORMATS[kind].read(path, build)
+    return FORMATS[kind].read(path, build)
 
 
 def _kind(cls: type) -> str:

@@ -69,15 +69,12 @@ class _Clusterer(BaseEstimator):
 
     def predict_proba(self, pairs: Any) -> np.ndarray:
         """The Gibbs predictor's probability of each label in `scale_`, for each entry."""
-        check_is_fitted(self)
-        columns = identifier_columns(pairs, self.cells_.ndim - 1)
-        found = places(columns, self.items_)
+        found, loops = self._places(pairs)
         if len(found) >= 20 and np.any((found < 0).mean(axis=0) > 0.9):
             warnings.warn(
                 "nearly all identifiers in a column of pairs are new: are the columns in order?",
                 stacklevel=2,
             )
-        loops = columns[0] == columns[1] if len(self.items_) == 1 else None
         return self._trained.predictor.probabilities(found, loops)
 
     def score(self, pairs: Any, ratings: Any) -> float:
@@ -95,6 +92,13 @@ class _Clusterer(BaseEstimator):
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read what `save` or `pbjax cocluster --save` wrote, in any release so far."""
         return _clustering_file.read([cls], path)[0]
+
+    def _places(self, pairs: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        """Each item's row, or −1, and for a graph which entries join a node to itself."""
+        check_is_fitted(self)
+        columns = identifier_columns(pairs, self.cells_.ndim - 1)
+        found = places(columns, self.items_)
+        return found, columns[0] == columns[1] if len(self.items_) == 1 else None
 
     def _request(self, clusters: tuple[int, ...], shape: tuple[int, ...]) -> Request:
         scale, delta = Scale.of(self.labels, self.loss), scalar("delta", self.delta, OPEN_UNIT)

@@ -1,4 +1,4 @@
-"""Figures of sweeps, trainings and certificates. They need the extra `plot`.
+"""Figures of sweeps, trainings, certificates and clusterings. They need the extra `plot`.
 
 Each function draws on `ax`, or on a new figure, and returns the axes.
 """
@@ -9,7 +9,8 @@ if importlib.util.find_spec("matplotlib") is None:
     raise ImportError("pbjax.plot needs matplotlib: install it, or pbjax's plot extra")
 
 from pbjax.plot._certificate import certificate
+from pbjax.plot._clustering import reordered
 from pbjax.plot._sweep import curves, heat_map
 from pbjax.plot._trace import trace
 
-__all__ = ["certificate", "curves", "heat_map", "trace"]
+__all__ = ["certificate", "curves", "heat_map", "reordered", "trace"]

@@ -36,20 +36,11 @@ class Predictor:
 
         In a graph, `loops` marks the entries that join a node to itself: by default, equal rows.
         """
-        is_graph = len(self.assignments) == 1
-        first, *others = self.assignments * (2 if is_graph else 1)
-        found = np.empty((len(pairs), self.cells.shape[-1]))
-        order, size = np.argsort(pairs[:, 0]), max(1, _BLOCK // self.cells[0].size)
-        for rows in np.array_split(order, range(size, len(order), size)):
-            items, repeats = np.unique(pairs[rows, 0], return_inverse=True)
-            part = np.tensordot(first[items], self.cells, 1)[repeats]
-            for axis, side in enumerate(others, 1):
-                weights = side[pairs[rows, axis], None, :]
-                part = weights @ part.reshape(len(rows), side.shape[1], -1)
-            found[rows] = part[:, 0]
-        if is_graph:
-            loops = pairs[:, 0] == pairs[:, 1] if loops is None else loops
-            found[loops] = first[pairs[loops, 0]] @ np.diagonal(self.cells).T
+        if len(self.assignments) > 1:
+            return expected_cells(self.assignments, self.cells, pairs)
+        found = expected_cells(self.assignments * 2, self.cells, pairs)
+        loops = pairs[:, 0] == pairs[:, 1] if loops is None else loops
+        found[loops] = self.assignments[0][pairs[loops, 0]] @ np.diagonal(self.cells).T
         return found
 
     def predictions(self, predictor: str, probabilities: np.ndarray) -> np.ndarray:
@@ -71,3 +62,19 @@ class Predictor:
             return float(np.vdot(probabilities, losses) / len(values))
         predicted = scale.values(self.predictions(predictor, probabilities))
         return float(scale.losses(values, predicted).mean())
+
+
+def expected_cells(
+    assignments: Sequence[np.ndarray], cells: np.ndarray, pairs: np.ndarray
+) -> np.ndarray:
+    """For each entry, the mean over its items' clusters of the vector that their cell holds."""
+    found = np.empty((len(pairs), cells.shape[-1]))
+    # Entries that share their first item share most of the work.
+    order, size = np.argsort(pairs[:, 0]), max(1, _BLOCK // cells[0].size)
+    for rows in np.array_split(order, range(size, len(order), size)):
+        items, repeats = np.unique(pairs[rows, 0], return_inverse=True)
+        part = np.tensordot(assignments[0][items], cells, 1)[repeats]
+        for axis, side in enumerate(assignments[1:], 1):
+            part = side[pairs[rows, axis], None, :] @ part.reshape(len(rows), side.shape[1], -1)
+        found[rows] = part[:, 0]
+    return found

@@ -72,6 +72,10 @@ class Scale:
         gaps = abs(values - predicted)
         return gaps**self.power if self.power else np.sign(gaps)
 
+    def constant_risk(self, values: np.ndarray) -> float:
+        """The mean loss of the best single label."""
+        return min(float(self.losses(values, knot).mean()) for knot in self.knots)
+
     @property
     def matrix(self) -> np.ndarray:
         """The loss between any two labels."""

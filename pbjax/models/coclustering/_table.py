@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -59,18 +59,17 @@ class Table:
         size = len(nodes) * len(self.scale.labels)
         return self.loops.totals([jnp.ones_like(nodes[:, :1])], size).reshape(len(nodes), -1)
 
-    def masses(self, assignments: Sequence[Array], tallies: Array | None = None) -> Array:
-        """Each cell's expected number of entries with each label.
-
-        `tallies` are those of the last axis, if they are at hand.
-        """
-        tallies = self.tallies(len(self.axes) - 1, assignments) if tallies is None else tallies
-        clusters = [rows.shape[1] for rows in assignments] * (1 if self.loops is None else 2)
-        masses = jnp.moveaxis((tallies.T @ assignments[-1]).reshape(-1, *clusters), 0, -1)
+    def loop_masses(self, assignments: Sequence[Array]) -> Array | float:
+        """What self-loops add to `masses`. Both their ends are in the one cluster drawn."""
         if self.loops is None:
-            return masses
+            return 0.0
         loops = assignments[0].T @ self.loop_counts(assignments[0])
-        return masses + jnp.eye(len(loops), dtype=loops.dtype)[:, :, None] * loops
+        return jnp.eye(len(loops), dtype=loops.dtype)[:, :, None] * loops
+
+    def masses_along(self, axis: int, tallies: Array, assignments: Sequence[Array]) -> Array:
+        """`masses` without self-loops, from the tallies of one axis. It is linear in that axis."""
+        sides = list(assignments) * (1 if self.loops is None else 2)
+        return by_cell(axis, tallies, sides.pop(axis), [side.shape[1] for side in sides])
 
     def losses(self, by_label: Array, power: int = 1) -> Array:
         """From weights on the labels, their summed loss against each label, to a power."""
@@ -81,3 +80,26 @@ def costs(axis: int, tallies: Array, cell_losses: Array) -> Array:
     """The summed loss of each item's entries, were it put in each cluster."""
     by_cluster = jnp.moveaxis(cell_losses, (-1, axis), (0, -1))
     return tallies @ by_cluster.reshape(-1, by_cluster.shape[-1])
+
+
+def by_cell(axis: int, tallies: Array, rows: Array, other_clusters: Sequence[int]) -> Array:
+    """An axis's tallies, summed into its clusters: an array of cells, with the labels last."""
+    sums = (tallies.T @ rows).reshape(-1, *other_clusters, rows.shape[1])
+    return jnp.moveaxis(sums, (0, -1), (-1, axis))
+
+
+@jax.custom_jvp
+def masses(table: Table, assignments: Sequence[Array]) -> Array:
+    """Each cell's expected number of entries with each label."""
+    along = table.masses_along(0, table.tallies(0, assignments), assignments)
+    return along + table.loop_masses(assignments)
+
+
+@masses.defjvp
+def _masses_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    """The product rule on the tallies. Automatic gradients would scatter every entry."""
+    (table, assignments), moves = primals, tangents[1]
+    tallies = [table.tallies(axis, assignments) for axis in range(len(table.axes))]
+    value = table.masses_along(0, tallies[0], assignments) + table.loop_masses(assignments)
+    slopes = (table.masses_along(axis, own, moves) for axis, own in enumerate(tallies))
+    return value, sum(slopes, table.loop_masses(moves))

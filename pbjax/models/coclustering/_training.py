@@ -147,9 +147,8 @@ def _search(
 
 
 def _grid(ratings: Ratings, multiples: Iterable[float]) -> list[float]:
-    scale, values = ratings._scale, ratings._values[:: 1 + ratings.n // 10_000]
-    risk = scale.losses(values[:, None], scale.knots).mean(axis=0).min()
-    return [multiple / max(float(risk), 1e-6) for multiple in multiples]
+    risk = max(1e-6, ratings._scale.constant_risk(ratings._values[:: 1 + ratings.n // 10_000]))
+    return [multiple / risk for multiple in multiples]
 
 
 def _by_validation(validation: Ratings, request: Request) -> _Score:

@@ -18,7 +18,7 @@ from pbjax.certificates.issuing import issue
 from pbjax.certificates.ledger import BOUND
 from pbjax.models.coclustering._scale import Scale
 from pbjax.models.coclustering._sparse import WEIGHT_UNIT
-from pbjax.models.coclustering._table import Table
+from pbjax.models.coclustering._table import Table, masses
 from pbjax.models.coclustering.clustering import Clustering, require_alike, require_match
 from pbjax.models.coclustering.ratings import Ratings, sizes
 
@@ -175,8 +175,8 @@ def _figures(
     shape: tuple[int, ...] | None,
 ) -> tuple[Array, Array, Array]:
     assignments, cells = posterior.probabilities()
-    masses = table.masses(assignments)
-    first, second = (jnp.vdot(cells, table.losses(masses, power)) / n for power in (1, 2))
+    counts = masses(table, assignments)
+    first, second = (jnp.vdot(cells, table.losses(counts, power)) / n for power in (1, 2))
     risk = _unit(first - excess)
     # By Jensen, the mean of the hypotheses' squared risks is at least the square of their mean.
     variance = _unit((second - risk**2) * n / jnp.maximum(1, n - 1))

@@ -13,11 +13,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from pbjax._numerics.checks import POSITIVE, checked, count, poison
-from pbjax.models.coclustering._table import Table, costs
+from pbjax.models.coclustering._table import Table, costs, masses
 from pbjax.models.coclustering.clustering import Clustering, require_alike, require_match
 from pbjax.models.coclustering.ratings import Ratings
 
-_LEAST = 1e-17  # no probability falls below it, so logits stay finite and clusters can return
+LEAST = 1e-17  # no probability falls below it, so logits stay finite and clusters can return
 _STRIDES = (1, 1 / 2, 1 / 4, 1 / 16, 1 / 64, 0)
 
 _State = tuple[tuple[Array, ...], Array]
@@ -66,35 +66,35 @@ def _descend(
 
     def base(axis: int, rows: Array) -> Array:
         if prior is None:
-            return jnp.log(rows.mean(axis=0) + _LEAST)
+            return jnp.log(rows.mean(axis=0) + LEAST)
         return jax.nn.log_softmax(prior.assignments[axis]).astype(rows.dtype)
 
     def step(_: Array, state: _State) -> _State:
         assignments, cell_losses = list(state[0]), table.losses(state[1])
         if start.graph:
             nodes = _moved_nodes(table, assignments, cell_losses, base(0, assignments[0]), beta)
-            return (nodes,), cells(table.masses([nodes]))
+            return (nodes,), cells(masses(table, [nodes]))
         for axis, rows in enumerate(assignments):
             tallies = table.tallies(axis, assignments)
-            assignments[axis] = _gibbs(base(axis, rows) - beta * costs(axis, tallies, cell_losses))
-        return tuple(assignments), cells(table.masses(assignments, tallies))
+            assignments[axis] = gibbs(base(axis, rows) - beta * costs(axis, tallies, cell_losses))
+        return tuple(assignments), cells(table.masses_along(axis, tallies, assignments))
 
-    def cells(masses: Array) -> Array:
+    def cells(counts: Array) -> Array:
         if start.graph == "undirected":
-            masses += (1 - jnp.eye(len(masses), dtype=masses.dtype))[..., None] * masses.swapaxes(
+            counts += (1 - jnp.eye(len(counts), dtype=counts.dtype))[..., None] * counts.swapaxes(
                 0, 1
             )
-        losses = table.losses(masses)
+        losses = table.losses(counts)
         best = jax.nn.one_hot(losses.argmin(axis=-1), losses.shape[-1], dtype=losses.dtype)
         logits = 0 if prior is None else jnp.log(prior.probabilities()[1]).astype(losses.dtype)
-        return jnp.where(hard, best + _LEAST, _gibbs(logits - beta * losses))
+        return jnp.where(hard, best + LEAST, gibbs(logits - beta * losses))
 
     state = lax.fori_loop(0, steps, step, start.probabilities())
     return Clustering(*jax.tree.map(jnp.log, state), graph=start.graph)
 
 
-def _gibbs(logits: Array) -> Array:
-    return jax.nn.softmax(logits) + _LEAST
+def gibbs(logits: Array) -> Array:
+    return jax.nn.softmax(logits) + LEAST
 
 
 def _moved_nodes(
@@ -108,13 +108,13 @@ def _moved_nodes(
     (nodes,), cost = assignments, functools.partial(costs, cell_losses=cell_losses)
     slope = table.loop_counts(nodes) @ jnp.diagonal(cell_losses)
     slope += cost(0, table.tallies(0, [nodes])) + cost(1, table.tallies(1, [nodes]))
-    response = _gibbs(base - beta * slope)
+    response = gibbs(base - beta * slope)
     move = response - nodes
     linear, square = jnp.vdot(move, slope), jnp.vdot(move, cost(0, table.tallies(0, [move])))
 
     def trade_off(stride: Array) -> Array:
         rows = (1 - stride) * nodes + stride * response
-        kl = jnp.vdot(rows, jnp.log(rows + _LEAST) - base)
+        kl = jnp.vdot(rows, jnp.log(rows + LEAST) - base)
         return beta * stride * (linear + stride * square) + kl
 
     strides = jnp.array(_STRIDES, nodes.dtype)

@@ -1,0 +1,218 @@
+"""`pbjax cocluster`, and `pbjax predict` for the models that it saves."""
+
+import argparse
+import csv
+import io
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pbjax._files import replacing
+from pbjax._numerics.rounding import digits
+from pbjax.cli._arguments import reading_options
+from pbjax.cli._dataset import complete
+from pbjax.cli._printing import cell, check_destination, say
+from pbjax.data import DataError, Table, read_table
+from pbjax.data._errors import counted, listing, show
+from pbjax.estimators import CoClustering, GraphClustering, _clustering_file
+from pbjax.models.coclustering._scale import Scale
+
+_IMAGES = (".png", ".pdf", ".svg")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Read, train, print and save."""
+    a, remarks = arguments, sys.stderr if arguments.json else sys.stdout
+    model = _model(a)
+    scale = Scale.of(model.labels, model.loss)
+    _check_outputs(a)
+    wanted = [a.row, a.column, a.value]
+    is_text = isinstance(scale.labels[0], str)
+    table = read_table(a.file, text=wanted[: 2 + is_text], **reading_options(a))
+    names = _columns(table, wanted)
+    frame = table.frame[table.frame[names[2]].notna()]
+    pairs, ratings = _identifiers(frame, names[:2]), _on_scale(frame[names[2]], scale)
+    say(f"Read {a.file}: {'; '.join(table.notes)}.", remarks)
+    sides = " and ".join(f"{show(k)} ({pairs[k].nunique():,} different)" for k in pairs)
+    say(f"{counted(len(ratings), 'value')} of {show(names[2])}, by {sides}.", remarks)
+    print(file=remarks, flush=True)
+
+    model.fit(pairs, ratings)
+    print(model.certificate_.to_json() if a.json else model.certificate_, flush=True)
+    for paragraph in _remarks(model, scale, ratings):
+        print(file=remarks)
+        say(paragraph, remarks)
+    if blank := len(table.frame) - len(frame):
+        say(f"Warning: {counted(blank, 'row')} without a value left out.", sys.stderr)
+    if a.save is not None:
+        _clustering_file.write(model, a.save, _layout(table, names))
+        say(f"Saved the model to {a.save}.", remarks)
+    if a.assignments is not None:
+        _write_assignments(a.assignments, model, ["node"] if a.graph else names)
+        say(f"Wrote each item's cluster to {a.assignments}.", remarks)
+    if a.plot is not None:
+        _draw(a.plot, model, pairs, ratings)
+        say(f"Drew the reordered table in {a.plot}.", remarks)
+    return 0
+
+
+def read_model(path: str) -> tuple[Any, dict[str, Any] | None]:
+    """A saved clustering, and the layout of the table that it was trained on."""
+    return _clustering_file.read([CoClustering, GraphClustering], path)
+
+
+def predictions(arguments: argparse.Namespace) -> list[Any]:
+    """A saved clustering's prediction for each row of a table."""
+    model, layout = read_model(arguments.model)
+    axes, options = model.cells_.ndim - 1, reading_options(arguments)
+    layout = layout or {"columns": [], "named": False, "used": [str(k + 1) for k in range(axes)]}
+    table = read_table(arguments.file, expected=layout["columns"], text=layout["used"], **options)
+    wanted = _wanted(table, layout)
+    if wanted != layout["used"]:
+        table = read_table(arguments.file, expected=layout["columns"], text=wanted, **options)
+    pairs = _identifiers(table.frame, [table.column(name) for name in wanted])
+    for axis, name in enumerate(pairs):
+        if model.items_[axis % len(model.items_)].dtype != object:
+            if not pairs[name].str.fullmatch(r"[+-]?[0-9]{1,18}").all():
+                raise DataError(
+                    f"the model knows whole numbers, and column {show(name)} has others"
+                )
+            pairs[name] = pairs[name].astype(np.int64)
+    say(f"Read {arguments.file}: {'; '.join(table.notes)}.", sys.stderr)
+    if new := int((model._places(pairs)[0] < 0).any(axis=1).sum()):
+        say(f"{counted(new, 'row')} with an item that is new to the model.", sys.stderr)
+    return model.predict(pairs).tolist()
+
+
+def _wanted(table: Table, layout: Mapping[str, Any]) -> list[str]:
+    """The columns of identifiers: by name, or where they were in training, or else all."""
+    if table.has_header and layout["named"]:
+        return layout["used"]
+    if table.frame.shape[1] == len(layout["columns"]):
+        return [str(layout["columns"].index(name) + 1) for name in layout["used"]]
+    return [str(k + 1) for k in range(len(layout["used"]))]
+
+
+def _layout(table: Table, names: Sequence[str]) -> dict[str, Any]:
+    return {"columns": list(table.frame), "named": table.has_header, "used": names[:2]}
+
+
+def _model(a: argparse.Namespace) -> CoClustering | GraphClustering:
+    settings = {"labels": a.labels and _numbers_if_all(a.labels), "random_state": a.seed}
+    settings |= {name: getattr(a, name) for name in ("loss", "delta", "prior", "predictor")}
+    settings |= {"beta": _numbers_if_all([a.beta])[0]}
+    for option in ("clusters", "shape"):
+        if (given := getattr(a, option)) and len(given) != (1 if a.graph else 2):
+            needed = "one number with --graph" if a.graph else "two numbers: rows and columns"
+            raise ValueError(f"--{option} needs {needed}")
+    model: Any = CoClustering(shape=a.shape)
+    if a.graph:
+        model = GraphClustering(n_nodes=a.shape and a.shape[0], directed=a.graph == "directed")
+    settings["n_clusters"] = a.clusters and (a.clusters[0] if a.graph else a.clusters)
+    return model.set_params(**{k: v for k, v in settings.items() if v is not None})
+
+
+def _numbers_if_all(words: Sequence[str]) -> list[Any]:
+    for kind in (int, float):
+        try:
+            return [kind(word) for word in words]
+        except ValueError:
+            continue
+    return list(words)
+
+
+def _check_outputs(a: argparse.Namespace) -> None:
+    paths = {f"--{k}": path for k in ("save", "assignments", "plot") if (path := getattr(a, k))}
+    for option, path in paths.items():
+        check_destination(option, path, a.file)
+    if len({path.resolve() for path in paths.values()}) < len(paths):
+        raise ValueError(f"{' and '.join(paths)} need different files")
+    if a.plot is not None:
+        if a.plot.suffix.lower() not in _IMAGES:
+            raise ValueError(f"--plot needs a name that ends in {' or '.join(_IMAGES)}")
+        try:
+            import pbjax.plot  # noqa: F401
+        except ImportError as error:
+            raise ValueError(str(error)) from None
+
+
+def _columns(table: Table, wanted: Sequence[str]) -> list[str]:
+    if table.frame.shape[1] < len(wanted):
+        raise DataError("three columns are needed: the row, the column and the value of each entry")
+    names = [table.column(name) for name in wanted]
+    if len(set(names)) < len(names):
+        raise DataError(f"--row, --column and --value must differ, and are {listing(names)}")
+    return names
+
+
+def _identifiers(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
+    return pd.DataFrame({name: complete(frame[name], "the identifier") for name in names})
+
+
+def _on_scale(ratings: pd.Series, scale: Scale) -> pd.Series:
+    if ratings.empty:
+        raise DataError(f"column {show(ratings.name)} is empty: name the values with --value")
+    if ratings.dtype.kind == "O" and not isinstance(scale.labels[0], str):
+        raise DataError(
+            f"column {show(ratings.name)} holds text: name the values with --value, or pass "
+            "--loss zero_one and list the words with --labels"
+        )
+    low, high = scale.labels[0], scale.labels[-1]
+    if (
+        outside := ~(ratings.between(low, high) if scale.power else ratings.isin(scale.labels))
+    ).any():
+        raise DataError(
+            f"column {show(ratings.name)} is {show(str(ratings[outside].iloc[0]))} in data row "
+            f"{outside.idxmax() + 1}, off the scale {listing([*map(str, scale.labels)])}: declare "
+            "the scale with --labels"
+        )
+    return ratings
+
+
+def _remarks(model: Any, scale: Scale, ratings: pd.Series) -> list[str]:
+    used = " × ".join(str(len(np.unique(side.argmax(axis=1)))) for side in model.assignments_)
+    remarks = [f"β is {model.beta_:.3g}, and the items' likeliest clusters number {used}."]
+    if model.holdout_ is not None:
+        untrained, holdout = model.untrained_bound_, model.holdout_.bound
+        remarks[0] += (
+            f" At posterior = prior the bound is {digits(untrained, up=True)}. For comparison, the "
+            f"hold-out bound of the prior's predictor is {digits(holdout, up=True)}."
+        )
+    constant = scale.worst * scale.constant_risk(scale.values(ratings.to_numpy()))
+    if model.certificate_.bound >= constant:
+        remedy = "More values for each item would help, or fewer clusters."
+        if model.prior != "learned":
+            remedy = "--prior learned is usually far tighter."
+        elif model.certificate_.factor > 1:
+            remedy = "With --predictor gibbs the bound is half as large."
+        remarks.append(
+            f"This bound is no better than predicting one label throughout, which errs by "
+            f"{constant:.4g} on these values. {remedy}"
+        )
+    return remarks
+
+
+def _write_assignments(path: Path, model: Any, axes: Sequence[str]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["axis", "item", "cluster", "probability"])
+    for axis, items, rows in zip(axes, model.items_, model.assignments_, strict=False):
+        found = zip(items, rows.argmax(axis=1), rows.max(axis=1), strict=True)
+        writer.writerows([cell(axis), cell(item), k, f"{p:.6g}"] for item, k, p in found)
+    with replacing(path) as file:
+        file.write(text.getvalue().encode())
+
+
+def _draw(path: Path, model: Any, pairs: pd.DataFrame, ratings: pd.Series) -> None:
+    from matplotlib.figure import Figure
+
+    from pbjax import plot
+
+    figure = Figure((8, 6), layout="constrained")
+    plot.reordered(model, pairs, ratings, ax=figure.subplots())
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
