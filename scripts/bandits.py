@@ -79,11 +79,11 @@ def draw(path: Path, run: bandits.Simulation, baselines: dict[str, np.ndarray]) 
         information.axhline(np.log(distinct), color=f"C{k}", ls=":")
     for (label, curves), dashes in zip(baselines.items(), ("--", "-.", ":"), strict=True):
         band(regret, curves, "0.3", label=label, ls=dashes)
-    regret.legend(frameon=False)
+    figure.legend(loc="outside lower center", ncols=7, frameon=False)
     regret.set(title="Total regret")
     bound.axhline(GAP, color="0.3", lw=0.8)
-    bound.set(title="Bound on the regret per round (dotted: true)", xscale="log", yscale="log")
-    information.set(title="Mutual information in nats (dotted: the best policy's)")
+    bound.set(title="Bound on regret per round (dotted: true)", xscale="log", yscale="log")
+    information.set(title="Mutual information (dotted: best policy)")
     for panel in figure.axes:
         panel.set(xlabel="round")
         panel.spines[["top", "right"]].set_visible(False)
@@ -114,9 +114,6 @@ def report(run: bandits.Simulation, baselines: dict[str, np.ndarray]) -> None:
         print(f"| {' | '.join(cells)} |")
     for label, curves in baselines.items():
         print(f"| {label} | {spread(curves[:, -1], ',.0f')} |{' |' * 5}")
-    for label, curves in baselines.items():
-        leads = (settled(run.rounds, own.mean(0)[None] < curves.mean(0)) for own in run.regret)
-        print(f"Ahead of {label} from round: {'; '.join(leads)}")
     holds = (run.policy_regret <= run.bound).all(axis=-1)
     print(f"The certificate held at every checkpoint in {holds.sum()} of {holds.size} runs.")
 

@@ -41,17 +41,17 @@ def run(arguments: argparse.Namespace) -> int:
     terms = {name: getattr(a, name) for name in ("floor", "clip", "delta", "compare", "anytime")}
     terms |= {"reward_range": ends, "listed": rounds.is_listed}
     if a.given is None:
-        sizes = {"n_states": len(rounds.state_names), "n_actions": len(rounds.action_names)}
-        found = learn_policy(*log, **sizes, **terms)
+        terms |= {"n_states": len(rounds.state_names), "n_actions": len(rounds.action_names)}
+        found = learn_policy(*log, **terms)
     else:
         policy, rounds = read_policy(a.given, rounds)
         found = certify_policy(policy, *log, held_out=a.held_out, **terms)
+    if a.save is not None:
+        write_policy(a.save, found.policy, rounds)
     _show(found.policy, rounds, remarks)
     certificate = found.gain or found.certificate
     print(certificate.to_json() if a.json else certificate, flush=True)
     _conclude(found, rounds, remarks)
-    if a.save is not None:
-        write_policy(a.save, found.policy, rounds)
     return 0
 
 

@@ -98,9 +98,9 @@ def read_policy(path: str, rounds: Rounds) -> tuple[np.ndarray, Rounds]:
         rows = {tuple(map(cell, name)): k for k, name in enumerate(_rows(labels, len(frame)))}
         if len(rows) < len(frame):
             raise DataError("a state has more than one row")
-        picked = [rows.pop(tuple(map(cell, name)), None) for name in rounds.state_names]
-        if None in picked:
-            state = ", ".join(rounds.state_names[picked.index(None)])
+        picked = [rows.pop(tuple(map(cell, name)), -1) for name in rounds.state_names]
+        if -1 in picked:
+            state = ", ".join(rounds.state_names[picked.index(-1)])
             raise DataError(f"it has no row for the state {show(state)}")
     except DataError as error:
         raise DataError(f"{path}: {error}") from None

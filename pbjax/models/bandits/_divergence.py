@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,6 +12,7 @@ from pbjax.divergences.clustering import clustering_kl
 LISTED = "The states and the actions were listed before any round was seen."
 
 
+@jax.jit
 def uniform_kl(policy: Array) -> Array:
     """The KL from equal weights on all deterministic policies, rounded up."""
     n_states, n_actions = policy.shape[-2:]
@@ -19,6 +21,7 @@ def uniform_kl(policy: Array) -> Array:
     return pad(terms.sum(axis=(-2, -1)) + rounding, 64 + n_states)
 
 
+@jax.jit
 def policy_kl(policy: Array) -> Array:
     """A bound on the KL from an even mixture of that prior and the one that favours few actions.
 

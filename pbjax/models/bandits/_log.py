@@ -22,6 +22,7 @@ from pbjax._numerics.checks import Domain, count, interval, require, scalar, wit
 from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import float_below
 from pbjax._numerics.special import at_most
+from pbjax.bounds.martingales import Side
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._theorems import Bound
 from pbjax.certificates.composite import combine
@@ -125,8 +126,8 @@ class Log:
         own = self.whole.divided(2) if self.compare else self.whole
         return own.charging({"clip": len(self.levels)})
 
-    def bound(self, side: str = "lower") -> Bound:
-        anytime = {"anytime": True} if self.anytime else {}
+    def bound(self, side: Side = "lower") -> Bound:
+        anytime: dict[str, Any] = {"anytime": True} if self.anytime else {}
         return functools.partial(bounds.martingale_kl, drift=True, side=side, **anytime)
 
     def terms(self, level: float) -> np.ndarray:
@@ -172,7 +173,7 @@ class Log:
             loss_range=(low, high),
             units=units,
         )
-        parts, quantity = {"value": lower, "logging value": upper}, "gain over logging"
+        parts, quantity = {"value": lower, "logging value": upper}, "gain in value"
         gain = combine("difference", parts, self.whole, "policy", quantity, said, units=units)
         return CertifiedPolicy(policy, lower, gain)
 

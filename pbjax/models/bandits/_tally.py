@@ -33,7 +33,7 @@ def roughly(tally: Array) -> Array:
     return high.astype(jnp.float32) * _HIGH + low * RESOLUTION
 
 
-def exactly(tally: Array) -> np.ndarray:
+def exactly(tally: Array | np.ndarray) -> np.ndarray:
     """The value in float64, on the host. Whole numbers are exact, and others correctly rounded."""
     words = np.asarray(tally)
     return words[..., 1].astype(np.int32) * _HIGH + words[..., 0] * RESOLUTION

@@ -1,6 +1,7 @@
 """Policies for a finite set of states, learned from a log or judged by one."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -120,7 +121,7 @@ Candidate = tuple[np.ndarray, float, float, float]  # a policy, its mean term, t
 
 def _kl(policy: np.ndarray, listed: bool) -> float:
     with float64():
-        return float(_divergence(policy, bool(listed)))
+        return float(_divergence(listed)(policy))
 
 
 def _candidate(
@@ -141,15 +142,14 @@ def _starts(sums: np.ndarray) -> list[np.ndarray]:
     return [np.maximum(-8, start * 4 / np.sqrt(1 + sums.max(axis=1).sum())) for start in shifted]
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _divergence(policy: Array, listed: bool) -> Array:
-    return policy_kl(policy) if listed else uniform_kl(policy)
+def _divergence(listed: bool) -> Callable[[Any], Array]:
+    return policy_kl if listed else uniform_kl
 
 
 @functools.partial(jax.jit, static_argnums=4)
 def _trained(start: Array, sums: Array, n: Array, delta: Array, listed: bool) -> Array:
     def objective(logits: Array) -> Array:
         policy = jax.nn.softmax(logits)
-        return shortfall(jnp.sum(policy * sums) / n, _divergence(policy, listed), n, delta)
+        return shortfall(jnp.sum(policy * sums) / n, _divergence(listed)(policy), n, delta)
 
     return jax.nn.softmax(minimize(objective, start, steps=300, tol=1e-6).params)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -56,13 +56,15 @@ class Bandit:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state atomically. Play resumes from the file exactly where it stopped."""
+        if np.isnan(self._marginal).any():
+            raise ValueError("the bandit is NaN, and is not saved over what may be a good file")
         _FORMAT.write(path, {name[1:]: np.asarray(value) for name, value in vars(self).items()})
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
+    def load(cls, path: str | os.PathLike[str]) -> "Bandit":
         """Read what `save` wrote in any release so far. Anything else raises `ValueError`."""
 
-        def build(document: dict, array: ArrayReader) -> Self:
+        def build(document: dict, array: ArrayReader) -> "Bandit":
             found = {f.name: array(document[f.name[1:]]) for f in dataclasses.fields(cls)}
             *batch, n_states, n_actions, _ = found["_sums"].shape
             fresh = init(n_states, n_actions)
@@ -162,6 +164,15 @@ def single(bandit: Bandit) -> Bandit:
         raise TypeError(f"bandit must come from init or update, got {type(bandit).__name__}")
     if batch := bandit._greed.shape:
         raise ValueError(f"this is a stack of bandits of shape {batch}: index its leaves, or vmap")
+    return bandit
+
+
+def sound(bandit: Bandit) -> Bandit:
+    """The argument, if it is one concrete bandit that has met no bad argument."""
+    if is_traced(single(bandit)):
+        raise TypeError("bandit must be concrete here: call this outside jit and vmap")
+    if np.isnan(bandit._marginal).any():
+        raise ValueError("the bandit is NaN: it was given a bad argument under jit or vmap")
     return bandit
 
 

@@ -10,11 +10,10 @@ rest, for all rounds and all policies at once.
 import functools
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from pbjax import bounds
-from pbjax._numerics.checks import OPEN_UNIT, is_traced, scalar
+from pbjax._numerics.checks import OPEN_UNIT, scalar
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._theorems import Bound
@@ -23,7 +22,7 @@ from pbjax.certificates.ledger import BOUND
 from pbjax.models.bandits import _tally
 from pbjax.models.bandits._divergence import LISTED, policy_kl
 from pbjax.models.bandits._tables import checked_policy
-from pbjax.models.bandits.online import TICKETS, Bandit, single
+from pbjax.models.bandits.online import TICKETS, Bandit, sound
 
 _ASSUMPTIONS = (
     "The states are independent draws from one distribution, and each reward lies in [0, 1] with a "
@@ -45,11 +44,7 @@ def certify_regret(bandit: Bandit, *, delta: float = 0.05, policy: Any = None) -
         policy: States × actions probabilities. By default, `bandit.policy`.
     """
     ledger = Ledger({BOUND: scalar("delta", delta, OPEN_UNIT)})
-    if is_traced(single(bandit)):
-        raise TypeError("bandit must be concrete here: call this outside jit and vmap")
-    if np.isnan(bandit._marginal).any():
-        raise ValueError("the bandit is NaN: it was given a bad argument under jit or vmap")
-    if not bandit.rounds:
+    if not sound(bandit).rounds:
         raise ValueError("the bandit has not been updated yet: a certificate needs one round")
     shape = bandit._sums.shape[:2]
     found = figures(bandit, checked_policy(bandit.policy if policy is None else policy, shape))
@@ -69,8 +64,12 @@ class Figures(NamedTuple):
 
     @property
     def bound(self) -> Bound:
-        options = {"increment": self.increment, "max_variance": self.variance, "anytime": True}
-        return functools.partial(bounds.martingale_bernstein, **options)
+        return functools.partial(
+            bounds.martingale_bernstein,
+            increment=self.increment,
+            max_variance=self.variance,
+            anytime=True,
+        )
 
 
 def figures(bandit: Bandit, policy: np.ndarray) -> Figures:
@@ -83,7 +82,7 @@ def figures(bandit: Bandit, policy: np.ndarray) -> Figures:
     rounding = 2.0**-22 * mean + 2 * _tally.RESOLUTION + 8 * n_actions / TICKETS
     regret = np.minimum(1, (policy * shortfalls).sum(axis=(-2, -1)) / n + rounding)
     with float64():
-        kl = np.asarray(policy_kl(jnp.asarray(policy)))
+        kl = np.asarray(policy_kl(policy))
     return Figures(regret, mean / 2, kl, n, 1 + last / 2)
 
 

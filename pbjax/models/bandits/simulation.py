@@ -23,10 +23,10 @@ from pbjax.models.bandits.online import (
     init,
     learned,
     schedule,
-    single,
+    sound,
     tickets,
 )
-from pbjax.models.bandits.regret import figures
+from pbjax.models.bandits.regret import Figures, figures
 
 _BLOCK = 1024  # rounds whose random numbers are made at once
 _CHECKPOINTS = 40
@@ -85,7 +85,7 @@ def simulate(
     if means.ndim < 2 or not means.size:
         raise ValueError(f"means must have shape (..., states, actions), got {means.shape}")
     stack, table = (*means.shape[:-2], count("seeds", seeds)), means.shape[-2:]
-    start = init(*table) if bandit is None else single(bandit)
+    start = init(*table) if bandit is None else sound(bandit)
     if start._sums.shape[:2] != table:
         raise ValueError(f"means has {table} states and actions, which does not fit {start}")
     share = Ledger({BOUND: scalar("delta", delta, OPEN_UNIT)}).delta()
@@ -93,9 +93,9 @@ def simulate(
 
     means = means.reshape(-1, *table)
     gaps = means.max(axis=-1, keepdims=True) - means
-    world = jnp.asarray(np.stack([means, gaps], axis=-1), jnp.float32)
-    runs = len(means), seeds
-    bandits = jax.tree.map(lambda x: jnp.broadcast_to(x, (*runs, *x.shape)), start)
+    world = jax.device_put(np.stack([means, gaps], axis=-1).astype(np.float32))
+    runs = len(means), stack[-1]
+    bandits = jax.tree.map(lambda x: jax.device_put(np.broadcast_to(x, (*runs, *x.shape))), start)
     lost, records, played = np.zeros(runs), [], 0
     with progress_bar(marks[-1], shown=progress, unit="round", unit_scale=True) as bar:
         for mark in marks:
@@ -107,7 +107,9 @@ def simulate(
                 bar.update(length)
             records.append((lost, *_measured(bandits, frequencies[:, None] * gaps, share)))
     curves = np.moveaxis(np.array(records), 0, -1).reshape(4, *stack, len(marks))
-    last = jax.tree.map(lambda x: x.reshape(*stack, *x.shape[2:]), bandits)
+    last = jax.tree.map(
+        lambda x: jax.device_put(np.asarray(x).reshape(stack + x.shape[2:])), bandits
+    )
     return Simulation(np.array(marks), curves[0], curves[1], curves[2], curves[3], last)
 
 
@@ -137,9 +139,14 @@ def _measured(bandits: Bandit, gaps: np.ndarray, delta: float) -> tuple[np.ndarr
     policy = np.asarray(bandits.policy, np.float64)
     found = figures(bandits, policy)
     with float64():
-        bound = np.asarray(found.bound(found.regret, found.variance, found.kl, found.n, delta))
-        information = np.asarray(mutual_information(policy))
+        bound, information = map(np.asarray, _curves(found, policy, delta))
     return (policy * gaps[:, None]).sum(axis=(-2, -1)), np.minimum(1, bound), information
+
+
+@jax.jit
+def _curves(found: Figures, policy: Array, delta: Array) -> tuple[Array, Array]:
+    bound = found.bound(found.regret, found.variance, found.kl, found.n, delta)
+    return bound, mutual_information(policy)
 
 
 @jax.jit

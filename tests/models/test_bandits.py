@@ -1,0 +1,180 @@
+"""The online bandit and its simulator. Shapes are shared, and so are the compiled programs."""
+
+import dataclasses
+import itertools
+import zipfile
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from pbjax import Certificate
+from pbjax.models.bandits import Bandit, _tally, act, certify_regret, init, simulate, update
+from pbjax.models.bandits._divergence import policy_kl
+from pbjax.models.bandits.regret import _largest_weights
+
+KEY, SEEDS = jax.random.key(0), 10
+# The best actions are all one, and then all five.
+MEANS = np.where(np.arange(10)[:, None] * [[[0]], [[1]]] % 5 == np.arange(5), 0.8, 0.4)
+
+
+@pytest.fixture(scope="module")
+def runs():
+    return simulate(KEY, MEANS, [30, 1500, 20_000], seeds=SEEDS)
+
+
+def one_of(bandits, *index):
+    return jax.tree.map(lambda x: np.asarray(x)[index], bandits)
+
+
+def same(a, b):
+    return all(map(np.array_equal, jax.tree.leaves(a), jax.tree.leaves(b)))
+
+
+def test_the_policy_follows_a_plain_float64_learner():
+    rng, bandit = np.random.default_rng(0), init(10, 5, exploration=0.5, greed=2.0, sharing=0.9)
+    sums, marginal = np.zeros((10, 5)), np.full(5, 0.2)
+    for t, key in enumerate(jax.random.split(KEY, 150), 1):
+        floor, state, reward = min(0.2, 0.5 / np.cbrt(5 * t)), rng.integers(10), rng.random()
+        weights = special.softmax(2 * np.sqrt(2 / t) * sums + np.log(0.9 * marginal + 0.02), axis=1)
+        policy = (1 - 5 * floor) * weights + floor
+        np.testing.assert_allclose(bandit.policy, policy, atol=2e-5)
+        action, propensity = act(key, bandit, state)
+        assert float(propensity) == pytest.approx(policy[state, action], abs=2e-5)
+        bandit = update(bandit, state, action, reward, propensity)
+        sums[state, action] += (reward - 0.5) / float(propensity)
+        marginal += (policy[state] - marginal) / 10
+    assert bandit.rounds == 150
+    assert (np.asarray(bandit.policy, float).sum(axis=1) == 1).all()
+
+
+@pytest.mark.parametrize("n_actions", [5, 70])
+def test_a_plain_bandit_draws_actions_with_the_stated_probabilities(n_actions):
+    bandit = update(init(1, n_actions, exploration=0.01, greed=1.0), 0, 3, 1.0, 0.1)
+    actions, _ = jax.jit(jax.vmap(act, (0, None, None)))(jax.random.split(KEY, 20_000), bandit, 0)
+    policy = np.asarray(bandit.policy, float)[0]
+    assert policy.argmax() == 3
+    assert stats.chisquare(np.bincount(actions), 20_000 * policy).pvalue > 0.01
+
+
+def test_counts_and_sums_stay_exact_past_float32():
+    addends = np.random.default_rng(0).choice([-1, 1], 500) * np.geomspace(1, 2e7, 500)
+    addends = np.float32([*addends, 2**24, 1, 1, -0.5])
+    total, _ = jax.lax.scan(lambda t, x: (_tally.plus(t, x), None), _tally.zeros(), addends)
+    assert _tally.exactly(total) == float(sum(map(Fraction, addends.tolist())))
+    late = np.uint32([0, 2**25])  # 2³³
+    old = dataclasses.replace(init(10, 5), _rounds=late, _sums=np.tile(late, (10, 5, 1)))
+    after = update(old, 0, 0, 1.0, 0.5)
+    assert after.rounds == _tally.exactly(after._sums)[0, 0] == 2**33 + 1
+
+
+def test_the_certificate_holds_and_sharing_pays_where_states_agree(runs):
+    assert runs.regret.shape == (2, SEEDS, 3)
+    assert (runs.policy_regret <= runs.bound).all()
+    assert (runs.bound[..., 0] == 1).all() and (runs.bound[..., -1] < 0.3).all()
+    for curve in (runs.regret, runs.information, runs.bound):
+        assert curve[0, :, -1].mean() < curve[1, :, -1].mean()
+    # Uniform play loses 0.32 a round, and exploration alone 1.6 times the floor.
+    least = 1.6 * np.minimum(0.2, np.cbrt(5.0 * np.arange(1, 20_001)) ** -1).sum()
+    assert least < runs.regret[..., -1].mean() < 1.3 * least
+
+
+def test_the_certificate_covers_any_policy_and_verifies(runs):
+    bandit = one_of(runs.bandits, 1, 4)
+    own = certify_regret(bandit)
+    assert own.bound == pytest.approx(runs.bound[1, 4, -1], 1e-6)
+    assert (own.n, own.predictor) == (20_000, "policy")
+    assert Certificate.from_json(own.to_json()).verify()
+    worst = np.eye(5)[MEANS[1].argmin(axis=1)]
+    assert 0.4 < certify_regret(bandit, policy=worst).bound < 1
+
+
+def test_weights_never_exceed_what_the_certificate_assumes():
+    for exploration, n in itertools.product([1e-6, 0.01, 1.0, 30.0], [1, 7, 10**5]):
+        floors = np.minimum(0.2, exploration / np.cbrt(5 * np.arange(1, n + 1)))
+        weights = 2**24 / np.maximum(1, np.floor(floors * 2**24))
+        last, mean = _largest_weights(np.array(n), 5, np.array(exploration))
+        assert last >= weights[-1] and mean >= weights.mean()
+        assert exploration < 0.01 or mean < 1.2 * weights.mean()
+
+
+def test_the_divergence_bounds_the_true_one_by_enumeration(x64):
+    hypotheses = np.array(list(itertools.product(range(3), repeat=6)))
+    shares = (hypotheses[..., None] == np.arange(3)).mean(axis=1)
+    clustered = np.exp(-6 * stats.entropy(shares, axis=1))
+    prior = (clustered / clustered.sum() + 3.0**-6) / 2
+    policies = np.random.default_rng(0).dirichlet([0.2, 0.1, 1], (20, 6))
+    true = stats.entropy(policies[:, np.arange(6), hypotheses].prod(axis=2), prior, axis=1)
+    found = np.asarray(jax.jit(policy_kl)(policies))
+    assert (true <= found).all() and (found < true + 1.5).all()
+
+
+def test_a_run_does_not_depend_on_the_checkpoints_or_the_other_runs(runs):
+    alone = simulate(KEY, MEANS[1], [30])
+    assert alone.regret[0, 0] == pytest.approx(runs.regret[1, 0, 0])
+    again = simulate(KEY, MEANS, [700, 1500], seeds=SEEDS)
+    np.testing.assert_allclose(again.regret[..., 1], runs.regret[..., 1], 1e-4)
+
+
+def test_states_come_with_their_frequencies():
+    run = simulate(KEY, MEANS, [400], seeds=SEEDS, frequencies=np.eye(10)[9])
+    assert np.flatnonzero(_tally.exactly(run.bandits._sums).any(axis=(0, 1, 3))) == [9]
+
+
+def test_a_saved_bandit_resumes_exactly(runs, tmp_path):
+    for bandit in (runs.bandits, one_of(runs.bandits, 0, 0)):
+        bandit.save(tmp_path / "b")
+        assert same(Bandit.load(tmp_path / "b"), bandit)
+    with pytest.raises(ValueError, match="stack of bandits"):
+        act(KEY, runs.bandits, 0)
+
+
+def test_the_frozen_file_opens_and_damage_is_refused(frozen, tmp_path):
+    bandit = Bandit.load(frozen / "bandit-v1.zip")
+    assert bandit.rounds == 5000
+    assert (np.argmax(bandit.policy, axis=1) == np.arange(10) % 5).all()
+    dataclasses.replace(bandit, _marginal=np.float32([1, 1])).save(tmp_path / "shape")
+    dataclasses.replace(bandit, _exploration=np.float32(0)).save(tmp_path / "setting")
+    with zipfile.ZipFile(tmp_path / "other", "w") as archive:
+        archive.writestr("bandit.json", "{}")
+    for name in ("shape", "setting", "other"):
+        with pytest.raises(ValueError, match="not a pbjax bandit"):
+            Bandit.load(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("round_", "cause"),
+    [
+        ((10, 0, 1.0, 0.2), "state must be from 0 to 9"),
+        ((0, -1, 1.0, 0.2), "action must be from 0 to 4"),
+        ((0, 0, 1.5, 0.2), "reward must be in"),
+        ((0, 0, np.nan, 0.2), "reward must be in"),
+        ((0, 0, 1.0, 0.1), "every action at least 0.2"),
+    ],
+)
+def test_a_bad_round_raises_or_poisons_the_bandit(round_, cause):
+    with pytest.raises(ValueError, match=cause):
+        update(init(10, 5), *round_)
+    later = jax.jit(update)(jax.jit(update)(init(10, 5), *round_), 0, 0, 1.0, 0.2)
+    assert jnp.isnan(act(KEY, later, 0)[1])
+    with pytest.raises(ValueError, match="is NaN"):
+        certify_regret(later)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: init(3, 1), "n_actions must be"),
+        (lambda: init(3, 2, exploration=0), "exploration must be"),
+        (lambda: certify_regret(init(10, 5)), "not been updated"),
+        (lambda: simulate(KEY, MEANS + 1, 10), "means must be"),
+        (lambda: simulate(KEY, MEANS, [5, 5]), "increasing"),
+        (lambda: simulate(KEY, MEANS[:, :3], 10, bandit=init(10, 5)), "does not fit"),
+    ],
+)
+def test_bad_arguments_are_named(call, cause):
+    with pytest.raises(ValueError, match=cause):
+        call()

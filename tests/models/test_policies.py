@@ -1,0 +1,160 @@
+"""Policies from logs, on simulations whose true values are known."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special
+
+from pbjax import Certificate
+from pbjax.models.bandits import certify_policy, learn_policy, learn_softmax_policy
+
+MEANS = np.where(np.arange(10)[:, None] % 5 == np.arange(5), 0.8, 0.4)
+SIZES, BEST = {"n_states": 10, "n_actions": 5}, (MEANS == 0.8) * 1.0
+
+
+def logged(seed, n=20_000, means=MEANS):
+    rng = np.random.default_rng(seed)
+    states, actions = rng.integers(10, size=n), rng.integers(5, size=n)
+    return states, actions, rng.random(n) < means[states, actions], np.full(n, 0.2)
+
+
+def value(policy, means=MEANS):
+    return np.sum(policy * means) / 10
+
+
+def verifies(certificate):
+    return Certificate.from_json(certificate.to_json()).verify()
+
+
+def test_the_certified_value_is_near_the_true_one_and_below_it():
+    found = [learn_policy(*logged(seed), **SIZES, floor=0.2) for seed in range(10)]
+    assert all(f.certificate.bound < value(f.policy) and verifies(f.certificate) for f in found)
+    assert np.mean([f.certificate.bound for f in found]) >= 0.70
+    states, actions, rewards, _ = logged(0)
+    estimate = np.mean(rewards * found[0].policy[states, actions] / 0.2)
+    assert found[0].certificate.empirical_risk == pytest.approx(estimate, 1e-9)
+    again = certify_policy(found[0].policy, *logged(0), floor=0.2)
+    assert again.certificate.bound == pytest.approx(found[0].certificate.bound, 1e-9)
+
+
+def test_noise_is_not_mistaken_for_value():
+    for seed in range(10):
+        found = learn_policy(*logged(seed, 300, 0 * MEANS + 0.5), **SIZES, floor=0.2, compare=True)
+        assert 0 < found.certificate.bound < 0.5 and not found.beats_logging
+
+
+def test_states_that_agree_share_their_evidence():
+    means = np.tile(MEANS[0], (10, 1))
+    shared = learn_policy(*logged(0, 1000, means), **SIZES, floor=0.2)
+    apart = certify_policy(shared.policy, *logged(0, 1000, means), floor=0.2, listed=False)
+    assert shared.certificate.kl < 8 < 15 < apart.certificate.kl
+    assert apart.certificate.bound < shared.certificate.bound < value(shared.policy, means)
+
+
+def test_clipping_covers_an_adaptive_log_with_no_floor():
+    """The logger all but drops an action as soon as it has paid, which freezes lucky estimates."""
+    rng, runs, n = np.random.default_rng(0), 20, 1000
+    each, wins, rounds = np.arange(runs), np.zeros((runs, 10, 5)), []
+    for _ in range(n):
+        states = rng.integers(10, size=runs)
+        chances = special.softmax(-2 * wins[each, states], axis=1)
+        actions = (chances.cumsum(axis=1) < rng.random((runs, 1))).sum(axis=1)
+        rewards = rng.random(runs) < MEANS[states, actions]
+        wins[each, states, actions] += rewards
+        rounds.append([states, actions, rewards, chances[each, actions]])
+    for log in np.transpose(rounds):
+        found = certify_policy(BEST, *log, held_out=True, delta=0.2)
+        assert 0.2 < found.certificate.bound < 0.8
+        assert found.certificate.ledger.choices == {"clip": 7}
+    assert np.min(np.array(rounds)[:, 3]) < 0.01
+
+
+def test_the_comparison_gives_each_side_half_of_delta():
+    log = logged(0)
+    found = certify_policy(BEST, *log, floor=0.2, compare=True)
+    logging = found.gain.parts["logging value"]
+    assert (found.certificate.delta, logging.delta, found.gain.delta) == (0.025, 0.025, 0.05)
+    assert found.beats_logging and 0.48 < logging.bound < 0.5 and verifies(found.gain)
+    assert found.gain.bound == pytest.approx(found.certificate.bound - logging.bound)
+    itself = certify_policy(0 * BEST + 0.2, *log, floor=0.2, compare=True, held_out=True)
+    assert not itself.beats_logging and 0.46 < itself.certificate.bound < 0.48
+    with pytest.raises(ValueError, match="compare=True"):
+        _ = certify_policy(BEST, *log, floor=0.2).beats_logging
+
+
+def test_options_move_the_bound_as_they_should():
+    states, actions, rewards, propensities = log = logged(0)
+    plain, unseen, always = (
+        certify_policy(BEST, *log, floor=0.2, **options).certificate
+        for options in ({}, {"held_out": True}, {"anytime": True})
+    )
+    assert always.bound < plain.bound < unseen.bound < 0.8 and verifies(always)
+    money = states, actions, 30 * rewards - 10, propensities
+    scaled = certify_policy(BEST, *money, floor=0.2, reward_range=(-10, 20)).certificate
+    assert scaled.bound == pytest.approx(30 * plain.bound - 10) and verifies(scaled)
+
+
+@pytest.mark.parametrize("reward", [0, 1])
+def test_a_log_of_one_round(reward):
+    found = learn_policy([0], [0], [reward], [0.2], **SIZES, floor=0.2)
+    assert found.certificate.bound < 0.05 and verifies(found.certificate)
+    np.testing.assert_allclose(found.policy.sum(axis=1), 1)
+
+
+def test_a_softmax_policy_is_certified_as_it_acts():
+    rng, key = np.random.default_rng(0), jax.random.key(0)
+    features, actions = rng.normal(size=(3000, 2)), rng.integers(2, size=3000)
+
+    def means(actions):
+        return np.where((features[:, 0] > 0.5) == np.asarray(actions), 0.9, 0.2)
+
+    log = features, actions, rng.random(3000) < means(actions), np.full(3000, 0.5)
+    found = learn_softmax_policy(*log, n_actions=2, key=key, floor=0.5, passes=50, compare=True)
+    played = means(jax.jit(found.policy.act)(jax.random.key(1), features)).mean()
+    assert 0.65 < found.certificate.bound < played - 0.03 and found.beats_logging
+    assert found.certificate.empirical_risk == pytest.approx(played, abs=0.04)
+    assert found.certificate.kl == pytest.approx(np.sum(found.policy.posterior.mean**2) / 200)
+    assert (found.certificate.draws, found.gain.delta) == (150_000, 0.05) and verifies(found.gain)
+
+
+@pytest.mark.parametrize(
+    ("column", "entry", "cause"),
+    [
+        (0, 10, "states must be whole numbers from 0 to 9, got 10.0 at index 7"),
+        (1, 0.5, "actions must be whole numbers .* at index 7"),
+        (2, 1.5, "rewards must be in reward_range.* at index 7"),
+        (2, np.nan, "rewards is missing .* at index 7"),
+        (3, 0, "propensities must be above 0 .* at index 7"),
+        (3, 1.2, "propensities must be above 0 .* at index 7"),
+        (3, 0.1, "at least floor.* at index 7"),
+    ],
+)
+def test_a_bad_row_is_named(column, entry, cause):
+    log = np.array(logged(0, 20))
+    log[column, 7] = entry
+    with pytest.raises(ValueError, match=cause):
+        learn_policy(*log, **SIZES, floor=0.2)
+
+
+@pytest.mark.parametrize(
+    ("policy", "options", "cause"),
+    [
+        (BEST, {"floor": 0.3}, "5 actions cannot all have that"),
+        (BEST, {"floor": 0.2, "clip": 0.2}, "not both"),
+        (BEST, {"clip": []}, "one level or a list"),
+        (BEST / 2, {}, "sum of each row"),
+        (BEST[0], {}, "states × actions"),
+    ],
+)
+def test_bad_arguments_are_named(policy, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        certify_policy(policy, *logged(0, 20), **options)
+
+
+def test_a_uniform_log_proves_something_of_uniform_play(real_data):
+    frame = pd.read_csv(real_data / "obd_random.csv.gz")
+    log = frame.position - 1, frame.item_id, frame.click, frame.propensity_score
+    found = certify_policy(np.full((3, 80), 1 / 80), *log, floor=1 / 80, held_out=True)
+    assert found.certificate.empirical_risk == pytest.approx(frame.click.mean())
+    assert 0.002 < found.certificate.bound < frame.click.mean()
