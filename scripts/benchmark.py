@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import classifier, core, networks, sweeps, votes
+from benchmarks import classifier, coclustering, core, networks, sweeps, votes
 
 PARTS = {
     "inverse": core.inverse,
@@ -27,6 +27,8 @@ PARTS = {
     "forests": votes.forests,
     "vote-size": votes.size,
     "vote-learners": votes.learners,
+    "cocluster-speed": coclustering.speed,
+    "cocluster-size": coclustering.size,
     "draws": networks.draws,
 }
 

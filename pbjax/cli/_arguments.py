@@ -33,12 +33,13 @@ def parser() -> argparse.ArgumentParser:
 
     _certify(command("certify", "train a model on a table and bound its true error"))
     predict = command("predict", "print a saved model's prediction for each row of a table, as CSV")
-    predict.add_argument("model", metavar="MODEL", help="a file from certify --save")
+    predict.add_argument("model", metavar="MODEL", help="a file from certify or cocluster --save")
     predict.add_argument("file", metavar="FILE", help="a table with the model's columns")
     _device(predict)
     _reading(predict)
     _select(command("select", "choose among models, from a table of their losses"))
     _policy(command("policy", "learn a policy from a log of decisions, and bound its value"))
+    _cocluster(command("cocluster", "predict a table's missing entries, and bound the error"))
     verify = command("verify", "recompute a certificate's bound by a second route")
     verify.add_argument(
         "certificate",
@@ -126,6 +127,35 @@ def _policy(command: argparse.ArgumentParser) -> None:
     add("--state", metavar="COLUMN", action="append", help="repeatable (state, if there is one)")
     for role in ("action", "reward", "propensity"):
         add(f"--{role}", metavar="COLUMN", default=role, help=f"({role})")
+    _reading(command)
+
+
+def _cocluster(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    sizes: dict[str, Any] = {"nargs": "+", "type": int, "metavar": "N"}
+    add("file", metavar="RATINGS", help="a line for each observed entry: row, column and value")
+    add("--clusters", **sizes, help="of the rows, and of the columns (10 10)")
+    add("--shape", **sizes, help="the most rows and columns that there can be (10⁹ each)")
+    add("--labels", nargs="+", metavar="LABEL", help="the scale, known beforehand (1 2 3 4 5)")
+    add("--loss", choices=["absolute", "squared", "zero_one"], help="(absolute)")
+    add("--prior", choices=["combinatorial", "learned"], help="(combinatorial)")
+    add("--beta", default="bound", help="a number, or chosen by the bound or by validation (bound)")
+    add("--predictor", choices=["mean", "median", "mode", "gibbs"], help="(mean, or else mode)")
+    add(
+        "--graph",
+        choices=["directed", "undirected"],
+        help="rows and columns are the same nodes; by default, squared loss on 0 0.1 ... 1",
+    )
+    add("--delta", type=_delta, default=0.05, help="the chance that the guarantee fails (0.05)")
+    add("--seed", type=_seed, default=0, help="of the split (0); do not shop among seeds")
+    add("--json", action="store_true", help="print the certificate alone, as JSON")
+    add("--save", metavar="MODEL", type=Path, help="write the model and its certificate here")
+    add("--assignments", metavar="FILE", type=Path, help="write each item's cluster here, as CSV")
+    add("--plot", metavar="IMAGE", type=Path, help="draw the reordered table: PNG, PDF or SVG")
+    _device(command)
+    add = command.add_argument_group("the columns, by name or position from 1").add_argument
+    for position, role in enumerate(("row", "column", "value"), 1):
+        add(f"--{role}", metavar="COLUMN", default=str(position), help=f"({position})")
     _reading(command)
 
 

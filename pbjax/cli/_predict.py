@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pbjax.cli import _cocluster
 from pbjax.cli._arguments import reading_options
 from pbjax.cli._printing import cell, say
 from pbjax.data import DataError, Table, read_table
@@ -20,6 +21,8 @@ from pbjax.estimators._columns import as_inputs
 
 def run(arguments: argparse.Namespace) -> int:
     """Print one prediction for each row, under a header."""
+    if _storage.kind_of(arguments.model) == "clustering":
+        return _print(_cocluster.predictions(arguments))
     model, layout = read_model(arguments.model)
     names = getattr(model, "feature_names_in_", None)
     features = [str(i + 1) for i in range(model.n_features_in_)] if names is None else list(names)
@@ -50,7 +53,11 @@ def run(arguments: argparse.Namespace) -> int:
         say(f"Matched by position: columns {used} stand for {listing(features)}.", sys.stderr)
     if any("empty row" in note for note in table.notes):
         say("Empty rows get no line of output. To predict one, write NA in it.", sys.stderr)
-    labels = [str(label) for label in model.predict(frame).tolist()]
+    return _print(model.predict(frame).tolist())
+
+
+def _print(predictions: list[Any]) -> int:
+    labels = [str(label) for label in predictions]
     if any(cell(label) != label for label in set(labels)):
         say("A label that a spreadsheet would run as a formula has ' in front.", sys.stderr)
     writer = csv.writer(sys.stdout, lineterminator="\n")
@@ -59,9 +66,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def read_model(path: str) -> tuple[Any, dict[str, Any] | None]:
-    """A saved classifier or regressor, and the layout of the table that it was trained on."""
-    is_regressor = _storage.kind_of(path) == "regressor"
-    return _storage.read(PACBayesRegressor if is_regressor else PACBayesClassifier, path)
+    """A saved model of any kind, and the layout of the table that it was trained on."""
+    if (kind := _storage.kind_of(path)) == "clustering":
+        return _cocluster.read_model(path)
+    return _storage.read(PACBayesRegressor if kind == "regressor" else PACBayesClassifier, path)
 
 
 def _has_text(table: Table, found: Mapping[str, str]) -> bool:
