@@ -54,7 +54,7 @@ def certificate(
 
 def _ends(c: Certificate) -> list[float]:
     (low, high), corrected = c.loss_range, c.empirical_risk
-    if c.draws is not None:
+    if c.draws is not None and not c.parts:
         radius = -math.log(c.ledger.delta(MONTE_CARLO)) / c.draws
         with float64():
             corrected = low + (high - low) * float(

@@ -50,8 +50,8 @@ class Predictor:
             return np.clip(probabilities @ labels, labels[0], labels[-1])
         if predictor == "mode":
             return labels[probabilities.argmax(axis=1)]
-        level = np.random.default_rng().random((len(probabilities), 1))
-        level = 0.5 if predictor == "median" else level
+        shape = len(probabilities), 1
+        level = 0.5 if predictor == "median" else np.random.default_rng().random(shape)
         return labels[(probabilities.cumsum(axis=1)[:, :-1] < level).sum(axis=1)]
 
     def risk(self, predictor: str, pairs: np.ndarray, values: np.ndarray) -> float:

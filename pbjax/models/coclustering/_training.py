@@ -1,8 +1,11 @@
 """The estimators' data flow: the split, the search over β and starts, and the certificate."""
 
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +33,14 @@ _BY_BOUND, _BY_VALIDATION, _FROM_PRIOR = (
 )
 
 _Score = Callable[[Clustering, float], float]
+_VALUE = operator.attrgetter("value")
+
+
+class _Run(NamedTuple):
+    value: float
+    beta: float
+    start: Clustering
+    posterior: Clustering
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,42 +119,39 @@ def _search(
     ratings: Ratings, request: Request, rng: np.random.Generator, prior: Clustering | None = None
 ) -> tuple[Clustering, float]:
     """The best posterior over β and the starts, and its β. Choosing among posteriors is free."""
-    entries, hard = ratings, prior is None and request.beta != "bound"
-    score: _Score
+    entries, multiples = ratings, _BY_BOUND
     if request.beta == "validation":
         size = min(_MOST_VALIDATION, math.ceil(_VALIDATION_SHARE * ratings.n))
         validation, entries = _split(ratings, size, rng)
-        betas, score = _grid(ratings, _BY_VALIDATION), _by_validation(validation, request)
+        multiples, score = _BY_VALIDATION, _by_validation(validation, request)
     elif request.beta == "bound":
-        betas, score = _grid(ratings, _BY_BOUND), _by_bound(ratings, request, prior)
+        score = _by_bound(ratings, request, prior)
     else:
-        betas, score = [float(request.beta)], _by_trade_off(ratings, prior)
+        score = _by_trade_off(ratings, prior)
 
     starts: Iterable[Clustering]
     if prior is None:
         key, restarts = jax.random.key(rng.integers(2**31)), request.restarts
         starts = initial_clusterings(key, entries, request.n_clusters, restarts=restarts)
     else:
-        starts, restarts = [prior], 1
-        betas = betas if len(betas) == 1 else _grid(ratings, _FROM_PRIOR)
-
-    def descend(start: Clustering, on: Ratings, beta: float, steps: int) -> Clustering:
-        return block_updates(start, on, beta, prior=prior, steps=steps, hard_cells=hard)
-
-    def run(start: Clustering, beta: float) -> tuple[float, float, Clustering, Clustering]:
-        posterior = descend(start, entries, beta, request.steps)
-        value = score(posterior, beta)
-        bar.update()
-        return math.inf if math.isnan(value) else value, beta, start, posterior
-
+        starts, restarts, multiples = [prior], 1, _FROM_PRIOR
+    betas = _grid(ratings, multiples) if isinstance(request.beta, str) else [request.beta]
     between = [2**-0.5, 2**0.5] if len(betas) > 1 else []
-    with progress_bar(restarts * len(betas) + len(between), shown=True, unit="run") as bar:
-        best = min((run(start, beta) for start in starts for beta in betas), key=lambda r: r[0])
-        closer = (run(best[2], best[1] * factor) for factor in between)
-        _, beta, _, posterior = min([best, *closer], key=lambda r: r[0])
-    if entries is not ratings:
-        posterior = descend(posterior, ratings, beta, -(-request.steps // 4))
-    return posterior, beta
+    runs, hard_cells = restarts * len(betas) + len(between), request.beta != "bound" and not prior
+    descend = functools.partial(block_updates, prior=prior, hard_cells=hard_cells)
+
+    def run(start: Clustering, beta: float) -> _Run:
+        posterior = descend(start, entries, beta, steps=request.steps)
+        value = score(posterior, beta) if runs > 1 else 0.0
+        bar.update()
+        return _Run(math.inf if math.isnan(value) else value, beta, start, posterior)
+
+    with progress_bar(runs, shown=True, unit="run") as bar:
+        best = min((run(start, beta) for start in starts for beta in betas), key=_VALUE)
+        best = min([best, *(run(best.start, best.beta * step) for step in between)], key=_VALUE)
+    if entries is ratings:
+        return best.posterior, best.beta
+    return descend(best.posterior, ratings, best.beta, steps=-(-request.steps // 4)), best.beta
 
 
 def _grid(ratings: Ratings, multiples: Iterable[float]) -> list[float]:
@@ -208,6 +216,6 @@ def _holdout(prior: Predictor, block: Ratings, request: Request) -> Certificate:
         block.n,
         Ledger({BOUND: request.delta}),
         f"prior's {request.predictor}",
-        assumptions=[certification.SAMPLING, "The prior never saw the entries."],
+        assumptions=[certification.SAMPLING, certification.UNSEEN],
         **certification.wording(block._scale),
     )

@@ -32,10 +32,10 @@ _COVERS: dict[str, dict[str, Any]] = {
     "median": {"factor": 2.0},
     "mode": {"factor": 2.0},
 }
-SAMPLING = (
-    "The entries are independent draws from the distribution that the predictor will meet, or a "
-    "uniformly random subset of the fixed table over which its error is averaged."
-)
+SAMPLING = "The entries are independent draws from the distribution that the predictor will meet."
+UNSEEN = "The prior never saw the entries."
+# Sampling without replacement is dominated in convex order, which the variance's bound lacks.
+_OR_SUBSET = " Or they are a uniformly random subset of the table that error is averaged over."
 _FIXED = (
     "The labels and the numbers of clusters were fixed without those entries, but for the choices "
     "charged."
@@ -107,7 +107,12 @@ def certify_clustering(
         raise ValueError("the posterior or the prior holds NaN, or a logit of +∞")
     further = {"seeger": {}, "empirical_bernstein": {"variance": min(1, variance + 8 * _ROUNDING)}}
     size = f"The table is at most {' × '.join(f'{n:,}' for n in shape)}."
-    assumptions = [SAMPLING, _FIXED, size if prior is None else "The prior never saw the entries."]
+
+    def assumptions(name: str) -> list[str]:
+        if prior is not None:
+            return [SAMPLING, _FIXED, UNSEEN]
+        return [SAMPLING + _OR_SUBSET * (name == "seeger"), _FIXED, size]
+
     candidates = (
         issue(
             getattr(bounds, name),
@@ -116,7 +121,7 @@ def certify_clustering(
             ratings.n,
             ledger,
             predictor,
-            assumptions=assumptions,
+            assumptions=assumptions(name),
             statistics=further[name],
             **_COVERS[predictor],
             **wording(ratings._scale),
@@ -162,6 +167,7 @@ def figures(
     require_match(posterior, ratings)
     if prior is not None:
         require_alike(posterior, prior)
+    shape = shape or ratings.shape if prior is None else None
     return _figures(posterior, prior, ratings._table, float(ratings.n), ratings._excess, shape)
 
 

@@ -1,0 +1,194 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import planted
+import pytest
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.metrics import adjusted_rand_score
+
+from pbjax.estimators import CoClustering, GraphClustering, PACBayesClassifier
+from pbjax.models.coclustering import _training
+
+PAIRS, RATINGS = planted.sample()
+BAYES = planted.true_error(planted.BLOCKS[planted.GRID[:, 0] % 3, planted.GRID[:, 1] % 2])
+
+
+def estimator(**settings):
+    usual = {"shape": planted.SHAPE, "restarts": 2, "steps": 10, "random_state": 0}
+    return CoClustering(planted.CLUSTERS, **usual | settings)
+
+
+@pytest.fixture(scope="module")
+def named():
+    return pd.DataFrame({"user": [f"u{k}" for k in PAIRS[:, 0]], "film": 7 * PAIRS[:, 1] - 9})
+
+
+@pytest.fixture(scope="module")
+def learned(named):
+    return estimator(prior="learned").fit(named, RATINGS)
+
+
+@pytest.mark.parametrize("beta", ["bound", "validation", 2])
+def test_planted_blocks_are_found_and_their_error_is_covered(beta):
+    model = estimator(beta=beta).fit(PAIRS, RATINGS)
+    error, certificate = planted.true_error(model.predict(planted.GRID)), model.certificate_
+    assert error < BAYES + 0.02 and error < certificate.bound < BAYES + 0.4
+    assert certificate.verify() and certificate.ledger.choices == {"bound": 2}
+    assert (certificate.n, certificate.predictor) == (planted.N, "mean")
+    for items, rows, k in zip(model.items_, model.assignments_, planted.CLUSTERS, strict=True):
+        assert adjusted_rand_score(items % k, rows.argmax(axis=1)) == 1
+    assert model.score(PAIRS, RATINGS) == pytest.approx(-abs(model.predict(PAIRS) - RATINGS).mean())
+
+
+def test_each_predictor_does_what_its_certificate_is_about():
+    noise = np.random.default_rng(1).choice([1, 2, 5, 5], planted.N)
+    gibbs, median = (
+        estimator(predictor=name, beta=0.5).fit(PAIRS, noise) for name in ("gibbs", "median")
+    )
+    chances = gibbs.predict_proba(PAIRS)
+    expected = np.sum(chances * abs(noise[:, None] - gibbs.scale_), axis=1).mean()
+    assert gibbs.certificate_.empirical_risk == pytest.approx(expected, abs=1e-7)
+    draws = gibbs.predict(np.tile(PAIRS[:1], (40_000, 1)))
+    np.testing.assert_allclose(np.bincount(draws, minlength=6)[1:] / 40_000, chances[0], atol=0.02)
+    middles = [
+        np.quantile(gibbs.scale_, 0.5, weights=w, method="inverted_cdf") for w in chances[:99]
+    ]
+    assert chances.max(axis=1).min() < 0.9 and median.predict(PAIRS[:99]).tolist() == middles
+    assert median.certificate_.bound == pytest.approx(min(4, 2 * gibbs.certificate_.bound))
+    assert median.certificate_.verify()
+
+
+def test_a_learned_prior_is_certified_on_the_other_entries(learned):
+    grid = [(f"u{row}", 7 * column - 9) for row, column in planted.GRID]
+    certificate = learned.certificate_
+    assert planted.true_error(learned.predict(grid)) < certificate.bound <= learned.untrained_bound_
+    assert certificate.n == learned.holdout_.n == planted.N // 4 and certificate.kl < 5
+    assert certificate.verify() and learned.holdout_.verify()
+
+
+def test_the_prior_cannot_tell_what_the_other_entries_hold(monkeypatch):
+    seen, certify = [], _training._certified
+
+    def spy(posterior, block, request, prior):
+        seen.append((prior, block))
+        return certify(posterior, block, request, prior)
+
+    monkeypatch.setattr(_training, "_certified", spy)
+    marked = 1 + 4 * np.arange(planted.N) / planted.N  # tells which entries were set aside
+    with monkeypatch.context() as patch, pytest.raises(LookupError) as caught:
+        patch.setattr(_training, "_learned_prior", lambda rest, *_: {}[tuple(rest._ratings)])
+        estimator(prior="learned").fit(PAIRS, marked)
+    aside = ~np.isin(marked, caught.value.args[0])
+    for pairs, ratings in [
+        (PAIRS, RATINGS),
+        (PAIRS // (1 + aside[:, None]), np.where(aside, 1, RATINGS)),
+    ]:
+        estimator(prior="learned").fit(pairs, ratings)
+    (first, block), (second, changed) = seen[0], seen[-1]
+    assert block.n == aside.sum() and set(changed._ratings) == {1}
+    np.testing.assert_array_equal(first.cells, second.cells)
+    np.testing.assert_array_equal(first.assignments[0], second.assignments[0])
+
+
+def test_unseen_items_count_as_typical_ones_and_cost_only_a_logarithm():
+    small, huge = (estimator(shape=s, beta=2).fit(PAIRS, RATINGS) for s in (planted.SHAPE, None))
+    column = huge.predict(planted.GRID[planted.GRID[:, 1] == 0])
+    assert huge.predict([(99, 0)]) == pytest.approx(column.mean())
+    assert huge.predict([(99, -5)]) == pytest.approx(huge.predict(planted.GRID).mean())
+    extra = np.log(1e9 / 30) + np.log(1e9 / 20) / 2
+    assert huge.certificate_.kl - small.certificate_.kl == pytest.approx(extra, abs=0.6)
+    with pytest.warns(UserWarning, match="are the columns in order"):
+        huge.predict(planted.GRID + 1000)
+
+
+def test_communities_are_found_in_a_graph_with_text_labels():
+    rng = np.random.default_rng(0)
+    edges = rng.integers(30, size=(2000, 2))
+    is_inside = edges[:, 0] % 3 == edges[:, 1] % 3
+    kinds = np.where(is_inside ^ (rng.random(2000) < 0.1), "friend", "foe")
+    settings = {"labels": ["friend", "foe"], "loss": "zero_one", "restarts": 1, "random_state": 0}
+    model = GraphClustering(3, n_nodes=30, beta=5, **settings).fit(edges, kinds)
+    assert adjusted_rand_score(model.items_[0] % 3, model.assignments_[0].argmax(axis=1)) == 1
+    assert model.predict([(0, 3), (0, 1), (77, 77), (77, 78)]).tolist() == ["friend", "foe"] * 2
+    np.testing.assert_allclose(model.predict_proba(edges), model.predict_proba(edges[:, ::-1]))
+    assert model.certificate_.factor == 2 and 0.2 < model.certificate_.bound < 0.4
+    assert model.certificate_.verify() and not model.certificate_.ledger.choices
+
+    noise = rng.choice(["friend", "foe"], 2000)  # where all nodes moving at once would oscillate
+    fits = (model.set_params(steps=k).fit(edges, noise) for k in range(1, 9))
+    values = [5 * 2000 * fit.certificate_.empirical_risk + fit.certificate_.kl for fit in fits]
+    assert np.diff(values).max() < 1e-2 and values[-1] < values[0] - 10
+
+
+def test_a_saved_model_is_the_same_and_others_are_refused(learned, named, tmp_path):
+    learned.save(path := tmp_path / "model.pbjax")
+    for copy in (CoClustering.load(path), pickle.loads(pickle.dumps(learned))):
+        np.testing.assert_array_equal(copy.predict(named), learned.predict(named))
+        assert (copy.certificate_, copy.holdout_) == (learned.certificate_, learned.holdout_)
+    assert clone(CoClustering.load(path)).prior == "learned"
+    for cls in (GraphClustering, PACBayesClassifier):
+        with pytest.raises(ValueError, match="is not a pbjax model"):
+            cls.load(path)
+    path.write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(ValueError, match="damaged"):
+        CoClustering.load(path)
+
+
+def test_the_frozen_model_still_predicts_the_planted_blocks(frozen):
+    model = CoClustering.load(frozen / "clustering-v1.pbjax")
+    pairs = [(f"u{row}", f"f{column}") for row in range(3) for column in range(2)]
+    np.testing.assert_allclose(model.predict(pairs), planted.BLOCKS.ravel(), atol=1e-3)
+    assert model.certificate_.verify() and model.holdout_.verify()
+
+
+@pytest.mark.parametrize(
+    ("settings", "pairs", "ratings", "message"),
+    [
+        ({"shape": (29, 20)}, PAIRS, RATINGS, r"\(30, 20\) different items, but \(29, 20\)"),
+        ({"shape": (30,)}, PAIRS, RATINGS, "shape needs a number for each of 2 axes"),
+        ({"n_clusters": (0, 2)}, PAIRS, RATINGS, "n_clusters must be"),
+        ({"n_clusters": (9999, 9999)}, PAIRS, RATINGS, "too many cells"),
+        ({"labels": (1, 1, 5)}, PAIRS, RATINGS, "different values"),
+        ({"labels": ("a", "b")}, PAIRS, RATINGS, "labels must be numbers"),
+        ({"beta": "best"}, PAIRS, RATINGS, "beta, if it is no number"),
+        ({"beta": 0}, PAIRS, RATINGS, "beta must be positive"),
+        ({"loss": "zero_one", "predictor": "mean"}, PAIRS, RATINGS, "predictor must be one of"),
+        ({"loss": "zero_one"}, [(0, 0)], [1.5], "1.5 is not among the labels"),
+        ({"prior": "learned"}, [(0, 0)], [1], "too few entries"),
+        ({}, PAIRS, RATINGS + 1, "ratings must be in the range of labels"),
+        ({}, PAIRS, RATINGS[1:], "one value for each of the 2400"),
+        ({}, [(0, 0)], [np.nan], "ratings is missing"),
+        ({}, [(0, None)], [1], "column 1 of pairs is missing"),
+        ({}, [(0, 0), ("a", 0)], [1, 1], "all text, or all whole numbers"),
+        ({}, [(0.5, 0)], [1], "all text, or all whole numbers"),
+        ({}, PAIRS[:0], RATINGS[:0], "a row of 2 identifiers"),
+    ],
+)
+def test_bad_input_is_named(settings, pairs, ratings, message):
+    with pytest.raises(ValueError, match=message):
+        estimator().set_params(**settings).fit(pairs, ratings)
+
+
+def test_predict_needs_a_fit_and_identifiers_of_the_same_kind(learned):
+    with pytest.raises(NotFittedError):
+        estimator().predict(PAIRS)
+    with pytest.raises(ValueError, match="the model knows ones like 'u0'"):
+        learned.predict(PAIRS)
+
+
+def test_the_plot_shows_the_blocks_in_one_piece_each():
+    from matplotlib.figure import Figure
+
+    from pbjax.plot import reordered
+
+    model = estimator(beta=2).fit(PAIRS, RATINGS)
+    clean = planted.BLOCKS[planted.GRID[:, 0] % 3, planted.GRID[:, 1] % 2]
+    ax = reordered(model, planted.GRID, clean, ax=Figure().subplots())
+    image = np.asarray(ax.images[0].get_array())
+    np.testing.assert_array_equal(image, np.kron(image[::10, ::10], np.ones((10, 10))))
+    rows = [int(label.get_text()) for label in ax.get_yticklabels()]
+    columns = [int(label.get_text()) for label in ax.get_xticklabels()]
+    np.testing.assert_array_equal(image, clean.reshape(planted.SHAPE)[np.ix_(rows, columns)])
+    assert len(ax.lines) == 3
