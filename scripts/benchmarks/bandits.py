@@ -85,6 +85,14 @@ def simulator(_: Path | None) -> None:
     subprocess.run([sys.executable, "-m", __name__], cwd=Path(__file__).parents[1], check=True)
 
 
+def coverage(_: Path | None) -> None:
+    """How often the regret certificate holds throughout a run, in 500 random environments."""
+    means, delta = np.random.default_rng(0).random((500, 10, 5)), 0.05
+    run = bandits.simulate(jax.random.key(0), means, 20_000, seeds=2, delta=delta, progress=False)
+    at_least("share of runs", (run.policy_regret <= run.bound).all(axis=-1).mean(), 1 - delta)
+    print(f"largest true regret over its bound: {(run.policy_regret / run.bound).max():.3f}")
+
+
 def logs(folder: Path | None) -> None:
     """Certified values on ten simulated logs, and on the two of the Open Bandit Dataset."""
     means = np.where(np.arange(10)[:, None] % 5 == np.arange(5), 0.8, 0.4)

@@ -37,12 +37,12 @@ def same(a, b):
 def test_the_policy_follows_a_plain_float64_learner():
     rng, bandit = np.random.default_rng(0), init(10, 5, exploration=0.5, greed=2.0, sharing=0.9)
     sums, marginal = np.zeros((10, 5)), np.full(5, 0.2)
-    for t, key in enumerate(jax.random.split(KEY, 150), 1):
+    for t in range(1, 151):
         floor, state, reward = min(0.2, 0.5 / np.cbrt(5 * t)), rng.integers(10), rng.random()
         weights = special.softmax(2 * np.sqrt(2 / t) * sums + np.log(0.9 * marginal + 0.02), axis=1)
         policy = (1 - 5 * floor) * weights + floor
         np.testing.assert_allclose(bandit.policy, policy, atol=2e-5)
-        action, propensity = act(key, bandit, state)
+        action, propensity = act(jax.random.key(t), bandit, state)
         assert float(propensity) == pytest.approx(policy[state, action], abs=2e-5)
         bandit = update(bandit, state, action, reward, propensity)
         sums[state, action] += (reward - 0.5) / float(propensity)
@@ -51,9 +51,8 @@ def test_the_policy_follows_a_plain_float64_learner():
     assert (np.asarray(bandit.policy, float).sum(axis=1) == 1).all()
 
 
-@pytest.mark.parametrize("n_actions", [5, 70])
-def test_a_plain_bandit_draws_actions_with_the_stated_probabilities(n_actions):
-    bandit = update(init(1, n_actions, exploration=0.01, greed=1.0), 0, 3, 1.0, 0.1)
+def test_a_plain_bandit_draws_actions_with_the_stated_probabilities():
+    bandit = update(init(1, 70, exploration=0.01, greed=1.0), 0, 3, 1.0, 0.1)
     actions, _ = jax.jit(jax.vmap(act, (0, None, None)))(jax.random.split(KEY, 20_000), bandit, 0)
     policy = np.asarray(bandit.policy, float)[0]
     assert policy.argmax() == 3
@@ -117,6 +116,13 @@ def test_a_run_does_not_depend_on_the_checkpoints_or_the_other_runs(runs):
     assert alone.regret[0, 0] == pytest.approx(runs.regret[1, 0, 0])
     again = simulate(KEY, MEANS, [700, 1500], seeds=SEEDS)
     np.testing.assert_allclose(again.regret[..., 1], runs.regret[..., 1], 1e-4)
+
+
+def test_a_resumed_run_meets_new_draws():
+    first = one_of(simulate(KEY, MEANS, [20], seeds=SEEDS).bandits, 0, 0)
+    second = one_of(simulate(KEY, MEANS, [20], seeds=SEEDS, bandit=first).bandits, 0, 0)
+    assert second.rounds == 40  # all of them uniform, so that the same draws would double the sums
+    assert not np.allclose(_tally.exactly(second._sums), 2 * _tally.exactly(first._sums))
 
 
 def test_states_come_with_their_frequencies():

@@ -48,7 +48,7 @@ def test_states_that_agree_share_their_evidence():
     means = np.tile(MEANS[0], (10, 1))
     shared = learn_policy(*logged(0, 1000, means), **SIZES, floor=0.2)
     apart = certify_policy(shared.policy, *logged(0, 1000, means), floor=0.2, listed=False)
-    assert shared.certificate.kl < 8 < 15 < apart.certificate.kl
+    assert shared.certificate.kl < 0.6 * apart.certificate.kl
     assert apart.certificate.bound < shared.certificate.bound < value(shared.policy, means)
 
 

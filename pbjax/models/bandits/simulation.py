@@ -73,7 +73,8 @@ def simulate(
         rounds: How many to play, or the increasing checkpoints at which to record. One number
             gives up to 40 checkpoints, evenly spaced in the logarithm.
         seeds: The number of runs in each environment.
-        bandit: The learner from which every run starts. By default, that of `init`.
+        bandit: The learner from which every run starts. By default, that of `init`. Its earlier
+            rounds count for the certificate, but not in `rounds` or `regret`.
         frequencies: The probability of each state. They are equal by default.
         delta: The probability that a run's certificate ever fails.
         progress: Whether a run of more than two seconds shows a bar on standard error.
@@ -90,6 +91,9 @@ def simulate(
         raise ValueError(f"means has {table} states and actions, which does not fit {start}")
     share = Ledger({BOUND: scalar("delta", delta, OPEN_UNIT)}).delta()
     ends, frequencies = _states(frequencies, table[0])
+
+    if start.rounds:  # a learner that resumes must not meet its old draws again
+        key = jax.random.fold_in(key, int(start.rounds) % 2**31)
 
     means = means.reshape(-1, *table)
     gaps = means.max(axis=-1, keepdims=True) - means
