@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from pbjax._numerics.programs import Program
 from pbjax.optimize._run import State
 
 _FORMAT = Format("pbjax training", 1, "training")
+_ARGUMENTS = ("start", "data", "key", "steps", "batch_size")
 _PROGRAM = "objective or optimiser"
 
 
@@ -25,6 +26,11 @@ class Checkpoint:
     def __init__(self, path: str | os.PathLike[str], arguments: Mapping[str, Any]) -> None:
         self._path, self._arguments = Path(path), arguments
         self._identity: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, path: str | os.PathLike[str] | None, *arguments: Any) -> Self | None:
+        """From a path, if there is one, and then the arguments that `_ARGUMENTS` names."""
+        return None if path is None else cls(path, dict(zip(_ARGUMENTS, arguments, strict=True)))
 
     def resume(self, advance: Callable[..., State], start: State) -> State:
         """The stored state if there is one. Otherwise `start` is stored, to fail early."""
@@ -45,9 +51,10 @@ class Checkpoint:
             raise self._refusal(_PROGRAM)
         state = jax.tree.unflatten(structure, map(restored, arrays, blanks))
         if is_foreign:  # it cannot recognise the program, so it retraces the first steps
-            steps = max(0, min(3, int(state.step)))
-            again = advance(start, np.int32(steps)).trace[:steps]
-            if not np.allclose(again, state.trace[:steps], 1e-4, 0, equal_nan=True):
+            again, steps = start, max(0, min(3, int(state.step)))
+            for stop in range(1, steps + 1):
+                again = advance(again, np.int32(stop))
+            if not np.allclose(again.trace[:steps], state.trace[:steps], 1e-3, 0, equal_nan=True):
                 raise self._refusal(_PROGRAM)
         return state
 

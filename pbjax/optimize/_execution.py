@@ -92,7 +92,7 @@ def _stretches(
             began = time.perf_counter()
             state = jax.block_until_ready(advance(state, np.int32(min(steps, done + stretch))))
             if time.perf_counter() - began < _SECONDS_PER_LOOK:
-                stretch *= 4
+                stretch = min(steps, 4 * stretch)
             bar.set_postfix_str(f"best {float(state.best_value):.5g}", refresh=False)
             bar.update(int(state.step) - max(0, done))
             yield state

@@ -44,7 +44,7 @@ class NoisyRun:
 
     def advance(self, state: State, stop: Array) -> State:
         # A run that has met NaN idles to the end, so that under vmap all runs share one stream.
-        return lax.while_loop(lambda state: state.step < stop, self._step, state)
+        return lax.while_loop(lambda state: state.step < stop, self.step, state)
 
     def finish(self, state: State) -> Fit:
         last = self._sample(state.params)
@@ -62,7 +62,7 @@ class NoisyRun:
         trace = state.trace.at[-1].set(jnp.where(failed, jnp.nan, value))
         return Fit(params, value, steps, trace, code)
 
-    def _step(self, state: State) -> State:
+    def step(self, state: State) -> State:
         optimizer, stream, smoothed = state.memory
         rows, stream = self.batches.next(stream) if self.batches else (None, None)
 

@@ -71,9 +71,8 @@ def minimize(
     """
     steps = count("steps", steps)
     tol = None if tol is None else scalar("tol", tol, NON_NEGATIVE)
+    require_optimizer(optimizer)
     if optimizer is not None:
-        if not isinstance(optimizer, optax.GradientTransformation):
-            raise TypeError(f"optimizer must be like optax.adam(0.01), got {optimizer!r}")
         optimizer = optax.with_extra_args_support(optimizer)
     leaves, rebuild = _trainable(params)
     dtype = jnp.result_type(jnp.float32, *leaves)
@@ -103,20 +102,28 @@ def minimize(
         run = NoisyRun(f, optimizer, steps, 1e-3 if tol is None else tol, noise_key, batches)
         parts = _execution.parts(run, leaves)
 
-    arguments = {"start": leaves, "data": data, "key": key, "steps": steps, "batches": batch_size}
-    file = None if checkpoint is None else Checkpoint(checkpoint, arguments)
+    file = Checkpoint.of(checkpoint, leaves, data, key, steps, batch_size)
     fit = _execution.execute(parts, leaves, steps, progress, file)
     if is_traced(fit):
         trained = [checkpoint_name(leaf, PARAMS_TAG) for leaf in fit.params]
         code = checkpoint_name(fit._code, CODE_TAG)
         return dataclasses.replace(fit, params=rebuild(trained), _code=code)
     fit = dataclasses.replace(fit, params=rebuild(fit.params))
-    if fit.status == "nan":
-        message = f"minimize met NaN or infinity by step {fit.steps} and kept the best point before"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    warn_of_nan(fit)
     return dataclasses.replace(
         fit, trace=jax.device_put(np.asarray(fit.trace)[: int(fit.steps) + 1])
     )
+
+
+def warn_of_nan(fit: Fit) -> None:
+    if fit.status == "nan":
+        message = f"minimize met NaN or infinity by step {fit.steps} and kept the best point before"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def require_optimizer(optimizer: Any) -> None:
+    if not isinstance(optimizer, optax.GradientTransformation | None):
+        raise TypeError(f"optimizer must be like optax.adam(0.01), got {optimizer!r}")
 
 
 def _trainable(params: Any) -> tuple[Leaves, Callable[[Leaves], Any]]:

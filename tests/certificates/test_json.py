@@ -31,7 +31,7 @@ def test_an_infinite_kl_is_strict_json():
     assert Certificate.from_json(text).kl == np.inf
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_every_version_opens_whole(frozen, version):
     text = (frozen / f"certificate-v{version}.json").read_text(encoding="utf-8")
     certificate = Certificate.from_json(text)

@@ -18,7 +18,9 @@ from pbjax.models.neural._drawing import Drawing
 from pbjax.models.neural._network import Distribution, Network, Weights, by_name
 from pbjax.models.neural._objective import Surrogate, of_losses, soft_error
 from pbjax.models.neural.priors import LOG_STEP, GridPrior, resolved
-from pbjax.optimize import Fit, minimize
+from pbjax.optimize import Fit
+from pbjax.optimize.driver import require_optimizer, warn_of_nan
+from pbjax.optimize.stepping import minimize_by_steps
 
 Augment = Callable[[Array, Any], Any]
 Optimizer: TypeAlias = optax.GradientTransformation | None
@@ -47,13 +49,14 @@ class Descent:
     progress: bool
 
     def __post_init__(self) -> None:
-        count("steps", self.steps)
-        count("batch_size", self.batch_size)
+        for name in ("steps", "batch_size"):
+            object.__setattr__(self, name, count(name, getattr(self, name)))
+        require_optimizer(self.optimizer)
 
     def run(self, loss: Callable[..., Array], start: Any, sample: Sample, rate: float) -> Fit:
         """Minimise `loss(params, (x, labels), key)`, by default with Adam at a peak `rate`."""
         schedule = optax.warmup_cosine_decay_schedule(rate / 10, rate, self.steps // 20, self.steps)
-        return minimize(
+        fit = minimize_by_steps(
             loss,
             start,
             optax.adam(schedule) if self.optimizer is None else self.optimizer,
@@ -64,6 +67,8 @@ class Descent:
             checkpoint=self.checkpoint,
             progress=self.progress,
         )
+        warn_of_nan(fit)
+        return fit
 
 
 def prior_mean(
@@ -110,9 +115,14 @@ def posterior(
             kl += 2 * jnp.log1p(jax.nn.relu(index - 1 - widening / LOG_STEP))
         drawn = placed(offset, 0 if index is None else widening)
         logits = drawing.logits(drawn, x, key, shared=True)
-        return bound((goal.surrogate or soft_error)(logits, labels), kl)
+        losses = (goal.surrogate or soft_error)(logits, labels)
+        if jnp.shape(losses) != labels.shape:
+            raise ValueError(f"surrogate must give one loss for each row, got {jnp.shape(losses)}")
+        return bound(losses, kl)
 
-    fit = descent.run(loss, (jax.tree.map(jnp.zeros_like, base), 0.0), sample, rate=3e-2)
+    fit = descent.run(
+        loss, (jax.tree.map(jnp.zeros_like, base), jnp.zeros((), jnp.float32)), sample, rate=3e-2
+    )
     offset, widening = fit.params
     if not isinstance(prior, GridPrior) or index is None:
         return placed(offset, 0), prior, fit.trace

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import keystr
 
 from pbjax._numerics.checks import FINITE, require
 from pbjax.posteriors import Gaussian, Laplace
@@ -19,9 +20,9 @@ Weights = dict[str, Array]
 
 
 def named(tree: Any) -> dict[str, Any]:
-    """The leaves of a pytree by their paths, such as "layers/0/kernel"."""
+    """The leaves of a pytree by their paths, such as "layers/0/kernel". A bare array is "params"."""
     paths = jax.tree.leaves_with_path(tree)
-    leaves = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in paths}
+    leaves = {keystr(path, simple=True, separator="/") or "params": leaf for path, leaf in paths}
     if len(leaves) < len(paths):
         raise ValueError("two leaves have the same path: rename the keys that contain a slash")
     return leaves
@@ -53,7 +54,7 @@ def by_name(distribution: Distribution, role: str, like: Weights | None = None) 
 
 def _like(like: Weights, tree: Any, label: str) -> Weights:
     given = named(tree)
-    if [*given] == [""] and not np.ndim(tree):
+    if given.get("params") is tree and tree is not None and not np.ndim(tree):
         given = dict.fromkeys(like, tree)
     if odd := sorted(set(given) ^ set(like)):
         raise ValueError(

@@ -1,0 +1,241 @@
+"""`train_and_certify` on a problem whose true risk is known, and what each step may see."""
+
+import zipfile
+from functools import partial
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from scipy import stats
+
+from pbjax import bounds
+from pbjax.models import neural
+from pbjax.models.neural._objective import of_losses, soft_error
+from pbjax.posteriors import Gaussian, Laplace
+
+KEY, N = jax.random.key(0), 400
+RNG = np.random.default_rng(0)
+Y = RNG.integers(2, size=N)
+X = (RNG.normal(size=(N, 2)) + np.outer(2 * Y - 1, [1.5, 0])).astype(np.float32)
+START = {"w": np.float32([0.05, 0.1])}
+QUICK = {"key": KEY, "steps": 150, "prior_steps": 150, "batch_size": 50, "draws": 10_000}
+
+
+def score(params, x):
+    return x @ params["w"]
+
+
+def run(X=X, y=Y, apply_fn=score, params=START, **options):
+    return neural.train_and_certify(apply_fn, params, X, y, **QUICK | options)
+
+
+def true_risk(w):
+    return np.mean(stats.norm.sf(1.5 * w[..., 0] / np.linalg.norm(w, axis=-1)))
+
+
+def gibbs_risk(posterior):
+    noise = np.random.default_rng(1).normal if isinstance(posterior, Gaussian) else RNG.laplace
+    return true_risk(noise(posterior.mean["w"], np.exp(posterior.log_scale["w"]), (10**4, 2)))
+
+
+@pytest.fixture(scope="module")
+def learned():
+    return run()
+
+
+def test_a_learned_prior_is_certified_on_the_other_rows(learned):
+    c, (_, unseen) = learned.certificate, neural.split(N, key=KEY)
+    assert (c.n, c.delta, c.ledger.compared) == (200, 0.05, {"trained or not": 2}) and c.verify()
+    assert gibbs_risk(learned.posterior) < c.bound <= learned.untrained_bound < 0.35
+    mistakes = np.asarray(score(learned.prior.mean, X[unseen]) > 0) != Y[unseen]
+    assert learned.holdout.empirical_risk == mistakes.mean() and learned.holdout.delta == 0.05
+    assert sum(learned.kl_by_leaf.values()) == c.kl
+    assert set(learned.seconds) == {"prior", "posterior", "certificate"}
+
+
+def test_the_prior_owes_nothing_to_the_bounds_rows(learned):
+    own, unseen = neural.split(N, key=KEY)
+    inputs, labels = X.copy(), Y.copy()
+    inputs[unseen], labels[unseen] = 100 * X[unseen], 1 - Y[unseen]
+    other = run(inputs, labels)
+    assert jax.tree.all(jax.tree.map(np.array_equal, other.prior, learned.prior))
+    assert other.certificate.bound > 0.6 and sorted([*own, *unseen]) == [*range(N)]
+
+
+def test_a_split_key_keeps_the_rows_and_augmentation_reaches_only_the_prior():
+    flipped = run(key=jax.random.key(1), split_key=KEY, augment=lambda key, x: -x)
+    unseen = neural.split(N, key=KEY)[1]
+    mistakes = np.asarray(score(flipped.prior.mean, X[unseen]) > 0) != Y[unseen]
+    assert flipped.holdout.empirical_risk == mistakes.mean() > 0.7
+
+
+def test_a_split_keeps_groups_whole():
+    groups = np.arange(N) // 7
+    own, unseen = neural.split(N, key=KEY, prior_fraction=0.25, groups=groups)
+    assert not set(groups[own]) & set(groups[unseen]) and len(set(groups[own])) == 14
+
+
+@pytest.mark.parametrize("family", ["gaussian", "laplace"])
+def test_a_prior_at_the_start_pays_for_its_scale(family):
+    network = run(prior="init", family=family)
+    c, variance = network.certificate, np.exp(2 * np.float64(network.prior.log_scale["w"][0]))
+    index = -100 * np.log(variance / 0.1)
+    assert index == pytest.approx(round(index), abs=1e-3) and c.n == N and c.verify()
+    assert [*c.ledger.weights.values()] == [pytest.approx(6 / (np.pi * round(index)) ** 2)]
+    assert gibbs_risk(network.posterior) < c.bound < 0.3 and network.holdout is None
+    np.testing.assert_array_equal(network.prior.mean["w"], START["w"])
+    errors = np.mean(network.predict(np.tile(X, (25, 1)), key=KEY) != np.tile(Y, 25))
+    assert errors == pytest.approx(c.empirical_risk, abs=0.012)
+
+
+def test_a_deterministic_network_is_the_one_that_predicts():
+    network = run(prior="init", predictor="deterministic")
+    c = network.certificate
+    assert c.theorem == "disintegrated" and c.ledger.shares == {"bound": 0.05} and c.verify()
+    assert c.empirical_risk == np.mean(network.predict(X) != Y)
+    assert c.empirical_risk == np.mean(np.asarray(score(network.params, X) > 0) != Y)
+    assert true_risk(np.asarray(network.params["w"])) < c.bound
+
+
+def test_a_stage_owes_nothing_to_later_rows():
+    network, labels = run(prior="recursive", stages=2), Y.copy()
+    labels[neural.split(N, key=KEY)[1]] ^= 1
+    other, c = run(y=labels, prior="recursive", stages=2), network.certificate
+    assert jax.tree.all(jax.tree.map(np.array_equal, other.prior, network.prior))
+    assert [part.n for part in c.parts.values()] == [400, 200, 200, 200] and c.verify()
+    assert [bool(part.ledger.weights) for part in c.parts.values()] == [True] + [False] * 3
+    assert gibbs_risk(network.posterior) < c.bound < 0.3
+    assert sum(network.kl_by_leaf.values()) == pytest.approx(c.kl)
+
+
+def test_the_steps_one_by_one():
+    own, unseen = neural.split(N, key=KEY)
+    settings = {"key": KEY, "steps": 150, "batch_size": 50}
+    mean = neural.train_prior(score, START, X[own], Y[own], optimizer=optax.sgd(0.1), **settings)
+    prior = Laplace.isotropic(mean, scale=2.0)
+    trained = neural.train_posterior(
+        score, prior, X[unseen], Y[unseen], objective=bounds.empirical_bernstein, **settings
+    )
+    before, after = (
+        neural.certify_posterior(score, q, prior, X[unseen], Y[unseen], key=KEY, draws=10_000)
+        for q in (prior, trained.posterior)
+    )
+    assert gibbs_risk(trained.posterior) < after.bound < before.bound - 0.05
+
+
+@pytest.mark.parametrize(
+    "objective",
+    [bounds.quadratic, bounds.bernstein, bounds.unexpected_bernstein, bounds.split_kl],
+)
+def test_objectives_get_their_statistics_from_the_losses(objective):
+    losses = np.float32([0.1, 0.2, 0.9, 0.4])
+    further = {"bernstein": [0.095], "unexpected_bernstein": [0.255], "split_kl": [0.1]}
+    expected = objective(0.4, *further.get(objective.__name__, []), 3.0, 1000, 0.05)
+    assert of_losses(objective, 1000, 0.05)(losses, 3.0) == pytest.approx(float(expected), rel=1e-4)
+
+
+def test_the_surrogate_is_bounded_and_ignores_the_scale_of_the_scores():
+    logits, labels = RNG.normal(size=(50, 4)), RNG.integers(4, size=50)
+    losses = jax.jit(soft_error)(logits, labels)
+    assert 0 <= losses.min() < 0.1 and 0.9 < losses.max() <= 1
+    np.testing.assert_allclose(jax.jit(soft_error)(1e3 * logits + 7, labels), losses, atol=1e-5)
+
+
+class Classifier(nnx.Module):
+    def __init__(self, rngs):
+        self.body = nnx.Conv(1, 3, (2,), rngs=rngs)
+        self.norm = nnx.BatchNorm(6, use_running_average=True, rngs=rngs)
+        self.dropout = nnx.Dropout(0.5, deterministic=True, rngs=rngs)
+        self.head = nnx.Linear(6, 2, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(self.dropout(self.norm(self.body(x[..., None]).reshape(len(x), -1))))
+
+
+FRAMEWORKS = {
+    "flax": (lambda model, x: model(x), lambda seed: Classifier(nnx.Rngs(seed)), "head"),
+    "equinox": (
+        lambda model, x: jax.vmap(model)(x),
+        lambda seed: eqx.nn.MLP(2, 2, 8, 1, key=jax.random.key(seed)),
+        "layers/1",
+    ),
+}
+
+
+@pytest.mark.parametrize(("apply_fn", "build", "head"), FRAMEWORKS.values(), ids=FRAMEWORKS)
+def test_a_head_on_a_frozen_body_trains_and_reloads(apply_fn, build, head, tmp_path):
+    model = build(0)
+    network = run(apply_fn=apply_fn, params=model, only=head, prior="init", steps=300)
+    assert len(network.kl_by_leaf) == 2 and all(k.startswith(head) for k in network.kl_by_leaf)
+    assert network.certificate.bound < 0.4 and type(network.params) is type(model)
+    pairs = zip(*map(jax.tree.leaves, (model, network.params)), strict=True)
+    assert sum(old is not new for old, new in pairs) == 2
+
+    network.save(tmp_path / "network")
+    loaded = neural.CertifiedNetwork.load(tmp_path / "network", apply_fn, build(1))
+    assert (loaded.certificate, loaded.kl_by_leaf) == (network.certificate, network.kl_by_leaf)
+    np.testing.assert_array_equal(loaded.predict(X, key=KEY), network.predict(X, key=KEY))
+    again = neural.certify_posterior(
+        apply_fn, loaded.posterior, loaded.prior, X, Y, key=KEY, params=loaded.params, draws=10_000
+    )
+    assert again.empirical_risk == network.certificate.empirical_risk
+
+
+def test_a_checkpoint_resumes_and_refuses_another_split(learned, tmp_path):
+    assert run(checkpoint=tmp_path).certificate == learned.certificate
+    written = {file.name: file.stat().st_mtime_ns for file in tmp_path.iterdir()}
+    assert run(checkpoint=tmp_path).certificate == learned.certificate
+    assert written == {name: (tmp_path / name).stat().st_mtime_ns for name in written}
+    with pytest.raises(ValueError, match="differs in its data"):
+        run(checkpoint=tmp_path, split_key=jax.random.key(1))
+
+
+def test_version_1_opens_whole(frozen):
+    network = neural.CertifiedNetwork.load(frozen / "network-v1.pbjax", score, START)
+    c = network.certificate
+    assert c.verify() and network.holdout.verify() and c.bound <= network.untrained_bound
+    assert neural.kl_by_leaf(network.posterior, network.prior) == pytest.approx(network.kl_by_leaf)
+    assert gibbs_risk(network.posterior) < c.bound < 0.35
+
+
+def test_loading_refuses_another_model_and_damage(learned, tmp_path):
+    learned.save(path := tmp_path / "network")
+    load = partial(neural.CertifiedNetwork.load, path)
+    with pytest.raises(ValueError, match="does not give the scores"):
+        load(lambda params, x: -score(params, x), START)
+    with pytest.raises(ValueError, match=r"at 'w', .* has \(2,\) and params has \(3,\)"):
+        load(score, {"w": jnp.zeros(3)})
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    for missing in members:
+        with zipfile.ZipFile(path, "w") as archive:
+            for name in members.keys() - {missing}:
+                archive.writestr(name, members[name])
+        with pytest.raises(ValueError, match="is damaged"):
+            load(score, START)
+
+
+BAD = {
+    "prior must be one of": {"prior": "origin"},
+    "about a Gibbs predictor": {"prior": "recursive", "predictor": "deterministic"},
+    "train a learned prior": {"prior": "init", "augment": lambda key, x: x},
+    r"picks nothing in params: its weights are \['w'\]": {"only": ["w", "head"]},
+    "prior_scale must be positive": {"prior_scale": {"w": -1.0}},
+    "400 rows are too few": {"prior": "recursive", "stages": 12},
+    "prior_fraction must be": {"prior_fraction": 1},
+    "unlike tandem": {"objective": bounds.tandem},
+    "prior_steps must be": {"prior_steps": 0},
+    "optimizer must be like": {"optimizer": optax.adam},
+    "one loss for each row": {"prior": "init", "surrogate": lambda scores, y: scores.sum()},
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_bad_settings_are_named_before_any_training(message, tmp_path):
+    with pytest.raises((TypeError, ValueError), match=message):
+        run(**BAD[message], checkpoint=tmp_path)
+    assert not [*tmp_path.iterdir()]
