@@ -156,6 +156,7 @@ def _cocluster(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("the columns, by name or position from 1").add_argument
     for position, role in enumerate(("row", "column", "value"), 1):
         add(f"--{role}", metavar="COLUMN", default=str(position), help=f"({position})")
+    add("--drop", metavar="COLUMN", action="append", default=[], help="do not check it; repeatable")
     _reading(command)
 
 
