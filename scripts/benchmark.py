@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import classifier, coclustering, core, networks, sweeps, votes
+from benchmarks import bandits, classifier, coclustering, core, networks, sweeps, votes
 
 PARTS = {
     "inverse": core.inverse,
@@ -27,6 +27,9 @@ PARTS = {
     "forests": votes.forests,
     "vote-size": votes.size,
     "vote-learners": votes.learners,
+    "bandit-speed": bandits.simulator,
+    "bandit-coverage": bandits.coverage,
+    "bandit-logs": bandits.logs,
     "cocluster-speed": coclustering.speed,
     "cocluster-size": coclustering.size,
     "draws": networks.draws,
