@@ -68,10 +68,12 @@ OTHER = {
     "lever": bounds.lever,
     "variance": bounds.variance,
 }
+# With their default options these equal `hoeffding` and `seeger`.
+TWINS = ("martingale_hoeffding", "martingale_kl")
 GENERAL = {
     name: common(getattr(bounds, name))
     for name in bounds.__all__
-    if name not in (*OTHER, "test_set")
+    if name not in (*OTHER, *TWINS, "test_set")
 }
 GENERAL |= {
     "bernstein": common(bounds.bernstein, variance=0.25),
