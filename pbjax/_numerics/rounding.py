@@ -28,7 +28,7 @@ def float_above(exact: Fraction) -> float:
 
 def float_below(exact: Fraction) -> float:
     """The largest float that is not above `exact`."""
-    return -float_above(-exact)
+    return 0.0 - float_above(-exact)  # never −0, which a vacuous bound would print
 
 
 def digits(value: float, *, up: bool, significant: int = 4, percent: bool = False) -> str:
