@@ -20,7 +20,7 @@ Weights = dict[str, Array]
 
 
 def named(tree: Any) -> dict[str, Any]:
-    """The leaves of a pytree by their paths, such as "layers/0/kernel". A bare array is "params"."""
+    """The leaves of a pytree by their paths, such as "layers/0/w". A bare array is "params"."""
     paths = jax.tree.leaves_with_path(tree)
     leaves = {keystr(path, simple=True, separator="/") or "params": leaf for path, leaf in paths}
     if len(leaves) < len(paths):
