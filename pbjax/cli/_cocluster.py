@@ -3,6 +3,7 @@
 import argparse
 import csv
 import io
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     _check_outputs(a)
     wanted = [a.row, a.column, a.value]
     is_text = isinstance(scale.labels[0], str)
-    table = read_table(a.file, text=wanted[: 2 + is_text], **reading_options(a))
+    table = read_table(a.file, text=wanted[: 2 + is_text] + a.drop, **reading_options(a))
     names = _columns(table, wanted)
     frame = table.frame[table.frame[names[2]].notna()]
     pairs, ratings = _identifiers(frame, names[:2]), _on_scale(frame[names[2]], scale)
@@ -150,7 +151,12 @@ def _columns(table: Table, wanted: Sequence[str]) -> list[str]:
 
 
 def _identifiers(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
-    return pd.DataFrame({name: complete(frame[name], "the identifier") for name in names})
+    """As text. A spreadsheet may have written a whole column of whole numbers as 7.0."""
+    columns = {name: complete(frame[name], "the identifier") for name in names}
+    for name, column in columns.items():
+        if all(re.fullmatch(r"-?[0-9]+\.0", item) for item in column):
+            columns[name] = column.str.removesuffix(".0")
+    return pd.DataFrame(columns)
 
 
 def _on_scale(ratings: pd.Series, scale: Scale) -> pd.Series:
@@ -168,7 +174,7 @@ def _on_scale(ratings: pd.Series, scale: Scale) -> pd.Series:
         raise DataError(
             f"column {show(ratings.name)} is {show(str(ratings[outside].iloc[0]))} in data row "
             f"{outside.idxmax() + 1}, off the scale {listing([*map(str, scale.labels)])}: declare "
-            "the scale with --labels"
+            "the scale with --labels, or name the values with --value"
         )
     return ratings
 

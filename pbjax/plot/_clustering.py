@@ -69,9 +69,11 @@ def reordered(model: Any, pairs: Any, ratings: Any, *, ax: Axes | None = None) -
 def _sorted(
     assignments: np.ndarray, items: np.ndarray, values: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The items by their cluster's mean value, and the places where a new cluster begins."""
-    clusters, k = assignments.argmax(axis=1), assignments.shape[1]
-    counts = np.bincount(clusters[items], minlength=k)
-    means = np.bincount(clusters[items], values, k) / np.maximum(1, counts)
-    order = np.lexsort((clusters, -means[clusters]))
+    """The items by their cluster's mean value and then their own, and where new clusters begin."""
+
+    def means(groups: np.ndarray, size: int) -> np.ndarray:
+        return np.bincount(groups, values, size) / np.maximum(1, np.bincount(groups, None, size))
+
+    clusters, (n, k) = assignments.argmax(axis=1), assignments.shape
+    order = np.lexsort((-means(items, n), clusters, -means(clusters[items], k)[clusters]))
     return order, 1 + np.flatnonzero(np.diff(clusters[order]))

@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy import special
@@ -23,7 +22,7 @@ _Start = tuple[list[np.ndarray], np.ndarray]  # assignments, and the position of
 def initial_clusterings(
     key: Array, ratings: Ratings, n_clusters: Sequence[int], *, restarts: int = 4
 ) -> Iterator[Clustering]:
-    """Random starts of two kinds in turn, made on the host.
+    """Random starts of two kinds in turn, as float64 arrays on the host.
 
     One kind sorts the items by their mean rating. The other is k-means on the leading singular
     vectors, and finds blocks that the means do not show. The 0/1 loss has only the second.
@@ -95,7 +94,7 @@ class _Starter:
 
     def smoothed(self, assignments: list[np.ndarray], labels: np.ndarray) -> Clustering:
         *sides, cells = (
-            jnp.asarray(np.log((1 - _DOUBT) * rows + _DOUBT / rows.shape[-1]), float)
+            np.log((1 - _DOUBT) * rows + _DOUBT / rows.shape[-1])
             for rows in (*assignments, np.eye(len(self._scale.labels))[labels])
         )
         return Clustering(tuple(sides), cells, graph=self._ratings.graph)
