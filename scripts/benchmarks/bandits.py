@@ -82,7 +82,10 @@ def simulator(_: Path | None) -> None:
     at_least("40 runs, times faster than the NumPy loop", many / loop, 10)
     at_least("1 run, times faster than the NumPy loop", one / loop, 10)
     print(f"40 runs, times faster than NumPy vectorised over them: {many / stacked:.3g}")
-    subprocess.run([sys.executable, "-m", __name__], cwd=Path(__file__).parents[1], check=True)
+    # A child starts with its parent's peak memory, so a small process stands between the two.
+    relay = "import subprocess, sys; subprocess.run(sys.argv[1:], check=True)"
+    command = [sys.executable, "-c", relay, sys.executable, "-m", __name__]
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
 
 
 def coverage(_: Path | None) -> None:

@@ -91,7 +91,6 @@ def simulate(
         raise ValueError(f"means has {table} states and actions, which does not fit {start}")
     share = Ledger({BOUND: scalar("delta", delta, OPEN_UNIT)}).delta()
     ends, frequencies = _states(frequencies, table[0])
-
     if start.rounds:  # a learner that resumes must not meet its old draws again
         key = jax.random.fold_in(key, int(start.rounds) % 2**31)
 

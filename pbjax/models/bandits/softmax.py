@@ -116,9 +116,8 @@ def learn_softmax_policy(
 
 
 def _directions(features: Array) -> Array:
-    return unit_vector(
-        jnp.concatenate([features, jnp.ones_like(features, shape=(*features.shape[:-1], 1))], -1)
-    )
+    ones = jnp.ones((*features.shape[:-1], 1), features.dtype)
+    return unit_vector(jnp.concatenate([features, ones], axis=-1))
 
 
 @jax.jit
