@@ -57,7 +57,7 @@ def main() -> None:
 
     curves = {}
     for size in arguments.sizes:
-        # Most of 283 × 283 clusters stay unused when the bound chooses, and cost only time.
+        # At 283 × 283 each way takes minutes, and only the test error is of interest.
         ways = list(CHOSEN)[: 1 if size == "283x283" else None]
         report(f"{size} clusters", {way: measure(size, **CHOSEN[way]) for way in ways})
         rows = {beta: measure(size, beta=beta, restarts=1) for beta in BETAS}

@@ -81,9 +81,8 @@ def _descend(
 
     def cells(counts: Array) -> Array:
         if start.graph == "undirected":
-            counts += (1 - jnp.eye(len(counts), dtype=counts.dtype))[..., None] * counts.swapaxes(
-                0, 1
-            )
+            off_diagonal = 1 - jnp.eye(len(counts), dtype=counts.dtype)[..., None]
+            counts += off_diagonal * counts.swapaxes(0, 1)
         losses = table.losses(counts)
         best = jax.nn.one_hot(losses.argmin(axis=-1), losses.shape[-1], dtype=losses.dtype)
         logits = 0 if prior is None else jnp.log(prior.probabilities()[1]).astype(losses.dtype)
