@@ -21,11 +21,12 @@ TEST_PASSES = 5
 SPLIT_SEED, PRIOR_FRACTION = 0, 0.6
 LEARNED = {
     "fcn": {"rate": 2e-3, "prior_steps": 6000, "batch_size": 250},
-    "cnn": {"rate": 3e-3, "prior_steps": 12_000, "batch_size": 128},
+    "cnn": {"rate": 3e-3, "prior_steps": 8000, "batch_size": 128},
 }
-# The posterior's settings were chosen with all training rows. That is free, except in a recursion,
-# where posteriors serve as priors. There it is charged as a choice among this many.
-SETTINGS = 1000
+# Three settings of the posterior were chosen with all training rows. That is free, except in a
+# recursion, where posteriors serve as priors. There each is charged as one of the 90 numbers from
+# 0.0001 to 900,000 that have one significant digit.
+TUNED = {"sharpness of the surrogate": 90, "learning rate": 90, "steps": 90}
 
 
 def settings(model: str, prior: str, augment: bool, effort: float) -> dict[str, Any]:
@@ -37,12 +38,11 @@ def settings(model: str, prior: str, augment: bool, effort: float) -> dict[str, 
     if prior == "init":
         return {"steps": scaled(6000), "batch_size": 500, "draws": scaled(600_000)}
     if prior == "recursive":
-        charge = {"settings": SETTINGS}
         return {
-            "steps": scaled(1000),
+            "steps": scaled(700),
             "batch_size": 500,
-            "draws": scaled(240_000),
-            "choices": charge,
+            "draws": scaled(150_000),
+            "choices": TUNED,
         }
     own = LEARNED[model]
     steps, rate = scaled(own["prior_steps"]), own["rate"]

@@ -13,6 +13,7 @@ from pbjax._numerics.rounding import float_below
 from pbjax.certificates._frozen import FrozenDict
 
 BOUND, MONTE_CARLO, PRIOR = "bound", "monte_carlo", "prior"
+MC_FRACTION = 0.2
 WEIGHT = Domain("above 0 and at most 1", lambda w: (w > 0) & (w <= 1))
 
 
@@ -50,6 +51,24 @@ class Ledger:
             raise ValueError(f"weights names {min(unknown)!r}, which is not among the choices")
         if not 0 < self.total < 1:
             raise ValueError(f"the shares of delta must total less than 1, got {self.total}")
+
+    @classmethod
+    def of(
+        cls,
+        delta: float,
+        mc_fraction: float | None = None,
+        choices: Mapping[str, int] | None = None,
+        compared: Mapping[str, int] | None = None,
+    ) -> Self:
+        """The ledger for a total δ, of which a fraction pays for sampling, if there is any."""
+        shares = {BOUND: _share("delta", delta)}
+        if mc_fraction is not None:
+            whole = decimal.Decimal(repr(shares[BOUND]))
+            with decimal.localcontext(prec=12, rounding=decimal.ROUND_FLOOR):
+                sampling = whole * decimal.Decimal(repr(_share("mc_fraction", mc_fraction)))
+                shares = {BOUND: float(whole - sampling), MONTE_CARLO: float(sampling)}
+        lists = {"choices": choices, "compared": compared}
+        return cls(shares, **{name: given for name, given in lists.items() if given is not None})
 
     @property
     def total(self) -> float:

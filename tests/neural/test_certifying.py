@@ -96,11 +96,12 @@ def test_a_group_counts_once():
     assert c.empirical_risk == pytest.approx(np.mean(means), abs=0.012)
 
 
-def test_no_row_sees_its_batch_and_nan_is_a_mistake():
-    def centred(w, x):
-        return (x - x.mean(0)) @ w
+def test_rows_that_see_their_batch_are_refused_even_if_the_mean_hides_it():
+    with pytest.raises(ValueError, match="other scores in a batch than alone"):
+        neural.certify_draw(lambda w, x: (x - x.mean(0)) @ w, Gaussian(0 * W), PRIOR, X, Y, key=KEY)
 
-    assert certify(apply_fn=centred).empirical_risk == pytest.approx(Y.mean())
+
+def test_nan_is_a_mistake():
     assert certify(apply_fn=lambda w, x: x @ w * jnp.nan, y=0 * Y).bound == 1
 
 
@@ -177,6 +178,8 @@ BAD = {
     "must be a Gaussian or a Laplace": {"posterior": W},
     "has no index": {"prior": neural.GridPrior(W)},
     "params has no weight": {"params": {"w": W}},
+    "give the whole model as params": {"posterior": Gaussian({"w": W, "body": None})},
+    "in a batch than alone": {"apply_fn": lambda w, x: (x - x.mean(0)) @ w},
     "key must be": {"key": 0},
     "draws must be": {"draws": 0},
     "mc_fraction must be": {"mc_fraction": 1},

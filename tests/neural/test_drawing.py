@@ -26,7 +26,10 @@ LAYERS = {
     "from the left": (lambda w, x: jax.vmap(lambda row: w @ row)(x), True),
     "transposed, in jit": (jax.jit(lambda w, x: x @ w.T), True),
     "reshaped": (lambda w, x: x * (jnp.tile(x, 2) @ w.reshape(4, 1)), True),
-    "heads": (lambda w, x: jnp.einsum("nhi,hi->nh", jnp.stack([x, -x], 1), w), True),
+    "heads": (lambda w, x: jnp.einsum("nhi,hi->nh", jnp.stack([x, -x], 1), w), False),
+    "of integers": (lambda w, x: (x > 0).astype(jnp.uint8) @ w, True),
+    "of tiny inputs": (lambda w, x: 1e25 * ((1e-25 * x) @ w), True),
+    "of huge inputs": (lambda w, x: 1e-25 * ((1e25 * x) @ w), True),
     "tied": (lambda w, x: jnp.tanh(x @ w) @ w.T, False),
     "tied, in jit": (lambda w, x: jax.jit(jnp.matmul)(jax.jit(jnp.matmul)(x, w), w), False),
     "squared": (lambda w, x: x @ (w @ w), False),
@@ -101,6 +104,12 @@ def test_of_two_weights_in_one_product_one_is_drawn():
     mean = {"matrix": jnp.ones((3, 2)), "vector": jnp.ones(3)}
     network = Network.of(lambda p, x: x + p["vector"] @ p["matrix"], mean)
     assert Drawing.of(network, by_name(Gaussian(mean), "posterior"), ROW).local.keys() == {"matrix"}
+
+
+@pytest.mark.parametrize("log_scale", [-50.0, 50.0])
+def test_weights_whose_variance_is_out_of_range_are_drawn(log_scale):
+    network = Network.of(lambda w, x: x @ w, MEAN["w"])
+    assert not Drawing.of(network, by_name(Gaussian(MEAN["w"], log_scale), "posterior"), ROW).local
 
 
 def test_a_row_of_zeros_has_a_finite_gradient():

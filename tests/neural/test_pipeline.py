@@ -53,7 +53,7 @@ def test_a_learned_prior_is_certified_on_the_other_rows(learned):
     assert gibbs_risk(learned.posterior) < c.bound <= learned.untrained_bound < 0.35
     mistakes = np.asarray(score(learned.prior.mean, X[unseen]) > 0) != Y[unseen]
     assert learned.holdout.empirical_risk == mistakes.mean() and learned.holdout.delta == 0.05
-    assert sum(learned.kl_by_leaf.values()) == c.kl
+    assert sum(learned.kl_by_leaf.values()) == c.kl and set(learned.bound_rows) == set(unseen)
     assert set(learned.seconds) == {"prior", "posterior", "certificate"}
 
 
@@ -82,10 +82,12 @@ def test_a_split_keeps_groups_whole():
 @pytest.mark.parametrize("family", ["gaussian", "laplace"])
 def test_a_prior_at_the_start_pays_for_its_scale(family):
     network = run(prior="init", family=family)
-    c, variance = network.certificate, np.exp(2 * np.float64(network.prior.log_scale["w"][0]))
-    index = -100 * np.log(variance / 0.1)
-    assert index == pytest.approx(round(index), abs=1e-3) and c.n == N and c.verify()
-    assert [*c.ledger.weights.values()] == [pytest.approx(6 / (np.pi * round(index)) ** 2)]
+    c, index = network.certificate, network.prior.index
+    assert np.exp(2 * network.prior.distribution.log_scale) == pytest.approx(
+        0.1 / np.exp(index / 100)
+    )
+    assert c.n == len(network.bound_rows) == N and c.verify()
+    assert [*c.ledger.weights.values()] == [pytest.approx(6 / (np.pi * index) ** 2)]
     assert gibbs_risk(network.posterior) < c.bound < 0.3 and network.holdout is None
     np.testing.assert_array_equal(network.prior.mean["w"], START["w"])
     errors = np.mean(network.predict(np.tile(X, (25, 1)), key=KEY) != np.tile(Y, 25))
@@ -99,6 +101,23 @@ def test_a_deterministic_network_is_the_one_that_predicts():
     assert c.empirical_risk == np.mean(network.predict(X) != Y)
     assert c.empirical_risk == np.mean(np.asarray(score(network.params, X) > 0) != Y)
     assert true_risk(np.asarray(network.params["w"])) < c.bound
+
+
+def test_later_changes_to_the_model_do_not_reach_the_result(tmp_path):
+    def apply_fn(params, x):
+        return params["sign"] * score(params, x)
+
+    params = START | {"sign": np.ones((), np.float32)}
+    network = run(
+        apply_fn=apply_fn, params=params, only="w", prior="init", predictor="deterministic"
+    )
+    params["sign"] *= -1
+    network.params["w"] *= -1
+    network.save(tmp_path / "network")
+    narrow = jax.tree.map(jnp.bfloat16, params)
+    loaded = neural.CertifiedNetwork.load(tmp_path / "network", apply_fn, narrow)
+    assert np.mean(loaded.predict(X) != Y) == network.certificate.empirical_risk
+    np.testing.assert_array_equal(loaded.params["w"], network.params["w"], strict=True)
 
 
 def test_a_stage_owes_nothing_to_later_rows():
@@ -182,7 +201,7 @@ def test_a_head_on_a_frozen_body_trains_and_reloads(apply_fn, build, head, tmp_p
     again = neural.certify_posterior(
         apply_fn, loaded.posterior, loaded.prior, X, Y, key=KEY, params=loaded.params, draws=10_000
     )
-    assert again.empirical_risk == network.certificate.empirical_risk
+    assert again == network.certificate
 
 
 def test_a_checkpoint_resumes_and_refuses_another_split(learned, tmp_path):
@@ -223,9 +242,9 @@ BAD = {
     "prior must be one of": {"prior": "origin"},
     "about a Gibbs predictor": {"prior": "recursive", "predictor": "deterministic"},
     "train a learned prior": {"prior": "init", "augment": lambda key, x: x},
-    r"picks nothing in params: its weights are \['w'\]": {"only": ["w", "head"]},
+    r"'head' picks none of the weights, which are \['w'\]": {"only": ["w", "head"]},
     "prior_scale must be positive": {"prior_scale": {"w": -1.0}},
-    "400 rows are too few": {"prior": "recursive", "stages": 12},
+    "400 rows are too few for stages=12": {"prior": "recursive", "stages": 12},
     "prior_fraction must be": {"prior_fraction": 1},
     "unlike tandem": {"objective": bounds.tandem},
     "prior_steps must be": {"prior_steps": 0},

@@ -12,7 +12,7 @@ from pbjax._numerics.checks import FINITE, OPEN_UNIT, POSITIVE, count, floats, r
 from pbjax._numerics.precision import float64
 from pbjax._numerics.special import unit_vector
 from pbjax.certificates import Ledger
-from pbjax.certificates.ledger import BOUND, MONTE_CARLO
+from pbjax.certificates.ledger import MC_FRACTION
 from pbjax.models.bandits._log import CertifiedPolicy, Log, shortfall
 from pbjax.optimize import minimize
 from pbjax.posteriors import Gaussian
@@ -68,8 +68,8 @@ def learn_softmax_policy(
     key: Array,
     floor: float | None = None,
     clip: Any = None,
-    delta: float = 0.04,
-    delta_mc: float = 0.01,
+    delta: float = 0.05,
+    mc_fraction: float = MC_FRACTION,
     passes: int = 200,
     scale: float = 10.0,
     reward_range: tuple[float, float] = (0.0, 1.0),
@@ -82,13 +82,12 @@ def learn_softmax_policy(
             were known beforehand, and not by this log's own statistics.
         actions: As in `learn_policy`, like the others that are not listed here.
         key: The source of the draws that estimate the value. Do not shop among keys.
-        delta: The probability that the inequality fails.
-        delta_mc: The probability that the correction for those draws fails. It adds to `delta`.
+        delta: The total probability of failure.
+        mc_fraction: The part of `delta` that pays for those draws.
         passes: The number of draws for each round.
         scale: The standard deviation of each weight, in the prior at 0 and in the posterior.
     """
-    shares = {BOUND: scalar("delta", delta, OPEN_UNIT)}
-    ledger = Ledger(shares | {MONTE_CARLO: scalar("delta_mc", delta_mc, OPEN_UNIT)})
+    ledger = Ledger.of(delta, scalar("mc_fraction", mc_fraction, OPEN_UNIT))
     passes, scale = count("passes", passes), scalar("scale", scale, POSITIVE)
     n_actions = count("n_actions", n_actions)
     terms = {"floor": floor, "clip": clip, "reward_range": reward_range, "compare": compare}

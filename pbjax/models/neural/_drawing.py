@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
@@ -26,6 +27,7 @@ from pbjax.models.neural._network import Distribution, Network
 from pbjax.posteriors import Gaussian
 
 _REARRANGEMENTS = ("copy", "reshape", "squeeze", "transpose")
+_LOG_SCALES = (-18, 9)
 
 
 class _Undrawn(NamedTuple):
@@ -54,7 +56,7 @@ class Drawing:
         jaxpr = jaxpr.replace(eqns=programs.leading_to(jaxpr.outvars, jaxpr.eqns))
         constants = [*held, *programs.unpacked(program.constants, program.vectors)]
         weights = dict(zip(sorted(posterior.mean), jaxpr.invars[len(constants) :], strict=False))
-        local = _dense(jaxpr, weights) if isinstance(posterior, Gaussian) else {}
+        local = _dense(jaxpr, {k: w for k, w in weights.items() if _has_variance(posterior, k)})
         return cls(jaxpr, constants, local)
 
     def logits(self, posterior: Distribution, x: Any, key: Array, *, shared: bool = False) -> Array:
@@ -95,17 +97,24 @@ class Drawing:
             if row_by_row and step.primitive.name == "conv_general_dilated" and len(given) == 2:
                 run = jax.custom_batching.sequential_vmap(functools.partial(_channels_last, step))
             if not any(isinstance(x, _Undrawn) for x in given):
-                values.update(zip(step.outvars, run(*given), strict=True))
-                continue
-            (mean,) = run(*(x.mean if isinstance(x, _Undrawn) else x for x in given))
-            (variance,) = run(*(x.variance if isinstance(x, _Undrawn) else x * x for x in given))
-            (out,) = step.outvars
-            is_product = out in noise
-            values[out] = (
-                mean + safe_sqrt(variance) * noise[out] if is_product else _Undrawn(mean, variance)
-            )
+                results = run(*given)
+            elif step.outvars[0] in noise:
+                results = [_product(run, given, noise[step.outvars[0]])]
+            else:
+                results = [_Undrawn(*(run(moment)[0] for moment in given[0]))]
+            values.update(zip(step.outvars, results, strict=True))
         (result,) = self.jaxpr.outvars
         return jnp.asarray(result.val) if isinstance(result, core.Literal) else values[result]
+
+
+def _product(dot: Callable[..., list[Array]], operands: list[Any], noise: Array) -> Array:
+    """A draw of x·W. x is scaled before it is squared, or a tiny x would get no noise."""
+    (x,) = (x.astype(noise.dtype) for x in operands if not isinstance(x, _Undrawn))
+    largest = lax.stop_gradient(jnp.max(abs(x), initial=0))
+    square = (x / jnp.where(largest > 0, largest, 1)) ** 2
+    (mean,) = dot(*(w.mean if isinstance(w, _Undrawn) else w for w in operands))
+    (variance,) = dot(*(w.variance if isinstance(w, _Undrawn) else square for w in operands))
+    return mean + largest * (safe_sqrt(variance) * noise)
 
 
 def _noises(
@@ -139,6 +148,12 @@ def _channels_last(step: Step, x: Array, kernel: Array) -> list[Array]:
     return [jnp.moveaxis(result, range(x.ndim), (out_n, *out_space, out_c))]
 
 
+def _has_variance(posterior: Distribution, name: str) -> bool:
+    """Whether a leaf is Gaussian, with scales whose squares float32 can multiply and add."""
+    log_scale, (low, high) = np.asarray(posterior.log_scale[name]), _LOG_SCALES
+    return isinstance(posterior, Gaussian) and bool(np.all((low < log_scale) & (log_scale < high)))
+
+
 def _dense(jaxpr: core.Jaxpr, weights: dict[str, core.Var]) -> dict[str, core.Var]:
     """The weights whose one use is a product with a vector. Of two in one product, the larger."""
     uses: dict[Any, list[Step | None]] = collections.defaultdict(list)
@@ -151,7 +166,8 @@ def _dense(jaxpr: core.Jaxpr, weights: dict[str, core.Var]) -> dict[str, core.Va
         while len(uses[weight]) == 1 and (step := uses[weight][0]):
             if step.primitive.name == "dot_general" and _uses_each_entry_once(step, weight):
                 products[step.outvars[0]] = name
-            if step.primitive.name not in _REARRANGEMENTS:
+            is_cast = step.primitive.name == "convert_element_type" and _keeps(step, weight)
+            if not is_cast and step.primitive.name not in _REARRANGEMENTS:
                 break
             weight = step.outvars[0]
     return {name: product for product, name in products.items()}
@@ -159,8 +175,12 @@ def _dense(jaxpr: core.Jaxpr, weights: dict[str, core.Var]) -> dict[str, core.Va
 
 def _uses_each_entry_once(product: Step, weight: core.Var) -> bool:
     side = int(product.invars[0] is weight)
-    other, (contracted, batch) = product.invars[side], product.params["dimension_numbers"]
-    paired = {*contracted[side], *batch[side]}
-    copies = math.prod(size for axis, size in enumerate(type_of(other).shape) if axis not in paired)
-    types = {type_of(x).dtype for x in (*product.invars, *product.outvars)}
-    return copies == 1 and isinstance(other, core.Var) and len(types) == 1
+    other, contracted = product.invars[side], product.params["dimension_numbers"][0][side]
+    is_vector = all(size == 1 or k in contracted for k, size in enumerate(type_of(other).shape))
+    return is_vector and isinstance(other, core.Var) and _keeps(product, weight)
+
+
+def _keeps(step: Step, weight: core.Var) -> bool:
+    """Whether the step's result is real, and has all the digits of the weight."""
+    dtype = type_of(step.outvars[0]).dtype
+    return dtype in (np.float32, np.float64) and dtype.itemsize >= type_of(weight).dtype.itemsize

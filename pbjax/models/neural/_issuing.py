@@ -1,30 +1,28 @@
 """The three certificates of a network: for its Gibbs predictor, for one draw, and by recursion."""
 
 import dataclasses
-import decimal
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 from jax import Array
 
 from pbjax import bounds
-from pbjax._numerics.checks import OPEN_UNIT, count, scalar
+from pbjax._numerics.checks import count
 from pbjax._numerics.digests import digest
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._rules import ERRS, NO_BETTER, WORSE, stage_name
 from pbjax.certificates._theorems import Bound, unwrap, words
 from pbjax.certificates.composite import combine
 from pbjax.certificates.issuing import issue
-from pbjax.certificates.ledger import BOUND, MONTE_CARLO
 from pbjax.models._sample import Sample
 from pbjax.models.neural._divergence import matched, one_draw, total_kl
 from pbjax.models.neural._network import Distribution, Network, Weights
-from pbjax.models.neural._rows import generator, key_for
+from pbjax.models.neural._rows import FEW_ROWS, generator, key_for
 from pbjax.models.neural._scoring import drawn_classes, fixed_classes, passes_over
 from pbjax.models.neural.priors import GridPrior, charged
 
-DRAWS, MC_FRACTION = 150_000, 0.2
+DRAWS = 150_000
 
 _UNSEEN = (
     "The prior, the model, its fixed leaves and any preprocessing were settled without those "
@@ -36,22 +34,6 @@ _UNSEEN_BY_STAGE = (
     "stages, but for the choices charged."
 )
 _FRESH_KEY = "The key was not picked for its result, and the posterior was fixed before the draws."
-
-
-def ledger_of(
-    delta: float,
-    mc_fraction: float | None,
-    choices: Mapping[str, int] | None,
-    compared: Mapping[str, int] | None = None,
-) -> Ledger:
-    """δ, of which a fraction pays for sampling, if there is any."""
-    shares = {BOUND: scalar("delta", delta, OPEN_UNIT)}
-    if mc_fraction is not None:
-        whole = decimal.Decimal(repr(shares[BOUND]))
-        with decimal.localcontext(prec=12, rounding=decimal.ROUND_FLOOR):
-            sampling = whole * decimal.Decimal(repr(scalar("mc_fraction", mc_fraction, OPEN_UNIT)))
-            shares = {BOUND: float(whole - sampling), MONTE_CARLO: float(sampling)}
-    return Ledger(shares, choices or {}, compared=compared or {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +91,7 @@ def disintegrated(
 ) -> tuple[Weights, Certificate]:
     rng = generator(_for("the one draw", posterior), key)
     weights, log_ratio = one_draw(*matched(posterior, prior), rng)
+    network.require_separate_rows(weights, sample.inputs[:FEW_ROWS].tree)
     mistakes = fixed_classes(network, weights, sample.inputs) != sample.labels
     risk = min(1.0, sample.weights @ mistakes * (1 + 1e-12)) if sample.grouped else mistakes.mean()
     assumptions = [sample.assumption, _UNSEEN, *words("disintegrated").further]

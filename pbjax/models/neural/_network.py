@@ -11,6 +11,7 @@ from jax import Array
 from jax.tree_util import keystr
 
 from pbjax._numerics.checks import FINITE, require
+from pbjax._numerics.compilation import compiled
 from pbjax.posteriors import Gaussian, Laplace
 
 Apply = Callable[[Any, Any], Array]
@@ -73,55 +74,63 @@ def _like(like: Weights, tree: Any, label: str) -> Weights:
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """`apply_fn`, with the `params` that supply every leaf that is not given by name."""
+    """`apply_fn`, with a snapshot of the model for every leaf that is not given by name."""
 
     apply_fn: Apply
-    params: Any
+    structure: Any
+    leaves: dict[str, Any]
 
     @classmethod
     def of(cls, apply_fn: Apply, params: Any, weights: Weights | None = None) -> Self:
         """A network that has a place for each of these weights."""
         if not callable(apply_fn):
             raise TypeError(f"apply_fn must be a function of (params, x), got {apply_fn!r:.60}")
-        leaves = named(params)
+        leaves = {name: _frozen(leaf) for name, leaf in named(params).items()}
         for name, weight in (weights or {}).items():
             if not is_weight(leaves.get(name)) or leaves[name].shape != weight.shape:
                 raise ValueError(f"params has no weight {name!r} of shape {weight.shape}")
-        return cls(apply_fn, params)
+        return cls(apply_fn, jax.tree.structure(params), leaves)
+
+    @classmethod
+    def around(cls, apply_fn: Apply, mean: Any, weights: Weights, params: Any) -> Self:
+        """The network of a distribution with this mean, and any other leaves from `params`."""
+        if params is None and any(x is None for x in jax.tree.leaves(mean, lambda x: x is None)):
+            raise ValueError("the mean has None for some leaves: give the whole model as params")
+        return cls.of(apply_fn, mean if params is None else params, weights)
 
     def weights(self, only: Choice = None) -> Weights:
         """The floating-point arrays, or those under the given paths."""
-        every = {name: leaf for name, leaf in named(self.params).items() if is_weight(leaf)}
+        every = {name: leaf for name, leaf in self.leaves.items() if is_weight(leaf)}
+        if not every:
+            raise ValueError("params has no floating-point array to train")
         if only is None or callable(only):
-            names = [*filter(only, every)] if only else [*every]
+            found = {"only": [name for name in every if only is None or only(name)]}
         else:
             paths = [only] if isinstance(only, str) else only
-            under = {p: [k for k in every if f"{k}/".startswith(f"{p}/")] for p in paths}
-            names = [name for found in under.values() for name in found] * all(under.values())
-        if not names:
-            have = (
-                f"its weights are {[*every]!s:.400}" if every else "it has no floating-point array"
-            )
-            raise ValueError(f"only={only!r} picks nothing in params: {have}")
-        return by_name(Gaussian({name: every[name] for name in names}), "network").mean
+            found = {repr(p): [k for k in every if f"{k}/".startswith(f"{p}/")] for p in paths}
+        for choice, names in (found or {"only": []}).items():
+            if not names:
+                raise ValueError(f"{choice} picks none of the weights, which are {[*every]!s:.400}")
+        chosen = {name: every[name] for names in found.values() for name in names}
+        return by_name(Gaussian(chosen), "network").mean
 
-    def with_weights(self, weights: Weights) -> Any:
-        """The whole model, in the user's own structure and types."""
-        leaves = named(self.params)
-        cast = {k: weights[k].astype(jnp.result_type(leaves[k])) for k in weights}
-        return jax.tree.unflatten(jax.tree.structure(self.params), (leaves | cast).values())
+    def at(self, weights: Weights) -> Self:
+        """The network with these weights, in the types of those that they replace."""
+        cast = {name: weight.astype(self.leaves[name].dtype) for name, weight in weights.items()}
+        return dataclasses.replace(self, leaves=self.leaves | cast)
 
-    def shaped(self, distribution: Distribution) -> Distribution:
-        """A distribution over named weights shaped like `params`, with None for the rest."""
-        structure, names = jax.tree.structure(self.params), named(self.params)
-        fields = distribution.mean, distribution.log_scale
-        return type(distribution)(
-            *(jax.tree.unflatten(structure, map(f.get, names)) for f in fields)
-        )
+    @property
+    def params(self) -> Any:
+        """A new copy of the whole model, in the user's own structure."""
+        return jax.tree.unflatten(self.structure, self.leaves.values())
+
+    def shaped(self, weights: Weights) -> Any:
+        """Named weights in the structure of `params`, with None for the rest."""
+        return jax.tree.unflatten(self.structure, map(weights.get, self.leaves))
 
     def logits(self, weights: Weights, x: Any) -> Array:
-        """One score for each row and class. A single score is that of class 1 against class 0."""
-        scores, rows = self.apply_fn(self.with_weights(weights), x), len(jax.tree.leaves(x)[0])
+        """One score for each row and class. A single score is the logit of class 1."""
+        scores, rows = self.apply_fn(self.at(weights).params, x), len(jax.tree.leaves(x)[0])
         shape = getattr(scores, "shape", None)
         if shape in ((rows,), (rows, 1)):
             return jnp.pad(scores.reshape(rows, 1), ((0, 0), (1, 0)))
@@ -135,3 +144,30 @@ class Network:
     def alone(self, weights: Weights, row: Any) -> Array:
         """One row's scores, from a batch of its own, so that no other row can move them."""
         return self.logits(weights, jax.tree.map(lambda leaf: leaf[None], row))[0]
+
+    def require_separate_rows(self, weights: Weights, x: Any) -> None:
+        """Raise if a batch gets other scores than its rows alone, which are what is certified."""
+
+        def both(weights: Weights, x: Any) -> tuple[Array, Array]:
+            return self.logits(weights, x), jax.vmap(self.alone, (None, 0))(weights, x)
+
+        if not is_close(*compiled(both, weights, x)(weights, x)):
+            raise ValueError(
+                "apply_fn gives a row other scores in a batch than alone: turn off dropout and "
+                "batch statistics, and take no means over the batch"
+            )
+
+
+def is_close(scores: Any, others: Any) -> bool:
+    """Whether scores differ by no more than another batch size or device could explain."""
+    scores, others = (np.asarray(x, np.float64) for x in (scores, others))
+    slack = 0.03 * np.abs(others[np.isfinite(others)]).max(initial=0)
+    return scores.shape == others.shape and np.allclose(scores, others, 0, slack, equal_nan=True)
+
+
+def _frozen(leaf: Any) -> Any:
+    """A NumPy array as JAX would see it, in a copy that cannot change."""
+    if isinstance(leaf, np.ndarray):
+        leaf = np.array(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
+        leaf.flags.writeable = False
+    return leaf

@@ -16,30 +16,37 @@ from pbjax.certificates.groups import column, number_groups
 from pbjax.models._sample import Sample
 from pbjax.models.neural._network import Network, Weights
 
+FEW_ROWS = 8
+
 
 @dataclasses.dataclass(frozen=True)
 class Arrays:
-    """A pytree of NumPy arrays that is indexed by row."""
+    """A pytree of NumPy arrays that is indexed by row, and the numbers that its rows first had."""
 
     tree: Any
+    numbers: np.ndarray
 
     @classmethod
     def of(cls, X: Any) -> Self:
-        """A list is one array; a tuple or a dictionary holds several."""
-        tree = jax.tree.map(np.asarray, X, is_leaf=lambda node: isinstance(node, list))
-        for leaf in jax.tree.leaves(tree):
-            if leaf.dtype.kind in "OSUMm":
-                raise TypeError(f"X must hold arrays of numbers, got the type {leaf.dtype}")
-            if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
-                require("X", leaf, FINITE)
-        count_rows(tree)
-        return cls(tree)
+        """A list or a table is one array; a tuple or a dictionary holds several."""
+        tree = jax.tree.map(_numeric, X, is_leaf=lambda node: isinstance(node, list))
+        return cls(tree, np.arange(count_rows(tree)))
 
     def __len__(self) -> int:
-        return count_rows(self.tree)
+        return len(self.numbers)
 
     def __getitem__(self, rows: Any) -> "Arrays":
-        return Arrays(jax.tree.map(lambda leaf: leaf[rows], self.tree))
+        return Arrays(jax.tree.map(lambda leaf: leaf[rows], self.tree), self.numbers[rows])
+
+
+def _numeric(given: Any) -> np.ndarray:
+    array = np.asarray(given)
+    array = np.array(array.tolist()) if array.dtype == object else array  # a table of mixed types
+    if array.dtype.kind in "OSUMm":
+        raise TypeError("X must hold only numbers, and none may be missing")
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        require("X", array, FINITE)
+    return array
 
 
 def key_for(purpose: str, key: Array) -> Array:
@@ -66,7 +73,9 @@ def labelled(network: Network, weights: Weights, X: Any, y: Any, groups: Any, ke
             f"y must number the network's {classes} classes from 0, got "
             f"{labels.tolist()[known.argmin()]!r} at index {known.argmin()}"
         )
-    return _shuffled(inputs, labels.astype(np.int32), groups, key)
+    sample = _shuffled(inputs, labels.astype(np.int32), groups, key)
+    network.require_separate_rows(weights, sample.inputs[:FEW_ROWS].tree)
+    return sample
 
 
 def _shuffled(inputs: Any, labels: np.ndarray, groups: Any, key: Array) -> Sample:
@@ -74,18 +83,22 @@ def _shuffled(inputs: Any, labels: np.ndarray, groups: Any, key: Array) -> Sampl
     return Sample.shuffled(inputs, labels, numbers, generator("split", key))
 
 
-def cuts(sample: Sample, fractions: Sequence[float]) -> list[int]:
+def cuts(sample: Sample, fractions: Sequence[float], setting: str) -> list[int]:
     """0, the number of draws in each of these leading fractions, and n. No part is empty."""
     ends = [0, *(round(fraction * sample.n) for fraction in fractions), sample.n]
     if any(start >= stop for start, stop in itertools.pairwise(ends)):
         things = "groups" if sample.grouped else "rows"
-        raise ValueError(f"{sample.n} {things} are too few to cut at the fractions {[*fractions]}")
+        raise ValueError(f"{sample.n} {things} are too few for {setting}")
     return ends
 
 
 def halves(sample: Sample, prior_fraction: float) -> tuple[Sample, Sample]:
     """The prior's rows and the bound's."""
-    _, cut, end = cuts(sample, [scalar("prior_fraction", prior_fraction, OPEN_UNIT)])
+    _, cut, end = cuts(
+        sample,
+        [scalar("prior_fraction", prior_fraction, OPEN_UNIT)],
+        f"prior_fraction={prior_fraction}",
+    )
     return sample.draws(0, cut), sample.draws(cut, end)
 
 

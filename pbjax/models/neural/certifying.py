@@ -7,12 +7,13 @@ import numpy as np
 from jax import Array
 
 from pbjax import bounds
-from pbjax.certificates import Certificate
+from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._theorems import Bound
 from pbjax.certificates.groups import column, number_groups
+from pbjax.certificates.ledger import MC_FRACTION
 from pbjax.models.neural import _issuing
 from pbjax.models.neural._divergence import matched
-from pbjax.models.neural._issuing import DRAWS, MC_FRACTION, Sampler, ledger_of
+from pbjax.models.neural._issuing import DRAWS, Sampler
 from pbjax.models.neural._network import Apply, Distribution, Network, by_name
 from pbjax.models.neural._objective import require_gibbs
 from pbjax.models.neural._rows import Arrays, labelled
@@ -58,7 +59,7 @@ def certify_posterior(
         progress: Whether a long run shows a bar.
     """
     require_gibbs("bound", bound)
-    ledger = ledger_of(delta, mc_fraction, choices, compared)
+    ledger = Ledger.of(delta, mc_fraction, choices, compared)
     network, posterior = _network(apply_fn, posterior, params)
     sample = labelled(network, posterior.mean, X, y, groups, key)
     sampler = Sampler(network, draws, key, progress)
@@ -86,11 +87,11 @@ def certify_draw(
     Returns:
         The parameters that were drawn, for `apply_fn`, and their certificate.
     """
-    ledger = ledger_of(delta, None, choices)
+    ledger = Ledger.of(delta, None, choices)
     network, posterior = _network(apply_fn, posterior, params)
     sample = labelled(network, posterior.mean, X, y, groups, key)
     weights, certificate = _issuing.disintegrated(network, posterior, prior, sample, ledger, key)
-    return network.with_weights(weights), certificate
+    return network.at(weights).params, certificate
 
 
 def certify_recursive(
@@ -121,7 +122,7 @@ def certify_recursive(
     """
     if not isinstance(posteriors, Sequence) or not posteriors:
         raise TypeError("posteriors must be a list with one posterior for each stage")
-    ledger = ledger_of(delta, mc_fraction, choices)
+    ledger = Ledger.of(delta, mc_fraction, choices)
     network, _ = _network(apply_fn, posteriors[0], params)
     chain = [matched(posterior, prior)[0] for posterior in posteriors]
     inputs = Arrays.of(X)
@@ -147,4 +148,4 @@ def certify_recursive(
 
 def _network(apply_fn: Apply, posterior: Distribution, params: Any) -> tuple[Network, Distribution]:
     named = by_name(posterior, "posterior")
-    return Network.of(apply_fn, posterior.mean if params is None else params, named.mean), named
+    return Network.around(apply_fn, posterior.mean, named.mean, params), named

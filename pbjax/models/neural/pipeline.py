@@ -17,18 +17,19 @@ from pbjax._numerics.checks import POSITIVE, count, one_of, require
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._theorems import Bound
 from pbjax.certificates.holdout import holdout
-from pbjax.certificates.ledger import BOUND
+from pbjax.certificates.ledger import MC_FRACTION
 from pbjax.models._sample import Sample
 from pbjax.models.neural import _descent, _issuing
 from pbjax.models.neural._descent import BATCH_SIZE, STEPS, Augment, Descent, Goal, Optimizer, Path
 from pbjax.models.neural._divergence import kl_by_leaf, matched
-from pbjax.models.neural._issuing import DRAWS, MC_FRACTION, Sampler, ledger_of
+from pbjax.models.neural._file import FAMILIES, Probe
+from pbjax.models.neural._issuing import DRAWS, Sampler
 from pbjax.models.neural._network import Apply, Choice, Distribution, Network, Weights, by_name
 from pbjax.models.neural._objective import Surrogate, of_losses
 from pbjax.models.neural._rows import cuts, halves, key_for, labelled
 from pbjax.models.neural._scoring import fixed_classes
 from pbjax.models.neural.priors import GridPrior, quiet_scale, started
-from pbjax.models.neural.result import FAMILIES, CertifiedNetwork, probe_of
+from pbjax.models.neural.result import CertifiedNetwork
 
 
 def train_and_certify(
@@ -109,7 +110,7 @@ def train_and_certify(
     network = Network.of(apply_fn, params)
     start = network.weights(only)
     sample = labelled(network, start, X, y, groups, key if split_key is None else split_key)
-    ledger = ledger_of(delta, mc_fraction if predictor == "gibbs" else None, choices)
+    ledger = Ledger.of(delta, mc_fraction if predictor == "gibbs" else None, choices)
     of_losses(objective, sample.n, delta)  # refuse a bad one now, and not after training the prior
     centred = _centred(FAMILIES[family], start, prior_scale)
     job = _Job(
@@ -132,7 +133,7 @@ def train_and_certify(
             prior_scale = quiet_scale(network, FAMILIES[family], mean, own, key_for("scale", key))
     result = job.once(_centred(FAMILIES[family], mean, prior_scale), unseen, is_learned=True)
     mistakes = fixed_classes(network, mean, unseen.inputs) != unseen.labels
-    whole = Ledger({BOUND: ledger.total}, ledger.choices)
+    whole = Ledger.of(ledger.total, choices=choices)
     plain = holdout(mistakes, unseen.groups if unseen.grouped else None, whole, "deterministic")
     return dataclasses.replace(result, holdout=plain)
 
@@ -202,7 +203,7 @@ class _Job:
         self, prior: Distribution | GridPrior, sample: Sample, stages: int
     ) -> CertifiedNetwork:
         """Train each stage on the rows so far, for the bound on its own and the later ones."""
-        ends = cuts(sample, [2.0**-k for k in range(stages - 1, 0, -1)])
+        ends = cuts(sample, [2.0**-k for k in range(stages - 1, 0, -1)], f"stages={stages}")
         rests = [sample.draws(start, sample.n) for start in ends[:-1]]
         chain: list[Any] = [prior]
         with self.timing("posterior"):
@@ -214,21 +215,20 @@ class _Job:
                 chain.append(posterior)
         with self.timing("certificate"):
             certificate = _issuing.recursive(self.sampler, chain[1:], chain[0], rests, self.ledger)
-        return self._result(chain, chain[-1].mean, certificate, sample)
+        return self._result(chain, chain[-1].mean, certificate, rests[-1])
 
     def _result(
         self, chain: list[Any], weights: Weights, certificate: Certificate, sample: Sample
     ) -> CertifiedNetwork:
-        network = self.sampler.network
+        network = self.sampler.network.at(weights)
         links = [kl_by_leaf(later, earlier) for earlier, later in itertools.pairwise(chain)]
-        posterior, prior = matched(chain[-1], chain[-2])
         return CertifiedNetwork(
-            apply_fn=network.apply_fn,
-            params=network.with_weights(weights),
-            posterior=network.shaped(posterior),
-            prior=network.shaped(prior),
             certificate=certificate,
             kl_by_leaf={name: sum(link[name] for link in links) for name in links[0]},
             seconds=self.seconds,
-            _probe=probe_of(sample.inputs.tree),
+            bound_rows=np.sort(sample.inputs.numbers),
+            _network=network,
+            _posterior=chain[-1],
+            _prior=chain[-2],
+            _probe=Probe.of(network, sample.inputs.tree),
         )

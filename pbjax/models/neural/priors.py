@@ -67,6 +67,13 @@ def resolved(prior: Distribution | GridPrior) -> Distribution:
     return prior.distribution if isinstance(prior, GridPrior) else prior
 
 
+def shaped(network: Network, named: Any) -> Any:
+    """A distribution or a grid over named weights, in the structure of the user's model."""
+    if isinstance(named, GridPrior):
+        return dataclasses.replace(named, mean=network.shaped(named.mean))
+    return type(named)(network.shaped(named.mean), network.shaped(named.log_scale))
+
+
 def charged(ledger: Ledger, prior: Distribution | GridPrior) -> Ledger:
     """The ledger with the cost of the prior's place in its grid, if it has one."""
     if not isinstance(prior, GridPrior) or prior.index is None:

@@ -12,7 +12,7 @@ from pbjax.models.neural._descent import BATCH_SIZE, STEPS, Augment, Descent, Op
 from pbjax.models.neural._network import Apply, Choice, Distribution, Network, by_name
 from pbjax.models.neural._objective import Surrogate
 from pbjax.models.neural._rows import key_for, labelled
-from pbjax.models.neural.priors import GridPrior, resolved, started
+from pbjax.models.neural.priors import GridPrior, resolved, shaped, started
 
 
 class TrainedPosterior(NamedTuple):
@@ -53,7 +53,7 @@ def train_prior(
     start = network.weights(only)
     sample = labelled(network, start, X, y, None, key)
     descent = Descent(optimizer, steps, batch_size, key_for("prior", key), checkpoint, progress)
-    return network.with_weights(_descent.prior_mean(network, start, sample, descent, augment))
+    return network.at(_descent.prior_mean(network, start, sample, descent, augment)).params
 
 
 def train_posterior(
@@ -85,10 +85,10 @@ def train_posterior(
     """
     prior = started(prior)
     start = by_name(resolved(prior), "prior").mean
-    network = Network.of(apply_fn, prior.mean if params is None else params, start)
+    network = Network.around(apply_fn, prior.mean, start, params)
     sample = labelled(network, start, X, y, None, key)
     goal = _descent.Goal(objective, surrogate, scalar("delta", delta, OPEN_UNIT))
     descent = Descent(optimizer, steps, batch_size, key_for("posterior", key), checkpoint, progress)
     n = sample.n if n is None else count("n", n)
     posterior, prior, trace = _descent.posterior(network, prior, sample, n, goal, descent)
-    return TrainedPosterior(network.shaped(posterior), prior, trace)
+    return TrainedPosterior(shaped(network, posterior), prior, trace)
