@@ -101,8 +101,8 @@ def certify_clustering(
     names, ledger = theorems(bound, ratings._scale, delta, choices)
     shape = ratings.shape if shape is None else sizes("shape", shape, len(ratings.shape))
     with float64():
-        wide = jax.tree.map(lambda x: np.asarray(x, np.float64), (posterior, prior))
-        risk, variance, kl = map(float, figures(*wide, ratings, shape))
+        posterior, prior = jax.tree.map(lambda x: np.asarray(x, np.float64), (posterior, prior))
+        risk, variance, kl = map(float, figures(posterior, prior, ratings, shape))
     if np.isnan([risk, kl]).any():
         raise ValueError("the posterior or the prior holds NaN, or a logit of +∞")
     further = {"seeger": {}, "empirical_bernstein": {"variance": min(1, variance + 8 * _ROUNDING)}}

@@ -85,10 +85,8 @@ class _Starter:
         places = [side[items] for side, items in zip(ends, self._pairs.T, strict=True)]
         nearest = np.searchsorted((knots[1:] + knots[:-1]) / 2, self._values)
         shape = (*self._clusters, len(knots))
-        counts = np.bincount(
-            np.ravel_multi_index([*places, nearest], shape), None, math.prod(shape)
-        )
-        counts = counts.reshape(shape) + np.bincount(nearest, None, len(knots)) / len(nearest)
+        seen = np.bincount(np.ravel_multi_index([*places, nearest], shape), None, math.prod(shape))
+        counts = seen.reshape(shape) + np.bincount(nearest, None, len(knots)) / len(nearest)
         hard = [np.eye(k)[side] for k, side in zip(self._clusters, found, strict=False)]
         return hard, (counts @ self._scale.matrix).argmin(axis=-1)
 
