@@ -1,6 +1,5 @@
 """Contextual bandits: the simulator's speed and memory, and certified values from logs."""
 
-import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +8,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from benchmarks.measure import at_least, at_most, once, warm
+from benchmarks.measure import at_least, at_most, once, peak_gb, warm
 from pbjax.models import bandits
 
 STATES, ACTIONS, DISTINCT = 100, 20, (1, 3, 7, 20)
@@ -82,10 +81,7 @@ def simulator(_: Path | None) -> None:
     at_least("40 runs, times faster than the NumPy loop", many / loop, 10)
     at_least("1 run, times faster than the NumPy loop", one / loop, 10)
     print(f"40 runs, times faster than NumPy vectorised over them: {many / stacked:.3g}")
-    # A child starts with its parent's peak memory, so a small process stands between the two.
-    relay = "import subprocess, sys; subprocess.run(sys.argv[1:], check=True)"
-    command = [sys.executable, "-c", relay, sys.executable, "-m", __name__]
-    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
+    subprocess.run([sys.executable, "-m", __name__], cwd=Path(__file__).parents[1], check=True)
 
 
 def coverage(_: Path | None) -> None:
@@ -131,6 +127,6 @@ if __name__ == "__main__":
     peaks = []
     for rounds in (10**4, 10**6):
         bandits.simulate(jax.random.key(0), environment(3), [rounds], seeds=10, progress=False)
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)
+        peaks.append(peak_gb())
     print(f"peak memory of ten runs: {peaks[0]:.3f} GB after 10⁴ rounds, {peaks[1]:.3f} after 10⁶")
     at_most("growth of memory", peaks[1] / peaks[0], 1.05)

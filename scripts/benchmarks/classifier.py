@@ -1,7 +1,6 @@
 """How tight, how fast and how large `PACBayesClassifier` and `pbjax certify` are."""
 
 import multiprocessing
-import resource
 import subprocess
 import sys
 import tempfile
@@ -17,7 +16,7 @@ from sklearn.svm import SVC
 
 from benchmarks import baselines
 from benchmarks.datasets import DELTA, SOURCES, load, split
-from benchmarks.measure import at_least, at_most, once, warm
+from benchmarks.measure import at_least, at_most, once, peak_gb, warm
 from pbjax.estimators import PACBayesClassifier
 
 
@@ -67,12 +66,7 @@ def _large_fit(rows: int) -> tuple[float, float, float]:
     model = PACBayesClassifier(random_state=0)
     model.fit(X[:10_000], y[:10_000])  # compiles
     seconds, _ = once(lambda: model.fit(X, y))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return (
-        seconds,
-        peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024),
-        model.certificate_.bound,
-    )
+    return seconds, peak_gb(), model.certificate_.bound
 
 
 def scale(_: Path | None) -> None:

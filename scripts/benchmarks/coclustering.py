@@ -1,6 +1,5 @@
 """Co-clustering: speed against SciPy's sparse products, and growth with the number of ratings."""
 
-import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +8,7 @@ import jax
 import numpy as np
 from scipy import sparse, special
 
-from benchmarks.measure import at_most, once, warm
+from benchmarks.measure import at_most, once, peak_gb, warm
 from pbjax.estimators import CoClustering
 from pbjax.models.coclustering import Ratings, block_updates, gibbs_risk, initial_clusterings
 
@@ -85,4 +84,4 @@ def _fit(n: int) -> float:
 if __name__ == "__main__":
     _, small, large = _fit(10**6), _fit(10**6), _fit(10**7)  # the first compiles
     at_most("time for each rating at 10⁷, compiling included, over 10⁶", large / small / 10, 1.5)
-    at_most("peak memory in GB", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, 4)
+    at_most("peak memory in GB", peak_gb(), 4)

@@ -1,8 +1,11 @@
 """Timing, and figures set beside their targets."""
 
+import resource
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -21,6 +24,13 @@ def warm(label: str, work: Callable[[], Any], repeats: int) -> tuple[float, Any]
     seconds = statistics.median(once(work)[0] for _ in range(repeats))
     print(f"{label}: {seconds:.4g} s (first call {max(0, first - seconds):.2g} s more)", flush=True)
     return seconds, result
+
+
+def peak_gb() -> float:
+    """This process's own peak memory. On Linux, `getrusage` would include its parent's."""
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
 
 
 def at_least(label: str, value: float, target: float) -> None:

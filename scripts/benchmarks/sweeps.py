@@ -1,7 +1,6 @@
 """Sweeps at scale: 10⁸ cells, whole trainings, and the same answer on any devices."""
 
 import math
-import resource
 import socket
 import subprocess
 import sys
@@ -20,7 +19,7 @@ from threadpoolctl import threadpool_limits
 import pbjax as pb
 from benchmarks import datasets
 from benchmarks.core import learned_prior_bound
-from benchmarks.measure import at_least, at_most, warm
+from benchmarks.measure import at_least, at_most, peak_gb, warm
 from pbjax.estimators import PACBayesClassifier
 from pbjax.models.linear import gibbs_risk
 
@@ -126,7 +125,7 @@ def _task_reduced() -> None:
     long, _ = warm("10⁸ cells (10⁵ × 100 × 10)", lambda: _learned_prior(10**5, 100, keep=1), 3)
     at_most("time per cell, over that of 10⁶", large / small / 100, 1.3)
     at_most("the same with the examples' work in proportion", long / small / 100, 1.3)
-    at_most("peak memory in GB", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, 2)
+    at_most("peak memory in GB", peak_gb(), 2)
 
 
 def agreement(_: Path | None) -> None:

@@ -1,6 +1,5 @@
 """Majority votes: certificates of random forests, size, and the tutorial's learners."""
 
-import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ from sklearn.ensemble import RandomForestClassifier
 
 import pbjax as pb
 from benchmarks import datasets
-from benchmarks.measure import at_most, once
+from benchmarks.measure import at_most, once, peak_gb
 from pbjax.estimators import KLBoostClassifier, MinCqClassifier, SampleCompressionClassifier
 from pbjax.models.vote import certify_ensemble
 
@@ -71,4 +70,4 @@ if __name__ == "__main__":
     trees.fit(X, y)
     seconds, _ = once(lambda: certify_ensemble(trees, X, y).weights)
     print(f"certify_ensemble: {seconds:.3g} s, compiling included")
-    at_most("peak memory in GB", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, 4)
+    at_most("peak memory in GB", peak_gb(), 4)

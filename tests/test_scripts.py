@@ -1,0 +1,43 @@
+"""The scripts run, on small made-up data."""
+
+import importlib
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pbjax import Certificate
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts")
+
+    def run(name, *arguments):
+        monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
+        importlib.import_module(name).main()
+
+    return run
+
+
+def test_mnist_prints_a_certificate_that_verifies(script, tmp_path, capsys):
+    labels = np.arange(100) % 2
+    images = np.zeros((100, 28, 28), np.uint8)
+    images[labels == 0, 12:16], images[labels == 1, :, 12:16] = 255, 255
+    np.savez(
+        file := tmp_path / "bars.npz", x_train=images, y_train=labels, x_test=images, y_test=labels
+    )
+    script("mnist", "--model", "cnn", "--data", file, "--effort", 0.002, "--json")
+    figures = json.loads(capsys.readouterr().out)
+    certificate = Certificate.from_json(json.dumps(figures["record"]))
+    assert certificate.verify() and (certificate.n, certificate.delta) == (40, 0.035)
+    assert figures["test_error"] < figures["certificate"] == certificate.bound < 0.3
+    assert figures["total_seconds"] > figures["prior_seconds"] > 0
+
+
+def test_mnist_names_a_file_that_it_cannot_use(script, tmp_path, capsys):
+    np.savez(file := tmp_path / "other.npz", x=np.zeros(3))
+    with pytest.raises(SystemExit, match="2"):
+        script("mnist", "--data", file)
+    assert "must be an .npz file of x_train" in capsys.readouterr().err
