@@ -139,6 +139,7 @@ def _cocluster(command: argparse.ArgumentParser) -> None:
     add("--labels", nargs="+", metavar="LABEL", help="the scale, known beforehand (1 2 3 4 5)")
     add("--loss", choices=["absolute", "squared", "zero_one"], help="(absolute)")
     add("--prior", choices=["combinatorial", "learned"], help="(combinatorial)")
+    add("--bound", choices=["best", "seeger", "empirical_bernstein"], help="(best)")
     add("--beta", default="bound", help="a number, or chosen by the bound or by validation (bound)")
     add("--predictor", choices=["mean", "median", "mode", "gibbs"], help="(mean, or else mode)")
     add(

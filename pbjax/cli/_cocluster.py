@@ -3,7 +3,6 @@
 import argparse
 import csv
 import io
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -84,6 +83,7 @@ def predictions(arguments: argparse.Namespace) -> list[Any]:
                 )
             pairs[name] = pairs[name].astype(np.int64)
     say(f"Read {arguments.file}: {'; '.join(table.notes)}.", sys.stderr)
+    pairs = pairs.set_axis(range(axes), axis=1)  # they were picked by name or by position above
     if new := int((model._places(pairs)[0] < 0).any(axis=1).sum()):
         say(f"{counted(new, 'row')} with an item that is new to the model.", sys.stderr)
     return model.predict(pairs).tolist()
@@ -104,7 +104,9 @@ def _layout(table: Table, names: Sequence[str]) -> dict[str, Any]:
 
 def _model(a: argparse.Namespace) -> CoClustering | GraphClustering:
     settings = {"labels": a.labels and _numbers_if_all(a.labels), "random_state": a.seed}
-    settings |= {name: getattr(a, name) for name in ("loss", "delta", "prior", "predictor")}
+    settings |= {
+        name: getattr(a, name) for name in ("loss", "delta", "prior", "bound", "predictor")
+    }
     settings |= {"beta": _numbers_if_all([a.beta])[0]}
     for option in ("clusters", "shape"):
         if (given := getattr(a, option)) and len(given) != (1 if a.graph else 2):
@@ -151,12 +153,11 @@ def _columns(table: Table, wanted: Sequence[str]) -> list[str]:
 
 
 def _identifiers(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
-    """As text. A spreadsheet may have written a whole column of whole numbers as 7.0."""
+    """As text. A spreadsheet may have written the whole number 7 as 7.0."""
     columns = {name: complete(frame[name], "the identifier") for name in names}
-    for name, column in columns.items():
-        if all(re.fullmatch(r"-?[0-9]+\.0", item) for item in column):
-            columns[name] = column.str.removesuffix(".0")
-    return pd.DataFrame(columns)
+    return pd.DataFrame(
+        {k: x.str.replace(r"^(-?[0-9]+)\.0$", r"\1", regex=True) for k, x in columns.items()}
+    )
 
 
 def _on_scale(ratings: pd.Series, scale: Scale) -> pd.Series:

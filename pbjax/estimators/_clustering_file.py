@@ -26,6 +26,7 @@ def write(model: Any, path: str | os.PathLike[str], table: Mapping[str, Any] | N
     document = {
         "settings": {name: listed_setting(value) for name, value in model.get_params().items()},
         "items": [items.tolist() for items in model.items_],
+        "names": model._names,
         "assignments": trained.predictor.assignments,
         "cells": trained.predictor.cells,
         "labels": trained.predictor.scale.labels,
@@ -52,7 +53,8 @@ def read(
             raise ValueError(f"its settings are not those of a {classes[0].__name__}")
         items = tuple(map(_items, document["items"]))
         trained = _trained(document, array, [len(known) for known in items])
-        return fitting[0].set_params(**settings)._adopt(trained, items), document["table"]
+        names = [str(name) for name in document.get("names", [])]
+        return fitting[0].set_params(**settings)._adopt(trained, items, names), document["table"]
 
     return FORMATS["clustering"].read(path, build)
 

@@ -18,6 +18,12 @@ def identifier_columns(pairs: Any, axes: int) -> list[np.ndarray]:
     return [_typed(np.asarray(by_place[:, axis]), axis) for axis in range(axes)]
 
 
+def column_names(pairs: Any) -> list[str]:
+    """Those of a DataFrame, if they are text."""
+    names = list(pairs.columns) if isinstance(pairs, pd.DataFrame) else []
+    return names if all(isinstance(name, str) for name in names) else []
+
+
 def _typed(values: np.ndarray, axis: int) -> np.ndarray:
     if (missing := pd.isna(values)).any():
         raise ValueError(f"column {axis} of pairs is missing (NaN) at index {missing.argmax()}")

@@ -13,8 +13,9 @@ from sklearn.utils.validation import check_is_fitted
 from pbjax._numerics.checks import OPEN_UNIT, POSITIVE, count, one_of, scalar
 from pbjax.certificates.groups import column
 from pbjax.estimators import _clustering_file
-from pbjax.estimators._identifiers import identifier_columns, listed, places
+from pbjax.estimators._identifiers import column_names, identifier_columns, listed, places
 from pbjax.models.coclustering import Ratings
+from pbjax.models.coclustering._independence import check_sampling
 from pbjax.models.coclustering._scale import Scale
 from pbjax.models.coclustering._training import Request, Trained, train
 from pbjax.models.coclustering.certification import require_predictor, theorems
@@ -59,8 +60,9 @@ class _Clusterer(BaseEstimator):
             raise ValueError(f"pairs has {tuple(seen)} different items, but {shape} are declared")
         scale: dict[str, Any] = {"labels": self.labels, "loss": self.loss}
         entries = Ratings(places(columns, items), ratings, shape=seen, graph=graph, **scale)
+        check_sampling(entries)
         rng = np.random.default_rng(check_random_state(self.random_state).randint(2**31, size=4))
-        return self._adopt(train(entries, request, rng), items)
+        return self._adopt(train(entries, request, rng), items, column_names(pairs))
 
     def predict(self, pairs: Any) -> np.ndarray:
         """The certified predictor's rating for each entry. An unseen item counts as typical."""
@@ -96,6 +98,9 @@ class _Clusterer(BaseEstimator):
     def _places(self, pairs: Any) -> tuple[np.ndarray, np.ndarray | None]:
         """Each item's row, or −1, and for a graph which entries join a node to itself."""
         check_is_fitted(self)
+        names = column_names(pairs)
+        if names and self._names and names != self._names and set(names) & set(self._names):
+            raise ValueError(f"pairs has the columns {names}, but fit had {self._names}")
         columns = identifier_columns(pairs, self.cells_.ndim - 1)
         found = places(columns, self.items_)
         return found, columns[0] == columns[1] if len(self.items_) == 1 else None
@@ -114,7 +119,8 @@ class _Clusterer(BaseEstimator):
         learned = self.prior == "learned"
         return Request(clusters, shape, delta, learned, beta, self.bound, predictor, *effort)
 
-    def _adopt(self, trained: Trained, items: tuple[np.ndarray, ...]) -> Self:
+    def _adopt(self, trained: Trained, items: tuple[np.ndarray, ...], names: list[str]) -> Self:
+        self._names = names
         self._trained, self.items_, self.beta_ = trained, items, trained.beta
         self.assignments_ = tuple(side[:-1] for side in trained.predictor.assignments)
         self.cells_, self.scale_ = trained.predictor.cells, np.array(trained.predictor.scale.labels)

@@ -9,7 +9,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.metrics import adjusted_rand_score
 
 from pbjax.estimators import CoClustering, GraphClustering, PACBayesClassifier
-from pbjax.models.coclustering import _training
+from pbjax.models.coclustering import Ratings, _independence, _training
 
 PAIRS, RATINGS = planted.sample()
 BAYES = planted.true_error(planted.BLOCKS[planted.GRID[:, 0] % 3, planted.GRID[:, 1] % 2])
@@ -192,3 +192,28 @@ def test_the_plot_shows_the_blocks_in_one_piece_each():
     columns = [int(label.get_text()) for label in ax.get_xticklabels()]
     np.testing.assert_array_equal(image, clean.reshape(planted.SHAPE)[np.ix_(rows, columns)])
     assert len(ax.lines) == 3
+
+
+@pytest.mark.parametrize("copies", [2, 3, 4])
+def test_copied_entries_are_refused(copies):
+    with pytest.raises(ValueError, match="not independent draws"):
+        estimator().fit(np.tile(PAIRS, (copies, 1)), np.tile(RATINGS, copies))
+
+
+def test_mirrored_edges_are_refused_and_a_list_of_existing_ones_is_warned_of():
+    edges = np.argwhere(np.random.default_rng(0).random((40, 40)) < 0.1)
+    with pytest.warns(match="only the edges that exist"), pytest.raises(ValueError, match="either"):
+        GraphClustering().fit(np.r_[edges, edges[:, ::-1]], np.ones(2 * len(edges)))
+
+
+@pytest.mark.parametrize("n", [30, 300, 1000, 3000, 30_000])
+def test_chance_repeats_pass(n):
+    pairs = np.random.default_rng(n).integers(20, size=(n, 2))
+    entries = Ratings(pairs, np.ones(n), shape=(20, 20), labels=(1, 2))
+    assert _independence.check_sampling(entries) is None
+
+
+def test_named_columns_keep_their_order_even_after_loading(learned, named, tmp_path):
+    learned.save(tmp_path / "model")
+    with pytest.raises(ValueError, match=r"but fit had \['user', 'film'\]"):
+        CoClustering.load(tmp_path / "model").predict(named[["film", "user"]])
