@@ -43,6 +43,15 @@ def is_key(x: Any) -> bool:
     return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
+def one_key(key: Any) -> Array:
+    """One random key, from `jax.random.key` or `jax.random.PRNGKey`."""
+    if not is_key(key) and (np.shape(key), getattr(key, "dtype", None)) == ((2,), np.uint32):
+        key = jax.random.wrap_key_data(key)
+    if not is_key(key) or key.shape:
+        raise TypeError(f"key must be like jax.random.key(0), got {key!r:.60}")
+    return key
+
+
 def on_host(x: Any) -> np.ndarray:
     """A concrete array in NumPy, and for random keys their bits."""
     return np.asarray(jax.random.key_data(x) if is_key(x) else x)

@@ -1,8 +1,9 @@
 """Bounds for a sequence of losses in which each may depend on all that came before.
 
 `risk` is the posterior's average of the n losses seen. What is bounded is the same average of each
-loss's expectation given the past. For a bare martingale pass `risk=0`: n times the result then
-bounds the posterior's average of the sum of its n differences.
+loss's expectation given the past. The upper sides of the Bernstein and Hoeffding bounds, and
+nothing else here, also take a bare martingale: with `risk=0`, n times the result bounds the
+posterior's average of the sum of its n differences.
 """
 
 import functools

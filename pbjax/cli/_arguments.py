@@ -127,6 +127,7 @@ def _policy(command: argparse.ArgumentParser) -> None:
     add("--state", metavar="COLUMN", action="append", help="repeatable (state, if there is one)")
     for role in ("action", "reward", "propensity"):
         add(f"--{role}", metavar="COLUMN", default=role, help=f"({role})")
+    add("--drop", metavar="COLUMN", action="append", default=[], help="do not check it; repeatable")
     _reading(command)
 
 

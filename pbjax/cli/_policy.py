@@ -27,7 +27,9 @@ def run(arguments: argparse.Namespace) -> int:
     if a.save is not None:
         for source in (a.file, a.given):
             check_destination("--save", a.save, source)
-    table = read_table(a.file, text=[a.action, *(a.state or ["state"])], **reading_options(a))
+    table = read_table(
+        a.file, text=[a.action, *(a.state or ["state"]), *a.drop], **reading_options(a)
+    )
     rounds = Rounds.of(table, a, ends)
     say(f"Read {a.file}: {'; '.join(table.notes)}.", remarks)
     say(

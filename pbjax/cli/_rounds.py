@@ -18,7 +18,7 @@ from pbjax.cli._printing import cell
 from pbjax.data import DataError, Table, read_table
 from pbjax.data._errors import listing, show
 from pbjax.data._names import find_column
-from pbjax.models.bandits._log import PROPENSITY, above
+from pbjax.models.bandits._log import PROPENSITY, allowed
 from pbjax.models.bandits._tables import TOTAL
 
 _MOST_NAMES, _MOST_CELLS = 10**6, 10**7
@@ -56,15 +56,17 @@ class Rounds:
                 f"to 4, or --actions a,b,c. The log has {listing(sorted(set(action)), 6)}"
             )
         action_names = _declared("--actions", a.actions)
+        if shared := set(action_names) & set(columns):
+            raise DataError(f"{show(min(shared))} names an action and a state column: rename one")
         actions = _numbered(action, action_names, "--actions")
         labels = [complete(table.frame[column], "the state") for column in columns]
         states, state_names = _states(labels, a.states, len(actions))
         if len(state_names) * len(action_names) > _MOST_CELLS:
             raise DataError(f"a policy for {len(state_names):,} states is too large a table")
-        rewards = measured(reward, *ends).to_numpy(float)
+        rewards = measured(_counted(reward), *ends).to_numpy(float)
         propensities = _inside(propensity, PROPENSITY)
         if a.floor is not None and a.floor * len(action_names) <= 1:
-            _inside(propensity, above(a.floor, "--floor"))
+            _inside(propensity, allowed(a.floor, len(action_names), "--floor"))
         names = columns, state_names, action_names
         return cls(states, actions, rewards, propensities, *names, bool(a.states or not columns))
 
@@ -99,7 +101,7 @@ def read_policy(path: str, rounds: Rounds) -> tuple[np.ndarray, Rounds]:
         if len(rows) < len(frame):
             raise DataError("a state has more than one row")
         picked = [rows.pop(tuple(map(cell, name)), -1) for name in rounds.state_names]
-        if -1 in picked:
+        if -1 in picked and rounds.is_listed:
             state = ", ".join(rounds.state_names[picked.index(-1)])
             raise DataError(f"it has no row for the state {show(state)}")
     except DataError as error:
@@ -107,7 +109,16 @@ def read_policy(path: str, rounds: Rounds) -> tuple[np.ndarray, Rounds]:
     if rows and rounds.is_listed:
         raise DataError(f"{path}: the state {show(', '.join(min(rows)))} is not among --states")
     wider = dataclasses.replace(rounds, state_names=[*rounds.state_names, *rows])
+    table = np.vstack([table, np.full(table.shape[1], 1 / table.shape[1])])  # for the other states
     return table[[*picked, *rows.values()]], wider
+
+
+def _counted(rewards: pd.Series) -> pd.Series:
+    """True and False as 1 and 0."""
+    if rewards.dtype.kind != "O":
+        return rewards
+    flags = rewards.astype(str).str.lower().map({"true": 1.0, "false": 0.0})
+    return rewards if flags.isna().any() else flags
 
 
 def _named(table: Table, role: str, name: str) -> str:

@@ -74,3 +74,16 @@ def test_a_bad_row_is_named(pbjax, log, tmp_path, column, entry, cause):
 def test_bad_options_are_named(pbjax, log, line, cause):
     result = pbjax(line)
     assert result.status == 2 and cause in result.text
+
+
+def test_flags_as_rewards_a_dropped_column_and_a_state_new_to_the_policy(pbjax, log, tmp_path):
+    users = ["guest", *range(1, len(log))]
+    log.assign(reward=log.reward > 0, user=users).to_csv(tmp_path / "log.csv", index=False)
+    (tmp_path / "policy.csv").write_text("state,a,b,'=c,d_e,3\n0,1,0,0,0,0\n")
+    run = pbjax(
+        "policy log.csv --actions a,b,=c,d_e,3 --floor 0.2 --given policy.csv --drop user --json"
+    )
+    chances = np.where(log.state == 0, log.number == 0, 0.2)
+    assert json.loads(run.out)["empirical_risk"] == pytest.approx(
+        np.mean(log.reward * chances / 0.2)
+    )

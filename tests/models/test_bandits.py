@@ -184,3 +184,11 @@ def test_a_bad_round_raises_or_poisons_the_bandit(round_, cause):
 def test_bad_arguments_are_named(call, cause):
     with pytest.raises(ValueError, match=cause):
         call()
+
+
+@pytest.mark.parametrize("kind", [np.uint8, np.int8])
+def test_a_narrow_index_does_not_wrap(kind):
+    bandit = init(256, 2)
+    action, propensity = act(KEY, bandit, kind(3))
+    after = update(bandit, kind(3), kind(action), 1, propensity)
+    assert propensity == pytest.approx(0.5) and np.isfinite(after.policy).all()

@@ -158,3 +158,12 @@ def test_a_uniform_log_proves_something_of_uniform_play(real_data):
     found = certify_policy(np.full((3, 80), 1 / 80), *log, floor=1 / 80, held_out=True)
     assert found.certificate.empirical_risk == pytest.approx(frame.click.mean())
     assert 0.002 < found.certificate.bound < frame.click.mean()
+
+
+def test_impossible_propensities_are_refused():
+    *log, propensities = logged(0)
+    with pytest.raises(ValueError, match="above the highest reward"):
+        learn_policy(*log, propensities / 2, **SIZES, floor=0.1)
+    propensities[7] = 0.3
+    with pytest.raises(ValueError, match=r"at most the 0\.2 .* at index 7"):
+        learn_policy(*log, propensities, **SIZES, floor=0.2)

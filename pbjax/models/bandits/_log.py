@@ -163,6 +163,11 @@ class Log:
             loss_range=(low, top),
             units=units,
         )
+        if lower.bound > high:
+            raise ValueError(
+                f"the log gives a value above the highest reward, {high:g}: are the propensities "
+                "the probabilities of the actions given the state?"
+            )
         if not self.compare:
             return CertifiedPolicy(policy, lower)
         seen = min(1, self.rewards.mean() * (1 + rounding))
@@ -188,10 +193,14 @@ def shortfall(mean: Array, kl: Array, n: Array, delta: Array) -> Array:
     return 1 - jnp.log(lower + 1e-300)
 
 
-def above(floor: float, option: str) -> Domain:
-    """The propensities that a declared floor allows."""
-    words = f"at least {option}, {floor:g} (without it, small ones are clipped)"
-    return Domain(words, lambda p: p >= floor * (1 - _SLACK))
+def allowed(floor: float, n_actions: int, option: str) -> Domain:
+    """The propensities that are possible if every action has a declared floor."""
+    low, others = floor * (1 - _SLACK), n_actions - 1
+    words = (
+        f"at least {option}, {floor:g}, and at most the {max(floor, 1 - others * floor):g} that "
+        "the other actions leave (without it, small ones are clipped)"
+    )
+    return Domain(words, lambda p: (p >= low) & (p <= 1 - others * low + _SLACK))
 
 
 def indices(name: str, values: Any, length: int, rows: int | None = None) -> np.ndarray:
@@ -217,7 +226,7 @@ def _levels(floor: Any, clip: Any, n_actions: int, propensities: np.ndarray) -> 
         floor = scalar("floor", floor, _LEVEL)
         if floor * n_actions > 1 + _SLACK:
             raise ValueError(f"floor is {floor:g}, but {n_actions} actions cannot all have that")
-        require("propensities", propensities, above(floor, "floor"))
+        require("propensities", propensities, allowed(floor, n_actions, "floor"))
         return np.array([floor])
     if clip is None:
         return 2.0 ** np.arange(-4, math.floor(math.log2(n_actions)) + 1) / n_actions

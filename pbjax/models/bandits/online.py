@@ -18,6 +18,7 @@ from pbjax._numerics.checks import (
     checked,
     count,
     is_traced,
+    one_key,
     poison,
     require,
 )
@@ -126,7 +127,7 @@ def act(key: Array, bandit: Bandit, state: ArrayLike) -> tuple[Array, Array]:
     Use a fresh key every time. The bandit does not change until `update`.
     """
     _require_index("state", state, single(bandit)._sums.shape[0])
-    return _act(key, bandit, jnp.asarray(state))
+    return _act(one_key(key), bandit, _widened(state))
 
 
 def update(
@@ -149,7 +150,7 @@ def update(
     for name, value in (("reward", reward), ("propensity", propensity)):
         _require_one(name, value)
         require(name, value, UNIT)
-    after, is_possible = _update(bandit, *map(jnp.asarray, (state, action, reward, propensity)))
+    after, is_possible = _update(bandit, *map(_widened, (state, action, reward, propensity)))
     if not is_traced(after) and not is_possible:
         raise ValueError(
             f"propensity is {float(np.asarray(propensity)):g}, but this bandit gives every action "
@@ -268,6 +269,12 @@ def _settings(
     return checked(
         exploration=(exploration, _SETTING), greed=(greed, _SETTING), sharing=(sharing, UNIT)
     )
+
+
+def _widened(value: ArrayLike) -> Array:
+    """An array in which a comparison with the number of states or actions cannot wrap around."""
+    array = jnp.asarray(value)
+    return array.astype(jnp.int32) if array.dtype.kind in "iu" and array.itemsize < 4 else array
 
 
 def _is_index(x: Array, length: int) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pbjax._numerics.checks import OPEN_UNIT, UNIT, count, is_key, require, scalar
+from pbjax._numerics.checks import OPEN_UNIT, UNIT, count, one_key, require, scalar
 from pbjax._numerics.precision import float64
 from pbjax._progress import progress_bar
 from pbjax.certificates import Ledger
@@ -79,8 +79,7 @@ def simulate(
         delta: The probability that a run's certificate ever fails.
         progress: Whether a run of more than two seconds shows a bar on standard error.
     """
-    if not (is_key(key) or np.asarray(key).dtype == np.uint32):
-        raise TypeError(f"key must be like jax.random.key(0), got {key!r:.60}")
+    key = one_key(key)
     require("means", means, UNIT)
     means, marks = np.asarray(means, np.float64), _checkpoints(rounds)
     if means.ndim < 2 or not means.size:

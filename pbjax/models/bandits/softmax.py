@@ -8,7 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pbjax._numerics.checks import FINITE, OPEN_UNIT, POSITIVE, count, floats, require, scalar
+from pbjax._numerics.checks import (
+    FINITE,
+    OPEN_UNIT,
+    POSITIVE,
+    count,
+    floats,
+    one_key,
+    require,
+    scalar,
+)
 from pbjax._numerics.precision import float64
 from pbjax._numerics.special import unit_vector
 from pbjax.certificates import Ledger
@@ -89,7 +98,7 @@ def learn_softmax_policy(
     """
     ledger = Ledger.of(delta, scalar("mc_fraction", mc_fraction, OPEN_UNIT))
     passes, scale = count("passes", passes), scalar("scale", scale, POSITIVE)
-    n_actions = count("n_actions", n_actions)
+    n_actions, key = count("n_actions", n_actions), one_key(key)
     terms = {"floor": floor, "clip": clip, "reward_range": reward_range, "compare": compare}
     log = Log.of(actions, rewards, propensities, n_actions, ledger, **terms)
     features = np.asarray(features)

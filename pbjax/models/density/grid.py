@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from pbjax import bounds
-from pbjax._numerics.checks import OPEN_UNIT, count, on_host, scalar
+from pbjax._numerics.checks import OPEN_UNIT, count, on_host, one_key, scalar
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates.composite import combine
@@ -110,7 +110,7 @@ def fit_grid_density(
         return _smoothed(joint.ravel(), product, product, kl, n, ledger), rows
 
     marginals, axes = list(map(marginal, pairs.T, shape)), _clusters.laid_out(pairs)
-    starts = _clusters.starts(pairs, shape, clusters, np.random.default_rng(on_host(key)))
+    starts = _clusters.starts(pairs, shape, clusters, np.random.default_rng(on_host(one_key(key))))
     runs = (
         _clusters.ascend(axes, start, float(beta), steps)
         for start in itertools.islice(starts, restarts)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from pbjax._numerics.checks import FINITE, OPEN_UNIT, count, is_key, on_host, require, scalar
+from pbjax._numerics.checks import FINITE, OPEN_UNIT, count, on_host, one_key, require, scalar
 from pbjax._numerics.reduction import count_rows
 from pbjax.certificates.groups import column, number_groups
 from pbjax.models._sample import Sample
@@ -51,11 +51,7 @@ def _numeric(given: Any) -> np.ndarray:
 
 def key_for(purpose: str, key: Array) -> Array:
     """A key of its own for each purpose, so that one key can safely be given to every step."""
-    if not is_key(key) and (np.shape(key), getattr(key, "dtype", None)) == ((2,), np.uint32):
-        key = jax.random.wrap_key_data(key)
-    if not is_key(key) or key.shape:
-        raise TypeError(f"key must be one key, such as jax.random.key(0), got {key!r:.60}")
-    return jax.random.fold_in(key, zlib.crc32(purpose.encode()))
+    return jax.random.fold_in(one_key(key), zlib.crc32(purpose.encode()))
 
 
 def generator(purpose: str, key: Array) -> np.random.Generator:
