@@ -71,3 +71,9 @@ def test_the_parts_of_a_certificate_add_up():
     certificate = pb.certify(0.1, 5.0, 1000, 0.025, draws=60, delta_mc=np.exp(-3))
     widths = [bar.get_width() for bar in plot.certificate(certificate).patches]
     assert np.cumsum(widths) == pytest.approx([0.1, 0.2200786, certificate.bound])
+
+
+def test_a_composite_certificate_is_drawn_as_risk_and_complexity(frozen):
+    c = pb.Certificate.from_json((frozen / "certificate-v3.json").read_bytes())
+    widths = [bar.get_width() for bar in plot.certificate(c).patches]
+    assert widths == pytest.approx([c.empirical_risk, c.bound - c.empirical_risk])

@@ -30,8 +30,9 @@ def _read(path: str) -> Certificate:
             content = file.read(_MOST_BYTES)
         if content.startswith(b"PK"):
             from pbjax.cli._predict import read_model
+            from pbjax.models.neural._file import certificate_in
 
-            return read_model(path)[0].certificate_
+            return certificate_in(path) or read_model(path)[0].certificate_
     try:
         return Certificate.from_json(content)
     except ValueError as error:

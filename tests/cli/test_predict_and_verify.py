@@ -108,3 +108,8 @@ def test_predictions_are_utf_8_in_any_locale(tmp_path):
     environment = os.environ | {"PYTHONIOENCODING": "ascii"}
     run = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, check=True)
     assert run.stdout.decode().split() == ["prediction", "é", "好"]
+
+
+def test_verify_reads_a_saved_network(pbjax, frozen):
+    run = pbjax(f"verify {frozen / 'network-v1.pbjax'}")
+    assert run.status == 0 and "trained or not" in run.text

@@ -85,6 +85,11 @@ def read(path: str | os.PathLike[str], blank: Network) -> dict[str, Any]:
     return fields | {"_network": network}
 
 
+def certificate_in(path: str | os.PathLike[str]) -> Certificate | None:
+    """The certificate alone, which needs no `apply_fn`, if this is a network's file."""
+    return _FORMAT.read(path, _contents)[0]["certificate"] if _FORMAT.names(path) else None
+
+
 def _arrays(network: Network) -> dict[str, Any]:
     """The leaves that are stored. The others are code or settings."""
     leaves = network.leaves.items()

@@ -71,7 +71,7 @@ def gibbs(
     prior: Distribution | GridPrior,
     sample: Sample,
     ledger: Ledger,
-    bound: Bound,
+    bound: Bound = bounds.seeger,
 ) -> Certificate:
     kl, (theorem, _, options) = total_kl(posterior, prior), unwrap(bound)
     (mistakes,) = sampler.mistakes("the posterior", sample, posterior)

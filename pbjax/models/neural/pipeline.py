@@ -1,11 +1,7 @@
 """One call from rows to a certified network."""
 
-import contextlib
 import dataclasses
-import itertools
-import pathlib
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,19 +10,18 @@ from jax import Array
 
 from pbjax import bounds
 from pbjax._numerics.checks import POSITIVE, count, one_of, require
-from pbjax.certificates import Certificate, Ledger
+from pbjax.certificates import Ledger
 from pbjax.certificates._theorems import Bound
 from pbjax.certificates.holdout import holdout
 from pbjax.certificates.ledger import MC_FRACTION
-from pbjax.models._sample import Sample
-from pbjax.models.neural import _descent, _issuing
+from pbjax.models.neural import _descent
 from pbjax.models.neural._descent import BATCH_SIZE, STEPS, Augment, Descent, Goal, Optimizer, Path
-from pbjax.models.neural._divergence import kl_by_leaf, matched
-from pbjax.models.neural._file import FAMILIES, Probe
+from pbjax.models.neural._file import FAMILIES
 from pbjax.models.neural._issuing import DRAWS, Sampler
+from pbjax.models.neural._job import Job
 from pbjax.models.neural._network import Apply, Choice, Distribution, Network, Weights, by_name
 from pbjax.models.neural._objective import Surrogate, of_losses
-from pbjax.models.neural._rows import cuts, halves, key_for, labelled
+from pbjax.models.neural._rows import halves, key_for, labelled
 from pbjax.models.neural._scoring import fixed_classes
 from pbjax.models.neural.priors import GridPrior, quiet_scale, started
 from pbjax.models.neural.result import CertifiedNetwork
@@ -113,7 +108,7 @@ def train_and_certify(
     ledger = Ledger.of(delta, mc_fraction if predictor == "gibbs" else None, choices)
     of_losses(objective, sample.n, delta)  # refuse a bad one now, and not after training the prior
     centred = _centred(FAMILIES[family], start, prior_scale)
-    job = _Job(
+    job = Job(
         Sampler(network, draws, key, progress),
         Descent(optimizer, steps, batch_size, key, checkpoint, progress),
         Goal(objective, surrogate, ledger.delta()),
@@ -144,91 +139,3 @@ def _centred(family: type[Distribution], mean: Weights, scale: Any) -> Distribut
         return started(GridPrior(mean, family=family))
     require("prior_scale", jax.tree.leaves(jax.tree.map(np.min, scale)), POSITIVE)
     return by_name(family(mean, jax.tree.map(np.log, scale)), "prior")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Job:
-    """What the ways from a prior to a result share."""
-
-    sampler: Sampler
-    descent: Descent
-    goal: Goal
-    ledger: Ledger
-    predictor: str
-    seconds: dict[str, float] = dataclasses.field(default_factory=dict)
-
-    def named(self, name: str, **settings: Any) -> Descent:
-        """A descent with a key and a checkpoint of its own."""
-        folder = self.descent.checkpoint
-        file = None if folder is None else pathlib.Path(folder, f"{name}.zip")
-        key = key_for(name, self.descent.key)
-        return dataclasses.replace(self.descent, key=key, checkpoint=file, **settings)
-
-    @contextlib.contextmanager
-    def timing(self, name: str) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        self.seconds[name] = time.perf_counter() - began
-
-    def once(
-        self, prior: Distribution | GridPrior, sample: Sample, *, is_learned: bool = False
-    ) -> CertifiedNetwork:
-        """Train one posterior. If it cannot beat a learned prior, that prior is the posterior."""
-        network, descent = self.sampler.network, self.named("posterior")
-        with self.timing("posterior"):
-            trained = _descent.posterior(network, prior, sample, sample.n, self.goal, descent)
-        posterior, prior, _ = trained
-        untrained_bound, weights = None, posterior.mean
-        with self.timing("certificate"):
-            if self.predictor == "deterministic":
-                arguments = network, posterior, prior, sample, self.ledger, self.sampler.key
-                weights, certificate = _issuing.disintegrated(*arguments)
-            elif is_learned:
-                both = dataclasses.replace(self.ledger, compared={"trained or not": 2})
-                unmoved = matched(posterior, prior)[1]
-                certificate, untrained = (
-                    _issuing.gibbs(self.sampler, candidate, prior, sample, both, bounds.seeger)
-                    for candidate in (posterior, unmoved)
-                )
-                untrained_bound = untrained.bound
-                if untrained.bound < certificate.bound:
-                    posterior, weights, certificate = unmoved, unmoved.mean, untrained
-            else:
-                arguments_ = posterior, prior, sample, self.ledger, bounds.seeger
-                certificate = _issuing.gibbs(self.sampler, *arguments_)
-        result = self._result([prior, posterior], weights, certificate, sample)
-        return dataclasses.replace(result, untrained_bound=untrained_bound)
-
-    def recursion(
-        self, prior: Distribution | GridPrior, sample: Sample, stages: int
-    ) -> CertifiedNetwork:
-        """Train each stage on the rows so far, for the bound on its own and the later ones."""
-        ends = cuts(sample, [2.0**-k for k in range(stages - 1, 0, -1)], f"stages={stages}")
-        rests = [sample.draws(start, sample.n) for start in ends[:-1]]
-        chain: list[Any] = [prior]
-        with self.timing("posterior"):
-            for stage, rest in enumerate(rests, 1):
-                seen, descent = sample.draws(0, ends[stage]), self.named(f"stage-{stage}")
-                posterior, chain[-1], _ = _descent.posterior(
-                    self.sampler.network, chain[-1], seen, rest.n, self.goal, descent
-                )
-                chain.append(posterior)
-        with self.timing("certificate"):
-            certificate = _issuing.recursive(self.sampler, chain[1:], chain[0], rests, self.ledger)
-        return self._result(chain, chain[-1].mean, certificate, rests[-1])
-
-    def _result(
-        self, chain: list[Any], weights: Weights, certificate: Certificate, sample: Sample
-    ) -> CertifiedNetwork:
-        network = self.sampler.network.at(weights)
-        links = [kl_by_leaf(later, earlier) for earlier, later in itertools.pairwise(chain)]
-        return CertifiedNetwork(
-            certificate=certificate,
-            kl_by_leaf={name: sum(link[name] for link in links) for name in links[0]},
-            seconds=self.seconds,
-            bound_rows=np.sort(sample.inputs.numbers),
-            _network=network,
-            _posterior=chain[-1],
-            _prior=chain[-2],
-            _probe=Probe.of(network, sample.inputs.tree),
-        )
