@@ -13,6 +13,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from benchmarks.bandits import ACTIONS, DISTINCT, STATES, environment
+from pbjax._files import replacing
 from pbjax.models import bandits
 
 DELTA, GAP = 0.05, 0.1
@@ -87,7 +88,8 @@ def draw(path: Path, run: bandits.Simulation, baselines: dict[str, np.ndarray]) 
     for panel in figure.axes:
         panel.set(xlabel="round")
         panel.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110)
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:] or "png", dpi=110)
     print(f"Drew {path}.")
 
 

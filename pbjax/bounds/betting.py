@@ -10,13 +10,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from pbjax._numerics.checks import NON_NEGATIVE, UNIT, Domain, checked, floats, require
+from pbjax._numerics.checks import NON_NEGATIVE, UNIT, checked, floats, require
 from pbjax._numerics.rounding import pad
 from pbjax._numerics.special import one_minus_exp
-from pbjax.bounds._statistics import Statistics, statistics
+from pbjax.bounds._statistics import WHOLE, Statistics, statistics
 from pbjax.divergences.inverse import upper_root
-
-_WHOLE = Domain("1 in total", lambda total: abs(total - 1) < 1e-4)
 
 
 def anytime(risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
@@ -63,12 +61,12 @@ def betting_statistics(
     if len(shapes[0]) != 2 or shapes[0][1:] != shapes[1] or 0 in shapes[0]:
         raise ValueError(f"losses and weights need shapes (n, H) and (H,), got {shapes}")
     (losses, weights), valid = checked(losses=(losses, UNIT), weights=(weights, NON_NEGATIVE))
-    require("weights", weights.sum(), _WHOLE)
+    require("weights", weights.sum(), WHOLE)
     s = statistics(jnp.zeros((), losses.dtype), kl, len(losses), delta)
     c = anytime_radius(s)
     found = jnp.vectorize(_solved, excluded={0, 1})(losses, weights / weights.sum(), c)
     risk, centre, stake = (
-        jnp.where(valid.all() & _WHOLE.contains(weights.sum()), x, jnp.nan) for x in found
+        jnp.where(valid.all() & WHOLE.contains(weights.sum()), x, jnp.nan) for x in found
     )
     return risk, centre, stake
 

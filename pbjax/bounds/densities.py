@@ -8,14 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from pbjax._numerics.checks import NON_NEGATIVE, UNIT, Domain, checked, count, poison, require
+from pbjax._numerics.checks import NON_NEGATIVE, UNIT, checked, count, poison, require
 from pbjax._numerics.rounding import pad
 from pbjax._numerics.special import one_minus_exp
-from pbjax.bounds._statistics import Statistics, statistics
+from pbjax.bounds._statistics import WHOLE, Statistics, statistics
 from pbjax.bounds.pac_bayes_kl import mcallester
 from pbjax.divergences.clustering import log_shtarkov
-
-_WHOLE = Domain("1 in total", lambda total: abs(total - 1) < 1e-4)
 
 
 def alphabet_radius(kl: ArrayLike, n: int, delta: ArrayLike, *, symbols: int) -> Array:
@@ -106,10 +104,10 @@ def alphabet_statistics(
             f"frequencies and losses need the same last axis, of at most {symbols} symbols; got "
             f"shapes {shares.shape} and {losses.shape}"
         )
-    require("frequencies", total := shares.sum(axis=-1), _WHOLE)
+    require("frequencies", total := shares.sum(axis=-1), WHOLE)
     radius = _radius(statistics(jnp.zeros((), losses.dtype), kl, n, delta), n, symbols)
     found = _solved(shares / total[..., None], losses, radius)
-    risk, centre, stake = (poison(x, valid.all(axis=-1) & _WHOLE.contains(total)) for x in found)
+    risk, centre, stake = (poison(x, valid.all(axis=-1) & WHOLE.contains(total)) for x in found)
     return risk, centre, stake
 
 

@@ -6,17 +6,16 @@ from typing import Any
 import numpy as np
 
 from pbjax import bounds
-from pbjax._numerics.checks import OPEN_UNIT, scalar
 from pbjax.certificates.certificate import Certificate
 from pbjax.certificates.groups import (
     GROUPS_ASSUMPTION,
     ROWS_ASSUMPTION,
     column,
+    mean_over_groups,
     number_groups,
-    row_weights,
 )
 from pbjax.certificates.issuing import issue
-from pbjax.certificates.ledger import BOUND, Ledger
+from pbjax.certificates.ledger import Ledger
 
 
 def certify_holdout(
@@ -45,7 +44,7 @@ def certify_holdout(
         >>> print(f"{certify_holdout(lambda X: X >= 0, np.arange(1000), labels).bound:.4f}")
         0.1170
     """
-    ledger = Ledger({BOUND: scalar("delta", delta, OPEN_UNIT)}, {} if choices is None else choices)
+    ledger = Ledger.of(delta, choices=choices)
     predict = getattr(model, "predict", model)
     if not callable(predict):
         raise TypeError(f"model must have predict or be a function, got {type(model).__name__}")
@@ -71,8 +70,7 @@ def holdout(
         risk, n, assumptions = mistakes.mean(), len(mistakes), [ROWS_ASSUMPTION, unseen]
         return issue(bounds.test_set, risk, 0, n, ledger, predictor, "error rate", assumptions)
     # A group's loss lies anywhere in [0, 1], which the binomial tail does not cover.
-    weights, n = row_weights(groups)
-    risk, assumptions = min(1.0, weights @ mistakes * (1 + 1e-12)), [GROUPS_ASSUMPTION, unseen]
+    (risk, n), assumptions = mean_over_groups(mistakes, groups), [GROUPS_ASSUMPTION, unseen]
     return issue(bounds.occam, risk, 0, n, ledger, predictor, "error rate per group", assumptions)
 
 

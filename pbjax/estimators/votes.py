@@ -8,13 +8,12 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 
 from pbjax import bounds
-from pbjax._numerics.checks import OPEN_UNIT, POSITIVE, one_of, require, scalar
+from pbjax._numerics.checks import POSITIVE, one_of, require, scalar
 from pbjax.bounds.margins import GAMMA
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._theorems import ALIGNED, Bound
 from pbjax.certificates.groups import ROWS_ASSUMPTION
 from pbjax.certificates.issuing import issue
-from pbjax.certificates.ledger import BOUND
 from pbjax.estimators._base import TableEstimator
 from pbjax.estimators._columns import as_frame, text_columns
 from pbjax.estimators._labels import numbered
@@ -44,7 +43,7 @@ class _VoteClassifier(ClassifierMixin, TableEstimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Weight the voters, and certify their vote."""
-        ledger = Ledger({BOUND: scalar("delta", self.delta, OPEN_UNIT)})
+        ledger = Ledger.of(self.delta)
         frame = as_frame(X)
         is_text, (classes, labels) = text_columns(frame), numbered(y, len(frame), None)
         if len(classes) > 2:

@@ -13,12 +13,10 @@ from scipy import sparse
 from pbjax import bounds
 from pbjax._numerics.checks import (
     NON_NEGATIVE,
-    OPEN_UNIT,
     POSITIVE,
     interval,
     one_of,
     require,
-    scalar,
     within,
 )
 from pbjax._numerics.devices import local_devices
@@ -27,7 +25,6 @@ from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._theorems import ANY_TIME, Bound, evaluate, statistic_names, unwrap, words
 from pbjax.certificates.groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, number_groups
 from pbjax.certificates.issuing import issue
-from pbjax.certificates.ledger import BOUND
 from pbjax.optimize import minimize
 from pbjax.posteriors import Categorical
 from pbjax.sweeps import sweep
@@ -114,7 +111,7 @@ def select(
         )
     if gamma is not None and theorem != "lever":
         raise ValueError("gamma belongs to the bound 'lever'")
-    ledger = Ledger({BOUND: scalar("delta", delta, OPEN_UNIT)}, {} if choices is None else choices)
+    ledger = Ledger.of(delta, choices=choices)
     said = words(theorem)
     common = [ROWS_ASSUMPTION if groups is None else GROUPS_ASSUMPTION, _UNSEEN]
     fixed = [f"{name} was fixed without these rows." for name in said.fixed if name in options]

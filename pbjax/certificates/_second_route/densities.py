@@ -5,7 +5,8 @@ from math import exp, expm1, lgamma, log, log1p, sqrt
 
 from scipy import special
 
-from pbjax.certificates._second_route.tools import LONGEST_GRID, radius, require
+from pbjax.certificates._second_route import mean
+from pbjax.certificates._second_route.tools import LONGEST_GRID, require
 
 
 def _log_shtarkov(symbols: int, n: int) -> float:
@@ -26,7 +27,7 @@ def _finite_alphabet(
 
 
 def _discrepancy(risk: float, kl: float, n: int, surprise: float) -> float:
-    return risk + sqrt(radius(kl, n, surprise, "xi") / 2)
+    return mean.THEOREMS["mcallester"](risk, kl, n, surprise)
 
 
 def _mmd(risk: float, kl: float, n: int, surprise: float) -> float:

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pbjax._numerics.checks import OPEN_UNIT, count, scalar
+from pbjax._numerics.checks import count
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Ledger
-from pbjax.certificates.ledger import BOUND
 from pbjax.models.bandits._divergence import LISTED, policy_kl, uniform_kl
 from pbjax.models.bandits._log import CertifiedPolicy, Log, indices, shortfall
 from pbjax.models.bandits._tables import checked_policy
@@ -61,7 +60,7 @@ def learn_policy(
         listed: Whether the states were known beforehand. Pass False if they were read off the log.
             States then share nothing, and an unknown one must get equal probabilities.
     """
-    ledger = Ledger({BOUND: scalar("delta", delta, OPEN_UNIT)})
+    ledger = Ledger.of(delta)
     terms = {"floor": floor, "clip": clip, "reward_range": reward_range, "anytime": anytime}
     shape = count("n_states", n_states), count("n_actions", n_actions)
     log = Log.of(actions, rewards, propensities, shape[1], ledger, compare=compare, **terms)
@@ -100,7 +99,7 @@ def certify_policy(
     policy of an adaptive logger is never held out. The other arguments are as in `learn_policy`.
     """
     policy = checked_policy(policy)
-    ledger = Ledger({BOUND: scalar("delta", delta, OPEN_UNIT)})
+    ledger = Ledger.of(delta)
     terms = {"floor": floor, "clip": clip, "reward_range": reward_range, "anytime": anytime}
     log = Log.of(actions, rewards, propensities, policy.shape[1], ledger, compare=compare, **terms)
     states = indices("states", states, len(policy), log.n)

@@ -13,12 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pbjax import bounds
-from pbjax._numerics.checks import OPEN_UNIT, scalar
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._theorems import Bound
 from pbjax.certificates.issuing import issue
-from pbjax.certificates.ledger import BOUND
 from pbjax.models.bandits import _tally
 from pbjax.models.bandits._divergence import LISTED, policy_kl
 from pbjax.models.bandits._tables import checked_policy
@@ -43,7 +41,7 @@ def certify_regret(bandit: Bandit, *, delta: float = 0.05, policy: Any = None) -
         delta: The probability that any of its certificates ever fails.
         policy: States × actions probabilities. By default, `bandit.policy`.
     """
-    ledger = Ledger({BOUND: scalar("delta", delta, OPEN_UNIT)})
+    ledger = Ledger.of(delta)
     if not sound(bandit).rounds:
         raise ValueError("the bandit has not been updated yet: a certificate needs one round")
     shape = bandit._sums.shape[:2]

@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pbjax._numerics.checks import OPEN_UNIT, UNIT, count, one_key, require, scalar
+from pbjax._numerics.checks import UNIT, count, one_key, require
 from pbjax._numerics.precision import float64
 from pbjax._progress import progress_bar
 from pbjax.certificates import Ledger
-from pbjax.certificates.ledger import BOUND
 from pbjax.divergences.clustering import mutual_information
 from pbjax.models.bandits._tables import probabilities
 from pbjax.models.bandits.online import (
@@ -88,7 +87,7 @@ def simulate(
     start = init(*table) if bandit is None else sound(bandit)
     if start._sums.shape[:2] != table:
         raise ValueError(f"means has {table} states and actions, which does not fit {start}")
-    share = Ledger({BOUND: scalar("delta", delta, OPEN_UNIT)}).delta()
+    share = Ledger.of(delta).delta()
     ends, frequencies = _states(frequencies, table[0])
     if start.rounds:  # a learner that resumes must not meet its old draws again
         key = jax.random.fold_in(key, int(start.rounds) % 2**31)

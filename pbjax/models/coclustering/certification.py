@@ -10,12 +10,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pbjax import bounds
-from pbjax._numerics.checks import OPEN_UNIT, one_of, scalar
+from pbjax._numerics.checks import one_of
 from pbjax._numerics.precision import float64
 from pbjax._numerics.special import at_most
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates.issuing import issue
-from pbjax.certificates.ledger import BOUND
 from pbjax.models.coclustering._scale import Scale
 from pbjax.models.coclustering._sparse import WEIGHT_UNIT
 from pbjax.models.coclustering._table import Table, masses
@@ -142,7 +141,7 @@ def theorems(
     """The bounds that compete, and the ledger that pays for it."""
     one_of("bound", bound, ("best", *BOUNDS))
     names = (bound,) if bound != "best" else BOUNDS if scale.power else BOUNDS[:1]
-    ledger = Ledger({BOUND: scalar("delta", delta, OPEN_UNIT)}, {} if choices is None else choices)
+    ledger = Ledger.of(delta, choices=choices)
     return names, ledger.charging({"bound": len(names)})
 
 

@@ -17,12 +17,11 @@ import numpy as np
 from jax import Array
 
 from pbjax import bounds
-from pbjax._numerics.checks import OPEN_UNIT, count, on_host, one_key, scalar
+from pbjax._numerics.checks import count, on_host, one_key
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates.composite import combine
 from pbjax.certificates.issuing import issue
-from pbjax.certificates.ledger import BOUND
 from pbjax.divergences.clustering import clustering_kl
 from pbjax.models.coclustering._predictor import expected_cells
 from pbjax.models.coclustering.ratings import positions, sizes
@@ -92,7 +91,7 @@ def fit_grid_density(
         raise ValueError(f"shape {shape} is past the limit of {_MOST_ITEMS:,} items on an axis")
     clusters, pairs = cell_shape(n_clusters, len(shape)), positions(pairs, shape)
     restarts, steps, n = count("restarts", restarts), count("steps", steps), len(pairs)
-    whole = Ledger({BOUND: scalar("delta", delta, OPEN_UNIT)})
+    whole = Ledger.of(delta)
     ledger = Ledger(whole.divided(len(shape) + 1).shares, {} if choices is None else choices)
 
     def marginal(items: np.ndarray, size: int) -> _Term:

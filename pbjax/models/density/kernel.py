@@ -9,10 +9,9 @@ from scipy.spatial.distance import cdist
 from scipy.special import rel_entr
 
 from pbjax import bounds
-from pbjax._numerics.checks import FINITE, NON_NEGATIVE, OPEN_UNIT, POSITIVE, require, scalar
+from pbjax._numerics.checks import FINITE, NON_NEGATIVE, POSITIVE, require, scalar
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates.issuing import issue
-from pbjax.certificates.ledger import BOUND
 
 _BLOCK = 2**21  # distances held at once
 _ROUNDING = 1e-12  # above the error of a mean of kernel values
@@ -53,7 +52,7 @@ def certify_kde(
     X, width = _points("X", X), scalar("width", width, POSITIVE)
     X, blur = X / width, (scalar("bandwidth", bandwidth, NON_NEGATIVE) / width) ** 2
     require("X over width", X, FINITE)
-    ledger = Ledger({BOUND: scalar("delta", delta, OPEN_UNIT)}, {} if choices is None else choices)
+    ledger = Ledger.of(delta, choices=choices)
     fixed = "fixed without those rows, but for the choices charged."
     if centres is None:
         if weights is not None:

@@ -14,6 +14,7 @@ from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._rules import ERRS, NO_BETTER, WORSE, stage_name
 from pbjax.certificates._theorems import Bound, unwrap, words
 from pbjax.certificates.composite import combine
+from pbjax.certificates.groups import mean_over_groups
 from pbjax.certificates.issuing import issue
 from pbjax.models._sample import Sample
 from pbjax.models.neural._divergence import matched, one_draw, total_kl
@@ -93,7 +94,7 @@ def disintegrated(
     weights, log_ratio = one_draw(*matched(posterior, prior), rng)
     network.require_separate_rows(weights, sample.inputs[:FEW_ROWS].tree)
     mistakes = fixed_classes(network, weights, sample.inputs) != sample.labels
-    risk = min(1.0, sample.weights @ mistakes * (1 + 1e-12)) if sample.grouped else mistakes.mean()
+    risk = mean_over_groups(mistakes, sample.groups)[0] if sample.grouped else mistakes.mean()
     assumptions = [sample.assumption, _UNSEEN, *words("disintegrated").further]
     about = charged(ledger, prior), "deterministic", sample.quantity, assumptions
     kl, statistics = total_kl(posterior, prior), {"log_ratio": log_ratio}

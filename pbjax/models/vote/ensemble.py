@@ -8,14 +8,13 @@ import numpy as np
 from jax import Array
 from sklearn.utils import _safe_indexing
 
-from pbjax._numerics.checks import OPEN_UNIT, one_of, scalar
+from pbjax._numerics.checks import one_of
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._theorems import words
 from pbjax.certificates.groups import ROWS_ASSUMPTION, column
 from pbjax.certificates.holdout import require_labels
 from pbjax.certificates.issuing import issue
-from pbjax.certificates.ledger import BOUND
 from pbjax.models.linear._kernels import blocks
 from pbjax.models.vote._ensembles import KINDS, Members
 from pbjax.models.vote.moments import BOUNDS, Moments
@@ -110,7 +109,7 @@ def certify_ensemble(
         True
     """
     one_of("bound", bound, BOUNDS)
-    ledger = Ledger({BOUND: scalar("delta", delta, OPEN_UNIT)}, {} if choices is None else choices)
+    ledger = Ledger.of(delta, choices=choices)
     if not isinstance(model, (list, tuple, *KINDS)):
         raise TypeError(
             "model must be a random forest, extra-trees or bagging classifier, or a list of voters "
