@@ -130,11 +130,11 @@ def main() -> None:
         parser.error("it needs at least 1,000 rounds and one seed")
     marks = np.unique(np.geomspace(a.rounds / 1000, a.rounds, 61).round().astype(int))
     key, means = jax.random.key(0), np.stack([environment(distinct) for distinct in DISTINCT])
-    run = bandits.simulate(key, means, marks, seeds=a.seeds, delta=DELTA)
+    run = bandits.simulate(means, marks, seeds=a.seeds, delta=DELTA, key=key)
     baselines = {label: apart(learner, marks, a.seeds) for label, learner in BASELINES.items()}
     alone = bandits.init(STATES, ACTIONS, sharing=0)
     baselines["sharing=0"] = bandits.simulate(
-        key, means[-1], marks, seeds=a.seeds, bandit=alone
+        means[-1], marks, seeds=a.seeds, bandit=alone, key=key
     ).regret
     report(run, baselines)
     draw(a.figure, run, baselines)

@@ -13,14 +13,14 @@ once. Results are rounded outward. The closed forms are not clipped at 1, so tha
 slope; `certify` clips.
 """
 
-from pbjax.bounds.betting import anytime, coin_betting
-from pbjax.bounds.densities import discrepancy, finite_alphabet, mmd
-from pbjax.bounds.dependent import chromatic, sample_compression, transductive
-from pbjax.bounds.fixed_parameter import catoni, hoeffding
-from pbjax.bounds.localised import lever
-from pbjax.bounds.margins import exponential_loss, quadratic_loss
-from pbjax.bounds.martingales import martingale_bernstein, martingale_hoeffding, martingale_kl
-from pbjax.bounds.pac_bayes_kl import (
+from pbjax.bounds._betting import anytime, coin_betting
+from pbjax.bounds._densities import discrepancy, finite_alphabet, mmd
+from pbjax.bounds._dependent import chromatic, sample_compression, transductive
+from pbjax.bounds._fixed_parameter import catoni, hoeffding
+from pbjax.bounds._localised import lever
+from pbjax.bounds._margins import exponential_loss, quadratic_loss
+from pbjax.bounds._martingales import martingale_bernstein, martingale_hoeffding, martingale_kl
+from pbjax.bounds._pac_bayes_kl import (
     mcallester,
     pac_bayes_lambda,
     quadratic,
@@ -28,15 +28,15 @@ from pbjax.bounds.pac_bayes_kl import (
     seeger,
     seeger_objective,
 )
-from pbjax.bounds.single import disintegrated, occam, test_set
-from pbjax.bounds.variance_sensitive import (
+from pbjax.bounds._single import disintegrated, occam, test_set
+from pbjax.bounds._variance_sensitive import (
     bernstein,
     empirical_bernstein,
     split_kl,
     unexpected_bernstein,
     variance,
 )
-from pbjax.bounds.votes import (
+from pbjax.bounds._votes import (
     aligned,
     aligned_c_bound,
     c_bound,

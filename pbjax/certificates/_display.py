@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from pbjax._numerics.rounding import confidence, digits
 
 if TYPE_CHECKING:
-    from pbjax.certificates.certificate import Certificate
-    from pbjax.certificates.ledger import Ledger
+    from pbjax.certificates._certificate import Certificate
+    from pbjax.certificates._ledger import Ledger
 
 _WIDTH = 88
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from pbjax.certificates.ledger import Ledger
+from pbjax.certificates._ledger import Ledger
 
 FORMAT, VERSION = "pbjax certificate", 3
 _LEDGER, _LEDGER_EXTRAS = {"shares", "choices"}, {"weights", "compared"}

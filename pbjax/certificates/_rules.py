@@ -5,7 +5,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from pbjax.certificates.certificate import Certificate
+    from pbjax.certificates._certificate import Certificate
 
 Parts = Mapping[str, "Certificate"]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from pbjax import bounds
+from pbjax._numerics.checks import one_of
 
 Bound = Callable[..., Any]
 CUSTOM = "custom: "
@@ -134,10 +135,27 @@ def words(theorem: str) -> Words:
     return _WORDS.get(theorem, Words())
 
 
-def unwrap(bound: Bound) -> tuple[str, Bound, dict[str, Any]]:
-    """The theorem's name, the function inside a `functools.partial`, and the options set."""
+def resolved(bound: str | Bound) -> Bound:
+    """The function for a `bound=` argument, which may also be a name in `pbjax.bounds`."""
+    if isinstance(bound, str):
+        one_of("bound", bound, bounds.__all__)
+        return getattr(bounds, bound)
     if not callable(bound):
         raise TypeError(f"bound must be a function such as pbjax.bounds.seeger, got {bound!r}")
+    return bound
+
+
+def name_among(bound: str | Bound, names: Collection[str]) -> str:
+    """The name for a `bound=` argument that must be one of a few, without options."""
+    theorem, _, options = (bound, None, {}) if isinstance(bound, str) else unwrap(resolved(bound))
+    one_of("bound", theorem, names)
+    if options:
+        raise ValueError(f"{theorem} takes no options here, got {min(options)!r}")
+    return theorem
+
+
+def unwrap(bound: Bound) -> tuple[str, Bound, dict[str, Any]]:
+    """The theorem's name, the function inside a `functools.partial`, and the options set."""
     options = {}
     if isinstance(bound, functools.partial) and not bound.args:
         options = {name: value for name, value in bound.keywords.items() if value is not None}

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from pbjax.certificates.groups import number_groups, row_weights
+from pbjax.certificates._groups import number_groups, row_weights
 from pbjax.data import DataError, Table
 from pbjax.data._errors import counted, listing, show
 

@@ -1,9 +1,9 @@
 """scikit-learn estimators that own the data flow, so that the easy way is the valid way."""
 
-from pbjax.estimators.classifier import PACBayesClassifier
-from pbjax.estimators.coclustering import CoClustering, GraphClustering
-from pbjax.estimators.regressor import PACBayesRegressor
-from pbjax.estimators.votes import KLBoostClassifier, MinCqClassifier, SampleCompressionClassifier
+from pbjax.estimators._classifier import PACBayesClassifier
+from pbjax.estimators._coclustering import CoClustering, GraphClustering
+from pbjax.estimators._regressor import PACBayesRegressor
+from pbjax.estimators._votes import KLBoostClassifier, MinCqClassifier, SampleCompressionClassifier
 
 __all__ = [
     "CoClustering",

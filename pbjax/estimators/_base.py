@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from pbjax.certificates.groups import number_groups
+from pbjax.certificates._groups import number_groups
 from pbjax.estimators._columns import as_frame, as_inputs
 from pbjax.models._encoding import Encoder, Inputs
 from pbjax.models._sample import Sample

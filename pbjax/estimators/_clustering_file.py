@@ -12,10 +12,10 @@ from pbjax._numerics.checks import NON_NEGATIVE, UNIT, require, scalar
 from pbjax.certificates import Certificate
 from pbjax.estimators._identifiers import identifier_columns, listed
 from pbjax.estimators._storage import FORMATS, listed_setting
+from pbjax.models.coclustering._certification import require_predictor
 from pbjax.models.coclustering._predictor import Predictor
 from pbjax.models.coclustering._scale import Scale
 from pbjax.models.coclustering._training import Trained
-from pbjax.models.coclustering.certification import require_predictor
 
 Model = TypeVar("Model")
 

@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.utils.validation import column_or_1d
 
 from pbjax._numerics.checks import FINITE, require
-from pbjax.certificates.groups import column
+from pbjax.certificates._groups import column
 
 MOST_CLASSES = 1000
 

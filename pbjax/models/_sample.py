@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from pbjax.certificates.groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, row_weights
+from pbjax.certificates._groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, row_weights
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +15,24 @@ from pbjax._numerics.checks import (
     NON_NEGATIVE,
     POSITIVE,
     interval,
-    one_of,
     require,
     within,
 )
 from pbjax._numerics.devices import local_devices
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates._theorems import ANY_TIME, Bound, evaluate, statistic_names, unwrap, words
-from pbjax.certificates.groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, number_groups
-from pbjax.certificates.issuing import issue
+from pbjax.certificates._groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, number_groups
+from pbjax.certificates._issuing import issue
+from pbjax.certificates._theorems import (
+    ANY_TIME,
+    Bound,
+    evaluate,
+    name_among,
+    resolved,
+    statistic_names,
+    unwrap,
+    words,
+)
 from pbjax.optimize import minimize
 from pbjax.posteriors import Categorical
 from pbjax.sweeps import sweep
@@ -101,9 +109,7 @@ def select(
     """
     low, high = loss_range = interval("loss_range", loss_range)
     losses = _scaled(losses, low, high, groups)
-    if isinstance(bound, str):
-        one_of("bound", bound, BOUNDS)
-        bound = cast(Bound, getattr(bounds, bound))
+    bound = resolved(name_among(bound, BOUNDS) if isinstance(bound, str) else bound)
     theorem, _, options = unwrap(bound)
     if theorem not in BOUNDS or "side" in options:
         raise ValueError(

@@ -1,6 +1,6 @@
 """A compiled optax loop that says how it ended."""
 
-from pbjax.optimize.driver import minimize
-from pbjax.optimize.result import Fit
+from pbjax.optimize._driver import minimize
+from pbjax.optimize._result import Fit
 
 __all__ = ["Fit", "minimize"]

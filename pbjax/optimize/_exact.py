@@ -13,8 +13,8 @@ from jax.flatten_util import ravel_pytree
 from pbjax._numerics.special import unit_vector
 from pbjax.optimize import _line_search, _pool
 from pbjax.optimize._line_search import Point, Search
+from pbjax.optimize._result import Code, Fit
 from pbjax.optimize._run import Leaves, State, all_finite, choose, look_around
-from pbjax.optimize.result import Code, Fit
 
 _PATIENCE = 3  # line searches in a row that gain nothing
 

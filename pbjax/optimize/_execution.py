@@ -17,8 +17,8 @@ from pbjax._numerics.programs import Program
 from pbjax._progress import progress_bar
 from pbjax.optimize._checkpoint import Checkpoint
 from pbjax.optimize._exact import ExactRun
+from pbjax.optimize._result import Code, Fit
 from pbjax.optimize._run import Leaves, Run, State
-from pbjax.optimize.result import Code, Fit
 
 _SECONDS_PER_LOOK = 0.3
 _SECONDS_PER_CHECKPOINT = 30.0

@@ -10,8 +10,8 @@ import optax
 from jax import Array, lax
 
 from pbjax.optimize._batches import Batches, Stream
+from pbjax.optimize._result import Code, Fit
 from pbjax.optimize._run import Leaves, State, all_finite, choose, look_around
-from pbjax.optimize.result import Code, Fit
 
 _SMOOTHING = 0.9
 _FINAL_DRAWS = 32

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pbjax.optimize.result import Fit
+from pbjax.optimize._result import Fit
 
 Leaves = list[Array]
 

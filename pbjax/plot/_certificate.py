@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import digits
 from pbjax.certificates import Certificate
-from pbjax.certificates.ledger import MONTE_CARLO
+from pbjax.certificates._ledger import MONTE_CARLO
 from pbjax.divergences import kl_inverse
 from pbjax.plot import _canvas
 

@@ -12,7 +12,7 @@ from pbjax._numerics.checks import one_of
 from pbjax._numerics.rounding import digits
 from pbjax.plot import _canvas
 from pbjax.sweeps import Sweep
-from pbjax.sweeps.axes import MINIMISED, Axis
+from pbjax.sweeps._axes import MINIMISED, Axis
 
 _MOST_LABELS = 8
 _STAR: dict[str, Any] = {

@@ -3,7 +3,7 @@
 Their fields are unconstrained, so an instance can be handed to `minimize` as it is.
 """
 
-from pbjax.posteriors.categorical import Categorical
-from pbjax.posteriors.continuous import ElongatedGaussian, Gaussian, Laplace
+from pbjax.posteriors._categorical import Categorical
+from pbjax.posteriors._continuous import ElongatedGaussian, Gaussian, Laplace
 
 __all__ = ["Categorical", "ElongatedGaussian", "Gaussian", "Laplace"]

@@ -16,7 +16,7 @@ from pbjax._numerics.compilation import compiled
 from pbjax._numerics.precision import widening
 from pbjax._numerics.programs import Program
 from pbjax.certificates import Certificate, certify
-from pbjax.optimize.result import PARAMS_TAG
+from pbjax.optimize._result import PARAMS_TAG
 from pbjax.sweeps import _outputs
 from pbjax.sweeps._cell import Cell, tagged
 from pbjax.sweeps._grid import Grid

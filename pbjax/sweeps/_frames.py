@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from pbjax.sweeps.axes import Axis
+from pbjax.sweeps._axes import Axis
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
-    from pbjax.sweeps.result import Sweep
+    from pbjax.sweeps._result import Sweep
 
 
 def to_pandas(sweep: "Sweep") -> "pd.DataFrame":

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pbjax._numerics.checks import OPEN_UNIT, is_key, is_traced, require, scalar
-from pbjax.certificates.ledger import BOUND, MONTE_CARLO, Ledger
-from pbjax.sweeps.axes import CHARGED, MINIMISED, Axis, make_axis, weighted
+from pbjax.certificates._ledger import BOUND, MONTE_CARLO, Ledger
+from pbjax.sweeps._axes import CHARGED, MINIMISED, Axis, make_axis, weighted
 
 Box = tuple[range, ...]  # a block of cells: for each axis, the positions that it covers
 

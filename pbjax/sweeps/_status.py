@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pbjax.optimize import result
+from pbjax.optimize import _result
 
 # From best to worst. A cell that trains nothing is "ok" or "nan". Files hold these positions.
 NAMES = ("ok", "converged", "step limit", "stalled", "saturated", "nan")
 FAILED = NAMES.index("nan")
-_OF_RUN = np.array([NAMES.index(name) for name in result.NAMES], np.int8)
+_OF_RUN = np.array([NAMES.index(name) for name in _result.NAMES], np.int8)
 
 
 def of_cell(value: Array, codes: Sequence[Array]) -> Array:

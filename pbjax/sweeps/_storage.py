@@ -21,11 +21,11 @@ from pbjax._numerics.checks import is_key, on_host
 from pbjax.certificates import Certificate
 from pbjax.optimize import Fit
 from pbjax.sweeps import _outputs, _status
+from pbjax.sweeps._axes import MINIMISED, Axis
 from pbjax.sweeps._grid import Grid
-from pbjax.sweeps.axes import MINIMISED, Axis
 
 if TYPE_CHECKING:
-    from pbjax.sweeps.result import Sweep
+    from pbjax.sweeps._result import Sweep
 
 Loaded = TypeVar("Loaded", bound="Sweep")
 

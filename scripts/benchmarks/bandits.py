@@ -64,7 +64,7 @@ def simulator(_: Path | None) -> None:
 
     def rate(label: str, means: np.ndarray, rounds: int, seeds: int) -> float:
         def work() -> np.ndarray:
-            return bandits.simulate(key, means, [rounds], seeds=seeds, progress=False).regret
+            return bandits.simulate(means, [rounds], seeds=seeds, progress=False, key=key).regret
 
         seconds, regret = warm(f"simulate, {label}, {rounds:,} rounds", work, 3)
         print(f"  mean regret {regret.mean():,.0f}")
@@ -87,7 +87,9 @@ def simulator(_: Path | None) -> None:
 def coverage(_: Path | None) -> None:
     """How often the regret certificate holds throughout a run, in 500 random environments."""
     means, delta = np.random.default_rng(0).random((500, 10, 5)), 0.05
-    run = bandits.simulate(jax.random.key(0), means, 20_000, seeds=2, delta=delta, progress=False)
+    run = bandits.simulate(
+        means, 20_000, seeds=2, delta=delta, progress=False, key=jax.random.key(0)
+    )
     at_least("share of runs", (run.policy_regret <= run.bound).all(axis=-1).mean(), 1 - delta)
     print(f"largest true regret over its bound: {(run.policy_regret / run.bound).max():.3f}")
 
@@ -126,7 +128,7 @@ def logs(folder: Path | None) -> None:
 if __name__ == "__main__":
     peaks = []
     for rounds in (10**4, 10**6):
-        bandits.simulate(jax.random.key(0), environment(3), [rounds], seeds=10, progress=False)
+        bandits.simulate(environment(3), [rounds], seeds=10, progress=False, key=jax.random.key(0))
         peaks.append(peak_gb())
     print(f"peak memory of ten runs: {peaks[0]:.3f} GB after 10⁴ rounds, {peaks[1]:.3f} after 10⁶")
     at_most("growth of memory", peaks[1] / peaks[0], 1.05)

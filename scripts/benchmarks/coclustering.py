@@ -20,7 +20,7 @@ def speed(_: Path | None) -> None:
     shape = (943, 1682)
     pairs, values = _synthetic(80_000, shape)
     ratings = Ratings(pairs, values, shape=shape, labels=_LABELS)
-    start = next(initial_clusterings(jax.random.key(0), ratings, (50, 50)))
+    start = next(initial_clusterings(ratings, (50, 50), key=jax.random.key(0)))
     (rows, columns), cells = jax.tree.map(np.asarray, start.probabilities())
     tallies = [_tallies(pairs[:, order], values) for order in ([0, 1], [1, 0])]
     theirs, their_risk = warm("SciPy", lambda: _scipy(tallies, [rows, columns], cells, 80), 7)

@@ -30,7 +30,7 @@ class Trial:
     def _grid(self, learner: str) -> SVMGrid:
         options = _FOR_SPEED.get(learner, {})
         rows = self.scaled[self.train], self.y[self.train]
-        return svm_grid(*rows, learner=learner, seed=self.seed, **options)
+        return svm_grid(*rows, learner=learner, random_state=self.seed, **options)
 
     def cross_validated(self, folds: int) -> Figures:
         X = StandardScaler().fit(self.X[self.train]).transform(self.X)

@@ -29,7 +29,7 @@ def forests(folder: Path | None) -> None:
                 if bound != "c_bound" or len(forest.classes_) == 2:
                     vote = certify_ensemble(forest, X[train], y[train], bound=bound)
                     found[bound] = vote.certificate.bound
-                    found[f"{bound}, equal weights"] = vote.uniform_bound
+                    found[f"{bound}, equal weights"] = vote.untrained_bound
                     found[f"{bound}, test error"] = np.mean(vote.predict(X[test]) != y[test])
             found["forest's hold-out bound"] = pb.certify_holdout(forest, X[test], y[test]).bound
             for label, value in found.items():

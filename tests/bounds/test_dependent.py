@@ -7,18 +7,18 @@ import pytest
 from scipy import stats
 
 from pbjax import bounds, certify, kl_inverse
-from pbjax.bounds import dependent
+from pbjax.bounds import _dependent
 
 
 def test_the_transductive_moment_is_the_reference_value():
-    assert 9.52107836 <= math.exp(dependent.log_transductive_moment(7, 11)) <= 9.52107836 * 1.0001
+    assert 9.52107836 <= math.exp(_dependent.log_transductive_moment(7, 11)) <= 9.52107836 * 1.0001
 
 
 @pytest.mark.parametrize(("n", "u"), [(1, 1), (3, 500), (400, 2), (300, 300)])
 def test_the_moment_for_huge_pools_is_never_below_the_exact_one(n, u, monkeypatch):
-    exact = dependent.log_transductive_moment(n, u)
-    monkeypatch.setattr(dependent, "_LARGEST_EXACT", 0)
-    assert dependent.log_transductive_moment.__wrapped__(n, u) >= exact
+    exact = _dependent.log_transductive_moment(n, u)
+    monkeypatch.setattr(_dependent, "_LARGEST_EXACT", 0)
+    assert _dependent.log_transductive_moment.__wrapped__(n, u) >= exact
 
 
 @pytest.mark.parametrize(("n", "u"), [(30, 10), (15, 60)])
@@ -32,7 +32,7 @@ def test_transductive_covers_the_best_of_many_classifiers_on_any_pool(n, u, x64)
 
 def test_transductive_tends_to_the_kl_bound_for_a_large_pool(x64):
     ours = float(bounds.transductive(0.1, 5, 1000, 0.05, unlabelled=10**6))
-    c = (5 + dependent.log_transductive_moment(1000, 10**6) - math.log(0.05)) / 1000
+    c = (5 + _dependent.log_transductive_moment(1000, 10**6) - math.log(0.05)) / 1000
     assert ours == pytest.approx(float(kl_inverse(0.1, c)), abs=1e-4)
 
 

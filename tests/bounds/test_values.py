@@ -8,7 +8,7 @@ import pytest
 from scipy import optimize, stats
 
 from pbjax import bounds
-from pbjax.bounds.pac_bayes_kl import log_moment
+from pbjax.bounds._pac_bayes_kl import log_moment
 
 pytestmark = pytest.mark.usefixtures("x64")
 POINT = (0.1, 5, 1000, 0.05)

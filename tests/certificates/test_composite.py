@@ -6,8 +6,8 @@ import pytest
 
 from pbjax import Certificate, bounds
 from pbjax.certificates import Ledger
-from pbjax.certificates.composite import combine
-from pbjax.certificates.issuing import issue
+from pbjax.certificates._composite import combine
+from pbjax.certificates._issuing import issue
 
 LEDGER = Ledger({"bound": 0.05})
 WORDS = "gibbs", "risk", ["Nothing else."]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy.special import rel_entr
 
-from pbjax.divergences.clustering import clustering_kl, log_shtarkov, mutual_information
+from pbjax.divergences._clustering import clustering_kl, log_shtarkov, mutual_information
 
 
 def maximum_likelihood(word, k):

@@ -14,7 +14,7 @@ from scipy import special, stats
 from pbjax import Certificate
 from pbjax.models.bandits import Bandit, _tally, act, certify_regret, init, simulate, update
 from pbjax.models.bandits._divergence import policy_kl
-from pbjax.models.bandits.regret import _largest_weights
+from pbjax.models.bandits._regret import _largest_weights
 
 KEY, SEEDS = jax.random.key(0), 10
 # The best actions are all one, and then all five.
@@ -23,7 +23,7 @@ MEANS = np.where(np.arange(10)[:, None] * [[[0]], [[1]]] % 5 == np.arange(5), 0.
 
 @pytest.fixture(scope="module")
 def runs():
-    return simulate(KEY, MEANS, [30, 1500, 20_000], seeds=SEEDS)
+    return simulate(MEANS, [30, 1500, 20_000], seeds=SEEDS, key=KEY)
 
 
 def one_of(bandits, *index):
@@ -112,21 +112,21 @@ def test_the_divergence_bounds_the_true_one_by_enumeration(x64):
 
 
 def test_a_run_does_not_depend_on_the_checkpoints_or_the_other_runs(runs):
-    alone = simulate(KEY, MEANS[1], [30])
+    alone = simulate(MEANS[1], [30], key=KEY)
     assert alone.regret[0, 0] == pytest.approx(runs.regret[1, 0, 0])
-    again = simulate(KEY, MEANS, [700, 1500], seeds=SEEDS)
+    again = simulate(MEANS, [700, 1500], seeds=SEEDS, key=KEY)
     np.testing.assert_allclose(again.regret[..., 1], runs.regret[..., 1], 1e-4)
 
 
 def test_a_resumed_run_meets_new_draws():
-    first = one_of(simulate(KEY, MEANS, [20], seeds=SEEDS).bandits, 0, 0)
-    second = one_of(simulate(KEY, MEANS, [20], seeds=SEEDS, bandit=first).bandits, 0, 0)
+    first = one_of(simulate(MEANS, [20], seeds=SEEDS, key=KEY).bandits, 0, 0)
+    second = one_of(simulate(MEANS, [20], seeds=SEEDS, bandit=first, key=KEY).bandits, 0, 0)
     assert second.rounds == 40  # all of them uniform, so that the same draws would double the sums
     assert not np.allclose(_tally.exactly(second._sums), 2 * _tally.exactly(first._sums))
 
 
 def test_states_come_with_their_frequencies():
-    run = simulate(KEY, MEANS, [400], seeds=SEEDS, frequencies=np.eye(10)[9])
+    run = simulate(MEANS, [400], seeds=SEEDS, frequencies=np.eye(10)[9], key=KEY)
     assert np.flatnonzero(_tally.exactly(run.bandits._sums).any(axis=(0, 1, 3))) == [9]
 
 
@@ -176,9 +176,9 @@ def test_a_bad_round_raises_or_poisons_the_bandit(round_, cause):
         (lambda: init(3, 1), "n_actions must be"),
         (lambda: init(3, 2, exploration=0), "exploration must be"),
         (lambda: certify_regret(init(10, 5)), "not been updated"),
-        (lambda: simulate(KEY, MEANS + 1, 10), "means must be"),
-        (lambda: simulate(KEY, MEANS, [5, 5]), "increasing"),
-        (lambda: simulate(KEY, MEANS[:, :3], 10, bandit=init(10, 5)), "does not fit"),
+        (lambda: simulate(MEANS + 1, 10, key=KEY), "means must be"),
+        (lambda: simulate(MEANS, [5, 5], key=KEY), "increasing"),
+        (lambda: simulate(MEANS[:, :3], 10, bandit=init(10, 5), key=KEY), "does not fit"),
     ],
 )
 def test_bad_arguments_are_named(call, cause):

@@ -8,7 +8,7 @@ import planted
 import pytest
 from scipy.special import rel_entr, softmax
 
-from pbjax.divergences.clustering import log_shtarkov
+from pbjax.divergences._clustering import log_shtarkov
 from pbjax.models.coclustering import (
     Clustering,
     Ratings,
@@ -104,7 +104,7 @@ def ratings():
 
 @pytest.fixture(scope="module")
 def starts(ratings):
-    return list(initial_clusterings(jax.random.key(0), ratings, planted.CLUSTERS, restarts=2))
+    return list(initial_clusterings(ratings, planted.CLUSTERS, restarts=2, key=jax.random.key(0)))
 
 
 @pytest.mark.parametrize("learned", [False, True])
@@ -146,7 +146,7 @@ def test_no_posterior_can_certify_that_noise_is_predictable():
     for seed in range(5):
         values = rng.choice([1, 5], len(pairs))  # every prediction has a true error of 2
         noise = Ratings(pairs, values, shape=planted.SHAPE, labels=planted.LABELS)
-        start = next(initial_clusterings(jax.random.key(seed), noise, planted.CLUSTERS))
+        start = next(initial_clusterings(noise, planted.CLUSTERS, key=jax.random.key(seed)))
         found = certify_clustering(block_updates(start, noise, 8.0), noise)
         assert found.empirical_risk < 1.95 and found.bound > 2
 

@@ -58,7 +58,7 @@ def test_the_estimate_sums_to_one_and_its_log_loss_is_covered(source, is_indepen
     )
     pairs = np.random.default_rng(1).choice(grid, 20_000, p=law)
     found = fit_grid_density(
-        jax.random.key(0), pairs, shape=(30, 30), n_clusters=(3, 2), restarts=1
+        pairs, shape=(30, 30), n_clusters=(3, 2), restarts=1, key=jax.random.key(0)
     )
     logs, certificate, entropy = found.log_prob(grid), found.certificate, stats.entropy(law)
     assert np.exp(logs).sum() == pytest.approx(1, abs=1e-12)
@@ -119,4 +119,4 @@ def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="frequencies must be 1 in total"):
         pb.bounds.finite_alphabet([0.5, 0.25], [0, 1], 0, 9, 0.1, symbols=2)
     with pytest.raises(ValueError, match="outside the shape"):
-        fit_grid_density(jax.random.key(0), [[0, 2]], shape=(2, 2), n_clusters=(1, 1))
+        fit_grid_density([[0, 2]], shape=(2, 2), n_clusters=(1, 1), key=jax.random.key(0))

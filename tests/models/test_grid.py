@@ -67,7 +67,9 @@ def test_every_choice_is_charged_and_the_bound_covers_predict(learner, options, 
 
 @pytest.mark.parametrize("learner", ["svm", "prior-svm", "eta-prior-svm"])
 def test_risk_and_kl_of_a_learned_prior_match_explicit_vectors(learner):
-    grid = svm_grid(X, Y, learner=learner, kernel="linear", sigma=1, C=1, intercept=0.5, seed=3)
+    grid = svm_grid(
+        X, Y, learner=learner, kernel="linear", sigma=1, C=1, intercept=0.5, random_state=3
+    )
     model = grid.select(prior="learned", tau=5)
     first, rest = np.split(np.random.default_rng(3).permutation(300), 2)
     svm = SVC(kernel="linear").fit(X[first], Y[first])

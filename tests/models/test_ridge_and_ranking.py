@@ -5,7 +5,7 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import roc_auc_score
 from sklearn.metrics.pairwise import rbf_kernel
 
-from pbjax.models.linear import kernel_ranker, kernel_ridge, regression
+from pbjax.models.linear import _regression, kernel_ranker, kernel_ridge
 
 
 def curve(rows, seed):
@@ -21,18 +21,18 @@ def test_the_clipped_loss_matches_quadrature(x64, residual, spread):
     expected, _ = integrate.quad(
         lambda z: min(1, (residual + spread * z) ** 2) * stats.norm.pdf(z), -12, 12, points=kinks
     )
-    assert float(regression.clipped_square(residual, spread)) == pytest.approx(expected, rel=1e-8)
+    assert float(_regression.clipped_square(residual, spread)) == pytest.approx(expected, rel=1e-8)
 
 
 def test_the_gibbs_loss_covers_that_of_the_mean(x64):
     residuals, spreads = np.ix_(np.linspace(-3, 3, 601), np.geomspace(1e-3, 100, 2000))
-    at_clip = regression.clipped_square(1.0, spreads)
+    at_clip = _regression.clipped_square(1.0, spreads)
     floor = at_clip * np.minimum(1, residuals**2)
-    assert (regression.clipped_square(residuals, spreads) >= floor - 1e-10).all()
+    assert (_regression.clipped_square(residuals, spreads) >= floor - 1e-10).all()
     assert (
-        regression._LEAST_LOSS_AT_THE_CLIP
+        _regression._LEAST_LOSS_AT_THE_CLIP
         < at_clip.min()
-        < regression._LEAST_LOSS_AT_THE_CLIP + 0.02
+        < _regression._LEAST_LOSS_AT_THE_CLIP + 0.02
     )
 
 
@@ -40,7 +40,7 @@ def test_the_gibbs_loss_covers_that_of_the_mean(x64):
 def test_ridge_covers_its_true_error_and_beats_the_variance(options):
     model = kernel_ridge(*curve(5000, 0), target_range=(40, 60), landmarks=80, **options)
     X, y = curve(20_000, 1)
-    assert np.mean((model.predict(X) - y) ** 2) < model.mse_bound < y.var()
+    assert np.mean((model.predict(X) - y) ** 2) < model.certificate.bound < y.var()
     assert model.certificate.verify() and model.certificate.ledger.choices["noise"] == 9
 
 
@@ -94,11 +94,11 @@ def test_the_clipped_loss_survives_a_wide_spread(x64, spread):
         saved, _ = integrate.quad(
             lambda t, r=residual: (1 - t**2) * stats.norm.pdf(t, r, spread), -1, 1
         )
-        assert -1e-10 < regression.clipped_square(residual, spread) - (1 - saved) < 1e-5
+        assert -1e-10 < _regression.clipped_square(residual, spread) - (1 - saved) < 1e-5
 
 
 @pytest.mark.parametrize("kernel", ["linear", "poly"])
 def test_unscaled_inputs_cannot_certify_a_coin_below_its_variance(kernel):
     rng = np.random.default_rng(0)
     X, y = rng.uniform(1e8, 9e8, (190, 2)), rng.integers(2, size=190)
-    assert kernel_ridge(X, y, target_range=(0, 1), kernel=kernel).mse_bound > 0.25
+    assert kernel_ridge(X, y, target_range=(0, 1), kernel=kernel).certificate.bound > 0.25

@@ -92,7 +92,7 @@ def test_the_certificate_covers_predict(model, classes, bound):
     (X, y), (fresh, labels) = draw(1500, 1, classes), draw(5000, 2, classes)
     vote = certify_ensemble(model.fit(X, y), X, y, bound=bound)
     certificate = vote.certificate
-    assert np.mean(vote.predict(fresh) != labels) < certificate.bound <= vote.uniform_bound < 0.5
+    assert np.mean(vote.predict(fresh) != labels) < certificate.bound <= vote.untrained_bound < 0.5
     assert certificate.verify() and certificate.predictor == "vote" and certificate.theorem == bound
 
 

@@ -13,7 +13,7 @@ from pbjax.certificates._second_route import composite, densities, martingales, 
 from pbjax.certificates._second_route.tools import kl_inverse, require
 
 if TYPE_CHECKING:
-    from pbjax.certificates.certificate import Certificate
+    from pbjax.certificates._certificate import Certificate
 
 _THEOREMS = martingales.THEOREMS | mean.THEOREMS | spread.THEOREMS | votes.THEOREMS
 _THEOREMS |= densities.THEOREMS

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pbjax._numerics.rounding import pad
-from pbjax.divergences.clustering import clustering_kl
+from pbjax.divergences._clustering import clustering_kl
 
 LISTED = "The states and the actions were listed before any round was seen."
 

@@ -22,13 +22,13 @@ from pbjax._numerics.checks import Domain, count, interval, require, scalar, wit
 from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import float_below
 from pbjax._numerics.special import at_most
-from pbjax.bounds.martingales import Side
+from pbjax.bounds._martingales import Side
 from pbjax.certificates import Certificate, Ledger
+from pbjax.certificates._composite import combine
+from pbjax.certificates._groups import column
+from pbjax.certificates._issuing import issue
+from pbjax.certificates._ledger import BOUND
 from pbjax.certificates._theorems import Bound
-from pbjax.certificates.composite import combine
-from pbjax.certificates.groups import column
-from pbjax.certificates.issuing import issue
-from pbjax.certificates.ledger import BOUND
 
 PROPENSITY = Domain("above 0 and at most 1", lambda p: (p > 0) & (p <= 1))
 _LEVEL = Domain("between 1e-12 and 1", lambda p: (p >= 1e-12) & (p <= 1))
@@ -76,7 +76,7 @@ class Log:
 
     Attributes:
         levels: The smallest propensities to divide by, from which one will be picked.
-        whole: All of δ.
+        whole: All of δ, with the caller's choices.
     """
 
     actions: np.ndarray
@@ -179,11 +179,12 @@ class Log:
             units=units,
         )
         parts, quantity = {"value": lower, "logging value": upper}, "gain in value"
-        gain = combine("difference", parts, self.whole, "policy", quantity, said, units=units)
+        whole = Ledger(self.whole.shares)
+        gain = combine("difference", parts, whole, "policy", quantity, said, units=units)
         return CertifiedPolicy(policy, lower, gain)
 
     def _logging_ledger(self) -> Ledger:
-        return Ledger({BOUND: self.whole.divided(2).shares[BOUND]})
+        return Ledger.of(self.whole.divided(2).shares[BOUND], choices=self.whole.choices)
 
 
 def shortfall(mean: Array, kl: Array, n: Array, delta: Array) -> Array:

@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 
-from pbjax.models.coclustering.ratings import Ratings
+from pbjax.models.coclustering._ratings import Ratings
 
 _ENTRIES_READ = 200_000
 

@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 from scipy.special import softmax
 
+from pbjax.models.coclustering._clustering import Clustering
 from pbjax.models.coclustering._scale import Scale
-from pbjax.models.coclustering.clustering import Clustering
 
 _BLOCK = 2**21  # numbers in a temporary array
 

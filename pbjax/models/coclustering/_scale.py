@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from pbjax._numerics.checks import FINITE, interval, one_of, require, within
-from pbjax.certificates.groups import column
+from pbjax.certificates._groups import column
 
 POWERS = {"absolute": 1, "squared": 2, "zero_one": 0}
 _MOST_LABELS = 256

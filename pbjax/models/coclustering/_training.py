@@ -16,14 +16,13 @@ from scipy.special import softmax
 from pbjax import bounds
 from pbjax._progress import progress_bar
 from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates.issuing import issue
-from pbjax.certificates.ledger import BOUND
-from pbjax.models.coclustering import certification
+from pbjax.certificates._issuing import issue
+from pbjax.models.coclustering import _certification
+from pbjax.models.coclustering._clustering import Clustering
 from pbjax.models.coclustering._predictor import Predictor
-from pbjax.models.coclustering.clustering import Clustering
-from pbjax.models.coclustering.ratings import Ratings
-from pbjax.models.coclustering.starts import initial_clusterings
-from pbjax.models.coclustering.updates import block_updates
+from pbjax.models.coclustering._ratings import Ratings
+from pbjax.models.coclustering._starts import initial_clusterings
+from pbjax.models.coclustering._updates import block_updates
 
 _PRIOR_SHARE, _VALIDATION_SHARE, _MOST_VALIDATION = 0.75, 0.1, 100_000
 
@@ -132,7 +131,7 @@ def _search(
     starts: Iterable[Clustering]
     if prior is None:
         key, restarts = jax.random.key(rng.integers(2**31)), request.restarts
-        starts = initial_clusterings(key, entries, request.n_clusters, restarts=restarts)
+        starts = initial_clusterings(entries, request.n_clusters, restarts=restarts, key=key)
     else:
         starts, restarts, multiples = [prior], 1, _FROM_PRIOR
     betas = _grid(ratings, multiples) if isinstance(request.beta, str) else [request.beta]
@@ -166,19 +165,19 @@ def _by_validation(validation: Ratings, request: Request) -> _Score:
 
 def _by_trade_off(ratings: Ratings, prior: Clustering | None) -> _Score:
     def score(posterior: Clustering, beta: float) -> float:
-        risk, _, kl = map(float, certification.figures(posterior, prior, ratings))
+        risk, _, kl = map(float, _certification.figures(posterior, prior, ratings))
         return beta * ratings.n * risk + kl
 
     return score
 
 
 def _by_bound(ratings: Ratings, request: Request, prior: Clustering | None) -> _Score:
-    names, ledger = certification.theorems(request.bound, ratings._scale, request.delta)
+    names, ledger = _certification.theorems(request.bound, ratings._scale, request.delta)
     # Training may be in float32, which cannot hold every δ.
     delta = max(ledger.delta(), 1e-30)
 
     def score(posterior: Clustering, _: float) -> float:
-        figures = certification.figures(posterior, prior, ratings, request.shape)
+        figures = _certification.figures(posterior, prior, ratings, request.shape)
         return float(_least_bound(*figures, float(ratings.n), delta, names))
 
     return score
@@ -195,7 +194,7 @@ def _least_bound(
 def _certified(
     posterior: Clustering, ratings: Ratings, request: Request, prior: Clustering | None = None
 ) -> Certificate:
-    return certification.certify_clustering(
+    return _certification.certify_clustering(
         posterior,
         ratings,
         delta=request.delta,
@@ -214,8 +213,8 @@ def _holdout(prior: Predictor, block: Ratings, request: Request) -> Certificate:
         risk,
         0,
         block.n,
-        Ledger({BOUND: request.delta}),
+        Ledger.of(request.delta),
         f"prior's {request.predictor}",
-        assumptions=[certification.SAMPLING, certification.UNSEEN],
-        **certification.wording(block._scale),
+        assumptions=[_certification.SAMPLING, _certification.UNSEEN],
+        **_certification.wording(block._scale),
     )

@@ -14,7 +14,7 @@ from jax import Array, lax
 from pbjax.models.coclustering._sparse import Runs
 from pbjax.models.coclustering._spectral import embedding, k_means
 from pbjax.models.coclustering._table import by_cell, costs
-from pbjax.models.coclustering.updates import LEAST, gibbs
+from pbjax.models.coclustering._updates import LEAST, gibbs
 
 
 def laid_out(pairs: np.ndarray) -> tuple[Runs, ...]:

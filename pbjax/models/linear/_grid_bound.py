@@ -16,9 +16,9 @@ from pbjax._numerics.compilation import compiled
 from pbjax._numerics.precision import float64
 from pbjax._numerics.special import normal_tail
 from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates.groups import ROWS_ASSUMPTION
-from pbjax.certificates.issuing import issue
-from pbjax.certificates.ledger import BOUND, PRIOR
+from pbjax.certificates._groups import ROWS_ASSUMPTION
+from pbjax.certificates._issuing import issue
+from pbjax.certificates._ledger import BOUND, PRIOR
 from pbjax.models.linear import _priors
 from pbjax.models.linear._gram import FIXED_INPUTS, listed
 from pbjax.models.linear._kernels import Kernel
@@ -80,14 +80,13 @@ class GridBound:
         return Search(bound, charged, free)
 
     def certificate(
-        self, functions: Functions, at: Mapping[str, float], delta: float
+        self, functions: Functions, at: Mapping[str, float], outside: Ledger
     ) -> Certificate:
-        """The certificate of one cell of `functions`."""
-        shares = {BOUND: delta}
+        """The certificate of one cell of `functions`, with the caller's δ and choices `outside`."""
+        ledger, half = outside.charging(lengths(self._lists()[0])), outside.total / 2
         if self.prior == "expectation":
-            shares = {BOUND: delta / 2, PRIOR: delta / 2}
-        ledger = Ledger(shares, lengths(self._lists()[0]))
-        per_kernel = delta / 2 / (len(self.learner.grams) * len(self.learner.intercepts))
+            ledger = dataclasses.replace(ledger, shares={BOUND: half, PRIOR: half})
+        per_kernel = outside.delta() / 2 / (len(self.learner.grams) * len(self.learner.intercepts))
         statistics = self._statistics(functions)
         with float64():
             arguments = np.float64(per_kernel), {name: np.float64(x) for name, x in at.items()}

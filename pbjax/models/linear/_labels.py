@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pbjax.certificates.groups import column
+from pbjax.certificates._groups import column
 
 
 def signed(y: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:

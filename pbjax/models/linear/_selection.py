@@ -28,8 +28,8 @@ def margins(predictor: str) -> np.ndarray:
 
 
 def lengths(lists: Mapping[str, Sized]) -> dict[str, int]:
-    """The ledger's choices. A list of one entry is no choice."""
-    return {name: len(values) for name, values in lists.items() if len(values) > 1}
+    """What `Ledger.charging` takes."""
+    return {name: len(values) for name, values in lists.items()}
 
 
 def covered(bound: Array, margin: Array, predictor: str) -> Array:

@@ -3,13 +3,13 @@
 `train_and_certify` does everything in a valid order. The other functions are its steps.
 """
 
+from pbjax.models.neural._certifying import certify_draw, certify_posterior, certify_recursive
 from pbjax.models.neural._divergence import kl_by_leaf
+from pbjax.models.neural._pipeline import train_and_certify
+from pbjax.models.neural._priors import GridPrior
+from pbjax.models.neural._result import CertifiedNetwork
 from pbjax.models.neural._rows import split
-from pbjax.models.neural.certifying import certify_draw, certify_posterior, certify_recursive
-from pbjax.models.neural.pipeline import train_and_certify
-from pbjax.models.neural.priors import GridPrior
-from pbjax.models.neural.result import CertifiedNetwork
-from pbjax.models.neural.training import train_posterior, train_prior
+from pbjax.models.neural._training import train_posterior, train_prior
 
 __all__ = [
     "CertifiedNetwork",

@@ -17,10 +17,10 @@ from pbjax.models._sample import Sample
 from pbjax.models.neural._drawing import Drawing
 from pbjax.models.neural._network import Distribution, Network, Weights, by_name
 from pbjax.models.neural._objective import Surrogate, of_losses, soft_error
-from pbjax.models.neural.priors import LOG_STEP, GridPrior, resolved
+from pbjax.models.neural._priors import LOG_STEP, GridPrior, resolved
 from pbjax.optimize import Fit
-from pbjax.optimize.driver import require_optimizer, warn_of_nan
-from pbjax.optimize.stepping import minimize_by_steps
+from pbjax.optimize._driver import require_optimizer, warn_of_nan
+from pbjax.optimize._stepping import minimize_by_steps
 
 Augment = Callable[[Array, Any], Any]
 Optimizer: TypeAlias = optax.GradientTransformation | None

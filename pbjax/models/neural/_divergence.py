@@ -9,7 +9,7 @@ from jax import Array
 
 from pbjax._numerics.precision import float64
 from pbjax.models.neural._network import Distribution, Weights, by_name
-from pbjax.models.neural.priors import GridPrior, resolved
+from pbjax.models.neural._priors import GridPrior, resolved
 from pbjax.posteriors import Gaussian
 
 _SLACK = 1e-12  # of the size of the terms, for the rounding in their sum

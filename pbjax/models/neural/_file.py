@@ -15,11 +15,11 @@ from pbjax._numerics.compilation import compiled
 from pbjax._numerics.leaves import restored, storable
 from pbjax.certificates import Certificate
 from pbjax.models.neural._network import Distribution, Network, by_name, is_close
-from pbjax.models.neural.priors import GridPrior
+from pbjax.models.neural._priors import GridPrior
 from pbjax.posteriors import Gaussian, Laplace
 
 if TYPE_CHECKING:
-    from pbjax.models.neural.result import CertifiedNetwork
+    from pbjax.models.neural._result import CertifiedNetwork
 
 FAMILIES: dict[str, type[Distribution]] = {"gaussian": Gaussian, "laplace": Laplace}
 _FORMAT = Format("pbjax network", 1, "network")

@@ -11,17 +11,17 @@ from pbjax import bounds
 from pbjax._numerics.checks import count
 from pbjax._numerics.digests import digest
 from pbjax.certificates import Certificate, Ledger
+from pbjax.certificates._composite import combine
+from pbjax.certificates._groups import mean_over_groups
+from pbjax.certificates._issuing import issue
 from pbjax.certificates._rules import ERRS, NO_BETTER, WORSE, stage_name
 from pbjax.certificates._theorems import Bound, unwrap, words
-from pbjax.certificates.composite import combine
-from pbjax.certificates.groups import mean_over_groups
-from pbjax.certificates.issuing import issue
 from pbjax.models._sample import Sample
 from pbjax.models.neural._divergence import matched, one_draw, total_kl
 from pbjax.models.neural._network import Distribution, Network, Weights
+from pbjax.models.neural._priors import GridPrior, charged
 from pbjax.models.neural._rows import FEW_ROWS, generator, key_for
 from pbjax.models.neural._scoring import drawn_classes, fixed_classes, passes_over
-from pbjax.models.neural.priors import GridPrior, charged
 
 DRAWS = 150_000
 

@@ -18,9 +18,9 @@ from pbjax.models.neural._divergence import kl_by_leaf, matched
 from pbjax.models.neural._file import Probe
 from pbjax.models.neural._issuing import Sampler
 from pbjax.models.neural._network import Distribution, Weights
+from pbjax.models.neural._priors import GridPrior
+from pbjax.models.neural._result import CertifiedNetwork
 from pbjax.models.neural._rows import cuts, key_for
-from pbjax.models.neural.priors import GridPrior
-from pbjax.models.neural.result import CertifiedNetwork
 
 
 @dataclasses.dataclass(frozen=True)

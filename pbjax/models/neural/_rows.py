@@ -12,7 +12,7 @@ from jax import Array
 
 from pbjax._numerics.checks import FINITE, OPEN_UNIT, count, on_host, one_key, require, scalar
 from pbjax._numerics.reduction import count_rows
-from pbjax.certificates.groups import column, number_groups
+from pbjax.certificates._groups import column, number_groups
 from pbjax.models._sample import Sample
 from pbjax.models.neural._network import Network, Weights
 

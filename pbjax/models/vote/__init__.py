@@ -1,6 +1,6 @@
 """Weighted majority votes."""
 
-from pbjax.models.vote.ensemble import Vote, certify_ensemble
-from pbjax.models.vote.moments import Moments
+from pbjax.models.vote._ensemble import Vote, certify_ensemble
+from pbjax.models.vote._moments import Moments
 
 __all__ = ["Moments", "Vote", "certify_ensemble"]

@@ -13,7 +13,7 @@ from pbjax._numerics.precision import float64
 from pbjax.models._padding import capacity, padded
 from pbjax.models._sample import Sample
 from pbjax.models.linear._kernels import blocks
-from pbjax.models.linear.loss import class_losses
+from pbjax.models.linear._loss import class_losses
 from pbjax.optimize import minimize
 
 _STEPS = 150

@@ -16,8 +16,7 @@ import numpy as np
 from pbjax import bounds
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates.holdout import holdout
-from pbjax.certificates.ledger import BOUND
+from pbjax.certificates._holdout import holdout
 from pbjax.divergences import kl_inverse
 from pbjax.models._sample import Sample
 from pbjax.models.linear._automatic import ridge
@@ -72,7 +71,7 @@ def train_sequential(sample: Sample, request: Request) -> Trained:
 
 def _train(sample: Sample, request: Request, cuts: Sequence[int]) -> Trained:
     certified = sample.draws(cuts[0], cuts[-1])
-    ledger = Ledger({BOUND: request.delta})
+    ledger = Ledger.of(request.delta)
     length, margin = _LENGTH_AND_MARGIN[request.predictor]
     outcomes: list[_Outcome] = []
     for cut, prior in zip(itertools.pairwise(cuts), _priors(sample, request, cuts), strict=True):

@@ -11,7 +11,6 @@ from scipy.special import ndtr
 
 from pbjax import bounds
 from pbjax.certificates import Ledger
-from pbjax.certificates.ledger import BOUND
 from pbjax.models._encoding import Encoder
 from pbjax.models._sample import Sample
 from pbjax.models._search import descend_grid
@@ -40,7 +39,7 @@ def train_from_origin(sample: Sample, request: Request) -> Trained:
         "intercept": _CONSTANTS,
         "margin": margins(request.predictor).tolist(),
     }
-    ledger = Ledger({BOUND: request.delta}, lengths(lists))
+    ledger = Ledger.of(request.delta).charging(lengths(lists))
 
     def trained(
         size: tuple[int, int], gamma: float, scaling: int, constant: float, margin: float

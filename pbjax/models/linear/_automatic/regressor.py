@@ -19,8 +19,7 @@ from pbjax import bounds
 from pbjax._numerics.precision import float64
 from pbjax._numerics.special import at_most, safe_sqrt
 from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates.issuing import issue
-from pbjax.certificates.ledger import BOUND
+from pbjax.certificates._issuing import issue
 from pbjax.models._encoding import Inputs
 from pbjax.models._padding import capacity, padded
 from pbjax.models._sample import Sample
@@ -90,7 +89,7 @@ def train_regressor(
     prior, offset, error = ridge.regress(seen, power, encoders, request.kernels())
     noise = float(np.clip(_NOISE * error, 1e-6, 0.05))
 
-    ledger = Ledger({BOUND: request.delta}).charging({"bound": len(theorems)})
+    ledger = Ledger.of(request.delta).charging({"bound": len(theorems)})
     quantity, assumption = (
         f"mean {loss} error{' per group' * sample.grouped}",
         "was known beforehand",
@@ -135,7 +134,7 @@ def train_regressor(
     risk = min(
         1.0, block.weights @ abs(np.clip(centres, 0, 1) - block.labels) ** power * (1 + 1e-9)
     )
-    alone = Ledger({BOUND: request.delta}), "prior's deterministic", *about[1:]
+    alone = Ledger.of(request.delta), "prior's deterministic", *about[1:]
     holdout = issue(bounds.occam, risk, 0, block.n, *alone, **scale)
     return Regression(prior, shift, offset, noise, (low, high), trained, untrained.bound, holdout)
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from pbjax.certificates import Certificate, Ledger
+from pbjax.certificates._issuing import issue
 from pbjax.certificates._theorems import Bound
-from pbjax.certificates.issuing import issue
 from pbjax.models._encoding import SCALINGS, Encoder, Inputs
 from pbjax.models._sample import Sample
 from pbjax.models.linear._automatic.machine import Machine

@@ -1,0 +1,126 @@
+"""Bounds from betting against each hypothesis's risk. They hold for all n at once.
+
+So the sample may grow until the bound is small enough, with no more δ.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from pbjax._numerics.checks import NON_NEGATIVE, UNIT, checked, floats, require
+from pbjax._numerics.rounding import pad
+from pbjax._numerics.special import one_minus_exp
+from pbjax.bounds._statistics import WHOLE, Statistics, statistics
+from pbjax.divergences._inverse import upper_root
+
+
+def anytime(risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
+    """`seeger` with about √(πn) in place of ξ(n), which makes it hold for all n at once.
+
+    Args:
+        risk: The empirical Gibbs risk, in [0, 1].
+        kl: KL(posterior‖prior).
+        n: The number of examples so far.
+        delta: The probability that the bound ever fails.
+    """
+    s = statistics(risk, kl, n, delta)
+    return s.finish(upper_root(s.risk, anytime_radius(s)), trivial=1)
+
+
+def coin_betting(losses: ArrayLike, weights: ArrayLike, kl: ArrayLike, delta: ArrayLike) -> Array:
+    """The coin-betting bound for a finite set of hypotheses, from each one's own losses.
+
+    It follows from the same event as `anytime`, equals it for one hypothesis with 0/1 losses, and
+    is tighter for all else. With c the radius of `anytime`, it is the least value of
+    E ν − exp(E mean ln(ν − loss) − c) over a number ν ≥ 1 for each hypothesis. Any ν gives a valid
+    bound, so an inexact search costs only tightness. It has first derivatives only.
+
+    Args:
+        losses: The n × H matrix of losses in [0, 1].
+        weights: The posterior's probability of each hypothesis.
+        kl: KL(posterior‖prior).
+        delta: The probability that the bound ever fails.
+
+    Example:
+        >>> losses = jnp.tile(jnp.array([[0.0], [0.2]]), (500, 1))
+        >>> print(f"{coin_betting(losses, jnp.ones(1), 5.0, 0.05):.4f}")
+        0.1163
+    """
+    _, centre, stake = betting_statistics(losses, weights, kl, delta)
+    return from_betting_statistics(0, centre, stake, kl, jnp.shape(floats(losses)[0])[0], delta)
+
+
+def betting_statistics(
+    losses: ArrayLike, weights: ArrayLike, kl: ArrayLike, delta: ArrayLike
+) -> tuple[Array, Array, Array]:
+    """The risk, the centre E ν − stake, and the stake exp(E mean ln(ν − loss)), at the best ν."""
+    shapes = jnp.shape(floats(losses)[0]), jnp.shape(floats(weights)[0])
+    if len(shapes[0]) != 2 or shapes[0][1:] != shapes[1] or 0 in shapes[0]:
+        raise ValueError(f"losses and weights need shapes (n, H) and (H,), got {shapes}")
+    (losses, weights), valid = checked(losses=(losses, UNIT), weights=(weights, NON_NEGATIVE))
+    require("weights", weights.sum(), WHOLE)
+    s = statistics(jnp.zeros((), losses.dtype), kl, len(losses), delta)
+    c = anytime_radius(s)
+    found = jnp.vectorize(_solved, excluded={0, 1})(losses, weights / weights.sum(), c)
+    risk, centre, stake = (
+        jnp.where(valid.all() & WHOLE.contains(weights.sum()), x, jnp.nan) for x in found
+    )
+    return risk, centre, stake
+
+
+def from_betting_statistics(
+    risk: ArrayLike,
+    centre: ArrayLike,
+    stake: ArrayLike,
+    kl: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+) -> Array:
+    """`coin_betting` from what a certificate records: centre + stake·(1 − e^−c)."""
+    s = statistics(risk, kl, n, delta, centre=(centre, NON_NEGATIVE), stake=(stake, NON_NEGATIVE))
+    centre, stake = s.options["centre"], s.options["stake"]
+    return s.finish(pad(centre + stake * one_minus_exp(anytime_radius(s))), trivial=1)
+
+
+def anytime_radius(s: Statistics) -> Array:
+    # The regret of betting with a Beta(½, ½) mixture is ln(4ⁿ/C(2n, n)), which is below this.
+    return s.cost(jnp.log(math.pi * (s.n + 1 / 4 + 1 / (32 * s.n + 8))) / 2) / s.n
+
+
+@jax.jit
+def _solved(losses: Array, weights: Array, c: Array) -> tuple[Array, Array, Array]:
+    anchors = _anchors(*lax.stop_gradient((losses, weights, c)))
+    anchor = weights @ anchors
+    # Relative to the mean anchor, which may be large, so that nothing cancels.
+    excess = anchors - anchor - losses
+    logs = jnp.where(
+        excess > -anchor / 2, jnp.log1p(excess / anchor), jnp.log((anchors - losses) / anchor)
+    )
+    shrinkage = weights @ logs.mean(axis=0)
+    rounding = 64 * jnp.finfo(c.dtype).eps * (1 + weights @ abs(anchors - anchor))
+    centre = -anchor * jnp.expm1(shrinkage) + lax.stop_gradient(rounding)
+    return weights @ losses.mean(axis=0), centre, anchor * jnp.exp(shrinkage)
+
+
+def _anchors(losses: Array, weights: Array, c: Array) -> Array:
+    """At the best ν, the harmonic mean of ν − loss is one number t for all, unless ν is 1."""
+    lowest, risks = 1 + 2 * jnp.finfo(c.dtype).eps, losses.mean(axis=0)
+
+    def anchors(log_t: Array) -> Array:
+        def newton(_: Array, nu: Array) -> Array:
+            first, second = ((1 / (nu - losses) ** k).mean(axis=0) for k in (1, 2))
+            return nu + jnp.maximum(0, first * (first * jnp.exp(log_t) - 1) / second)
+
+        return lax.fori_loop(0, 6, newton, jnp.maximum(lowest, risks + jnp.exp(log_t)))
+
+    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (ends[0] + ends[1]) / 2
+        logs = jnp.log((anchors(middle) - losses) * jnp.exp(-middle))
+        is_low = weights @ logs.mean(axis=0) > c
+        return jnp.where(is_low, middle, ends[0]), jnp.where(is_low, ends[1], middle)
+
+    ends = jnp.full_like(c, -20), jnp.log1p(1 / jnp.sqrt(c))
+    return anchors(lax.fori_loop(0, 24, halve, ends)[0])

@@ -1,0 +1,153 @@
+"""Bounds on a whole distribution: over a finite alphabet, or as seen by test functions."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from pbjax._numerics.checks import NON_NEGATIVE, UNIT, checked, count, poison, require
+from pbjax._numerics.rounding import pad
+from pbjax._numerics.special import one_minus_exp
+from pbjax.bounds._pac_bayes_kl import mcallester
+from pbjax.bounds._statistics import WHOLE, Statistics, statistics
+from pbjax.divergences._clustering import log_shtarkov
+
+
+def alphabet_radius(kl: ArrayLike, n: int, delta: ArrayLike, *, symbols: int) -> Array:
+    """The PAC-Bayes-KL inequality: a bound on KL(empirical law‖true law) over a finite alphabet.
+
+    Each hypothesis maps an example to a symbol, and both laws are averaged over the posterior. The
+    bound is (kl + ln(S/δ))/n, with S the Shtarkov sum, which for two symbols is ξ(n).
+
+    Args:
+        kl: KL(posterior‖prior).
+        n: The number of examples, as a concrete number.
+        delta: The probability of failure.
+        symbols: The size of the alphabet, which is declared beforehand.
+
+    Example:
+        >>> print(f"{alphabet_radius(5.0, 1000, 0.05, symbols=10):.4f}")
+        0.0337
+    """
+    s = statistics(0, kl, n, delta)
+    return s.finish(_radius(s, n, symbols))
+
+
+def finite_alphabet(
+    frequencies: ArrayLike,
+    losses: ArrayLike,
+    kl: ArrayLike,
+    n: int,
+    delta: ArrayLike,
+    *,
+    symbols: int,
+) -> Array:
+    """The largest mean loss of any law within `alphabet_radius` of the frequencies.
+
+    It holds for all losses at once, so they may be chosen with the data, as a fitted log-loss is.
+    With c that radius, it is the least value over ν ≥ 1 of ν − exp(Σ frequency·ln(ν − loss) − c).
+    Any ν gives a valid bound. It has first derivatives only.
+
+    Args:
+        frequencies: The posterior's average share of each symbol, along the last axis.
+        losses: Each symbol's loss, in [0, 1]. Symbols that never occur may be left out of both.
+        kl: KL(posterior‖prior).
+        n: The number of examples, as a concrete number.
+        delta: The probability of failure.
+        symbols: The size of the alphabet, which is declared beforehand.
+
+    Example:
+        >>> print(f"{finite_alphabet([0.9, 0.1], [0, 1], 5.0, 1000, 0.05, symbols=2):.4f}")
+        0.1520
+    """
+    _, centre, stake = alphabet_statistics(frequencies, losses, kl, n, delta, symbols=symbols)
+    return from_alphabet_statistics(0, centre, stake, kl, n, delta, symbols=symbols)
+
+
+def discrepancy(risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
+    """How far any density, however fitted, is from the truth, by test functions h into [0, 1].
+
+    `risk` is the posterior's average of |the sample's mean of h − the density's|. The result bounds
+    the same with the true mean in place of the sample's. Its formula is that of `mcallester`.
+    """
+    return mcallester(risk, kl, n, delta)
+
+
+def mmd(risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
+    """The maximum mean discrepancy of any density from the truth, for a kernel into [0, 1].
+
+    `risk` is its MMD from the sample. Both are divided by √2, their largest value. The bound is
+    risk + (1 + √(kl + ln(1/δ)))/√(2n), where `kl` is −ln of the kernel's prior weight, and so 0 for
+    one fixed kernel. One example moves the sample's embedding by at most √2/n, and McDiarmid's
+    inequality does the rest.
+    """
+    s = statistics(risk, kl, n, delta)
+    return s.finish(pad(s.risk + (1 + jnp.sqrt(s.cost())) / jnp.sqrt(2 * s.n)))
+
+
+def alphabet_statistics(
+    frequencies: ArrayLike,
+    losses: ArrayLike,
+    kl: ArrayLike,
+    n: int,
+    delta: ArrayLike,
+    *,
+    symbols: int,
+) -> tuple[Array, Array, Array]:
+    """The risk, the centre ν − stake, and the stake exp(Σ frequency·ln(ν − loss))."""
+    (shares, losses), valid = checked(frequencies=(frequencies, UNIT), losses=(losses, UNIT))
+    if not () < shares.shape[-1:] == losses.shape[-1:] <= (count("symbols", symbols),):
+        raise ValueError(
+            f"frequencies and losses need the same last axis, of at most {symbols} symbols; got "
+            f"shapes {shares.shape} and {losses.shape}"
+        )
+    require("frequencies", total := shares.sum(axis=-1), WHOLE)
+    radius = _radius(statistics(jnp.zeros((), losses.dtype), kl, n, delta), n, symbols)
+    found = _solved(shares / total[..., None], losses, radius)
+    risk, centre, stake = (poison(x, valid.all(axis=-1) & WHOLE.contains(total)) for x in found)
+    return risk, centre, stake
+
+
+def from_alphabet_statistics(
+    risk: ArrayLike,
+    centre: ArrayLike,
+    stake: ArrayLike,
+    kl: ArrayLike,
+    n: int,
+    delta: ArrayLike,
+    *,
+    symbols: int,
+) -> Array:
+    """`finite_alphabet` from what a certificate records: centre + stake·(1 − e^−c)."""
+    s = statistics(risk, kl, n, delta, centre=(centre, NON_NEGATIVE), stake=(stake, NON_NEGATIVE))
+    gap = s.options["stake"] * one_minus_exp(_radius(s, n, symbols))
+    return s.finish(pad(s.options["centre"] + gap), trivial=1)
+
+
+def _radius(s: Statistics, n: int, symbols: int) -> Array:
+    return s.cost(log_shtarkov(count("symbols", symbols), n)) / s.n
+
+
+@jax.jit
+@functools.partial(jnp.vectorize, signature="(k),(k),()->(),(),()")
+def _solved(shares: Array, losses: Array, c: Array) -> tuple[Array, Array, Array]:
+    lowest = 1 + 2 * jnp.finfo(losses.dtype).eps
+
+    def shrinkage(nu: Array) -> Array:
+        near = jnp.log1p(-losses / nu)
+        return shares @ jnp.where(losses < nu / 2, near, jnp.log((nu - losses) / nu))
+
+    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (ends[0] + ends[1]) / 2
+        nu = lowest + jnp.exp(middle)
+        is_low = shrinkage(nu) + jnp.log1p(shares @ (losses / (nu - losses))) > c
+        return jnp.where(is_low, middle, ends[0]), jnp.where(is_low, ends[1], middle)
+
+    ends = jnp.full_like(c, -36), jnp.log1p(1 / jnp.sqrt(c))
+    nu = lax.stop_gradient(lowest + jnp.exp(lax.fori_loop(0, 28, halve, ends)[0]))
+    found = -nu * jnp.expm1(shrinkage(nu)), nu * jnp.exp(shrinkage(nu))
+    centre, stake = (pad(x, 128 + math.sqrt(len(shares))) for x in found)
+    return shares @ losses, centre, stake

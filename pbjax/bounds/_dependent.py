@@ -1,0 +1,133 @@
+"""Bounds for loss terms that are not independent."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+from scipy import fft, special
+
+from pbjax._numerics.checks import AT_LEAST_ONE, Domain, poison, require
+from pbjax._numerics.rounding import pad
+from pbjax._numerics.special import at_most
+from pbjax.bounds._pac_bayes_kl import log_moment
+from pbjax.bounds._statistics import Statistics, statistics
+from pbjax.divergences import comparator_inverse
+from pbjax.divergences._binary import unchecked_kl
+from pbjax.divergences._inverse import upper_root
+
+_LARGEST_EXACT = 1 << 22
+
+SIZE = Domain("a whole number, at least 0", lambda x: (x >= 0) & (x % 1 == 0))
+
+
+def chromatic(
+    risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike, *, chi: ArrayLike = 1.0
+) -> Array:
+    """The chromatic bound of Ralaivola et al.: `seeger` with n/χ in place of n.
+
+    Args:
+        risk: The Gibbs predictor's mean over n loss terms, each with the same expectation.
+        kl: KL(posterior‖prior).
+        n: The number of terms.
+        delta: The probability of failure.
+        chi: The fractional chromatic number of the graph that joins dependent terms, or more. For
+            all pairs of a positive and a negative example it is the size of the larger class.
+    """
+    s = statistics(risk, kl, n, delta, chi=(chi, AT_LEAST_ONE))
+    independent = s.n / s.options["chi"]
+    require("n/chi", independent, AT_LEAST_ONE)
+    # Jensen's inequality carries over to our bound on ξ, which is concave like 2√n.
+    bound = upper_root(s.risk, s.cost(log_moment(independent, "xi")) / independent)
+    return poison(s.finish(bound, trivial=1), independent >= 1)
+
+
+def sample_compression(
+    risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike, *, size: ArrayLike = 1
+) -> Array:
+    """`seeger` for hypotheses that a fixed rule builds from a few of the examples, and a message.
+
+    Args:
+        risk: The empirical Gibbs risk on all the examples, each hypothesis's own included.
+        kl: KL(posterior‖prior), both over the positions of those examples and the message.
+        n: The number of examples.
+        delta: The probability of failure.
+        size: The most examples behind one hypothesis, chosen beforehand. The number of support
+            vectors that an SVM turned out to have is no such number.
+    """
+    s = statistics(risk, kl, n, delta, size=(size, SIZE))
+    return s.finish(compressed_root(s, s.options["size"]), trivial=1)
+
+
+@jax.jit
+def compressed_root(s: Statistics, size: ArrayLike) -> Array:
+    """The kl bound on the examples outside a hypothesis's own, from the risk on all of them."""
+    fresh = jnp.where(s.n - size >= 1, s.n - size, 1)
+    outside = pad(s.risk * (s.n / fresh), 4)
+    bound = upper_root(at_most(outside, 1), s.cost(log_moment(fresh, "xi")) / fresh)
+    return jnp.where(s.n - size >= 1, bound, 1)
+
+
+def transductive(
+    risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike, *, unlabelled: ArrayLike
+) -> Array:
+    """The bound of Bégin et al. on the Gibbs risk over the unlabelled rest of a fixed pool.
+
+    Nothing is assumed about where the pool came from, and the prior may use all of its inputs. The
+    loss must be 0 or 1.
+
+    Args:
+        risk: The Gibbs risk on the labelled examples.
+        kl: KL(posterior‖prior).
+        n: The number of labelled examples, which were picked from the pool uniformly at random.
+        delta: The probability of failure.
+        unlabelled: The number of examples left in the pool.
+    """
+    s = statistics(risk, kl, n, delta, unlabelled=(unlabelled, AT_LEAST_ONE))
+    u = s.options["unlabelled"]
+
+    def comparator(labelled: Array, rest: Array) -> Array:
+        pooled = jnp.minimum(labelled + u / (s.n + u) * (rest - labelled), 1)
+        return s.n * unchecked_kl(labelled, pooled) + u * unchecked_kl(rest, pooled)
+
+    # Invalid traced values become NaN in `finish`.
+    q, cost = jnp.where(s.valid, s.risk, 0), jnp.where(s.valid, s.cost(_log_moment(s.n, u)), 0)
+    return s.finish(comparator_inverse(comparator, q, cost), trivial=1)
+
+
+def _log_moment(n: Array, u: Array) -> Array:
+    """ln T, which is worked out on the host. It is constant between whole numbers."""
+    counts = lax.stop_gradient(jnp.round(jnp.stack(jnp.broadcast_arrays(n, u), axis=-1)))
+    result = jax.ShapeDtypeStruct(counts.shape[:-1], jnp.float32)
+
+    def on_host(counts: Array) -> np.ndarray:
+        pairs = np.asarray(counts, float).reshape(-1, 2)
+        logs = [log_transductive_moment(*pair) if np.all(pair >= 1) else 0 for pair in pairs]
+        return np.reshape(np.array(logs, np.float32), np.shape(counts)[:-1])
+
+    # float32 suits any thread. It holds the result exactly, and the counts as far as they matter.
+    narrow = counts.astype(jnp.float32)
+    return jax.pure_callback(on_host, result, narrow, vmap_method="broadcast_all").astype(n.dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def log_transductive_moment(n: float, u: float) -> float:
+    """ln max_K Σₖ α(k, n)·α(K − k, u)/α(K, n + u), rounded up to a multiple of 2⁻¹⁶.
+
+    α(k, n) is the chance of k heads in n tosses of a coin with bias k/n. For a pool too large to
+    sum over, Σₖ α(k, n) ≤ 2√n, α ≤ 1 and α(K, N) ≥ 1/√(2N) give a looser value.
+    """
+    if n + u > _LARGEST_EXACT:
+        return float(np.ceil(math.log(8 * min(n, u) * (n + u)) / 2 + 0.01))
+    size, length = int(n + u) + 1, fft.next_fast_len(int(n + u) + 1, real=True)
+    sums = fft.irfft(fft.rfft(_alpha(n), length) * fft.rfft(_alpha(u), length), length)[:size]
+    return math.ceil((math.log(np.max(sums / _alpha(n + u))) + 1e-6) * 2**16) / 2**16
+
+
+def _alpha(n: float) -> np.ndarray:
+    k = np.arange(n + 1)
+    remainder = special.gammaln(k + 1) - special.xlogy(k, k) + k
+    return np.exp(remainder[-1] - remainder - remainder[::-1])

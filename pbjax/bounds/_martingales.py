@@ -1,0 +1,228 @@
+"""Bounds for a sequence of losses in which each may depend on all that came before.
+
+`risk` is the posterior's average of the n losses seen. What is bounded is the same average of each
+loss's expectation given the past. The upper sides of the Bernstein and Hoeffding bounds, and
+nothing else here, also take a bare martingale: with `risk=0`, n times the result bounds the
+posterior's average of the sum of its n differences.
+"""
+
+import functools
+import math
+from typing import Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from pbjax._numerics.checks import POSITIVE, UNIT, Domain, one_of, poison, require
+from pbjax._numerics.rounding import pad
+from pbjax._numerics.special import at_most, one_minus_exp
+from pbjax.bounds._betting import anytime_radius
+from pbjax.bounds._grids import Form, Grid, bernstein_at, bernstein_gap, bernstein_start
+from pbjax.bounds._pac_bayes_kl import radius
+from pbjax.bounds._statistics import RATIO, Statistics, statistics
+from pbjax.divergences._inverse import lower_root, upper_root
+
+Side = Literal["upper", "lower"]
+_VARIANCE = Domain("finite and at least 0", lambda x: (x >= 0) & (x < math.inf))
+_SHARE = Domain("at most 1", lambda x: x <= 1)
+_CATONI_RATIO, _LARGEST_C = 1.5, 8.0
+
+
+def martingale_bernstein(
+    risk: ArrayLike,
+    variance: ArrayLike,
+    kl: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+    *,
+    increment: ArrayLike = 1.0,
+    max_variance: ArrayLike | None = None,
+    lam: ArrayLike | None = None,
+    ratio: ArrayLike = 1.15,
+    form: Form = "exact",
+    side: Side = "upper",
+    two_sided: bool = False,
+    anytime: bool = False,
+) -> Array:
+    """PAC-Bayes-Bernstein for martingales: risk + the least g(λ)·variance + B/(λn) on a grid.
+
+    With b for `increment`, g(λ) = (e^{λb} − 1 − λb)/(λb²) and λ ≤ 1/b. B is kl + ln(1/δ), plus the
+    price of the grid.
+
+    Args:
+        risk: The posterior's average of the mean loss so far, in [0, 1].
+        variance: The same average of each step's variance given the past, or any upper bound on
+            it. It may depend on the data.
+        kl: KL(posterior‖prior).
+        n: The number of steps.
+        delta: The probability of failure.
+        increment: The most by which a loss can fall below its expectation, or for the lower side
+            exceed it. It is known beforehand, and with `anytime` it may grow with n.
+        max_variance: What `variance` is sure not to exceed, which sets where the grid starts. By
+            default, the square of `increment`.
+        lam: One λ > 0 chosen without the data, in place of the grid. It holds for all n at once.
+        ratio: Between neighbouring points of the grid, chosen without the data.
+        form: As in `bernstein`. The two looser forms are for the grid at a fixed n.
+        side: Which end to return. The lower is never below 0.
+        two_sided: Whether both ends must hold at once, which gives each δ/2.
+        anytime: Whether the bound must hold for all n at once, and not for one fixed beforehand.
+
+    Example:
+        >>> figures = (0.1, 0.01, 5.0, 1000, 0.05)
+        >>> fixed, always = (martingale_bernstein(*figures, anytime=x) for x in (False, True))
+        >>> print(f"{fixed:.4f} {always:.4f}")
+        0.1182 0.1213
+    """
+    one_of("form", form, get_args(Form))
+    if form != "exact" and (anytime or lam is not None):
+        raise ValueError(f"the form {form!r} is for the grid at a fixed n, without lam or anytime")
+    options = {"variance": (variance, _VARIANCE), "increment": (increment, POSITIVE)}
+    options |= {} if max_variance is None else {"max_variance": (max_variance, POSITIVE)}
+    options |= {"ratio": (ratio, RATIO)} if lam is None else {"lam": (lam, POSITIVE)}
+    s = _sided(statistics(risk, kl, n, delta, UNIT, **options), side, two_sided)
+    if form != "closed":  # a grid that starts too late only costs the other forms tightness
+        return _bernstein(s, form, side, bool(anytime))
+    share = s.options["variance"] / s.options.get("max_variance", s.options["increment"] ** 2)
+    require("variance/max_variance", share, _SHARE)
+    return poison(_bernstein(s, form, side, False), _SHARE.contains(share))
+
+
+def martingale_hoeffding(
+    risk: ArrayLike,
+    kl: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+    *,
+    width: ArrayLike = 1.0,
+    lam: ArrayLike | None = None,
+    ratio: ArrayLike = 1.5,
+    side: Side = "upper",
+    two_sided: bool = False,
+    anytime: bool = False,
+) -> Array:
+    """PAC-Bayes-Hoeffding-Azuma: risk + the least λ·width²/8 + B/(λn) on a grid.
+
+    Args:
+        risk: The posterior's average of the mean loss so far, in [0, 1].
+        kl: KL(posterior‖prior).
+        n: The number of steps.
+        delta: The probability of failure.
+        width: Given the past, each loss lies in an interval whose width is known beforehand. This
+            is the root mean square of the n widths.
+        lam: As in `martingale_bernstein`. It is the `lam` of `hoeffding` over n.
+        ratio: As in `martingale_bernstein`.
+        side: As in `martingale_bernstein`.
+        two_sided: As in `martingale_bernstein`.
+        anytime: As in `martingale_bernstein`.
+    """
+    tuning = {"ratio": (ratio, RATIO)} if lam is None else {"lam": (lam, POSITIVE)}
+    s = statistics(risk, kl, n, delta, UNIT, width=(width, POSITIVE), **tuning)
+    return _hoeffding(_sided(s, side, two_sided), side, bool(anytime))
+
+
+def martingale_kl(
+    risk: ArrayLike,
+    kl: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+    *,
+    drift: bool = False,
+    side: Side = "upper",
+    two_sided: bool = False,
+    anytime: bool = False,
+) -> Array:
+    """PAC-Bayes-kl for dependent losses in [0, 1].
+
+    If a hypothesis's expected loss given the past is the same at every step, `seeger` and `anytime`
+    hold unchanged, and both ends come with one δ. This function is then one of those two.
+
+    Args:
+        risk: The posterior's average of the mean loss so far, in [0, 1].
+        kl: KL(posterior‖prior).
+        n: The number of steps.
+        delta: The probability of failure.
+        drift: Whether the expected losses may change from step to step. The result is then the
+            best of Catoni's bounds on a grid of C, which is paid for in place of ξ(n).
+        side: As in `martingale_bernstein`.
+        two_sided: As in `martingale_bernstein`. It is free without `drift`.
+        anytime: As in `martingale_bernstein`.
+    """
+    s = _sided(statistics(risk, kl, n, delta), side, two_sided and drift)
+    if drift:
+        return _catoni(s, side, bool(anytime))
+    c = anytime_radius(s) if anytime else radius(s, "xi")
+    if side == "lower":
+        return s.finish(lower_root(s.risk, c), trivial=0)
+    return s.finish(upper_root(s.risk, c), trivial=1)
+
+
+def _sided(s: Statistics, side: Side, two_sided: bool) -> Statistics:
+    one_of("side", side, get_args(Side))
+    return s.shared(2) if two_sided else s
+
+
+def _end(s: Statistics, gap: Array, side: Side) -> Array:
+    if side == "upper":
+        return s.finish(pad(s.risk + gap, 64))
+    return _above_zero(s, s.risk - pad(gap, 64))
+
+
+def _above_zero(s: Statistics, lower: Array) -> Array:
+    return s.finish(jnp.where(lower < 0, 0, pad(lower, -16)), trivial=0)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _bernstein(s: Statistics, form: Form, side: Side, anytime: bool) -> Array:
+    b = s.options["increment"]
+    variance = s.options["variance"] / b / b
+    if "lam" in s.options:
+        lam = s.options["lam"] * b
+        # The exponential multiplies the rounding error of λb by λb.
+        lifted = variance * (1 + lam * float(jnp.finfo(lam.dtype).eps))
+        return _end(s, b * bernstein_at(lam, s.cost() / s.n, lifted, form), side)
+    start, ratio = (
+        bernstein_start(s, s.options.get("max_variance", b * b) / b / b),
+        s.options["ratio"],
+    )
+    grid = Grid.endless(start, 0, ratio, b) if anytime else Grid.upward(start, 0, ratio)
+    return _end(s, b * bernstein_gap(s.cost(grid.price) / s.n, variance, grid, form), side)
+
+
+def _hoeffding_grid(s: Statistics, end: float, ratio: Array, anytime: bool, unit: Array) -> Grid:
+    start, log_end = jnp.log(-8 * jnp.log(s.delta) / s.n) / 2, math.log(end)
+    return (
+        Grid.endless(start, log_end, ratio, unit) if anytime else Grid.upward(start, log_end, ratio)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _hoeffding(s: Statistics, side: Side, anytime: bool) -> Array:
+    width = s.options["width"]
+    if "lam" in s.options:
+        lam = s.options["lam"] * width
+        return _end(s, width * (lam / 8 + s.cost() / s.n / lam), side)
+    grid = _hoeffding_grid(s, 4, s.options["ratio"], anytime, width)
+    cost = s.cost(grid.price) / s.n
+    return _end(s, width * grid.least(lambda lam: lam / 8 + cost / lam, jnp.sqrt(8 * cost)), side)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _catoni(s: Statistics, side: Side, anytime: bool) -> Array:
+    one = jnp.ones((), s.risk.dtype)
+    grid = _hoeffding_grid(s, _LARGEST_C, _CATONI_RATIO * one, anytime, one)
+    cost = s.cost(grid.price) / s.n
+    # The best C of all is the log odds ratio between the risk and its kl-inverse.
+    q, c = lax.stop_gradient((s.risk, cost))
+    p = upper_root(q, c) if side == "upper" else lower_root(q, c)
+    odds = abs(jnp.log(p) - jnp.log(q) + jnp.log1p(-q) - jnp.log1p(-p))
+    ideal = jnp.where(jnp.isnan(odds), jnp.inf, odds)
+    if side == "upper":
+        best = grid.least(lambda c: one_minus_exp(c * s.risk + cost) / one_minus_exp(c), ideal)
+        return s.finish(at_most(pad(best, 64), 1), trivial=1)
+
+    def negated(c: Array) -> Array:
+        return -jnp.expm1(pad(c * s.risk, -16) - cost) / jnp.expm1(c)
+
+    return _above_zero(s, -grid.least(negated, ideal))

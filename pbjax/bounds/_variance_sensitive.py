@@ -1,0 +1,204 @@
+"""Bounds that gain when the loss varies less than a coin with the same mean would."""
+
+import functools
+import math
+from typing import get_args
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from pbjax._numerics.checks import OPEN_UNIT, UNIT, Domain, one_of, poison, require
+from pbjax._numerics.rounding import pad
+from pbjax._numerics.special import at_most, log_remainder, safe_sqrt
+from pbjax.bounds._grids import Form, Grid, bernstein_gap, bernstein_start, least
+from pbjax.bounds._pac_bayes_kl import radius
+from pbjax.bounds._statistics import RATIO, Statistics, statistics
+from pbjax.divergences._inverse import upper_root
+
+_SHARE = Domain("in [0, 1]", lambda x: (x >= -1e-5) & (x <= 1 + 1e-5))
+
+
+def bernstein(
+    risk: ArrayLike,
+    variance: ArrayLike,
+    kl: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+    *,
+    ratio: ArrayLike = 1.15,
+    form: Form = "exact",
+) -> Array:
+    """PAC-Bayes-Bernstein: risk + the least g(λ)·variance + B/(λn) over a grid of λ ≤ 1.
+
+    Here g(λ) = (e^λ − 1 − λ)/λ, and B = kl + ln(ν/δ) pays for the grid's ν points.
+
+    Args:
+        risk: The empirical Gibbs risk, in [0, 1].
+        variance: An upper bound on the posterior's average of each hypothesis's *true* variance of
+            loss. If you have only its estimate, use `empirical_bernstein`.
+        kl: KL(posterior‖prior).
+        n: The number of examples that the prior never saw.
+        delta: The probability of failure.
+        ratio: Between neighbouring points of the grid, chosen without the data.
+        form: "exact", or one of the looser forms in papers. "grid" has (e − 2)λ for g(λ). "closed"
+            is (1 + ratio)√((e − 2)·variance·B/n), or 2B/n once B exceeds (e − 2)·n·variance.
+    """
+    one_of("form", form, get_args(Form))
+    s = statistics(risk, kl, n, delta, variance=(variance, UNIT), ratio=(ratio, RATIO))
+    return _bernstein(s, s.options["variance"], form)
+
+
+def variance(
+    variance: ArrayLike,
+    kl: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+    *,
+    ratio: ArrayLike = 1.15,
+    form: Form = "exact",
+) -> Array:
+    """A bound on the posterior's average of each hypothesis's true variance of loss, up to ¼.
+
+    Args:
+        variance: The posterior's average of each hypothesis's sample variance, which divides by
+            n − 1. The sample variance of the averaged loss is smaller, and will not do.
+        kl: KL(posterior‖prior).
+        n: The number of examples that the prior never saw.
+        delta: The probability of failure.
+        ratio: As in `bernstein`.
+        form: "closed" gives V + (1 + ratio)√(V·B/2(n − 1)) + 2·ratio·B/(n − 1). The other two give
+            the minimum over the grid.
+    """
+    one_of("form", form, get_args(Form))
+    return _variance(
+        statistics(0, kl, n, delta, variance=(variance, UNIT), ratio=(ratio, RATIO)), form
+    )
+
+
+def empirical_bernstein(
+    risk: ArrayLike,
+    variance: ArrayLike,
+    kl: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+    *,
+    ratio: ArrayLike = 1.15,
+    form: Form = "exact",
+) -> Array:
+    """PAC-Bayes-Empirical-Bernstein: `bernstein` at the bound `variance`, with δ/2 for each.
+
+    It beats `seeger` when the variance is well below risk·(1 − risk), which is that of a coin.
+
+    Args:
+        risk: The empirical Gibbs risk, in [0, 1].
+        variance: The posterior's average of sample variances, as in `variance`, or any upper bound.
+        kl: KL(posterior‖prior).
+        n: The number of examples that the prior never saw.
+        delta: The probability of failure.
+        ratio: As in `bernstein`.
+        form: As in `bernstein`.
+
+    Example:
+        >>> print(f"{empirical_bernstein(0.1, 0.01, 5.0, 1000, 0.05):.4f}")
+        0.1341
+    """
+    one_of("form", form, get_args(Form))
+    s = statistics(risk, kl, n, delta, variance=(variance, UNIT), ratio=(ratio, RATIO)).shared(2)
+    return _bernstein(s, _variance(s, form), form)
+
+
+def unexpected_bernstein(
+    risk: ArrayLike, second_moment: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike
+) -> Array:
+    """The unexpected Bernstein bound: risk + the least (ψ(γ)·second_moment + B/n)/γ.
+
+    Here ψ(γ) = −γ − ln(1 − γ), γ runs over ½, ¼, …, and B = kl + ln(k/δ) pays for those k values.
+
+    Args:
+        risk: The empirical Gibbs risk, in [0, 1].
+        second_moment: The posterior's average of the mean squared loss on the sample.
+        kl: KL(posterior‖prior).
+        n: The number of examples that the prior never saw.
+        delta: The probability of failure.
+    """
+    return _unexpected(statistics(risk, kl, n, delta, second_moment=(second_moment, UNIT)))
+
+
+def split_kl(
+    risk: ArrayLike,
+    excess: ArrayLike,
+    kl: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+    *,
+    pivot: ArrayLike = 0.5,
+) -> Array:
+    """Split-kl: `seeger` on the part of the loss below a pivot and on the part above, at δ/2 each.
+
+    It gains when most losses lie at the pivot, as with abstentions or an excess loss.
+
+    Args:
+        risk: The empirical Gibbs risk, in [0, 1].
+        excess: The same for max(0, loss − pivot).
+        kl: KL(posterior‖prior).
+        n: The number of examples that the prior never saw.
+        delta: The probability of failure.
+        pivot: A number strictly between 0 and 1, chosen without those examples.
+    """
+    s = statistics(risk, kl, n, delta, excess=(excess, UNIT), pivot=(pivot, OPEN_UNIT))
+    excess, pivot = s.options["excess"], s.options["pivot"]
+    below, above = (s.risk - excess) / pivot, excess / (1 - pivot)
+    require("(risk − excess)/pivot", below, _SHARE)
+    require("excess/(1 − pivot)", above, _SHARE)
+    c = radius(s.shared(2), "xi")
+    lower, upper = (upper_root(_unit(pad(part, 4)), c) for part in (below, above))
+    bound = s.finish(pad(pivot * lower + (1 - pivot) * upper), trivial=1)
+    return poison(bound, _SHARE.contains(below) & _SHARE.contains(above))
+
+
+def _unit(x: Array) -> Array:
+    return jnp.where(x < 0, 0, at_most(x, 1))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _bernstein(s: Statistics, variance: Array, form: Form) -> Array:
+    grid = Grid.upward(bernstein_start(s, 0.25), 0, s.options["ratio"])
+    gap = bernstein_gap(s.cost(grid.price) / s.n, variance, grid, form)
+    return s.finish(pad(s.risk + gap, 64))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _variance(s: Statistics, form: Form) -> Array:
+    sample, ratio, freedom = s.options["variance"], s.options["ratio"], jnp.maximum(1, s.n - 1)
+    log_first = -jnp.log1p(jnp.sqrt(1 - freedom / jnp.log(s.delta)))
+    last = jnp.maximum(0, jnp.ceil((-log_first - math.log(2)) / jnp.log(ratio)) - 1)
+    cost = s.cost(jnp.log1p(last)) / (2 * freedom)
+    cost = at_most(cost, 1)  # the bound is far past ¼ by then
+
+    def value(j: Array) -> Array:
+        t = jnp.exp(log_first + j * jnp.log(ratio))
+        return (sample + cost / t) / (1 - t)
+
+    if form == "closed":
+        bound = sample + (1 + ratio) * safe_sqrt(sample * cost) + 4 * ratio * cost
+    else:
+        log_ideal = -jnp.log1p(jnp.sqrt(1 + sample / cost))
+        bound = least(value, (log_ideal - log_first) / jnp.log(ratio), last)
+    bound = pad(bound, 64)
+    return s.finish(jnp.where((bound > 0.25) | (s.n < 2), 0.25, bound), trivial=0.25)
+
+
+@jax.jit
+def _unexpected(s: Statistics) -> Array:
+    moment = s.options["second_moment"]
+    size = jnp.maximum(1, jnp.ceil(jnp.log2(jnp.sqrt(-s.n / jnp.log(s.delta)) / 2)))
+    cost = s.cost(jnp.log(size)) / s.n
+
+    def gap(j: Array) -> Array:
+        gamma = 0.5 ** (j + 1)
+        return (log_remainder(gamma) * moment + cost) / gamma
+
+    ideal = jnp.log2(1 + jnp.sqrt(moment / (2 * cost))) - 1
+    return s.finish(pad(s.risk + least(gap, ideal, size - 1), 64))

@@ -1,0 +1,143 @@
+"""Bounds on the error of a weighted majority vote, ties included.
+
+The vote errs only if W, the weight of the voters that err, is at least ½. Each bound limits that
+chance by the moments of W. A moment that involves two voters costs twice the KL.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from pbjax._numerics.checks import AT_LEAST_ONE, UNIT
+from pbjax._numerics.rounding import pad
+from pbjax._numerics.special import at_most
+from pbjax.bounds._pac_bayes_kl import radius, seeger
+from pbjax.bounds._statistics import Statistics, statistics
+from pbjax.divergences._inverse import lower_root, upper_root
+
+
+def first_order(risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
+    """Twice `seeger`. Minimising it puts the weight on the few best voters.
+
+    Args:
+        risk: The empirical Gibbs risk: the weighted mean of the voters' error rates.
+        kl: KL(posterior‖prior).
+        n: The fewest examples on which any voter is measured.
+        delta: The probability of failure.
+    """
+    return 2 * seeger(risk, kl, n, delta)
+
+
+def tandem(risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
+    """Four times `seeger` on the tandem loss. It rewards voters whose errors differ.
+
+    Args:
+        risk: The empirical tandem loss: how often two independent draws of a voter both err.
+        kl: KL(posterior‖prior), not doubled.
+        n: The fewest examples on which any pair of voters is measured.
+        delta: The probability of failure.
+    """
+    s = statistics(risk, kl, n, delta)
+    return s.finish(4 * upper_root(s.risk, _pair_radius(s, s.n)), trivial=4)
+
+
+def chebyshev_cantelli(
+    risk: ArrayLike,
+    tandem: ArrayLike,
+    kl: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+    *,
+    pairs: ArrayLike | None = None,
+) -> Array:
+    """The least (T − 2μG + μ²)/(½ − μ)² over μ < ½, from bounds on G and T at δ/2 each.
+
+    Args:
+        risk: The empirical Gibbs risk, for G.
+        tandem: The empirical tandem loss, for T.
+        kl: KL(posterior‖prior).
+        n: The fewest examples on which any voter is measured.
+        delta: The probability of failure.
+        pairs: The fewest on which any pair is measured, if that differs from `n`.
+    """
+    sizes = (n if pairs is None else pairs), AT_LEAST_ONE
+    return _cantelli(statistics(risk, kl, n, delta, tandem=(tandem, UNIT), pairs=sizes).shared(2))
+
+
+def c_bound(
+    risk: ArrayLike,
+    disagreement: ArrayLike,
+    kl: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+    *,
+    pairs: ArrayLike | None = None,
+) -> Array:
+    """The C-bound for two classes, 1 − (1 − 2G)²/(1 − 2d), from bounds on G and d at δ/2 each.
+
+    Args:
+        risk: The empirical Gibbs risk, for G. For voters in [−1, 1] it is (1 − mean margin)/2.
+        disagreement: How often two independent draws of a voter disagree, for d. For voters in
+            [−1, 1] it is (1 − mean squared margin)/2.
+        kl: KL(posterior‖prior).
+        n: The fewest examples on which any voter is measured.
+        delta: The probability of failure.
+        pairs: The fewest on which any pair is measured, if that differs from `n`.
+    """
+    sizes = (n if pairs is None else pairs), AT_LEAST_ONE
+    s = statistics(risk, kl, n, delta, disagreement=(disagreement, UNIT), pairs=sizes)
+    return _c_bound(s.shared(2))
+
+
+def aligned(risk: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
+    """`seeger` with no KL, for the Gibbs risk of an aligned posterior.
+
+    Every voter h must have a negation with loss 1 − loss(h), and the posterior must give the two
+    together the weight that the prior does.
+
+    Args:
+        risk: The empirical Gibbs risk, in [0, 1].
+        n: The number of examples that the voters never saw.
+        delta: The probability of failure.
+    """
+    return seeger(risk, 0, n, delta)
+
+
+def aligned_c_bound(
+    risk: ArrayLike, disagreement: ArrayLike, n: ArrayLike, delta: ArrayLike
+) -> Array:
+    """`c_bound` with no KL, for the vote of a posterior that is `aligned`."""
+    return c_bound(risk, disagreement, 0, n, delta)
+
+
+def _pair_radius(s: Statistics, pairs: Array) -> Array:
+    return radius(dataclasses.replace(s, kl=2 * s.kl, n=pairs), "xi")
+
+
+@jax.jit
+def _cantelli(s: Statistics) -> Array:
+    c = radius(s, "xi")
+    second = upper_root(s.options["tandem"], _pair_radius(s, s.options["pairs"]))
+
+    def at(first: Array, sign: int) -> Array:
+        """At the best μ of one sign. It is 4T at μ = 0, and else Cantelli's inequality."""
+        variance, room = second - first**2, 0.5 - first
+        usable = (room > 0) & (variance > 0) & (sign * (first / 2 - second) > 0)
+        variance = jnp.where(usable, variance + 4 * jnp.finfo(c.dtype).eps * second, 1)
+        return jnp.where(usable, variance / (variance + room**2), 4 * second)
+
+    positive, negative = at(lower_root(s.risk, c), 1), at(upper_root(s.risk, c), -1)
+    return s.finish(pad(at_most(positive, negative)), trivial=4)
+
+
+@jax.jit
+def _c_bound(s: Statistics) -> Array:
+    first = 1 - 2 * upper_root(s.risk, radius(s, "xi"))
+    second = 1 - 2 * lower_root(s.options["disagreement"], _pair_radius(s, s.options["pairs"]))
+    # True moments have second ≥ first², so only a failed event or impossible statistics lack it.
+    usable = (first > 0) & (second >= first**2)
+    bound = 1 - first**2 / jnp.where(usable, second, 1) + 8 * jnp.finfo(first.dtype).eps
+    return s.finish(jnp.where(usable, bound, 1), trivial=1)

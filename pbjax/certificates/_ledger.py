@@ -1,0 +1,108 @@
+"""The account of where δ went."""
+
+import dataclasses
+import decimal
+import math
+import sys
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Self
+
+from pbjax._numerics.checks import OPEN_UNIT, Domain, count, scalar
+from pbjax._numerics.rounding import float_below
+from pbjax.certificates._frozen import FrozenDict
+
+BOUND, MONTE_CARLO, PRIOR = "bound", "monte_carlo", "prior"
+MC_FRACTION = 0.2
+WEIGHT = Domain("above 0 and at most 1", lambda w: (w > 0) & (w <= 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Ledger:
+    """Each share of δ and each union bound, by name.
+
+    Attributes:
+        shares: The probability allowed for each way to fail: "bound" for the inequality itself,
+            "monte_carlo" for a risk that was estimated by sampling, and "prior" for a KL that rests
+            on an estimate of the prior's mean.
+        choices: The length of each list from which something was picked after seeing the data.
+            Every share is divided equally among all combinations; "prior" only among the kernels.
+        weights: For a list in `choices` whose entries carry unequal weights, the weight of the one
+            that was picked. It takes the place of 1/length, except in "monte_carlo". So a list
+            without end, from which one entry is sampled, has the length 1.
+        compared: The length of each list of posteriors whose sampled risks were compared. They
+            divide "monte_carlo" further, and nothing else.
+    """
+
+    shares: Mapping[str, float]
+    choices: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    weights: Mapping[str, float] = dataclasses.field(default_factory=dict, kw_only=True)
+    compared: Mapping[str, int] = dataclasses.field(default_factory=dict, kw_only=True)
+
+    def __post_init__(self) -> None:
+        checks = {"shares": _share, "choices": count, "weights": _weight, "compared": count}
+        for field, check in checks.items():
+            given = getattr(self, field)
+            if not isinstance(given, Mapping) or not all(isinstance(k, str) for k in given):
+                raise TypeError(f"{field} must map names to numbers, got {given!r}")
+            entries = {name: check(f"{field}[{name!r}]", value) for name, value in given.items()}
+            object.__setattr__(self, field, FrozenDict(entries))
+        if unknown := set(self.weights) - set(self.choices):
+            raise ValueError(f"weights names {min(unknown)!r}, which is not among the choices")
+        if not 0 < self.total < 1:
+            raise ValueError(f"the shares of delta must total less than 1, got {self.total}")
+
+    @classmethod
+    def of(cls, delta: float, *, choices: Mapping[str, int] | None = None) -> Self:
+        """The ledger that gives all of δ to the bound."""
+        return cls({BOUND: _share("delta", delta)}, {} if choices is None else choices)
+
+    @property
+    def total(self) -> float:
+        """The probability that anything fails. Shares add as they are written, in decimal."""
+        return float(sum(Fraction(repr(share)) for share in self.shares.values()))
+
+    @property
+    def combinations(self) -> int:
+        """The number of candidates that the union bound covers."""
+        return math.prod(self.choices.values())
+
+    def charging(self, lists: Mapping[str, int]) -> Self:
+        """This ledger with more choices. A list of one entry is no choice."""
+        more = {name: self.choices.get(name, 1) * size for name, size in lists.items() if size > 1}
+        return dataclasses.replace(self, choices={**self.choices, **more})
+
+    def sampling(self, mc_fraction: float, *, compared: Mapping[str, int] | None = None) -> Self:
+        """This ledger with a fraction of the bound's share moved to a risk that is sampled."""
+        whole = decimal.Decimal(repr(self.shares[BOUND]))
+        with decimal.localcontext(prec=12, rounding=decimal.ROUND_FLOOR):
+            moved = whole * decimal.Decimal(repr(_share("mc_fraction", mc_fraction)))
+            shares = {**self.shares, BOUND: float(whole - moved), MONTE_CARLO: float(moved)}
+        compared = self.compared if compared is None else compared
+        return dataclasses.replace(self, shares=shares, compared=compared)
+
+    def divided(self, ways: int) -> Self:
+        """The ledger of one of several events that must all hold, in equal shares."""
+        with decimal.localcontext(prec=12, rounding=decimal.ROUND_FLOOR):
+            shares = {k: float(decimal.Decimal(repr(v)) / ways) for k, v in self.shares.items()}
+        return dataclasses.replace(self, shares=shares)
+
+    def delta(self, share: str = BOUND) -> float:
+        """What one candidate may spend of a share, rounded down."""
+        # The slack covers the difference between adding in decimal and in binary.
+        exact = Fraction(self.shares[share]) * (1 - Fraction(1, 2**51)) / self.combinations
+        if share == MONTE_CARLO:
+            exact /= math.prod(self.compared.values())
+        else:
+            exact *= math.prod(Fraction(w) * self.choices[k] for k, w in self.weights.items())
+        if exact < sys.float_info.min:
+            raise ValueError("delta divided among the choices underflows; add ln(count) to kl")
+        return float_below(exact)
+
+
+def _share(name: str, value: float) -> float:
+    return scalar(name, value, OPEN_UNIT)
+
+
+def _weight(name: str, value: float) -> float:
+    return scalar(name, value, WEIGHT)

@@ -1,0 +1,119 @@
+"""Checking a certificate's ledger and arithmetic."""
+
+import dataclasses
+import math
+from fractions import Fraction
+from typing import TYPE_CHECKING, Literal
+
+from pbjax.certificates import _second_route
+from pbjax.certificates._ledger import BOUND, MONTE_CARLO, PRIOR, Ledger
+from pbjax.certificates._rules import Parts, summary
+from pbjax.certificates._theorems import CUSTOM, words
+
+if TYPE_CHECKING:
+    from pbjax.certificates._certificate import Certificate
+
+_TOLERANCE = 1e-9
+
+
+@dataclasses.dataclass(frozen=True)
+class Verification:
+    """The outcome of `Certificate.verify`. It is true only if the bound was reproduced.
+
+    Attributes:
+        status: "verified", "failed", or "no second route" for a bound that pbjax does not know.
+        reason: One sentence on why.
+        recomputed: The bound by the second route, if there is one.
+    """
+
+    status: Literal["verified", "failed", "no second route"]
+    reason: str
+    recomputed: float | None = None
+
+    def __bool__(self) -> bool:
+        return self.status == "verified"
+
+    def __str__(self) -> str:
+        return f"{self.status}: {self.reason}"
+
+
+def is_vacuous(bound: float, side: str, theorem: str, loss_range: tuple[float, float]) -> bool:
+    """Whether a bound is trivial, to the four digits that are printed."""
+    low, high = loss_range
+    trivial = 0.25 if theorem == "variance" else 1
+    return (bound - low) / (high - low) > 0.9999 * trivial if side == "upper" else bound == low
+
+
+def verify(c: "Certificate") -> Verification:
+    """Compare a certificate with itself, and then with the second route."""
+    if flaw := _flaw(c):
+        return Verification("failed", flaw)
+    for name, part in c.parts.items():
+        if not (outcome := verify(part)):
+            return Verification(outcome.status, f"in the part {name!r}, {outcome.reason}")
+    if c.theorem.startswith(CUSTOM):
+        reason = f"the ledger adds up, but pbjax cannot recompute {c.theorem!r}"
+        return Verification("no second route", reason)
+    try:
+        recomputed = _second_route.bound(c)
+    except (ArithmeticError, TypeError, ValueError) as error:
+        return Verification("failed", f"the bound cannot be recomputed: {error}")
+    # Adding the low end of the range, or subtracting from 1 as a vote's bound does, costs digits.
+    slack = 1e-12 * (abs(c.loss_range[0]) + (words(c.theorem).predictor == "vote"))
+    # So does a lower bound that is a small difference.
+    slack += 1e-13 * abs(c.empirical_risk) * (c.side == "lower" and c.theorem != "seeger")
+    slack += _TOLERANCE * sum(abs(part.bound) for part in c.parts.values())
+    if math.isclose(c.bound, recomputed, rel_tol=_TOLERANCE, abs_tol=1e-300 + slack):
+        return Verification("verified", "SciPy gives the same bound from these figures", recomputed)
+    reason = f"the bound is recorded as {c.bound!r}, but its figures give {recomputed!r}"
+    return Verification("failed", reason, recomputed)
+
+
+def _flaw(c: "Certificate") -> str | None:
+    needed = {BOUND} if c.draws is None else {BOUND, MONTE_CARLO}
+    if set(c.ledger.shares) - {PRIOR} != needed:
+        return f"the ledger must hold the shares {sorted(needed)}, not {sorted(c.ledger.shares)}"
+    if c.delta != c.ledger.total:
+        return f"delta is recorded as {c.delta!r}, but the ledger totals {c.ledger.total!r}"
+    if c.vacuous != is_vacuous(c.bound, c.side, c.theorem, c.loss_range):
+        return f"vacuous is recorded as {c.vacuous}, but the bound is {c.bound!r}"
+    if c.parts:
+        return overspending(c.ledger, c.parts) or _misreport(c)
+    own = words(c.theorem).predictor
+    if own == "vote" and c.predictor != own:
+        return f"{c.theorem!r} bounds a vote, and not the {c.predictor} predictor"
+    if c.averaged and c.quantity.startswith("error rate"):
+        return "an error rate is not convex, so averaging does not cover it"
+    is_drawn = c.predictor in ("gibbs", "policy")  # a policy draws afresh in every round
+    is_covered = is_drawn or c.factor != 1 or c.averaged or c.theorem.startswith(CUSTOM)
+    if own == "gibbs" and not is_covered:
+        return f"{c.theorem!r} bounds a Gibbs predictor, and the {c.predictor} one needs a factor"
+    if c.side == "lower" and (not words(c.theorem).lower or c.factor != 1 or c.averaged):
+        return f"{c.theorem!r} gives no such lower bound"
+    return None
+
+
+def overspending(ledger: Ledger, parts: Parts) -> str | None:
+    """What is wrong, if these parts spend more of δ than the ledger holds."""
+    if ledger.choices or ledger.compared or any(part.parts for part in parts.values()):
+        return "choices are charged to the parts, which have no parts of their own"
+    for name in sorted({name for part in parts.values() for name in part.ledger.shares}):
+        spent = sum(Fraction(repr(part.ledger.shares.get(name, 0))) for part in parts.values())
+        if spent > Fraction(repr(ledger.shares.get(name, 0))):
+            return f"the parts spend {float(spent)!r} on {name!r}, which is more than its share"
+    return None
+
+
+def _misreport(c: "Certificate") -> str | None:
+    try:
+        fields = summary(c.theorem, c.parts)
+    except ValueError as error:
+        return str(error)
+    del fields["bound"]  # the second route has its own
+    fields |= {"factor": 1, "margin": None, "averaged": False, "parameters": {}, "statistics": {}}
+    for name, value in fields.items():
+        if getattr(c, name) != value:
+            return f"{name} is recorded as {getattr(c, name)!r}, but the parts give {value!r}"
+    if c.predictor not in {part.predictor for part in c.parts.values()}:
+        return f"no part is about the {c.predictor} predictor"
+    return None

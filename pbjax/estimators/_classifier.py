@@ -1,0 +1,183 @@
+"""`PACBayesClassifier`."""
+
+import os
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.utils import Tags
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+
+from pbjax._numerics.checks import FINITE, OPEN_UNIT, one_of, require, scalar
+from pbjax.certificates._groups import column
+from pbjax.estimators import _storage
+from pbjax.estimators._base import TableEstimator
+from pbjax.estimators._columns import as_frame, text_columns
+from pbjax.estimators._labels import numbered
+from pbjax.models._encoding import Encoder
+from pbjax.models.linear._automatic.learned import train_learned, train_sequential
+from pbjax.models.linear._automatic.origin import train_from_origin
+from pbjax.models.linear._automatic.request import Request, Trained
+from pbjax.models.linear._kernels import KERNELS
+
+PRIORS = {"learned": train_learned, "origin": train_from_origin, "sequential": train_sequential}
+PREDICTORS = ("deterministic", "gibbs")
+
+
+class PACBayesClassifier(ClassifierMixin, TableEstimator):
+    """A kernel or linear classifier that is trained by minimising a bound on its true error.
+
+    It needs no tuning and no preprocessing. Give it raw columns, with categories and missing
+    values: a scaler that was fitted on the same rows, as in a pipeline, voids the certificate. So
+    does picking the best of several fits, as a grid search does.
+
+    Args:
+        delta: The probability that the certificate may fail.
+        kernel: "rbf", "linear" or "poly" (cubic).
+        prior: "learned" learns the prior on a random half of the rows, and certifies on the rest.
+            "sequential" relearns it block by block, which is tighter and needs the Gibbs
+            predictor. "origin" uses N(0, I), and reserves a few rows for scales and classes.
+        predictor: What `predict` does, and so what is certified. "deterministic" uses the
+            posterior's mean. "gibbs" draws a classifier from the posterior for each row and call.
+        scales: `(low, high)`, the ranges of the columns if they are known beforehand: two numbers,
+            or two lists with an entry for each column.
+        classes: The labels that can occur, if they are known beforehand. Given this and `scales`,
+            the "origin" prior reserves no rows.
+        random_state: The seed of the split. It does not fix the Gibbs predictor's draws.
+
+    Attributes:
+        certificate_: The guarantee about `predict`.
+        holdout_: For comparison, the test-set bound of a learned prior's mean, or None. It is about
+            another classifier than `predict`, and to rely on both costs both δ.
+        untrained_bound_: The bound that the prior itself would have had.
+        classes_: The labels. One that the prior's rows lacked is never predicted.
+
+    Example:
+        >>> from sklearn.datasets import load_breast_cancer
+        >>> model = PACBayesClassifier(random_state=0).fit(*load_breast_cancer(return_X_y=True))
+        >>> model.certificate_.n, model.certificate_.bound < 0.1
+        (285, True)
+    """
+
+    def __init__(
+        self,
+        *,
+        delta: float = 0.05,
+        kernel: str = "rbf",
+        prior: str = "learned",
+        predictor: str = "deterministic",
+        scales: tuple[Any, Any] | None = None,
+        classes: Any = None,
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.delta = delta
+        self.kernel = kernel
+        self.prior = prior
+        self.predictor = predictor
+        self.scales = scales
+        self.classes = classes
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, *, groups: Any = None) -> Self:
+        """Train the posterior and certify it.
+
+        Args:
+            X: An array or a DataFrame. Columns of text or of category type are categories.
+            y: The labels.
+            groups: For each row, the subject that it belongs to. A group stays on one side of every
+                split and counts once, with the mean loss of its rows.
+        """
+        self._check_settings()
+        frame = as_frame(X)
+        is_text = text_columns(frame)
+        declared = None if self.classes is None else np.unique(column("classes", self.classes))
+        classes, labels = numbered(y, len(frame), declared)
+        sample = self._shuffled(frame, is_text, labels, groups)
+        known = None if declared is None else np.searchsorted(classes, declared)
+        ranges = _ranges(self.scales, is_text)
+        request = Request(float(self.delta), self.kernel, self.predictor, ranges, known)
+        trained = PRIORS[self.prior](sample, request)
+        self._note_columns(X, frame, is_text)
+        return self._adopt(trained, classes)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The label of each row, by the predictor that `certificate_` is about."""
+        inputs = self._inputs(X)
+        # Noise that repeats would tie the rows together, so it comes from the operating system.
+        rng = np.random.default_rng()
+        stages = self._trained.stages
+        chosen = rng.choice(len(stages), len(inputs), p=[stage.share for stage in stages])
+        labels = np.empty(len(inputs), int)
+        for number, stage in enumerate(stages):
+            scores = stage.machine.scores(inputs[chosen == number])
+            if self.certificate_.predictor == "gibbs":
+                scores += rng.standard_normal(scores.shape)
+            labels[chosen == number] = stage.classes[scores.argmax(axis=1)]
+        return self.classes_[labels]
+
+    def _is_deterministic(self) -> bool:
+        fitted: Any = getattr(self, "certificate_", self)
+        return fitted.predictor == "deterministic"
+
+    @available_if(_is_deterministic)
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The score of each class, or for two classes the lead of the second over the first."""
+        inputs = self._inputs(X)
+        (stage,) = self._trained.stages
+        known = stage.machine.scores(inputs)
+        scores = np.repeat(known.min(axis=1, keepdims=True) - 1, len(self.classes_), axis=1)
+        scores[:, stage.classes] = known
+        return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fitted model and its certificate to one file, which holds training rows."""
+        check_is_fitted(self)
+        _storage.write(self, path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read what `save` or `pbjax certify --save` wrote, in any release so far."""
+        return _storage.read(cls, path)[0]
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.non_deterministic = self.predictor == "gibbs"
+        return tags
+
+    def _check_settings(self) -> None:
+        scalar("delta", self.delta, OPEN_UNIT)
+        one_of("kernel", self.kernel, KERNELS)
+        one_of("prior", self.prior, PRIORS)
+        one_of("predictor", self.predictor, PREDICTORS)
+        if self.prior == "sequential" and self.predictor != "gibbs":
+            raise ValueError(
+                "the sequential prior certifies a random choice among its stages, so the "
+                "predictor must be 'gibbs'"
+            )
+
+    def _adopt(self, trained: Trained, classes: np.ndarray) -> Self:
+        self._trained, self.classes_ = trained, classes
+        self.certificate_, self.holdout_ = trained.certificate, trained.holdout
+        self.untrained_bound_ = trained.untrained_bound
+        return self
+
+    def _encoder(self) -> Encoder:
+        return self._trained.stages[-1].machine.encoder
+
+
+def _ranges(scales: Any, is_text: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    if scales is None:
+        return None
+    if is_text.any():
+        raise ValueError("scales is for numbers alone: encode the categories, or leave it out")
+    try:
+        low, high = (np.broadcast_to(np.asarray(end, float), is_text.shape) for end in scales)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"scales must be (low, high), each one number or a list of {len(is_text)}"
+        ) from None
+    require("scales", [low, high], FINITE)
+    if not np.all(high / 2 > low / 2):
+        raise ValueError(f"scales has high ≤ low for the column at index {np.argmin(high > low)}")
+    return low, high

@@ -1,0 +1,260 @@
+"""Votes of simple voters, for two classes: boosting, MinCq and sample compression."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.utils import Tags
+
+from pbjax import bounds
+from pbjax._numerics.checks import POSITIVE, one_of, require, scalar
+from pbjax.bounds._margins import GAMMA
+from pbjax.certificates import Certificate, Ledger
+from pbjax.certificates._groups import ROWS_ASSUMPTION
+from pbjax.certificates._issuing import issue
+from pbjax.certificates._theorems import ALIGNED, Bound
+from pbjax.estimators._base import TableEstimator
+from pbjax.estimators._columns import as_frame, text_columns
+from pbjax.estimators._labels import numbered
+from pbjax.models._encoding import Encoder
+from pbjax.models._sample import Sample
+from pbjax.models.linear._automatic.request import SCHEMA
+from pbjax.models.linear._kernels import Kernel, blocks
+from pbjax.models.vote._learners import LOSSES, Aligned, Margins, boost
+from pbjax.models.vote._voters import Precomputed, Similarities, Stumps, Voters
+
+_GAMMAS = (0.25, 0.5, 1.0, 2.0)
+_WIDTHS, _LANDMARKS = (0.125, 0.5, 2.0), 511
+_TWO_CLASSES = "The label takes only these two values."
+_UNSEEN = "No voter was trained, tuned or put on the list with these rows."
+
+
+class _Candidate(NamedTuple):
+    certificate: Certificate
+    voters: Voters
+    weights: np.ndarray
+
+
+class _VoteClassifier(ClassifierMixin, TableEstimator):
+    """Fits candidates, and keeps the one with the smallest bound."""
+
+    delta: float
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Weight the voters, and certify their vote."""
+        ledger = Ledger.of(self.delta)
+        frame = as_frame(X)
+        is_text, (classes, labels) = text_columns(frame), numbered(y, len(frame), None)
+        if len(classes) > 2:
+            raise ValueError(
+                f"Only binary classification is supported. y holds {len(classes)} classes"
+            )
+        candidates = self._candidates(self._shuffled(frame, is_text, 2 * labels - 1, None), ledger)
+        # Among vacuous bounds, the fit to the rows decides.
+        best = min(candidates, key=lambda c: (c.certificate.bound, c.certificate.empirical_risk))
+        self._note_columns(X, frame, is_text)
+        self.certificate_, self._voters, self.weights_ = best
+        self.classes_ = classes
+        return self
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The vote's lead for the second class, in [−1, 1]."""
+        inputs = self._inputs(X)
+        parts = blocks(len(inputs), 4096)
+        # A matrix product would break exact ties by rounding that depends on the other rows.
+        terms = (np.multiply(self._voters(inputs[k]), self.weights_, order="C") for k in parts)
+        return np.concatenate([part.sum(axis=1) for part in terms])
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The class that wins the vote."""
+        leads = self.decision_function(X)
+        return self.classes_[(leads > 0).astype(int)]
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = False
+        return tags
+
+    def _encoder(self) -> Encoder | None:
+        return self._voters.encoder
+
+    def _candidates(self, sample: Sample, ledger: Ledger) -> Iterator[_Candidate]:
+        raise NotImplementedError
+
+
+class KLBoostClassifier(_VoteClassifier):
+    """KL-regularised boosting: the weights minimise C·Σ loss(margin) + KL.
+
+    Args:
+        loss: "exponential", exp(−margin/γ), or "quadratic", (1 − margin/γ)².
+        gamma: γ, or a list from which the bound chooses, which is charged.
+        C: The weight of the loss. By default it is the one with the smallest bound, which is free.
+        voters: "stumps", whose thresholds come from a few rows that the bound leaves out, or
+            "precomputed" if each column of X is the output in [−1, 1] of a voter fixed beforehand.
+        delta: The probability that the certificate may fail.
+        random_state: The seed of the split.
+
+    Attributes:
+        certificate_: The guarantee about `predict`.
+        weights_: Each voter's weight less that of its negation.
+    """
+
+    def __init__(
+        self,
+        *,
+        loss: str = "quadratic",
+        gamma: Any = _GAMMAS,
+        C: float | None = None,
+        voters: str = "stumps",
+        delta: float = 0.05,
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.loss = loss
+        self.gamma = gamma
+        self.C = C
+        self.voters = voters
+        self.delta = delta
+        self.random_state = random_state
+
+    def _candidates(self, sample: Sample, ledger: Ledger) -> Iterator[_Candidate]:
+        one_of("loss", self.loss, LOSSES)
+        c, gammas = None if self.C is None else scalar("C", self.C, POSITIVE), _listed(self.gamma)
+        voters, signed, assumptions = _fixed_voters(self.voters, sample)
+        ledger = ledger.charging({"gamma": len(gammas)})
+        for loss in (Margins(self.loss, gamma) for gamma in gammas):
+            weights, kl = boost(signed, loss, ledger.delta(), c)
+            risk = loss(signed @ weights).mean() + 1e-12
+            yield _Candidate(
+                _issue(loss.bound, risk, kl, signed, ledger, assumptions), voters, weights
+            )
+
+
+class MinCqClassifier(_VoteClassifier):
+    """MinCq: the aligned posterior with the least mean squared margin, at a given mean margin.
+
+    Its certificate is the C-bound, with no KL. Alignment keeps the margins small, so that it needs
+    thousands of rows to say anything.
+
+    Args:
+        margin: The mean margin. By default it is the one with the smallest bound, which is free.
+        voters: As in `KLBoostClassifier`.
+        delta: The probability that the certificate may fail.
+        random_state: The seed of the split.
+
+    Attributes:
+        certificate_: The guarantee about `predict`.
+        weights_: Each voter's weight less that of its negation.
+    """
+
+    def __init__(
+        self,
+        *,
+        margin: float | None = None,
+        voters: str = "stumps",
+        delta: float = 0.05,
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.margin = margin
+        self.voters = voters
+        self.delta = delta
+        self.random_state = random_state
+
+    def _candidates(self, sample: Sample, ledger: Ledger) -> Iterator[_Candidate]:
+        voters, signed, assumptions = _fixed_voters(self.voters, sample)
+        aligned = Aligned(signed)
+        if self.margin is None:
+            found = map(aligned.towards, np.geomspace(0.5, 8, 9) * aligned.largest_margin)
+        else:
+            found = map(aligned.with_margin, [scalar("margin", self.margin, POSITIVE)])
+        for weights in found:
+            margins = signed @ weights
+            risk = min(1, (1 - margins.mean()) / 2 + 1e-12)
+            further = {"disagreement": max(0, (1 - np.mean(margins**2)) / 2 - 1e-12)}
+            terms = risk, aligned.kl(weights), signed, ledger, [*assumptions, ALIGNED], further
+            yield _Candidate(_issue(bounds.aligned_c_bound, *terms), voters, weights)
+
+
+class SampleCompressionClassifier(_VoteClassifier):
+    """A vote of RBF kernels, each centred on one of the very rows that certify it.
+
+    The sample-compression bound pays for that reuse. It is on the quadratic loss of the margin, and
+    chooses among three kernel widths, which are charged.
+
+    Args:
+        gamma: As in `KLBoostClassifier`.
+        aligned: Whether to keep the posterior aligned, which drops the KL but shrinks the margins.
+        delta: The probability that the certificate may fail.
+        random_state: The seed of the split, which sets a few rows aside to scale the columns.
+
+    Attributes:
+        certificate_: The guarantee about `predict`.
+        weights_: Each voter's weight less that of its negation.
+    """
+
+    def __init__(
+        self,
+        *,
+        gamma: Any = _GAMMAS,
+        aligned: bool = False,
+        delta: float = 0.05,
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.gamma = gamma
+        self.aligned = aligned
+        self.delta = delta
+        self.random_state = random_state
+
+    def _candidates(self, sample: Sample, ledger: Ledger) -> Iterator[_Candidate]:
+        gammas, (seen, sample) = _listed(self.gamma), _split(sample)
+        ledger = ledger.charging({"width": len(_WIDTHS), "gamma": len(gammas)})
+        encoder = Encoder.learn(seen.inputs, "log")
+        landmarks = encoder(sample.inputs[:_LANDMARKS])  # the prior is uniform on these positions
+        for width in _WIDTHS:
+            voters = Similarities(encoder, Kernel("rbf", width, constant=0), landmarks)
+            signed = sample.labels[:, None] * voters(sample.inputs)
+            aligned = Aligned(signed) if self.aligned else None
+            for loss in (Margins("quadratic", gamma, size=1) for gamma in gammas):
+                if aligned:
+                    weights, kl = aligned.towards(loss.gamma), 0.0
+                else:
+                    weights, kl = boost(signed, loss, ledger.delta(), None)
+                terms = loss(signed @ weights).mean() + 1e-12, kl, signed, ledger
+                dropped = [f"{ALIGNED} So no KL is charged."] if aligned else []
+                yield _Candidate(_issue(loss.bound, *terms, dropped), voters, weights)
+
+
+def _listed(gamma: Any) -> list[float]:
+    require("gamma", gamma, GAMMA)
+    if not np.size(gamma):
+        raise ValueError("gamma is empty")
+    return np.ravel(gamma).astype(float).tolist()
+
+
+def _split(sample: Sample) -> tuple[Sample, Sample]:
+    """A tenth of the rows, within reason, and the rest."""
+    cut = min(max(sample.n // 10, 20), 500, sample.n // 2)
+    return sample.draws(0, cut), sample.draws(cut, sample.n)
+
+
+def _fixed_voters(kind: str, sample: Sample) -> tuple[Voters, np.ndarray, list[str]]:
+    """The voters, their outputs times the labels on the bound's rows, and what that assumes."""
+    one_of("voters", kind, ("stumps", "precomputed"))
+    voters: Voters = Precomputed()
+    if kind == "stumps":
+        seen, sample = _split(sample)
+        voters = Stumps.learn(seen.inputs)
+    return voters, sample.labels[:, None] * voters(sample.inputs), [_UNSEEN] * (kind != "stumps")
+
+
+def _issue(
+    bound: Bound,
+    risk: float,
+    kl: float,
+    signed: np.ndarray,
+    ledger: Ledger,
+    further: list[str],
+    statistics: dict[str, float] | None = None,
+) -> Certificate:
+    about = "vote", "error rate", [ROWS_ASSUMPTION, _TWO_CLASSES, SCHEMA, *further]
+    return issue(bound, risk, kl, len(signed), ledger, *about, statistics=statistics)

@@ -1,0 +1,157 @@
+"""Policies for a finite set of states, learned from a log or judged by one."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pbjax._numerics.checks import count
+from pbjax._numerics.precision import float64
+from pbjax.certificates import Ledger
+from pbjax.models.bandits._divergence import LISTED, policy_kl, uniform_kl
+from pbjax.models.bandits._log import CertifiedPolicy, Log, indices, shortfall
+from pbjax.models.bandits._tables import checked_policy
+from pbjax.optimize import minimize
+
+_UNLISTED = (
+    "The actions were listed before any round was seen. In a state that is not in its table, the "
+    "policy gives all actions the same probability."
+)
+_HELD_OUT = "The log played no part in making or choosing the policy."
+
+
+def learn_policy(
+    states: Any,
+    actions: Any,
+    rewards: Any,
+    propensities: Any,
+    *,
+    n_states: int,
+    n_actions: int,
+    floor: float | None = None,
+    clip: Any = None,
+    delta: float = 0.05,
+    reward_range: tuple[float, float] = (0.0, 1.0),
+    compare: bool = False,
+    anytime: bool = False,
+    listed: bool = True,
+    choices: Mapping[str, int] | None = None,
+) -> CertifiedPolicy:
+    """Find the policy with the largest lower bound on its value, from a log of another's rounds.
+
+    Args:
+        states: Each round's state, from 0 to `n_states` − 1.
+        actions: The action taken, from 0 to `n_actions` − 1.
+        rewards: What it paid.
+        propensities: The true probability with which it was taken. Estimates are not covered.
+        n_states: The number of states.
+        n_actions: The number of actions, known beforehand.
+        floor: A probability that the logging policy was known to give every action in every round.
+            Never read it off the log. Without it, small propensities are clipped.
+        clip: In place of `floor`, the level to which smaller propensities are raised, or a list
+            of levels, which is charged. By default, 2^j/`n_actions` for j from −4.
+        delta: The probability of failure.
+        reward_range: The lowest and highest reward that can occur, known beforehand.
+        compare: Whether to spend half of δ on an upper bound for the logging policy.
+        anytime: Whether the log may be grown until the bound is large enough.
+        listed: Whether the states were known beforehand. Pass False if they were read off the log.
+            States then share nothing, and an unknown one must get equal probabilities.
+        choices: Anything else that was picked with this log, such as `{"states": 3}`.
+    """
+    ledger = Ledger.of(delta, choices=choices)
+    terms = {"floor": floor, "clip": clip, "reward_range": reward_range, "anytime": anytime}
+    shape = count("n_states", n_states), count("n_actions", n_actions)
+    log = Log.of(actions, rewards, propensities, shape[1], ledger, compare=compare, **terms)
+    states = indices("states", states, shape[0], log.n)
+    cells, share = states * shape[1] + log.actions, log.ledger.delta()
+    candidates = []
+    with float64():
+        for level in log.levels:
+            sums = np.bincount(cells, log.terms(level), shape[0] * shape[1]).reshape(shape)
+            for start in _starts(sums):
+                policy = np.asarray(_trained(start, sums, float(log.n), share, bool(listed)))
+                candidates.append(_candidate(policy, states, log, level, _kl(policy, listed)))
+    return _best(candidates, log, LISTED if listed else _UNLISTED)
+
+
+def certify_policy(
+    policy: Any,
+    states: Any,
+    actions: Any,
+    rewards: Any,
+    propensities: Any,
+    *,
+    held_out: bool = False,
+    floor: float | None = None,
+    clip: Any = None,
+    delta: float = 0.05,
+    reward_range: tuple[float, float] = (0.0, 1.0),
+    compare: bool = False,
+    anytime: bool = False,
+    listed: bool = True,
+    choices: Mapping[str, int] | None = None,
+) -> CertifiedPolicy:
+    """Bound the value of a given table of states × actions probabilities from below.
+
+    By default the policy may have been made from this very log, and pays its KL for that. With
+    `held_out=True` you vouch that the log played no part in it, and the bound is tighter. The last
+    policy of an adaptive logger is never held out. The other arguments are as in `learn_policy`.
+    """
+    policy = checked_policy(policy)
+    ledger = Ledger.of(delta, choices=choices)
+    terms = {"floor": floor, "clip": clip, "reward_range": reward_range, "anytime": anytime}
+    log = Log.of(actions, rewards, propensities, policy.shape[1], ledger, compare=compare, **terms)
+    states = indices("states", states, len(policy), log.n)
+    if not held_out:
+        kl = _kl(policy, listed)
+        candidates = [_candidate(policy, states, log, level, kl) for level in log.levels]
+        return _best(candidates, log, LISTED if listed else _UNLISTED)
+    # One fixed policy is a single hypothesis, whose weights are at most its largest probability
+    # over the level. A cap below 1 would only throw rewards away.
+    weights, candidates = policy[states, log.actions] / log.propensities, []
+    for level in np.minimum(1, log.levels / policy.max()):
+        candidates.append((policy, np.mean(log.rewards * np.minimum(1, level * weights)), level, 0))
+    return _best(candidates, log, _HELD_OUT)
+
+
+Candidate = tuple[np.ndarray, float, float, float]  # a policy, its mean term, the level, its KL
+
+
+def _kl(policy: np.ndarray, listed: bool) -> float:
+    with float64():
+        return float(_divergence(listed)(policy))
+
+
+def _candidate(
+    policy: np.ndarray, states: np.ndarray, log: Log, level: float, kl: float
+) -> Candidate:
+    return policy, np.mean(policy[states, log.actions] * log.terms(level)), level, kl
+
+
+def _best(candidates: list[Candidate], log: Log, assumption: str) -> CertifiedPolicy:
+    best = log.best(*np.array([candidate[1:] for candidate in candidates]).T)
+    return log.certified(*candidates[best], [assumption])
+
+
+def _starts(sums: np.ndarray) -> list[np.ndarray]:
+    """Logits that suit each of the two priors: every state on its own, and all states as one."""
+    starts = sums, np.broadcast_to(sums.sum(axis=0), sums.shape)
+    shifted = (start - start.max(axis=1, keepdims=True) for start in starts)
+    return [np.maximum(-8, start * 4 / np.sqrt(1 + sums.max(axis=1).sum())) for start in shifted]
+
+
+def _divergence(listed: bool) -> Callable[[Any], Array]:
+    return policy_kl if listed else uniform_kl
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _trained(start: Array, sums: Array, n: Array, delta: Array, listed: bool) -> Array:
+    def objective(logits: Array) -> Array:
+        policy = jax.nn.softmax(logits)
+        return shortfall(jnp.sum(policy * sums) / n, _divergence(listed)(policy), n, delta)
+
+    return jax.nn.softmax(minimize(objective, start, steps=300, tol=1e-6).params)

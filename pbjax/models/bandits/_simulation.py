@@ -1,0 +1,185 @@
+"""The bandit against simulated rewards, compiled, and vectorised over environments and seeds."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pbjax._numerics.checks import UNIT, count, one_key, require
+from pbjax._numerics.precision import float64
+from pbjax._progress import progress_bar
+from pbjax.certificates import Ledger
+from pbjax.divergences._clustering import mutual_information
+from pbjax.models.bandits._online import (
+    TICKETS,
+    Bandit,
+    counted,
+    drawn,
+    init,
+    learned,
+    schedule,
+    sound,
+    tickets,
+)
+from pbjax.models.bandits._regret import Figures, figures
+from pbjax.models.bandits._tables import probabilities
+
+_BLOCK = 1024  # rounds whose random numbers are made at once
+_CHECKPOINTS = 40
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Simulation:
+    """The course of many runs. Each curve has the shape (*environments, seeds, checkpoints).
+
+    Attributes:
+        rounds: The checkpoints.
+        regret: The expected reward lost so far, in total, by the actions played.
+        policy_regret: The true regret per round of the policy at that time.
+        bound: What `certify_regret` says of it.
+        information: That policy's mutual information between state and action, in nats.
+        bandits: The learners at the end, stacked as (*environments, seeds).
+    """
+
+    rounds: np.ndarray
+    regret: np.ndarray
+    policy_regret: np.ndarray
+    bound: np.ndarray
+    information: np.ndarray
+    bandits: Bandit
+
+
+def simulate(
+    means: Any,
+    rounds: Any,
+    *,
+    key: Array,
+    seeds: int = 1,
+    bandit: Bandit | None = None,
+    frequencies: Any = None,
+    delta: float = 0.05,
+    progress: bool = True,
+) -> Simulation:
+    """Play against rewards of 0 or 1. Memory grows with the checkpoints, and not with the rounds.
+
+    Args:
+        means: The mean rewards, of shape (*environments, states, actions).
+        rounds: How many to play, or the increasing checkpoints at which to record. One number
+            gives up to 40 checkpoints, evenly spaced in the logarithm.
+        key: The source of all randomness. A seed's draws are the same in every environment, and
+            do not depend on the checkpoints or on the number of seeds.
+        seeds: The number of runs in each environment.
+        bandit: The learner from which every run starts. By default, that of `init`. Its earlier
+            rounds count for the certificate, but not in `rounds` or `regret`.
+        frequencies: The probability of each state. They are equal by default.
+        delta: The probability that a run's certificate ever fails.
+        progress: Whether a run of more than two seconds shows a bar on standard error.
+    """
+    key = one_key(key)
+    require("means", means, UNIT)
+    means, marks = np.asarray(means, np.float64), _checkpoints(rounds)
+    if means.ndim < 2 or not means.size:
+        raise ValueError(f"means must have shape (..., states, actions), got {means.shape}")
+    stack, table = (*means.shape[:-2], count("seeds", seeds)), means.shape[-2:]
+    start = init(*table) if bandit is None else sound(bandit)
+    if start._sums.shape[:2] != table:
+        raise ValueError(f"means has {table} states and actions, which does not fit {start}")
+    share = Ledger.of(delta).delta()
+    ends, frequencies = _states(frequencies, table[0])
+    if start.rounds:  # a learner that resumes must not meet its old draws again
+        key = jax.random.fold_in(key, int(start.rounds) % 2**31)
+
+    means = means.reshape(-1, *table)
+    gaps = means.max(axis=-1, keepdims=True) - means
+    world = jax.device_put(np.stack([means, gaps], axis=-1).astype(np.float32))
+    runs = len(means), stack[-1]
+    bandits = jax.tree.map(lambda x: jax.device_put(np.broadcast_to(x, (*runs, *x.shape))), start)
+    lost, records, played = np.zeros(runs), [], 0
+    with progress_bar(marks[-1], shown=progress, unit="round", unit_scale=True) as bar:
+        for mark in marks:
+            while played < mark:
+                block, first = divmod(played, _BLOCK)
+                length = min(_BLOCK - first, mark - played)
+                bandits, more = _play(key, bandits, world, ends, block, first, first + length)
+                lost, played = lost + np.asarray(more), played + length
+                bar.update(length)
+            records.append((lost, *_measured(bandits, frequencies[:, None] * gaps, share)))
+    curves = np.moveaxis(np.array(records), 0, -1).reshape(4, *stack, len(marks))
+    last = jax.tree.map(
+        lambda x: jax.device_put(np.asarray(x).reshape(stack + x.shape[2:])), bandits
+    )
+    return Simulation(np.array(marks), curves[0], curves[1], curves[2], curves[3], last)
+
+
+def _checkpoints(rounds: Any) -> list[int]:
+    if np.ndim(rounds) == 0:
+        last = count("rounds", rounds)
+        return sorted({round(x) for x in np.geomspace(min(last, 100), last, _CHECKPOINTS)})
+    marks = [count("rounds", mark) for mark in rounds]
+    if not marks or marks != sorted(set(marks)):
+        raise ValueError(f"rounds must be one number or an increasing list, got {rounds!r:.60}")
+    return marks
+
+
+def _states(frequencies: Any, n_states: int) -> tuple[Array, np.ndarray]:
+    """Where each state's share of the 32-bit words ends, and the frequencies that result."""
+    if frequencies is None:
+        frequencies = np.full(n_states, 1 / n_states)
+    if np.shape(frequencies) != (n_states,):
+        raise ValueError(f"frequencies needs {n_states} entries, got shape {np.shape(frequencies)}")
+    ends = np.minimum(2**32 - 1, np.cumsum(probabilities("frequencies", frequencies))[:-1] * 2**32)
+    ends = ends.astype(np.uint32)
+    return jnp.asarray(ends), np.diff(ends.astype(float), prepend=0, append=2**32) / 2**32
+
+
+def _measured(bandits: Bandit, gaps: np.ndarray, delta: float) -> tuple[np.ndarray, ...]:
+    """The policies' true regret, the bound on it, and their mutual information."""
+    policy = np.asarray(bandits.policy, np.float64)
+    found = figures(bandits, policy)
+    with float64():
+        bound, information = map(np.asarray, _curves(found, policy, delta))
+    return (policy * gaps[:, None]).sum(axis=(-2, -1)), np.minimum(1, bound), information
+
+
+@jax.jit
+def _curves(found: Figures, policy: Array, delta: Array) -> tuple[Array, Array]:
+    bound = found.bound(found.regret, found.variance, found.kl, found.n, delta)
+    return bound, mutual_information(policy)
+
+
+@jax.jit
+def _play(
+    key: Array, bandits: Bandit, world: Array, ends: Array, block: int, first: int, last: int
+) -> tuple[Bandit, Array]:
+    """Part of one block of rounds, and the regret in it."""
+    runs = bandits._greed.shape
+
+    def random_words(seed: Array) -> Array:
+        own = jax.random.fold_in(jax.random.fold_in(key, seed), block)
+        return jax.random.bits(own, (_BLOCK, 3), jnp.uint32)
+
+    words = jax.vmap(random_words, out_axes=-1)(jnp.arange(runs[1]))
+    states = jnp.searchsorted(ends, words[:, 0], side="right")
+    one = jax.tree.map(lambda x: x[0, 0], bandits)  # all runs keep the same schedule
+    least, rate = schedule(one, (jnp.arange(_BLOCK) - first).astype(jnp.float32))
+
+    def run(bandit: Bandit, world: Array, states: Array, words: Array) -> tuple[Bandit, Array]:
+        def step(t: Array, carry: tuple[Bandit, Array]) -> tuple[Bandit, Array]:
+            (bandit, lost), state = carry, states[t]
+            held = tickets(bandit, bandit._sums[state], least[t], rate[t])
+            action = drawn(held, words[t, 1])
+            mean, gap = world[state, action]
+            reward = jnp.float32(jnp.float32(words[t, 2] >> 8) < mean * TICKETS)
+            return learned(bandit, held, state, action, reward, held[action] / TICKETS), lost + gap
+
+        bandit, lost = lax.fori_loop(first, last, step, (bandit, jnp.float32(0)))
+        return counted(bandit, last - first), lost
+
+    if runs == (1, 1):  # vmap's indexing would slow a lone run down
+        alone = run(one, world[0], states[..., 0], words[..., 0])
+        return jax.tree.map(lambda x: x[None, None], alone)
+    seeded = jax.vmap(run, (0, None, -1, -1))
+    return jax.vmap(seeded, (0, 0, None, None))(bandits, world, states, words)

@@ -1,0 +1,153 @@
+"""Softmax policies on features, learned from a log through a Gaussian posterior."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pbjax._numerics.checks import (
+    FINITE,
+    POSITIVE,
+    count,
+    floats,
+    one_key,
+    require,
+    scalar,
+)
+from pbjax._numerics.precision import float64
+from pbjax._numerics.special import unit_vector
+from pbjax.certificates import Ledger
+from pbjax.certificates._ledger import MC_FRACTION
+from pbjax.models.bandits._log import CertifiedPolicy, Log, shortfall
+from pbjax.optimize import minimize
+from pbjax.posteriors import Gaussian
+
+_ASSUMPTIONS = (
+    "The actions, the features with their scaling, and prior_scale were fixed without the log.",
+    "The policy draws its weights afresh in every round.",
+)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class SoftmaxPolicy:
+    """Draw weights from a Gaussian, and then an action from the softmax of its scores.
+
+    The features get a constant 1 at their end, and are scaled to length 1. An action's score is
+    their product with its weights.
+
+    Attributes:
+        posterior: Isotropic, with a mean of shape (features + 1) × actions.
+    """
+
+    posterior: Gaussian
+
+    def act(self, key: Array, features: Any) -> Array:
+        """One action for each row of features, with weights of its own."""
+        scoring, choosing = jax.random.split(key)
+        return jax.random.categorical(choosing, self._noisy(scoring, self._scores(features)))
+
+    def probabilities(self, key: Array, features: Any, *, draws: int = 1000) -> Array:
+        """An unbiased estimate of each action's probability, for each row of features."""
+        return _averaged(self, key, self._scores(features), count("draws", draws))
+
+    def _scores(self, features: Any) -> Array:
+        require("features", features, FINITE)
+        features, mean = floats(features, self.posterior.mean)
+        if features.shape[-1:] != (len(mean) - 1,):
+            raise ValueError(f"each row needs {len(mean) - 1} features, got shape {features.shape}")
+        return jnp.matmul(_directions(features), mean, precision="highest")
+
+    def _noisy(self, key: Array, scores: Array) -> Array:
+        # On a row of length 1 the scores are independent, with the weights' own deviation.
+        return Gaussian(scores, self.posterior.log_scale).sample(key)
+
+
+def learn_softmax_policy(
+    features: Any,
+    actions: Any,
+    rewards: Any,
+    propensities: Any,
+    *,
+    n_actions: int,
+    key: Array,
+    floor: float | None = None,
+    clip: Any = None,
+    delta: float = 0.05,
+    mc_fraction: float = MC_FRACTION,
+    passes: int = 200,
+    prior_scale: float = 10.0,
+    reward_range: tuple[float, float] = (0.0, 1.0),
+    compare: bool = False,
+    choices: Mapping[str, int] | None = None,
+) -> CertifiedPolicy:
+    """`learn_policy` for states that are rows of features. The policy is a `SoftmaxPolicy`.
+
+    Args:
+        features: One row for each round, of numbers around 1 in size. Scale them by constants that
+            were known beforehand, and not by this log's own statistics.
+        actions: As in `learn_policy`, like the others that are not listed here.
+        key: The source of the draws that estimate the value. Do not shop among keys.
+        delta: The total probability of failure.
+        mc_fraction: The part of `delta` that pays for those draws.
+        passes: The number of draws for each round.
+        prior_scale: Each weight's standard deviation, in the prior at 0 and in the posterior.
+    """
+    ledger = Ledger.of(delta, choices=choices).sampling(mc_fraction)
+    passes, scale = count("passes", passes), scalar("prior_scale", prior_scale, POSITIVE)
+    n_actions, key = count("n_actions", n_actions), one_key(key)
+    terms = {"floor": floor, "clip": clip, "reward_range": reward_range, "compare": compare}
+    log = Log.of(actions, rewards, propensities, n_actions, ledger, **terms)
+    features = np.asarray(features)
+    if features.ndim != 2 or len(features) != log.n:
+        raise ValueError(f"features needs a row for each of {log.n} rounds, got {features.shape}")
+    require("features", features, FINITE)
+
+    # A round without reward adds nothing to any policy's estimate.
+    paid = np.flatnonzero(log.rewards) if log.rewards.any() else np.arange(1)
+    features, taken = features[paid].astype(np.float64), log.actions[paid]
+    start = np.zeros((features.shape[1] + 1, n_actions))
+    with float64():
+        figures = scale, float(log.n), log.ledger.delta()
+        fits = [_trained(start, features, taken, log.terms(x)[paid], *figures) for x in log.levels]
+        shifts, means, kls = map(np.array, zip(*fits, strict=True))
+        best = log.best(means, log.levels, kls)
+        policy = SoftmaxPolicy(Gaussian(scale * shifts[best], np.log(scale)))
+        kl = float(policy.posterior.kl(Gaussian(0.0, np.log(scale)))) * (1 + 1e-12)
+        chances = np.asarray(policy.probabilities(key, features, draws=passes))
+    level = log.levels[best]
+    mean = chances[np.arange(len(paid)), taken] @ log.terms(level)[paid] / log.n
+    return log.certified(policy, mean, level, kl, _ASSUMPTIONS, draws=log.n * passes)
+
+
+def _directions(features: Array) -> Array:
+    ones = jnp.ones((*features.shape[:-1], 1), features.dtype)
+    return unit_vector(jnp.concatenate([features, ones], axis=-1))
+
+
+@jax.jit
+def _averaged(policy: SoftmaxPolicy, key: Array, scores: Array, draws: int) -> Array:
+    def add(draw: Array, total: Array) -> Array:
+        return total + jax.nn.softmax(policy._noisy(jax.random.fold_in(key, draw), scores))
+
+    return lax.fori_loop(0, draws, add, jnp.zeros_like(scores)) / draws
+
+
+@jax.jit
+def _trained(
+    start: Array, features: Array, taken: Array, terms: Array, scale: Array, n: Array, delta: Array
+) -> tuple[Array, Array, Array]:
+    """The posterior's mean over its scale, with its approximate mean term and its KL."""
+    # To train, the Gaussian noise is replaced by Gumbel noise of the same variance.
+    rows = _directions(features) / jnp.sqrt(1 / scale**2 + 6 / jnp.pi**2)
+    credit = terms[:, None] * jax.nn.one_hot(taken, start.shape[1]) / n
+
+    def figures(shift: Array) -> tuple[Array, Array]:
+        return jnp.sum(credit * jax.nn.softmax(rows @ shift)), Gaussian(shift).kl(Gaussian(0.0))
+
+    fit = minimize(lambda x: shortfall(*figures(x), n, delta), start, steps=200, tol=1e-5)
+    return fit.params, *figures(fit.params)

@@ -1,0 +1,104 @@
+"""Certificates for a Gaussian kernel density estimate. None of them bounds its log-loss."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from scipy.spatial.distance import cdist
+from scipy.special import rel_entr
+
+from pbjax import bounds
+from pbjax._numerics.checks import FINITE, NON_NEGATIVE, POSITIVE, require, scalar
+from pbjax.certificates import Certificate, Ledger
+from pbjax.certificates._issuing import issue
+
+_BLOCK = 2**21  # distances held at once
+_ROUNDING = 1e-12  # above the error of a mean of kernel values
+_INDEPENDENT = "The rows are independent draws from the distribution that is estimated."
+
+
+def certify_kde(
+    X: Any,
+    bandwidth: float,
+    *,
+    width: float,
+    centres: Any = None,
+    weights: Any = None,
+    delta: float = 0.05,
+    choices: Mapping[str, int] | None = None,
+) -> Certificate:
+    """Bound how far the mean of N(x, bandwidth²·I), over the rows x, is from the true distribution.
+
+    Distance is measured with the bumps exp(−‖x − z‖²/(2·width²)). By default it is the maximum mean
+    discrepancy in that kernel, which takes time in the square of the rows. With `centres` it is the
+    largest error in the mean of a bump around any of them.
+
+    Args:
+        X: The sample, with a row for each point. Its columns must not be scaled by the sample.
+        bandwidth: As in scikit-learn's `KernelDensity`. It may be chosen with the sample for free.
+        width: The width of the bumps, fixed beforehand.
+        centres: A row for each z, fixed beforehand.
+        weights: A posterior over the centres, for the average error in place of the largest. It may
+            depend on the sample, and costs its KL from the uniform prior.
+        delta: The probability of failure.
+        choices: Anything else that was picked with the sample, such as `{"width": 3}`.
+
+    Example:
+        >>> X = np.random.default_rng(0).normal(size=1000)
+        >>> print(f"{certify_kde(X, 0.25, width=1).bound:.2f}")
+        0.10
+    """
+    X, width = _points("X", X), scalar("width", width, POSITIVE)
+    X, blur = X / width, (scalar("bandwidth", bandwidth, NON_NEGATIVE) / width) ** 2
+    require("X over width", X, FINITE)
+    ledger = Ledger.of(delta, choices=choices)
+    fixed = "fixed without those rows, but for the choices charged."
+    if centres is None:
+        if weights is not None:
+            raise ValueError("weights are a posterior over centres, and there are none")
+        own, mixed, smooth = _bump_means(X, X, (0, blur, 2 * blur)).mean(axis=1)
+        risk = min(1.0, math.sqrt((own - 2 * mixed + smooth + _ROUNDING) / 2))
+        words = [_INDEPENDENT, f"The kernel's width, {width:g}, was {fixed}"]
+        about = "density", "maximum mean discrepancy", words
+        return issue(bounds.mmd, risk, 0, len(X), ledger, *about, loss_range=(0.0, math.sqrt(2)))
+
+    centres = _points("centres", centres, X.shape[1]) / width
+    errors = abs(np.subtract(*_bump_means(centres, X, (0, blur))))
+    if weights is None:
+        # The bound holds for the posterior that sits on the bump whose true error is largest.
+        risk, kl, kind = errors.max(), math.log(len(errors)), "largest"
+    else:
+        posterior = _posterior(weights, len(errors))
+        risk, kl, kind = posterior @ errors, rel_entr(posterior, 1 / len(errors)).sum(), "average"
+    words = [_INDEPENDENT, f"The {len(errors):,} centres and the width, {width:g}, were {fixed}"]
+    figures = min(1.0, risk + _ROUNDING), abs(kl) + _ROUNDING, len(X)
+    return issue(bounds.discrepancy, *figures, ledger, "density", f"{kind} bump error", words)
+
+
+def _bump_means(centres: np.ndarray, X: np.ndarray, blurs: tuple[float, ...]) -> np.ndarray:
+    """Each unit bump's mean over the rows, under Gaussian noise of each of these variances."""
+    found, size = np.empty((len(blurs), len(centres))), max(1, _BLOCK // len(X))
+    for start in range(0, len(centres), size):
+        halves = cdist(centres[start : start + size], X, "sqeuclidean") / 2
+        for means, blur in zip(found, blurs, strict=True):
+            height = (1 + blur) ** (-X.shape[1] / 2)
+            means[start : start + size] = height * np.exp(-halves / (1 + blur)).mean(axis=1)
+    return found
+
+
+def _points(name: str, given: Any, columns: int | None = None) -> np.ndarray:
+    require(name, given, FINITE)
+    points = np.asarray(given, np.float64)
+    points = points[:, None] if points.ndim == 1 else points
+    if points.ndim != 2 or not points.size or points.shape[1] != (columns or points.shape[1]):
+        raise ValueError(f"{name} must have shape (points, {columns or 'd'}), got {points.shape}")
+    return points
+
+
+def _posterior(weights: Any, size: int) -> np.ndarray:
+    require("weights", weights, NON_NEGATIVE)
+    if np.shape(weights) != (size,):
+        raise ValueError(f"weights needs one for each of {size} centres, got {np.shape(weights)}")
+    weights = np.asarray(weights, np.float64)
+    return weights / scalar("the sum of weights", weights.sum(), POSITIVE)

@@ -1,0 +1,144 @@
+"""A certificate for a classifier that scikit-learn has already trained."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pbjax import bounds
+from pbjax._numerics.precision import float64
+from pbjax.certificates import Certificate, Ledger
+from pbjax.certificates._groups import (
+    GROUPS_ASSUMPTION,
+    ROWS_ASSUMPTION,
+    column,
+    number_groups,
+    row_weights,
+)
+from pbjax.certificates._issuing import issue
+from pbjax.models.linear._loss import class_losses
+from pbjax.models.linear._selection import MUS, Search, covered, margins, mean_of
+from pbjax.models.linear._unwrapping import Unwrapped, refusal
+from pbjax.models.linear._weights import Weights, weights_of
+
+_SEARCH_SCORES = 8192
+_BY_HAND = (
+    "No scaling, imputation, selection of columns or other preprocessing that came before the "
+    "model was fitted on these rows, not even on their inputs alone.",
+    "The kernel, its parameters and the list of classes were fixed without these rows, but for the "
+    "choices charged. Tuning them by hand is a choice. C is free.",
+)
+
+
+def certify_svm(
+    model: Any,
+    X: Any,
+    y: Any,
+    *,
+    delta: float = 0.05,
+    predictor: str = "deterministic",
+    groups: Any = None,
+    choices: Mapping[str, int] | None = None,
+) -> Certificate:
+    """Bound the true error of a fitted SVM or linear classifier, from its own training rows.
+
+    The posterior is a Gaussian along the model's weights, and the prior is N(0, I). No rows are
+    held out, and for that the bound is usually well above that of `pbjax.certify_holdout`.
+
+    Args:
+        model: A fitted `SVC`, `NuSVC`, `LinearSVC`, `LogisticRegression`, `SGDClassifier` or
+            `Perceptron`. It may end a `Pipeline` whose steps learn nothing from the rows, or have
+            won a `GridSearchCV` or `RandomizedSearchCV`, whose kernels are then charged.
+        X: The training rows. Other rows from the same distribution serve too.
+        y: Their labels.
+        delta: The probability of failure.
+        predictor: "deterministic" for the model itself. "gibbs" is for the model with noise added
+            to its scores; the certificate's last assumption says how much.
+        groups: For each row, the subject that it belongs to. Each group then counts once.
+        choices: The length of each list from which you picked a kernel or a preprocessing by hand.
+
+    Raises:
+        ValueError: The model cannot be certified on these rows. The message says what to do.
+
+    Example:
+        >>> from sklearn.svm import SVC
+        >>> X = np.random.default_rng(0).normal(size=(1000, 2))
+        >>> y = X[:, 0] > 0
+        >>> print(f"{certify_svm(SVC(gamma=0.1).fit(X, y), X, y).bound:.1f}")
+        0.4
+    """
+    thetas, outside = margins(predictor), Ledger.of(delta, choices=choices)
+    found = Unwrapped(model, X).bare()
+    weights = weights_of(found.model, found.X)
+    labels = _numbered(column("y", y, len(weights.scores)), found.model.classes_)
+    shares, n = row_weights(number_groups(groups, len(labels)))
+    outside = outside.charging({"grid": found.grid})
+
+    # Any cell would be valid, so the search may look at a weighted draw of the rows.
+    few = np.arange(len(labels))
+    if groups is not None or weights.scores.size > _SEARCH_SCORES:
+        size = max(512, _SEARCH_SCORES // weights.scores.shape[1])
+        few = np.searchsorted(np.cumsum(shares), (np.arange(size) + 0.5) / size)
+
+    def bound(intercept: Array, margin: Array, mu: Array, delta: Array) -> Array:
+        rows = jnp.column_stack([_unit_scores(weights, intercept)[0][few], labels[few]])
+        risk = mean_of(lambda rows: class_losses(mu * rows[:, :-1], rows[:, -1], margin), rows)
+        return covered(bounds.seeger(risk, mu**2 / 2, n, delta), margin, predictor)
+
+    search = Search(bound, {"intercept": _intercepts(weights), "margin": thetas}, {"mu": MUS})
+    at = search.best(outside.delta())
+    with float64():
+        scores, norm = _unit_scores(weights, at["intercept"])
+        if not (jnp.linalg.norm(scores, axis=1) <= 1 + 1e-6).all():  # by Cauchy-Schwarz
+            raise refusal("its scores are larger than its weights allow", "Fit it again")
+        losses = np.asarray(class_losses(at["mu"] * scores, jnp.asarray(labels), at["margin"]))
+
+    assumptions = [ROWS_ASSUMPTION if groups is None else GROUPS_ASSUMPTION, *_BY_HAND]
+    assumptions += [*found.assumptions, *weights.assumptions]
+    if predictor == "gibbs":
+        assumptions.append(
+            "For each row, the Gibbs predictor adds to each column of the decision function "
+            f"independent normal noise with standard deviation {float(norm) / at['mu']!r}·"
+            f"√(κ(x, x) + {at['intercept'] ** 2!r}). It breaks a tie at random."
+        )
+    return issue(
+        bounds.seeger,
+        min(1.0, shares @ losses * (1 + 1e-9)),
+        at["mu"] ** 2 / 2 * (1 + 1e-9),
+        n,
+        outside.charging(search.choices),
+        predictor,
+        "error rate" if groups is None else "error rate per group",
+        assumptions,
+        margin=at["margin"] if predictor == "deterministic" else None,
+    )
+
+
+def _numbered(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Each label's position among the model's classes, or −1."""
+    positions = {label: k for k, label in enumerate(classes.tolist())}
+    labels = np.array([positions.get(label, -1) for label in y.tolist()])
+    if (labels < 0).all():
+        raise ValueError(f"y holds labels like {y[0]!r}, but the model knows {classes.tolist()}")
+    return labels
+
+
+def _intercepts(weights: Weights) -> np.ndarray:
+    """The values of the constant feature. As they cannot follow the rows, they range widely."""
+    if weights.bias_square is None:
+        return np.zeros(1)
+    return 2.0 ** (np.arange(-3, 1) if weights.is_bounded else np.arange(-4, 11, 2))
+
+
+def _unit_scores(weights: Weights, intercept: Any) -> tuple[Array, Array]:
+    """Each class's score under weights of length 1 and inputs of length 1, and the true length."""
+    square = weights.square + (weights.bias_square / intercept**2 if weights.bias_square else 0)
+    norm = jnp.sqrt(jnp.where(square > 0, square, 1))
+    spread = jnp.sqrt(jnp.maximum(weights.diagonal + intercept**2, 1e-300))
+    scores = weights.scores / (norm * spread[:, None])
+    if scores.shape[1] == 1:  # half of the vector for each class, in opposite directions
+        scores = jnp.hstack([-scores, scores]) * math.sqrt(0.5)
+    return scores, norm

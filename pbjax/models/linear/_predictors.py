@@ -1,0 +1,104 @@
+"""Kernel predictors that carry their certificate."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pbjax._numerics.checks import NON_NEGATIVE, require
+from pbjax.certificates import Certificate
+from pbjax.models.linear._gram import Gram, matrix
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _KernelPredictor:
+    """The Gaussian process with this mean, and with covariance noise²·(κ + intercept²)."""
+
+    certificate: Certificate
+    settings: Mapping[str, float]
+    _gram: Gram = dataclasses.field(repr=False)
+    _coefficients: np.ndarray = dataclasses.field(repr=False)
+    _bias: float = dataclasses.field(repr=False)
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The posterior's mean score. With a precomputed kernel, `X` is κ(new, training rows)."""
+        X = matrix(X)
+        if X.shape[1] != self._gram.X.shape[1]:
+            raise ValueError(f"X must have {self._gram.X.shape[1]} columns, got {X.shape[1]}")
+        return self._gram.times(self._coefficients, X) + self._bias
+
+    def _scores(self, X: Any, diagonal: Any) -> np.ndarray:
+        """The certified predictor's scores. A Gibbs one is drawn afresh for each row."""
+        scores = self.decision_function(X)
+        if self.certificate.predictor != "gibbs":
+            return scores
+        if self._gram.kernel is not None:
+            diagonal = self._gram.squares(matrix(X))
+        elif diagonal is None or np.shape(diagonal) not in ((), scores.shape):
+            raise ValueError("Gibbs draws from a precomputed kernel need diagonal=, κ(x, x) by row")
+        require("diagonal", diagonal, NON_NEGATIVE)
+        spread = np.sqrt(np.asarray(diagonal) + self.settings["intercept"] ** 2)
+        # Where there is no variance there is no mean either, and the sign is a fair coin.
+        spread = np.maximum(self.settings.get("noise", 1) * spread, 1e-300)
+        return scores + spread * np.random.default_rng().standard_normal(len(scores))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class KernelClassifier(_KernelPredictor):
+    """A two-class predictor.
+
+    Attributes:
+        certificate: The guarantee about `predict`.
+        settings: The entry of each list that the bound chose.
+        classes: The labels of a negative and of a positive score.
+        untrained_bound: The bound of a posterior left at the learned prior's mean.
+    """
+
+    classes: np.ndarray
+    untrained_bound: float | None
+
+    def predict(self, X: Any, *, diagonal: Any = None) -> np.ndarray:
+        """The labels. A Gibbs predictor on a precomputed kernel needs κ(x, x) as `diagonal`."""
+        return self.classes[(self._scores(X, diagonal) > 0).astype(int)]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class KernelRegressor(_KernelPredictor):
+    """A predictor of a target with a known range.
+
+    Attributes:
+        certificate: The guarantee about `predict`: a bound on the mean squared error.
+        settings: The entry of each list that the bound chose.
+        target_range: The lowest and highest value of the target.
+    """
+
+    target_range: tuple[float, float]
+
+    def predict(self, X: Any, *, diagonal: Any = None) -> np.ndarray:
+        """The values. A Gibbs predictor on a precomputed kernel needs κ(x, x) as `diagonal`."""
+        return np.clip(self._scores(X, diagonal), *self.target_range)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class KernelRanker(_KernelPredictor):
+    """A scorer that ranks the second of two classes above the first.
+
+    Attributes:
+        certificate: The guarantee about `predict`: a bound on 1 − AUC.
+        settings: The entry of each list that the bound chose.
+        classes: The label that should score low, and the one that should score high.
+    """
+
+    classes: np.ndarray
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The scores. A Gibbs ranker draws one scorer for each call, and applies it to all rows."""
+        scores = self.decision_function(X)
+        if self.certificate.predictor != "gibbs":
+            return scores
+        distinct, rows = np.unique(matrix(X), axis=0, return_inverse=True)
+        gram = dataclasses.replace(self._gram, X=distinct)
+        values, vectors = np.linalg.eigh(gram.between(distinct, np.arange(len(distinct))))
+        draw = np.sqrt(np.maximum(values, 0)) * np.random.default_rng().standard_normal(len(values))
+        return scores + (vectors @ draw)[rows.ravel()]

@@ -1,0 +1,94 @@
+"""Training a prior, and training a posterior by minimising its bound."""
+
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from pbjax import bounds
+from pbjax._numerics.checks import OPEN_UNIT, count, scalar
+from pbjax.certificates._theorems import Bound
+from pbjax.models.neural import _descent
+from pbjax.models.neural._descent import BATCH_SIZE, STEPS, Augment, Descent, Optimizer, Path
+from pbjax.models.neural._network import Apply, Choice, Distribution, Network, by_name
+from pbjax.models.neural._objective import Surrogate
+from pbjax.models.neural._priors import GridPrior, resolved, shaped, started
+from pbjax.models.neural._rows import key_for, labelled
+
+
+class TrainedPosterior(NamedTuple):
+    """What `train_posterior` returns.
+
+    Attributes:
+        posterior: Shaped like the model, with None for every leaf that is not random.
+        prior: The prior to certify against: the one given, or a `GridPrior` at its learned index.
+        trace: The objective on each step's batch.
+    """
+
+    posterior: Distribution
+    prior: Distribution | GridPrior
+    trace: Array
+
+
+def train_prior(
+    apply_fn: Apply,
+    params: Any,
+    X: Any,
+    y: Any,
+    *,
+    key: Array,
+    only: Choice = None,
+    optimizer: Optimizer = None,
+    steps: int = STEPS,
+    batch_size: int = BATCH_SIZE,
+    augment: Augment | None = None,
+    checkpoint: Path | None = None,
+    progress: bool = True,
+) -> Any:
+    """Train a network on the cross-entropy, and return its parameters: the mean of a prior.
+
+    Give it the prior's rows alone. The options are those of `train_and_certify`, but `checkpoint`
+    is one file.
+    """
+    network = Network.of(apply_fn, params)
+    start = network.weights(only)
+    sample = labelled(network, start, X, y, None, key)
+    descent = Descent(optimizer, steps, batch_size, key_for("prior", key), checkpoint, progress)
+    return network.at(_descent.prior_mean(network, start, sample, descent, augment)).params
+
+
+def train_posterior(
+    apply_fn: Apply,
+    prior: Distribution | GridPrior,
+    X: Any,
+    y: Any,
+    *,
+    key: Array,
+    params: Any = None,
+    n: int | None = None,
+    delta: float = 0.05,
+    objective: Bound = bounds.seeger_objective,
+    surrogate: Surrogate | None = None,
+    optimizer: Optimizer = None,
+    steps: int = STEPS,
+    batch_size: int = BATCH_SIZE,
+    checkpoint: Path | None = None,
+    progress: bool = True,
+) -> TrainedPosterior:
+    """Start at the prior, and minimise a bound on a smooth stand-in for the error rate.
+
+    The other options are those of `train_and_certify`, but `checkpoint` is one file.
+
+    Args:
+        prior: A `Gaussian`, `Laplace` or `GridPrior` over the leaves that are to be random.
+        params: The whole model, if the prior covers only a part. Its other leaves stay fixed.
+        n: The number of independent examples that the certificate will have. By default, the rows.
+    """
+    prior = started(prior)
+    start = by_name(resolved(prior), "prior").mean
+    network = Network.around(apply_fn, prior.mean, start, params)
+    sample = labelled(network, start, X, y, None, key)
+    goal = _descent.Goal(objective, surrogate, scalar("delta", delta, OPEN_UNIT))
+    descent = Descent(optimizer, steps, batch_size, key_for("posterior", key), checkpoint, progress)
+    n = sample.n if n is None else count("n", n)
+    posterior, prior, trace = _descent.posterior(network, prior, sample, n, goal, descent)
+    return TrainedPosterior(shaped(network, posterior), prior, trace)

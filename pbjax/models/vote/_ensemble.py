@@ -1,0 +1,162 @@
+"""Weights for a fitted ensemble that minimise a bound on the error of its vote."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array
+from sklearn.utils import _safe_indexing
+
+from pbjax._numerics.precision import float64
+from pbjax.certificates import Certificate, Ledger
+from pbjax.certificates._groups import ROWS_ASSUMPTION, column
+from pbjax.certificates._holdout import require_labels
+from pbjax.certificates._issuing import issue
+from pbjax.certificates._theorems import Bound, name_among, words
+from pbjax.models.linear._kernels import blocks
+from pbjax.models.vote._members import KINDS, Members
+from pbjax.models.vote._moments import BOUNDS, Moments
+from pbjax.optimize import minimize
+from pbjax.posteriors import Categorical
+
+_ROWS_PER_BLOCK = 1 << 16
+_OUT_OF_BAG = (
+    "Each voter depends on its own bag alone. The ensemble's settings, its seed and any "
+    "preprocessing were fixed without these rows, but for the choices charged."
+)
+_HELD_OUT = (
+    "No voter was trained, tuned or put on the list with these rows, but for the choices charged, "
+    "and they were split off without looking at the data."
+)
+
+
+class _Listed:
+    """Any fitted voters."""
+
+    def __init__(self, voters: Sequence[Any]) -> None:
+        self._predictors = [getattr(voter, "predict", voter) for voter in voters]
+        if not voters or not all(map(callable, self._predictors)):
+            raise TypeError("model must list at least one voter, each with predict or a function")
+
+    def __len__(self) -> int:
+        return len(self._predictors)
+
+    def votes(self, X: Any) -> Iterator[np.ndarray]:
+        return (column("a prediction", predict(X), _rows(X)) for predict in self._predictors)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Vote:
+    """A weighted majority vote, in which each voter names one class.
+
+    Attributes:
+        weights: Those of the voters, in their order. They total 1.
+        certificate: The guarantee about `predict`.
+        untrained_bound: The bound that equal weights would have had.
+    """
+
+    weights: np.ndarray
+    certificate: Certificate
+    untrained_bound: float
+    _voters: Members | _Listed = dataclasses.field(repr=False)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The class with the most weight. A forest's own `predict` averages probabilities."""
+        if _rows(X) <= _ROWS_PER_BLOCK:
+            return self._winners(X)
+        parts = blocks(_rows(X), _ROWS_PER_BLOCK)
+        return np.concatenate([self._winners(_safe_indexing(X, rows)) for rows in parts])
+
+    def _winners(self, X: Any) -> np.ndarray:
+        tallies: dict[Any, np.ndarray] = {}
+        for weight, labels in zip(self.weights, self._voters.votes(X), strict=True):
+            named, codes = np.unique(labels, return_inverse=True)
+            for code, label in enumerate(named.tolist()):
+                tallies.setdefault(label, np.zeros(len(labels)))[codes == code] += weight
+        return np.array([*tallies])[np.argmax([*tallies.values()], axis=0)]
+
+
+def certify_ensemble(
+    model: Any,
+    X: Any,
+    y: Any,
+    *,
+    delta: float = 0.05,
+    bound: str | Bound = "tandem",
+    held_out: bool = False,
+    choices: Mapping[str, int] | None = None,
+) -> Vote:
+    """Weight the voters of an ensemble by minimising a bound on the error of their vote.
+
+    Args:
+        model: A fitted `RandomForestClassifier`, `ExtraTreesClassifier` or `BaggingClassifier`. Or
+            a list of any fitted classifiers or functions, which implies `held_out`.
+        X: The ensemble's training rows in their order, or with `held_out` rows that it never saw.
+        y: Their labels, of two classes or many.
+        delta: The probability of failure.
+        bound: `tandem`, `chebyshev_cantelli`, `first_order`, or for two classes `c_bound`, from
+            `pbjax.bounds` or by name.
+        held_out: Whether the rows are new to all voters. If not, each is measured out of its bag.
+        choices: Whatever was picked with these rows, such as `{"max_depth": 5, "bound": 2}`.
+
+    Example:
+        >>> from sklearn.datasets import load_breast_cancer
+        >>> from sklearn.ensemble import RandomForestClassifier
+        >>> X, y = load_breast_cancer(return_X_y=True)
+        >>> forest = RandomForestClassifier(20, max_samples=0.3, random_state=0).fit(X, y)
+        >>> certify_ensemble(forest, X, y).certificate.bound < 0.4
+        True
+    """
+    bound = name_among(bound, BOUNDS)
+    ledger = Ledger.of(delta, choices=choices)
+    if not isinstance(model, (list, tuple, *KINDS)):
+        raise TypeError(
+            "model must be a random forest, extra-trees or bagging classifier, or a list of voters "
+            f"with rows that they never saw; got {type(model).__name__}"
+        )
+    voters = _Listed(model) if isinstance(model, list | tuple) else Members(model)
+    y = column("y", y, _rows(X))
+    if isinstance(voters, Members) and not held_out:
+        mistakes, unseen = voters.out_of_bag(X, y)
+        moments, classes, origin = Moments.of(mistakes, unseen=unseen), set(y.tolist()), _OUT_OF_BAG
+    else:
+        (moments, classes), origin = _on_new_rows(voters, X, y), _HELD_OUT
+    if not (moments.n if bound == "first_order" else moments.pairs):
+        raise ValueError(
+            "some voters have no row outside their bags: fit with bootstrap=True or a smaller "
+            "max_samples, or pass rows that they never saw, with held_out=True"
+        )
+    if bound == "c_bound" and len(classes) > 2:
+        raise ValueError(f"c_bound is for two classes, and there are {len(classes)}")
+
+    def certificate(posterior: Categorical) -> Certificate:
+        function, risk, n, statistics = moments._terms(bound, posterior.weights)
+        kl = float(posterior.kl(prior)) * (1 + 1e-12) + 1e-14
+        about = "vote", "error rate", [ROWS_ASSUMPTION, origin, *words(bound).further]
+        return issue(function, risk, kl, n, ledger, *about, statistics=statistics)
+
+    def objective(posterior: Categorical) -> Array:
+        return moments.bound(bound, posterior.weights, posterior.kl(prior), ledger.delta())
+
+    with float64():
+        prior = Categorical.uniform(len(voters))
+        posterior = minimize(objective, prior, steps=300, tol=1e-5).params
+        weights = np.asarray(posterior.weights)
+        return Vote(weights, certificate(posterior), certificate(prior).bound, voters)
+
+
+def _on_new_rows(voters: Members | _Listed, X: Any, y: np.ndarray) -> tuple[Moments, set[Any]]:
+    """The voters' moments, and every class that occurs or is predicted."""
+    if isinstance(voters, Members):
+        voters.require_new(X, len(y))
+    mistakes, classes = np.empty((len(voters), len(y)), bool), set(y.tolist())
+    for k, labels in enumerate(voters.votes(X)):
+        require_labels(labels, y)
+        mistakes[k] = labels != y
+        classes.update(np.unique(labels).tolist())
+    return Moments.of(mistakes.T), classes
+
+
+def _rows(X: Any) -> int:
+    return X.shape[0] if hasattr(X, "shape") else len(X)
