@@ -1,4 +1,3 @@
-#!/usr/bin/env python
 """Repeat each way to a certificate on problems whose true risk is known, and count violations.
 
 The exit status is 1 if a procedure fails significantly more often than δ allows or is always
