@@ -22,10 +22,12 @@ class Domain(NamedTuple):
 
 UNIT = Domain("in [0, 1]", lambda x: (x >= 0) & (x <= 1))
 OPEN_UNIT = Domain("strictly between 0 and 1", lambda x: (x > 0) & (x < 1))
+POSITIVE_UNIT = Domain("above 0 and at most 1", lambda x: (x > 0) & (x <= 1))
 NON_NEGATIVE = Domain("at least 0", lambda x: x >= 0)
 POSITIVE = Domain("positive and finite", lambda x: (x > 0) & (x < math.inf))
 AT_LEAST_ONE = Domain("finite and at least 1", lambda x: (x >= 1) & (x < math.inf))
 FINITE = Domain("finite", lambda x: abs(x) < math.inf)
+WHOLE = Domain("1 in total", lambda total: abs(total - 1) < 1e-4)
 
 
 def within(name: str, low: float, high: float) -> Domain:
@@ -90,6 +92,14 @@ def count(name: str, value: Any) -> int:
     if isinstance(value, bool) or not number.is_integer():
         raise ValueError(f"{name} must be a whole number, got {value}")
     return int(number)
+
+
+def listed(name: str, values: Any, domain: Domain = POSITIVE) -> np.ndarray:
+    """One number or several, sorted and without repeats."""
+    require(name, values, domain)
+    if np.ndim(values) > 1 or not np.size(values):
+        raise ValueError(f"{name} must be one number or a list, got shape {np.shape(values)}")
+    return np.unique(np.asarray(values, np.float64))
 
 
 def interval(name: str, ends: Any) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 """Means over more examples than should be in memory at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -43,6 +43,11 @@ def mean_loss(loss: Callable[[Any], Array], data: Any, *, batch_size: int = 4096
     rest = total(jax.tree.map(lambda x: x[whole:], data)) if whole < n else zero
     step = jax.checkpoint(total, prevent_cse=False)
     return lax.scan(lambda sum_, batch: (sum_ + step(batch), None), rest, batches)[0] / n
+
+
+def blocks(rows: int, size: int) -> Iterator[slice]:
+    """Slices that cover the rows."""
+    return (slice(start, start + size) for start in range(0, rows, size))
 
 
 def count_rows(data: Any) -> int:

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from pbjax._numerics.checks import NON_NEGATIVE, UNIT, checked, floats, require
-from pbjax._numerics.rounding import pad
-from pbjax._numerics.special import one_minus_exp
-from pbjax.bounds._statistics import WHOLE, Statistics, statistics
+from pbjax._numerics.checks import NON_NEGATIVE, UNIT, WHOLE, checked, floats, require
+from pbjax.bounds._stakes import staked
+from pbjax.bounds._statistics import Statistics, statistics
 from pbjax.divergences._inverse import upper_root
 
 
@@ -50,7 +49,8 @@ def coin_betting(losses: ArrayLike, weights: ArrayLike, kl: ArrayLike, delta: Ar
         0.1163
     """
     _, centre, stake = betting_statistics(losses, weights, kl, delta)
-    return from_betting_statistics(0, centre, stake, kl, jnp.shape(floats(losses)[0])[0], delta)
+    n = jnp.shape(floats(losses)[0])[0]
+    return staked(0, centre, stake, kl, n, delta, radius=anytime_radius)
 
 
 def betting_statistics(
@@ -69,20 +69,6 @@ def betting_statistics(
         jnp.where(valid.all() & WHOLE.contains(weights.sum()), x, jnp.nan) for x in found
     )
     return risk, centre, stake
-
-
-def from_betting_statistics(
-    risk: ArrayLike,
-    centre: ArrayLike,
-    stake: ArrayLike,
-    kl: ArrayLike,
-    n: ArrayLike,
-    delta: ArrayLike,
-) -> Array:
-    """`coin_betting` from what a certificate records: centre + stake·(1 − e^−c)."""
-    s = statistics(risk, kl, n, delta, centre=(centre, NON_NEGATIVE), stake=(stake, NON_NEGATIVE))
-    centre, stake = s.options["centre"], s.options["stake"]
-    return s.finish(pad(centre + stake * one_minus_exp(anytime_radius(s))), trivial=1)
 
 
 def anytime_radius(s: Statistics) -> Array:

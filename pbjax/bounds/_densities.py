@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from pbjax._numerics.checks import NON_NEGATIVE, UNIT, checked, count, poison, require
+from pbjax._numerics.checks import UNIT, WHOLE, checked, count, poison, require
 from pbjax._numerics.rounding import pad
-from pbjax._numerics.special import one_minus_exp
 from pbjax.bounds._pac_bayes_kl import mcallester
-from pbjax.bounds._statistics import WHOLE, Statistics, statistics
+from pbjax.bounds._stakes import Radius, staked
+from pbjax.bounds._statistics import statistics
 from pbjax.divergences._clustering import log_shtarkov
 
 
@@ -33,7 +33,7 @@ def alphabet_radius(kl: ArrayLike, n: int, delta: ArrayLike, *, symbols: int) ->
         0.0337
     """
     s = statistics(0, kl, n, delta)
-    return s.finish(_radius(s, n, symbols))
+    return s.finish(radius_of(n, symbols)(s))
 
 
 def finite_alphabet(
@@ -64,7 +64,7 @@ def finite_alphabet(
         0.1520
     """
     _, centre, stake = alphabet_statistics(frequencies, losses, kl, n, delta, symbols=symbols)
-    return from_alphabet_statistics(0, centre, stake, kl, n, delta, symbols=symbols)
+    return staked(0, centre, stake, kl, n, delta, radius=radius_of(n, symbols))
 
 
 def discrepancy(risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
@@ -105,30 +105,15 @@ def alphabet_statistics(
             f"shapes {shares.shape} and {losses.shape}"
         )
     require("frequencies", total := shares.sum(axis=-1), WHOLE)
-    radius = _radius(statistics(jnp.zeros((), losses.dtype), kl, n, delta), n, symbols)
+    radius = radius_of(n, symbols)(statistics(jnp.zeros((), losses.dtype), kl, n, delta))
     found = _solved(shares / total[..., None], losses, radius)
     risk, centre, stake = (poison(x, valid.all(axis=-1) & WHOLE.contains(total)) for x in found)
     return risk, centre, stake
 
 
-def from_alphabet_statistics(
-    risk: ArrayLike,
-    centre: ArrayLike,
-    stake: ArrayLike,
-    kl: ArrayLike,
-    n: int,
-    delta: ArrayLike,
-    *,
-    symbols: int,
-) -> Array:
-    """`finite_alphabet` from what a certificate records: centre + stake·(1 − e^−c)."""
-    s = statistics(risk, kl, n, delta, centre=(centre, NON_NEGATIVE), stake=(stake, NON_NEGATIVE))
-    gap = s.options["stake"] * one_minus_exp(_radius(s, n, symbols))
-    return s.finish(pad(s.options["centre"] + gap), trivial=1)
-
-
-def _radius(s: Statistics, n: int, symbols: int) -> Array:
-    return s.cost(log_shtarkov(count("symbols", symbols), n)) / s.n
+def radius_of(n: int, symbols: int) -> Radius:
+    """`alphabet_radius`, from checked statistics."""
+    return lambda s: s.cost(log_shtarkov(count("symbols", symbols), n)) / s.n
 
 
 @jax.jit

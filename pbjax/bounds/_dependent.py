@@ -34,8 +34,9 @@ def chromatic(
         kl: KL(posterior‖prior).
         n: The number of terms.
         delta: The probability of failure.
-        chi: The fractional chromatic number of the graph that joins dependent terms, or more. For
-            all pairs of a positive and a negative example it is the size of the larger class.
+        chi: At least the fractional chromatic number of a graph on the terms, in which any that
+            share no edge are jointly independent. For all pairs of a positive and a negative
+            example it is the size of the larger class.
     """
     s = statistics(risk, kl, n, delta, chi=(chi, AT_LEAST_ONE))
     independent = s.n / s.options["chi"]

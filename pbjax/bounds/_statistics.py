@@ -20,7 +20,6 @@ from pbjax._numerics.checks import (
 from pbjax._numerics.rounding import pad
 
 RATIO = Domain("finite and above 1", lambda x: (x > 1) & (x < jnp.inf))
-WHOLE = Domain("1 in total", lambda total: abs(total - 1) < 1e-4)
 
 
 @jax.tree_util.register_dataclass

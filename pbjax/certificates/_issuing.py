@@ -14,12 +14,11 @@ from pbjax import bounds
 from pbjax._numerics.checks import FINITE, NON_NEGATIVE, OPEN_UNIT, UNIT, count, scalar
 from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import float_above, float_below
-from pbjax.bounds._betting import betting_statistics, from_betting_statistics
-from pbjax.bounds._densities import alphabet_statistics, from_alphabet_statistics
 from pbjax.bounds._localised import lever_kl
 from pbjax.certificates._certificate import Certificate
 from pbjax.certificates._ledger import BOUND, MONTE_CARLO, Ledger
-from pbjax.certificates._theorems import CUSTOM, Bound, evaluate, resolved, unwrap, words
+from pbjax.certificates._summaries import summarised
+from pbjax.certificates._theorems import CUSTOM, Bound, as_function, evaluate, unwrap, words
 from pbjax.certificates._verification import is_vacuous
 from pbjax.divergences import kl_inverse, kl_inverse_lower
 
@@ -72,7 +71,7 @@ def certify(
     if compared and draws is None:
         raise ValueError("compared needs draws: choosing among exact risks of posteriors is free")
     shares = {BOUND: scalar("delta", delta, OPEN_UNIT)}
-    bound = resolved(bound)
+    bound = as_function(bound)
     theorem, _, options = unwrap(bound)
     said = words(theorem)
     assumptions = [
@@ -135,7 +134,7 @@ def issue(
     side = options.pop("side", "upper")
 
     with float64():
-        bound, statistics = _summarised(theorem, bound, risk, kl, n, ledger, statistics or {})
+        bound, statistics = summarised(bound, risk, kl, n, ledger.delta(), statistics or {})
         corrected = risk
         if draws is not None:
             inverse = kl_inverse if side == "upper" else kl_inverse_lower
@@ -175,45 +174,6 @@ def issue(
         loss_range=loss_range,
         averaged=averaged,
     )
-
-
-def _summarised(
-    theorem: str,
-    bound: Bound,
-    risk: float,
-    kl: float,
-    n: int,
-    ledger: Ledger,
-    statistics: Mapping[str, Any],
-) -> tuple[Bound, dict[str, float]]:
-    """The bound as a function of single numbers, and those that it needs beside the usual."""
-    if theorem == "test_set":
-        if kl != 0 or abs(risk * n - round(risk * n)) >= 1e-3:
-            raise ValueError("test_set needs kl = 0 and a risk that is a count of errors over n")
-        bound = _test_set
-    if theorem == "coin_betting":
-        if set(statistics) != {"losses", "weights"}:
-            raise ValueError("coin_betting needs the statistics ['losses', 'weights']")
-        losses, weights = (np.asarray(statistics[k], np.float64) for k in ("losses", "weights"))
-        own, centre, stake = betting_statistics(losses, weights, kl, ledger.delta())
-        if len(losses) != n or not math.isclose(own, risk, rel_tol=1e-4):
-            raise ValueError(f"the losses and weights give risk = {own} and n = {len(losses)}")
-        bound, statistics = from_betting_statistics, {"centre": max(risk, centre), "stake": stake}
-    if theorem == "finite_alphabet":
-        options, names = unwrap(bound)[2], ("frequencies", "losses")
-        if set(statistics) != set(names) or set(options) != {"symbols"}:
-            raise ValueError(f"finite_alphabet needs the statistics {names}, and symbols set")
-        shares, losses = (np.asarray(statistics[k], np.float64) for k in names)
-        own, centre, stake = alphabet_statistics(shares, losses, kl, n, ledger.delta(), **options)
-        if not math.isclose(own, risk, rel_tol=1e-4):
-            raise ValueError(f"the frequencies and losses give risk = {own}")
-        bound = functools.partial(from_alphabet_statistics, **options)
-        statistics = {"centre": max(risk, centre), "stake": stake}
-    return bound, {name: scalar(name, x, FINITE) for name, x in statistics.items()}
-
-
-def _test_set(risk: Any, kl: Any, n: Any, delta: Any) -> Any:
-    return bounds.test_set(jnp.round(risk * n), n, delta)
 
 
 def _check_custom(result: Any, value: float, risk: float) -> None:

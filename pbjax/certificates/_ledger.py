@@ -8,13 +8,12 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Self
 
-from pbjax._numerics.checks import OPEN_UNIT, Domain, count, scalar
+from pbjax._numerics.checks import OPEN_UNIT, POSITIVE_UNIT, count, scalar
 from pbjax._numerics.rounding import float_below
 from pbjax.certificates._frozen import FrozenDict
 
 BOUND, MONTE_CARLO, PRIOR = "bound", "monte_carlo", "prior"
 MC_FRACTION = 0.2
-WEIGHT = Domain("above 0 and at most 1", lambda w: (w > 0) & (w <= 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,4 +104,4 @@ def _share(name: str, value: float) -> float:
 
 
 def _weight(name: str, value: float) -> float:
-    return scalar(name, value, WEIGHT)
+    return scalar(name, value, POSITIVE_UNIT)

@@ -11,15 +11,18 @@ from pbjax._numerics.checks import one_of
 
 Bound = Callable[..., Any]
 CUSTOM = "custom: "
+PREDICTORS = ("deterministic", "gibbs")  # of a posterior over classifiers or regressors
 
 ALIGNED = (
-    "Every voter has a negation, and the posterior gives the two together the weight that the "
-    "prior does."
+    "Every voter has a negation, whose loss is 1 less its own, and the posterior gives the two "
+    "together the weight that the prior does."
 )
 _INDEPENDENT = "The n examples are independent draws from one distribution"
 _TWO_CLASSES = "There are two classes, and every voter's output lies in [−1, 1]."
 _SAMPLE_VARIANCE = "The variance is at least the posterior's average of each hypothesis's own."
 ANY_TIME = "The sample may have been grown until the bound was small enough."
+_ONE_LOOK = "The risk was sampled for one n only: the correction does not cover repeated looks."
+_COMPRESSED = "A fixed rule builds each hypothesis from a message and at most size examples."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +43,18 @@ class Words:
     fixed: tuple[str, ...] = ()
     lower: bool = False
 
-    def assumptions(self, options: Collection[str], *, is_sampled: bool) -> list[str]:
+    @property
+    def is_usual(self) -> bool:
+        """Whether it bounds the true Gibbs risk from independent examples."""
+        return dataclasses.replace(self, further=(), fixed=(), lower=False) == Words()
+
+    def assumptions(self, options: Mapping[str, Any], *, is_sampled: bool) -> list[str]:
         """The further ones, and one for each option that must be fixed in advance."""
-        # The correction for sampling covers one look only.
-        further = [words for words in self.further if words != ANY_TIME or not is_sampled]
+        further = list(self.further)
+        if is_sampled and (ANY_TIME in further or options.get("anytime")):
+            further = [*(words for words in further if words != ANY_TIME), _ONE_LOOK]
+        if options.get("size") and _COMPRESSED not in further:
+            further.append(_COMPRESSED)
         return further + [
             f"{name} was fixed without those examples, or its list is charged."
             for name in sorted(set(self.fixed) & set(options))
@@ -71,8 +82,9 @@ _WORDS = {
     "catoni": Words(fixed=("c",)),
     "chebyshev_cantelli": _VOTE,
     "chromatic": Words(
-        sampling="The n loss terms lie in [0, 1] and share one expectation, and the graph that "
-        "joins dependent terms has fractional chromatic number at most chi."
+        sampling="The n loss terms lie in [0, 1] and share one expectation, and there is a graph "
+        "on them, with fractional chromatic number at most chi, in which any terms that share no "
+        "edge are jointly independent."
     ),
     "coin_betting": Words(further=(ANY_TIME,)),
     "discrepancy": Words(
@@ -98,26 +110,38 @@ _WORDS = {
     ),
     "martingale_bernstein": dataclasses.replace(
         _SEQUENCE,
-        further=("The variance is at least the posterior's average of those given the past.",),
+        further=(
+            "The variance is at least the posterior's average of those given the past.",
+            "No loss falls more than increment below its expectation given the past, or for a "
+            "lower bound rises more above it.",
+        ),
     ),
-    "martingale_hoeffding": _SEQUENCE,
+    "martingale_hoeffding": dataclasses.replace(
+        _SEQUENCE,
+        further=(
+            "Given the past, each loss lies in an interval, and width is at least the root mean "
+            "square of their widths.",
+        ),
+    ),
     "martingale_kl": dataclasses.replace(
         _SEQUENCE,
         further=("Unless drift is set, a loss's expectation given the past never changes.",),
     ),
-    "mmd": Words("density", "MMD over √2", f"{_INDEPENDENT}, and the kernel lies in [0, 1]."),
+    "mmd": Words(
+        "density",
+        "MMD over √2",
+        f"{_INDEPENDENT}, and the kernel is positive semidefinite and lies in [0, 1].",
+        ("kl is −ln of the prior's weight on this one kernel.",),
+    ),
     "occam": Words(
         "deterministic", further=("kl is −ln of the prior's weight on this one hypothesis.",)
     ),
     "quadratic_loss": _MARGIN,
-    "sample_compression": Words(
-        further=("A fixed rule builds each hypothesis from a message and at most size examples.",),
-        fixed=("size",),
-    ),
+    "sample_compression": Words(further=(_COMPRESSED,), fixed=("size",)),
     "seeger": Words(lower=True),
     "split_kl": Words(fixed=("pivot",)),
     "tandem": dataclasses.replace(_VOTE, further=("The empirical risk is the tandem loss.",)),
-    "test_set": Words("deterministic"),
+    "test_set": Words("deterministic", sampling=f"{_INDEPENDENT}, and the loss is 0 or 1."),
     "transductive": Words(
         quantity="risk on the unlabelled examples",
         sampling="The n examples were picked uniformly at random from the pool, and the loss is 0 "
@@ -135,7 +159,7 @@ def words(theorem: str) -> Words:
     return _WORDS.get(theorem, Words())
 
 
-def resolved(bound: str | Bound) -> Bound:
+def as_function(bound: str | Bound) -> Bound:
     """The function for a `bound=` argument, which may also be a name in `pbjax.bounds`."""
     if isinstance(bound, str):
         one_of("bound", bound, bounds.__all__)
@@ -147,7 +171,9 @@ def resolved(bound: str | Bound) -> Bound:
 
 def name_among(bound: str | Bound, names: Collection[str]) -> str:
     """The name for a `bound=` argument that must be one of a few, without options."""
-    theorem, _, options = (bound, None, {}) if isinstance(bound, str) else unwrap(resolved(bound))
+    theorem, _, options = (
+        (bound, None, {}) if isinstance(bound, str) else unwrap(as_function(bound))
+    )
     one_of("bound", theorem, names)
     if options:
         raise ValueError(f"{theorem} takes no options here, got {min(options)!r}")

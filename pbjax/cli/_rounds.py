@@ -12,14 +12,13 @@ import numpy as np
 import pandas as pd
 
 from pbjax._files import replacing
-from pbjax._numerics.checks import UNIT, Domain
+from pbjax._numerics.checks import POSITIVE_UNIT, UNIT, WHOLE, Domain
 from pbjax.cli._dataset import complete, measured
 from pbjax.cli._printing import cell
 from pbjax.data import DataError, Table, read_table
 from pbjax.data._errors import listing, show
 from pbjax.data._names import find_column
-from pbjax.models.bandits._log import PROPENSITY, allowed
-from pbjax.models.bandits._tables import TOTAL
+from pbjax.models.bandits._log import allowed
 
 _MOST_NAMES, _MOST_CELLS = 10**6, 10**7
 
@@ -64,7 +63,7 @@ class Rounds:
         if len(state_names) * len(action_names) > _MOST_CELLS:
             raise DataError(f"a policy for {len(state_names):,} states is too large a table")
         rewards = measured(_counted(reward), *ends).to_numpy(float)
-        propensities = _inside(propensity, PROPENSITY)
+        propensities = _inside(propensity, POSITIVE_UNIT)
         if a.floor is not None and a.floor * len(action_names) <= 1:
             _inside(propensity, allowed(a.floor, len(action_names), "--floor"))
         names = columns, state_names, action_names
@@ -95,7 +94,7 @@ def read_policy(path: str, rounds: Rounds) -> tuple[np.ndarray, Rounds]:
             raise DataError(f"it needs one column for each action: {listing(rounds.action_names)}")
         chances = (complete(frame[name], "the action") for name in headings[np.argsort(order)])
         table = np.column_stack([_inside(column, UNIT) for column in chances])
-        _inside(pd.Series(table.sum(axis=1), name="the total"), TOTAL)
+        _inside(pd.Series(table.sum(axis=1), name="the policy"), WHOLE)
         labels = [complete(frame[name], "the state") for name in list(frame)[:width]]
         rows = {tuple(map(cell, name)): k for k, name in enumerate(_rows(labels, len(frame)))}
         if len(rows) < len(frame):

@@ -13,13 +13,13 @@ def load_example(name: str) -> Table:
     """Loads a small classification set. Nothing is downloaded.
 
     Args:
-        name: One of `EXAMPLES`.
+        name: "digits", "iris", "wine" or "breast_cancer".
 
     Returns:
         The features, then the class under the name "label", numbered from 0 as in scikit-learn.
 
     Raises:
-        DataError: The name is not one of `EXAMPLES`.
+        DataError: The name is none of those.
 
     Examples:
         >>> load_example("iris").frame.shape

@@ -1,20 +1,18 @@
 """`PACBayesClassifier`."""
 
-import os
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted
 
 from pbjax._numerics.checks import FINITE, OPEN_UNIT, one_of, require, scalar
 from pbjax.certificates._groups import column
-from pbjax.estimators import _storage
-from pbjax.estimators._base import TableEstimator
+from pbjax.certificates._theorems import PREDICTORS
 from pbjax.estimators._columns import as_frame, text_columns
 from pbjax.estimators._labels import numbered
+from pbjax.estimators._stored import StoredEstimator
 from pbjax.models._encoding import Encoder
 from pbjax.models.linear._automatic.learned import train_learned, train_sequential
 from pbjax.models.linear._automatic.origin import train_from_origin
@@ -22,10 +20,9 @@ from pbjax.models.linear._automatic.request import Request, Trained
 from pbjax.models.linear._kernels import KERNELS
 
 PRIORS = {"learned": train_learned, "origin": train_from_origin, "sequential": train_sequential}
-PREDICTORS = ("deterministic", "gibbs")
 
 
-class PACBayesClassifier(ClassifierMixin, TableEstimator):
+class PACBayesClassifier(ClassifierMixin, StoredEstimator):
     """A kernel or linear classifier that is trained by minimising a bound on its true error.
 
     It needs no tuning and no preprocessing. Give it raw columns, with categories and missing
@@ -129,16 +126,6 @@ class PACBayesClassifier(ClassifierMixin, TableEstimator):
         scores = np.repeat(known.min(axis=1, keepdims=True) - 1, len(self.classes_), axis=1)
         scores[:, stage.classes] = known
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted model and its certificate to one file, which holds training rows."""
-        check_is_fitted(self)
-        _storage.write(self, path)
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read what `save` or `pbjax certify --save` wrote, in any release so far."""
-        return _storage.read(cls, path)[0]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -1,24 +1,21 @@
 """`PACBayesRegressor`."""
 
-import os
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import RegressorMixin
-from sklearn.utils.validation import check_is_fitted
 
 from pbjax._numerics.checks import FINITE, OPEN_UNIT, interval, one_of, require, scalar, within
-from pbjax.estimators import _storage
-from pbjax.estimators._base import TableEstimator
 from pbjax.estimators._columns import as_frame, text_columns
 from pbjax.estimators._labels import one_column
+from pbjax.estimators._stored import StoredEstimator
 from pbjax.models._encoding import Encoder
 from pbjax.models.linear._automatic.regressor import BOUNDS, POWERS, Regression, train_regressor
 from pbjax.models.linear._automatic.request import Request
 from pbjax.models.linear._kernels import KERNELS
 
 
-class PACBayesRegressor(RegressorMixin, TableEstimator):
+class PACBayesRegressor(RegressorMixin, StoredEstimator):
     """A kernel or linear regressor that is trained by minimising a bound on its true mean error.
 
     Like `PACBayesClassifier` it takes raw columns, and learns its prior on a random half of them.
@@ -90,16 +87,6 @@ class PACBayesRegressor(RegressorMixin, TableEstimator):
         """The posterior's mean prediction for each row, which lies within the target's range."""
         inputs = self._inputs(X)
         return self._trained.predict(inputs)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted model and its certificate to one file, which holds training rows."""
-        check_is_fitted(self)
-        _storage.write(self, path)
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read what `save` or `pbjax certify --save` wrote, in any release so far."""
-        return _storage.read(cls, path)[0]
 
     def _adopt(self, trained: Regression) -> Self:
         self._trained, self.untrained_bound_ = trained, trained.untrained_bound

@@ -8,7 +8,8 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 
 from pbjax import bounds
-from pbjax._numerics.checks import POSITIVE, one_of, require, scalar
+from pbjax._numerics.checks import POSITIVE, listed, one_of, scalar
+from pbjax._numerics.reduction import blocks
 from pbjax.bounds._margins import GAMMA
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._groups import ROWS_ASSUMPTION
@@ -20,7 +21,7 @@ from pbjax.estimators._labels import numbered
 from pbjax.models._encoding import Encoder
 from pbjax.models._sample import Sample
 from pbjax.models.linear._automatic.request import SCHEMA
-from pbjax.models.linear._kernels import Kernel, blocks
+from pbjax.models.linear._kernels import Kernel
 from pbjax.models.vote._learners import LOSSES, Aligned, Margins, boost
 from pbjax.models.vote._voters import Precomputed, Similarities, Stumps, Voters
 
@@ -119,7 +120,10 @@ class KLBoostClassifier(_VoteClassifier):
 
     def _candidates(self, sample: Sample, ledger: Ledger) -> Iterator[_Candidate]:
         one_of("loss", self.loss, LOSSES)
-        c, gammas = None if self.C is None else scalar("C", self.C, POSITIVE), _listed(self.gamma)
+        c, gammas = (
+            None if self.C is None else scalar("C", self.C, POSITIVE),
+            listed("gamma", self.gamma, GAMMA).tolist(),
+        )
         voters, signed, assumptions = _fixed_voters(self.voters, sample)
         ledger = ledger.charging({"gamma": len(gammas)})
         for loss in (Margins(self.loss, gamma) for gamma in gammas):
@@ -206,7 +210,7 @@ class SampleCompressionClassifier(_VoteClassifier):
         self.random_state = random_state
 
     def _candidates(self, sample: Sample, ledger: Ledger) -> Iterator[_Candidate]:
-        gammas, (seen, sample) = _listed(self.gamma), _split(sample)
+        gammas, (seen, sample) = listed("gamma", self.gamma, GAMMA).tolist(), _split(sample)
         ledger = ledger.charging({"width": len(_WIDTHS), "gamma": len(gammas)})
         encoder = Encoder.learn(seen.inputs, "log")
         landmarks = encoder(sample.inputs[:_LANDMARKS])  # the prior is uniform on these positions
@@ -222,13 +226,6 @@ class SampleCompressionClassifier(_VoteClassifier):
                 terms = loss(signed @ weights).mean() + 1e-12, kl, signed, ledger
                 dropped = [f"{ALIGNED} So no KL is charged."] if aligned else []
                 yield _Candidate(_issue(loss.bound, *terms, dropped), voters, weights)
-
-
-def _listed(gamma: Any) -> list[float]:
-    require("gamma", gamma, GAMMA)
-    if not np.size(gamma):
-        raise ValueError("gamma is empty")
-    return np.ravel(gamma).astype(float).tolist()
 
 
 def _split(sample: Sample) -> tuple[Sample, Sample]:

@@ -15,6 +15,7 @@ from pbjax._numerics.checks import (
     NON_NEGATIVE,
     POSITIVE,
     interval,
+    listed,
     require,
     within,
 )
@@ -26,13 +27,14 @@ from pbjax.certificates._issuing import issue
 from pbjax.certificates._theorems import (
     ANY_TIME,
     Bound,
+    as_function,
     evaluate,
     name_among,
-    resolved,
     statistic_names,
     unwrap,
     words,
 )
+from pbjax.models._categorical import certified_kl
 from pbjax.optimize import minimize
 from pbjax.posteriors import Categorical
 from pbjax.sweeps import sweep
@@ -109,7 +111,7 @@ def select(
     """
     low, high = loss_range = interval("loss_range", loss_range)
     losses = _scaled(losses, low, high, groups)
-    bound = resolved(name_among(bound, BOUNDS) if isinstance(bound, str) else bound)
+    bound = as_function(name_among(bound, BOUNDS) if isinstance(bound, str) else bound)
     theorem, _, options = unwrap(bound)
     if theorem not in BOUNDS or "side" in options:
         raise ValueError(
@@ -136,7 +138,7 @@ def select(
             posterior, kl, charged = models.localised(gamma, ledger)
         else:
             posterior, charged = models.minimiser(ledger.delta()), ledger
-            kl = float(posterior.kl(models.prior)) * (1 + 1e-12) + 1e-14
+            kl = certified_kl(posterior, models.prior)
         weights = np.asarray(posterior.weights)
         risk, statistics = jax.tree.map(np.asarray, models.statistics(weights))
         costs = abs(np.asarray(jax.nn.log_softmax(models.prior.logits))) * (1 + 1e-12)
@@ -205,8 +207,8 @@ class _Models:
 
     def localised(self, gamma: Any, ledger: Ledger) -> tuple[Categorical, float, Ledger]:
         """The Gibbs posterior at the best γ, that γ, and the ledger with its list charged."""
-        gammas = np.geomspace(1, self._n, 10) if gamma is None else np.ravel(gamma)
-        require("gamma", gammas, NON_NEGATIVE)
+        gammas = np.geomspace(1, self._n, 10) if gamma is None else gamma
+        gammas = listed("gamma", gammas, NON_NEGATIVE)
         exact = self._losses.mean(axis=0)
 
         def cell(gamma: Array, delta: Array) -> Array:

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from pbjax import bounds
 from pbjax._numerics.checks import count
 from pbjax._numerics.devices import named_devices
-from pbjax.certificates._theorems import Bound, resolved, unwrap
+from pbjax.certificates._theorems import Bound, as_function, unwrap
 from pbjax.sweeps import _cell, _status
 from pbjax.sweeps._certifier import Certifier, in_float64
 from pbjax.sweeps._grid import make_grid
@@ -93,7 +93,7 @@ def sweep(
         raise TypeError(f"sweep's axes are {', '.join(Axes.__annotations__)}, not {min(unknown)}")
     if "delta" not in axes:
         raise TypeError("sweep needs delta")
-    bound = resolved(bound)
+    bound = as_function(bound)
     if unwrap(bound)[2].get("side") == "lower":
         raise ValueError("a sweep looks for the smallest bound: let fn return 1 − a lower bound")
     if bound in (bounds.test_set, bounds.coin_betting, bounds.finite_alphabet):

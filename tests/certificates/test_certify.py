@@ -101,6 +101,27 @@ def test_printed_digits_are_rounded_outward():
     assert "at least 99.99999999%" in str(certify(0.1, 5, 1000, 1e-30))
 
 
+def test_a_bound_may_be_named():
+    assert certify(*POINT, bound="mcallester") == certify(*POINT, bound=bounds.mcallester)
+
+
+@pytest.mark.parametrize(
+    ("bound", "options", "words"),
+    [
+        (bounds.test_set, {}, "the loss is 0 or 1"),
+        (bounds.chromatic, {}, "jointly independent"),
+        (bounds.mmd, {}, "this one kernel"),
+        (bounds.martingale_hoeffding, {}, "root mean square"),
+        (bounds.martingale_bernstein, {"statistics": {"variance": 0.1}}, "more than increment"),
+        (partial(bounds.quadratic_loss, size=1), {}, "at most size examples"),
+        (bounds.anytime, {"draws": 10, "delta_mc": 0.01}, "one n only"),
+        (partial(bounds.martingale_kl, anytime=True), {"draws": 10, "delta_mc": 0.01}, "one n"),
+    ],
+)
+def test_assumptions_name_what_the_theorem_needs(bound, options, words):
+    assert words in " ".join(certify(0.1, 0, 1000, 0.05, bound=bound, **options).assumptions)
+
+
 def test_names_stay_text():
     certificate = certify(*POINT, choices={"<script>\x1b[2J": 2})
     assert "&lt;script&gt;" in certificate._repr_html_()

@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 from sklearn import datasets
 
-from pbjax.data import EXAMPLES, DataError, load_example, read_table
+from pbjax.data import DataError, load_example, read_table
+from pbjax.data._examples import EXAMPLES
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 NAMES = [

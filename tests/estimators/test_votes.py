@@ -127,7 +127,7 @@ def test_the_certificate_covers_predict_and_not_noise(model, choices, most):
     ("model", "message"),
     [
         (KLBoostClassifier(voters="precomputed"), "a voter's output"),
-        (KLBoostClassifier(gamma=[]), "gamma is empty"),
+        (KLBoostClassifier(gamma=[]), "gamma must be one number or a list"),
         (KLBoostClassifier(gamma=0), "gamma must be"),
         (MinCqClassifier(voters="trees"), "voters must be one of"),
     ],

@@ -142,8 +142,8 @@ def test_a_bad_row_is_named(column, entry, cause):
     [
         (BEST, {"floor": 0.3}, "5 actions cannot all have that"),
         (BEST, {"floor": 0.2, "clip": 0.2}, "not both"),
-        (BEST, {"clip": []}, "one level or a list"),
-        (BEST / 2, {}, "sum of each row"),
+        (BEST, {"clip": []}, "clip must be one number or a list"),
+        (BEST / 2, {}, "each row of policy must be 1 in total"),
         (BEST[0], {}, "states × actions"),
     ],
 )

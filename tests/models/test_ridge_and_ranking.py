@@ -54,7 +54,7 @@ def test_the_posterior_mean_is_kernel_ridge_and_its_statistics_are_right():
     assert model.certificate.kl == pytest.approx(kl, rel=1e-3)
     draws = np.random.default_rng(0).normal(size=(2000, 200)) * noise * np.sqrt(2)
     risk = np.minimum(1, ((model.decision_function(X) + draws - y) / 20) ** 2).mean()
-    assert model.certificate.empirical_risk == pytest.approx(risk, rel=0.01)
+    assert model.certificate.empirical_risk == pytest.approx(20**2 * risk, rel=0.01)
 
 
 def test_a_target_outside_its_range_is_refused():

@@ -184,7 +184,10 @@ BAD = {
     "draws must be": {"draws": 0},
     "mc_fraction must be": {"mc_fraction": 1},
     "unlike first_order": {"bound": bounds.first_order},
-    "unlike lever": {"bound": bounds.lever},
+    "unlike lever": {"bound": "lever"},
+    "unlike transductive": {"bound": partial(bounds.transductive, unlabelled=10)},
+    "unlike martingale_hoeffding": {"bound": partial(bounds.martingale_hoeffding, width=0.1)},
+    "mc_fraction must be a real number": {"mc_fraction": None},
 }
 
 

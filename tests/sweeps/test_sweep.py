@@ -1,3 +1,4 @@
+import functools
 import itertools
 from fractions import Fraction
 
@@ -140,6 +141,8 @@ def test_new_entries_compile_nothing(caplog):
         ({"delta": [0.1, 1.0]}, "delta must be strictly between"),
         ({"delta": 1e-50}, "underflows float32"),
         ({"over": {"n": [1]}}, "must return one number"),
+        ({"bound": "seger"}, "bound must be one of"),
+        ({"bound": functools.partial(bounds.seeger, side="lower")}, "smallest bound"),
     ],
 )
 def test_bad_arguments(arguments, message):

@@ -18,7 +18,16 @@ import numpy as np
 from jax import Array
 
 from pbjax import bounds
-from pbjax._numerics.checks import Domain, count, interval, require, scalar, within
+from pbjax._numerics.checks import (
+    POSITIVE_UNIT,
+    Domain,
+    count,
+    interval,
+    listed,
+    require,
+    scalar,
+    within,
+)
 from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import float_below
 from pbjax._numerics.special import at_most
@@ -30,7 +39,6 @@ from pbjax.certificates._issuing import issue
 from pbjax.certificates._ledger import BOUND
 from pbjax.certificates._theorems import Bound
 
-PROPENSITY = Domain("above 0 and at most 1", lambda p: (p > 0) & (p <= 1))
 _LEVEL = Domain("between 1e-12 and 1", lambda p: (p >= 1e-12) & (p <= 1))
 # A floor of 1/3 may have been logged as 0.3333. Such a round is clipped, which is always safe.
 _SLACK = 1e-3
@@ -111,7 +119,7 @@ class Log:
         if not len(actions):
             raise ValueError("the log is empty: a certificate needs at least one round")
         rewards = _numbers("rewards", rewards, len(actions), within("reward_range", low, high))
-        propensities = _numbers("propensities", propensities, len(actions), PROPENSITY)
+        propensities = _numbers("propensities", propensities, len(actions), POSITIVE_UNIT)
         levels = _levels(floor, clip, n_actions, propensities)
         rewards = np.clip((rewards - low) / (high - low), 0, 1)
         return cls(actions, rewards, propensities, ends, levels, ledger, compare, anytime)
@@ -231,7 +239,4 @@ def _levels(floor: Any, clip: Any, n_actions: int, propensities: np.ndarray) -> 
         return np.array([floor])
     if clip is None:
         return 2.0 ** np.arange(-4, math.floor(math.log2(n_actions)) + 1) / n_actions
-    require("clip", clip, _LEVEL)
-    if np.ndim(clip) > 1 or not np.size(clip):
-        raise ValueError(f"clip must be one level or a list of them, got shape {np.shape(clip)}")
-    return np.unique(np.asarray(clip, np.float64))
+    return listed("clip", clip, _LEVEL)

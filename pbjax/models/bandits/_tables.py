@@ -4,16 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from pbjax._numerics.checks import UNIT, Domain, require
-
-TOTAL = Domain("1", lambda total: abs(total - 1) < 1e-4)
+from pbjax._numerics.checks import UNIT, WHOLE, require
 
 
 def probabilities(name: str, given: Any) -> np.ndarray:
     """Distributions along the last axis, in float64 and scaled to sum to 1."""
     require(name, given, UNIT)
     rows = np.asarray(given, np.float64)
-    require(f"the sum of each row of {name}", rows.sum(axis=-1), TOTAL)
+    require(f"each row of {name}", rows.sum(axis=-1), WHOLE)
     return rows / rows.sum(axis=-1, keepdims=True)
 
 

@@ -10,6 +10,7 @@ from scipy.special import rel_entr
 
 from pbjax import bounds
 from pbjax._numerics.checks import FINITE, NON_NEGATIVE, POSITIVE, require, scalar
+from pbjax._numerics.reduction import blocks
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._issuing import issue
 
@@ -79,11 +80,11 @@ def certify_kde(
 def _bump_means(centres: np.ndarray, X: np.ndarray, blurs: tuple[float, ...]) -> np.ndarray:
     """Each unit bump's mean over the rows, under Gaussian noise of each of these variances."""
     found, size = np.empty((len(blurs), len(centres))), max(1, _BLOCK // len(X))
-    for start in range(0, len(centres), size):
-        halves = cdist(centres[start : start + size], X, "sqeuclidean") / 2
+    for rows in blocks(len(centres), size):
+        halves = cdist(centres[rows], X, "sqeuclidean") / 2
         for means, blur in zip(found, blurs, strict=True):
             height = (1 + blur) ** (-X.shape[1] / 2)
-            means[start : start + size] = height * np.exp(-halves / (1 + blur)).mean(axis=1)
+            means[rows] = height * np.exp(-halves / (1 + blur)).mean(axis=1)
     return found
 
 

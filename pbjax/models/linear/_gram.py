@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_array
 
-from pbjax._numerics.checks import POSITIVE, Domain, count, one_of, require
-from pbjax.models.linear._kernels import KERNELS, Kernel, blocks
+from pbjax._numerics.checks import count, listed, one_of
+from pbjax._numerics.reduction import blocks
+from pbjax.models.linear._kernels import KERNELS, Kernel
 
 Function = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -114,11 +115,3 @@ def grams(X: Any, kernel: str | Function, sigma: Any, degree: int) -> dict[float
 def matrix(X: Any) -> np.ndarray:
     """A private copy of `X`, as finite float64."""
     return check_array(X, dtype=np.float64, copy=True, input_name="X")
-
-
-def listed(name: str, values: Any, domain: Domain = POSITIVE) -> np.ndarray:
-    """One number or several, sorted and without repeats."""
-    require(name, values, domain)
-    if np.ndim(values) > 1 or not np.size(values):
-        raise ValueError(f"{name} must be one number or a list of them")
-    return np.unique(np.asarray(values, np.float64))

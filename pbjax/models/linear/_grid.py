@@ -6,10 +6,10 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from pbjax._numerics.checks import OPEN_UNIT, count, one_of, scalar
+from pbjax._numerics.checks import OPEN_UNIT, count, listed, one_of, scalar
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Ledger
-from pbjax.models.linear._gram import Function, Gram, grams, listed
+from pbjax.models.linear._gram import Function, Gram, grams
 from pbjax.models.linear._grid_bound import GridBound, Options
 from pbjax.models.linear._labels import signed
 from pbjax.models.linear._learners import LEARNERS, MINIMISERS, Learner

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from pbjax import bounds
-from pbjax._numerics.checks import AT_LEAST_ONE, POSITIVE, count, one_of, scalar
+from pbjax._numerics.checks import AT_LEAST_ONE, POSITIVE, count, listed, one_of, scalar
 from pbjax._numerics.compilation import compiled
 from pbjax._numerics.precision import float64
 from pbjax._numerics.special import normal_tail
@@ -20,7 +20,7 @@ from pbjax.certificates._groups import ROWS_ASSUMPTION
 from pbjax.certificates._issuing import issue
 from pbjax.certificates._ledger import BOUND, PRIOR
 from pbjax.models.linear import _priors
-from pbjax.models.linear._gram import FIXED_INPUTS, listed
+from pbjax.models.linear._gram import FIXED_INPUTS
 from pbjax.models.linear._kernels import Kernel
 from pbjax.models.linear._learners import Functions, Learner
 from pbjax.models.linear._selection import MUS, Search, covered, lengths, margins, mean_of, position

@@ -1,7 +1,6 @@
 """Kernels, and orthonormal coordinates for the span of some points in a kernel's feature space."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
@@ -60,11 +59,6 @@ class Kernel:
 
 def _squares(A: np.ndarray) -> np.ndarray:
     return np.einsum("ij,ij->i", A, A)
-
-
-def blocks(rows: int, size: int) -> Iterator[slice]:
-    """Slices that cover the rows."""
-    return (slice(start, start + size) for start in range(0, rows, size))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,12 +16,13 @@ from scipy.special import ndtr
 from pbjax import bounds
 from pbjax._numerics.checks import count
 from pbjax._numerics.precision import float64
+from pbjax._numerics.reduction import blocks
 from pbjax._numerics.special import normal_tail
 from pbjax.certificates import Ledger
 from pbjax.certificates._groups import ROWS_ASSUMPTION
 from pbjax.certificates._issuing import issue
 from pbjax.models.linear._gram import Function, Gram, grams
-from pbjax.models.linear._kernels import Basis, blocks
+from pbjax.models.linear._kernels import Basis
 from pbjax.models.linear._labels import signed
 from pbjax.models.linear._predictors import KernelRanker
 from pbjax.models.linear._selection import covered, lengths, margins

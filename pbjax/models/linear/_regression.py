@@ -15,6 +15,7 @@ from pbjax._numerics.special import normal_tail
 from pbjax.certificates import Ledger
 from pbjax.certificates._groups import ROWS_ASSUMPTION, column
 from pbjax.certificates._issuing import issue
+from pbjax.certificates._theorems import PREDICTORS
 from pbjax.models.linear._gram import Function, Gram, grams
 from pbjax.models.linear._kernels import Basis
 from pbjax.models.linear._predictors import KernelRegressor
@@ -61,7 +62,7 @@ def kernel_ridge(
         0.3
     """
     outside = Ledger.of(delta, choices=choices)
-    one_of("predictor", predictor, ("deterministic", "gibbs"))
+    one_of("predictor", predictor, PREDICTORS)
     by_width = grams(X, kernel, sigma, degree)
     widths, n = np.array(list(by_width)), len(next(iter(by_width.values())))
     low, high = interval("target_range", target_range)

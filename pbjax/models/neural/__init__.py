@@ -9,11 +9,12 @@ from pbjax.models.neural._pipeline import train_and_certify
 from pbjax.models.neural._priors import GridPrior
 from pbjax.models.neural._result import CertifiedNetwork
 from pbjax.models.neural._rows import split
-from pbjax.models.neural._training import train_posterior, train_prior
+from pbjax.models.neural._training import TrainedPosterior, train_posterior, train_prior
 
 __all__ = [
     "CertifiedNetwork",
     "GridPrior",
+    "TrainedPosterior",
     "certify_draw",
     "certify_posterior",
     "certify_recursive",

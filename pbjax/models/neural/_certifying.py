@@ -10,7 +10,7 @@ from pbjax import bounds
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._groups import column, number_groups
 from pbjax.certificates._ledger import MC_FRACTION
-from pbjax.certificates._theorems import Bound, resolved
+from pbjax.certificates._theorems import Bound, as_function
 from pbjax.models.neural import _issuing
 from pbjax.models.neural._divergence import matched
 from pbjax.models.neural._issuing import DRAWS, Sampler
@@ -58,7 +58,7 @@ def certify_posterior(
         compared: The lists of posteriors among whose certificates the best is kept.
         progress: Whether a long run shows a bar.
     """
-    bound = resolved(bound)
+    bound = as_function(bound)
     require_gibbs("bound", bound)
     ledger = Ledger.of(delta, choices=choices).sampling(mc_fraction, compared=compared)
     network, posterior = _network(apply_fn, posterior, params)

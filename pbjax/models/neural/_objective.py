@@ -11,7 +11,7 @@ from pbjax.certificates._theorems import Bound, evaluate, statistic_names, unwra
 Surrogate = Callable[[Array, Array], Array]
 
 _SHARPNESS = 3.0
-_NOT_OF_RISK_AND_KL = ("aligned", "lever", "variance")
+_NOT_OF_RISK_AND_KL = ("aligned", "lever")
 
 
 def soft_error(logits: Array, labels: Array) -> Array:
@@ -29,10 +29,11 @@ def soft_error(logits: Array, labels: Array) -> Array:
 def require_gibbs(name: str, bound: Bound, statistics: Collection[str] = ()) -> None:
     """Raise unless this bounds a Gibbs risk, from its mean, a KL and at most these statistics."""
     theorem = unwrap(bound)[0]
-    is_gibbs = words(theorem).predictor == "gibbs" and theorem not in _NOT_OF_RISK_AND_KL
+    is_gibbs = words(theorem).is_usual and theorem not in _NOT_OF_RISK_AND_KL
     if not is_gibbs or set(statistic_names(bound)) - set(statistics):
         raise ValueError(
-            f"{name} must bound a Gibbs risk by a mean loss and a KL, unlike {theorem}"
+            f"{name} must bound a Gibbs risk by a mean loss on independent rows and a KL, "
+            f"unlike {theorem}"
         )
 
 

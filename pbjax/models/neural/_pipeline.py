@@ -13,7 +13,7 @@ from pbjax._numerics.checks import POSITIVE, count, one_of, require
 from pbjax.certificates import Ledger
 from pbjax.certificates._holdout import holdout
 from pbjax.certificates._ledger import MC_FRACTION
-from pbjax.certificates._theorems import Bound
+from pbjax.certificates._theorems import PREDICTORS, Bound, as_function
 from pbjax.models.neural import _descent
 from pbjax.models.neural._descent import BATCH_SIZE, STEPS, Augment, Descent, Goal, Optimizer, Path
 from pbjax.models.neural._file import FAMILIES
@@ -45,7 +45,7 @@ def train_and_certify(
     prior_steps: int = STEPS,
     augment: Augment | None = None,
     stages: int = 6,
-    objective: Bound = bounds.seeger_objective,
+    objective: str | Bound = bounds.seeger_objective,
     surrogate: Surrogate | None = None,
     optimizer: Optimizer = None,
     steps: int = STEPS,
@@ -96,7 +96,7 @@ def train_and_certify(
         progress: Whether long steps show a bar.
     """
     one_of("prior", prior, ("learned", "init", "recursive"))
-    one_of("predictor", predictor, ("gibbs", "deterministic"))
+    one_of("predictor", predictor, PREDICTORS)
     one_of("family", family, FAMILIES)
     if (prior, predictor) == ("recursive", "deterministic"):
         raise ValueError("the recursive bound is about a Gibbs predictor: pick another prior")
@@ -107,6 +107,7 @@ def train_and_certify(
     sample = labelled(network, start, X, y, groups, key if split_key is None else split_key)
     whole = Ledger.of(delta, choices=choices)
     ledger = whole.sampling(mc_fraction) if predictor == "gibbs" else whole
+    objective = as_function(objective)
     of_losses(objective, sample.n, delta)  # refuse a bad one now, and not after training the prior
     centred = _centred(FAMILIES[family], start, prior_scale)
     job = Job(

@@ -6,7 +6,7 @@ from jax import Array
 
 from pbjax import bounds
 from pbjax._numerics.checks import OPEN_UNIT, count, scalar
-from pbjax.certificates._theorems import Bound
+from pbjax.certificates._theorems import Bound, as_function
 from pbjax.models.neural import _descent
 from pbjax.models.neural._descent import BATCH_SIZE, STEPS, Augment, Descent, Optimizer, Path
 from pbjax.models.neural._network import Apply, Choice, Distribution, Network, by_name
@@ -66,7 +66,7 @@ def train_posterior(
     params: Any = None,
     n: int | None = None,
     delta: float = 0.05,
-    objective: Bound = bounds.seeger_objective,
+    objective: str | Bound = bounds.seeger_objective,
     surrogate: Surrogate | None = None,
     optimizer: Optimizer = None,
     steps: int = STEPS,
@@ -87,7 +87,7 @@ def train_posterior(
     start = by_name(resolved(prior), "prior").mean
     network = Network.around(apply_fn, prior.mean, start, params)
     sample = labelled(network, start, X, y, None, key)
-    goal = _descent.Goal(objective, surrogate, scalar("delta", delta, OPEN_UNIT))
+    goal = _descent.Goal(as_function(objective), surrogate, scalar("delta", delta, OPEN_UNIT))
     descent = Descent(optimizer, steps, batch_size, key_for("posterior", key), checkpoint, progress)
     n = sample.n if n is None else count("n", n)
     posterior, prior, trace = _descent.posterior(network, prior, sample, n, goal, descent)

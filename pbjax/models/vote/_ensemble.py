@@ -9,12 +9,13 @@ from jax import Array
 from sklearn.utils import _safe_indexing
 
 from pbjax._numerics.precision import float64
+from pbjax._numerics.reduction import blocks
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._groups import ROWS_ASSUMPTION, column
 from pbjax.certificates._holdout import require_labels
 from pbjax.certificates._issuing import issue
 from pbjax.certificates._theorems import Bound, name_among, words
-from pbjax.models.linear._kernels import blocks
+from pbjax.models._categorical import certified_kl
 from pbjax.models.vote._members import KINDS, Members
 from pbjax.models.vote._moments import BOUNDS, Moments
 from pbjax.optimize import minimize
@@ -132,7 +133,7 @@ def certify_ensemble(
 
     def certificate(posterior: Categorical) -> Certificate:
         function, risk, n, statistics = moments._terms(bound, posterior.weights)
-        kl = float(posterior.kl(prior)) * (1 + 1e-12) + 1e-14
+        kl = certified_kl(posterior, prior)
         about = "vote", "error rate", [ROWS_ASSUMPTION, origin, *words(bound).further]
         return issue(function, risk, kl, n, ledger, *about, statistics=statistics)
 

@@ -4,8 +4,9 @@ import dataclasses
 
 import numpy as np
 
+from pbjax._numerics.reduction import blocks
 from pbjax.models._encoding import Encoder, Inputs
-from pbjax.models.linear._kernels import Kernel, blocks
+from pbjax.models.linear._kernels import Kernel
 
 _CELLS_PER_BLOCK = 1 << 20
 

@@ -11,11 +11,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy import linalg
 
+from pbjax._numerics.reduction import blocks
 from pbjax.models._encoding import Encoder
 from pbjax.models._sample import Sample
 from pbjax.models._search import descend_grid
 from pbjax.models.linear._automatic.machine import Machine, leads
-from pbjax.models.linear._kernels import Basis, Kernel, blocks
+from pbjax.models.linear._kernels import Basis, Kernel
 
 LANDMARKS = 4000
 MOST_ROWS = 100_000
