@@ -1,0 +1,139 @@
+"""Certificates that follow a training or a search: `minimize`, `sweep` and `select`."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+import pbjax as pb
+from audits.case import DELTA, Case, Trials, repeated
+from pbjax.models.finite import select
+from pbjax.models.linear import gibbs_risk
+
+_POINTS = np.random.default_rng(0).normal(size=(200, 20))
+_POINTS /= np.linalg.norm(_POINTS, axis=1, keepdims=True)
+
+
+class Sphere(NamedTuple):
+    """200 equally likely points of length 1 in 20 dimensions, and each one's chance of +1."""
+
+    positive: np.ndarray
+    n: int
+
+    def sample(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        rows = rng.integers(len(_POINTS), size=self.n)
+        return _POINTS[rows], np.where(rng.random(self.n) < self.positive[rows], 1.0, -1.0)
+
+    def risk(self, w: np.ndarray) -> float:
+        """Of the posterior N(w, I)."""
+        says = special.ndtr(_POINTS @ np.asarray(w, np.float64))
+        return np.mean(says * (1 - self.positive) + (1 - says) * self.positive)
+
+
+NOISE = Sphere(np.full(len(_POINTS), 0.5), 30)
+_SEPARABLE = Sphere(1.0 * (_POINTS[:, 0] > 0), 200)
+
+
+def _figures(w: Any, prior: Any, X: Any, y: Any) -> dict[str, Any]:
+    return {"risk": gibbs_risk(w, X, y), "kl": ((w - prior) ** 2).sum() / 2, "n": len(y)}
+
+
+def _trained(prior: Any, X: Any, y: Any, delta: Any) -> Any:
+    def objective(w: Any) -> Any:
+        return pb.bounds.seeger_objective(**_figures(w, prior, X, y), delta=delta)
+
+    return pb.minimize(objective, prior, steps=50)
+
+
+@jax.jit
+def _minimiser(prior: Any, X: Any, y: Any) -> Any:
+    return _trained(prior, X, y, DELTA).params
+
+
+def minimised(world: Sphere, prior: np.ndarray, X: np.ndarray, y: np.ndarray) -> Trials:
+    """Train from this prior, and certify the result."""
+    w = np.asarray(_minimiser(prior, X, y), np.float64)
+    with jax.enable_x64(True):
+        certificate = pb.certify(**_figures(w, prior, X, y), delta=DELTA)
+    return Trials.of(certificate, world.risk(w))
+
+
+def _minimize(world: Sphere, rng: np.random.Generator) -> dict[str, Trials]:
+    return {"`minimize`, then `certify`": minimised(world, np.zeros(20), *world.sample(rng))}
+
+
+def _trainings(rng: np.random.Generator) -> dict[str, Trials]:
+    X, y = NOISE.sample(rng)
+
+    def cell(prior: Any, delta: Any) -> dict[str, Any]:
+        fit = _trained(prior, X, y, delta)
+        return {"fit": fit, **_figures(fit.params, prior, X, y)}
+
+    best = pb.sweep(cell, priors={"prior": 30 * _POINTS[:16]}, delta=DELTA, progress=False).best()
+    return {"`sweep` of trainings": Trials.of(best.certificate, NOISE.risk(best.params))}
+
+
+def _weighted_priors(rng: np.random.Generator) -> dict[str, Trials]:
+    """Each model errs as often as it can while `occam` only just fails when it makes no error."""
+    n, weights = 100, 1 / np.arange(1, 257)
+    weights /= weights.sum()
+    truths = 1 - (0.995 * DELTA * weights) ** (1 / n)
+    best = pb.sweep(
+        lambda risk, delta: {"risk": risk, "kl": np.float64(0), "n": n},
+        priors={"risk": rng.binomial(n, truths) / n},
+        weights={"risk": weights},
+        bound=pb.bounds.occam,
+        delta=DELTA,
+    ).best()
+    truth = truths[best.index["risk"]]
+    return {
+        "`sweep`, unequal weights: the value": Trials.upper(best.value, truth),
+        "`sweep`, unequal weights: the certificate": Trials.of(best.certificate, truth),
+    }
+
+
+def _sampled_risks(rng: np.random.Generator) -> dict[str, Trials]:
+    """A draw from any posterior is always wrong, with probability ½, or else always right."""
+
+    def cell(posterior: Any, delta: Any, key: Any) -> dict[str, Any]:
+        risk = jnp.mean(jax.random.bernoulli(key, 0.5, (20,)), dtype=float)
+        return {"risk": risk, "kl": np.float64(0), "n": 10**6, "draws": 20}
+
+    axis, key = {"posterior": range(64)}, jax.random.key(rng.integers(2**31))
+    with jax.enable_x64(True):
+        best = pb.sweep(cell, posteriors=axis, delta=0.01, delta_mc=0.19, key=key).best()
+        return {"`sweep` of sampled risks": Trials.of(best.certificate, 0.5)}
+
+
+def _select(bound: Any, name: str, rng: np.random.Generator) -> dict[str, Trials]:
+    """The losses lie in [−1, 3], and the 200 rows are 100 subjects, each seen twice."""
+    chances, values = [0.9, 0.07, 0.03], np.array([-1.0, 1.0, 3.0])
+    losses = np.repeat(rng.choice(values, (100, 16), p=chances), 2, axis=0)
+    known = {"loss_range": (-1, 3), "prior": 1 / np.arange(1, 17), "groups": np.arange(200) // 2}
+    found = select(losses, bound=bound, delta=DELTA, **known)
+    trials = {f"`select`, {name}": Trials.of(found.certificate, values @ chances)}
+    if bound in ("seeger", "anytime"):  # every other bound shares one of these two
+        trials[f"`select`, {name}: the best"] = Trials.of(found.best_certificate, values @ chances)
+    return trials
+
+
+_OF_SELECT = ("seeger", "empirical_bernstein", "unexpected_bernstein", "split_kl", "anytime")
+_BOUNDS = {f"`{name}`": name for name in (*_OF_SELECT, "coin_betting", "lever", "hoeffding")}
+_BOUNDS["`catoni`, fixed C"] = partial(pb.bounds.catoni, c=1.5)
+
+CASES = [
+    Case("Linear, pure noise, n = 30", repeated(partial(_minimize, NOISE)), 1000),
+    Case("Linear, separable, n = 200", repeated(partial(_minimize, _SEPARABLE)), 1000),
+    Case("Linear, pure noise, 16 priors, n = 30", repeated(_trainings), 200),
+    Case(
+        "256 priors that often make no error, n = 100", repeated(_weighted_priors), 1000, quick=20
+    ),
+    Case("64 posteriors, 20 draws from each", repeated(_sampled_risks), 1000),
+    *(
+        Case("16 equally good models, 100 groups", repeated(partial(_select, bound, name)), 200)
+        for name, bound in _BOUNDS.items()
+    ),
+]
