@@ -1,0 +1,77 @@
+"""`PACBayesClassifier` and `PACBayesRegressor`, from raw rows to `predict`."""
+
+from functools import partial
+
+from sklearn.feature_selection import SelectKBest
+from sklearn.pipeline import make_pipeline
+
+from audits import _problems as problems
+from audits._worlds import Outcomes, Sample, fitted
+from audits.case import DELTA, Trials
+from pbjax.estimators import PACBayesClassifier, PACBayesRegressor
+
+classifier, regressor = partial(fitted, PACBayesClassifier), partial(fitted, PACBayesRegressor)
+_SEEDS = 8
+
+
+def groups_as_rows(sample: Sample) -> Outcomes:
+    model = PACBayesClassifier(delta=DELTA, random_state=sample.seed()).fit(sample.X, sample.y)
+    yield "`PACBayesClassifier` without `groups`", sample.judge(model.certificate_, model.predict)
+
+
+def columns_picked_first(sample: Sample) -> Outcomes:
+    model = PACBayesClassifier(delta=DELTA, random_state=sample.seed())
+    pipeline = make_pipeline(SelectKBest(k=20), model).fit(sample.X, sample.y)
+    name = "`PACBayesClassifier` on columns selected with all rows"
+    yield name, sample.judge(model.certificate_, pipeline.predict)
+
+
+def best_seed(sample: Sample) -> Outcomes:
+    models = (PACBayesClassifier(delta=DELTA, random_state=sample.seed()) for _ in range(_SEEDS))
+    best = min((m.fit(sample.X, sample.y).holdout_ for m in models), key=lambda c: c.bound)
+    yield f"The best `holdout_` of {_SEEDS} seeds, uncharged", Trials.of(best, 0.5)
+
+
+def range_of_the_rows(sample: Sample) -> Outcomes:
+    ends = sample.y.min(), sample.y.max()
+    model = PACBayesRegressor(
+        target_range=ends, loss="squared", delta=DELTA, random_state=sample.seed()
+    ).fit(sample.X, sample.y)
+    name = "`PACBayesRegressor` with `target_range` read off the rows"
+    yield name, sample.judge(model.certificate_, model.predict)
+
+
+CASES = [
+    problems.NOISE.case(
+        40, classifier(), classifier(predictor="gibbs"), repetitions=1000, quick=50
+    ),
+    problems.NOISE.case(100, classifier(prior="sequential", predictor="gibbs"), repetitions=200),
+    problems.NOISE.case(80, classifier(prior="origin", predictor="gibbs"), repetitions=1000),
+    problems.SEPARABLE.case(20, classifier(kernel="linear"), repetitions=1000),
+    problems.OVERLAP.case(60, classifier(kernel="poly"), repetitions=1000),
+    problems.OVERLAP.case(
+        200,
+        classifier(prior="origin", kernel="linear", scales=(-5, 5), classes=[0, 1]),
+        classifier(prior="origin", kernel="poly", predictor="gibbs"),
+        repetitions=1000,
+    ),
+    problems.RARE_CLASSES.case(80, classifier(), repetitions=1000),
+    problems.RARE_CLASSES.case(
+        100, classifier(prior="sequential", predictor="gibbs"), repetitions=100
+    ),
+    problems.RAW_TABLE.case(120, classifier(), repetitions=1000),
+    problems.COPIES.case(30, classifier(), repetitions=1000),
+    problems.UNEVEN_GROUPS.case(80, classifier(), regressor(), repetitions=1000),
+    problems.NOISE.case(60, regressor(target_range=(0, 1), bound="seeger"), repetitions=1000),
+    problems.CURVE.case(
+        200,
+        regressor(target_range=(-2, 2), loss="squared"),
+        regressor(target_range=(-2, 2), bound="empirical_bernstein", kernel="poly"),
+        repetitions=1000,
+    ),
+    problems.OUTLIERS.case(60, regressor(loss="squared"), repetitions=1000),
+    problems.COPIES.case(40, groups_as_rows, repetitions=100, planted=True),
+    problems.WIDE_NOISE.case(60, columns_picked_first, repetitions=100, quick=20, planted=True),
+    problems.NOISE.case(50, best_seed, repetitions=100, planted=True),
+    problems.OUTLIERS.case(40, range_of_the_rows, repetitions=100, planted=True),
+]

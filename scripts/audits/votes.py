@@ -1,0 +1,84 @@
+"""Majority votes: forests in and out of their bags, boosting, MinCq and sample compression."""
+
+from typing import Any
+
+from sklearn.ensemble import BaggingClassifier, RandomForestClassifier
+from sklearn.neighbors import KNeighborsClassifier
+
+from audits import _problems as problems
+from audits._worlds import Outcomes, Procedure, Sample, called, fitted
+from audits.case import DELTA
+from pbjax.estimators import KLBoostClassifier, MinCqClassifier, SampleCompressionClassifier
+from pbjax.models.vote import certify_ensemble
+
+_VOTERS = 5
+_BOUNDS = ("tandem", "chebyshev_cantelli", "first_order", "c_bound")
+
+
+def forest(*bounds: str, held_out: bool = False) -> Procedure:
+    """One forest under each bound. With `held_out` it is fitted on a third of the rows."""
+
+    def procedure(sample: Sample) -> Outcomes:
+        cut = len(sample.y) // 3 if held_out else None
+        model = RandomForestClassifier(_VOTERS, max_samples=0.3, random_state=sample.seed())
+        model.fit(sample.X[:cut], sample.y[:cut])
+        for bound in bounds:
+            options: dict[str, Any] = {"bound": bound, "held_out": held_out}
+            vote = certify_ensemble(model, sample.X[cut:], sample.y[cut:], delta=DELTA, **options)
+            yield called("certify_ensemble", options), sample.judge(vote.certificate, vote.predict)
+
+    return procedure
+
+
+def listed_voters(sample: Sample) -> Outcomes:
+    """Each column is a voter."""
+    voters = [lambda X, k=k: 1 * (X[:, k] > 0) for k in range(sample.X.shape[1])]
+    for bound in _BOUNDS:
+        vote = certify_ensemble(voters, sample.X, sample.y, delta=DELTA, bound=bound)
+        yield (
+            f"`certify_ensemble({bound=})` of a list",
+            sample.judge(vote.certificate, vote.predict),
+        )
+
+
+def bagged_neighbours(sample: Sample) -> Outcomes:
+    """Voters that are not trees, and that recall every row of their bag."""
+    model = BaggingClassifier(
+        KNeighborsClassifier(1), _VOTERS, max_samples=0.3, random_state=sample.seed()
+    )
+    vote = certify_ensemble(model.fit(sample.X, sample.y), sample.X, sample.y, delta=DELTA)
+    name = "`certify_ensemble` of bagged nearest neighbours"
+    yield name, sample.judge(vote.certificate, vote.predict)
+
+
+def voters_that_saw_the_rows(sample: Sample) -> Outcomes:
+    model = RandomForestClassifier(_VOTERS, bootstrap=False, random_state=sample.seed())
+    trees = model.fit(sample.X, sample.y).estimators_
+    vote = certify_ensemble(trees, sample.X, sample.y, delta=DELTA)
+    name = "`certify_ensemble` of listed voters that saw the held-out rows"
+    yield name, sample.judge(vote.certificate, vote.predict)
+
+
+CASES = [
+    problems.BARE_MAJORITY.case(
+        2000,
+        listed_voters,
+        fitted(KLBoostClassifier, voters="precomputed"),
+        fitted(KLBoostClassifier, voters="precomputed", loss="exponential"),
+        fitted(MinCqClassifier, voters="precomputed"),
+        repetitions=1000,
+    ),
+    problems.OVERLAP.case(2000, forest(*_BOUNDS), bagged_neighbours, repetitions=100),
+    problems.RARE_CLASSES.case(
+        1000, forest("tandem"), forest("first_order", held_out=True), repetitions=100
+    ),
+    problems.SEPARABLE.case(100, forest("first_order"), repetitions=200),
+    problems.OVERLAP.case(1000, fitted(KLBoostClassifier), repetitions=1000),
+    problems.SEPARABLE.case(
+        1000,
+        fitted(SampleCompressionClassifier, gamma=[0.5, 1]),
+        fitted(SampleCompressionClassifier, gamma=1, aligned=True),
+        repetitions=100,
+    ),
+    problems.NOISE.case(400, voters_that_saw_the_rows, repetitions=100, planted=True),
+]
