@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import pbjax as pb
 from pbjax._numerics.compilation import compiled
+from pbjax.models import bandits, finite, linear
 
 
 def doubled_by(factor):
@@ -34,3 +36,27 @@ def test_near_twins_keep_their_own_results(family):
     first, second = (compiled(FAMILIES[family](k), x)(x) for k in (0, 1))
     assert not np.array_equal(first, second)
     np.testing.assert_array_equal(second, FAMILIES[family](1)(x))
+
+
+def softmax_policy(u):
+    log = u[:, :1], u[:, 1] > 0.5, u[:, 2] > 0.2, np.full(len(u), 0.5)
+    bandits.learn_softmax_policy(*log, n_actions=2, floor=0.5, passes=1, key=jax.random.key(0))
+
+
+CALLS = {
+    "test_set": lambda u: pb.certify_holdout(lambda x: x > 0.1, u[:, 0], u[:, 0] > 0.2),
+    "transductive": lambda u: pb.bounds.transductive(u[0, 0], 1.0, 100, 0.05, unlabelled=50),
+    "coin_betting": lambda u: finite.select(u, bound="coin_betting"),
+    "kernel_ridge": lambda u: linear.kernel_ridge(u, u[:, 0], target_range=(0, 1), sigma=1),
+    "softmax": softmax_policy,
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_new_data_of_the_same_size_compile_nothing(call, caplog):
+    first, second = np.random.default_rng(0).random((2, 100, 3))
+    CALLS[call](first)
+    with jax.log_compiles():
+        jax.jit(lambda x: x + 1)(1)  # to show that the log is heard
+        CALLS[call](second)
+    assert caplog.text.count("Finished XLA compilation") == 1

@@ -87,7 +87,11 @@ def transductive(
         delta: The probability of failure.
         unlabelled: The number of examples left in the pool.
     """
-    s = statistics(risk, kl, n, delta, unlabelled=(unlabelled, AT_LEAST_ONE))
+    return _transductive(statistics(risk, kl, n, delta, unlabelled=(unlabelled, AT_LEAST_ONE)))
+
+
+@jax.jit
+def _transductive(s: Statistics) -> Array:
     u = s.options["unlabelled"]
 
     def comparator(labelled: Array, rest: Array) -> Array:
@@ -103,15 +107,15 @@ def _log_moment(n: Array, u: Array) -> Array:
     """ln T, which is worked out on the host. It is constant between whole numbers."""
     counts = lax.stop_gradient(jnp.round(jnp.stack(jnp.broadcast_arrays(n, u), axis=-1)))
     result = jax.ShapeDtypeStruct(counts.shape[:-1], jnp.float32)
-
-    def on_host(counts: Array) -> np.ndarray:
-        pairs = np.asarray(counts, float).reshape(-1, 2)
-        logs = [log_transductive_moment(*pair) if np.all(pair >= 1) else 0 for pair in pairs]
-        return np.reshape(np.array(logs, np.float32), np.shape(counts)[:-1])
-
     # float32 suits any thread. It holds the result exactly, and the counts as far as they matter.
     narrow = counts.astype(jnp.float32)
-    return jax.pure_callback(on_host, result, narrow, vmap_method="broadcast_all").astype(n.dtype)
+    return jax.pure_callback(_on_host, result, narrow, vmap_method="broadcast_all").astype(n.dtype)
+
+
+def _on_host(counts: Array) -> np.ndarray:
+    pairs = np.asarray(counts, float).reshape(-1, 2)
+    logs = [log_transductive_moment(*pair) if np.all(pair >= 1) else 0 for pair in pairs]
+    return np.reshape(np.array(logs, np.float32), np.shape(counts)[:-1])
 
 
 @functools.lru_cache(maxsize=256)

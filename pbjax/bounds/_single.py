@@ -102,6 +102,7 @@ def _beta_quantile_jvp(
     return results[..., 0], jnp.sum(results[..., 1:] * jnp.stack(tangents, axis=-1), axis=-1)
 
 
+@jax.jit  # or else each call would compile its new callback
 def _on_host(a: Array, b: Array, tail: Array) -> Array:
     """The quantile and its three slopes, along a new last axis."""
     # A callback may run on a thread outside `enable_x64`, so the floats travel as raw bytes.

@@ -22,7 +22,11 @@ def column(name: str, values: Any, rows: int | None = None) -> np.ndarray:
         array = array[:, 0]
     if array.ndim != 1 or len(array) != (len(array) if rows is None else rows):
         expected = "each row" if rows is None else f"each of the {rows} rows"
-        raise ValueError(f"{name} must hold one value for {expected}, got shape {array.shape}")
+        is_wide = array.ndim == 2 and array.dtype.kind in "bf"
+        remedy = ": for scores or one-hot labels, take argmax(axis=1)" * is_wide
+        raise ValueError(
+            f"{name} must hold one value for {expected}, got shape {array.shape}{remedy}"
+        )
     missing = [_is_missing(v) for v in array] if array.dtype == object else array != array
     if np.any(missing):
         raise ValueError(f"{name} is missing (NaN) at index {np.argmax(missing)}")

@@ -1,5 +1,6 @@
 """The test-set bound of a fitted predictor."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from pbjax.certificates._groups import (
     number_groups,
 )
 from pbjax.certificates._issuing import issue
+from pbjax.certificates._leaks import warn_if_trained_on
 from pbjax.certificates._ledger import Ledger
 
 
@@ -53,6 +55,7 @@ def certify_holdout(
         raise ValueError("y is empty: the bound needs at least one row")
     predictions = column("the prediction", predict(X), len(y))
     require_labels(predictions, y)
+    warn_if_trained_on([model], X)
     predictor = getattr(getattr(model, "certificate_", None), "predictor", "deterministic")
     numbers = None if groups is None else number_groups(groups, len(y))
     return holdout(predictions != y, numbers, ledger, predictor)
@@ -82,3 +85,11 @@ def require_labels(predictions: np.ndarray, y: np.ndarray) -> None:
         raise ValueError(f"the model predicts labels like {predictions[0]!r}, but y has {y[0]!r}")
     if predictions.dtype.kind == "f" and not np.isin(predictions[predictions % 1 != 0], y).all():
         raise ValueError("the model predicts fractions, such as scores, where labels are needed")
+    if not any(isinstance(array[0], str) for array in (predictions, y)):
+        strange, missed = ~np.isin(predictions, y), ~np.isin(y, predictions)
+        if min(strange.sum(), missed.sum()) > max(10, len(y) / 5):
+            warnings.warn(
+                f"the model often predicts {predictions[strange][0]}, which is not in y, and never "
+                f"{y[missed][0]}: are the labels coded in the same way?",
+                stacklevel=3,
+            )

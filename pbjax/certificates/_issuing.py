@@ -66,6 +66,8 @@ def certify(
         >>> print(f"{certificate.bound:.4f} {certificate.verify().status}")
         0.1575 verified
     """
+    if hasattr(risk, "predict"):
+        raise TypeError("certify takes statistics: for a fitted model, see certify_holdout")
     if (draws is None) != (delta_mc is None):
         raise ValueError("draws and delta_mc go together: a sampled risk needs its own share of δ")
     if compared and draws is None:

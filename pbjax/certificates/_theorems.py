@@ -11,6 +11,7 @@ from pbjax._numerics.checks import one_of
 
 Bound = Callable[..., Any]
 CUSTOM = "custom: "
+_ORDER = ("risk", "kl", "n", "delta")
 PREDICTORS = ("deterministic", "gibbs")  # of a posterior over classifiers or regressors
 
 ALIGNED = (
@@ -199,6 +200,8 @@ def statistic_names(bound: Bound) -> list[str]:
         if parameter.kind == parameter.POSITIONAL_OR_KEYWORD
         and parameter.default is parameter.empty
     ]
+    if (usual := [name for name in required if name in _ORDER]) != sorted(usual, key=_ORDER.index):
+        raise ValueError(f"a bound takes {', '.join(_ORDER)} in that order, not {', '.join(usual)}")
     return required[1 : -2 if _takes_no_kl(bound) else -3]
 
 

@@ -27,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
     try:
         with warnings.catch_warnings(), jax.default_device(_device(vars(arguments).get("device"))):
+            warnings.simplefilter("default", UserWarning)
             warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}", sys.stderr)
             status = importlib.import_module(f"pbjax.cli._{arguments.command}").run(arguments)
         sys.stdout.flush()

@@ -4,12 +4,12 @@ import argparse
 import sys
 
 from pbjax._numerics.checks import interval
-from pbjax._numerics.rounding import digits
 from pbjax.cli._arguments import reading_options
 from pbjax.cli._dataset import Dataset
 from pbjax.cli._printing import check_destination, say
 from pbjax.data import load_example, read_table
 from pbjax.estimators import PACBayesClassifier, PACBayesRegressor, _storage
+from pbjax.models._certified import comparison
 from pbjax.models.linear._automatic.regressor import POWERS
 
 
@@ -28,6 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
     say(f"Read {a.file or a.example}: {'; '.join(table.notes)}.", remarks)
     say(data.summary(), remarks)
     print(file=remarks, flush=True)
+    for warning in data.warnings():
+        say(f"Warning: {warning}", sys.stderr)
 
     model.fit(data.features, data.labels, groups=data.groups)
     print(model.certificate_.to_json() if a.json else model.certificate_, flush=True)
@@ -35,12 +37,10 @@ def run(arguments: argparse.Namespace) -> int:
         advice = _regression_advice(model, data.constant_error(POWERS[model.loss]))
     else:
         advice = _advice(model, data.commonest_error())
-    for paragraph in filter(None, [_comparison(model), advice]):
+    beside = None if model.holdout_ is None else comparison(model.holdout_)
+    for paragraph in filter(None, [beside, advice]):
         print(file=remarks)
         say(paragraph, remarks)
-    remarks.flush()
-    for warning in data.warnings():
-        say(f"Warning: {warning}", sys.stderr)
     if a.save is not None:
         layout = {"columns": list(table.frame), "named": table.has_header}
         _storage.write(model, a.save, layout | {"target": data.labels.name})
@@ -74,17 +74,6 @@ def _regressor(a: argparse.Namespace) -> PACBayesRegressor:
         bound=a.bound or "best",
         kernel=a.kernel,
         random_state=a.seed,
-    )
-
-
-def _comparison(model: PACBayesClassifier | PACBayesRegressor) -> str | None:
-    if model.holdout_ is None:
-        return None
-    bound = digits(model.holdout_.bound, up=True, percent=isinstance(model, PACBayesClassifier))
-    return (
-        "For comparison, the hold-out bound of the prior's predictor is "
-        f"{bound}. That is the model before the posterior was trained, and not the one certified "
-        "above."
     )
 
 

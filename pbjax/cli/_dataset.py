@@ -11,7 +11,6 @@ from pbjax.data import DataError, Table
 from pbjax.data._errors import counted, listing, show
 
 _FEW_CLASSES = 20
-_MANY_DUPLICATES = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,31 +89,6 @@ class Dataset:
                 f"{counted(self.unlabelled, 'row')} without a label left out: the guarantee is "
                 "about rows that have one."
             )
-        share = self._duplicates()
-        if share >= _MANY_DUPLICATES and share >= 1.5 * self._duplicates(by_chance=True):
-            yield (
-                f"{share:.0%} of the rows are duplicates of others. The guarantee needs "
-                "independent rows: chance repeats are fine, but copies need --group."
-            )
-        for name, values in self.features.items():
-            if values.dtype.kind != "O" and len(values) > _FEW_CLASSES and _counts_rows(values):
-                yield (
-                    f"Column {show(name)} follows the order of the rows, like a row number or a "
-                    "time, and may give that order away. If so, leave it out with --drop."
-                )
-
-    def _duplicates(self, *, by_chance: bool = False) -> float:
-        """The share of rows whose features repeat those in another group.
-
-        With `by_chance` each column is shuffled first, which shows what few levels alone cause.
-        """
-        features = self.features
-        if by_chance:
-            rng = np.random.default_rng(0)
-            features = features.apply(lambda column: rng.permutation(column.to_numpy()))
-        rows = pd.util.hash_pandas_object(features, index=False).to_frame()
-        within = 0 if self.groups is None else rows.assign(group=self.groups).duplicated().sum()
-        return float(rows.duplicated().sum() - within) / len(rows)
 
 
 def complete(values: pd.Series, role: str) -> pd.Series:
@@ -134,11 +108,6 @@ def measured(values: pd.Series, low: float, high: float) -> pd.Series:
             f"{outside.idxmax() + 1}, outside --range {low:g} {high:g}"
         )
     return values
-
-
-def _counts_rows(values: pd.Series) -> bool:
-    is_sorted = values.is_monotonic_increasing or values.is_monotonic_decreasing
-    return bool(is_sorted and values.nunique() > len(values) / 2)
 
 
 def _classes(labels: pd.Series) -> pd.Series:

@@ -11,6 +11,7 @@ from pbjax._numerics.checks import FINITE, OPEN_UNIT, one_of, require, scalar
 from pbjax.certificates._groups import column
 from pbjax.certificates._theorems import PREDICTORS
 from pbjax.estimators._columns import as_frame, text_columns
+from pbjax.estimators._independence import check_sampling
 from pbjax.estimators._labels import numbered
 from pbjax.estimators._stored import StoredEstimator
 from pbjax.models._encoding import Encoder
@@ -66,7 +67,7 @@ class PACBayesClassifier(ClassifierMixin, StoredEstimator):
         predictor: str = "deterministic",
         scales: tuple[Any, Any] | None = None,
         classes: Any = None,
-        random_state: int | np.random.RandomState | None = None,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.delta = delta
         self.kernel = kernel
@@ -91,6 +92,7 @@ class PACBayesClassifier(ClassifierMixin, StoredEstimator):
         declared = None if self.classes is None else np.unique(column("classes", self.classes))
         classes, labels = numbered(y, len(frame), declared)
         sample = self._shuffled(frame, is_text, labels, groups)
+        check_sampling(frame, is_text, groups)
         known = None if declared is None else np.searchsorted(classes, declared)
         ranges = _ranges(self.scales, is_text)
         request = Request(float(self.delta), self.kernel, self.predictor, ranges, known)

@@ -173,7 +173,7 @@ class CoClustering(_Clusterer):
         predictor: str | None = None,
         restarts: int = 4,
         steps: int = 40,
-        random_state: int | np.random.RandomState | None = None,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.n_clusters, self.shape, self.labels, self.loss = n_clusters, shape, labels, loss
         self.delta, self.prior, self.beta, self.bound = delta, prior, beta, bound
@@ -214,7 +214,7 @@ class GraphClustering(_Clusterer):
         predictor: str | None = None,
         restarts: int = 4,
         steps: int = 40,
-        random_state: int | np.random.RandomState | None = None,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.n_clusters, self.n_nodes, self.directed = n_clusters, n_nodes, directed
         self.labels, self.loss, self.delta, self.prior, self.beta = labels, loss, delta, prior, beta

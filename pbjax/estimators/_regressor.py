@@ -7,6 +7,7 @@ from sklearn.base import RegressorMixin
 
 from pbjax._numerics.checks import FINITE, OPEN_UNIT, interval, one_of, require, scalar, within
 from pbjax.estimators._columns import as_frame, text_columns
+from pbjax.estimators._independence import check_sampling
 from pbjax.estimators._labels import one_column
 from pbjax.estimators._stored import StoredEstimator
 from pbjax.models._encoding import Encoder
@@ -50,7 +51,7 @@ class PACBayesRegressor(RegressorMixin, StoredEstimator):
         delta: float = 0.05,
         bound: str = "best",
         kernel: str = "rbf",
-        random_state: int | np.random.RandomState | None = None,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.target_range = target_range
         self.loss = loss
@@ -77,6 +78,7 @@ class PACBayesRegressor(RegressorMixin, StoredEstimator):
         y = np.array(y.tolist()) if y.dtype == object else y
         require("y", y, FINITE if ends is None else within("target_range", *ends))
         sample = self._shuffled(frame, is_text, y.astype(np.float64), groups)
+        check_sampling(frame, is_text, groups)
         request = Request(delta, self.kernel, "deterministic", None, None)
         theorems = BOUNDS if self.bound == "best" else [self.bound]
         trained = train_regressor(sample, request, self.loss, theorems, ends)

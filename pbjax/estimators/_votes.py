@@ -109,7 +109,7 @@ class KLBoostClassifier(_VoteClassifier):
         C: float | None = None,
         voters: str = "stumps",
         delta: float = 0.05,
-        random_state: int | np.random.RandomState | None = None,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.loss = loss
         self.gamma = gamma
@@ -157,7 +157,7 @@ class MinCqClassifier(_VoteClassifier):
         margin: float | None = None,
         voters: str = "stumps",
         delta: float = 0.05,
-        random_state: int | np.random.RandomState | None = None,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.margin = margin
         self.voters = voters
@@ -202,7 +202,7 @@ class SampleCompressionClassifier(_VoteClassifier):
         gamma: Any = _GAMMAS,
         aligned: bool = False,
         delta: float = 0.05,
-        random_state: int | np.random.RandomState | None = None,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.gamma = gamma
         self.aligned = aligned

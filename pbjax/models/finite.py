@@ -1,7 +1,7 @@
 """A certified choice among finitely many models, such as checkpoints or prompts."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -35,6 +35,7 @@ from pbjax.certificates._theorems import (
     words,
 )
 from pbjax.models._categorical import certified_kl
+from pbjax.models._certified import Certified, figure
 from pbjax.optimize import minimize
 from pbjax.posteriors import Categorical
 from pbjax.sweeps import sweep
@@ -62,8 +63,8 @@ _UNSEEN = (
 )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Selection:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Selection(Certified):
     """A posterior over the models, and the single best. To rely on both certificates costs both δ.
 
     Attributes:
@@ -77,6 +78,12 @@ class Selection:
     certificate: Certificate
     best: int
     best_certificate: Certificate
+
+    def _remarks(self) -> Iterator[str]:
+        yield (
+            f"Model {self.best} alone has the bound {figure(self.best_certificate)}. To rely on "
+            "both costs both δ."
+        )
 
 
 def select(
@@ -185,9 +192,7 @@ class _Models:
             return evaluate(self._bound, risk, kl, self._n, delta, further)
 
         if self._is_betting:
-            alone = jax.lax.map(
-                lambda x: bounds.coin_betting(x[:, None], jnp.ones(1), 0, delta), self._losses.T
-            )
+            alone = _betting_alone(self._losses, delta)
         else:
             alone = evaluate(self._bound, self.risks, 0, self._n, delta, self._further)
 
@@ -218,6 +223,12 @@ class _Models:
         grid = sweep(cell, choices={"gamma": gammas}, delta=ledger.delta(), devices=local_devices())
         best = float(grid.best().at["gamma"])
         return Categorical.gibbs(exact, best, base=self.prior), best, ledger.charging(grid.choices)
+
+
+@jax.jit
+def _betting_alone(losses: Array, delta: Array) -> Array:
+    """Each model's own `coin_betting` bound, without its KL."""
+    return jax.lax.map(lambda x: bounds.coin_betting(x[:, None], jnp.ones(1), 0, delta), losses.T)
 
 
 def _scaled(given: Any, low: float, high: float, groups: Any) -> np.ndarray:

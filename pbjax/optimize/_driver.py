@@ -13,7 +13,7 @@ import optax
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from pbjax._numerics.checks import NON_NEGATIVE, count, is_traced, scalar
+from pbjax._numerics.checks import NON_NEGATIVE, count, is_traced, one_key, scalar
 from pbjax._numerics.precision import is_widening
 from pbjax._numerics.programs import Program
 from pbjax._numerics.reduction import count_rows
@@ -69,6 +69,8 @@ def minimize(
         >>> print(f"{fit.params:.3f} {fit.value:.3f} {fit.status}")
         3.000 1.000 converged
     """
+    if not callable(objective):
+        raise TypeError(f"objective must be a function, and comes first; got {objective!r:.60}")
     steps = count("steps", steps)
     tol = None if tol is None else scalar("tol", tol, NON_NEGATIVE)
     require_optimizer(optimizer)
@@ -91,7 +93,9 @@ def minimize(
             ExactRun(exact, jax.value_and_grad(exact), optimizer, steps, tol), leaves
         )
     else:
-        noise_key, shuffle_key = jax.random.split(jax.random.key(0) if key is None else key)
+        noise_key, shuffle_key = jax.random.split(
+            jax.random.key(0) if key is None else one_key(key)
+        )
         batches = None
         if batch_size is not None:
             n = count_rows(data)

@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from pbjax._numerics.checks import is_traced
+
 
 class Code(enum.IntEnum):
     """How a run ended. One that is still going has not met any other end yet."""
@@ -26,7 +28,7 @@ NAMES = np.array(["step limit", "converged", "stalled", "saturated", "nan"])
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Fit:
     """The end of a run of `minimize`. It is a pytree, so `vmap` stacks every field.
 
@@ -41,8 +43,8 @@ class Fit:
     params: Any
     value: Array
     steps: Array
-    trace: Array = dataclasses.field(repr=False)
-    _code: Array = dataclasses.field(repr=False)
+    trace: Array
+    _code: Array
 
     @property
     def converged(self) -> Array:
@@ -61,3 +63,9 @@ class Fit:
         """
         names = NAMES[np.asarray(self._code)]
         return names if names.ndim else str(names)
+
+    def __repr__(self) -> str:
+        # A transformation may put tracers, shapes or axes in place of the arrays.
+        is_known = isinstance(self._code, np.ndarray | Array) and not is_traced(self._code)
+        status = f"status={self.status!r}, " if is_known else ""
+        return f"Fit({status}value={self.value}, steps={self.steps})"

@@ -15,6 +15,7 @@ from pbjax._numerics.checks import (
     checked,
     count,
     floats,
+    one_key,
     poison,
     require,
 )
@@ -68,7 +69,7 @@ class Categorical:
 
     def sample(self, key: Array) -> Array:
         """The index of one outcome for each factor."""
-        return jax.random.categorical(key, floats(self.logits)[0])
+        return jax.random.categorical(one_key(key), floats(self.logits)[0])
 
     def kl(self, prior: "Categorical") -> Array:
         """KL(self‖prior), summed over the factors. It is infinite outside the prior's support."""

@@ -10,7 +10,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
-from pbjax._numerics.checks import POSITIVE, checked, floats, poison
+from pbjax._numerics.checks import POSITIVE, checked, floats, one_key, poison
 from pbjax._numerics.special import exp_remainder, unit_vector
 from pbjax.divergences._families import gaussian_kl, laplace_kl
 
@@ -68,7 +68,7 @@ class Gaussian(_Factorised):
 
     def sample(self, key: Array) -> Any:
         """One draw, shaped like `mean` and differentiable in both fields."""
-        return self._sample(key, jax.random.normal)
+        return self._sample(one_key(key), jax.random.normal)
 
     def kl(self, prior: "Gaussian | ElongatedGaussian") -> Array:
         """KL(self‖prior)."""
@@ -93,7 +93,7 @@ class Laplace(_Factorised):
 
     def sample(self, key: Array) -> Any:
         """One draw, shaped like `mean` and differentiable in both fields."""
-        return self._sample(key, jax.random.laplace)
+        return self._sample(one_key(key), jax.random.laplace)
 
     def kl(self, prior: "Laplace") -> Array:
         """KL(self‖prior)."""
@@ -128,7 +128,7 @@ class ElongatedGaussian:
         """One draw, shaped like `mean`."""
         mean, unravel = ravel_pytree(_like(self.mean, self.mean, "mean"))
         u, log_tau = self._stretch(self.mean)
-        noise = jax.random.normal(key, mean.shape, mean.dtype)
+        noise = jax.random.normal(one_key(key), mean.shape, mean.dtype)
         draw = mean + noise + jnp.expm1(log_tau) * _dot(u, noise) * u
         return jax.tree.unflatten(jax.tree.structure(self.mean), unravel(draw))
 

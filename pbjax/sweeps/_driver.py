@@ -1,6 +1,7 @@
 """`sweep`: check the arguments, run the job, and assemble the result."""
 
 import functools
+import inspect
 import math
 import os
 import warnings
@@ -93,6 +94,9 @@ def sweep(
         raise TypeError(f"sweep's axes are {', '.join(Axes.__annotations__)}, not {min(unknown)}")
     if "delta" not in axes:
         raise TypeError("sweep needs delta")
+    taken = inspect.signature(fn).parameters
+    if "delta" not in taken and not any(p.kind == p.VAR_KEYWORD for p in taken.values()):
+        raise TypeError("fn must take delta, its cell's share of δ, even if it does not use it")
     bound = as_function(bound)
     if unwrap(bound)[2].get("side") == "lower":
         raise ValueError("a sweep looks for the smallest bound: let fn return 1 − a lower bound")

@@ -56,7 +56,7 @@ class Best:
 
     @property
     def params(self) -> Any:
-        """The "params" that the winners returned, or their `Fit`'s: what `certificate` is about."""
+        """The "params" that the winners returned, or their `Fit`'s. `certificate` is about them."""
         if _outputs.params(self.output) is None:
             raise ValueError('the cells return neither "params" nor one Fit')
         winners = self._sweep._winners
@@ -115,7 +115,7 @@ class Sweep:
 
     @property
     def status(self) -> Any:
-        """How each cell ended: "ok" or "nan", or the worst `Fit.status` of a cell that trains."""
+        """Each cell's end, which is "ok" or "nan", or the worst `Fit.status` if it trains."""
         return self._status_at(...)
 
     def best(self) -> Best:

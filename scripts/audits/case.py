@@ -1,6 +1,7 @@
 """What an audit repeats, and how the repetitions are judged."""
 
 import dataclasses
+import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -103,7 +104,10 @@ class Case:
     def findings(self, seed: int, repetitions: int) -> Iterator[Finding]:
         """The draws depend on the seed and the problem's name, and not on the other cases."""
         rng = np.random.default_rng([seed, zlib.crc32(self.problem.encode())])
-        for procedure, trials in self.run(rng, repetitions).items():
+        # Small worlds repeat rows by chance, and planted mistakes are meant to look wrong.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            outcomes = self.run(rng, repetitions)
+        for procedure, trials in outcomes.items():
             room = np.asarray(trials.room)
             if room.shape != (repetitions,):
                 raise AssertionError(f"{procedure} gave {room.shape} of {repetitions} trials")

@@ -144,6 +144,7 @@ def test_names_stay_text():
         ({"choices": 3}, "choices must map names"),
         ({"choices": {"prior": 10**400}}, "underflows"),
         ({"bound": 0.05}, "bound must be a function"),
+        ({"bound": lambda risk, n, kl, delta: 1.0}, "in that order, not risk, n, kl"),
         ({"bound": "seger"}, "bound must be one of"),
         ({"bound": bounds.seeger_objective}, "for training"),
         ({"bound": bounds.test_set}, "needs kl = 0"),

@@ -146,7 +146,8 @@ def test_copies_certify_noise_unless_they_are_grouped():
     subjects = np.repeat(np.arange(60), 8)
     X, y = rng.normal(size=(60, 8))[subjects], rng.integers(2, size=60)[subjects]
     model = PACBayesClassifier(random_state=0)
-    assert model.fit(X, y).certificate_.bound < 0.2
+    with pytest.warns(UserWarning, match="duplicates"):
+        assert model.fit(X, y).certificate_.bound < 0.2
     certificate = model.fit(X, y, groups=subjects.astype(str)).certificate_
     assert certificate.bound > 0.5 and certificate.n == 30
     assert certificate.quantity == "error rate per group"

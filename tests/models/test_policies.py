@@ -162,7 +162,10 @@ def test_a_uniform_log_proves_something_of_uniform_play(real_data):
 
 def test_impossible_propensities_are_refused():
     *log, propensities = logged(0)
-    with pytest.raises(ValueError, match="above the highest reward"):
+    with (
+        pytest.raises(ValueError, match="above the highest reward"),
+        pytest.warns(match="as often as"),
+    ):
         learn_policy(*log, propensities / 2, **SIZES, floor=0.1)
     propensities[7] = 0.3
     with pytest.raises(ValueError, match=r"at most the 0\.2 .* at index 7"):

@@ -9,7 +9,8 @@ not. `martingale_kl` with drift bounds the mean of those expectations from below
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any, Self
 
@@ -38,6 +39,8 @@ from pbjax.certificates._groups import column
 from pbjax.certificates._issuing import issue
 from pbjax.certificates._ledger import BOUND
 from pbjax.certificates._theorems import Bound
+from pbjax.divergences import kl_inverse
+from pbjax.models._certified import Certified, figure
 
 _LEVEL = Domain("between 1e-12 and 1", lambda p: (p >= 1e-12) & (p <= 1))
 # A floor of 1/3 may have been logged as 0.3333. Such a round is clipped, which is always safe.
@@ -55,8 +58,8 @@ _WHEN = {
 }
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class CertifiedPolicy:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class CertifiedPolicy(Certified):
     """A policy, and what a log proves about it.
 
     Attributes:
@@ -76,6 +79,10 @@ class CertifiedPolicy:
         if self.gain is None:
             raise ValueError("pass compare=True: the comparison needs its own share of δ")
         return self.gain.bound > 0
+
+    def _remarks(self) -> Iterator[str]:
+        if self.gain is not None:
+            yield f"Its gain over the logging policy is at least {figure(self.gain)}."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +128,7 @@ class Log:
         rewards = _numbers("rewards", rewards, len(actions), within("reward_range", low, high))
         propensities = _numbers("propensities", propensities, len(actions), POSITIVE_UNIT)
         levels = _levels(floor, clip, n_actions, propensities)
+        _check_frequencies(actions, propensities, n_actions)
         rewards = np.clip((rewards - low) / (high - low), 0, 1)
         return cls(actions, rewards, propensities, ends, levels, ledger, compare, anytime)
 
@@ -214,6 +222,10 @@ def allowed(floor: float, n_actions: int, option: str) -> Domain:
 
 def indices(name: str, values: Any, length: int, rows: int | None = None) -> np.ndarray:
     """A column of whole numbers below `length`."""
+    if name == "states" and np.ndim(values) == 2 and np.shape(values)[1] > 1:
+        raise ValueError(
+            "states must be one number for each round: learn_softmax_policy takes features"
+        )
     words = f"whole numbers from 0 to {length - 1}"
     domain = Domain(words, lambda x: (x >= 0) & (x < length) & (x == np.floor(x)))
     return _numbers(name, values, rows, domain).astype(np.int64)
@@ -223,9 +235,29 @@ def _numbers(name: str, values: Any, rows: int | None, domain: Domain) -> np.nda
     array = column(name, values, rows)
     array = np.array(array.tolist()) if array.dtype == object else array
     if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must be numbers, got values like {array[0].item()!r:.40}")
+        raise TypeError(
+            f"{name} must be numbers, got values like {array[0].item()!r:.40}: number names by "
+            "their place in a list, as pandas.Categorical(values, names).codes does"
+        )
     require(name, array, domain)
     return array.astype(np.float64)
+
+
+def _check_frequencies(actions: np.ndarray, propensities: np.ndarray, n_actions: int) -> None:
+    """Warn if an action occurs more often than its propensities allow.
+
+    With true ones, 1[action]·min(1, level/propensity) has an expectation of at most the level.
+    """
+    level, n = 1 / (2 * n_actions), len(actions)
+    means = np.bincount(actions, np.minimum(1, level / propensities)) / n
+    with float64():
+        limit = float(kl_inverse(1.1 * level, math.log(1e9 * n_actions) / n))
+    if means.max() > limit + 1e-9:
+        warnings.warn(
+            f"action number {means.argmax()} occurs about {means.max() / level:.2g} times as often "
+            "as its propensities say. Unless they are the true ones, the certificate is void.",
+            stacklevel=4,
+        )
 
 
 def _levels(floor: Any, clip: Any, n_actions: int, propensities: np.ndarray) -> np.ndarray:

@@ -22,6 +22,7 @@ from pbjax._numerics.precision import float64
 from pbjax._numerics.special import unit_vector
 from pbjax.certificates import Ledger
 from pbjax.certificates._ledger import MC_FRACTION
+from pbjax.models._padding import capacity
 from pbjax.models.bandits._log import CertifiedPolicy, Log, shortfall
 from pbjax.optimize import minimize
 from pbjax.posteriors import Gaussian
@@ -108,7 +109,10 @@ def learn_softmax_policy(
     require("features", features, FINITE)
 
     # A round without reward adds nothing to any policy's estimate.
-    paid = np.flatnonzero(log.rewards) if log.rewards.any() else np.arange(1)
+    # Some are kept all the same, so that logs of about one size share their compiled code.
+    paid = np.argsort(log.rewards == 0, kind="stable")[
+        : capacity(int(np.count_nonzero(log.rewards)), 1)
+    ]
     features, taken = features[paid].astype(np.float64), log.actions[paid]
     start = np.zeros((features.shape[1] + 1, n_actions))
     with float64():

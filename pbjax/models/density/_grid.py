@@ -23,6 +23,7 @@ from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._composite import combine
 from pbjax.certificates._issuing import issue
 from pbjax.divergences._clustering import clustering_kl
+from pbjax.models._certified import Certified
 from pbjax.models.coclustering._predictor import expected_cells
 from pbjax.models.coclustering._ratings import positions, sizes
 from pbjax.models.coclustering._starts import cell_shape
@@ -38,8 +39,8 @@ _ASSUMPTIONS = (
 )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class GridDensity:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class GridDensity(Certified):
     """A distribution over a grid, which gives every point a positive probability.
 
     Attributes:

@@ -1,25 +1,26 @@
 """Kernel predictors that carry their certificate."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from pbjax._numerics.checks import NON_NEGATIVE, require
 from pbjax.certificates import Certificate
+from pbjax.models._certified import Certified
 from pbjax.models.linear._gram import Gram, matrix
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _KernelPredictor:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _KernelPredictor(Certified):
     """The Gaussian process with this mean, and with covariance noise²·(κ + intercept²)."""
 
     certificate: Certificate
     settings: Mapping[str, float]
-    _gram: Gram = dataclasses.field(repr=False)
-    _coefficients: np.ndarray = dataclasses.field(repr=False)
-    _bias: float = dataclasses.field(repr=False)
+    _gram: Gram
+    _coefficients: np.ndarray
+    _bias: float
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The posterior's mean score. With a precomputed kernel, `X` is κ(new, training rows)."""
@@ -27,6 +28,9 @@ class _KernelPredictor:
         if X.shape[1] != self._gram.X.shape[1]:
             raise ValueError(f"X must have {self._gram.X.shape[1]} columns, got {X.shape[1]}")
         return self._gram.times(self._coefficients, X) + self._bias
+
+    def _remarks(self) -> Iterator[str]:
+        yield f"The bound chose {', '.join(f'{k} = {x:.4g}' for k, x in self.settings.items())}."
 
     def _scores(self, X: Any, diagonal: Any) -> np.ndarray:
         """The certified predictor's scores. A Gibbs one is drawn afresh for each row."""
@@ -44,7 +48,7 @@ class _KernelPredictor:
         return scores + spread * np.random.default_rng().standard_normal(len(scores))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class KernelClassifier(_KernelPredictor):
     """A two-class predictor.
 
@@ -63,7 +67,7 @@ class KernelClassifier(_KernelPredictor):
         return self.classes[(self._scores(X, diagonal) > 0).astype(int)]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class KernelRegressor(_KernelPredictor):
     """A predictor of a target with a known range.
 
@@ -80,7 +84,7 @@ class KernelRegressor(_KernelPredictor):
         return np.clip(self._scores(X, diagonal), *self.target_range)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class KernelRanker(_KernelPredictor):
     """A scorer that ranks the second of two classes above the first.
 

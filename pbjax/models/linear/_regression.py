@@ -10,6 +10,7 @@ from jax import Array
 
 from pbjax import bounds
 from pbjax._numerics.checks import count, interval, one_of, require, within
+from pbjax._numerics.compilation import compiled
 from pbjax._numerics.precision import float64
 from pbjax._numerics.special import normal_tail
 from pbjax.certificates import Ledger
@@ -91,7 +92,9 @@ def kernel_ridge(
     search = Search(bound, {"sigma": widths, "noise": _NOISES}, {"penalty": _PENALTIES})
     at = search.best(outside.delta())
     with float64():
-        risk, kl, factor = (float(x) * (1 + 1e-9) for x in statistics(**at))
+        entries = {name: np.float64(x) for name, x in at.items()}
+        found = compiled(lambda at: statistics(**at), entries)(entries)
+        risk, kl, factor = (float(x) * (1 + 1e-9) for x in found)
         cell = int(position(widths, at["sigma"])), int(position(_PENALTIES, at["penalty"]))
     gram, length = by_width[at["sigma"]], high - low
     in_range = f"The target always lies in [{low}, {high}], a range that was known beforehand."

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -101,6 +102,8 @@ def posterior(
     base, index = by_name(resolved(prior), "prior"), getattr(prior, "index", None)
     family, bound = type(base), of_losses(goal.objective, n, goal.delta)
     drawing = Drawing.of(network, base, sample.inputs.tree)
+    # The grid's wider scales. As an array it is an argument, and another index needs no compiling.
+    above = np.full(1, (index or 1) - 1, np.float32)
 
     def placed(offset: Distribution, widening: Any) -> Distribution:
         log_unit = jax.tree.map(lambda s: s + widening, base.log_scale)
@@ -111,8 +114,9 @@ def posterior(
         (offset, widening), (x, labels) = state, batch
         kl = offset.kl(family(0.0))
         if index is not None:
-            widening = at_most(widening, LOG_STEP * (index - 1))
-            kl += 2 * jnp.log1p(jax.nn.relu(index - 1 - widening / LOG_STEP))
+            (room,) = jnp.asarray(above)
+            widening = at_most(widening, LOG_STEP * room)
+            kl += 2 * jnp.log1p(jax.nn.relu(room - widening / LOG_STEP))
         drawn = placed(offset, 0 if index is None else widening)
         logits = drawing.logits(drawn, x, key, shared=True)
         losses = (goal.surrogate or soft_error)(logits, labels)

@@ -26,8 +26,8 @@ from pbjax.models.neural._scoring import drawn_classes, fixed_classes, passes_ov
 DRAWS = 150_000
 
 _UNSEEN = (
-    "The prior, the model, its fixed leaves and any preprocessing were settled without those "
-    "examples, but for the choices charged."
+    "The prior, the model, the weights that it started from and any preprocessing were settled "
+    "without those examples, but for the choices charged."
 )
 _UNSEEN_BY_STAGE = (
     "The stages were assigned without looking at the data. The first prior, the model and its "

@@ -85,6 +85,8 @@ class Network:
         """A network that has a place for each of these weights."""
         if not callable(apply_fn):
             raise TypeError(f"apply_fn must be a function of (params, x), got {apply_fn!r:.60}")
+        if hasattr(apply_fn, "init") and hasattr(apply_fn, "apply"):
+            raise TypeError("apply_fn is a flax linen module: pass model.apply")
         leaves = {name: _frozen(leaf) for name, leaf in named(params).items()}
         for name, weight in (weights or {}).items():
             if not is_weight(leaves.get(name)) or leaves[name].shape != weight.shape:
@@ -99,15 +101,18 @@ class Network:
         return cls.of(apply_fn, mean if params is None else params, weights)
 
     def weights(self, only: Choice = None) -> Weights:
-        """The floating-point arrays, or those under the given paths."""
+        """The floating-point arrays but for running statistics, or those under the given paths."""
         every = {name: leaf for name, leaf in self.leaves.items() if is_weight(leaf)}
         if not every:
             raise ValueError("params has no floating-point array to train")
-        if only is None or callable(only):
-            found = {"only": [name for name in every if only is None or only(name)]}
+        if only is None:
+            running = {k for path in _running_statistics(self.params) for k in _under(path, every)}
+            found = {"params": [name for name in every if name not in running]}
+        elif callable(only):
+            found = {"only": [name for name in every if only(name)]}
         else:
             paths = [only] if isinstance(only, str) else only
-            found = {repr(p): [k for k in every if f"{k}/".startswith(f"{p}/")] for p in paths}
+            found = {repr(path): _under(path, every) for path in paths}
         for choice, names in (found or {"only": []}).items():
             if not names:
                 raise ValueError(f"{choice} picks none of the weights, which are {[*every]!s:.400}")
@@ -154,8 +159,23 @@ class Network:
         if not is_close(*compiled(both, weights, x)(weights, x)):
             raise ValueError(
                 "apply_fn gives a row other scores in a batch than alone: turn off dropout and "
-                "batch statistics, and take no means over the batch"
+                "batch statistics, as model.eval() does, and take no means over the batch"
             )
+
+
+def _under(path: str, names: Collection[str]) -> list[str]:
+    return [name for name in names if f"{name}/".startswith(f"{path}/")]
+
+
+def _running_statistics(params: Any) -> list[str]:
+    """The paths at which flax keeps those of batch normalisation, in linen and in NNX."""
+
+    def is_running(node: Any) -> bool:
+        return type(node).__name__ == "BatchStat"
+
+    nodes = jax.tree.leaves_with_path(params, is_leaf=is_running)
+    paths = (keystr(path, simple=True, separator="/") for path, node in nodes if is_running(node))
+    return ["batch_stats", *paths]
 
 
 def is_close(scores: Any, others: Any) -> bool:

@@ -1,6 +1,7 @@
 """One call from rows to a certified network."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from pbjax.certificates import Ledger
 from pbjax.certificates._holdout import holdout
 from pbjax.certificates._ledger import MC_FRACTION
 from pbjax.certificates._theorems import PREDICTORS, Bound, as_function
+from pbjax.models._sample import Sample
 from pbjax.models.neural import _descent
 from pbjax.models.neural._descent import BATCH_SIZE, STEPS, Augment, Descent, Goal, Optimizer, Path
 from pbjax.models.neural._file import FAMILIES
@@ -54,6 +56,7 @@ def train_and_certify(
     mc_fraction: float = MC_FRACTION,
     groups: Any = None,
     choices: Mapping[str, int] | None = None,
+    held_out: bool = False,
     split_key: Array | None = None,
     checkpoint: Path | None = None,
     progress: bool = True,
@@ -62,7 +65,8 @@ def train_and_certify(
 
     Args:
         apply_fn: `apply_fn(params, x)` gives a batch's scores, rows × classes.
-        params: Any pytree, freshly initialised or trained on other data. It must not have seen X.
+        params: Any pytree, freshly initialised or trained on other data. It must not have seen X:
+            certify a network that has with `pbjax.certify_holdout`, on new rows.
         X: An array of rows, or a tuple or dictionary of such arrays.
         y: The classes, numbered from 0.
         key: The source of the split, the batches and the draws.
@@ -72,7 +76,8 @@ def train_and_certify(
         predictor: "gibbs" draws weights for every prediction. "deterministic" is one draw, kept.
         family: "gaussian" or "laplace".
         only: The leaves that are trained and random: a path such as "head", a list of paths, or a
-            function of a path. The others stay as they are in `params`.
+            function of a path. The others stay as they are in `params`. By default that is only
+            flax's running statistics.
         prior_scale: A number, a pytree of them, or "grid" to learn it as a `GridPrior`. The default
             is "grid", or for a learned prior a scale that hardly disturbs it on its own rows.
         prior_fraction: A learned prior's share of the rows.
@@ -91,6 +96,8 @@ def train_and_certify(
         groups: For each row, the subject that it belongs to. A group stays on one side of every
             split and counts once.
         choices: The lists from which any setting was picked with the bound's rows, and their sizes.
+        held_out: Vouches that `params` were trained on other data alone. Without it, a start that
+            already classifies these rows well draws a warning.
         split_key: A key for the split alone, so that runs with other keys keep the prior's rows.
         checkpoint: A folder from which the same call resumes.
         progress: Whether long steps show a bar.
@@ -105,6 +112,8 @@ def train_and_certify(
     network = Network.of(apply_fn, params)
     start = network.weights(only)
     sample = labelled(network, start, X, y, groups, key if split_key is None else split_key)
+    if not held_out:
+        _warn_if_trained(network, start, sample)
     whole = Ledger.of(delta, choices=choices)
     ledger = whole.sampling(mc_fraction) if predictor == "gibbs" else whole
     objective = as_function(objective)
@@ -130,8 +139,24 @@ def train_and_certify(
             prior_scale = quiet_scale(network, FAMILIES[family], mean, own, key_for("scale", key))
     result = job.once(_centred(FAMILIES[family], mean, prior_scale), unseen, is_learned=True)
     mistakes = fixed_classes(network, mean, unseen.inputs) != unseen.labels
-    plain = holdout(mistakes, unseen.groups if unseen.grouped else None, whole, "deterministic")
+    groups = unseen.groups if unseen.grouped else None
+    plain = holdout(mistakes, groups, whole, "prior's deterministic")
     return dataclasses.replace(result, holdout=plain)
+
+
+def _warn_if_trained(network: Network, start: Weights, sample: Sample) -> None:
+    """With few inputs or few rows a random start can be good by luck, so those pass."""
+    few = sample.thinned(512)
+    if len(few.labels) < 50 or sum(x[0].size for x in jax.tree.leaves(few.inputs.tree)) < 10:
+        return
+    error = np.mean(fixed_classes(network, start, few.inputs) != few.labels)
+    if error < (1 - np.bincount(few.labels).max() / len(few.labels)) / 3:
+        warnings.warn(
+            f"params already err on only {error:.1%} of these rows. If they were trained on any of "
+            "them, the certificate is void: start from fresh params, or use certify_holdout on new "
+            "rows. If not, pass held_out=True.",
+            stacklevel=3,
+        )
 
 
 def _centred(family: type[Distribution], mean: Weights, scale: Any) -> Distribution | GridPrior:

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from pbjax.certificates import Certificate
+from pbjax.models._certified import Certified, comparison
 from pbjax.models.neural import _file
 from pbjax.models.neural._network import Apply, Distribution, Network
 from pbjax.models.neural._priors import GridPrior, shaped
@@ -18,8 +19,8 @@ from pbjax.models.neural._rows import Arrays, key_for
 from pbjax.models.neural._scoring import drawn_classes, fixed_classes
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class CertifiedNetwork:
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class CertifiedNetwork(Certified):
     """What `train_and_certify` returns. The certificate is about `predict`.
 
     Attributes:
@@ -37,11 +38,11 @@ class CertifiedNetwork:
     untrained_bound: float | None = None
     kl_by_leaf: Mapping[str, float]
     seconds: Mapping[str, float]
-    bound_rows: np.ndarray = dataclasses.field(repr=False)
-    _network: Network = dataclasses.field(repr=False)
-    _posterior: Distribution = dataclasses.field(repr=False)
-    _prior: Distribution | GridPrior = dataclasses.field(repr=False)
-    _probe: _file.Probe | None = dataclasses.field(repr=False)
+    bound_rows: np.ndarray
+    _network: Network
+    _posterior: Distribution
+    _prior: Distribution | GridPrior
+    _probe: _file.Probe | None
 
     @property
     def params(self) -> Any:
@@ -68,6 +69,10 @@ class CertifiedNetwork:
             return fixed_classes(self._network, {}, inputs)
         key = key_for("prediction", jax.random.key(secrets.randbits(31)) if key is None else key)
         return drawn_classes(self._network, self._posterior, inputs, inputs.numbers, key, False)
+
+    def _remarks(self) -> Iterator[str]:
+        if self.holdout is not None:
+            yield comparison(self.holdout)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write every array and figure, atomically. `apply_fn` is code, and is not stored."""

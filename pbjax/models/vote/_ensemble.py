@@ -14,8 +14,10 @@ from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._groups import ROWS_ASSUMPTION, column
 from pbjax.certificates._holdout import require_labels
 from pbjax.certificates._issuing import issue
+from pbjax.certificates._leaks import warn_if_trained_on
 from pbjax.certificates._theorems import Bound, name_among, words
 from pbjax.models._categorical import certified_kl
+from pbjax.models._certified import Certified
 from pbjax.models.vote._members import KINDS, Members
 from pbjax.models.vote._moments import BOUNDS, Moments
 from pbjax.optimize import minimize
@@ -47,8 +49,8 @@ class _Listed:
         return (column("a prediction", predict(X), _rows(X)) for predict in self._predictors)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Vote:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Vote(Certified):
     """A weighted majority vote, in which each voter names one class.
 
     Attributes:
@@ -60,7 +62,14 @@ class Vote:
     weights: np.ndarray
     certificate: Certificate
     untrained_bound: float
-    _voters: Members | _Listed = dataclasses.field(repr=False)
+    _voters: Members | _Listed
+
+    def _remarks(self) -> Iterator[str]:
+        if _OUT_OF_BAG in self.certificate.assumptions:
+            yield (
+                "n counts only rows outside the bags of the voters. A smaller max_samples raises "
+                "it, and certify_holdout on rows that the ensemble never saw is far tighter."
+            )
 
     def predict(self, X: Any) -> np.ndarray:
         """The class with the most weight. A forest's own `predict` averages probabilities."""
@@ -114,7 +123,8 @@ def certify_ensemble(
     if not isinstance(model, (list, tuple, *KINDS)):
         raise TypeError(
             "model must be a random forest, extra-trees or bagging classifier, or a list of voters "
-            f"with rows that they never saw; got {type(model).__name__}"
+            f"with rows that they never saw; got {type(model).__name__}. A pipeline, a search or "
+            "boosting lets every voter depend on all rows: certify it with pbjax.certify_holdout"
         )
     voters = _Listed(model) if isinstance(model, list | tuple) else Members(model)
     y = column("y", y, _rows(X))
@@ -123,6 +133,7 @@ def certify_ensemble(
         moments, classes, origin = Moments.of(mistakes, unseen=unseen), set(y.tolist()), _OUT_OF_BAG
     else:
         (moments, classes), origin = _on_new_rows(voters, X, y), _HELD_OUT
+        warn_if_trained_on([model] if isinstance(voters, Members) else model, X)
     if not (moments.n if bound == "first_order" else moments.pairs):
         raise ValueError(
             "some voters have no row outside their bags: fit with bootstrap=True or a smaller "
