@@ -133,7 +133,7 @@ CASES = [
     ),
     Case("64 posteriors, 20 draws from each", repeated(_sampled_risks), 1000),
     *(
-        Case("16 equally good models, 100 groups", repeated(partial(_select, bound, name)), 200)
+        Case("16 equally good models, 100 groups", repeated(partial(_select, bound, name)), 1000)
         for name, bound in _BOUNDS.items()
     ),
 ]
