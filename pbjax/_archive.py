@@ -1,37 +1,84 @@
 """pbjax's files: a zip archive of one JSON document and NumPy arrays of numbers.
 
-In the document an array stands as {"array": the name of its member}. Nothing is pickled.
+In the document an array stands as {"array": the name of its member}. Nothing is pickled. The zip
+format checks each member alone. The document's "checksum" ties them together, so it also shows an
+edit, or a member from another file. The first files were written without one.
 """
 
 import dataclasses
+import hashlib
 import json
 import math
 import os
+import re
 import zipfile
-import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from pbjax._files import replacing
+from pbjax._files import replacing, require_regular
 
 Content = TypeVar("Content")
 ArrayReader = Callable[[Mapping[str, str]], np.ndarray]
 
 _MOST_BYTES = 8 * 1024**3
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    ArithmeticError,
-    AttributeError,
-    EOFError,
-    LookupError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
+_BEST_RATIO = 1032  # of deflate
+_OPENERS = {
+    "pbjax bandit": "Bandit.load",
+    "pbjax checkpoint": "sweep(checkpoint=its folder)",
+    "pbjax classifier": "PACBayesClassifier.load",
+    "pbjax clustering": "CoClustering.load or GraphClustering.load",
+    "pbjax network": "CertifiedNetwork.load",
+    "pbjax regressor": "PACBayesRegressor.load",
+    "pbjax sweep": "Sweep.load",
+    "pbjax training": "minimize(checkpoint=its path)",
+}
+
+
+class NewerFormatError(ValueError):
+    """A later release wrote the file, which may well be intact."""
+
+
+def parsed(text: str | bytes, name: str, newest: int) -> dict[str, Any]:
+    """A JSON document whose "format" is `name`, and whose "version" is at most `newest`."""
+    try:
+        document = json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not JSON: {error}") from None
+    if not isinstance(document, dict) or "format" not in document:
+        raise ValueError(f'it lacks "format": "{name}"')
+    if document["format"] != name:
+        raise ValueError(f"its format is {document['format']!r:.60}")
+    if type(version := document.get("version")) is not int or version < 1:
+        raise ValueError(f"the field 'version' must be a whole number, got {version!r:.60}")
+    if version > newest:
+        raise NewerFormatError(
+            f"it has format version {version!r:.20}, and this pbjax reads up to {newest}: "
+            "upgrade pbjax"
+        )
+    return document
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Parsers disagree on which of two equal keys counts, so a reader could see another bound."""
+    if len(record := dict(pairs)) < len(pairs):
+        raise ValueError("a key appears twice")
+    return record
+
+
+def format_of(path: str | os.PathLike[str]) -> str | None:
+    """The format that an archive begins by naming, if it is one of pbjax's."""
+    try:
+        require_regular(path)
+        with zipfile.ZipFile(path) as archive:
+            member = next(name for name in archive.namelist() if name.endswith(".json"))
+            with archive.open(member) as document:
+                start = document.read(100)
+    except Exception:  # `Format.read` reports it
+        return None
+    return next((name for name in _OPENERS if json.dumps(name).encode() in start), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,44 +106,49 @@ class Format:
             return {"array": name}
 
         document = {"format": self.name, "version": self.version, **fields}
-        text = json.dumps(document, default=encoded, allow_nan=False, indent=1)
+        document = json.loads(json.dumps(document, default=encoded, allow_nan=False))
         with replacing(path) as file, zipfile.ZipFile(file, "w", self.compression) as archive:
-            archive.writestr(f"{self.noun}.json", text)
             for name, array in arrays.items():
                 with archive.open(name, "w", force_zip64=True) as member:
                     np.save(member, array, allow_pickle=False)
-
-    def names(self, path: str | os.PathLike[str]) -> bool:
-        """Whether a file begins like one of this format. `write` puts the name first."""
-        try:
-            with zipfile.ZipFile(path) as archive, archive.open(f"{self.noun}.json") as document:
-                return json.dumps(self.name).encode() in document.read(100)
-        except (*_DAMAGE, OSError):
-            return False
+            document["checksum"] = _checksum(document, archive)
+            archive.writestr(f"{self.noun}.json", json.dumps(document, indent=1))
 
     def read(
         self, path: str | os.PathLike[str], build: Callable[[dict[str, Any], ArrayReader], Content]
     ) -> Content:
         """What `build` makes of the document. If it raises, the file counts as damaged."""
-        most = max(_MOST_BYTES, Path(path).stat().st_size)
+        require_regular(path)
         with Path(path).open("rb") as file:
             try:
                 with zipfile.ZipFile(file) as archive:
-                    if sum(member.file_size for member in archive.infolist()) > most:
-                        raise ValueError(f"it unpacks to more than {most:,} bytes")
-                    document = json.loads(archive.read(f"{self.noun}.json"))
-                    if document["format"] != self.name:
-                        raise ValueError(f"its format is {document['format']!r}")
-                    if (version := document["version"]) in range(1, self.version + 1):
-                        return build(document, lambda entry: _array(archive, entry["array"]))
-            except (*_DAMAGE, OSError) as error:
-                cause = f"{error!s:.120}"
-                message = f"{path} is not a pbjax {self.noun}, or is damaged ({cause})"
+                    document = self._document(archive, os.fstat(file.fileno()).st_size)
+                    return build(document, lambda entry: _array(archive, entry["array"]))
+            except NewerFormatError as error:
+                raise NewerFormatError(f"{path}: {error}") from None
+            except MemoryError:
+                raise
+            except Exception as error:  # damage can make zipfile and NumPy raise almost anything
+                if (other := format_of(path)) and other != self.name:
+                    raise ValueError(f"{path} holds a {other}: use {_OPENERS[other]}") from None
+                message = f"{path} is not a pbjax {self.noun}, or is damaged ({_cause(error)})"
                 raise ValueError(message) from error
-        raise ValueError(
-            f"{path} has format version {version!r:.20}, and this pbjax reads up to "
-            f"{self.version}: upgrade pbjax"
-        )
+
+    def _document(self, archive: zipfile.ZipFile, size: int) -> dict[str, Any]:
+        most = max(size, min(_MOST_BYTES, _BEST_RATIO * size))
+        if sum(member.file_size for member in archive.infolist()) > most:
+            raise ValueError(f"it unpacks to more than {most:,} bytes")
+        document = parsed(archive.read(f"{self.noun}.json"), self.name, self.version)
+        if "checksum" in document and document.pop("checksum") != _checksum(document, archive):
+            raise ValueError("its checksum shows that it has changed since it was written")
+        return document
+
+
+def _checksum(document: Mapping[str, Any], archive: zipfile.ZipFile) -> str:
+    """Of the document and each array's CRC, which zipfile compares with the bytes as it reads."""
+    arrays = [m for m in archive.infolist() if re.fullmatch(r"\d+\.npy", m.filename)]
+    text = json.dumps([document, sorted((m.filename, m.CRC) for m in arrays)])
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
@@ -104,7 +156,19 @@ def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
         np.lib.format.read_magic(member)
         shape, _, dtype = np.lib.format.read_array_header_1_0(member)
         length = member.tell() + math.prod(shape) * dtype.itemsize
-        if length != archive.getinfo(name).file_size and not dtype.hasobject:
-            raise ValueError(f"{name} is not as long as it says")
-        member.seek(0)
+    if dtype.kind not in "biufc":
+        raise ValueError(f"{name} holds {dtype}, not numbers")
+    if length != archive.getinfo(name).file_size:
+        raise ValueError(f"{name} is not as long as it says")
+    if math.prod(filter(None, shape)) > _MOST_BYTES + length:  # empty, until it is summed
+        raise ValueError(f"{name} has the shape {shape}")
+    with archive.open(name) as member:
         return np.lib.format.read_array(member, allow_pickle=False)
+
+
+def _cause(error: Exception) -> str:
+    """In one printable line, since it may quote the file."""
+    words = str(error) or type(error).__name__
+    if isinstance(error, KeyError):
+        words = f"missing or unknown: {words}"
+    return f"{words if words.isprintable() else ascii(words):.120}"

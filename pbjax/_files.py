@@ -1,4 +1,4 @@
-"""Writing a file so that a reader sees either all of it or what was there before."""
+"""Regular files, written so that a reader sees either all of one or what was there before."""
 
 import contextlib
 import os
@@ -8,12 +8,17 @@ from pathlib import Path
 from typing import IO
 
 
+def require_regular(path: str | os.PathLike[str]) -> None:
+    """Raise for a folder, a pipe or a device, whose reader could wait or read for ever."""
+    if Path(path).exists() and not Path(path).is_file():
+        raise OSError(f"{path} is not a regular file")
+
+
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """A new file that takes the place of `path` once the block ends without an error."""
+    require_regular(path)
     target = Path(path).resolve()
-    if target.exists() and not target.is_file():
-        raise OSError(f"{path} is not a regular file")
     draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
     try:
         with draft.open("xb") as file:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from pbjax._archive import NewerFormatError, parsed
 from pbjax.certificates._ledger import Ledger
 
 FORMAT, VERSION = "pbjax certificate", 3
@@ -87,18 +88,13 @@ def _plain(fields: dict[str, Any]) -> dict[str, Any]:
 def loads(text: str | bytes) -> dict[str, Any]:
     """The checked fields of a certificate."""
     try:
-        record = json.loads(text, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"this is not a certificate in JSON: {error}") from None
-    if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
-        raise ValueError(f'this is not a certificate: it lacks "format": "{FORMAT}"')
-    if not _count(version := record.pop("version", None)):
-        raise ValueError(f"the field 'version' must be a whole number, got {version!r:.60}")
-    if version > VERSION:
-        raise ValueError(
-            f"the certificate has format version {version!r}, and this pbjax reads up to "
-            f"{VERSION}: upgrade pbjax"
-        )
+        record = parsed(text, FORMAT, VERSION)
+    except NewerFormatError:
+        raise
+    except ValueError as error:
+        raise ValueError(f"this is not a certificate: {error}") from None
+    del record["format"]
+    version = record.pop("version")
     for later in range(version + 1, VERSION + 1):
         record = _ADDED_IN_VERSION[later] | record
     return _checked(record)
@@ -124,10 +120,3 @@ def _checked(record: dict[str, Any]) -> dict[str, Any]:
         "ledger": Ledger(**record["ledger"]),
         "parts": parts,
     }
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Parsers disagree on which of two equal keys counts, so a reader could see another bound."""
-    if len(record := dict(pairs)) < len(pairs):
-        raise ValueError("a key appears twice")
-    return record

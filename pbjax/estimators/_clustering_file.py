@@ -1,6 +1,5 @@
 """The model file of a co-clustering or a graph clustering."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -9,9 +8,9 @@ import numpy as np
 
 from pbjax._archive import ArrayReader
 from pbjax._numerics.checks import NON_NEGATIVE, UNIT, require, scalar
-from pbjax.certificates import Certificate
+from pbjax.certificates._embedding import embedded, guarantees
 from pbjax.estimators._identifiers import identifier_columns, listed
-from pbjax.estimators._storage import FORMATS, listed_setting
+from pbjax.estimators._storage import FORMATS, check_table, listed_setting
 from pbjax.models.coclustering._certification import require_predictor
 from pbjax.models.coclustering._predictor import Predictor
 from pbjax.models.coclustering._scale import Scale
@@ -32,9 +31,9 @@ def write(model: Any, path: str | os.PathLike[str], table: Mapping[str, Any] | N
         "labels": trained.predictor.scale.labels,
         "loss": trained.predictor.scale.loss,
         "beta": trained.beta,
-        "certificate": json.loads(trained.certificate.to_json()),
+        "certificate": embedded(trained.certificate),
         "untrained_bound": trained.untrained_bound,
-        "holdout": trained.holdout and json.loads(trained.holdout.to_json()),
+        "holdout": embedded(trained.holdout),
         "table": table,
     }
     FORMATS["clustering"].write(path, document)
@@ -54,7 +53,9 @@ def read(
         items = tuple(map(_items, document["items"]))
         trained = _trained(document, array, [len(known) for known in items])
         names = [str(name) for name in document.get("names", [])]
-        return fitting[0].set_params(**settings)._adopt(trained, items, names), document["table"]
+        if (table := document["table"]) is not None:
+            check_table(table, table["used"])
+        return fitting[0].set_params(**settings)._adopt(trained, items, names), table
 
     return FORMATS["clustering"].read(path, build)
 
@@ -76,10 +77,7 @@ def _trained(document: dict[str, Any], array: ArrayReader, counts: list[int]) ->
     clusters = [side.shape[1] for side in sides] * (2 if len(sides) == 1 else 1)
     if cells.shape != (*clusters, len(scale.labels)) or [len(s) - 1 for s in sides] != counts:
         raise ValueError("its items, clusters and labels do not match")
-    certificate = Certificate.from_json(json.dumps(document["certificate"]))
+    certificate, untrained, holdout = guarantees(document)
     require_predictor(certificate.predictor, scale)
-    holdout = document["holdout"] and Certificate.from_json(json.dumps(document["holdout"]))
-    if (untrained := document["untrained_bound"]) is not None:
-        untrained = scalar("untrained_bound", untrained, NON_NEGATIVE)
     beta = scalar("beta", document["beta"], NON_NEGATIVE)
     return Trained(Predictor(tuple(sides), cells, scale), beta, certificate, untrained, holdout)

@@ -1,25 +1,25 @@
 """The model file."""
 
 import dataclasses
-import json
 import math
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 from sklearn.base import RegressorMixin
 
-from pbjax._archive import ArrayReader, Format
-from pbjax._numerics.checks import FINITE, POSITIVE, interval, scalar
+from pbjax._archive import ArrayReader, Format, format_of
+from pbjax._numerics.checks import FINITE, POSITIVE, interval, one_of, require, scalar
 from pbjax.certificates import Certificate
+from pbjax.certificates._embedding import embedded, guarantees
 from pbjax.estimators._base import TableEstimator
-from pbjax.models._encoding import Encoder, Inputs
+from pbjax.models._encoding import Inputs
 from pbjax.models.linear._automatic.machine import Machine
 from pbjax.models.linear._automatic.regressor import Regression
 from pbjax.models.linear._automatic.request import Stage, Trained
-from pbjax.models.linear._kernels import KERNELS, Kernel
+from pbjax.models.linear._kernels import KERNELS
 
 Model = TypeVar("Model", bound=TableEstimator)
 
@@ -31,7 +31,8 @@ FORMATS = {
 
 def kind_of(path: str | os.PathLike[str]) -> str:
     """Whether a file holds a "regressor", a "clustering" or else, if anything, a "classifier"."""
-    return next((kind for kind, format in FORMATS.items() if format.names(path)), "classifier")
+    kinds = {format.name: kind for kind, format in FORMATS.items()}
+    return kinds.get(format_of(path) or "", "classifier")
 
 
 def write(
@@ -43,7 +44,7 @@ def write(
 
     def plain(value: Any) -> Any:
         if isinstance(value, Certificate):
-            return json.loads(value.to_json())
+            return embedded(value)
         if dataclasses.is_dataclass(value):
             return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         raise TypeError(f"a {type(value).__name__} among the labels or settings cannot be saved")
@@ -78,13 +79,28 @@ def read(cls: type[Model], path: str | os.PathLike[str]) -> tuple[Model, dict[st
         model: Any = cls(**document["settings"])
         is_text = model._is_text = np.array(document["is_text"], bool)
         model.n_features_in_ = len(is_text)
-        if document["columns"] is not None:
-            model.feature_names_in_ = np.array(document["columns"], object).reshape(is_text.shape)
+        if (names := document["columns"]) is not None:
+            model.feature_names_in_ = np.array(_texts(names), object).reshape(is_text.shape)
         blank = Inputs(np.zeros((1, np.sum(~is_text))), np.full((1, np.sum(is_text)), None))
         parts = _classifier if kind == "classifier" else _regressor
-        return model._adopt(*parts(document, array, blank)), document["table"]
+        table = document["table"]
+        if table is not None:
+            check_table(table, [*names, table["target"]])
+        return model._adopt(*parts(document, array, blank)), table
 
     return FORMATS[kind].read(path, build)
+
+
+def check_table(table: Mapping[str, Any], used: Iterable[str]) -> None:
+    """Raise unless this describes a file that has the columns which a model used."""
+    if not isinstance(table["named"], bool) or not set(used) <= set(_texts(table["columns"])):
+        raise ValueError("its columns are not those of its table")
+
+
+def _texts(names: list[str]) -> list[str]:
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise ValueError("the names of its columns are not text")
+    return names
 
 
 def _kind(cls: type) -> str:
@@ -93,54 +109,45 @@ def _kind(cls: type) -> str:
 
 def _classifier(document: dict[str, Any], array: ArrayReader, blank: Inputs) -> tuple[Any, ...]:
     trained, classes = document["trained"], np.array(document["classes"], document["label_type"])
-    stages = [
-        Stage(_machine(stage["machine"], array), _loaded(stage, array)["classes"], stage["share"])
-        for stage in trained["stages"]
-    ]
+    stages = [_record(Stage, stage, array) for stage in trained["stages"]]
     for stage in stages:
-        if stage.machine.scores(blank).shape != (1, len(classes[stage.classes])):
-            raise ValueError("its classes and scores do not match")
+        _check(stage.machine, blank, len(classes[stage.classes]))
     if not math.isclose(sum(stage.share for stage in stages), 1):
         raise ValueError("it lacks a stage")
-    return Trained(stages, *_guarantees(trained)), classes
+    return Trained(stages, *guarantees(trained)), classes
 
 
 def _regressor(document: dict[str, Any], array: ArrayReader, blank: Inputs) -> tuple[Any, ...]:
     trained = document["trained"]
-    prior, shift = (_machine(trained[name], array) for name in ("prior", "shift"))
+    prior, shift = (_record(Machine, trained[name], array) for name in ("prior", "shift"))
+    for machine in (prior, shift):
+        _check(machine, blank, 1)
     offset, noise = (
         scalar("offset", trained["offset"], FINITE),
         scalar("noise", trained["noise"], POSITIVE),
     )
     ends = interval("target_range", trained["target_range"])
-    regression = Regression(prior, shift, offset, noise, ends, *_guarantees(trained))
-    regression.predict(blank)
-    return (regression,)
+    return (Regression(prior, shift, offset, noise, ends, *guarantees(trained)),)
 
 
-def _guarantees(trained: dict[str, Any]) -> tuple[Certificate, float, Any]:
-    holdout = trained["holdout"] and Certificate.from_json(json.dumps(trained["holdout"]))
-    certificate = Certificate.from_json(json.dumps(trained["certificate"]))
-    return certificate, float(trained["untrained_bound"]), holdout
+def _record(cls: Any, fields: Mapping[str, Any], array: ArrayReader) -> Any:
+    """A dataclass of a machine, with every field present and of its declared type."""
+
+    def value(name: str, kind: Any) -> Any:
+        entry = fields[name]
+        if dataclasses.is_dataclass(kind):
+            return _record(kind, entry, array)
+        if kind is np.ndarray:
+            require(name, entry := array(entry), FINITE)
+        elif kind in (float, int):
+            scalar(name, entry, FINITE)
+        return tuple(map(tuple, entry)) if name == "levels" else entry
+
+    return cls(**{field.name: value(field.name, field.type) for field in dataclasses.fields(cls)})
 
 
-def _machine(fields: dict[str, Any], array: ArrayReader) -> Machine:
-    machine = _loaded(fields, array)
-    encoder = _loaded(machine["encoder"], array)
-    encoder["levels"] = tuple(map(tuple, encoder["levels"]))
-    machine["encoder"] = Encoder(**encoder)
-    machine["kernel"] = Kernel(**machine["kernel"])
-    if machine["kernel"].name not in KERNELS:
-        raise ValueError(f"there is no kernel {machine['kernel'].name!r}")
-    return Machine(**machine)
-
-
-def _loaded(fields: dict[str, Any], array: ArrayReader) -> dict[str, Any]:
-    names = [name for name, v in fields.items() if isinstance(v, dict) and "array" in v]
-    return fields | {name: _finite(array(fields[name])) for name in names}
-
-
-def _finite(array: np.ndarray) -> np.ndarray:
-    if not np.isfinite(array).all():
-        raise ValueError("an array is not finite")
-    return array
+def _check(machine: Machine, blank: Inputs, n_scores: int) -> None:
+    one_of("kernel", machine.kernel.name, KERNELS)
+    shapes = machine.scores(blank, normalised=False).shape, machine.encoder.rare.shape
+    if shapes != ((1, n_scores), blank.texts.shape[1:]):
+        raise ValueError("its columns, classes and scores do not match")

@@ -13,6 +13,7 @@ from pbjax._numerics.checks import on_host
 from pbjax._numerics.digests import digest, software, steps_digest
 from pbjax._numerics.leaves import restored, storable
 from pbjax._numerics.programs import Program
+from pbjax.optimize._result import Code
 from pbjax.optimize._run import State
 
 _FORMAT = Format("pbjax training", 1, "training")
@@ -73,4 +74,7 @@ class Checkpoint:
 def _contents(
     document: dict[str, Any], array: ArrayReader
 ) -> tuple[str, dict[str, str], list[Any]]:
-    return document["software"], dict(document["identity"]), [*map(array, document["state"])]
+    step, code, *_ = arrays = [*map(array, document["state"])]
+    if not 0 <= step.item() < 2**31 or code.item() not in list(Code):
+        raise ValueError("its step or its status is impossible")
+    return document["software"], dict(document["identity"]), arrays

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pbjax._archive import ArrayReader, Format
+from pbjax._archive import ArrayReader, Format, NewerFormatError
 from pbjax.sweeps import _storage
 from pbjax.sweeps._grid import Box
 from pbjax.sweeps._identity import from_all_processes
@@ -36,19 +36,21 @@ class Checkpoint:
         self.chunk: tuple[int, ...] | None = None
         self._unverified: set[Path] = set()
         for path in sorted(self._folder.glob("chunk*.zip")):
-            if found := _read(path, lambda document, _: (document["identity"], document["chunk"])):
+            if found := _read(path, _header):
                 self._admit(path, *found)
 
-    def _admit(self, path: Path, identity: dict[str, str], chunk: list[int]) -> None:
+    def _admit(
+        self, path: Path, identity: dict[str, str], chunk: tuple[int, ...], is_named: bool
+    ) -> None:
         is_foreign = identity.get("software") != self._identity["software"]
         unchecked = ("software", *(_PROGRAM if is_foreign else ()))
         for part, digest in self._identity.items():
             if part not in unchecked and identity.get(part) != digest:
                 raise self._refusal(f"differs in its {part}")
-        if self.chunk not in (None, tuple(chunk)):
+        if self.chunk not in (None, chunk):
             raise self._refusal("was cut into other chunks")
-        self.chunk = tuple(chunk)
-        if is_foreign:
+        self.chunk = chunk
+        if is_foreign or not is_named:
             self._unverified.add(path)
 
     def _refusal(self, reason: str) -> ValueError:
@@ -77,26 +79,45 @@ class Checkpoint:
     def write(self, box: Box, record: Record) -> None:
         if self._writes:
             columns = {name: _storage.encoded(x) for name, x in record.items()}
-            fields = {"identity": self._identity, "chunk": self.chunk, "record": columns}
-            _FORMAT.write(self._path(box), fields)
+            path, fields = self._path(box), {"identity": self._identity, "chunk": self.chunk}
+            _FORMAT.write(path, fields | {"name": path.name, "record": columns})
 
     def _stored(self, box: Box) -> Record | None:
-        def record(document: dict[str, Any], array: ArrayReader) -> Record:
-            return {name: _storage.decoded(x, array) for name, x in document["record"].items()}
-
-        return _read(path, record, warn=True) if (path := self._path(box)).exists() else None
+        return _read(path, _record, warn=True) if (path := self._path(box)).exists() else None
 
     def _path(self, box: Box) -> Path:
         return self._folder / f"{'-'.join(['chunk', *(str(span.start) for span in box)])}.zip"
 
 
+def _header(document: dict[str, Any], _: ArrayReader) -> tuple[Any, ...]:
+    chunk = tuple(document["chunk"])
+    if not all(type(length) is int and 0 < length < 2**40 for length in chunk):
+        raise ValueError("its chunk is no shape")
+    return dict(document["identity"].items()), chunk, "name" in document
+
+
+def _record(document: dict[str, Any], array: ArrayReader) -> Record:
+    record = {name: _storage.decoded(x, array) for name, x in document["record"].items()}
+    if record["value"].dtype.kind != "f" or not record["value"].size:
+        raise ValueError("it holds no values")
+    return record
+
+
 def _read(path: Path, build: Callable[..., Any], *, warn: bool = False) -> Any:
     """What a chunk's file holds, or None if it is damaged."""
+
+    def checked(document: dict[str, Any], array: ArrayReader) -> Any:
+        if (name := document.get("name", path.name)) != path.name:  # the first files had none
+            raise ValueError(f"it was written as {name}")
+        if len(_header(document, array)[1]) != path.name.count("-"):
+            raise ValueError("its chunk does not match its name")
+        return build(document, array)
+
     try:
-        return _FORMAT.read(path, build)
+        return _FORMAT.read(path, checked)
+    except NewerFormatError:
+        raise
     except ValueError as error:
-        if error.__cause__ is None:  # a later version of the format
-            raise
         if warn:
             warnings.warn(f"{error}, so that chunk is done again", RuntimeWarning, stacklevel=2)
         return None

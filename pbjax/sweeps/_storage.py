@@ -5,7 +5,6 @@ a dictionary of its children, since building it would mean running code that the
 """
 
 import dataclasses
-import json
 import os
 import warnings
 from collections.abc import Mapping
@@ -18,7 +17,7 @@ import numpy as np
 from pbjax import posteriors
 from pbjax._archive import ArrayReader, Format
 from pbjax._numerics.checks import is_key, on_host
-from pbjax.certificates import Certificate
+from pbjax.certificates._embedding import embedded, extracted
 from pbjax.optimize import Fit
 from pbjax.sweeps import _outputs, _status
 from pbjax.sweeps._axes import MINIMISED, Axis
@@ -45,8 +44,7 @@ def write(sweep: "Sweep", path: str | os.PathLike[str]) -> None:
         )
     if certified is not None:
         certificates, params = certified
-        texts = [c and json.loads(c.to_json()) for c in certificates.flat]
-        winners = {"certificates": texts, "params": encoded(params)}
+        winners = {"certificates": [*map(embedded, certificates.flat)], "params": encoded(params)}
     axes = [
         {"name": a.name, "kind": a.kind, "values": encoded(a.values), "weights": encoded(a.weights)}
         for a in grid.axes
@@ -78,7 +76,7 @@ def read(cls: type[Loaded], path: str | os.PathLike[str]) -> Loaded:
         sweep = cls(values, outputs, dict(document["counts"]), grid, codes, positions, None)
         _check(sweep)
         if (winners := document["winners"]) is not None:
-            found = [c and Certificate.from_json(json.dumps(c)) for c in winners["certificates"]]
+            found = [None if c is None else extracted(c) for c in winners["certificates"]]
             certificates = np.array(found, object).reshape([grid.shape[k] for k in grid.kept])
             vars(sweep)["_winners"] = certificates, decoded(winners["params"], array)
         return sweep
@@ -101,7 +99,9 @@ def _check(sweep: "Sweep") -> None:
         positions.shape != (*shape, len(rivals)) or ((positions < -1) | (positions >= rivals)).any()
     ):
         raise ValueError("a cell lies outside its axes")
-    if codes is not None and not np.isin(codes, range(len(_status.NAMES))).all():
+    if codes is not None and (
+        codes.shape != shape or not np.isin(codes, range(len(_status.NAMES))).all()
+    ):
         raise ValueError("a status is unknown")
 
 

@@ -128,8 +128,8 @@ def test_a_saved_model_is_the_same_and_others_are_refused(learned, named, tmp_pa
         np.testing.assert_array_equal(copy.predict(named), learned.predict(named))
         assert (copy.certificate_, copy.holdout_) == (learned.certificate_, learned.holdout_)
     assert clone(CoClustering.load(path)).prior == "learned"
-    for cls in (GraphClustering, PACBayesClassifier):
-        with pytest.raises(ValueError, match="is not a pbjax model"):
+    for cls, cause in [(GraphClustering, "its settings"), (PACBayesClassifier, "pbjax clustering")]:
+        with pytest.raises(ValueError, match=cause):
             cls.load(path)
     path.write_bytes(path.read_bytes()[:-200])
     with pytest.raises(ValueError, match="damaged"):

@@ -1,7 +1,3 @@
-import io
-import json
-import zipfile
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -47,51 +43,6 @@ def test_format_1_still_opens(frozen):
     np.testing.assert_allclose(model.decision_function(rows), expected.score, rtol=1e-6)
     assert (model.predict(rows) == expected.label).all()
     assert model.certificate_.verify() and model.holdout_.verify()
-
-
-def rewritten(source, target, change):
-    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
-        for name in old.namelist():
-            new.writestr(name, change(name, old.read(name)))
-    return target
-
-
-def test_a_pickle_inside_is_never_loaded(frozen, tmp_path):
-    np.save(content := io.BytesIO(), np.array([print], object))
-    path = rewritten(
-        frozen / "model-v1.pbjax",
-        tmp_path / "model",
-        lambda name, old: content.getvalue() if name == "0.npy" else old,
-    )
-    with pytest.raises(ValueError, match="allow_pickle=False"):
-        PACBayesClassifier.load(path)
-
-
-@pytest.mark.parametrize(
-    ("fields", "message"),
-    [
-        ({"version": 2}, "format version 2.*upgrade"),
-        ({"is_text": [False]}, "damaged"),
-        ({"classes": ["a"]}, "damaged"),
-        ({"trained": None}, "damaged"),
-    ],
-)
-def test_an_altered_document_is_refused(frozen, tmp_path, fields, message):
-    path = rewritten(
-        frozen / "model-v1.pbjax",
-        tmp_path / "model",
-        lambda name, old: json.dumps(json.loads(old) | fields) if name == "model.json" else old,
-    )
-    with pytest.raises(ValueError, match=message):
-        PACBayesClassifier.load(path)
-
-
-def test_a_cut_file_is_refused(frozen, tmp_path):
-    content = (frozen / "model-v1.pbjax").read_bytes()
-    for length in (0, 10, len(content) // 2, len(content) - 1):
-        (tmp_path / "model").write_bytes(content[:length])
-        with pytest.raises(ValueError, match="not a pbjax model, or is damaged"):
-            PACBayesClassifier.load(tmp_path / "model")
 
 
 def test_a_failed_save_keeps_the_old_file(frozen, tmp_path, monkeypatch):

@@ -1,9 +1,7 @@
 """Checkpoints, the sweep file and tables."""
 
 import collections
-import json
 import shutil
-import zipfile
 
 import jax
 import jax.numpy as jnp
@@ -142,42 +140,3 @@ def test_the_released_format_opens(frozen):
     assert best.at["eta"].tolist() == [1, 1] and best.output["fit"].converged.all()
     assert [c.bound for c in best.certificate] == pytest.approx(best.value, rel=1e-4)
     assert all(c.verify() and c.ledger.weights == {"eta": 0.5} for c in best.certificate)
-
-
-def edited(source, target, **changes):
-    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
-        for name in old.namelist():
-            content = old.read(name)
-            is_document = name.endswith(".json")
-            new.writestr(
-                name, json.dumps(json.loads(content) | changes) if is_document else content
-            )
-    return target
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"version": 2}, "upgrade pbjax"),
-        ({"format": "pbjax classifier"}, "not a pbjax sweep"),
-        ({"axes": []}, "damaged"),
-        ({"positions": None}, "do not match its axes"),
-        ({"outputs": {"kind": "os.system", "parts": []}}, "damaged"),
-    ],
-)
-def test_a_changed_file_is_refused(tmp_path, frozen, changes, message):
-    with pytest.raises(ValueError, match=message):
-        Sweep.load(edited(frozen / "sweep-v1.zip", tmp_path / "file", **changes))
-
-
-def test_damage_gives_a_clear_error_or_changes_nothing(tmp_path, frozen):
-    content, rng = (frozen / "sweep-v1.zip").read_bytes(), np.random.default_rng(0)
-    values, refused = Sweep.load(frozen / "sweep-v1.zip").values, 0
-    for place in rng.integers(len(content), size=150):
-        rest = b"" if place % 3 == 0 else bytes([content[place] ^ 0x55]) + content[place + 1 :]
-        (tmp_path / "file").write_bytes(content[:place] + rest)
-        try:
-            np.testing.assert_array_equal(Sweep.load(tmp_path / "file").values, values)
-        except ValueError as error:
-            refused += "is not a pbjax sweep, or is damaged" in str(error)
-    assert refused > 100

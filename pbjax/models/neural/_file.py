@@ -1,7 +1,6 @@
 """The file of a certified network."""
 
 import dataclasses
-import json
 import os
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -9,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pbjax._archive import ArrayReader, Format
+from pbjax._archive import ArrayReader, Format, format_of
 from pbjax._numerics.checks import is_key, on_host
 from pbjax._numerics.compilation import compiled
 from pbjax._numerics.leaves import restored, storable
 from pbjax.certificates import Certificate
+from pbjax.certificates._embedding import embedded, guarantees
 from pbjax.models.neural._network import Distribution, Network, by_name, is_close
 from pbjax.models.neural._priors import GridPrior
 from pbjax.posteriors import Gaussian, Laplace
@@ -49,8 +49,8 @@ def write(path: str | os.PathLike[str], result: "CertifiedNetwork") -> None:
     prior, arrays = result._prior, _arrays(result._network)
     is_grid = isinstance(prior, GridPrior)
     fields = {
-        "certificate": json.loads(result.certificate.to_json()),
-        "holdout": result.holdout and json.loads(result.holdout.to_json()),
+        "certificate": embedded(result.certificate),
+        "holdout": embedded(result.holdout),
         "untrained_bound": result.untrained_bound,
         "kl_by_leaf": dict(result.kl_by_leaf),
         "seconds": dict(result.seconds),
@@ -80,14 +80,23 @@ def read(path: str | os.PathLike[str], blank: Network) -> dict[str, Any]:
         like = np.zeros((), types[name]) if name in types else blanks[name]
         leaves[name] = restored(stored[name], like)
     network, probe = dataclasses.replace(blank, leaves=leaves), fields["_probe"]
-    if probe and not is_close(_scores(network, probe.x), probe.scores):
-        raise ValueError(f"apply_fn does not give the scores of the network in {path}")
+    mismatch = ValueError(
+        f"apply_fn does not give the scores of the network in {path}: pass the same function, and "
+        "call .eval() on a flax NNX model"
+    )
+    try:
+        is_same = not probe or is_close(_scores(network, probe.x), probe.scores)
+    except (IndexError, TypeError, ValueError) as error:
+        raise mismatch from error
+    if not is_same:
+        raise mismatch
     return fields | {"_network": network}
 
 
 def certificate_in(path: str | os.PathLike[str]) -> Certificate | None:
     """The certificate alone, which needs no `apply_fn`, if this is a network's file."""
-    return _FORMAT.read(path, _contents)[0]["certificate"] if _FORMAT.names(path) else None
+    is_network = format_of(path) == _FORMAT.name
+    return _FORMAT.read(path, _contents)[0]["certificate"] if is_network else None
 
 
 def _arrays(network: Network) -> dict[str, Any]:
@@ -106,16 +115,13 @@ def _contents(document: dict[str, Any], array: ArrayReader) -> tuple[dict[str, A
         checked = by_name(family(mean, log_scale), role, like)
         return GridPrior(checked.mean, index=index, family=family) if index else checked
 
-    def certificate(name: str) -> Certificate:
-        return Certificate.from_json(json.dumps(document[name]))
-
     family, params = FAMILIES[document["family"]], arrays(document["params"])
     random = {name: params[name] for name in document["kl_by_leaf"]}
-    untrained = document["untrained_bound"]
+    certificate, untrained, holdout = guarantees(document)
     fields = {
-        "certificate": certificate("certificate"),
-        "holdout": document["holdout"] and certificate("holdout"),
-        "untrained_bound": None if untrained is None else float(untrained),
+        "certificate": certificate,
+        "holdout": holdout,
+        "untrained_bound": untrained,
         "bound_rows": array(document["bound_rows"]),
         "_posterior": distribution("posterior", random),
         "_prior": distribution("prior", random),
