@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from pbjax.certificates._ledger import Ledger
 
 _WIDTH = 88
+_FLAGS = ("anytime", "drift", "two_sided")
 
 
 def statement(certificate: "Certificate") -> str:
@@ -30,33 +31,37 @@ def statement(certificate: "Certificate") -> str:
 
 def _rows(c: "Certificate") -> list[tuple[str, str]]:
     settings = ", ".join(
-        f"{name} = {value if isinstance(value, str) else format(value, '.4g')}"
-        for name, value in c.parameters.items()
+        name if name in _FLAGS else f"{name} = {x if isinstance(x, str) else format(x, '.4g')}"
+        for name, x in c.parameters.items()
+        if x or name not in _FLAGS
     )
     risk = digits(c.empirical_risk, up=c.side == "upper")
     if c.factor != 1:
         at = "" if c.margin is None else f", at margin {c.margin:.3g}"
-        risk += (
-            f" (Gibbs{at}; its bound is multiplied by {digits(c.factor, up=True, significant=5)})"
-        )
+        risk += f" (of the Gibbs predictor{at})"
     if c.averaged:
-        risk += " (Gibbs, which is never below that of the mean prediction)"
+        risk += " (of the Gibbs predictor; the mean prediction's is no higher)"
     if c.draws is not None:
         risk += f" (sampled, and corrected for its {c.draws:,} draws)"
     shares = " + ".join(f"{share!r} ({name})" for name, share in c.ledger.shares.items())
     low, high = c.loss_range
     scaled = "" if (low, high) == (0, 1) else " (with that range mapped to [0, 1])"
     is_policy = c.predictor == "policy"
-    seen, ends = ("estimate", "range of a term") if is_policy else ("empirical risk", "loss range")
+    seen, ends = ("estimate", "range") if is_policy else ("empirical risk", "loss range")
+    span = f"{low:g} to {high:g}" + " (of what the estimate averages over the rounds)" * is_policy
+    factor = f"{digits(c.factor, up=True, significant=5)} (multiplies the Gibbs bound)"
+    compared = f"{_compared(c.ledger)}, charged to the sampling's share of δ alone"
     return [
         ("theorem", f"{c.theorem} ({settings})" if settings else c.theorem),
         ("n", f"{c.n:,}"),
         (seen, risk),
-        *([(ends, f"{low:g} to {high:g}")] if (low, high) != (0, 1) else []),
+        *([(ends, span)] if (low, high) != (0, 1) else []),
         *((name, f"{x:.4g}{scaled}") for name, x in c.statistics.items()),
         ("KL", digits(c.kl, up=True)),
+        *([("factor", factor)] if c.factor != 1 else []),
         ("δ", f"{c.delta!r} = {shares}" if len(c.ledger.shares) > 1 else repr(c.delta)),
         *([] if c.parts else [("choices charged", _choices(c.ledger) or "none")]),
+        *([("compared", compared)] if c.ledger.compared else []),
         *(("part", _part(name, part)) for name, part in c.parts.items()),
     ]
 
@@ -68,18 +73,20 @@ def _choices(ledger: "Ledger") -> str:
         weight = f"weight {digits(ledger.weights[name], up=False)}"
         return f"{length:,} ({name}, {weight})" if length > 1 else f"{name} ({weight})"
 
-    choices = " × ".join(entry(*item) for item in ledger.choices.items())
-    if compared := " × ".join(f"{v:,} ({k})" for k, v in ledger.compared.items()):
-        choices += f"{'; and ' if choices else ''}to the sampling alone, {compared}"
-    return choices
+    return " × ".join(entry(*item) for item in ledger.choices.items())
+
+
+def _compared(ledger: "Ledger") -> str:
+    return " × ".join(f"{length:,} ({name})" for name, length in ledger.compared.items())
 
 
 def _part(name: str, c: "Certificate") -> str:
-    upper, choices = c.side == "upper", _choices(c.ledger)
+    upper, choices, compared = c.side == "upper", _choices(c.ledger), _compared(c.ledger)
     return (
         f"{name} {'≤' if upper else '≥'} {digits(c.bound, up=upper)} (from "
         f"{digits(c.empirical_risk, up=upper)}, n {c.n:,}, KL {digits(c.kl, up=True)})"
         + (f", charged {choices}" if choices else "")
+        + (f", compared {compared}" if compared else "")
     )
 
 
@@ -102,15 +109,19 @@ def _wrap(words: str, first: str, rest: str) -> str:
     return textwrap.fill(printable(words), _WIDTH, initial_indent=first, subsequent_indent=rest)
 
 
+def _markup(words: str) -> str:
+    return escape(printable(words))
+
+
 def html(certificate: "Certificate") -> str:
     """The same for a notebook."""
     left = 'style="text-align:left"'
     rows = "".join(
-        f"<tr><th {left}>{escape(label)}</th><td {left}>{escape(value)}</td></tr>"
+        f"<tr><th {left}>{_markup(label)}</th><td {left}>{_markup(value)}</td></tr>"
         for label, value in _rows(certificate)
     )
-    assumptions = "".join(f"<li>{escape(a)}</li>" for a in certificate.assumptions)
+    assumptions = "".join(f"<li>{_markup(a)}</li>" for a in certificate.assumptions)
     return (
-        f"<div><p><strong>{escape(statement(certificate))}</strong></p><table>{rows}</table>"
+        f"<div><p><strong>{_markup(statement(certificate))}</strong></p><table>{rows}</table>"
         f"<p>It assumes that:</p><ul>{assumptions}</ul></div>"
     )

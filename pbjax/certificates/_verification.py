@@ -5,7 +5,10 @@ import math
 from fractions import Fraction
 from typing import TYPE_CHECKING, Literal
 
+import numpy as np
+
 from pbjax.certificates import _second_route
+from pbjax.certificates._display import printable
 from pbjax.certificates._ledger import BOUND, MONTE_CARLO, PRIOR, Ledger
 from pbjax.certificates._rules import Parts, summary
 from pbjax.certificates._theorems import CUSTOM, words
@@ -34,7 +37,7 @@ class Verification:
         return self.status == "verified"
 
     def __str__(self) -> str:
-        return f"{self.status}: {self.reason}"
+        return f"{self.status}: {printable(self.reason)}"
 
 
 def is_vacuous(bound: float, side: str, theorem: str, loss_range: tuple[float, float]) -> bool:
@@ -55,7 +58,8 @@ def verify(c: "Certificate") -> Verification:
         reason = f"the ledger adds up, but pbjax cannot recompute {c.theorem!r}"
         return Verification("no second route", reason)
     try:
-        recomputed = _second_route.bound(c)
+        with np.errstate(all="ignore"):
+            recomputed = _second_route.bound(c)
     except (ArithmeticError, TypeError, ValueError) as error:
         return Verification("failed", f"the bound cannot be recomputed: {error}")
     # Adding the low end of the range, or subtracting from 1 as a vote's bound does, costs digits.

@@ -24,15 +24,17 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _read(path: str) -> Certificate:
     if path == "-":
-        content = sys.stdin.buffer.read(_MOST_BYTES)
+        content = sys.stdin.buffer.read(_MOST_BYTES + 1)
     else:
         with Path(path).open("rb") as file:
-            content = file.read(_MOST_BYTES)
+            content = file.read(_MOST_BYTES + 1)
         if content.startswith(b"PK"):
             from pbjax.cli._predict import read_model
             from pbjax.models.neural._file import certificate_in
 
             return certificate_in(path) or read_model(path)[0].certificate_
+    if len(content) > _MOST_BYTES:
+        raise ValueError(f"{path}: this is not a certificate: it exceeds {_MOST_BYTES:,} bytes")
     try:
         return Certificate.from_json(content)
     except ValueError as error:

@@ -26,6 +26,8 @@ def bound(c: "Certificate") -> float:
         return min(max(composite.RULES[c.theorem](parts), c.loss_range[0]), c.loss_range[1])
     require(c.theorem in _THEOREMS, f"there is no theorem {c.theorem!r}")
     require("end" not in {*c.parameters, *c.statistics}, "there is no parameter 'end'")
+    for name, x in [*c.parameters.items(), *c.statistics.items()]:
+        require(isinstance(x, str) or x >= 0 or name == "log_ratio", f"{name} is negative")
     end = 1.0 if c.side == "upper" else 0.0
     choices, weights, (low, high) = c.ledger.choices, c.ledger.weights, c.loss_range
     risk = (c.empirical_risk - low) / (high - low)

@@ -1,7 +1,7 @@
 """The binary kl and its inverse."""
 
 from collections.abc import Callable
-from math import exp, log, pi, sqrt
+from math import exp, isnan, log, pi, sqrt
 
 from scipy import special
 
@@ -10,6 +10,7 @@ LONGEST_GRID = 10**7
 
 def bisect(holds: Callable[[float], bool], inside: float, outside: float) -> float:
     """The first float, on the way from `inside` to `outside`, at which `holds` fails."""
+    require(not isnan(inside + outside), "a figure is out of range")
     while (middle := (inside + outside) / 2) not in (inside, outside):
         inside, outside = (middle, outside) if holds(middle) else (inside, middle)
     return outside
