@@ -175,11 +175,12 @@ def _reading(command: argparse.ArgumentParser) -> None:
     add("--decimal", metavar="MARK", help=". or ,")
     add("--encoding", metavar="NAME", help="such as utf-8 or cp1252")
     add("--sheet", help="of a workbook: a name or a position from 1")
+    add("--keep-last", action="store_true", help="the last row is data, not totals or a note")
 
 
 def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The options that go to `read_table`."""
-    names = ("header", "separator", "decimal", "encoding", "sheet")
+    names = ("header", "separator", "decimal", "encoding", "sheet", "keep_last")
     return {name: getattr(arguments, name) for name in names}
 
 

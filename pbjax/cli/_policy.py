@@ -12,7 +12,7 @@ from pbjax.cli._arguments import reading_options
 from pbjax.cli._printing import check_destination, say
 from pbjax.cli._rounds import Rounds, read_policy, write_policy
 from pbjax.data import read_table
-from pbjax.data._errors import counted
+from pbjax.data._errors import counted, listing
 from pbjax.models.bandits import CertifiedPolicy, certify_policy, learn_policy
 
 _SHOWN = 10
@@ -38,6 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
         f"{rounds.rewards.mean():.4g}.",
         remarks,
     )
+    if rounds.unused:
+        advice = "Name a column with --state if the policy should depend on it."
+        say(f"Not used: {listing(rounds.unused)}. {advice}", remarks)
 
     log = rounds.states, rounds.actions, rounds.rewards, rounds.propensities
     terms = {name: getattr(a, name) for name in ("floor", "clip", "delta", "compare", "anytime")}

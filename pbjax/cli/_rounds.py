@@ -35,6 +35,7 @@ class Rounds:
     state_names: list[tuple[str, ...]]
     action_names: list[str]
     is_listed: bool
+    unused: list[str]
 
     @classmethod
     def of(cls, table: Table, a: argparse.Namespace, ends: tuple[float, float]) -> Self:
@@ -66,8 +67,10 @@ class Rounds:
         propensities = _inside(propensity, POSITIVE_UNIT)
         if a.floor is not None and a.floor * len(action_names) <= 1:
             _inside(propensity, allowed(a.floor, len(action_names), "--floor"))
-        names = columns, state_names, action_names
-        return cls(states, actions, rewards, propensities, *names, bool(a.states or not columns))
+        names, is_listed = (columns, state_names, action_names), bool(a.states or not columns)
+        known = {*columns, *roles.values(), *(find_column(list(table.frame), k) for k in a.drop)}
+        unused = [name for name in table.frame if name not in known]
+        return cls(states, actions, rewards, propensities, *names, is_listed, unused)
 
 
 def write_policy(path: Path, policy: np.ndarray, rounds: Rounds) -> None:
@@ -84,9 +87,10 @@ def write_policy(path: Path, policy: np.ndarray, rounds: Rounds) -> None:
 def read_policy(path: str, rounds: Rounds) -> tuple[np.ndarray, Rounds]:
     """Such a file as a table, and the rounds with any further states that it names."""
     width = len(rounds.state_columns)
-    frame = read_table(path, header=True, text=[*map(cell, rounds.state_columns)]).frame
+    columns = [*map(cell, rounds.state_columns)]
+    frame = read_table(path, header=True, keep_last=True, text=columns).frame
     try:
-        if list(frame)[:width] != [*map(cell, rounds.state_columns)]:
+        if list(frame)[:width] != columns:
             raise DataError(f"its first columns must be {listing(rounds.state_columns)}")
         headings = pd.Series(list(frame)[width:], name="heading")
         order = _positions(headings, rounds.action_names)

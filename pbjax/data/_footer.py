@@ -35,7 +35,9 @@ def refuse_footer(columns: Mapping[str, np.ndarray], locate: Callable[[int], str
         kind = f"a footnote ({show(novel[0])})"
     else:
         return
-    raise DataError(f"{locate(last)} looks like {kind}, not data; delete it")
+    raise DataError(
+        f"{locate(last)} looks like {kind}; delete it, or pass --keep-last if it is data"
+    )
 
 
 def _ends_in_sum(values: np.ndarray) -> bool:

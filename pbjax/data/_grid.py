@@ -76,7 +76,8 @@ def read_grid(
         _drop_trailing(typed, len(options.expected), notes)
     else:
         _drop_unnamed(typed, layout.header, options, notes)
-    refuse_footer(typed, body.locate)
+    if not options.keep_last:
+        refuse_footer(typed, body.locate)
     return make_table(typed, layout.header is not None, notes)
 
 

@@ -26,6 +26,7 @@ class Options:
     decimal: str | None = None
     encoding: str | None = None
     sheet: str | None = None
+    keep_last: bool = False
     text: Collection[str] = ()
     expected: Sequence[str] = ()
 

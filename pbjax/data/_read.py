@@ -40,6 +40,7 @@ def read_table(
     decimal: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
+    keep_last: bool = False,
     text: Collection[str] = (),
     expected: Sequence[str] = (),
 ) -> Table:
@@ -54,6 +55,7 @@ def read_table(
         decimal: The decimal mark, "." or ",".
         encoding: The name of a text encoding that Python knows.
         sheet: The name of a worksheet, or its position from 1.
+        keep_last: The last row is data, even if it looks like totals or a footnote.
         text: Columns that stay text as written and are never refused for their content. They are
             resolved as in `Table.column`; those that the file lacks are ignored.
         expected: The column names that a saved model knows. They help to detect a header, and give
@@ -66,7 +68,7 @@ def read_table(
         DataError: The file is unreadable, ambiguous, too large or holds an infinite value. The
             message starts with the path and names the cause.
     """
-    options = Options(header, separator, decimal, encoding, sheet, text, expected)
+    options = Options(header, separator, decimal, encoding, sheet, keep_last, text, expected)
     notes: list[str] = []
     try:
         with open_source(Path(path), notes) as (file, kind):

@@ -26,6 +26,7 @@ def test_it_learns_what_python_learns_and_reads_its_own_policy_back(pbjax, log, 
     columns = log.state, log.number, log.reward, log.propensity
     expected = learn_policy(*columns, n_states=10, n_actions=5, floor=0.2).certificate.bound
     assert json.loads(learned.out)["bound"] == expected
+    assert "Not used: 'number'." in learned.text
     saved = pd.read_csv(tmp_path / "policy.csv")
     assert list(saved) == ["state", "a", "b", "'=c", "d_e", "3"]
     saved.iloc[::-1, [0, 5, 4, 3, 2, 1]].to_csv(tmp_path / "policy.csv", index=False)

@@ -113,3 +113,10 @@ def test_predictions_are_utf_8_in_any_locale(tmp_path):
 def test_verify_reads_a_saved_network(pbjax, frozen):
     run = pbjax(f"verify {frozen / 'network-v1.pbjax'}")
     assert run.status == 0 and "trained or not" in run.text
+
+
+def test_keep_last_predicts_a_row_that_looks_like_totals(pbjax, frozen):
+    Path("new.csv").write_text("x,kind\n1,a\n2,b\n3,a\n,total\n")
+    line = f"predict {frozen / 'model-v1.pbjax'} new.csv"
+    assert pbjax(line).status == 2
+    assert len(pbjax(f"{line} --keep-last").out.split()) == 5

@@ -118,3 +118,17 @@ def test_blank_and_repeated_names(columns):
 def test_a_last_row_that_does_not_fit_is_refused(read, last, message):
     with pytest.raises(DataError, match=message):
         read(f"name,x,y\na,1,2\nb,2,3\nc,3,4\nd,4,5\n{last}\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "last"),
+    [
+        ("grade,score\ngood,9\npoor,1\ngood,8\npoor,2\naverage,5\n", ["average", 5]),
+        ("size,bytes\n" + "".join(f"{2**k},{8 * 2**k}\n" for k in range(12)), [2048, 16384]),
+        ("kind,x,y\na,1,2\nb,2,3\na,3,4\nc,NA,NA\n", ["c", None, None]),
+    ],
+)
+def test_a_last_row_that_only_looks_like_a_footer_can_be_kept(columns, text, last):
+    with pytest.raises(DataError, match="pass --keep-last"):
+        columns(text)
+    assert [cells[-1] for cells in columns(text, keep_last=True).values()] == last
