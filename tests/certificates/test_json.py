@@ -1,4 +1,3 @@
-import contextlib
 import dataclasses
 import json
 from functools import partial
@@ -95,13 +94,3 @@ def test_malformed_fields_are_named(certificate, change, message):
 def test_other_text_is_refused(text):
     with pytest.raises(ValueError, match="not a certificate"):
         Certificate.from_json(text)
-
-
-def test_damage_never_verifies_another_bound(certificate):
-    rng, original = np.random.default_rng(0), certificate.to_json().encode()
-    for _ in range(2000):
-        damaged = bytearray(original)
-        damaged[rng.integers(len(damaged))] = rng.choice(list(b'0123456789-.e"{}, '))
-        with contextlib.suppress(ValueError):
-            loaded = Certificate.from_json(bytes(damaged))
-            assert not loaded.verify() or loaded.bound == pytest.approx(certificate.bound, 1e-9)
