@@ -52,7 +52,6 @@ def test_every_bound_and_certifying_function_is_audited():
     public = (name for package in packages for name in package.__all__)
     certifying = {name for name in public if name.startswith(("certify", "learn_", "fit_"))}
     called = {name.rpartition(".")[2] for name in used}
-    called.add("certify_recursive")  # audited through `train_and_certify`, which shares its core
     assert len(certifying) > 10 and certifying - called == set()
 
 

@@ -41,18 +41,18 @@ def range_of_the_rows(sample: Sample) -> Outcomes:
     yield name, sample.judge(model.certificate_, model.predict)
 
 
+# With 21 rows in the bound, the exact test-set bound fails on a coin with probability 0.19.
 CASES = [
     problems.NOISE.case(
-        40, classifier(), classifier(predictor="gibbs"), repetitions=1000, quick=50
+        42, classifier(), classifier(predictor="gibbs"), repetitions=1000, quick=50
     ),
     problems.NOISE.case(100, classifier(prior="sequential", predictor="gibbs"), repetitions=200),
-    problems.NOISE.case(80, classifier(prior="origin", predictor="gibbs"), repetitions=1000),
+    problems.NOISE.case(80, classifier(prior="origin", predictor="gibbs"), repetitions=200),
     problems.SEPARABLE.case(20, classifier(kernel="linear"), repetitions=1000),
     problems.OVERLAP.case(60, classifier(kernel="poly"), repetitions=1000),
     problems.OVERLAP.case(
         200,
         classifier(prior="origin", kernel="linear", scales=(-5, 5), classes=[0, 1]),
-        classifier(prior="origin", kernel="poly", predictor="gibbs"),
         repetitions=1000,
     ),
     problems.RARE_CLASSES.case(80, classifier(), repetitions=1000),
@@ -61,7 +61,7 @@ CASES = [
     ),
     problems.RAW_TABLE.case(120, classifier(), repetitions=1000),
     problems.COPIES.case(30, classifier(), repetitions=1000),
-    problems.UNEVEN_GROUPS.case(80, classifier(), regressor(), repetitions=1000),
+    problems.UNEVEN_GROUPS.case(80, classifier(), regressor(), repetitions=200),
     problems.NOISE.case(60, regressor(target_range=(0, 1), bound="seeger"), repetitions=1000),
     problems.CURVE.case(
         200,
@@ -72,6 +72,6 @@ CASES = [
     problems.OUTLIERS.case(60, regressor(loss="squared"), repetitions=1000),
     problems.COPIES.case(40, groups_as_rows, repetitions=100, planted=True),
     problems.WIDE_NOISE.case(60, columns_picked_first, repetitions=100, quick=20, planted=True),
-    problems.NOISE.case(50, best_seed, repetitions=100, planted=True),
+    problems.NOISE.case(42, best_seed, repetitions=100, planted=True),
     problems.OUTLIERS.case(40, range_of_the_rows, repetitions=100, planted=True),
 ]

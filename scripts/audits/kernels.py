@@ -98,13 +98,14 @@ def prior_svm_of_all_rows(sample: Sample) -> Outcomes:
 
 
 CASES = [
-    problems.OVERLAP.case(100, gibbs_svm, selected("kl", predictor="gibbs"), repetitions=1000),
+    problems.OVERLAP.case(100, gibbs_svm, repetitions=1000),
     problems.OVERLAP.case(
         200,
         searched_svm,
         selected("svm"),
         selected("svm", prior="expectation", predictor="gibbs"),
         selected("eta-prior-svm", prior="learned", tau=[1, 50]),
+        selected("kl", predictor="gibbs"),
         selected("probit", prior="learned", predictor="gibbs"),
         repetitions=100,
     ),

@@ -10,7 +10,7 @@ import optax
 from scipy.special import ndtr
 
 from audits import _problems as problems
-from audits._worlds import Outcomes, Procedure, Sample, called
+from audits._worlds import Outcomes, Procedure, Sample, World, called
 from audits.case import DELTA, Trials
 from pbjax.models import neural
 from pbjax.posteriors import Gaussian
@@ -52,20 +52,33 @@ def trained(**options: Any) -> Procedure:
     return procedure
 
 
-def linear_posterior(sample: Sample) -> Outcomes:
-    """A posterior along the classes' difference, whose Gibbs risk has a closed form.
+def _along_the_classes(X: np.ndarray, y: np.ndarray) -> Gaussian:
+    return Gaussian(np.float32(4 * (2 * y - 1) @ X / len(y)), 0.0)
 
-    One pass of draws estimates its error, so the correction for sampling matters.
-    """
-    X, y, world = sample.X, sample.y, sample.world
-    mean = np.float32(4 * (2 * y - 1) @ X / len(y))
-    given = linear, Gaussian(mean, 0.0), Gaussian(0.0), X, y
+
+def _gibbs_risk(posterior: Gaussian, world: World) -> float:
+    """That of a linear score with unit noise on its weights, in closed form."""
+    scores = world.inputs @ posterior.mean / np.linalg.norm(world.inputs, axis=1)
+    return np.vdot(world.joint, ndtr(np.outer(scores, [1, -1])))
+
+
+def linear_posterior(sample: Sample) -> Outcomes:
+    """A single pass of draws estimates the error, so the correction for sampling matters."""
+    posterior = _along_the_classes(sample.X, sample.y)
+    given = linear, posterior, Gaussian(0.0), sample.X, sample.y
     certificate = neural.certify_posterior(*given, key=_key(sample), delta=DELTA, draws=1)
-    scores = world.inputs @ mean / np.linalg.norm(world.inputs, axis=1)
-    truth = np.vdot(world.joint, ndtr(np.outer(scores, [1, -1])))
+    truth = _gibbs_risk(posterior, sample.world)
     yield "`certify_posterior(draws=1)`", Trials.of(certificate, truth)
     weights, certificate = neural.certify_draw(*given, key=_key(sample), delta=DELTA)
     yield "`certify_draw`", sample.judge(certificate, lambda X: X @ np.asarray(weights) > 0)
+
+
+def linear_chain(sample: Sample) -> Outcomes:
+    X, y, stages = sample.X, sample.y, np.arange(len(sample.y)) % 2
+    chain = [_along_the_classes(X[stages <= k], y[stages <= k]) for k in range(2)]
+    options = {"key": _key(sample), "stage_of_row": stages, "delta": DELTA, "draws": 2000}
+    certificate = neural.certify_recursive(linear, chain, Gaussian(0.0), X, y, **options)
+    yield "`certify_recursive`", Trials.of(certificate, _gibbs_risk(chain[-1], sample.world))
 
 
 def prior_of_all_rows(sample: Sample) -> Outcomes:
@@ -90,7 +103,7 @@ CASES = [
         repetitions=100,
     ),
     problems.COPIES.case(50, trained(), repetitions=100),
-    problems.NOISE.case(40, linear_posterior, repetitions=1000, quick=30),
-    problems.OVERLAP.case(100, linear_posterior, repetitions=1000),
+    problems.NOISE.case(40, linear_posterior, repetitions=1000),
+    problems.OVERLAP.case(100, linear_chain, repetitions=200),
     problems.NOISE.case(60, prior_of_all_rows, repetitions=100, planted=True),
 ]

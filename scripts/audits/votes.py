@@ -60,9 +60,9 @@ def voters_that_saw_the_rows(sample: Sample) -> Outcomes:
 
 
 CASES = [
+    problems.BARE_MAJORITY.case(3000, listed_voters, repetitions=200),
     problems.BARE_MAJORITY.case(
         2000,
-        listed_voters,
         fitted(KLBoostClassifier, voters="precomputed"),
         fitted(KLBoostClassifier, voters="precomputed", loss="exponential"),
         fitted(MinCqClassifier, voters="precomputed"),
