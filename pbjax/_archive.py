@@ -55,7 +55,7 @@ def parsed(text: str | bytes, name: str, newest: int) -> dict[str, Any]:
         raise ValueError(f"the field 'version' must be a whole number, got {version!r:.60}")
     if version > newest:
         raise NewerFormatError(
-            f"it has format version {version!r:.20}, and this pbjax reads up to {newest}: "
+            f"format version {version!r:.20} is too new, as this pbjax reads up to {newest}: "
             "upgrade pbjax"
         )
     return document

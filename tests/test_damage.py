@@ -105,6 +105,7 @@ def test_an_archive_may_be_packed_again(path):
         ("network", {"6.npy": npy(np.ones((1, 3)))}, "does not give the scores"),
         ("sweep", lambda d: d.update(positions=None), "do not match its axes"),
         ("sweep", lambda d: d.update(outputs={"kind": "os.system", "parts": []}), "os.system"),
+        ("sweep", lambda d: d.update(counts={"stalled": {}}), "damaged"),
         ("sweep", {"12.npy": npy(np.zeros((2, 2, 3)))}, "damaged"),
         ("training checkpoint", {"0.npy": npy(np.int32(-(2**31)))}, "step or its status"),
     ],

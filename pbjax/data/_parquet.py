@@ -31,7 +31,9 @@ def read_parquet(file: IO[bytes], options: Options, notes: list[str]) -> Table:
                 raise DataError(f"column {show(field.name)} holds lists or records, not values")
         # Text stays a dictionary, or one long value repeated in every row would fill the memory.
         text = [field.name for field in schema if "string" in str(field.type)]
-        table = pq.ParquetFile(file, pre_buffer=False, read_dictionary=text).read(use_threads=False)
+        table = pq.ParquetFile(
+            file, pre_buffer=False, read_dictionary=text, page_checksum_verification=True
+        ).read(use_threads=False)
         table.validate(full=True)
         index = (schema.pandas_metadata or {}).get("index_columns", [])
         kept = [i for i, name in enumerate(schema.names) if not name.startswith("__index_level_")]

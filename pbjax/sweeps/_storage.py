@@ -73,7 +73,8 @@ def read(cls: type[Loaded], path: str | os.PathLike[str]) -> Loaded:
         )
         delta = np.array(document["delta"], float)
         grid = Grid(axes, delta if delta.ndim else float(delta), document["delta_mc"], key)
-        sweep = cls(values, outputs, dict(document["counts"]), grid, codes, positions, None)
+        counts = {name: int(n) for name, n in document["counts"].items()}
+        sweep = cls(values, outputs, counts, grid, codes, positions, None)
         _check(sweep)
         if (winners := document["winners"]) is not None:
             found = [None if c is None else extracted(c) for c in winners["certificates"]]

@@ -89,6 +89,14 @@ def test_parquet_named_index_comes_first(columns, index):
     assert list(found.items()) == [("year", list(index)), *TABLE.items()]
 
 
+def test_parquet_checksums_are_checked_where_the_writer_left_them(read):
+    pytest.importorskip("pyarrow")
+    options = {"compression": None, "write_statistics": False, "write_page_checksum": True}
+    content = pd.DataFrame({"class": ["spam", "ham"]}).to_parquet(**options)
+    with pytest.raises(DataError, match=r"damaged.*checksum"):
+        read(content.replace(b"spam", b"spat"))
+
+
 def test_parquet_lists_are_refused(read):
     with pytest.raises(DataError, match="column 'x' holds lists"):
         read(parquet(pd.DataFrame({"x": [[1], [2]]})))
