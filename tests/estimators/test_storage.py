@@ -36,8 +36,9 @@ def test_every_stage_of_a_mixture_is_saved(tmp_path):
         assert np.array_equal(saved.machine.coefficients, read.machine.coefficients)
 
 
-def test_format_1_still_opens(frozen):
-    model = PACBayesClassifier.load(frozen / "model-v1.pbjax")
+@pytest.mark.parametrize("name", ["model-v1.pbjax", "model-v1-checksum.pbjax"])
+def test_format_1_still_opens(frozen, name):
+    model = PACBayesClassifier.load(frozen / name)
     expected = pd.read_csv(frozen / "model-v1.csv")
     rows = expected[["x", "kind"]]
     np.testing.assert_allclose(model.decision_function(rows), expected.score, rtol=1e-6)
