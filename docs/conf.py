@@ -20,13 +20,12 @@ myst_dmath_allow_labels = False
 myst_heading_anchors = 4
 nb_execution_mode = "off"
 nb_merge_streams = True
-smartquotes = False
+smartquotes_action = "D"  # dashes only: quoted option values must stay as they are typed
 
 default_role = "literal"
 autodoc_default_options = {"members": True, "undoc-members": True, "inherited-members": True}
 autodoc_inherit_docstrings = False
 autodoc_member_order = "bysource"
-autodoc_preserve_defaults = True
 autodoc_typehints = "none"
 napoleon_use_ivar = True
 napoleon_attr_annotations = napoleon_use_rtype = False
