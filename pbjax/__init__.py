@@ -1,5 +1,12 @@
 """PAC-Bayes bounds as differentiable JAX objectives, with certificates that can be checked.
 
+- `bounds` holds the inequalities. `minimize` trains on one, `sweep` tries a grid, and `certify`
+  turns a risk and a KL into a `Certificate`.
+- `estimators.PACBayesClassifier` trains and certifies on a table, and `certify_holdout` covers any
+  fitted classifier on new rows.
+- `models` certifies forests (`vote.certify_ensemble`), networks (`neural.train_and_certify`),
+  policies (`bandits.learn_policy`) and more.
+
 Importing this loads the core alone and changes no JAX setting. `estimators`, `models`, `data` and
 `plot` need scikit-learn, pandas or matplotlib, and load when they are first used.
 """
