@@ -14,6 +14,7 @@ from scipy import special, stats
 from pbjax import Certificate
 from pbjax.models.bandits import Bandit, _tally, act, certify_regret, init, simulate, update
 from pbjax.models.bandits._divergence import policy_kl
+from pbjax.models.bandits._online import TICKETS, drawn
 from pbjax.models.bandits._regret import _largest_weights
 
 KEY, SEEDS = jax.random.key(0), 10
@@ -49,6 +50,13 @@ def test_the_policy_follows_a_plain_float64_learner():
         marginal += (policy[state] - marginal) / 10
     assert bandit.rounds == 150
     assert (np.asarray(bandit.policy, float).sum(axis=1) == 1).all()
+
+
+@pytest.mark.parametrize("n_actions", [2, 128])
+def test_a_lost_ticket_goes_to_the_last_action(n_actions):
+    held = np.full(n_actions, TICKETS / n_actions, np.float32)
+    held[0] -= 1
+    assert drawn(held, np.uint32(2**32 - 1)) == n_actions - 1
 
 
 def test_a_plain_bandit_draws_actions_with_the_stated_probabilities():

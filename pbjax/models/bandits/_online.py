@@ -212,7 +212,8 @@ def drawn(held: Array, bits: Array) -> Array:
         ends = jnp.matmul(held, jnp.tri(len(held), dtype=held.dtype).T, precision="highest")
     else:
         ends = jnp.cumsum(held)
-    return jnp.sum(ends <= (bits >> 8).astype(jnp.float32), dtype=jnp.int32)
+    # A compiler may round `tickets` in two ways, and lose one. The last action takes what is left.
+    return jnp.sum(ends[:-1] <= (bits >> 8).astype(jnp.float32), dtype=jnp.int32)
 
 
 def learned(
