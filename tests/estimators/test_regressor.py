@@ -119,7 +119,7 @@ def test_a_saved_model_predicts_the_same(tmp_path):
     loaded = PACBayesRegressor.load(tmp_path / "model")
     np.testing.assert_array_equal(loaded.predict(frame), model.predict(frame))
     assert (loaded.certificate_, loaded.holdout_) == (model.certificate_, model.holdout_)
-    with pytest.raises(ValueError, match="its format is 'pbjax regressor'"):
+    with pytest.raises(ValueError, match="holds a pbjax regressor"):
         PACBayesClassifier.load(tmp_path / "model")
 
 

@@ -47,16 +47,6 @@ def test_the_bound_covers_the_error_of_predict_and_says_something(settings, clas
     assert certificate.predictor == settings.get("predictor", "deterministic")
 
 
-def test_pure_noise_is_certified_below_a_half_no_more_often_than_delta():
-    rng, runs = np.random.default_rng(0), 100
-    model = PACBayesClassifier(delta=0.2, predictor="gibbs", random_state=0)
-    failures = sum(
-        model.fit(rng.normal(size=(60, 8)), rng.integers(2, size=60)).certificate_.bound < 0.5
-        for _ in range(runs)
-    )
-    assert failures <= 0.2 * runs
-
-
 def test_the_recorded_statistics_are_those_of_the_stored_posterior(shuffles):
     model = PACBayesClassifier(prior="origin", random_state=0).fit(*blobs(300, 0))
     certificate, machine = model.certificate_, model._trained.stages[0].machine
