@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import pbjax as pb
@@ -60,3 +61,11 @@ def test_new_data_of_the_same_size_compile_nothing(call, caplog):
         jax.jit(lambda x: x + 1)(1)  # to show that the log is heard
         CALLS[call](second)
     assert caplog.text.count("Finished XLA compilation") == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"optimizer": optax.adam(0.1)}], ids=["L-BFGS", "Adam"])
+def test_an_array_that_trained_in_float32_is_still_exact_in_float64(options):
+    X = np.random.default_rng(0).normal(size=(20, 3))
+    pb.minimize(lambda w: ((w * X - 1) ** 2).sum(), np.zeros(3), steps=5, **options)
+    with jax.enable_x64(True):
+        np.testing.assert_array_equal(jnp.ones(X.shape) * X, X)

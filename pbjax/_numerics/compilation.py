@@ -17,6 +17,7 @@ import numpy as np
 from jax.extend import core
 
 from pbjax._numerics.checks import is_traced, on_host
+from pbjax._numerics.programs import rebuilt
 
 Built = TypeVar("Built")
 
@@ -30,10 +31,13 @@ def compiled(fn: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
     """`fn`, compiled for arguments shaped like `examples`. Under a transformation it is inline."""
     closed, result = jax.make_jaxpr(fn, return_shape=True)(*examples)
     constants = [jnp.asarray(constant) for constant in closed.consts]
-    jaxpr, arguments = closed.jaxpr, jax.tree.leaves(examples)
+    # A newer JAX keeps the constants in the program. Remembered, its float32 copy of a NumPy array
+    # would stand in for that array in float64 too.
+    whole, arguments = closed.jaxpr, jax.tree.leaves(examples)
+    jaxpr = rebuilt(whole, [*whole.constvars, *whole.invars], whole.eqns, whole.outvars)
 
     def program(constants: list[Any], arguments: list[Any]) -> list[Any]:
-        return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
+        return jax.core.eval_jaxpr(jaxpr, [], *constants, *arguments)
 
     run = jitted = jax.jit(program, keep_unused=True)
     if not is_traced((constants, arguments, jnp.zeros(()))):

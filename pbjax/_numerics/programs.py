@@ -55,7 +55,7 @@ class Program:
         outputs = [*map(lifted, closed.jaxpr.outvars)]
         variables = [*closed.jaxpr.constvars, *(v for group in numbers.values() for v in group)]
         vectors = [np.array([*group.values()], dtype) for dtype, group in numbers.items()]
-        jaxpr = _rebuilt(closed.jaxpr, [*variables, *closed.jaxpr.invars], steps, outputs)
+        jaxpr = rebuilt(closed.jaxpr, [*variables, *closed.jaxpr.invars], steps, outputs)
         # While JAX's own copy of a NumPy array lives, JAX uses it for that array in any precision.
         arrays = [np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
         return cls(jaxpr, [*arrays, *vectors], len(vectors), result)
@@ -101,7 +101,7 @@ def inlined(whole: core.Jaxpr) -> tuple[core.Jaxpr, list[Any]]:
         return read(jaxpr.outvars)
 
     outputs = expand(whole, whole.invars)
-    flat = _rebuilt(whole, [*found, *whole.invars], steps, outputs)
+    flat = rebuilt(whole, [*found, *whole.invars], steps, outputs)
     return flat, [*found.values()]
 
 
@@ -145,10 +145,10 @@ def evaluator(
     whole: core.Jaxpr, steps: Sequence[Step], inputs: Sequence[core.Var], outputs: Sequence[Any]
 ) -> Callable[..., list[Any]]:
     """Some steps of a program as a function of their own, from `inputs` to a list of `outputs`."""
-    return functools.partial(jax.core.eval_jaxpr, _rebuilt(whole, inputs, steps, outputs), [])
+    return functools.partial(jax.core.eval_jaxpr, rebuilt(whole, inputs, steps, outputs), [])
 
 
-def _rebuilt(
+def rebuilt(
     whole: core.Jaxpr, inputs: Sequence[core.Var], steps: Sequence[Step], outputs: Sequence[Any]
 ) -> core.Jaxpr:
     # With no constant variables, on which versions of JAX differ.
