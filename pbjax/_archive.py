@@ -2,7 +2,7 @@
 
 In the document an array stands as {"array": the name of its member}. Nothing is pickled. The zip
 format checks each member alone. The document's "checksum" ties them together, so it also shows an
-edit, or a member from another file. The first files were written without one.
+edit, or a member from another file. A file may lack it, and then opens unchecked.
 """
 
 import dataclasses

@@ -10,6 +10,12 @@ def x64():
         yield
 
 
+@pytest.fixture
+def nnx():
+    """flax NNX uses JAX's internals, and a new JAX can break it for a while."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = Path(__file__).parents[2] / "shared" / "data"

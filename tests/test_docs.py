@@ -63,9 +63,11 @@ def test_examples_run(page, scratch, monkeypatch):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_notebooks_still_run_and_show_what_is_stored(path, scratch):
+def test_notebooks_still_run_and_show_what_is_stored(path, scratch, request):
     cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    if any("import nnx" in cell.source for cell in cells):
+        request.getfixturevalue("nnx")
     names = {}
     for cell in cells:
         code, where = ast.parse(cell.source), f"{path.name}[{cell.execution_count}]"

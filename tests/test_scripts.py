@@ -41,3 +41,9 @@ def test_mnist_names_a_file_that_it_cannot_use(script, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         script("mnist", "--data", file)
     assert "must be an .npz file of x_train" in capsys.readouterr().err
+
+
+def test_bandits_compares_the_learners(script, tmp_path, capsys):
+    script("bandits", "--rounds", 1000, "--seeds", 2, "--figure", figure := tmp_path / "b.png")
+    assert "held at every checkpoint in 8 of 8 runs" in capsys.readouterr().out
+    assert figure.read_bytes().startswith(b"\x89PNG")

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from flax import linen, nnx
+from flax import linen
 from sklearn.datasets import make_classification
 from sklearn.ensemble import BaggingClassifier, RandomForestClassifier
 from sklearn.model_selection import GridSearchCV
@@ -92,7 +92,7 @@ def test_a_network_that_starts_out_trained():
     assert repr(network) == f"CertifiedNetwork, with this certificate:\n{network.certificate}"
 
 
-def test_running_statistics_stay_fixed_unless_asked_for():
+def test_running_statistics_stay_fixed_unless_asked_for(nnx):
     module = linen.BatchNorm(use_running_average=True)
     for params in (module.init(KEY, X[:2]), nnx.BatchNorm(12, rngs=nnx.Rngs(0))):
         network = Network.of(lambda _, x: x, params)

@@ -107,7 +107,7 @@ def _read(path: Path, build: Callable[..., Any], *, warn: bool = False) -> Any:
     """What a chunk's file holds, or None if it is damaged."""
 
     def checked(document: dict[str, Any], array: ArrayReader) -> Any:
-        if (name := document.get("name", path.name)) != path.name:  # the first files had none
+        if (name := document.get("name", path.name)) != path.name:  # it is optional
             raise ValueError(f"it was written as {name}")
         if len(_header(document, array)[1]) != path.name.count("-"):
             raise ValueError("its chunk does not match its name")

@@ -102,7 +102,7 @@ def sample(name: str, path: Path) -> bytes:
 
 
 def without_checksum(content: bytes) -> bytes:
-    """The same file as the first release wrote it."""
+    """The same file without its optional checks."""
     found = damage.members(content)
     (name,) = (name for name in found if name.endswith(".json"))
     document = {k: v for k, v in json.loads(found[name]).items() if k not in ("checksum", "name")}

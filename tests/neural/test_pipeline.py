@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from scipy import stats
 
 from pbjax import bounds
@@ -164,29 +163,32 @@ def test_the_surrogate_is_bounded_and_ignores_the_scale_of_the_scores():
     np.testing.assert_allclose(jax.jit(soft_error)(1e3 * logits + 7, labels), losses, atol=1e-5)
 
 
-class Classifier(nnx.Module):
-    def __init__(self, rngs):
-        self.body = nnx.Conv(1, 3, (2,), rngs=rngs)
-        self.norm = nnx.BatchNorm(6, use_running_average=True, rngs=rngs)
-        self.dropout = nnx.Dropout(0.5, deterministic=True, rngs=rngs)
-        self.head = nnx.Linear(6, 2, rngs=rngs)
+@pytest.fixture
+def flax_model(nnx):
+    class Classifier(nnx.Module):
+        def __init__(self, rngs):
+            self.body = nnx.Conv(1, 3, (2,), rngs=rngs)
+            self.norm = nnx.BatchNorm(6, use_running_average=True, rngs=rngs)
+            self.dropout = nnx.Dropout(0.5, deterministic=True, rngs=rngs)
+            self.head = nnx.Linear(6, 2, rngs=rngs)
 
-    def __call__(self, x):
-        return self.head(self.dropout(self.norm(self.body(x[..., None]).reshape(len(x), -1))))
+        def __call__(self, x):
+            return self.head(self.dropout(self.norm(self.body(x[..., None]).reshape(len(x), -1))))
 
-
-FRAMEWORKS = {
-    "flax": (lambda model, x: model(x), lambda seed: Classifier(nnx.Rngs(seed)), "head"),
-    "equinox": (
-        lambda model, x: jax.vmap(model)(x),
-        lambda seed: eqx.nn.MLP(2, 2, 8, 1, key=jax.random.key(seed)),
-        "layers/1",
-    ),
-}
+    return (lambda model, x: model(x)), (lambda seed: Classifier(nnx.Rngs(seed))), "head"
 
 
-@pytest.mark.parametrize(("apply_fn", "build", "head"), FRAMEWORKS.values(), ids=FRAMEWORKS)
-def test_a_head_on_a_frozen_body_trains_and_reloads(apply_fn, build, head, tmp_path):
+@pytest.fixture
+def equinox_model():
+    def build(seed):
+        return eqx.nn.MLP(2, 2, 8, 1, key=jax.random.key(seed))
+
+    return (lambda model, x: jax.vmap(model)(x)), build, "layers/1"
+
+
+@pytest.mark.parametrize("framework", ["flax_model", "equinox_model"])
+def test_a_head_on_a_frozen_body_trains_and_reloads(framework, request, tmp_path):
+    apply_fn, build, head = request.getfixturevalue(framework)
     model = build(0)
     network = run(apply_fn=apply_fn, params=model, only=head, prior="init", steps=300)
     assert len(network.kl_by_leaf) == 2 and all(k.startswith(head) for k in network.kl_by_leaf)
