@@ -1,5 +1,7 @@
 """Slips that void a certificate draw a warning where the data give them away, and not otherwise."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pandas as pd
@@ -58,6 +60,11 @@ def test_inputs_that_repeat_by_chance_are_no_sign(model):
     assert certify_holdout(model, X[rows[NEW]], Y[rows[NEW]]).n == 1200
 
 
+def test_a_model_that_only_resembles_a_tree_is_certified():
+    model = SimpleNamespace(predict=lambda _: Y, tree_="my own", n_features_in_=12)
+    assert certify_holdout(model, X, Y).empirical_risk == 0
+
+
 def test_labels_in_another_coding():
     with pytest.warns(UserWarning, match="predicts 0, which is not in y, and never -1"):
         certify_holdout(lambda _: Y, X, 2 * Y - 1)
@@ -79,6 +86,8 @@ def test_propensities_that_the_actions_contradict():
     log = np.full((1, 3), 1 / 3), np.zeros(2000), actions, rng.random(2000) < 0.3
     with pytest.warns(UserWarning, match="action number 0 occurs about 2.4 times as often"):
         certify_policy(*log, np.full(2000, 0.25))
+    with pytest.raises(ValueError, match="learn_softmax_policy takes features"):
+        certify_policy(log[0], np.zeros((2000, 2)), *log[2:], chances[actions])
     assert certify_policy(*log, chances[actions]).certificate.bound < 0.3
 
 

@@ -14,14 +14,18 @@ _WIDTH = 88
 _FLAGS = ("anytime", "drift", "two_sided")
 
 
+def figure(c: "Certificate") -> str:
+    """The bound alone."""
+    return digits(c.bound, up=c.side == "upper", percent=c.quantity.startswith("error rate"))
+
+
 def statement(certificate: "Certificate") -> str:
     """The guarantee in one sentence."""
     c, upper = certificate, certificate.side == "upper"
     known = {"gibbs": "Gibbs predictor", "policy": "policy", "vote": "majority vote"}
     known |= {"density": "density estimate"}
     predictor = known.get(c.predictor, f"{c.predictor} predictor")
-    value = digits(c.bound, up=upper, percent=c.quantity.startswith("error rate"))
-    value += "" if c.units == "fraction" else f" ({c.units})"
+    value = figure(c) + ("" if c.units == "fraction" else f" ({c.units})")
     return (
         f"With probability at least {confidence(c.delta)}, the true {c.quantity} of the "
         f"{predictor} is at {'most' if upper else 'least'} {value}."

@@ -14,15 +14,10 @@ _TREES_READ, _LEAST_SINGLE_LEAVES, _LEAST_STORED = 10, 100, 20
 
 def warn_if_trained_on(models: Sequence[Any], X: Any) -> None:
     """Warn if these models, or what they wrap, evidently saw rows of `X`."""
-    singles, found = 0, None
-    for model, rows in (pair for outer in models[:_TREES_READ] for pair in _inside(outer, X)):
-        if _stores(model, rows):
-            found = rows
-        elif hasattr(model, "tree_"):
-            if (filled := _single_leaves_filled(model.tree_, rows)) is None:
-                return
-            singles += filled
-            found = rows if singles >= _LEAST_SINGLE_LEAVES else found
+    try:
+        found = _suspect_rows(models[:_TREES_READ], X)
+    except (AttributeError, TypeError, ValueError):  # it only resembles a model that we know
+        return
     # Where inputs repeat anyway, new rows can look like old ones.
     if found is not None and len(np.unique(found, axis=0)) > 0.9 * len(found):
         warnings.warn(
@@ -30,6 +25,19 @@ def warn_if_trained_on(models: Sequence[Any], X: Any) -> None:
             "the certificate: pass only rows that it never saw",
             stacklevel=3,
         )
+
+
+def _suspect_rows(models: Sequence[Any], X: Any) -> np.ndarray | None:
+    """The rows as a model sees them, if it bears their trace."""
+    singles = 0
+    for model, rows in (pair for outer in models for pair in _inside(outer, X)):
+        if hasattr(model, "tree_"):
+            if (filled := _single_leaves_filled(model.tree_, rows)) is None:
+                return None
+            singles += filled
+        if singles >= _LEAST_SINGLE_LEAVES or _stores(model, rows):
+            return rows
+    return None
 
 
 def _inside(model: Any, X: Any) -> Iterator[tuple[Any, np.ndarray]]:

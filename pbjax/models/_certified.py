@@ -4,8 +4,8 @@ import html
 import textwrap
 from collections.abc import Iterator
 
-from pbjax._numerics.rounding import digits
 from pbjax.certificates import Certificate
+from pbjax.certificates._display import figure
 
 
 class Certified:
@@ -25,12 +25,6 @@ class Certified:
     def _repr_html_(self) -> str:
         remarks = "".join(f"<p>{html.escape(remark)}</p>" for remark in self._remarks())
         return self.certificate._repr_html_() + remarks
-
-
-def figure(certificate: Certificate) -> str:
-    """A certificate's bound as its statement prints it, rounded outward."""
-    percent = certificate.quantity.startswith("error rate")
-    return digits(certificate.bound, up=certificate.side == "upper", percent=percent)
 
 
 def comparison(holdout: Certificate) -> str:

@@ -22,6 +22,7 @@ from pbjax._numerics.checks import (
 from pbjax._numerics.devices import local_devices
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Certificate, Ledger
+from pbjax.certificates._display import figure
 from pbjax.certificates._groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, number_groups
 from pbjax.certificates._issuing import issue
 from pbjax.certificates._theorems import (
@@ -35,7 +36,7 @@ from pbjax.certificates._theorems import (
     words,
 )
 from pbjax.models._categorical import certified_kl
-from pbjax.models._certified import Certified, figure
+from pbjax.models._certified import Certified
 from pbjax.optimize import minimize
 from pbjax.posteriors import Categorical
 from pbjax.sweeps import sweep

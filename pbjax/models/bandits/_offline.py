@@ -12,8 +12,9 @@ from jax import Array
 from pbjax._numerics.checks import count
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Ledger
+from pbjax.models.bandits._columns import checked_states
 from pbjax.models.bandits._divergence import LISTED, policy_kl, uniform_kl
-from pbjax.models.bandits._log import CertifiedPolicy, Log, indices, shortfall
+from pbjax.models.bandits._log import CertifiedPolicy, Log, shortfall
 from pbjax.models.bandits._tables import checked_policy
 from pbjax.optimize import minimize
 
@@ -66,7 +67,7 @@ def learn_policy(
     terms = {"floor": floor, "clip": clip, "reward_range": reward_range, "anytime": anytime}
     shape = count("n_states", n_states), count("n_actions", n_actions)
     log = Log.of(actions, rewards, propensities, shape[1], ledger, compare=compare, **terms)
-    states = indices("states", states, shape[0], log.n)
+    states = checked_states(states, shape[0], log.n)
     cells, share = states * shape[1] + log.actions, log.ledger.delta()
     candidates = []
     with float64():
@@ -105,7 +106,7 @@ def certify_policy(
     ledger = Ledger.of(delta, choices=choices)
     terms = {"floor": floor, "clip": clip, "reward_range": reward_range, "anytime": anytime}
     log = Log.of(actions, rewards, propensities, policy.shape[1], ledger, compare=compare, **terms)
-    states = indices("states", states, len(policy), log.n)
+    states = checked_states(states, len(policy), log.n)
     if not held_out:
         kl = _kl(policy, listed)
         candidates = [_candidate(policy, states, log, level, kl) for level in log.levels]
