@@ -9,14 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import audit
 import pbjax as pb
+from audits.case import DELTA, Case, Trials, repeated
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
-with pytest.MonkeyPatch.context() as patch:
-    patch.syspath_prepend(SCRIPTS)
-    import audit
-    from audits.case import DELTA, Case, Trials, repeated
 
 QUICK = [case for part in audit.parts() for case in audit.cases(part) if case.quick]
 

@@ -6,20 +6,16 @@ import json
 import os
 import shutil
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+import fuzz
+from fuzzing import archives, damage
+from fuzzing.certificates import of_theorem
 from pbjax import Certificate, sweep
 from pbjax.cli import main
 from pbjax.estimators import PACBayesClassifier
-
-with pytest.MonkeyPatch.context() as patch:
-    patch.syspath_prepend(Path(__file__).parents[1] / "scripts")
-    import fuzz
-    from fuzzing import archives, damage
-    from fuzzing.certificates import of_theorem
 
 # The commands that train are left to the script: they compile for every size of table.
 TRAINING = ("select", "policy", "cocluster", "certify")

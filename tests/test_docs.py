@@ -95,7 +95,6 @@ def test_commands_parse(command, monkeypatch):
         sys.exit("parsed")
 
     monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
-    monkeypatch.syspath_prepend(ROOT / "scripts")
     script = ROOT / ("pbjax/__main__.py" if program == "pbjax" else program)
     with pytest.raises(SystemExit, match="parsed"):
         runpy.run_path(str(script), run_name="__main__")

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,8 +11,6 @@ from pbjax import Certificate
 
 @pytest.fixture
 def script(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts")
-
     def run(name, *arguments):
         monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
         importlib.import_module(name).main()

@@ -120,10 +120,8 @@ class KLBoostClassifier(_VoteClassifier):
 
     def _candidates(self, sample: Sample, ledger: Ledger) -> Iterator[_Candidate]:
         one_of("loss", self.loss, LOSSES)
-        c, gammas = (
-            None if self.C is None else scalar("C", self.C, POSITIVE),
-            listed("gamma", self.gamma, GAMMA).tolist(),
-        )
+        c = None if self.C is None else scalar("C", self.C, POSITIVE)
+        gammas = listed("gamma", self.gamma, GAMMA).tolist()
         voters, signed, assumptions = _fixed_voters(self.voters, sample)
         ledger = ledger.charging({"gamma": len(gammas)})
         for loss in (Margins(self.loss, gamma) for gamma in gammas):

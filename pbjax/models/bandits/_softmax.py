@@ -110,9 +110,8 @@ def learn_softmax_policy(
 
     # A round without reward adds nothing to any policy's estimate.
     # Some are kept all the same, so that logs of about one size share their compiled code.
-    paid = np.argsort(log.rewards == 0, kind="stable")[
-        : capacity(int(np.count_nonzero(log.rewards)), 1)
-    ]
+    kept = capacity(int(np.count_nonzero(log.rewards)), 1)
+    paid = np.argsort(log.rewards == 0, kind="stable")[:kept]
     features, taken = features[paid].astype(np.float64), log.actions[paid]
     start = np.zeros((features.shape[1] + 1, n_actions))
     with float64():
