@@ -10,9 +10,10 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
-from pbjax._numerics.checks import POSITIVE, checked, floats, one_key, poison
+from pbjax._numerics.checks import POSITIVE, checked, one_key, poison
 from pbjax._numerics.special import exp_remainder, unit_vector
 from pbjax.divergences._families import gaussian_kl, laplace_kl
+from pbjax.posteriors._coordinates import Coordinates, register_family
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,31 +31,37 @@ class _Factorised:
     @classmethod
     def diagonal(cls, mean: Any, *, scale: Any = 1.0) -> Self:
         """A scale of its own for each coordinate, from one number or a pytree like `mean`."""
-        log_scales = _like(mean, jax.tree.map(lambda s: _log("scale", s), scale), "scale")
-        return cls(mean, jax.tree.unflatten(jax.tree.structure(mean), log_scales))
+        coordinates = Coordinates(mean)
+        log_scales = coordinates.read(scale, "scale", lambda s: _log("scale", s))
+        return cls(mean, coordinates.tree(log_scales, fixed=False))
 
     def _sample(self, key: Array, noise: Callable[..., Array]) -> Any:
-        means, log_scales = self._leaves(self.mean)
+        coordinates = Coordinates(self.mean)
+        means, log_scales = self._leaves(coordinates)
         keys = jax.random.split(key, len(means))
         draws = [
             mean + jnp.exp(log_scale) * noise(k, mean.shape, mean.dtype)
             for k, mean, log_scale in zip(keys, means, log_scales, strict=True)
         ]
-        return jax.tree.unflatten(jax.tree.structure(self.mean), draws)
+        return coordinates.tree(draws)
 
-    def _leaves(self, template: Any) -> tuple[list[Array], list[Array]]:
-        return _like(template, self.mean, "mean"), _like(template, self.log_scale, "log_scale")
+    def _leaves(self, coordinates: Coordinates) -> tuple[list[Array], list[Array]]:
+        return coordinates.read(self.mean, "mean"), coordinates.read(self.log_scale, "log_scale")
 
     def _kl(self, prior: "_Factorised", divergence: Callable[..., Array]) -> Array:
-        leaves = zip(*self._leaves(self.mean), *prior._leaves(self.mean), strict=True)
+        coordinates = Coordinates(self.mean)
+        leaves = zip(*self._leaves(coordinates), *prior._leaves(coordinates), strict=True)
         terms = [divergence(mean - mean0, s, s0).sum() for mean, s, mean0, s0 in leaves]
-        return jnp.sum(jnp.asarray(terms))
+        return jnp.sum(jnp.asarray(terms)) + coordinates.fixed_kl(prior.mean)
 
 
-@jax.tree_util.register_dataclass
+@register_family
 @dataclasses.dataclass(frozen=True)
 class Gaussian(_Factorised):
     """A Gaussian with independent coordinates: isotropic or diagonal, over any pytree.
+
+    The pytree may be a whole model. Its functions, keys, counters and other leaves that are not
+    floating-point stay fixed. A weight that flax NNX shares is drawn once, and pays its KL once.
 
     Attributes:
         mean: A pytree of arrays. In a prior, one number stands for every coordinate.
@@ -76,12 +83,12 @@ class Gaussian(_Factorised):
             return self._kl(prior, gaussian_kl)
         if not isinstance(prior, ElongatedGaussian):
             raise TypeError(f"the prior must be a Gaussian, got {type(prior).__name__}")
-        variances = jnp.exp(2 * _flat(self.mean, self.log_scale, "log_scale"))
+        variances = jnp.exp(2 * Coordinates(self.mean).vector(self.log_scale, "log_scale"))
         spread = self.kl(Gaussian(self.mean))
         return prior._kl_from(self.mean, spread, lambda u: _dot(u * u, variances))
 
 
-@jax.tree_util.register_dataclass
+@register_family
 @dataclasses.dataclass(frozen=True)
 class Laplace(_Factorised):
     """Independent Laplace coordinates over any pytree, with density ∝ exp(−|x − mean|/scale).
@@ -102,7 +109,7 @@ class Laplace(_Factorised):
         return self._kl(prior, laplace_kl)
 
 
-@jax.tree_util.register_dataclass
+@register_family
 @dataclasses.dataclass(frozen=True)
 class ElongatedGaussian:
     """N(mean, I + (τ² − 1)·uuᵀ): standard deviation τ along one direction u, and 1 across it.
@@ -126,11 +133,12 @@ class ElongatedGaussian:
 
     def sample(self, key: Array) -> Any:
         """One draw, shaped like `mean`."""
-        mean, unravel = ravel_pytree(_like(self.mean, self.mean, "mean"))
+        coordinates = Coordinates(self.mean)
+        mean, unravel = ravel_pytree(coordinates.read(self.mean, "mean"))
         u, log_tau = self._stretch(self.mean)
         noise = jax.random.normal(one_key(key), mean.shape, mean.dtype)
         draw = mean + noise + jnp.expm1(log_tau) * _dot(u, noise) * u
-        return jax.tree.unflatten(jax.tree.structure(self.mean), unravel(draw))
+        return coordinates.tree(unravel(draw))
 
     def kl(self, prior: "Gaussian | ElongatedGaussian") -> Array:
         """KL(self‖prior)."""
@@ -140,11 +148,11 @@ class ElongatedGaussian:
             spread = exp_remainder(2 * log_tau) / 2
             return prior._kl_from(self.mean, spread, lambda u: 1 + extra * _dot(u, v) ** 2)
         round_kl = Gaussian(self.mean).kl(prior)
-        precision = jnp.exp(-2 * _flat(self.mean, prior.log_scale, "log_scale"))
+        precision = jnp.exp(-2 * Coordinates(self.mean).vector(prior.log_scale, "log_scale"))
         return _non_negative(round_kl + extra * _dot(v * v, precision) / 2 - log_tau)
 
     def _stretch(self, template: Any) -> tuple[Array, Array]:
-        u = unit_vector(_flat(template, self.direction, "direction"))
+        u = unit_vector(Coordinates(template).vector(self.direction, "direction"))
         return u, jnp.where(jnp.all(u == 0), 0, self.log_tau)
 
     def _kl_from(self, mean: Any, spread: Array, variance: Callable[[Array], Array]) -> Array:
@@ -152,13 +160,13 @@ class ElongatedGaussian:
 
         `spread` is that Gaussian's KL to N(mean, I), and `variance` its variance along a direction.
         """
-        u, log_tau = self._stretch(mean)
-        shift = _flat(mean, mean, "mean") - _flat(mean, self.mean, "mean")
+        (u, log_tau), coordinates = self._stretch(mean), Coordinates(mean)
+        shift = coordinates.vector(mean, "mean") - coordinates.vector(self.mean, "mean")
         along = _dot(u, shift)
         across = shift - along * u
         distance = _dot(across, across) + (along * jnp.exp(-log_tau)) ** 2
         stretch = log_tau + jnp.expm1(-2 * log_tau) * variance(u) / 2
-        return distance / 2 + _non_negative(spread + stretch)
+        return distance / 2 + _non_negative(spread + stretch) + coordinates.fixed_kl(self.mean)
 
 
 def _dot(x: Array, y: Array) -> Array:
@@ -172,28 +180,3 @@ def _non_negative(x: Array) -> Array:
 def _log(name: str, value: ArrayLike) -> Array:
     (array,), valid = checked(**{name: (value, POSITIVE)})
     return poison(jnp.log(array), valid)
-
-
-def _like(template: Any, tree: Any, name: str) -> list[Array]:
-    """The leaves of `tree`, shaped like those of `template`. One number stands for all of them."""
-    shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(template)]
-    structure: Any
-    leaves, structure = jax.tree.flatten(tree)
-    if structure != jax.tree.structure(template):
-        if not (jax.tree_util.treedef_is_leaf(structure) and leaves and jnp.ndim(tree) == 0):
-            raise ValueError(
-                f"{name} must be one number or match the posterior's mean: "
-                f"got {structure}, expected {jax.tree.structure(template)}"
-            )
-        leaves *= len(shapes)
-    arrays = [floats(leaf)[0] for leaf in leaves]
-    try:
-        return [jnp.broadcast_to(a, shape) for a, shape in zip(arrays, shapes, strict=True)]
-    except (TypeError, ValueError):
-        raise ValueError(
-            f"{name} has shapes {[a.shape for a in arrays]}, but the posterior's mean has {shapes}"
-        ) from None
-
-
-def _flat(template: Any, tree: Any, name: str) -> Array:
-    return ravel_pytree(_like(template, tree, name))[0]

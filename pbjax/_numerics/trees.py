@@ -1,0 +1,141 @@
+"""A user's model as a list of leaves, in which a shared weight comes once.
+
+JAX takes a pytree by value, so flattening and rebuilding it turns one layer under two names into
+two layers. That is right for dictionaries and for equinox. The objects of flax NNX have an
+identity, and a `Layout` keeps it. Libraries are recognised by name, and none is imported.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import keystr
+
+
+class _Node(NamedTuple):
+    """A container. Each child is another one, or the number of a leaf."""
+
+    structure: Any
+    children: tuple["_Node | int", ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How a tree is put together from its distinct leaves.
+
+    Attributes:
+        structure: JAX's own description, which has a position for every name of a shared leaf.
+        numbers: For each of those positions, the number of its distinct leaf.
+        settings: The leaves that are Python numbers in equinox's own layers, such as a dropout
+            rate. They look like parameters, and are none.
+    """
+
+    structure: Any
+    numbers: tuple[int, ...]
+    settings: frozenset[int]
+    _root: _Node | int
+
+    @property
+    def shares(self) -> bool:
+        """Whether any leaf has more than one name."""
+        return len(set(self.numbers)) < len(self.numbers)
+
+    def build(self, leaves: Sequence[Any]) -> Any:
+        """The tree with these distinct leaves. What was one object is one object again."""
+        built: dict[int, Any] = {}
+
+        def build(node: _Node | int) -> Any:
+            if isinstance(node, int):
+                return leaves[node]
+            if id(node) not in built:
+                built[id(node)] = jax.tree.unflatten(node.structure, map(build, node.children))
+            return built[id(node)]
+
+        return build(self._root)
+
+    def build_once(self, leaves: Sequence[Any]) -> Any:
+        """The tree with each leaf under its first name only, and None under the others."""
+        unused = dict(enumerate(leaves))
+        return jax.tree.unflatten(self.structure, [unused.pop(k, None) for k in self.numbers])
+
+    def distinct(self, entries: Sequence[Any]) -> list[Any]:
+        """Of an entry for each position, those at the first name of each leaf."""
+        firsts: dict[int, Any] = {}
+        for number, entry in zip(self.numbers, entries, strict=True):
+            firsts.setdefault(number, entry)
+        return [*firsts.values()]
+
+    def are_floating(self, leaves: Sequence[Any]) -> list[bool]:
+        """For each distinct leaf, whether it is a floating-point array or number to train."""
+        return [
+            is_floating_array(leaf) or (isinstance(leaf, float) and k not in self.settings)
+            for k, leaf in enumerate(leaves)
+        ]
+
+
+def flatten(tree: Any, *, sharing: str = "all") -> tuple[list[Any], Layout]:
+    """The distinct leaves, in JAX's order, and their layout.
+
+    Args:
+        sharing: Where one NNX object under two names counts as one: in "all" of the tree, only
+            "within" each outermost NNX object, or in "none" of it.
+    """
+    leaves: list[Any] = []
+    settings = set()
+    seen: dict[int, tuple[Any, _Node]] = {}  # it holds each object, so that no id is used again
+
+    def visit(node: Any, parent: Any, is_inside: bool) -> _Node | int:
+        if jax.tree_util.all_leaves([node]):
+            if type(node) is float and type(parent).__module__.startswith("equinox."):
+                settings.add(len(leaves))
+            leaves.append(node)
+            return len(leaves) - 1
+        if sharing == "within" and not is_inside:
+            seen.clear()
+        if id(node) in seen:
+            return seen[id(node)][1]
+        has_identity = comes_from(node, "flax.nnx")
+        children, structure = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
+        found = _Node(structure, tuple(visit(c, node, is_inside or has_identity) for c in children))
+        if has_identity and sharing != "none":
+            seen[id(node)] = node, found
+        return found
+
+    root = visit(tree, None, False)
+    return leaves, Layout(
+        jax.tree.structure(tree), tuple(_numbers(root)), frozenset(settings), root
+    )
+
+
+def _numbers(node: _Node | int) -> Iterator[int]:
+    if isinstance(node, int):
+        yield node
+    else:
+        for child in node.children:
+            yield from _numbers(child)
+
+
+def paths(tree: Any) -> list[str]:
+    """The name of each position, such as "layers/0/w". A bare array is "params"."""
+    return [path_name(path) or "params" for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def path_name(path: Any) -> str:
+    return keystr(path, simple=True, separator="/")
+
+
+def is_floating_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic) and jnp.issubdtype(
+        leaf.dtype, jnp.floating
+    )
+
+
+def comes_from(node: Any, package: str, name: str | None = None) -> bool:
+    """Whether an object's class is or extends one from this package, or the one of this name."""
+    return any(
+        f"{base.__module__}.".startswith(f"{package}.") and name in (None, base.__name__)
+        for base in type(node).__mro__
+    )

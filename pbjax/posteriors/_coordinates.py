@@ -1,0 +1,133 @@
+"""Which leaves of a mean are random, and how the other fields of a distribution line up with it."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+from jax.tree_util import GetAttrKey
+
+from pbjax._numerics import trees
+from pbjax._numerics.checks import floats
+
+Family = TypeVar("Family", bound=type)
+
+
+class Coordinates:
+    """The random leaves of a mean: those that are floating-point, and a shared one only once.
+
+    Whole numbers are random too where they are evidently written for floats: in a mean that holds
+    nothing else, and as Python's `int` in a mean that holds only numbers.
+
+    Attributes:
+        are_random: For each distinct leaf of the mean.
+    """
+
+    def __init__(self, mean: Any) -> None:
+        self._leaves, self._layout = trees.flatten(mean)
+        self.are_random = floating = self._layout.are_floating(self._leaves)
+        others = [
+            leaf for leaf, is_float in zip(self._leaves, floating, strict=True) if not is_float
+        ]
+        if all(_is_whole(x) and (not any(floating) or jax.typeof(x).weak_type) for x in others):
+            self.are_random = [True] * len(floating)
+
+    def read(
+        self, tree: Any, name: str, convert: Callable[[Any], Array] = lambda x: floats(x)[0]
+    ) -> list[Array]:
+        """What `tree` holds at each random leaf, in its shape. One number stands for all."""
+        entries, leaves = (self._random(x) for x in (self._entries(tree, name), self._leaves))
+        if not jax.tree_util.all_leaves(entries):
+            raise self._mismatch(tree, name)
+        arrays, shapes = [*map(convert, entries)], [*map(jnp.shape, leaves)]
+        try:
+            return [jnp.broadcast_to(a, shape) for a, shape in zip(arrays, shapes, strict=True)]
+        except (TypeError, ValueError):
+            given = [a.shape for a in arrays]
+            raise ValueError(
+                f"{name} has shapes {given}, but the posterior's mean has {shapes}"
+            ) from None
+
+    def vector(self, tree: Any, name: str) -> Array:
+        """The same, as one vector."""
+        return ravel_pytree(self.read(tree, name))[0]
+
+    def tree(self, values: list[Array], *, fixed: bool = True) -> Any:
+        """A tree like the mean with these random leaves, and its `fixed` ones or else None."""
+        source, pairs = iter(values), zip(self._leaves, self.are_random, strict=True)
+        return self._layout.build(
+            [next(source) if is_random else leaf if fixed else None for leaf, is_random in pairs]
+        )
+
+    def fixed_kl(self, prior_mean: Any) -> Array | float:
+        """∞ if the prior holds other whole numbers in the fixed leaves, such as other indices."""
+        pairs = zip(self._leaves, self._entries(prior_mean, "mean"), self.are_random, strict=True)
+        fixed = [(x, y) for x, y, is_random in pairs if not is_random and _is_signed(x)]
+        if _is_one_number(prior_mean):
+            if any(np.ndim(own) for own, _ in fixed):
+                warnings.warn(
+                    "the mean holds an array of integers, which stays fixed and costs no KL. If it "
+                    "is a weight, make it floating-point. If not, give the prior the same array.",
+                    stacklevel=4,
+                )
+            return 0.0
+        same = [jnp.array_equal(own, other) for own, other in fixed if other is not None]
+        return jnp.where(jnp.all(jnp.array(same)), 0.0, jnp.inf) if same else 0.0
+
+    def _entries(self, tree: Any, name: str) -> list[Any]:
+        if _is_one_number(tree):
+            return [tree] * len(self._leaves)
+        try:
+            return self._layout.distinct(self._layout.structure.flatten_up_to(tree))
+        except (TypeError, ValueError):
+            raise self._mismatch(tree, name) from None
+
+    def _random(self, entries: list[Any]) -> list[Any]:
+        return [x for x, is_random in zip(entries, self.are_random, strict=True) if is_random]
+
+    def _mismatch(self, tree: Any, name: str) -> ValueError:
+        return ValueError(
+            f"{name} must be one number or match the posterior's mean: "
+            f"got {jax.tree.structure(tree)}, expected {self._layout.structure}"
+        )
+
+
+def _is_one_number(tree: Any) -> bool:
+    return jax.tree_util.all_leaves([tree]) and np.ndim(tree) == 0
+
+
+def _is_whole(leaf: Any, kind: Any = jnp.integer) -> bool:
+    is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
+    return jnp.issubdtype(leaf.dtype, kind) if is_array else type(leaf) is int
+
+
+def _is_signed(leaf: Any) -> bool:
+    """Unsigned numbers are the keys and counters of random streams, which move as they are used."""
+    return _is_whole(leaf, jnp.signedinteger)
+
+
+def register_family(family: Family) -> Family:
+    """Make a dataclass whose first field is `mean` a pytree, in which shared weights stay shared.
+
+    Otherwise a draw inside `jit` would treat as two the weights whose KL is paid once outside.
+    """
+    names = [field.name for field in dataclasses.fields(family)]
+
+    def flatten(distribution: Any) -> tuple[list[tuple[Any, Any]], trees.Layout | None]:
+        layout = trees.flatten(distribution.mean)[1]
+        fields = [(GetAttrKey(name), getattr(distribution, name)) for name in names]
+        return fields, layout if layout.shares else None
+
+    def unflatten(layout: trees.Layout | None, fields: Any) -> Any:
+        mean, *others = fields
+        if layout and jax.tree.structure(mean) == layout.structure:
+            mean = layout.build(layout.distinct(jax.tree.leaves(mean)))
+        return family(mean, *others)
+
+    jax.tree_util.register_pytree_with_keys(family, flatten, unflatten)
+    return family

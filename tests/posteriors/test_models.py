@@ -1,0 +1,94 @@
+"""Distributions over whole models, with their settings, random streams and shared weights."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from pbjax import minimize
+from pbjax.posteriors import ElongatedGaussian, Gaussian, Laplace
+
+KEY = jax.random.key(0)
+FAMILIES = {
+    "diagonal": lambda model: Gaussian.diagonal(model),
+    "isotropic": lambda model: Gaussian.isotropic(model),
+    "laplace": lambda model: Laplace.diagonal(model),
+    "elongated": lambda model: ElongatedGaussian.along(model, model, tau=1.0),
+}
+
+
+@pytest.fixture
+def equinox_model():
+    mlp = eqx.nn.MLP(2, 2, 3, 1, key=KEY)
+    return eqx.nn.Sequential([mlp, eqx.nn.Dropout(0.25)]), 4
+
+
+@pytest.fixture
+def flax_model(nnx):
+    rngs = nnx.Rngs(0)
+    linear = nnx.Linear(2, 2, bias_init=nnx.initializers.ones, rngs=rngs)
+    return nnx.Sequential(linear, nnx.Dropout(0.25, rngs=rngs)), 2
+
+
+@pytest.fixture
+def plain_model():
+    return {"w": jnp.ones(2), "step": jnp.int32(3), "key": KEY, "name": "mine", "act": abs}, 1
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("kind", ["equinox_model", "flax_model", "plain_model"])
+def test_only_floating_point_arrays_are_drawn_and_paid_for(kind, family, request):
+    model, arrays = request.getfixturevalue(kind)
+    posterior, leaves = FAMILIES[family](model), jax.tree.leaves(model)
+    drawn = jax.tree.leaves(posterior.sample(KEY))
+    weights = [old for old, new in zip(leaves, drawn, strict=True) if old is not new]
+    assert len(weights) == arrays and all(w.dtype == np.float32 for w in weights)
+    w = np.concatenate([np.ravel(leaf) for leaf in weights])
+    if family == "laplace":
+        prior, expected = Laplace(0.0), np.sum(abs(w) + np.exp(-abs(w)) - 1)
+    else:
+        prior, expected = Gaussian(0.0), w @ w / 2
+    assert posterior.kl(prior) == pytest.approx(expected, 1e-5)
+    assert posterior.kl(posterior) == pytest.approx(0, abs=1e-6)
+
+
+def test_such_a_posterior_trains(equinox_model):
+    start = Gaussian.diagonal(equinox_model[0], scale=0.5)
+    fit = minimize(lambda q: 1 + q.kl(Gaussian(0.0)), start)
+    assert fit.value == pytest.approx(1, 1e-4) and fit.params.mean.layers[1].p == 0.25
+
+
+@pytest.mark.parametrize(
+    "mean", [np.array([3, 4]), [3, 4], [3, 4.0], {"a": 3, "b": jnp.ones(1) * 4}]
+)
+def test_whole_numbers_that_stand_for_floats_are_random(mean):
+    for kl in (Gaussian.kl, jax.jit(Gaussian.kl)):
+        assert kl(Gaussian(mean), Gaussian(0)) == 12.5
+
+
+def test_fixed_indices_cannot_change_for_free():
+    prior = Gaussian({"w": jnp.zeros(2), "order": jnp.array([0, 1])})
+    moved = Gaussian(prior.mean | {"order": jnp.array([1, 0])})
+    assert prior.kl(prior) == 0 and moved.kl(prior) == jax.jit(Gaussian.kl)(moved, prior) == np.inf
+    with pytest.warns(UserWarning, match="stays fixed and costs no KL"):
+        moved.kl(Gaussian(0.0))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
+@pytest.mark.parametrize("family", ["diagonal", "isotropic", "elongated"])
+def test_a_shared_weight_is_drawn_once_and_paid_for_once(nnx, family, wrap):
+    layer = nnx.Linear(2, 2, use_bias=False, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    posterior = FAMILIES[family](nnx.Sequential(layer, layer))
+    first, second = jax.tree.leaves(wrap(lambda q: q.sample(KEY))(posterior))
+    assert (first == second).all() and (first != 1).all()
+    assert wrap(lambda q: q.kl(Gaussian(0.0)))(posterior) == pytest.approx(2)
+
+
+def test_it_stays_shared_in_the_users_own_loop(nnx):
+    layer = nnx.Linear(1, 1, use_bias=False, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    posterior = Gaussian.diagonal(nnx.Sequential(layer, layer))
+    slope = jax.jit(jax.grad(lambda q: q.mean(jnp.ones(1))[0] + q.kl(Gaussian(0.0))))(posterior)
+    mean = optax.apply_updates(posterior, slope).mean
+    assert mean.layers[0] is mean.layers[1] and mean.layers[0].kernel[0, 0] == 1 + 2 + 1
