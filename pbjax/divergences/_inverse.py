@@ -98,6 +98,8 @@ def _root(upper: bool, q: Array, c: Array) -> Array:
     else:
         # The error in s grows with s, and becomes a relative error in p.
         p = b * jnp.exp(-(s + _margin(c) * float(info.eps) * (1 + s)))
+        # A GPU keeps subnormal numbers, which have too few digits to hold that margin.
+        p = jnp.where(p < info.tiny, 0, p)
     p = jnp.where(_exhausted(upper, q, c), int(upper), p)
     return jnp.where((c == 0) & ~is_subnormal(c) & ~(upper & is_subnormal(q)), q, p)
 

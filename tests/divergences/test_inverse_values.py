@@ -104,3 +104,29 @@ def test_arguments_broadcast_and_may_be_lists_or_integers():
     np.testing.assert_allclose(p, [[0, 1 - np.exp(-1), 1 - np.exp(-2)], [1, 1, 1]], 1e-5)
     with pytest.raises(ValueError, match=r"q \(2,\), c \(3,\)"):
         kl_inverse([0, 1], [0, 1, 2])
+
+
+def in_numpy(jaxpr, *arguments):
+    """A program of elementwise steps, run as a GPU would: subnormal results are kept."""
+    values = dict(zip(jaxpr.invars, arguments, strict=True))
+    own = {"mul": np.multiply, "exp": np.exp, "select_n": lambda k, *xs: np.choose(k, xs)}
+    for step in jaxpr.eqns:
+        given = [x.val if hasattr(x, "val") else values[x] for x in step.invars]
+        if inner := step.params.get("jaxpr") or step.params.get("call_jaxpr"):
+            results = in_numpy(inner.jaxpr, *given)
+        elif step.primitive.name in own:
+            results = [own[step.primitive.name](*given)]
+        else:
+            results = [step.primitive.bind(*given, **step.params)]
+        values.update(zip(step.outvars, map(np.asarray, results), strict=True))
+    return [values[x] for x in jaxpr.outvars]
+
+
+@pytest.mark.parametrize(("dtype", "low", "high"), [(np.float64, 8.6, 9.2), (np.float32, 1, 1.3)])
+def test_a_subnormal_lower_root_is_safe_where_subnormals_are_kept(dtype, low, high, x64):
+    c = np.linspace(low, high, 200).astype(dtype)
+    q = np.full_like(c, 0.01235610040808253)
+    (p,) = in_numpy(jax.make_jaxpr(kl_inverse_lower)(q, c).jaxpr, q, c)
+    assert p[0] > 0 == p[-1]
+    for qi, ci, pi in zip(q.tolist(), c.tolist(), p.tolist(), strict=True):
+        assert pi == 0 or exact.kl(qi, pi) >= ci, (qi, ci, pi)
