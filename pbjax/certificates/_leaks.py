@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from pbjax._numerics.trees import comes_from
+from pbjax.certificates._sklearn import BY_PREDICT, encoded, has_categories, internal
+
 _TREES_READ, _LEAST_SINGLE_LEAVES, _LEAST_STORED = 10, 100, 20
 
 
 def warn_if_trained_on(models: Sequence[Any], X: Any) -> None:
     """Warn if these models, or what they wrap, evidently saw rows of `X`."""
-    try:
-        found = _suspect_rows(models[:_TREES_READ], X)
-    except (AttributeError, TypeError, ValueError):  # it only resembles a model that we know
-        return
+    found = _suspect_rows(models[:_TREES_READ], X)
     # Where inputs repeat anyway, new rows can look like old ones.
     if found is not None and len(np.unique(found, axis=0)) > 0.9 * len(found):
         warnings.warn(
@@ -31,7 +31,7 @@ def _suspect_rows(models: Sequence[Any], X: Any) -> np.ndarray | None:
     """The rows as a model sees them, if it bears their trace."""
     singles = 0
     for model, rows in (pair for outer in models for pair in _inside(outer, X)):
-        if hasattr(model, "tree_"):
+        if _is_tree(model):
             if (filled := _single_leaves_filled(model.tree_, rows)) is None:
                 return None
             singles += filled
@@ -42,19 +42,42 @@ def _suspect_rows(models: Sequence[Any], X: Any) -> np.ndarray | None:
 
 def _inside(model: Any, X: Any) -> Iterator[tuple[Any, np.ndarray]]:
     """The models within searches, pipelines and ensembles, each with its dense inputs."""
-    if hasattr(model, "best_estimator_"):
+    is_bagged = comes_from(model, "sklearn.ensemble") and hasattr(
+        type(model), "estimators_samples_"
+    )
+    if (is_bagged or _is_tree(model)) and has_categories(model):
+        X = encoded(model, X)
+    if comes_from(model, "sklearn", "FrozenEstimator"):
+        yield from _inside(model.estimator, X)
+    elif hasattr(model, "best_estimator_"):
         yield from _inside(model.best_estimator_, X)
-    elif hasattr(model, "named_steps"):
-        yield from _inside(model[-1], model[:-1].transform(X) if len(model) > 1 else X)
-    elif hasattr(type(model), "estimators_samples_"):
-        if (rows := _dense(X)) is not None:
-            columns = getattr(model, "estimators_features_", [slice(None)] * _TREES_READ)
-            for voter, own in zip(model.estimators_[:_TREES_READ], columns, strict=False):
+    elif comes_from(model, "sklearn", "Pipeline"):
+        # A step that resamples the training rows has no transform, and is skipped in predicting.
+        for _, step in model.steps[:-1]:
+            X = step.transform(X) if hasattr(step, "transform") else X
+        yield from _inside(model.steps[-1][1], X)
+    elif is_bagged and (rows := _dense(X)) is not None:
+        voters = model.estimators_[:_TREES_READ]
+        if comes_from(model, "sklearn", "BaseBagging"):
+            for voter, own in zip(voters, model.estimators_features_, strict=False):
                 yield from _inside(voter, rows[:, own])
-    elif any(hasattr(model, name) for name in ("tree_", "support_vectors_", "_fit_X")):
+        else:
+            yield from ((tree, rows) for tree in voters if _is_tree(tree))
+    elif _is_tree(model) or _stored_rows(model):
         rows = _dense(X)
-        if rows is not None and rows.shape[1] == getattr(model, "n_features_in_", None):
+        if rows is not None and rows.shape[1] == model.n_features_in_:
             yield model, rows
+
+
+def _is_tree(model: Any) -> bool:
+    return comes_from(model, "sklearn", "BaseDecisionTree")
+
+
+def _stored_rows(model: Any) -> str | None:
+    """The attribute in which a model keeps training rows. An SVM with its own kernel keeps none."""
+    if comes_from(model, "sklearn", "BaseLibSVM"):
+        return None if callable(model.kernel) else "support_vectors_"
+    return "_fit_X" if comes_from(model, "sklearn", "NeighborsBase") else None
 
 
 def _dense(X: Any) -> np.ndarray | None:
@@ -69,7 +92,8 @@ def _dense(X: Any) -> np.ndarray | None:
 
 def _stores(model: Any, rows: np.ndarray) -> bool:
     """Whether most of the training rows that the model keeps are among these."""
-    kept = _dense(getattr(model, "support_vectors_", getattr(model, "_fit_X", None)))
+    name = _stored_rows(model)
+    kept = _dense(internal(model, name, BY_PREDICT)) if name else None
     if kept is None or len(kept) < _LEAST_STORED:
         return False
     own = {row.tobytes() for row in kept}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import check_is_fitted
+
+from pbjax._numerics.trees import comes_from
 
 # Parameters that change the solution but not the features. Any other is charged.
 _FREE = {
@@ -33,6 +36,7 @@ _FREE = {
     "solver",
     "tol",
 }
+_ROW_COUNTS = ("n_samples_seen_", "n_samples_")
 _SEARCHES = (GridSearchCV, RandomizedSearchCV)
 _BLIND = (preprocessing.Binarizer, preprocessing.Normalizer, preprocessing.PolynomialFeatures)
 
@@ -101,10 +105,39 @@ def _has_seen(step: Any, X: Any) -> bool:
     output = _safe_indexing(step.transform(X), slice(2))
     if not _same(output, step.transform(some)):
         return True
-    counts = [getattr(step, name, 0) for name in ("n_samples_seen_", "n_samples_")]
-    if type(step) is not FrozenEstimator or all(np.max(count) != rows for count in counts):
+    if type(step) is not FrozenEstimator or not comes_from(
+        step.estimator, "sklearn", "BaseEstimator"
+    ):
         return False
-    return _same(output, clone(step.estimator).fit(X).transform(some))
+    parts = [step.estimator, *step.estimator.get_params().values()]  # a pipeline lists its steps
+    counts = [getattr(x, k) for x in parts for k in _ROW_COUNTS if hasattr(x, k)]
+    if counts:
+        is_as_many = any(np.max(count) == rows for count in counts)
+        return is_as_many and _refits_alike(step, X, some, output)
+    if not all(_is_quick_to_refit(x) for x in parts):
+        return False
+    # With no count to go by, a step that these rows reproduce may still be one that learns little.
+    fewer = _safe_indexing(X, slice(rows - max(1, rows // 10)))
+    if _refits_alike(step, X, some, output) and not _refits_alike(step, fewer, some, output):
+        warnings.warn(
+            f"the frozen {type(step.estimator).__name__} seems to have been fitted on these very "
+            "rows, which voids the certificate: fit it on other rows",
+            stacklevel=2,
+        )
+    return False
+
+
+def _is_quick_to_refit(part: Any) -> bool:
+    """Another library's step may be a whole pretrained network."""
+    return not hasattr(part, "fit") or type(part).__module__.startswith("sklearn.")
+
+
+def _refits_alike(step: Any, X: Any, some: Any, output: Any) -> bool:
+    """Whether a frozen step, fitted again on `X`, gives `output` for `some` rows."""
+    try:
+        return _same(output, clone(step.estimator).fit(X).transform(some))
+    except (TypeError, ValueError):  # it needs labels, or other rows: these did not make it
+        return False
 
 
 def _same(a: Any, b: Any) -> bool:

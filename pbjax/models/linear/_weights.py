@@ -11,6 +11,7 @@ from sklearn.utils import check_array
 from sklearn.utils.extmath import row_norms
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from pbjax.certificates._sklearn import internal
 from pbjax.models.linear._gram import Gram
 from pbjax.models.linear._kernels import Kernel
 from pbjax.models.linear._unwrapping import refusal
@@ -119,7 +120,7 @@ def _named(model: Any) -> Kernel:
             "Fit again with gamma set to a number chosen beforehand, or search a fixed list",
         )
     gamma = 1 / model.n_features_in_ if model.gamma == "auto" else float(model.gamma)
-    if gamma != getattr(model, "_gamma", gamma):
+    if gamma != internal(model, "_gamma"):
         raise refusal("its gamma was changed after it was fitted", "Fit it again")
     return Kernel(model.kernel, gamma, 0.0, model.degree, model.coef0)
 

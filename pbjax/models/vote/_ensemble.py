@@ -26,7 +26,8 @@ from pbjax.posteriors import Categorical
 _ROWS_PER_BLOCK = 1 << 16
 _OUT_OF_BAG = (
     "Each voter depends on its own bag alone. The ensemble's settings, its seed and any "
-    "preprocessing were fixed without these rows, but for the choices charged."
+    "preprocessing were fixed without these rows, but for the choices charged. The bags go by "
+    "position, so the rows are in a random order, or the seed was drawn at random."
 )
 _HELD_OUT = (
     "No voter was trained, tuned or put on the list with these rows, but for the choices charged, "

@@ -1,6 +1,7 @@
 """The voters inside a scikit-learn ensemble, and the rows that each never saw."""
 
 import copy
+import functools
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -9,12 +10,15 @@ import numpy as np
 from sklearn import config_context, get_config
 from sklearn.base import clone
 from sklearn.ensemble import BaggingClassifier, ExtraTreesClassifier, RandomForestClassifier
-from sklearn.tree import DecisionTreeClassifier
+from sklearn.tree import DecisionTreeClassifier, ExtraTreeClassifier
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.metadata_routing import get_routing_for_object
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter, validate_data
 
+from pbjax.certificates._sklearn import encoded, has_categories, internal
+
 KINDS = (RandomForestClassifier, ExtraTreesClassifier, BaggingClassifier)
+_TREES = (DecisionTreeClassifier, ExtraTreeClassifier)
 _HELD_OUT = "or pass rows that it never saw, with held_out=True"
 
 
@@ -23,12 +27,19 @@ class Members:
 
     def __init__(self, model: Any) -> None:
         check_is_fitted(model)
-        if getattr(model, "n_outputs_", 1) != 1:
+        is_bagging = isinstance(model, BaggingClassifier)
+        if not is_bagging and internal(model, "n_outputs_") != 1:
             raise ValueError("the ensemble predicts several outputs, and a vote has one")
         self._model, self.classes = copy.copy(model), model.classes_
         self._voters = list(model.estimators_)
-        self._columns = list(getattr(model, "estimators_features_", [None] * len(self._voters)))
-        self._are_trees = all(isinstance(v, DecisionTreeClassifier) for v in self._voters)
+        self._columns = list(model.estimators_features_) if is_bagging else [None] * len(self)
+        self._class_weight = None if is_bagging else model.class_weight
+        self._has_categories = not is_bagging and has_categories(model)
+        # A subclass may fit or predict in its own way, and a bagged tree may encode in its own.
+        self._are_trees = all(
+            type(voter) in _TREES and not (is_bagging and has_categories(voter))
+            for voter in self._voters
+        )
 
     def __len__(self) -> int:
         return len(self._voters)
@@ -36,13 +47,18 @@ class Members:
     def votes(self, X: Any) -> Iterator[np.ndarray]:
         """Each voter's label for every row."""
         for voter, inputs in self._with_inputs(X):
-            yield self.classes[voter.predict(inputs).astype(int)]
+            if self._has_categories:  # the forest has encoded them, and its trees cannot
+                codes = voter.tree_.value[voter.tree_.apply(inputs), 0].argmax(axis=1)
+            else:
+                codes = voter.predict(inputs).astype(int)
+            yield self.classes[codes]
 
     def out_of_bag(self, X: Any, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Rows × voters: where a voter errs, and where the row is outside its bag."""
         self._require_blind_bags()
-        if len(y) != self._model._n_samples or set(y.tolist()) != set(self.classes.tolist()):
-            raise _strangers(f"it was fitted on {self._model._n_samples:,} rows of {self.classes}")
+        rows = internal(self._model, "_n_samples")
+        if len(y) != rows or set(y.tolist()) != set(self.classes.tolist()):
+            raise _strangers(f"it was fitted on {rows:,} rows of {self.classes}")
         codes, bags = np.searchsorted(self.classes, y), self._model.estimators_samples_
         if len(bags) != len(self):
             raise ValueError(f"warm_start has lost the bags of some voters: refit, {_HELD_OUT}")
@@ -50,7 +66,7 @@ class Members:
         for k, ((voter, inputs), bag) in enumerate(zip(self._with_inputs(X), bags, strict=True)):
             counts = np.bincount(bag, minlength=len(y))
             if self._are_trees:
-                if getattr(self._model, "class_weight", None):  # "balanced_subsample"
+                if self._class_weight:  # "balanced_subsample"
                     counts = counts * compute_sample_weight("balanced", codes, indices=bag)
                 predicted = _checked_tree(voter, inputs, codes, counts)
             else:
@@ -62,7 +78,7 @@ class Members:
 
     def require_new(self, X: Any, rows: int) -> None:
         """Refuse rows that are evidently the training rows, and warn of those that may be."""
-        if rows != self._model._n_samples:
+        if rows != internal(self._model, "_n_samples"):
             return
         remedy = "held_out=True needs rows that the ensemble never saw"
         if not self._are_trees:
@@ -71,7 +87,8 @@ class Members:
         matches = []
         pairs = zip(self._with_inputs(X), self._model.estimators_samples_[:10], strict=False)
         for (tree, inputs), bag in pairs:
-            nodes, leaves = tree.tree_, tree.apply(inputs)
+            nodes = tree.tree_
+            leaves = (nodes if self._has_categories else tree).apply(inputs)
             is_leaf = nodes.children_left < 0
             if nodes.node_count > 1:
                 sizes = (np.bincount(leaves[k], None, len(is_leaf)) for k in (bag, np.unique(bag)))
@@ -81,14 +98,28 @@ class Members:
 
     def _with_inputs(self, X: Any) -> Iterator[tuple[Any, Any]]:
         options = {"accept_sparse": "csr", "ensure_all_finite": False, "reset": False}
-        X = validate_data(self._model, X, dtype=np.float32 if self._are_trees else None, **options)
+        if self._has_categories:
+            X = np.asarray(encoded(self._model, X), np.float32)
+        else:
+            dtype = np.float32 if self._are_trees else None
+            X = validate_data(self._model, X, dtype=dtype, **options)
         for voter, columns in zip(self._voters, self._columns, strict=True):
             yield voter, X if columns is None else X[:, columns]
 
     def _require_blind_bags(self) -> None:
         model, voter = self._model, self._voters[0]
-        weights = getattr(model, "_sample_weight", None)
-        if getattr(model, "class_weight", None) not in (None, "balanced_subsample"):
+        if type(model) not in KINDS and (own := _overridden(model)):
+            raise ValueError(
+                f"{type(model).__name__} has its own {own}, so its bags may depend on the rows: "
+                f"use scikit-learn's own class, {_HELD_OUT}"
+            )
+        if self._has_categories:
+            raise ValueError(
+                "with categorical_features, the forest's encoder saw every row, also those outside "
+                f"a tree's bag: encode them by a list that is known beforehand, {_HELD_OUT}"
+            )
+        weights = internal(model, "_sample_weight") if _weights_move_bags(_kind(model)) else None
+        if self._class_weight not in (None, "balanced_subsample"):
             raise ValueError(
                 f"class_weight makes the bags depend on the labels: drop it, {_HELD_OUT}"
             )
@@ -96,7 +127,7 @@ class Members:
             raise ValueError(
                 f"sample_weight makes the bags depend on the rows: drop it, {_HELD_OUT}"
             )
-        if getattr(voter, "class_weight", None) is not None and self._are_trees:
+        if self._are_trees and voter.class_weight is not None:
             raise ValueError(f"the trees' class_weight may read all labels: drop it, {_HELD_OUT}")
         if not self._are_trees and _takes_weights(voter):
             raise ValueError(
@@ -104,6 +135,32 @@ class Members:
                 "may have read them: bag make_pipeline(estimator) without metadata routing, "
                 f"{_HELD_OUT}"
             )
+
+
+def _kind(model: Any) -> type:
+    return next(kind for kind in KINDS if isinstance(model, kind))
+
+
+def _overridden(model: Any) -> str | None:
+    """A method of scikit-learn's that a subclass replaces, other than those for its settings."""
+    kind = _kind(model)
+    added = (base for base in type(model).__mro__ if base not in kind.__mro__)
+    names = (name for base in added for name, x in vars(base).items() if _is_method(x))
+    own = (name for name in names if hasattr(kind, name) and not name.startswith(("__", "set_")))
+    return next(own, None)
+
+
+def _is_method(member: Any) -> bool:
+    return callable(member) or isinstance(member, property)
+
+
+@functools.cache
+def _weights_move_bags(kind: type) -> bool:
+    """Whether this scikit-learn draws the bags by `sample_weight`, as older ones did not."""
+    X, y = np.zeros((40, 1)), np.arange(40) % 2
+    with warnings.catch_warnings(action="ignore"):
+        fits = [kind(n_estimators=1, random_state=0).fit(X, y, sample_weight=w) for w in (y, 1 - y)]
+    return not np.array_equal(*(fit.estimators_samples_[0] for fit in fits))
 
 
 def _takes_weights(voter: Any) -> bool:
