@@ -9,15 +9,26 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 
 class Domain(NamedTuple):
-    """The values that an argument may take. The test works on NumPy and JAX arrays alike."""
+    """The values that an argument may take. The test works on NumPy and JAX arrays alike.
+
+    Attributes:
+        ends: If it admits values that rounding took out of a range, that range. They count as its
+            nearer end.
+    """
 
     description: str
     contains: Callable[[Any], Any]
+    ends: tuple[float, float] | None = None
+
+
+def rounded_range(description: str, low: float, high: float, slack: float) -> Domain:
+    """The range of a computed statistic, which rounding may leave by `slack`."""
+    return Domain(description, lambda x: (x >= low - slack) & (x <= high + slack), (low, high))
 
 
 UNIT = Domain("in [0, 1]", lambda x: (x >= 0) & (x <= 1))
@@ -28,6 +39,10 @@ POSITIVE = Domain("positive and finite", lambda x: (x > 0) & (x < math.inf))
 AT_LEAST_ONE = Domain("finite and at least 1", lambda x: (x >= 1) & (x < math.inf))
 FINITE = Domain("finite", lambda x: abs(x) < math.inf)
 WHOLE = Domain("1 in total", lambda total: abs(total - 1) < 1e-4)
+# A KL is a sum of very many terms that nearly cancel, and may be in float32. So may a risk, or a
+# variance or another mean of numbers in [0, 1].
+KL = rounded_range("at least 0", 0, math.inf, 1e-3)
+RISK = rounded_range("in [0, 1]", 0, 1, 1e-6)
 
 
 def within(name: str, low: float, high: float) -> Domain:
@@ -59,11 +74,19 @@ def on_host(x: Any) -> np.ndarray:
     return np.asarray(jax.random.key_data(x) if is_key(x) else x)
 
 
+def unmasked(name: str, value: Any) -> np.ndarray:
+    """`value` as an array. `np.asarray` alone would use what a mask hides."""
+    if np.ma.is_masked(value):
+        place = ", ".join(map(str, np.argwhere(np.ma.getmaskarray(value))[0]))
+        raise ValueError(f"{name} is missing (masked){f' at index {place}' if place else ''}")
+    return np.asarray(value)
+
+
 def require(name: str, value: Any, domain: Domain) -> None:
     """Raise unless every entry of a concrete `value` lies in `domain`. Traced values pass."""
     if is_traced(value):
         return
-    array = np.asarray(value)
+    array = unmasked(name, value)
     if array.dtype.kind in "OSUcMm":
         raise TypeError(f"{name} must be a real number or an array of them, got {value!r}")
     array = array.astype(np.float64, copy=False)
@@ -81,7 +104,7 @@ def scalar(name: str, value: Any, domain: Domain) -> float:
     require(name, value, domain)
     if np.ndim(value):
         raise ValueError(f"{name} must be one number, got an array of shape {np.shape(value)}")
-    return float(value)
+    return float(np.clip(float(value), *domain.ends) if domain.ends else value)
 
 
 def count(name: str, value: Any) -> int:
@@ -148,7 +171,22 @@ def checked(**arguments: tuple[ArrayLike, Domain]) -> tuple[list[Array], Array]:
     for name, value, array, domain in zip(arguments, values, arrays, domains, strict=True):
         if not is_traced(value):
             _require_representable(name, value, domain, array.dtype)
+    if any(domain.ends for domain in domains):
+        return _within_ends(domains, arrays), _within(domains, arrays)
     return arrays, _within(domains, arrays)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _within_ends(domains: tuple[Domain, ...], arrays: list[Array]) -> list[Array]:
+    """What rounding took past an end is put there. It keeps its slope, so training can leave."""
+
+    def moved(x: Array, low: float, high: float) -> Array:
+        is_outside = (x < low) | (x > high)
+        outside = jnp.where(is_outside, x, 0)
+        end = lax.stop_gradient(jnp.clip(outside, low, high))
+        return jnp.where(is_outside, end + (outside - lax.stop_gradient(outside)), x)
+
+    return [moved(x, *d.ends) if d.ends else x for x, d in zip(arrays, domains, strict=True)]
 
 
 @functools.partial(jax.jit, static_argnums=0)

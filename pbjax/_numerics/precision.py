@@ -3,8 +3,11 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 _widening = contextvars.ContextVar("widening", default=False)
 
@@ -33,3 +36,9 @@ def widening() -> Iterator[None]:
 def is_widening() -> bool:
     """Whether this is inside `widening`."""
     return _widening.get()
+
+
+def is_narrow(x: Any) -> bool:
+    """Whether an array, or the type of one, is floating-point with fewer digits than float64."""
+    is_array = isinstance(getattr(x, "dtype", None), np.dtype)  # a key has a type of its own
+    return is_array and jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 8

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from pbjax._numerics.checks import POSITIVE, UNIT, Domain, one_of, poison, require
+from pbjax._numerics.checks import POSITIVE, RISK, Domain, one_of, poison, require
 from pbjax._numerics.rounding import pad
 from pbjax._numerics.special import at_most, one_minus_exp
 from pbjax.bounds._betting import anytime_radius
@@ -81,7 +81,7 @@ def martingale_bernstein(
     options = {"variance": (variance, _VARIANCE), "increment": (increment, POSITIVE)}
     options |= {} if max_variance is None else {"max_variance": (max_variance, POSITIVE)}
     options |= {"ratio": (ratio, RATIO)} if lam is None else {"lam": (lam, POSITIVE)}
-    s = _sided(statistics(risk, kl, n, delta, UNIT, **options), side, two_sided)
+    s = _sided(statistics(risk, kl, n, delta, RISK, **options), side, two_sided)
     if form != "closed":  # a grid that starts too late only costs the other forms tightness
         return _bernstein(s, form, side, bool(anytime))
     share = s.options["variance"] / s.options.get("max_variance", s.options["increment"] ** 2)
@@ -118,7 +118,7 @@ def martingale_hoeffding(
         anytime: As in `martingale_bernstein`.
     """
     tuning = {"ratio": (ratio, RATIO)} if lam is None else {"lam": (lam, POSITIVE)}
-    s = statistics(risk, kl, n, delta, UNIT, width=(width, POSITIVE), **tuning)
+    s = statistics(risk, kl, n, delta, RISK, width=(width, POSITIVE), **tuning)
     return _hoeffding(_sided(s, side, two_sided), side, bool(anytime))
 
 

@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 
 from pbjax._numerics.checks import (
     AT_LEAST_ONE,
-    NON_NEGATIVE,
+    KL,
     OPEN_UNIT,
-    UNIT,
+    RISK,
     Domain,
     checked,
     poison,
@@ -53,13 +53,13 @@ def statistics(
     kl: ArrayLike,
     n: ArrayLike,
     delta: ArrayLike,
-    risks: Domain = UNIT,
+    risks: Domain = RISK,
     **options: tuple[ArrayLike, Domain],
 ) -> Statistics:
     """Check the four common arguments, and any numerical options with their domains."""
     (risk, kl, n, delta, *rest), valid = checked(
         risk=(risk, risks),
-        kl=(kl, NON_NEGATIVE),
+        kl=(kl, KL),
         n=(n, AT_LEAST_ONE),
         delta=(delta, OPEN_UNIT),
         **options,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from pbjax._numerics.checks import OPEN_UNIT, UNIT, Domain, one_of, poison, require
+from pbjax._numerics.checks import OPEN_UNIT, RISK, Domain, one_of, poison, require
 from pbjax._numerics.rounding import pad
 from pbjax._numerics.special import at_most, log_remainder, safe_sqrt
 from pbjax.bounds._grids import Form, Grid, bernstein_gap, bernstein_start, least
@@ -46,7 +46,7 @@ def bernstein(
             is (1 + ratio)√((e − 2)·variance·B/n), or 2B/n once B exceeds (e − 2)·n·variance.
     """
     one_of("form", form, get_args(Form))
-    s = statistics(risk, kl, n, delta, variance=(variance, UNIT), ratio=(ratio, RATIO))
+    s = statistics(risk, kl, n, delta, variance=(variance, RISK), ratio=(ratio, RATIO))
     return _bernstein(s, s.options["variance"], form)
 
 
@@ -73,7 +73,7 @@ def variance(
     """
     one_of("form", form, get_args(Form))
     return _variance(
-        statistics(0, kl, n, delta, variance=(variance, UNIT), ratio=(ratio, RATIO)), form
+        statistics(0, kl, n, delta, variance=(variance, RISK), ratio=(ratio, RATIO)), form
     )
 
 
@@ -105,7 +105,7 @@ def empirical_bernstein(
         0.1341
     """
     one_of("form", form, get_args(Form))
-    s = statistics(risk, kl, n, delta, variance=(variance, UNIT), ratio=(ratio, RATIO)).shared(2)
+    s = statistics(risk, kl, n, delta, variance=(variance, RISK), ratio=(ratio, RATIO)).shared(2)
     return _bernstein(s, _variance(s, form), form)
 
 
@@ -123,7 +123,7 @@ def unexpected_bernstein(
         n: The number of examples that the prior never saw.
         delta: The probability of failure.
     """
-    return _unexpected(statistics(risk, kl, n, delta, second_moment=(second_moment, UNIT)))
+    return _unexpected(statistics(risk, kl, n, delta, second_moment=(second_moment, RISK)))
 
 
 def split_kl(
@@ -147,7 +147,7 @@ def split_kl(
         delta: The probability of failure.
         pivot: A number strictly between 0 and 1, chosen without those examples.
     """
-    s = statistics(risk, kl, n, delta, excess=(excess, UNIT), pivot=(pivot, OPEN_UNIT))
+    s = statistics(risk, kl, n, delta, excess=(excess, RISK), pivot=(pivot, OPEN_UNIT))
     excess, pivot = s.options["excess"], s.options["pivot"]
     below, above = (s.risk - excess) / pivot, excess / (1 - pivot)
     require("(risk − excess)/pivot", below, _SHARE)

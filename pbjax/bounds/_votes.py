@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from pbjax._numerics.checks import AT_LEAST_ONE, UNIT
+from pbjax._numerics.checks import AT_LEAST_ONE, RISK
 from pbjax._numerics.rounding import pad
 from pbjax._numerics.special import at_most
 from pbjax.bounds._pac_bayes_kl import radius, seeger
@@ -64,7 +64,7 @@ def chebyshev_cantelli(
         pairs: The fewest on which any pair is measured, if that differs from `n`.
     """
     sizes = (n if pairs is None else pairs), AT_LEAST_ONE
-    return _cantelli(statistics(risk, kl, n, delta, tandem=(tandem, UNIT), pairs=sizes).shared(2))
+    return _cantelli(statistics(risk, kl, n, delta, tandem=(tandem, RISK), pairs=sizes).shared(2))
 
 
 def c_bound(
@@ -88,7 +88,7 @@ def c_bound(
         pairs: The fewest on which any pair is measured, if that differs from `n`.
     """
     sizes = (n if pairs is None else pairs), AT_LEAST_ONE
-    s = statistics(risk, kl, n, delta, disagreement=(disagreement, UNIT), pairs=sizes)
+    s = statistics(risk, kl, n, delta, disagreement=(disagreement, RISK), pairs=sizes)
     return _c_bound(s.shared(2))
 
 

@@ -1,10 +1,13 @@
 """A certificate in words, for terminals and notebooks. Printed digits are rounded outward."""
 
+import math
 import textwrap
 from html import escape
 from typing import TYPE_CHECKING
 
 from pbjax._numerics.rounding import confidence, digits
+from pbjax.certificates._ledger import MONTE_CARLO
+from pbjax.certificates._second_route.tools import kl_inverse
 
 if TYPE_CHECKING:
     from pbjax.certificates._certificate import Certificate
@@ -46,7 +49,8 @@ def _rows(c: "Certificate") -> list[tuple[str, str]]:
     if c.averaged:
         risk += " (of the Gibbs predictor; the mean prediction's is no higher)"
     if c.draws is not None:
-        risk += f" (sampled, and corrected for its {c.draws:,} draws)"
+        corrected = "each part is corrected" if c.parts else f"{_corrected(c)} once corrected"
+        risk += f" (sampled; {corrected} for its {c.draws:,} draws)"
     shares = " + ".join(f"{share!r} ({name})" for name, share in c.ledger.shares.items())
     low, high = c.loss_range
     scaled = "" if (low, high) == (0, 1) else " (with that range mapped to [0, 1])"
@@ -70,6 +74,23 @@ def _rows(c: "Certificate") -> list[tuple[str, str]]:
     ]
 
 
+def corrected_risk(c: "Certificate") -> float:
+    """The empirical risk that enters the theorem: if it was sampled, with its correction."""
+    if c.draws is None or c.parts:
+        return c.empirical_risk
+    low, high = c.loss_range
+    radius = -math.log(c.ledger.delta(MONTE_CARLO)) / c.draws
+    risk = (c.empirical_risk - low) / (high - low)
+    return low + (high - low) * kl_inverse(risk, radius, end=float(c.side == "upper"))
+
+
+def _corrected(c: "Certificate") -> str:
+    try:
+        return digits(corrected_risk(c), up=c.side == "upper")
+    except (ArithmeticError, KeyError, ValueError):  # a certificate that fails to verify prints too
+        return "unknown"
+
+
 def _choices(ledger: "Ledger") -> str:
     def entry(name: str, length: int) -> str:
         if name not in ledger.weights:
@@ -86,9 +107,12 @@ def _compared(ledger: "Ledger") -> str:
 
 def _part(name: str, c: "Certificate") -> str:
     upper, choices, compared = c.side == "upper", _choices(c.ledger), _compared(c.ledger)
+    risk = digits(c.empirical_risk, up=upper)
+    if c.draws is not None:
+        risk += f", corrected to {_corrected(c)}"
     return (
         f"{name} {'≤' if upper else '≥'} {digits(c.bound, up=upper)} (from "
-        f"{digits(c.empirical_risk, up=upper)}, n {c.n:,}, KL {digits(c.kl, up=True)})"
+        f"{risk}, n {c.n:,}, KL {digits(c.kl, up=True)})"
         + (f", charged {choices}" if choices else "")
         + (f", compared {compared}" if compared else "")
     )

@@ -1,7 +1,9 @@
 """From statistics and a bound to a certificate, in float64."""
 
+import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
@@ -11,8 +13,8 @@ import numpy as np
 from scipy.special import ndtr
 
 from pbjax import bounds
-from pbjax._numerics.checks import FINITE, NON_NEGATIVE, OPEN_UNIT, UNIT, count, scalar
-from pbjax._numerics.precision import float64
+from pbjax._numerics.checks import FINITE, KL, NON_NEGATIVE, OPEN_UNIT, RISK, count, scalar
+from pbjax._numerics.precision import float64, is_narrow
 from pbjax._numerics.rounding import float_above, float_below
 from pbjax.bounds._localised import lever_kl
 from pbjax.certificates._certificate import Certificate
@@ -21,6 +23,12 @@ from pbjax.certificates._summaries import summarised
 from pbjax.certificates._theorems import CUSTOM, Bound, as_function, evaluate, unwrap, words
 from pbjax.certificates._verification import is_vacuous
 from pbjax.divergences import kl_inverse, kl_inverse_lower
+
+NARROW = "Part of the statistics is in float32 or less, and its rounding is not covered."
+MEAN_OF_BOOLEANS = (
+    "JAX takes the mean of booleans or 32-bit integers in float32 even with float64 enabled: write "
+    "mean(dtype=float)."
+)
 
 
 def certify(
@@ -40,7 +48,7 @@ def certify(
     """Certify a posterior's Gibbs predictor, or with a bound on votes its vote, from statistics.
 
     The bound is evaluated in float64. Compute `risk` and `kl` in float64 too: they are taken as
-    given.
+    given, and a narrower type draws a warning.
 
     Args:
         risk: The posterior's mean loss on the sample, for a loss in [0, 1]. Never a surrogate.
@@ -92,7 +100,18 @@ def certify(
     lists: dict[str, Any] = {"choices": choices, "weights": weights, "compared": compared}
     ledger = Ledger(shares, **{name: given for name, given in lists.items() if given is not None})
     about = said.predictor, said.quantity, assumptions
-    return issue(bound, risk, kl, n, ledger, *about, draws=draws, statistics=statistics)
+    certificate = issue(bound, risk, kl, n, ledger, *about, draws=draws, statistics=statistics)
+    for name, x in {"risk": risk, "kl": kl, **(statistics or {})}.items():
+        if is_narrow(x) and np.any(x):
+            cause = f"{name} is in {x.dtype}. Compute it inside `with jax.enable_x64(True):`."
+            return with_caveat(certificate, NARROW, f"Here {cause} {MEAN_OF_BOOLEANS}")
+    return certificate
+
+
+def with_caveat(certificate: Certificate, caveat: str, remedy: str) -> Certificate:
+    """Warn of something that the guarantee does not cover, and list it among the assumptions."""
+    warnings.warn(f"{caveat} {remedy}", RuntimeWarning, stacklevel=3)
+    return dataclasses.replace(certificate, assumptions=(*certificate.assumptions, caveat))
 
 
 def issue(
@@ -121,8 +140,8 @@ def issue(
     if theorem == "seeger_objective":
         raise ValueError("seeger_objective is for training: certify with pbjax.bounds.seeger")
     is_of_margins = function in (bounds.exponential_loss, bounds.quadratic_loss)
-    risk = min(1.0, scalar("risk", risk, NON_NEGATIVE if is_of_margins else UNIT))
-    kl, n = scalar("kl", kl, NON_NEGATIVE), count("n", n)
+    risk = min(1.0, scalar("risk", risk, NON_NEGATIVE if is_of_margins else RISK))
+    kl, n = scalar("kl", kl, KL), count("n", n)
     draws = None if draws is None else count("draws", draws)
     if draws and words(theorem).predictor == "deterministic":
         raise ValueError(f"{theorem} is about one hypothesis, which has no draws")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pbjax import bounds
-from pbjax._numerics.checks import FINITE, scalar
+from pbjax._numerics.checks import FINITE, RISK, scalar
 from pbjax.bounds._betting import anytime_radius, betting_statistics
 from pbjax.bounds._densities import alphabet_statistics, radius_of
 from pbjax.bounds._stakes import Radius, staked
@@ -39,7 +39,7 @@ def summarised(
         if kl != 0 or abs(risk * n - round(risk * n)) >= 1e-3:
             raise ValueError("test_set needs kl = 0 and a risk that is a count of errors over n")
         bound = _test_set
-    return bound, _numbers(statistics)
+    return bound, _recorded(theorem, statistics)
 
 
 def _arrays(theorem: str, statistics: Mapping[str, Any], *names: str) -> list[np.ndarray]:
@@ -57,6 +57,15 @@ def _staked(risk: float, radius: Radius, own: Any, centre: Any, stake: Any) -> S
 
 def _numbers(statistics: Mapping[str, Any]) -> dict[str, float]:
     return {name: scalar(name, x, FINITE) for name, x in statistics.items()}
+
+
+def _recorded(theorem: str, statistics: Mapping[str, Any]) -> dict[str, float]:
+    """Our bounds read a mean that rounding took out of [0, 1] as its end, so that is recorded."""
+    found = _numbers(statistics)
+    is_of_means = theorem in bounds.__all__ and "log_ratio" not in found
+    return {
+        k: scalar(k, x, RISK) if is_of_means and RISK.contains(x) else x for k, x in found.items()
+    }
 
 
 def _test_set(risk: Any, kl: Any, n: Any, delta: Any) -> Any:

@@ -128,6 +128,7 @@ _WORDS = {
         _SEQUENCE,
         further=("Unless drift is set, a loss's expectation given the past never changes.",),
     ),
+    "mcallester": Words(),
     "mmd": Words(
         "density",
         "MMD over √2",
@@ -137,9 +138,13 @@ _WORDS = {
     "occam": Words(
         "deterministic", further=("kl is −ln of the prior's weight on this one hypothesis.",)
     ),
+    "pac_bayes_lambda": Words(),
+    "quadratic": Words(),
     "quadratic_loss": _MARGIN,
+    "relaxed_kl": Words(),
     "sample_compression": Words(further=(_COMPRESSED,), fixed=("size",)),
     "seeger": Words(lower=True),
+    "seeger_objective": Words(),
     "split_kl": Words(fixed=("pivot",)),
     "tandem": dataclasses.replace(_VOTE, further=("The empirical risk is the tandem loss.",)),
     "test_set": Words("deterministic", sampling=f"{_INDEPENDENT}, and the loss is 0 or 1."),
@@ -148,6 +153,7 @@ _WORDS = {
         sampling="The n examples were picked uniformly at random from the pool, and the loss is 0 "
         "or 1.",
     ),
+    "unexpected_bernstein": Words(),
     "variance": Words(
         quantity="variance of the loss", further=(_SAMPLE_VARIANCE,), fixed=("ratio",)
     ),
@@ -155,9 +161,12 @@ _WORDS = {
 
 
 def words(theorem: str) -> Words:
+    """What a certificate says. There is no default, which could claim more than was proved."""
     if theorem.startswith(CUSTOM):
         return Words(further=("The custom function is a valid upper bound.",))
-    return _WORDS.get(theorem, Words())
+    if theorem not in _WORDS:
+        raise ValueError(f"there is no theorem {theorem!r}: pbjax has no record of what it claims")
+    return _WORDS[theorem]
 
 
 def as_function(bound: str | Bound) -> Bound:
@@ -193,16 +202,38 @@ def unwrap(bound: Bound) -> tuple[str, Bound, dict[str, Any]]:
 
 
 def statistic_names(bound: Bound) -> list[str]:
-    """What a bound takes between the risk and the usual kl, n and delta."""
-    required = [
-        name
-        for name, parameter in inspect.signature(bound).parameters.items()
-        if parameter.kind == parameter.POSITIONAL_OR_KEYWORD
-        and parameter.default is parameter.empty
-    ]
-    if (usual := [name for name in required if name in _ORDER]) != sorted(usual, key=_ORDER.index):
+    """What a bound needs beside the usual risk, kl, n and delta."""
+    usual = _usual_names(bound)
+    return [name for name in _required(bound) if usual and name not in usual]
+
+
+def _parameters(bound: Bound) -> list[inspect.Parameter]:
+    every = inspect.signature(bound).parameters.values()
+    return [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def _required(bound: Bound) -> list[str]:
+    return [p.name for p in _parameters(bound) if p.default is p.empty]
+
+
+def _usual_names(bound: Bound) -> list[str]:
+    """What a bound calls risk, kl, n and delta, or nothing if its signature does not tell.
+
+    A bound that has its own names for them takes the risk first, and the others last.
+    """
+    names, parameters = [p.name for p in _parameters(bound)], _parameters(bound)
+    positional = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY]
+    if (usual := [k for k in positional if k in _ORDER]) != sorted(usual, key=_ORDER.index):
         raise ValueError(f"a bound takes {', '.join(_ORDER)} in that order, not {', '.join(usual)}")
-    return required[1 : -2 if _takes_no_kl(bound) else -3]
+    if preset := set(_ORDER) & set(unwrap(bound)[2]):
+        raise ValueError(f"{min(preset)} is given to a bound, and cannot be set as its option")
+    last = _ORDER[2:] if _takes_no_kl(bound) else _ORDER[1:]
+    if set(last) <= set(names[1:]):
+        return ["risk" if "risk" in names else names[0], *last]
+    leading = [name for name in positional if name in _ORDER or name in _required(bound)]
+    if "delta" in leading:
+        leading = leading[: leading.index("delta") + 1]
+    return [leading[0], *leading[-len(last) :]] if len(leading) > len(last) else []
 
 
 def _takes_no_kl(bound: Bound) -> bool:
@@ -213,9 +244,16 @@ def evaluate(
     bound: Bound, risk: Any, kl: Any, n: Any, delta: Any, statistics: Mapping[str, Any]
 ) -> Any:
     """Any bound on summary statistics, from the same arguments. For `lever`, `kl` is its γ."""
-    names, theorem = statistic_names(bound), unwrap(bound)[0]
-    if set(names) != set(statistics):
-        needed = f"the statistics {names}" if names else "no further statistics"
-        raise ValueError(f"{theorem} needs {needed}, got {list(statistics)}")
-    rest = (n, delta) if _takes_no_kl(bound) else (kl, n, delta)
-    return bound(risk, *(statistics[name] for name in names), *rest)
+    usual, theorem = _usual_names(bound), unwrap(bound)[0]
+    needed = statistic_names(bound)
+    # One of ours records its options apart, but the user's own may give a statistic a default.
+    optional = {p.name for p in _parameters(bound) if theorem.startswith(CUSTOM)} - set(usual)
+    if set(needed) - set(statistics) or set(statistics) - {*needed, *(optional if usual else ())}:
+        wanted = f"the statistics {needed}" if needed else "no further statistics"
+        raise ValueError(f"{theorem} needs {wanted}, got {list(statistics)}")
+    values = (risk, n, delta) if _takes_no_kl(bound) else (risk, kl, n, delta)
+    if not usual:
+        return bound(*values)
+    call = inspect.signature(bound).bind_partial()
+    call.arguments.update(zip(usual, values, strict=True), **statistics)
+    return bound(*call.args, **call.kwargs)

@@ -63,7 +63,7 @@ def verify(c: "Certificate") -> Verification:
     except (ArithmeticError, TypeError, ValueError) as error:
         return Verification("failed", f"the bound cannot be recomputed: {error}")
     # Adding the low end of the range, or subtracting from 1 as a vote's bound does, costs digits.
-    slack = 1e-12 * (abs(c.loss_range[0]) + (words(c.theorem).predictor == "vote"))
+    slack = 1e-12 * (abs(c.loss_range[0]) + (c.predictor == "vote"))
     # So does a lower bound that is a small difference.
     slack += 1e-13 * abs(c.empirical_risk) * (c.side == "lower" and c.theorem != "seeger")
     slack += _TOLERANCE * sum(abs(part.bound) for part in c.parts.values())
@@ -83,7 +83,10 @@ def _flaw(c: "Certificate") -> str | None:
         return f"vacuous is recorded as {c.vacuous}, but the bound is {c.bound!r}"
     if c.parts:
         return overspending(c.ledger, c.parts) or _misreport(c)
-    own = words(c.theorem).predictor
+    try:
+        own = words(c.theorem).predictor
+    except ValueError as error:
+        return str(error)
     if own == "vote" and c.predictor != own:
         return f"{c.theorem!r} bounds a vote, and not the {c.predictor} predictor"
     if c.averaged and c.quantity.startswith("error rate"):

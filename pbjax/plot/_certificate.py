@@ -1,16 +1,13 @@
 """Where a certificate's bound comes from."""
 
 import itertools
-import math
 from collections.abc import Mapping
 
 from matplotlib.axes import Axes
 
-from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import digits
 from pbjax.certificates import Certificate
-from pbjax.certificates._ledger import MONTE_CARLO
-from pbjax.divergences import kl_inverse
+from pbjax.certificates._display import corrected_risk
 from pbjax.plot import _canvas
 
 _COLOURS = {"empirical risk": "C0", "sampling": "C2", "complexity": "C1", "from Gibbs": "C4"}
@@ -53,12 +50,6 @@ def certificate(
 
 
 def _ends(c: Certificate) -> list[float]:
-    (low, high), corrected = c.loss_range, c.empirical_risk
-    if c.draws is not None and not c.parts:
-        radius = -math.log(c.ledger.delta(MONTE_CARLO)) / c.draws
-        with float64():
-            corrected = low + (high - low) * float(
-                kl_inverse((corrected - low) / (high - low), radius)
-            )
+    low, corrected = c.loss_range[0], corrected_risk(c)
     ends = [low, c.empirical_risk, corrected, max(corrected, c.bound / c.factor), c.bound]
     return [min(end, c.bound) for end in ends]

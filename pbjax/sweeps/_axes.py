@@ -1,6 +1,7 @@
 """The axes of a sweep."""
 
 import dataclasses
+import warnings
 from fractions import Fraction
 from typing import Any
 
@@ -8,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pbjax._numerics.checks import POSITIVE, is_key, is_traced, require
+from pbjax._numerics import trees
+from pbjax._numerics.checks import POSITIVE, is_key, is_traced, require, unmasked
 from pbjax._numerics.rounding import float_below
 
 CHARGED = ("priors", "choices")
@@ -38,6 +40,13 @@ def make_axis(name: str, kind: str, given: Any) -> Axis:
     """Check one axis and copy it to the host."""
     if is_traced(given):
         raise TypeError(f"the axis {name!r} is traced: call sweep outside jit, vmap and grad")
+    entries = given if isinstance(given, list) else [given]
+    if entries and _loses_sharing(entries[0]):
+        warnings.warn(
+            f"an entry of the axis {name!r} shares an NNX weight, which fn will get as two. Put "
+            "nnx.state of each model on the axis, and merge it inside fn.",
+            stacklevel=4,
+        )
     if isinstance(given, range) or (isinstance(given, tuple) and all(map(np.isscalar, given))):
         given = list(given)
     if isinstance(given, list) and given:
@@ -55,6 +64,11 @@ def make_axis(name: str, kind: str, given: Any) -> Axis:
             f"the axis {name!r} must be a list of entries, or arrays of one length, got {shapes}"
         )
     return Axis(name, kind, values)
+
+
+def _loses_sharing(entry: Any) -> bool:
+    leaves, layout = trees.flatten(entry)
+    return layout.shares and len(trees.flatten(jax.tree.map(lambda x: x, entry))[0]) > len(leaves)
 
 
 def stacked(*entries: Any) -> Any:
@@ -79,7 +93,7 @@ def weighted(axis: Axis, given: Any) -> Axis:
 def _numbers(name: str, leaf: Any) -> Any:
     if is_key(leaf):
         return leaf
-    array = np.array(leaf)
+    array = np.array(unmasked(f"the axis {name!r}", leaf))
     if array.dtype.kind in "OSUMm":
         raise TypeError(f"the axis {name!r} must hold numbers, got {leaf!r:.60}")
     if array.dtype.kind in "iu":

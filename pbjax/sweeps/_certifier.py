@@ -1,8 +1,6 @@
 """A winning cell's certificate, from statistics that are computed again in float64."""
 
-import dataclasses
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from pbjax._numerics import programs
-from pbjax._numerics.checks import is_key
 from pbjax._numerics.compilation import compiled
-from pbjax._numerics.precision import widening
+from pbjax._numerics.precision import is_narrow, widening
 from pbjax._numerics.programs import Program
 from pbjax.certificates import Certificate, certify
+from pbjax.certificates._issuing import MEAN_OF_BOOLEANS, NARROW, with_caveat
 from pbjax.optimize._result import PARAMS_TAG
 from pbjax.sweeps import _outputs
 from pbjax.sweeps._cell import Cell, tagged
 from pbjax.sweeps._grid import Grid
 
-_NARROW = "Part of the risk or the KL is in float32, and its rounding is not covered."
+_NO_CAST = "fn asks for a narrower type: write dtype=float, which is float64 when certifying."
 _CLOSE_OVER_FLOAT64 = "Let fn close over NumPy arrays of float64, and pass them to jitted helpers."
 _APART = (
     "The cell gave other statistics in float64. This is the larger of the two bounds, and "
@@ -37,7 +35,7 @@ def in_float64(
 
     Call it during the sweep, so that a global which changes afterwards changes nothing.
     """
-    if jax.enable_x64.value and not any(_is_narrow(x.aval) for x in cell.columns):
+    if jax.enable_x64.value and not any(is_narrow(x.aval) for x in cell.columns):
         return None
 
     def wide(*inputs: Any) -> tuple[dict[str, Any], Any]:
@@ -91,13 +89,14 @@ class Certifier:
         if "draws" in found:
             apart.discard("risk")  # one key gives other draws in float64
         if apart:
-            return _flagged(certificate, _APART, _DRAW_OUTSIDE), jax.tree.map(_widened, params)
-        if is_rounded or any(_is_narrow(found[name]) for name in ("risk", "kl")):
-            certificate = _flagged(certificate, _NARROW, _CLOSE_OVER_FLOAT64)
+            return with_caveat(certificate, _APART, _DRAW_OUTSIDE), jax.tree.map(_widened, params)
+        if is_rounded or any(is_narrow(found[name]) for name in found.keys() - {"n", "draws"}):
+            remedy = _CLOSE_OVER_FLOAT64 if is_rounded else _why_narrow(self._program)
+            certificate = with_caveat(certificate, NARROW, remedy)
         return certificate, wide_params
 
     def _certified(self, found: dict[str, Any], position: Sequence[int]) -> Certificate:
-        rest = dict(found)
+        rest = jax.tree.map(_widened, found)  # the caller says why any were narrow
         usual = [rest.pop(name) for name in ("risk", "kl", "n")]
         account = self._grid.account(position) | {"draws": rest.pop("draws", None)}
         bound, further = _outputs.with_options(self._bound, rest)
@@ -137,12 +136,8 @@ def _inputs(grid: Grid, position: Sequence[int]) -> Any:
     return jax.tree.map(_widened, (entries, grid.shared()))
 
 
-def _is_narrow(x: Any) -> bool:
-    return not is_key(x) and jnp.issubdtype(x.dtype, jnp.floating) and x.dtype != np.float64
-
-
 def _widened(x: Any) -> Any:
-    return np.asarray(x, np.float64) if _is_narrow(x) else x
+    return np.asarray(x, np.float64) if is_narrow(x) else x
 
 
 def _agree(name: str, swept: Any, again: Any) -> bool:
@@ -152,6 +147,16 @@ def _agree(name: str, swept: Any, again: Any) -> bool:
     return math.isclose(swept, again, rel_tol=1e-3, abs_tol=1e-2 if name == "kl" else 1e-7)
 
 
-def _flagged(certificate: Certificate, caveat: str, remedy: str) -> Certificate:
-    warnings.warn(f"{caveat} {remedy}", RuntimeWarning, stacklevel=3)
-    return dataclasses.replace(certificate, assumptions=(*certificate.assumptions, caveat))
+def _why_narrow(program: Program) -> str:
+    """The remedy for the first place where the statistics of a float64 run are narrower."""
+    jaxpr, _ = programs.inlined(program.jaxpr)
+    statistics = jaxpr.outvars[: len(program.result[0])]
+    for step in programs.leading_to(statistics, jaxpr.eqns, set(tagged(jaxpr, PARAMS_TAG))):
+        if any(is_narrow(x.aval) for x in programs.variables(step.invars)):
+            return _CLOSE_OVER_FLOAT64
+        if step.primitive.name == "convert_element_type" and is_narrow(step.outvars[0].aval):
+            is_cast = jnp.issubdtype(programs.type_of(step.invars[0]).dtype, jnp.floating)
+            return _NO_CAST if is_cast else MEAN_OF_BOOLEANS
+        if any(is_narrow(x.aval) for x in step.outvars):
+            return f"{_NO_CAST} {MEAN_OF_BOOLEANS}"
+    return _CLOSE_OVER_FLOAT64

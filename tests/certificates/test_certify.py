@@ -23,7 +23,8 @@ def reference(risk, delta, end=1):
 
 def test_is_float64_and_rounded_outward_whatever_the_caller_uses():
     risk = jnp.float32(0.1)
-    certificate = certify(risk, jnp.float32(5), jnp.int32(1000), 0.05, bound=SEEGER)
+    with pytest.warns(RuntimeWarning, match="risk is in float32"):
+        certificate = certify(risk, jnp.float32(5), jnp.int32(1000), 0.05, bound=SEEGER)
     assert 0 <= certificate.bound - reference(float(risk), 0.05) < 1e-13
     assert not jax.config.jax_enable_x64
     assert (certificate.predictor, certificate.side, certificate.n) == ("gibbs", "upper", 1000)

@@ -1,6 +1,7 @@
 """Cells that train, and the certificates of the winners."""
 
 import functools
+import re
 from fractions import Fraction
 
 import exact
@@ -277,3 +278,25 @@ def test_restarts_inside_a_cell_count_for_its_status():
 def test_a_forgotten_statistic_is_named():
     with pytest.raises(ValueError, match="lacks 'n'"):
         sweep(lambda delta: {"risk": 0.1, "kl": 1.0}, delta=0.05)
+
+
+GRID = np.linspace(0, 1, 50)
+NARROW_RISKS = {
+    r"mean\(dtype=float\)": lambda mu: (GRID * mu < 0.1).mean(),
+    "fn asks for a narrower type": lambda mu: (GRID / mu).astype(jnp.float32).mean(),
+    "close over NumPy arrays of float64": lambda mu: jnp.asarray(np.float32(GRID))[mu.astype(int)],
+}
+
+
+@pytest.mark.parametrize("remedy", NARROW_RISKS)
+def test_the_remedy_for_a_narrow_risk_fits_its_cause(remedy):
+    def fn(mu, delta):
+        return {"risk": NARROW_RISKS[remedy](mu), "kl": mu**2 / 2, "n": 50}
+
+    with pytest.warns(RuntimeWarning, match=remedy) as said:
+        assert sweep(fn, posteriors={"mu": [1.0, 2.0]}, delta=0.05).best().certificate.verify()
+    assert (
+        sum(bool(re.search(other, str(said[0].message))) for other in NARROW_RISKS)
+        == len(said)
+        == 1
+    )
