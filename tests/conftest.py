@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 
@@ -28,3 +29,11 @@ def real_data():
 def frozen():
     """Files written by released versions. They are never regenerated."""
     return Path(__file__).parent / "frozen"
+
+
+@pytest.fixture
+def fixed_split(monkeypatch):
+    """Rows are split by position, so that a test can change one side and keep the other."""
+    from pbjax.models import _splitting
+
+    monkeypatch.setattr(_splitting, "_row_hashes", lambda x: np.arange(len(x[0]), dtype=np.uint64))

@@ -19,7 +19,7 @@ def script(monkeypatch):
 
 
 def test_mnist_prints_a_certificate_that_verifies(script, tmp_path, capsys):
-    labels = np.arange(100) % 2
+    labels = np.random.default_rng(0).integers(2, size=100)
     images = np.zeros((100, 28, 28), np.uint8)
     images[labels == 0, 12:16], images[labels == 1, :, 12:16] = 255, 255
     np.savez(

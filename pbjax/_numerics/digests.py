@@ -1,10 +1,12 @@
 """Digests by which two runs, or two processes, know that they do the same work."""
 
+import functools
 import hashlib
 import importlib
 import re
 from collections.abc import Iterable
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,19 @@ def steps_digest(program: Program) -> str:
     return digest([re.sub(r"0x[0-9a-f]+", "", repr(Structure(program.jaxpr)))])
 
 
+def program_digest(program: Program) -> str:
+    """Of a program's steps and its constants."""
+    return digest([steps_digest(program), *program.constants])
+
+
 def software() -> str:
-    own = f"pbjax {importlib.import_module('pbjax').__version__}"  # it may not be installed
-    return ", ".join([own, *(f"{name} {metadata.version(name)}" for name in ("jax", "optax"))])
+    """What traces the programs. Two checkouts of pbjax can differ under one version number."""
+    version = importlib.import_module("pbjax").__version__  # it may not be installed
+    others = (f"{name} {metadata.version(name)}" for name in ("jax", "optax"))
+    return ", ".join([f"pbjax {version} ({_source_digest()})", *others])
+
+
+@functools.cache
+def _source_digest() -> str:
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return digest(file.read_text("utf-8") for file in files)[:12]

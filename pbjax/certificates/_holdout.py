@@ -62,18 +62,26 @@ def certify_holdout(
 
 
 def holdout(
-    mistakes: np.ndarray, groups: np.ndarray | None, ledger: Ledger, predictor: str
+    mistakes: np.ndarray,
+    groups: np.ndarray | None,
+    ledger: Ledger,
+    predictor: str,
+    split: str | None = None,
 ) -> Certificate:
-    """The certificate for these mistakes, one flag for each row, with the rows' group numbers."""
-    unseen = (
+    """The certificate for these mistakes, one flag for each row, with the rows' group numbers.
+
+    `split` says how pbjax set the rows aside, if it did.
+    """
+    unseen = [
         "Nothing about the predictor was trained, tuned or chosen with these rows, but for the "
-        "choices charged, and they were split off without looking at the data."
-    )
+        "choices charged.",
+        split or "They were split off at random, without looking at the data.",
+    ]
     if groups is None:
-        risk, n, assumptions = mistakes.mean(), len(mistakes), [ROWS_ASSUMPTION, unseen]
+        risk, n, assumptions = mistakes.mean(), len(mistakes), [ROWS_ASSUMPTION, *unseen]
         return issue(bounds.test_set, risk, 0, n, ledger, predictor, "error rate", assumptions)
     # A group's loss lies anywhere in [0, 1], which the binomial tail does not cover.
-    (risk, n), assumptions = mean_over_groups(mistakes, groups), [GROUPS_ASSUMPTION, unseen]
+    (risk, n), assumptions = mean_over_groups(mistakes, groups), [GROUPS_ASSUMPTION, *unseen]
     return issue(bounds.occam, risk, 0, n, ledger, predictor, "error rate per group", assumptions)
 
 

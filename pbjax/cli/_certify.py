@@ -93,9 +93,10 @@ def _advice(model: PACBayesClassifier, guessing: float) -> str | None:
     certificate = model.certificate_
     if certificate.bound < guessing:
         return None
+    luck = 2 * (guessing * (1 - guessing) / certificate.n) ** 0.5  # of the bound's rows
     if model.prior == "origin":
         remedy = "The default prior, which is learned, is usually far tighter."
-    elif certificate.empirical_risk < 0.9 * guessing or certificate.n < 50:
+    elif certificate.empirical_risk < min(0.9 * guessing, guessing - luck) or certificate.n < 50:
         draws = "groups" if certificate.quantity.endswith("group") else "rows"
         remedy = f"More {draws} would help: four times as many halve the gap to the empirical risk."
         if model.prior == "learned":

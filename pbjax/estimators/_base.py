@@ -13,6 +13,7 @@ from pbjax.certificates._groups import number_groups
 from pbjax.estimators._columns import as_frame, as_inputs
 from pbjax.models._encoding import Encoder, Inputs
 from pbjax.models._sample import Sample
+from pbjax.models._splitting import BY_CONTENT, shuffle_by_content
 
 
 class TableEstimator(BaseEstimator):
@@ -35,7 +36,9 @@ class TableEstimator(BaseEstimator):
     ) -> Sample:
         numbers = None if groups is None else number_groups(groups, len(frame))
         rng = np.random.default_rng(check_random_state(self.random_state).randint(2**31, size=4))
-        sample = Sample.shuffled(as_inputs(frame, is_text), labels, numbers, rng)
+        inputs = as_inputs(frame, is_text)
+        order = shuffle_by_content([inputs.numbers, inputs.texts, labels], numbers, rng)
+        sample = Sample.of(inputs, labels, numbers, order, BY_CONTENT)
         if sample.n < 2:
             cause = "there is 1 sample" if groups is None else "all rows are in one group"
             raise ValueError(f"{cause}: a certificate needs many independent ones")

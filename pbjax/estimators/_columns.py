@@ -4,6 +4,7 @@ import numbers
 import re
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_array
@@ -18,13 +19,24 @@ def as_frame(X: Any) -> pd.DataFrame:
     if hasattr(X, "columns") and not isinstance(X, pd.DataFrame):  # Polars, and the like
         X = np.asarray(X)
     if isinstance(X, pd.DataFrame) and X.size:
-        return X
+        halves = {name: np.float32 for name, kind in X.dtypes.items() if _is_half(kind)}
+        return X.astype(halves) if halves else X
+    if _is_half(getattr(X, "dtype", None)):
+        X = X.astype(np.float32)
+    if np.ma.is_masked(X):
+        X = X.astype(float if X.dtype.kind in "biuf" else object).filled(np.nan)
     # Left alone, NumPy would turn the numbers of a mixed list into strings.
     mixed = isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "US"
     array = check_array(
         np.array(X, object) if mixed else X, dtype=None, ensure_all_finite=False, input_name="X"
     )
     return pd.DataFrame(array, dtype=object if array.dtype.kind in "OUS" else None, copy=False)
+
+
+def _is_half(dtype: Any) -> bool:
+    """pandas cannot work with float16, bfloat16 and their kin. float32 holds them exactly."""
+    is_float = isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jnp.floating)
+    return is_float and dtype.itemsize < 4
 
 
 def text_columns(frame: pd.DataFrame) -> np.ndarray:

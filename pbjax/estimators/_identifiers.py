@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pbjax._numerics.checks import unmasked
+
 
 def identifier_columns(pairs: Any, axes: int) -> list[np.ndarray]:
     """The identifiers along each axis, as integers or as text."""
@@ -14,7 +16,7 @@ def identifier_columns(pairs: Any, axes: int) -> list[np.ndarray]:
         raise ValueError(
             f"pairs must have a row of {axes} identifiers for each entry, got shape {pairs.shape}"
         )
-    by_place = pairs.iloc if isinstance(pairs, pd.DataFrame) else pairs
+    by_place = pairs.iloc if isinstance(pairs, pd.DataFrame) else unmasked("pairs", pairs)
     return [_typed(np.asarray(by_place[:, axis]), axis) for axis in range(axes)]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import column_or_1d
 
-from pbjax._numerics.checks import FINITE, require
+from pbjax._numerics.checks import FINITE, require, unmasked
 from pbjax.certificates._groups import column
 
 MOST_CLASSES = 1000
@@ -15,7 +15,7 @@ def one_column(y: Any, rows: int) -> np.ndarray:
     """A value for each row, none of them missing."""
     if y is None:
         raise ValueError("fit requires y to be passed, but the target y is None")
-    if np.asarray(y).ndim != 1:
+    if unmasked("y", y).ndim != 1:
         y = column_or_1d(y, warn=True)
     return column("y", y, rows)
 

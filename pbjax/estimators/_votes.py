@@ -20,6 +20,7 @@ from pbjax.estimators._columns import as_frame, text_columns
 from pbjax.estimators._labels import numbered
 from pbjax.models._encoding import Encoder
 from pbjax.models._sample import Sample
+from pbjax.models._splitting import BY_CONTENT
 from pbjax.models.linear._automatic.request import SCHEMA
 from pbjax.models.linear._kernels import Kernel
 from pbjax.models.vote._learners import LOSSES, Aligned, Margins, boost
@@ -251,5 +252,5 @@ def _issue(
     further: list[str],
     statistics: dict[str, float] | None = None,
 ) -> Certificate:
-    about = "vote", "error rate", [ROWS_ASSUMPTION, _TWO_CLASSES, SCHEMA, *further]
+    about = "vote", "error rate", [ROWS_ASSUMPTION, BY_CONTENT, _TWO_CLASSES, SCHEMA, *further]
     return issue(bound, risk, kl, len(signed), ledger, *about, statistics=statistics)

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from pbjax.certificates._groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, row_weights
+from pbjax.models._splitting import in_sequence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,22 +17,27 @@ class Sample:
         inputs: The rows, as anything that NumPy indices select from.
         labels: Each row's class, numbered from 0.
         groups: Each row's group, ascending from 0. Without `grouped`, each row is its own.
+        split: What a certificate assumes of the order, if a split is cut from it.
     """
 
     inputs: Any
     labels: np.ndarray
     groups: np.ndarray
     grouped: bool
+    split: str | None
 
     @classmethod
-    def shuffled(
-        cls, inputs: Any, labels: np.ndarray, groups: np.ndarray | None, rng: np.random.Generator
+    def of(
+        cls,
+        inputs: Any,
+        labels: np.ndarray,
+        groups: np.ndarray | None,
+        order: np.ndarray,
+        split: str | None,
     ) -> Self:
-        """Order the groups at random. Neither inputs nor labels are looked at."""
-        numbers = np.arange(len(labels)) if groups is None else groups
-        places = rng.permutation(numbers.max() + 1)[numbers]
-        order = np.lexsort((rng.random(len(places)), places))
-        return cls(inputs[order], labels[order], places[order], groups is not None)
+        """The rows in an `order` from `_splitting`, which keeps each group together."""
+        numbers = np.arange(len(labels)) if groups is None else in_sequence(groups[order])
+        return cls(inputs[order], labels[order], numbers, groups is not None, split)
 
     @property
     def n(self) -> int:
@@ -48,8 +54,9 @@ class Sample:
         return "error rate per group" if self.grouped else "error rate"
 
     @property
-    def assumption(self) -> str:
-        return GROUPS_ASSUMPTION if self.grouped else ROWS_ASSUMPTION
+    def assumptions(self) -> list[str]:
+        drawn = GROUPS_ASSUMPTION if self.grouped else ROWS_ASSUMPTION
+        return [drawn, self.split] if self.split else [drawn]
 
     def draws(self, start: int, stop: int) -> "Sample":
         """The rows of the groups from `start` up to `stop`."""
@@ -73,5 +80,5 @@ class Sample:
         return dataclasses.replace(self, labels=labels)
 
     def _take(self, rows: slice | np.ndarray) -> "Sample":
-        groups = self.groups[rows]
-        return Sample(self.inputs[rows], self.labels[rows], groups - groups[0], self.grouped)
+        inputs, labels, groups = self.inputs[rows], self.labels[rows], self.groups[rows]
+        return Sample(inputs, labels, groups - groups[0], self.grouped, self.split)

@@ -37,6 +37,12 @@ class Batches:
         stream = stream._replace(position=stream.position + self.size)
         return rows, lax.cond(stream.position >= self.n, self._refill, lambda s: s, stream)
 
+    def at(self, step: int) -> Array:
+        """The rows of one step's batch, without reading the stream up to it."""
+        passes, position = divmod(step * self.size, self.n)
+        order = jnp.concatenate([self._shuffle(passes), self._shuffle(passes + 1)])
+        return order[position : position + self.size]
+
     def _refill(self, stream: Stream) -> Stream:
         order = jnp.concatenate([stream.order[self.n :], self._shuffle(stream.passes)])
         return Stream(order, stream.position - self.n, stream.passes + 1)

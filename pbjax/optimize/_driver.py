@@ -1,6 +1,7 @@
 """`minimize`: check the arguments, and pick the kind of run."""
 
 import dataclasses
+import functools
 import os
 import warnings
 from collections.abc import Callable
@@ -13,17 +14,20 @@ import optax
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from pbjax._numerics import trees
 from pbjax._numerics.checks import NON_NEGATIVE, count, is_traced, one_key, scalar
 from pbjax._numerics.precision import is_widening
 from pbjax._numerics.programs import Program
 from pbjax._numerics.reduction import count_rows
-from pbjax.optimize import _execution
+from pbjax.optimize import _exact, _execution
 from pbjax.optimize._batches import Batches
-from pbjax.optimize._checkpoint import Checkpoint
+from pbjax.optimize._checkpoint import Call, Checkpoint
+from pbjax.optimize._diagnosis import warn_if_unmoved, warn_of_nan
 from pbjax.optimize._exact import ExactRun
 from pbjax.optimize._noisy import NoisyRun
 from pbjax.optimize._result import CODE_TAG, PARAMS_TAG, Fit
 from pbjax.optimize._run import Leaves
+from pbjax.optimize._views import checked_optimizer, frozen_leaves, on_views, reaction
 
 
 def minimize(
@@ -44,18 +48,21 @@ def minimize(
     The objective is called as `objective(params)`, followed by `data` if that is given, and then
     by a fresh key if `key` is given. With `batch_size` or `key` it is noisy, and all steps are run.
 
-    If the objective or its gradient stops being finite, the run ends with a warning and returns
-    the best finite point. `Fit.status` tells how any run ended.
+    If the objective or its gradient stops being finite, the run ends with a warning that says
+    where, and returns the best finite point. `Fit.status` tells how any run ended.
 
     Args:
         objective: A differentiable function that returns one number.
-        params: The start. Leaves that are not floating-point are held fixed.
-        optimizer: Any optax optimiser. The default is L-BFGS, or for a noisy objective Adam with a
-            rate that decays from 0.05.
+        params: The start. Leaves that are not floating-point are held fixed. A weight that is
+            shared within a flax NNX module stays shared.
+        optimizer: Any optax optimiser. It sees the tree of `params`, with None for the fixed
+            leaves. The default is L-BFGS, or for a noisy objective Adam with a rate that decays
+            from 0.05.
         steps: The most updates to make.
         tol: The run has converged once ‖gradient‖·max(1, ‖params‖) ≤ tol·|value|; the default is
-            the root of machine epsilon. A noisy run has converged if the last two quarters of its
-            trace differ by less than tol·|value| beyond their noise; the default is 1e-3.
+            the root of machine epsilon. A noisy run has converged if neither the end of its trace
+            nor a further step gains more than tol·|value|, and the noise is small enough to tell;
+            the default is 1e-3.
         data: A pytree of arrays.
         batch_size: Pass this many shuffled rows of `data` at each step. Every batch is full, and
             every row is used equally often.
@@ -73,24 +80,27 @@ def minimize(
         raise TypeError(f"objective must be a function, and comes first; got {objective!r:.60}")
     steps = count("steps", steps)
     tol = None if tol is None else scalar("tol", tol, NON_NEGATIVE)
-    require_optimizer(optimizer)
-    if optimizer is not None:
-        optimizer = optax.with_extra_args_support(optimizer)
-    leaves, rebuild = _trainable(params)
+    given, trainable = checked_optimizer(optimizer), _Trainable(params)
+    # Half precision would round most updates away, so the run keeps those leaves in float32.
+    leaves = [leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32)) for leaf in trainable.start]
+    optimizer = given and on_views((given, trainable.view))
+    frozen = frozen_leaves(optimizer, leaves) if optimizer else ()
     dtype = jnp.result_type(jnp.float32, *leaves)
     data = jax.tree.map(jnp.asarray, data)
 
     def f(leaves: Leaves, rows: Array | None = None, step_key: Array | None = None) -> Array:
         batch = data if rows is None else jax.tree.map(lambda column: column[rows], data)
         extras = ([] if data is None else [batch]) + ([] if key is None else [step_key])
-        return _one_number(objective(rebuild(leaves), *extras)).astype(dtype)
+        point = trainable.tree(trainable.in_own_types(leaves))
+        return _one_number(objective(point, *extras)).astype(dtype)
 
+    suspects: Callable[..., Any] = functools.partial(_exact.suspects, f)
     if batch_size is None and key is None and optimizer is None:
         parts = _execution.lbfgs(Program.of(jax.value_and_grad(f), leaves), steps, tol)
     elif batch_size is None and key is None:
         exact = Program.of(f, leaves)
         parts = _execution.parts(
-            ExactRun(exact, jax.value_and_grad(exact), optimizer, steps, tol), leaves
+            ExactRun(exact, jax.value_and_grad(exact), optimizer, steps, tol, frozen), leaves
         )
     else:
         noise_key, shuffle_key = jax.random.split(
@@ -103,51 +113,68 @@ def minimize(
         optimizer = optimizer or optax.with_extra_args_support(
             optax.adam(optax.cosine_decay_schedule(0.05, steps))
         )
-        run = NoisyRun(f, optimizer, steps, 1e-3 if tol is None else tol, noise_key, batches)
-        parts = _execution.parts(run, leaves)
+        tol = 1e-3 if tol is None else tol
+        run = NoisyRun(f, optimizer, steps, tol, noise_key, batches, frozen)
+        parts, suspects = _execution.parts(run, leaves), run.suspects
 
-    file = Checkpoint.of(checkpoint, leaves, data, key, steps, batch_size)
-    fit = _execution.execute(parts, leaves, steps, progress, file)
+    file = None
+    if checkpoint is not None:
+        file = Checkpoint(
+            checkpoint,
+            Call(trainable.start, data, key, steps, batch_size),
+            reads_paths=lambda: bool(given) and reaction(given, trainable.view, leaves) != "blind",
+        )
+    state = _execution.execute(parts, leaves, steps, progress, file)
+    fit = parts.finish(state)
+    end = trainable.in_own_types(fit.params)
     if is_traced(fit):
-        trained = [checkpoint_name(leaf, PARAMS_TAG) for leaf in fit.params]
+        end = [checkpoint_name(leaf, PARAMS_TAG) for leaf in end]
         code = checkpoint_name(fit._code, CODE_TAG)
-        return dataclasses.replace(fit, params=rebuild(trained), _code=code)
-    fit = dataclasses.replace(fit, params=rebuild(fit.params))
-    warn_of_nan(fit)
-    return dataclasses.replace(
-        fit, trace=jax.device_put(np.asarray(fit.trace)[: int(fit.steps) + 1])
-    )
-
-
-def warn_of_nan(fit: Fit) -> None:
+        return dataclasses.replace(fit, params=trainable.tree(end), _code=code)
     if fit.status == "nan":
-        message = f"minimize met NaN or infinity by step {fit.steps} and kept the best point before"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warn_of_nan(fit, suspects(state), trainable.names)
+    elif given:
+        warn_if_unmoved(fit, trainable.start, end)
+    trace = jax.device_put(np.asarray(fit.trace)[: int(fit.steps) + 1])
+    return dataclasses.replace(fit, params=trainable.tree(end), trace=trace)
 
 
-def require_optimizer(optimizer: Any) -> None:
-    if not isinstance(optimizer, optax.GradientTransformation | None):
-        raise TypeError(f"optimizer must be like optax.adam(0.01), got {optimizer!r}")
+class _Trainable:
+    """The floating-point leaves of `params` as a list, and the way back to the user's tree.
 
+    Attributes:
+        start: Those leaves.
+        names: Their paths.
+        view: The tree that an optimiser sees, with positions in that list.
+    """
 
-def _trainable(params: Any) -> tuple[Leaves, Callable[[Leaves], Any]]:
-    """The floating-point leaves, and the function that puts new ones back among the others."""
-    leaves, structure = jax.tree.flatten(params)
-    chosen = [
-        isinstance(leaf, float) or jnp.issubdtype(getattr(leaf, "dtype", int), jnp.floating)
-        for leaf in leaves
-    ]
-    if not any(chosen):
-        raise ValueError("params has no floating-point leaf to train: write 0.0, not 0")
+    def __init__(self, params: Any) -> None:
+        # Sharing stops at a module's edge: a posterior and a prior may start from one model.
+        self._leaves, self._layout = trees.flatten(params, sharing="within")
+        if len(trees.flatten(params)[0]) < len(self._leaves):
+            warnings.warn(
+                "params holds one NNX object in two separate places, and it will train as two. To "
+                "share it, put both in one module. To keep them apart, pass nnx.clone of it.",
+                stacklevel=3,
+            )
+        self._chosen = np.flatnonzero(self._layout.are_floating(self._leaves)).tolist()
+        if not self._chosen:
+            raise ValueError("params has no floating-point leaf to train: write 0.0, not 0")
+        wide = [jnp.float64] if is_widening() else []
+        floating = [self._leaves[k] for k in self._chosen]
+        self.start = [jnp.asarray(leaf, jnp.result_type(leaf, *wide)) for leaf in floating]
+        names = self._layout.distinct(trees.paths(params))
+        self.names = [names[k] for k in self._chosen]
+        places = {k: place for place, k in enumerate(self._chosen)}
+        self.view = self._layout.build_once([*map(places.get, range(len(self._leaves)))])
 
-    def rebuild(trained: Leaves) -> Any:
-        source = iter(trained)
-        merged = [next(source) if c else leaf for leaf, c in zip(leaves, chosen, strict=True)]
-        return jax.tree.unflatten(structure, merged)
+    def in_own_types(self, leaves: Leaves) -> Leaves:
+        return [leaf.astype(like.dtype) for leaf, like in zip(leaves, self.start, strict=True)]
 
-    floating = [leaf for leaf, c in zip(leaves, chosen, strict=True) if c]
-    wide = [jnp.float64] if is_widening() else []
-    return [jnp.asarray(leaf, jnp.result_type(leaf, *wide)) for leaf in floating], rebuild
+    def tree(self, leaves: Leaves) -> Any:
+        """`params`, with these in place of its floating-point leaves."""
+        new = dict(zip(self._chosen, leaves, strict=True))
+        return self._layout.build([new.get(k, leaf) for k, leaf in enumerate(self._leaves)])
 
 
 def _one_number(value: Any) -> Array:

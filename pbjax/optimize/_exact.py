@@ -12,9 +12,10 @@ from jax.flatten_util import ravel_pytree
 
 from pbjax._numerics.special import unit_vector
 from pbjax.optimize import _line_search, _pool
+from pbjax.optimize._diagnosis import Suspect
 from pbjax.optimize._line_search import Point, Search
 from pbjax.optimize._result import Code, Fit
-from pbjax.optimize._run import Leaves, State, all_finite, choose, look_around
+from pbjax.optimize._run import Leaves, State, all_finite, choose, look_around, unfrozen
 
 _PATIENCE = 3  # line searches in a row that gain nothing
 
@@ -37,6 +38,7 @@ class ExactRun:
     optimizer: optax.GradientTransformationExtraArgs | None
     steps: int
     tol: float | None
+    frozen: tuple[bool, ...] = ()
 
     def start(self, params: Leaves) -> State:
         zero = jnp.zeros((), jnp.int32)
@@ -59,10 +61,8 @@ class ExactRun:
         return _pool.while_loop(going, self._update if self.optimizer else self._try, state)
 
     def finish(self, state: State) -> Fit:
-        params, gradient = state.best_params, state.memory.gradient
-        # A line search backs away from NaN, and so comes to rest against it.
-        reach = jnp.maximum(1, optax.tree.norm(params)) / optax.tree.norm(gradient)
-        ahead = optax.apply_updates(params, [-1e-3 * reach * slope for slope in gradient])
+        state = self._as_judged(state)
+        params, ahead = state.best_params, _just_ahead(state)
         stalled = state.code == Code.STALLED
         blocked, saturated = look_around(self.f, params, state.best_value, ahead, stalled)
         code = jnp.where(blocked, Code.NAN, state.code)
@@ -96,15 +96,21 @@ class ExactRun:
         params, value, gradient = point
         idle = jnp.where(searches & (value >= state.best_value), state.memory.idle + 1, 0)
         is_start = state.step < 0
-        slope = jnp.where(is_start, optax.tree.norm(gradient), state.memory.first_slope)
+        slope = optax.tree.norm(unfrozen(gradient, self.frozen))
+        slope = jnp.where(is_start, slope, state.memory.first_slope)
         memory = state.memory._replace(value=value, gradient=gradient, idle=idle, first_slope=slope)
         better = is_start | ((value <= state.best_value) & all_finite((value, params)))
         best = choose(better, (params, value), (state.best_params, state.best_value))
         trace = state.trace.at[state.step + 1].set(value)
         after = State(state.step + 1, state.code, params, best[0], best[1], trace, memory)
-        return self._judged(after)
+        return after._replace(code=self._verdict(self._as_judged(after)))
 
-    def _judged(self, state: State) -> State:
+    def _as_judged(self, state: State) -> State:
+        """The slope in a frozen leaf never vanishes, and must not keep a run from converging."""
+        gradient = unfrozen(state.memory.gradient, self.frozen)
+        return state._replace(memory=state.memory._replace(gradient=gradient))
+
+    def _verdict(self, state: State) -> Array:
         value, gradient, _, idle, first_slope, _ = state.memory
         # A small slope ends the run only once it has fallen: a saturated start has one too.
         fallen = optax.tree.norm(gradient) <= first_slope / 10
@@ -120,7 +126,7 @@ class ExactRun:
             [Code.NAN, Code.CONVERGED, Code.STALLED],
             Code.STEP_LIMIT,
         )
-        return state._replace(code=code.astype(jnp.int32))
+        return code.astype(jnp.int32)
 
     def _is_stationary(self, state: State) -> Array:
         value, gradient, _, _, first_slope, _ = state.memory
@@ -131,6 +137,18 @@ class ExactRun:
         vanished &= optax.tree.norm(gradient) <= tol * first_slope
         at_best = value <= state.best_value + (tol**2 + 8 * eps) * abs(state.best_value)
         return at_best & ((_gain(state) <= tol * abs(value)) | vanished)
+
+
+def suspects(f: Callable[[Leaves], Array], state: State) -> list[Suspect]:
+    """Where a run that ended in NaN may have met it."""
+    return [(f, state.params), (f, _just_ahead(state))]
+
+
+def _just_ahead(state: State) -> Leaves:
+    """A short step downhill. A line search backs away from NaN, and so comes to rest against it."""
+    params, gradient = state.best_params, state.memory.gradient
+    reach = jnp.maximum(1, optax.tree.norm(params)) / optax.tree.norm(gradient)
+    return optax.apply_updates(params, [-1e-3 * reach * slope for slope in gradient])
 
 
 def _point(state: State) -> Point:

@@ -58,16 +58,15 @@ def lbfgs(with_gradient: Program, steps: int, tol: float | None) -> Parts:
 
 def execute(
     run: Parts, params: Leaves, steps: int, progress: bool, checkpoint: Checkpoint | None
-) -> Fit:
-    """Take a run from `params` to its end."""
+) -> State:
+    """Take a run from `params` to its last state."""
     state = run.start(params)
     if is_traced(state) or is_traced(run.advance(state, np.int32(-1))):
         if checkpoint:
             raise TypeError("checkpoint needs a concrete run: call minimize outside jit and vmap")
-        return run.finish(run.advance(state, np.int32(steps)))
+        return run.advance(state, np.int32(steps))
     if checkpoint is None:
-        (state,) = collections.deque(_stretches(run.advance, state, steps, progress), 1)
-        return run.finish(state)
+        return collections.deque(_stretches(run.advance, state, steps, progress), 1).pop()
     state = saved = checkpoint.resume(run.advance, state)
     last_write = time.monotonic()
     try:
@@ -78,7 +77,7 @@ def execute(
     finally:
         if state is not saved:
             checkpoint.write(state)
-    return run.finish(state)
+    return state
 
 
 def _stretches(

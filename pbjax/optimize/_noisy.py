@@ -1,7 +1,8 @@
 """Runs on an objective that changes from step to step, with the minibatch or the key."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -10,11 +11,15 @@ import optax
 from jax import Array, lax
 
 from pbjax.optimize._batches import Batches, Stream
+from pbjax.optimize._diagnosis import Suspect
 from pbjax.optimize._result import Code, Fit
-from pbjax.optimize._run import Leaves, State, all_finite, choose, look_around
+from pbjax.optimize._run import Leaves, State, all_finite, choose, look_around, unfrozen
 
 _SMOOTHING = 0.9
 _FINAL_DRAWS = 32
+# Of a further step, beside the size of the parameters. Noise can turn the gradient round.
+_PROBE_LENGTHS = (0, 1e-3, 1e-2, -1e-2, 1e-1, -1e-1, 1)
+_RESOLUTION = 30  # in units of tol: noise that could hide a larger gain is too much to tell
 
 
 class _Memory(NamedTuple):
@@ -33,6 +38,7 @@ class NoisyRun:
     tol: float
     key: Array
     batches: Batches | None
+    frozen: tuple[bool, ...] = ()
 
     def start(self, params: Leaves) -> State:
         zero = jnp.zeros((), jnp.int32)
@@ -53,8 +59,11 @@ class NoisyRun:
         value = self._average(params)
         failed |= ~jnp.isfinite(value)
         _, saturated = look_around(self._sample, params, last, params, jnp.array(False))
+        # A minimum of 0 leaves no value to compare with, so there the start serves.
+        negligible = self.tol * (abs(value) + self.tol * abs(state.trace[0]))
+        settled = self._is_level(state.trace[:-1]) & self._is_flat(params, negligible)
         code = jnp.select(
-            [failed, saturated, self._is_level(state.trace[:-1])],
+            [failed, saturated, settled],
             [Code.NAN, Code.SATURATED, Code.CONVERGED],
             Code.STEP_LIMIT,
         )
@@ -79,10 +88,20 @@ class NoisyRun:
         smoothed = jnp.where(state.step == 0, value, value + _SMOOTHING * (smoothed - value))
         better = seen & ~(smoothed > state.best_value)
         best = choose(better, (state.params, smoothed), (state.best_params, state.best_value))
-        code = jnp.where(seen & all_finite(params), state.code, Code.NAN).astype(jnp.int32)
+        is_fine = seen & all_finite(params)
+        code = jnp.where(is_fine, state.code, Code.NAN).astype(jnp.int32)
+        params = choose(is_fine, params, state.params)  # `suspects` needs the point that failed
         trace = state.trace.at[state.step].set(jnp.where(seen, value, jnp.nan))
         memory = _Memory(optax.tree.cast_like(optimizer, state.memory.optimizer), stream, smoothed)
         return State(state.step + 1, code, params, best[0], best[1], trace, memory)
+
+    def suspects(self, state: State) -> Iterator[Suspect]:
+        """The steps in which a run that ended in NaN may have met it: in a slope, or in a value."""
+        steps = int(jnp.isfinite(state.trace).sum())
+        for step in range(max(0, steps - 1), steps + 1):
+            rows = self.batches.at(step) if self.batches else None
+            key = jax.random.fold_in(self.key, step)
+            yield functools.partial(_with_draw, self.f, rows, key), state.params
 
     def _sample(self, params: Leaves) -> Array:
         """The objective on one fixed batch, with one fixed key."""
@@ -109,3 +128,40 @@ class NoisyRun:
         before, after = values[-2 * quarter :].reshape(2, quarter)
         error = jnp.sqrt(jnp.mean(jnp.diff(after) ** 2) / quarter)
         return abs(before.mean() - after.mean()) <= 3 * error + self.tol * abs(after.mean())
+
+    def _is_flat(self, params: Leaves, negligible: Array) -> Array:
+        """Whether steps down the mean gradient gain nothing, with little enough noise to be sure.
+
+        A trace is also level when noise hides its fall, or when the learning rate is tiny. Here
+        every length of step meets the same batches and keys, so most of the noise cancels.
+        """
+        draws = min(_FINAL_DRAWS, max(8, self.steps // 16))
+        order = self.batches.start().order if self.batches else None
+
+        def f(params: Leaves, draw: Array) -> Array:
+            rows = None
+            if self.batches and order is not None:
+                places = draw * self.batches.size + jnp.arange(self.batches.size)
+                rows = jnp.take(order, places, mode="wrap")
+            return self.f(params, rows, jax.random.fold_in(self.key, self.steps + 1 + draw))
+
+        def add_gradient(draw: Array, total: Leaves) -> Leaves:
+            return optax.tree.add(total, unfrozen(jax.grad(f)(params, draw), self.frozen))
+
+        uphill = lax.fori_loop(draws, 2 * draws, add_gradient, optax.tree.zeros_like(params))
+        slope = optax.tree.norm(uphill)
+        reach = jnp.maximum(1, optax.tree.norm(params)) / jnp.where(slope > 0, slope, 1)
+
+        def values(length: Array) -> Array:
+            point = optax.apply_updates(params, [-length * reach * x for x in uphill])
+            return lax.map(functools.partial(f, point), jnp.arange(draws))
+
+        here, *further = lax.map(values, jnp.array(_PROBE_LENGTHS))
+        gains = here - jnp.stack(further)
+        gain, doubt = gains.mean(axis=1), 2 * gains.std(axis=1, ddof=1) / draws**0.5
+        # A step that leaves the objective's domain gives NaN, which is no gain.
+        return ~jnp.any((gain - doubt > negligible) | (gain + doubt > _RESOLUTION * negligible))
+
+
+def _with_draw(f: Callable[..., Array], rows: Array | None, key: Array, params: Leaves) -> Array:
+    return f(params, rows, key)

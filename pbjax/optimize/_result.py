@@ -55,8 +55,8 @@ class Fit:
     def status(self) -> Any:
         """How the run ended, as a string or an array of them. Read it outside `jit` and `vmap`.
 
-        - "converged": the gradient has vanished, or a noisy trace has levelled off.
-        - "step limit": allow more `steps`.
+        - "converged": the gradient has vanished, or a noisy run has nothing left to gain.
+        - "step limit": allow more `steps`, or the run is too noisy to tell.
         - "stalled": no step lowers the objective although it has a slope, as at a kink.
         - "saturated": the objective is flat, as a bound is at 1. Train on `seeger_objective`.
         - "nan": the objective or its gradient stopped being finite.

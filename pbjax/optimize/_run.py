@@ -1,6 +1,6 @@
 """What exact and noisy runs share: their state, the test for saturation, and tree arithmetic."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -42,6 +42,11 @@ class Run(Protocol):
 def choose(condition: Array, if_true: Any, if_false: Any) -> Any:
     """`jnp.where` over two pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def unfrozen(gradient: Leaves, frozen: Sequence[bool]) -> Leaves:
+    """The gradient with zeros where the optimiser cannot follow it. `frozen` may be empty."""
+    return [jnp.zeros_like(x) if frozen and frozen[k] else x for k, x in enumerate(gradient)]
 
 
 def all_finite(tree: Any) -> Array:

@@ -1,42 +1,49 @@
 """A noisy run for large models, with each step called from the host."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
+from pbjax._numerics import trees
 from pbjax._numerics.compilation import compiled
 from pbjax._numerics.reduction import count_rows
 from pbjax.optimize import _execution
 from pbjax.optimize._batches import Batches
-from pbjax.optimize._checkpoint import Checkpoint
+from pbjax.optimize._checkpoint import Call, Checkpoint
+from pbjax.optimize._diagnosis import warn_of_nan
 from pbjax.optimize._noisy import NoisyRun
 from pbjax.optimize._result import Code, Fit
 from pbjax.optimize._run import Leaves, State
+from pbjax.optimize._views import Optimizer, on_views, reaction
 
 
 def minimize_by_steps(
     objective: Callable[[Any, Any, Array], Array],
     params: Any,
-    optimizer: optax.GradientTransformation,
+    optimizers: list[tuple[Optimizer, Any]],
     *,
     steps: int,
     data: Any,
     batch_size: int,
     key: Array,
     checkpoint: str | os.PathLike[str] | None,
+    notes: Mapping[str, float],
     progress: bool,
 ) -> Fit:
     """`minimize` over minibatches, from checked arguments and floating-point `params`.
 
     Inside a compiled loop, XLA's CPU backend runs the gradient of a convolution about 20 times
-    slower. The end is not assessed, which would compile the objective four more times: the status
-    is "step limit" or "nan", and the value is the best running mean.
+    slower. The end is not assessed, which would compile the objective several more times: the
+    status is "step limit" or "nan", and the value is the best running mean.
+
+    Args:
+        optimizers: Each with its view of the leaves of `params`, as `on_views` takes them.
+        notes: Numbers to keep in the checkpoint.
     """
     leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, params))
     data, n = jax.tree.map(jnp.asarray, data), count_rows(data)
@@ -51,11 +58,21 @@ def minimize_by_steps(
         found = jax.tree.unflatten(structure, end)
         return Fit(found, state.best_value, state.step, trace, state.code)
 
+    def reads_paths() -> bool:
+        return any(reaction(optimizer, view, leaves) != "blind" for optimizer, view in optimizers)
+
     noise_key, shuffle_key = jax.random.split(key)
     batches = Batches(n, min(n, batch_size), shuffle_key)
-    run = NoisyRun(f, optax.with_extra_args_support(optimizer), steps, 0.0, noise_key, batches)
+    run = NoisyRun(f, on_views(*optimizers), steps, 0.0, noise_key, batches)
     start = compiled(run.start, leaves)
     step = compiled(run.step, jax.eval_shape(start, leaves))
     parts = _execution.Parts(start, lambda state, stop: step(state), finish)
-    file = Checkpoint.of(checkpoint, leaves, data, key, steps, batch_size)
-    return _execution.execute(parts, leaves, steps, progress, file)
+    file = None
+    if checkpoint is not None:
+        call = Call(leaves, data, key, steps, batch_size)
+        file = Checkpoint(checkpoint, call, reads_paths=reads_paths, notes=notes)
+    state = _execution.execute(parts, leaves, steps, progress, file)
+    fit = finish(state)
+    if fit.status == "nan":
+        warn_of_nan(fit, run.suspects(state), trees.paths(params))
+    return fit

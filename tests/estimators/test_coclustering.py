@@ -68,7 +68,7 @@ def test_a_learned_prior_is_certified_on_the_other_entries(learned):
     assert certificate.verify() and learned.holdout_.verify()
 
 
-def test_the_prior_cannot_tell_what_the_other_entries_hold(monkeypatch):
+def test_the_prior_cannot_tell_what_the_other_entries_hold(fixed_split, monkeypatch):
     seen, certify = [], _training._certified
 
     def spy(posterior, block, request, prior):

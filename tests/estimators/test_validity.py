@@ -31,8 +31,8 @@ def blobs(rows, seed, classes=2):
 @pytest.fixture
 def shuffles(monkeypatch):
     """The samples of the fits so far, in the order in which they were cut."""
-    made, shuffled = [], Sample.shuffled
-    monkeypatch.setattr(Sample, "shuffled", lambda *a: made.append(shuffled(*a)) or made[-1])
+    made, shuffled = [], Sample.of
+    monkeypatch.setattr(Sample, "of", lambda *a: made.append(shuffled(*a)) or made[-1])
     return made
 
 
@@ -88,7 +88,7 @@ def test_gibbs_draws_afresh_for_each_row_and_call():
 
 
 @pytest.mark.parametrize("prior", ["learned", "sequential"])
-def test_a_prior_is_unmoved_by_anything_in_later_rows(prior, shuffles, monkeypatch):
+def test_a_prior_is_unmoved_by_anything_in_later_rows(prior, shuffles, fixed_split, monkeypatch):
     priors, improved = [], learned._improved
     monkeypatch.setattr(learned, "_improved", lambda *a: priors.append(a) or improved(*a))
     X, y = blobs(200, 0)

@@ -71,7 +71,7 @@ def test_risk_and_kl_of_a_learned_prior_match_explicit_vectors(learner):
         X, Y, learner=learner, kernel="linear", sigma=1, C=1, intercept=0.5, random_state=3
     )
     model = grid.select(prior="learned", tau=5)
-    first, rest = np.split(np.random.default_rng(3).permutation(300), 2)
+    first, rest = np.split(np.argsort(grid._places), 2)
     svm = SVC(kernel="linear").fit(X[first], Y[first])
     direction = np.append(svm.coef_, svm.intercept_ / 0.5)
     w, eta = primal_weights(model), model.settings["eta"]

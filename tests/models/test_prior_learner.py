@@ -6,6 +6,7 @@ from sklearn.svm import LinearSVC
 
 from pbjax.models._encoding import SCALINGS, Encoder, Inputs
 from pbjax.models._sample import Sample
+from pbjax.models._splitting import shuffle_by_content, shuffle_by_position
 from pbjax.models.linear._automatic import ridge
 from pbjax.models.linear._kernels import KERNELS, Basis, Kernel
 
@@ -18,7 +19,8 @@ def sample(rows, groups=None):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(rows, 3))
     y = np.argmax(X + rng.normal(size=X.shape), axis=1)
-    return Sample.shuffled(numeric(X), y, groups, rng)
+    order = shuffle_by_position(np.arange(rows) if groups is None else groups, rng)
+    return Sample.of(numeric(X), y, groups, order, None)
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -95,7 +97,8 @@ def test_encoding_ignores_units_and_survives_extremes(scaling):
 
 def test_a_shuffle_keeps_groups_whole_and_thinning_spreads_over_them():
     names = np.repeat(np.arange(10), np.arange(1, 11))
-    s = Sample.shuffled(numeric(names[:, None] * 1.0), names, names, np.random.default_rng(0))
+    order = shuffle_by_content([names], names, np.random.default_rng(0))
+    s = Sample.of(numeric(names[:, None] * 1.0), names, names, order, None)
     first, rest = s.draws(0, 4), s.draws(4, 10)
     assert (first.n, rest.n) == (4, 6) and not set(first.labels) & set(rest.labels)
     assert sorted(s.thinned(10).labels) == list(range(10))

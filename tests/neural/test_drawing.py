@@ -8,7 +8,8 @@ from jax import lax
 from scipy import stats
 
 from pbjax.models.neural._drawing import Drawing
-from pbjax.models.neural._network import Network, by_name
+from pbjax.models.neural._naming import by_name
+from pbjax.models.neural._network import Network
 from pbjax.posteriors import Gaussian, Laplace
 
 KEY = jax.random.key(0)
@@ -116,3 +117,17 @@ def test_a_row_of_zeros_has_a_finite_gradient():
     _, posterior, way = drawing(LAYERS["dense"][0])
     slope = jax.jit(jax.grad(lambda q: way.logits(q, 0 * ROW, KEY, shared=True).sum()))(posterior)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(slope))
+
+
+@pytest.mark.parametrize(
+    ("scale", "precision", "is_local"),
+    [(1e-3, None, True), (1e-6, None, False), (1.0, "default", False), (1.0, "highest", True)],
+)
+def test_a_certificate_draws_weights_whose_rounding_could_rival_their_noise(
+    scale, precision, is_local
+):
+    network = Network.of(lambda w, x: jnp.matmul(x, w.T, precision=precision), MEAN["v"])
+    posterior = by_name(Gaussian.isotropic(MEAN["v"], scale=scale), "posterior")
+    with jax.default_matmul_precision("highest"):
+        way = Drawing.of(network, posterior, ROW)
+        assert way.local and bool(way.certifiable(posterior).local) == is_local

@@ -73,3 +73,27 @@ def test_a_run_that_diverges_keeps_its_best_point():
         fit = minimize(f, 0.0, optax.sgd(rate), key=jax.random.key(0))
     assert fit.status == "nan" and 100 < fit.steps < 130
     assert fit.params == pytest.approx(3, abs=0.05)
+
+
+def bowl(noise):
+    return lambda x, key: 1 + (x - 3) ** 2 + noise * jax.random.normal(key)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("f", "rate", "steps"),
+    [
+        (bowl(1.0), 1e-3, 100),
+        (bowl(100.0), 1e-3, 1000),
+        (bowl(1e-3), 1e-6, 100),  # too slow for the trace to show
+        (lambda x, key: 10 + (x - 3) ** 2 + 300 * jax.random.normal(key) * x, 1e-3, 100),
+    ],
+)
+def test_a_level_trace_far_from_the_minimum_has_not_converged(f, rate, steps, seed):
+    fit = minimize(f, 0.0, optax.adam(rate), key=jax.random.key(seed), steps=steps)
+    assert fit.params < 1.5 and fit.status == "step limit"
+
+
+def test_noise_that_leaves_the_slope_clear_does_not_hide_a_minimum():
+    fit = minimize(bowl(1.0), 0.0, key=jax.random.key(0))
+    assert fit.converged and fit.params == pytest.approx(3, abs=0.01)

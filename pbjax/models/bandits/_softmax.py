@@ -17,6 +17,7 @@ from pbjax._numerics.checks import (
     one_key,
     require,
     scalar,
+    unmasked,
 )
 from pbjax._numerics.precision import float64
 from pbjax._numerics.special import unit_vector
@@ -103,7 +104,7 @@ def learn_softmax_policy(
     n_actions, key = count("n_actions", n_actions), one_key(key)
     terms = {"floor": floor, "clip": clip, "reward_range": reward_range, "compare": compare}
     log = Log.of(actions, rewards, propensities, n_actions, ledger, **terms)
-    features = np.asarray(features)
+    features = unmasked("features", features)
     if features.ndim != 2 or len(features) != log.n:
         raise ValueError(f"features needs a row for each of {log.n} rounds, got {features.shape}")
     require("features", features, FINITE)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pbjax._numerics.checks import count, one_of
+from pbjax._numerics.checks import count, one_of, unmasked
 from pbjax.certificates._groups import column
 from pbjax.models.coclustering._scale import Scale
 from pbjax.models.coclustering._table import Table
@@ -90,7 +90,7 @@ def sizes(name: str, given: Any, axes: int | None = None) -> tuple[int, ...]:
 
 def positions(pairs: Any, shape: tuple[int, ...]) -> np.ndarray:
     """Rows of whole numbers that lie in a table of this shape."""
-    pairs = np.asarray(pairs)
+    pairs = unmasked("pairs", pairs)
     if pairs.ndim != 2 or pairs.shape[1] != len(shape) or not len(pairs):
         raise ValueError(f"pairs must have shape (entries, {len(shape)}), got {pairs.shape}")
     if pairs.dtype.kind not in "iu":

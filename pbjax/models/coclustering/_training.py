@@ -17,6 +17,7 @@ from pbjax import bounds
 from pbjax._progress import progress_bar
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._issuing import issue
+from pbjax.models._splitting import BY_CONTENT, shuffle_by_content
 from pbjax.models.coclustering import _certification
 from pbjax.models.coclustering._clustering import Clustering
 from pbjax.models.coclustering._predictor import Predictor
@@ -75,12 +76,15 @@ def train(ratings: Ratings, request: Request, rng: np.random.Generator) -> Train
         certificate = _certified(posterior, ratings, request)
         return Trained(Predictor.of(posterior, ratings._scale), beta, certificate)
 
+    ratings = ratings._subset(shuffle_by_content([ratings._pairs, ratings._values], None, rng))
     block, rest = _split(ratings, math.ceil((1 - _PRIOR_SHARE) * ratings.n), rng)
     prior, strangers = _learned_prior(rest, request, rng)
     posterior, beta = _search(block, request, rng, prior)
     certificate, untrained = (_certified(c, block, request, prior) for c in (posterior, prior))
     if request.beta == "bound" and untrained.bound <= certificate.bound:
         posterior, beta, certificate = prior, 0.0, untrained
+    assumptions = (*certificate.assumptions, BY_CONTENT)
+    certificate = dataclasses.replace(certificate, assumptions=assumptions)
     holdout = _holdout(Predictor.of(prior, ratings._scale), block, request)
     predictor = Predictor.of(posterior, ratings._scale, strangers)
     return Trained(predictor, beta, certificate, untrained.bound, holdout)
@@ -215,6 +219,6 @@ def _holdout(prior: Predictor, block: Ratings, request: Request) -> Certificate:
         block.n,
         Ledger.of(request.delta),
         f"prior's {request.predictor}",
-        assumptions=[_certification.SAMPLING, _certification.UNSEEN],
+        assumptions=[_certification.SAMPLING, _certification.UNSEEN, BY_CONTENT],
         **_certification.wording(block._scale),
     )

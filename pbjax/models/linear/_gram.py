@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_array
 
-from pbjax._numerics.checks import count, listed, one_of
+from pbjax._numerics.checks import count, listed, one_of, unmasked
 from pbjax._numerics.reduction import blocks
 from pbjax.models.linear._kernels import KERNELS, Kernel
 
@@ -114,4 +114,5 @@ def grams(X: Any, kernel: str | Function, sigma: Any, degree: int) -> dict[float
 
 def matrix(X: Any) -> np.ndarray:
     """A private copy of `X`, as finite float64."""
+    X = unmasked("X", X) if np.ma.isMaskedArray(X) else X
     return check_array(X, dtype=np.float64, copy=True, input_name="X")

@@ -9,6 +9,7 @@ import numpy as np
 from pbjax._numerics.checks import OPEN_UNIT, count, listed, one_of, scalar
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Ledger
+from pbjax.models._splitting import shuffle_by_content
 from pbjax.models.linear._gram import Function, Gram, grams
 from pbjax.models.linear._grid_bound import GridBound, Options
 from pbjax.models.linear._labels import signed
@@ -60,7 +61,7 @@ def svm_grid(
     Example:
         >>> X = np.random.default_rng(0).normal(size=(600, 2))
         >>> model = svm_grid(X, X[:, 0] > 0).select(prior="learned", predictor="gibbs")
-        >>> model.certificate.n, model.certificate.bound < 0.1
+        >>> model.certificate.n, model.certificate.bound < 0.15
         (300, True)
     """
     one_of("learner", learner, LEARNERS)
@@ -71,7 +72,9 @@ def svm_grid(
     classes, signs = signed(y, len(first))
     if learner not in MINIMISERS and len(signs) > _MOST_ROWS:
         raise ValueError(f"an SVM takes at most {_MOST_ROWS:,} rows: use PACBayesClassifier")
-    order = np.random.default_rng(random_state).permutation(len(signs))
+    # The rows of a precomputed kernel depend on the order of the others, and their sums do not.
+    content = first.X.sum(axis=1) if first.kernel is None else first.X
+    order = shuffle_by_content([content, signs], None, np.random.default_rng(random_state))
     shuffled = first.X[np.ix_(order, order)] if first.kernel is None else first.X[order]
     cut = round(scalar("prior_fraction", prior_fraction, OPEN_UNIT) * len(signs))
     trainer = Learner(

@@ -19,6 +19,7 @@ from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._groups import ROWS_ASSUMPTION
 from pbjax.certificates._issuing import issue
 from pbjax.certificates._ledger import BOUND, PRIOR
+from pbjax.models._splitting import BY_CONTENT
 from pbjax.models.linear import _priors
 from pbjax.models.linear._gram import FIXED_INPUTS
 from pbjax.models.linear._kernels import Kernel
@@ -101,6 +102,8 @@ class GridBound:
             quantity = f"error rate on the {self.unlabelled:,} unlabelled rows"
             quantity += " (in expectation)" if self.predictor == "gibbs" else ""
             assumptions = [_POOL, *(a for a in assumptions if a != FIXED_INPUTS)]
+        if self.prior == "learned":
+            assumptions.append(BY_CONTENT)
         if self.radius is not None:
             assumptions.append(f"No input that can occur has √κ(x, x) above {self.radius}.")
         margin = at["margin"] if self.predictor == "deterministic" else None

@@ -14,9 +14,10 @@ from pbjax.certificates._theorems import Bound, as_function
 from pbjax.models.neural import _issuing
 from pbjax.models.neural._divergence import matched
 from pbjax.models.neural._issuing import DRAWS, Sampler
-from pbjax.models.neural._network import Apply, Distribution, Network, by_name
+from pbjax.models.neural._naming import Distribution, by_name
+from pbjax.models.neural._network import Apply, Network
 from pbjax.models.neural._objective import require_gibbs
-from pbjax.models.neural._priors import GridPrior
+from pbjax.models.neural._priors import GridPrior, named_prior
 from pbjax.models.neural._rows import Arrays, labelled
 
 
@@ -36,6 +37,7 @@ def certify_posterior(
     groups: Any = None,
     choices: Mapping[str, int] | None = None,
     compared: Mapping[str, int] | None = None,
+    held_out: bool = False,
     progress: bool = True,
 ) -> Certificate:
     """Bound the error rate of the network that draws fresh weights for every prediction.
@@ -56,12 +58,15 @@ def certify_posterior(
         groups: For each row, the subject that it belongs to. Each group then counts once.
         choices: The lists from which anything that changes the prior was picked with these rows.
         compared: The lists of posteriors among whose certificates the best is kept.
+        held_out: Vouches that the model's running statistics saw other rows alone. Without it, any
+            that have been updated draw a warning.
         progress: Whether a long run shows a bar.
     """
     bound = as_function(bound)
     require_gibbs("bound", bound)
     ledger = Ledger.of(delta, choices=choices).sampling(mc_fraction, compared=compared)
-    network, posterior = _network(apply_fn, posterior, params)
+    network, posterior = _network(apply_fn, posterior, params, held_out=held_out)
+    prior = named_prior(prior, posterior.mean, network.aliases)
     sample = labelled(network, posterior.mean, X, y, groups, key)
     sampler = Sampler(network, draws, key, progress)
     return _issuing.gibbs(sampler, posterior, prior, sample, ledger, bound)
@@ -79,6 +84,7 @@ def certify_draw(
     delta: float = 0.05,
     groups: Any = None,
     choices: Mapping[str, int] | None = None,
+    held_out: bool = False,
 ) -> tuple[Any, Certificate]:
     """Draw one network from the posterior, and bound its error rate by the disintegrated bound.
 
@@ -89,7 +95,8 @@ def certify_draw(
         The parameters that were drawn, for `apply_fn`, and their certificate.
     """
     ledger = Ledger.of(delta, choices=choices)
-    network, posterior = _network(apply_fn, posterior, params)
+    network, posterior = _network(apply_fn, posterior, params, held_out=held_out)
+    prior = named_prior(prior, posterior.mean, network.aliases)
     sample = labelled(network, posterior.mean, X, y, groups, key)
     weights, certificate = _issuing.disintegrated(network, posterior, prior, sample, ledger, key)
     return network.at(weights).params, certificate
@@ -110,6 +117,7 @@ def certify_recursive(
     draws: int = DRAWS,
     groups: Any = None,
     choices: Mapping[str, int] | None = None,
+    held_out: bool = False,
     progress: bool = True,
 ) -> Certificate:
     """Bound the last of a chain of posteriors, each the prior of the next, by Recursive PAC-Bayes.
@@ -124,8 +132,10 @@ def certify_recursive(
     if not isinstance(posteriors, Sequence) or not posteriors:
         raise TypeError("posteriors must be a list with one posterior for each stage")
     ledger = Ledger.of(delta, choices=choices).sampling(mc_fraction)
-    network, _ = _network(apply_fn, posteriors[0], params)
-    chain = [matched(posterior, prior)[0] for posterior in posteriors]
+    network, first = _network(apply_fn, posteriors[0], params, held_out=held_out)
+    prior = named_prior(prior, first.mean, network.aliases)
+    chain = [by_name(q, "posterior", first.mean, network.aliases) for q in posteriors]
+    chain = [matched(posterior, prior)[0] for posterior in chain]
     inputs = Arrays.of(X)
     labels, stages = column("y", y, len(inputs)), column("stage_of_row", stage_of_row, len(inputs))
     if set(stages.tolist()) != set(range(len(chain))):
@@ -147,6 +157,11 @@ def certify_recursive(
     return _issuing.recursive(Sampler(network, draws, key, progress), chain, prior, samples, ledger)
 
 
-def _network(apply_fn: Apply, posterior: Distribution, params: Any) -> tuple[Network, Distribution]:
-    named = by_name(posterior, "posterior")
-    return Network.around(apply_fn, posterior.mean, named.mean, params), named
+def _network(
+    apply_fn: Apply, posterior: Distribution, params: Any, *, held_out: bool = False
+) -> tuple[Network, Distribution]:
+    """The network, and the posterior over its named weights."""
+    network, named = Network.around(apply_fn, posterior, "posterior", params)
+    if not held_out:
+        network.warn_of_statistics()
+    return network, named

@@ -1,8 +1,9 @@
 """The two descents: of a prior's mean on its own rows, and of a posterior on the bound."""
 
 import dataclasses
+import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -16,16 +17,18 @@ from pbjax._numerics.special import at_most
 from pbjax.certificates._theorems import Bound
 from pbjax.models._sample import Sample
 from pbjax.models.neural._drawing import Drawing
-from pbjax.models.neural._network import Distribution, Network, Weights, by_name
+from pbjax.models.neural._naming import Distribution, Weights, by_name
+from pbjax.models.neural._network import Network
 from pbjax.models.neural._objective import Surrogate, of_losses, soft_error
 from pbjax.models.neural._priors import LOG_STEP, GridPrior, resolved
-from pbjax.optimize import Fit
-from pbjax.optimize._driver import require_optimizer, warn_of_nan
+from pbjax.optimize import Fit, _views
 from pbjax.optimize._stepping import minimize_by_steps
+from pbjax.optimize._views import checked_optimizer, reaction
 
 Augment = Callable[[Array, Any], Any]
 Optimizer: TypeAlias = optax.GradientTransformation | None
 Path = str | os.PathLike[str]
+_Optimizers = list[tuple[_views.Optimizer, Any]]  # each with its view of the leaves
 
 STEPS, BATCH_SIZE = 1000, 250
 
@@ -40,7 +43,7 @@ class Goal(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Descent:
-    """The settings of one run over minibatches."""
+    """The settings of one run over minibatches. Its checkpoint keeps the `notes`."""
 
     optimizer: Optimizer
     steps: int
@@ -48,28 +51,34 @@ class Descent:
     key: Array
     checkpoint: Path | None
     progress: bool
+    notes: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in ("steps", "batch_size"):
             object.__setattr__(self, name, count(name, getattr(self, name)))
-        require_optimizer(self.optimizer)
+        checked_optimizer(self.optimizer)
 
-    def run(self, loss: Callable[..., Array], start: Any, sample: Sample, rate: float) -> Fit:
-        """Minimise `loss(params, (x, labels), key)`, by default with Adam at a peak `rate`."""
+    def adam(self, rate: float) -> _views.Optimizer:
+        """The default optimiser, which warms up to this rate and then decays."""
         schedule = optax.warmup_cosine_decay_schedule(rate / 10, rate, self.steps // 20, self.steps)
-        fit = minimize_by_steps(
+        return optax.with_extra_args_support(optax.adam(schedule))
+
+    def run(
+        self, loss: Callable[..., Array], start: Any, sample: Sample, optimizers: _Optimizers
+    ) -> Fit:
+        """Minimise `loss(params, (x, labels), key)`."""
+        return minimize_by_steps(
             loss,
             start,
-            optax.adam(schedule) if self.optimizer is None else self.optimizer,
+            optimizers,
             steps=self.steps,
             data=(sample.inputs.tree, sample.labels),
             batch_size=self.batch_size,
             key=self.key,
             checkpoint=self.checkpoint,
+            notes=self.notes,
             progress=self.progress,
         )
-        warn_of_nan(fit)
-        return fit
 
 
 def prior_mean(
@@ -82,7 +91,8 @@ def prior_mean(
         logits = network.logits(weights, x if augment is None else augment(key, x))
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
-    return descent.run(loss, start, sample, rate=3e-3).params
+    optimizer = checked_optimizer(descent.optimizer) or descent.adam(3e-3)
+    return descent.run(loss, start, sample, [(optimizer, network.view(_places(start)))]).params
 
 
 def posterior(
@@ -99,16 +109,12 @@ def posterior(
     standard units. So one learning rate suits any scale, and a grid's scale can move beneath the
     posterior without changing the KL.
     """
-    base, index = by_name(resolved(prior), "prior"), getattr(prior, "index", None)
+    base = by_name(resolved(prior), "prior")
+    index = prior.index if isinstance(prior, GridPrior) else None
     family, bound = type(base), of_losses(goal.objective, n, goal.delta)
     drawing = Drawing.of(network, base, sample.inputs.tree)
     # The grid's wider scales. As an array it is an argument, and another index needs no compiling.
     above = np.full(1, (index or 1) - 1, np.float32)
-
-    def placed(offset: Distribution, widening: Any) -> Distribution:
-        log_unit = jax.tree.map(lambda s: s + widening, base.log_scale)
-        mean = jax.tree.map(lambda m, s, u: m + jnp.exp(s) * u, base.mean, log_unit, offset.mean)
-        return family(mean, jax.tree.map(jnp.add, log_unit, offset.log_scale))
 
     def loss(state: tuple[Any, Array], batch: tuple[Any, Array], key: Array) -> Array:
         (offset, widening), (x, labels) = state, batch
@@ -117,19 +123,58 @@ def posterior(
             (room,) = jnp.asarray(above)
             widening = at_most(widening, LOG_STEP * room)
             kl += 2 * jnp.log1p(jax.nn.relu(room - widening / LOG_STEP))
-        drawn = placed(offset, 0 if index is None else widening)
+        drawn = _placed(base, offset, 0 if index is None else widening, jnp.exp)
         logits = drawing.logits(drawn, x, key, shared=True)
         losses = (goal.surrogate or soft_error)(logits, labels)
         if jnp.shape(losses) != labels.shape:
             raise ValueError(f"surrogate must give one loss for each row, got {jnp.shape(losses)}")
         return bound(losses, kl)
 
-    fit = descent.run(
-        loss, (jax.tree.map(jnp.zeros_like, base), jnp.zeros((), jnp.float32)), sample, rate=3e-2
-    )
+    start = jax.tree.map(jnp.zeros_like, base), jnp.zeros((), jnp.float32)
+    fit = descent.run(loss, start, sample, _posterior_optimizers(network, start, descent))
     offset, widening = fit.params
     if not isinstance(prior, GridPrior) or index is None:
-        return placed(offset, 0), prior, fit.trace
+        return _placed_on_host(base, offset, 0), prior, fit.trace
     final = max(1, round(index - float(widening) / LOG_STEP))
     prior = dataclasses.replace(prior, index=final)
-    return placed(offset, LOG_STEP * (index - final)), prior, fit.trace
+    return _placed_on_host(base, offset, LOG_STEP * (index - final)), prior, fit.trace
+
+
+def _placed(base: Any, offset: Any, widening: Any, exp: Callable[[Any], Any]) -> Distribution:
+    """The distribution that lies at `offset` from a widened `base`, in its standard units."""
+    log_unit = jax.tree.map(lambda s: s + widening, base.log_scale)
+    mean = jax.tree.map(lambda m, s, u: m + exp(s) * u, base.mean, log_unit, offset.mean)
+    return type(base)(mean, jax.tree.map(operator.add, log_unit, offset.log_scale))
+
+
+def _placed_on_host(base: Distribution, offset: Distribution, widening: float) -> Distribution:
+    """The same on any device, since a recursion's next checkpoint knows it by its bits."""
+    wide = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), (base, offset))
+    found = _placed(wide[0], wide[1], widening, np.exp)
+    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), found, base)
+
+
+def _places(weights: Weights, first: int = 0) -> dict[str, int]:
+    """Where each weight comes among the leaves of a run, which has them in the order of names."""
+    return {name: first + place for place, name in enumerate(sorted(weights))}
+
+
+def _posterior_optimizers(
+    network: Network, start: tuple[Distribution, Array], descent: Descent
+) -> _Optimizers:
+    """The user's optimiser on the tree that its masks or labels were written for.
+
+    That is the model's own, and the optimiser then takes the means and the log scales in turn. Or
+    it is the posterior's. Neither tree has a place for the grid's scale, which gets the default.
+    """
+    offset, leaves, default = start[0], jax.tree.leaves(start), descent.adam(3e-2)
+    means, scales = (network.view(_places(offset.mean, k)) for k in (0, len(offset.mean)))
+    both, widening = type(offset)(means, scales), len(leaves) - 1
+    if (optimizer := checked_optimizer(descent.optimizer)) is None:
+        return [(default, (both, widening))]
+    to_model = reaction(optimizer, means, leaves)
+    if to_model != "reads" and reaction(optimizer, both, leaves) == "reads":
+        return [(optimizer, both), (default, widening)]
+    if to_model != "blind":
+        return [(optimizer, means), (optimizer, scales), (default, widening)]
+    return [(optimizer, (both, widening))]

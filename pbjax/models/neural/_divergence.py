@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from pbjax._numerics.precision import float64
-from pbjax.models.neural._network import Distribution, Weights, by_name
+from pbjax.models.neural._naming import Distribution, Weights, aliases_of, by_name
 from pbjax.models.neural._priors import GridPrior, resolved
 from pbjax.posteriors import Gaussian
 
@@ -17,8 +17,9 @@ _SLACK = 1e-12  # of the size of the terms, for the rounding in their sum
 
 def matched(posterior: Distribution, prior: Distribution | GridPrior) -> tuple[Any, Any]:
     """Both over the same named weights."""
-    posterior = by_name(posterior, "posterior")
-    prior = by_name(resolved(prior), "prior", posterior.mean)
+    named = by_name(posterior, "posterior")
+    prior = by_name(resolved(prior), "prior", named.mean, aliases_of(posterior.mean))
+    posterior = named
     if type(prior) is not type(posterior):
         raise TypeError(f"the prior must be a {type(posterior).__name__}, as the posterior is")
     return posterior, prior

@@ -5,6 +5,9 @@ product x·W with a vector x, then given x its entries are independent Gaussians
 variance x²·Var[W], and those are drawn in their place. This local reparameterisation is wrong for a
 weight that is used twice, as in a convolution, a recurrence, a tied layer or a layer applied to
 each token. So the traced program decides, leaf by leaf, and every other leaf is really drawn.
+
+It also rounds x·E[W] before the noise is added, where a real draw adds the noise first. If that
+rounding is not far below the noise, a posterior can steer it, and so memorise labels at no KL.
 """
 
 import collections
@@ -21,13 +24,17 @@ from jax import Array, lax
 from jax.extend import core
 
 from pbjax._numerics import programs
+from pbjax._numerics.compilation import compiled
 from pbjax._numerics.programs import Program, Step, type_of
 from pbjax._numerics.special import safe_sqrt
-from pbjax.models.neural._network import Distribution, Network
+from pbjax.models.neural._naming import Distribution
+from pbjax.models.neural._network import Network
 from pbjax.posteriors import Gaussian
 
 _REARRANGEMENTS = ("copy", "reshape", "squeeze", "transpose")
 _LOG_SCALES = (-18, 9)
+_HIGHEST = lax.Precision.HIGHEST
+_MOST_ROUNDING = 2.0**-7  # of a product, in standard deviations of its noise
 
 
 class _Undrawn(NamedTuple):
@@ -58,6 +65,43 @@ class Drawing:
         weights = dict(zip(sorted(posterior.mean), jaxpr.invars[len(constants) :], strict=False))
         local = _dense(jaxpr, {k: w for k, w in weights.items() if _has_variance(posterior, k)})
         return cls(jaxpr, constants, local)
+
+    def certifiable(self, posterior: Distribution) -> Self:
+        """The same, with real draws wherever rounding could rival the noise.
+
+        Training needs no such care. Trace the network at the highest matrix precision first.
+        """
+        local = {
+            name: product
+            for name, product in self.local.items()
+            if self._rounding(posterior, name) < _MOST_ROUNDING
+        }
+        return dataclasses.replace(self, local=local)
+
+    def _rounding(self, posterior: Distribution, name: str) -> float:
+        """About the largest error in an entry of x·E[W] for any x, in units of that entry's noise.
+
+        A sum of d terms is off by about √d·u·Σ|x·mean|, where u is the unit of rounding. By
+        Cauchy-Schwarz, that Σ is at most the noise times the norm of the d ratios mean/scale.
+        """
+        mean, product = posterior.mean[name], self.local[name]
+        weight = self.jaxpr.invars[len(self.constants) + sorted(posterior.mean).index(name)]
+        marks = programs.spread(self.jaxpr.eqns, {weight: frozenset([0])})
+        steps = programs.leading_to([product], self.jaxpr.eqns)
+        steps = [step for step in steps if programs.marks_of(step, marks)]
+        if steps[-1].params["precision"] not in (_HIGHEST, (_HIGHEST, _HIGHEST)):
+            return math.inf  # a GPU would round the operands to three digits
+        (x,) = (operand for operand in programs.operands(steps[-1:]) if not marks.get(operand))
+        summed = programs.evaluator(self.jaxpr, steps, [weight, x], [product])
+
+        def norm(mean: Array, log_scale: Array) -> Array:
+            ones = jnp.ones(type_of(x).shape, type_of(x).dtype)
+            return jnp.sqrt(summed((mean * jnp.exp(-log_scale)) ** 2, ones)[0].max(initial=0))
+
+        fields = mean, posterior.log_scale[name]
+        terms = mean.size / max(1, math.prod(type_of(product).shape))
+        unit = float(jnp.finfo(mean.dtype).eps) / 2
+        return math.sqrt(terms) * unit * float(compiled(norm, *fields)(*fields))
 
     def logits(self, posterior: Distribution, x: Any, key: Array, *, shared: bool = False) -> Array:
         """The scores of a batch. With `shared`, which only trains, rows share the real draws."""

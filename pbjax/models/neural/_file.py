@@ -14,7 +14,8 @@ from pbjax._numerics.compilation import compiled
 from pbjax._numerics.leaves import restored, storable
 from pbjax.certificates import Certificate
 from pbjax.certificates._embedding import embedded, guarantees
-from pbjax.models.neural._network import Distribution, Network, by_name, is_close
+from pbjax.models.neural._naming import Distribution, by_name
+from pbjax.models.neural._network import Apply, Network, is_close
 from pbjax.models.neural._priors import GridPrior
 from pbjax.posteriors import Gaussian, Laplace
 
@@ -65,9 +66,12 @@ def write(path: str | os.PathLike[str], result: "CertifiedNetwork") -> None:
     _FORMAT.write(path, fields, storable)
 
 
-def read(path: str | os.PathLike[str], blank: Network) -> dict[str, Any]:
-    """The fields of a `CertifiedNetwork` whose function and structure are those of `blank`."""
+def read(path: str | os.PathLike[str], apply_fn: Apply, params: Any) -> dict[str, Any]:
+    """The fields of a `CertifiedNetwork` with this function, and the structure of `params`."""
+    blank = Network.of(apply_fn, params)
     fields, stored, types = _FORMAT.read(path, _contents)
+    if stored.keys() & blank.aliases.keys():  # these were trained and certified as separate weights
+        blank = Network.of(apply_fn, params, sharing="none")
     blanks, leaves = _arrays(blank), dict(blank.leaves)
     for name in sorted({*blanks, *stored}):
         shapes = [on_host(x[name]).shape if name in x else "nothing" for x in (stored, blanks)]

@@ -18,7 +18,8 @@ from pbjax.certificates._rules import ERRS, NO_BETTER, WORSE, stage_name
 from pbjax.certificates._theorems import Bound, unwrap, words
 from pbjax.models._sample import Sample
 from pbjax.models.neural._divergence import matched, one_draw, total_kl
-from pbjax.models.neural._network import Distribution, Network, Weights
+from pbjax.models.neural._naming import Distribution, Weights
+from pbjax.models.neural._network import Network
 from pbjax.models.neural._priors import GridPrior, charged
 from pbjax.models.neural._rows import FEW_ROWS, generator, key_for
 from pbjax.models.neural._scoring import drawn_classes, fixed_classes, passes_over
@@ -76,7 +77,7 @@ def gibbs(
 ) -> Certificate:
     kl, (theorem, _, options) = total_kl(posterior, prior), unwrap(bound)
     (mistakes,) = sampler.mistakes("the posterior", sample, posterior)
-    assumptions = [sample.assumption, _UNSEEN, _FRESH_KEY]
+    assumptions = [*sample.assumptions, _UNSEEN, _FRESH_KEY]
     assumptions += words(theorem).assumptions(options, is_sampled=True)
     about = charged(ledger, prior), "gibbs", sample.quantity, assumptions
     return issue(bound, mistakes.mean(), kl, sample.n, *about, draws=mistakes.size)
@@ -95,7 +96,7 @@ def disintegrated(
     network.require_separate_rows(weights, sample.inputs[:FEW_ROWS].tree)
     mistakes = fixed_classes(network, weights, sample.inputs) != sample.labels
     risk = mean_over_groups(mistakes, sample.groups)[0] if sample.grouped else mistakes.mean()
-    assumptions = [sample.assumption, _UNSEEN, *words("disintegrated").further]
+    assumptions = [*sample.assumptions, _UNSEEN, *words("disintegrated").further]
     about = charged(ledger, prior), "deterministic", sample.quantity, assumptions
     kl, statistics = total_kl(posterior, prior), {"log_ratio": log_ratio}
     return weights, issue(bounds.disintegrated, risk, kl, sample.n, *about, statistics=statistics)
@@ -121,9 +122,9 @@ def recursive(
             events = {NO_BETTER: new >= old, ERRS: new, WORSE: new > old}
         kl = total_kl(posterior, before)
         for event, happened in events.items():
-            about = share, "gibbs", "frequency", [sample.assumption]
+            about = share, "gibbs", "frequency", sample.assumptions
             parts[stage_name(stage, event)] = issue(
                 bounds.seeger, happened.mean(), kl, sample.n, *about, draws=happened.size
             )
-    assumptions = [first.assumption, _UNSEEN_BY_STAGE, _FRESH_KEY]
+    assumptions = [*first.assumptions, _UNSEEN_BY_STAGE, _FRESH_KEY]
     return combine("recursive", parts, Ledger(ledger.shares), "gibbs", first.quantity, assumptions)

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import pathlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from pbjax.models.neural._descent import Descent, Goal
 from pbjax.models.neural._divergence import kl_by_leaf, matched
 from pbjax.models.neural._file import Probe
 from pbjax.models.neural._issuing import Sampler
-from pbjax.models.neural._network import Distribution, Weights
+from pbjax.models.neural._naming import Distribution, Weights
 from pbjax.models.neural._priors import GridPrior
 from pbjax.models.neural._result import CertifiedNetwork
 from pbjax.models.neural._rows import cuts, key_for
@@ -25,7 +25,7 @@ from pbjax.models.neural._rows import cuts, key_for
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """What the ways from a prior to a result share."""
+    """Settings for training and certifying one network."""
 
     sampler: Sampler
     descent: Descent
@@ -48,10 +48,15 @@ class Job:
         self.seconds[name] = time.perf_counter() - began
 
     def once(
-        self, prior: Distribution | GridPrior, sample: Sample, *, is_learned: bool = False
+        self,
+        prior: Distribution | GridPrior,
+        sample: Sample,
+        *,
+        is_learned: bool = False,
+        notes: Mapping[str, float] | None = None,
     ) -> CertifiedNetwork:
         """Train one posterior, and certify it on the same rows."""
-        network, descent = self.sampler.network, self.named("posterior")
+        network, descent = self.sampler.network, self.named("posterior", notes=notes or {})
         with self.timing("posterior"):
             trained = _descent.posterior(network, prior, sample, sample.n, self.goal, descent)
         posterior, prior, _ = trained

@@ -1,6 +1,7 @@
 """A user's model, seen as a function of named weights."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any, Self
 
@@ -8,116 +9,123 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import keystr
 
-from pbjax._numerics.checks import FINITE, require
+from pbjax._numerics import trees
 from pbjax._numerics.compilation import compiled
-from pbjax.posteriors import Gaussian, Laplace
+from pbjax.models.neural._naming import Distribution, Weights, aliases_of, by_name, is_weight, named
+from pbjax.posteriors import Gaussian
 
 Apply = Callable[[Any, Any], Array]
 Choice = str | Collection[str] | Callable[[str], bool] | None
-Distribution = Gaussian | Laplace
-Weights = dict[str, Array]
 
-
-def named(tree: Any) -> dict[str, Any]:
-    """The leaves of a pytree by their paths, such as "layers/0/w". A bare array is "params"."""
-    paths = jax.tree.leaves_with_path(tree)
-    leaves = {keystr(path, simple=True, separator="/") or "params": leaf for path, leaf in paths}
-    if len(leaves) < len(paths):
-        raise ValueError("two leaves have the same path: rename the keys that contain a slash")
-    return leaves
-
-
-def is_weight(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.floating)
-
-
-def by_name(distribution: Distribution, role: str, like: Weights | None = None) -> Distribution:
-    """The same distribution over named weights, each with a mean and a scale of its own shape."""
-    if not isinstance(distribution, Gaussian | Laplace):
-        kind = type(distribution).__name__
-        raise TypeError(f"the {role} must be a Gaussian or a Laplace, got {kind}")
-    if like is None:
-        like = named(distribution.mean)
-        for name, leaf in like.items():
-            if not is_weight(leaf):
-                raise ValueError(
-                    f"the {role}'s leaf {name!r} is not a floating-point array: put None in its "
-                    "place, and give the whole model as params"
-                )
-        if not like:
-            raise ValueError(f"the {role} has no leaves")
-    fields = distribution.mean, distribution.log_scale
-    labels = f"the {role}'s mean", f"the {role}'s log_scale"
-    return type(distribution)(*(_like(like, *pair) for pair in zip(fields, labels, strict=True)))
-
-
-def _like(like: Weights, tree: Any, label: str) -> Weights:
-    given = named(tree)
-    if given.get("params") is tree and tree is not None and not np.ndim(tree):
-        given = dict.fromkeys(like, tree)
-    if odd := sorted(set(given) ^ set(like)):
-        raise ValueError(
-            f"{label} {'lacks' if odd[0] in like else 'has the extra leaf'} {odd[0]!r}"
-        )
-    arrays = {}
-    for name, leaf in like.items():
-        require(f"{label} of {name!r}", given[name], FINITE)
-        if np.shape(given[name]) not in ((), leaf.shape):
-            shape = np.shape(given[name])
-            raise ValueError(f"{label} of {name!r} has shape {shape}, and not {leaf.shape}")
-        dtype = jnp.promote_types(jax.dtypes.canonicalize_dtype(leaf.dtype), jnp.float32)
-        arrays[name] = jnp.broadcast_to(jnp.asarray(given[name], dtype), leaf.shape)
-    return arrays
+# The classes in which libraries keep the running statistics of batch normalisation.
+_STATISTICS = (("flax", "BatchStat"), ("equinox", "State"), ("equinox", "StateIndex"))
 
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """`apply_fn`, with a snapshot of the model for every leaf that is not given by name."""
+    """`apply_fn`, with a snapshot of the model for every leaf that is not given by name.
+
+    Attributes:
+        leaves: Each distinct leaf, by its first name.
+        aliases: For every other name of a shared leaf, that first name.
+    """
 
     apply_fn: Apply
-    structure: Any
+    layout: trees.Layout
     leaves: dict[str, Any]
+    aliases: dict[str, str]
 
     @classmethod
-    def of(cls, apply_fn: Apply, params: Any, weights: Weights | None = None) -> Self:
-        """A network that has a place for each of these weights."""
+    def of(cls, apply_fn: Apply, params: Any, *, sharing: str = "all") -> Self:
         if not callable(apply_fn):
             raise TypeError(f"apply_fn must be a function of (params, x), got {apply_fn!r:.60}")
         if hasattr(apply_fn, "init") and hasattr(apply_fn, "apply"):
             raise TypeError("apply_fn is a flax linen module: pass model.apply")
-        leaves = {name: _frozen(leaf) for name, leaf in named(params).items()}
-        for name, weight in (weights or {}).items():
-            if not is_weight(leaves.get(name)) or leaves[name].shape != weight.shape:
-                raise ValueError(f"params has no weight {name!r} of shape {weight.shape}")
-        return cls(apply_fn, jax.tree.structure(params), leaves)
+        leaves, layout = trees.flatten(params, sharing=sharing)
+        names = layout.distinct([*named(params)])
+        copies = {id(leaf): _frozen(leaf) for leaf in leaves}
+        snapshot = {name: copies[id(leaf)] for name, leaf in zip(names, leaves, strict=True)}
+        return cls(apply_fn, layout, snapshot, aliases_of(params) if layout.shares else {})
 
     @classmethod
-    def around(cls, apply_fn: Apply, mean: Any, weights: Weights, params: Any) -> Self:
-        """The network of a distribution with this mean, and any other leaves from `params`."""
+    def around(
+        cls, apply_fn: Apply, distribution: Distribution, role: str, params: Any
+    ) -> tuple[Self, Distribution]:
+        """A distribution's network, with any other leaves from `params`, and itself by name."""
+        weights, mean = by_name(distribution, role).mean, distribution.mean
         if params is None and any(x is None for x in jax.tree.leaves(mean, lambda x: x is None)):
             raise ValueError("the mean has None for some leaves: give the whole model as params")
-        return cls.of(apply_fn, mean if params is None else params, weights)
+        network = cls.of(apply_fn, mean if params is None else params)
+        for alias, first in aliases_of(mean).items():
+            if network.aliases.get(alias, alias) != network.aliases.get(first, first):
+                raise ValueError(f"the {role} shares {first!r} with {alias!r}, and params does not")
+        weights = {network.aliases.get(name, name): weight for name, weight in weights.items()}
+        for name, weight in weights.items():
+            if (
+                not is_weight(network.leaves.get(name))
+                or network.leaves[name].shape != weight.shape
+            ):
+                raise ValueError(f"params has no weight {name!r} of shape {weight.shape}")
+        return network, by_name(distribution, role, weights, network.aliases)
 
     def weights(self, only: Choice = None) -> Weights:
-        """The floating-point arrays but for running statistics, or those under the given paths."""
+        """The floating-point arrays, or those under the given paths.
+
+        Running statistics are left out, unless a function picks them, or a path leads into them.
+        """
         every = {name: leaf for name, leaf in self.leaves.items() if is_weight(leaf)}
         if not every:
             raise ValueError("params has no floating-point array to train")
+        names = [*every, *(alias for alias, name in self.aliases.items() if name in every)]
+        statistics = _statistics_paths(self.params)
+
+        def without_statistics(names: list[str], asked: str = "") -> list[str]:
+            unasked = [path for path in statistics if not _is_under(path, asked)]
+            return [name for name in names if not any(_is_under(path, name) for path in unasked)]
+
         if only is None:
-            running = {k for path in _running_statistics(self.params) for k in _under(path, every)}
-            found = {"params": [name for name in every if name not in running]}
+            found = {"params": without_statistics(names)}
         elif callable(only):
-            found = {"only": [name for name in every if only(name)]}
+            found = {"only": [*filter(only, names)]}
         else:
-            paths = [only] if isinstance(only, str) else only
-            found = {repr(path): _under(path, every) for path in paths}
-        for choice, names in (found or {"only": []}).items():
-            if not names:
+            found = {
+                repr(path): without_statistics([k for k in names if _is_under(path, k)], path)
+                for path in ([only] if isinstance(only, str) else only)
+            }
+        for choice, picked in (found or {"only": []}).items():
+            if not picked:
                 raise ValueError(f"{choice} picks none of the weights, which are {[*every]!s:.400}")
-        chosen = {name: every[name] for names in found.values() for name in names}
-        return by_name(Gaussian(chosen), "network").mean
+        firsts = [self.aliases.get(name, name) for picked in found.values() for name in picked]
+        return by_name(Gaussian({name: every[name] for name in firsts}), "network").mean
+
+    def warn_of_copies(self, weights: Weights) -> None:
+        """One array under two names may be meant as shared. Zeros and ones rarely are."""
+        firsts: dict[int, str] = {}
+        for name in weights:
+            leaf = self.leaves[name]
+            if (first := firsts.setdefault(id(leaf), name)) != name and leaf.min() < leaf.max():
+                warnings.warn(
+                    f"{first!r} and {name!r} are one array, and as anywhere in JAX they will train "
+                    "as two. To share them, keep one and let apply_fn use it twice, or use "
+                    "equinox.nn.Shared or one nnx.Param. To keep them apart, copy one.",
+                    stacklevel=3,
+                )
+                return
+
+    def warn_of_statistics(self) -> None:
+        """Running statistics start as zeros and ones, so any others have seen rows."""
+        paths = _statistics_paths(self.params)
+        for name, leaf in self.leaves.items():
+            is_statistic = is_weight(leaf) and any(_is_under(path, name) for path in paths)
+            if is_statistic and not ((leaf == 0).all() or (leaf == 1).all()):
+                warnings.warn(
+                    f"the running statistics in {name!r} have been updated, and no KL pays for "
+                    "that. If they saw any of these rows, the certificate is void: compute them on "
+                    "other rows. If not, pass held_out=True.",
+                    stacklevel=4,
+                )
+                return
 
     def at(self, weights: Weights) -> Self:
         """The network with these weights, in the types of those that they replace."""
@@ -127,16 +135,22 @@ class Network:
     @property
     def params(self) -> Any:
         """A new copy of the whole model, in the user's own structure."""
-        return jax.tree.unflatten(self.structure, self.leaves.values())
+        return self.layout.build([*self.leaves.values()])
 
     def shaped(self, weights: Weights) -> Any:
         """Named weights in the structure of `params`, with None for the rest."""
-        return jax.tree.unflatten(self.structure, map(weights.get, self.leaves))
+        return self.layout.build([*map(weights.get, self.leaves)])
+
+    def view(self, places: dict[str, int]) -> Any:
+        """The same for an optimiser, which must meet a shared weight only once."""
+        return self.layout.build_once([*map(places.get, self.leaves)])
 
     def logits(self, weights: Weights, x: Any) -> Array:
         """One score for each row and class. A single score is the logit of class 1."""
         scores, rows = self.apply_fn(self.at(weights).params, x), len(jax.tree.leaves(x)[0])
         shape = getattr(scores, "shape", None)
+        if rows == 1 and shape is not None and len(shape) < 2:  # `squeeze` took the batch's axis
+            scores, shape = scores.reshape(1, -1), (1, scores.size)
         if shape in ((rows,), (rows, 1)):
             return jnp.pad(scores.reshape(rows, 1), ((0, 0), (1, 0)))
         if shape is None or len(shape) != 2 or shape[0] != rows:
@@ -145,6 +159,24 @@ class Network:
                 f"it gave {f'shape {shape}' if shape is not None else type(scores).__name__}"
             )
         return scores
+
+    def count_classes(self, weights: Weights, x: Any) -> int:
+        """The number of scores of a row, once `apply_fn` is seen to take batches of any size."""
+        classes = jax.eval_shape(self.logits, weights, x).shape[1]
+        advice = (
+            "pbjax scores each row as a batch of one, from which squeeze() drops an axis too many: "
+            "give squeeze its axis, or use reshape(len(x), -1)"
+        )
+        try:
+            one = jax.eval_shape(self.logits, weights, jax.tree.map(lambda leaf: leaf[:1], x))
+        except Exception as error:
+            raise ValueError(f"apply_fn fails on one row ({error}). {advice}") from error
+        if one.shape[1] != classes:
+            raise ValueError(
+                f"apply_fn gives a row {classes} scores in a batch, and {one.shape[1]} alone. "
+                f"{advice}"
+            )
+        return classes
 
     def alone(self, weights: Weights, row: Any) -> Array:
         """One row's scores, from a batch of its own, so that no other row can move them."""
@@ -163,19 +195,24 @@ class Network:
             )
 
 
-def _under(path: str, names: Collection[str]) -> list[str]:
-    return [name for name in names if f"{name}/".startswith(f"{path}/")]
+def _is_under(path: str, name: str) -> bool:
+    return f"{name}/".startswith(f"{path}/")
 
 
-def _running_statistics(params: Any) -> list[str]:
-    """The paths at which flax keeps those of batch normalisation, in linen and in NNX."""
+def _statistics_paths(params: Any) -> set[str]:
+    """The paths under which flax and equinox keep running statistics, at any depth."""
 
-    def is_running(node: Any) -> bool:
-        return type(node).__name__ == "BatchStat"
+    def holds_statistics(node: Any) -> bool:
+        return any(trees.comes_from(node, *kind) for kind in _STATISTICS)
 
-    nodes = jax.tree.leaves_with_path(params, is_leaf=is_running)
-    paths = (keystr(path, simple=True, separator="/") for path, node in nodes if is_running(node))
-    return ["batch_stats", *paths]
+    found = set()
+    for path, node in jax.tree.leaves_with_path(params, is_leaf=holds_statistics):
+        steps = trees.path_name(path).split("/")
+        if "batch_stats" in steps:
+            found.add("/".join(steps[: steps.index("batch_stats") + 1]))
+        elif holds_statistics(node):
+            found.add("/".join(steps))
+    return found
 
 
 def is_close(scores: Any, others: Any) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -21,12 +21,14 @@ from pbjax.models.neural._descent import BATCH_SIZE, STEPS, Augment, Descent, Go
 from pbjax.models.neural._file import FAMILIES
 from pbjax.models.neural._issuing import DRAWS, Sampler
 from pbjax.models.neural._job import Job
-from pbjax.models.neural._network import Apply, Choice, Distribution, Network, Weights, by_name
+from pbjax.models.neural._naming import Distribution, Weights, by_name
+from pbjax.models.neural._network import Apply, Choice, Network
 from pbjax.models.neural._objective import Surrogate, of_losses
 from pbjax.models.neural._priors import GridPrior, quiet_scale, started
 from pbjax.models.neural._result import CertifiedNetwork
 from pbjax.models.neural._rows import halves, key_for, labelled
 from pbjax.models.neural._scoring import fixed_classes
+from pbjax.optimize._checkpoint import stored_notes
 
 
 def train_and_certify(
@@ -76,12 +78,13 @@ def train_and_certify(
         predictor: "gibbs" draws weights for every prediction. "deterministic" is one draw, kept.
         family: "gaussian" or "laplace".
         only: The leaves that are trained and random: a path such as "head", a list of paths, or a
-            function of a path. The others stay as they are in `params`. By default that is only
-            flax's running statistics.
+            function of a path. The others stay as they are in `params`. So do running statistics,
+            unless they are picked by name.
         prior_scale: A number, a pytree of them, or "grid" to learn it as a `GridPrior`. The default
             is "grid", or for a learned prior a scale that hardly disturbs it on its own rows.
         prior_fraction: A learned prior's share of the rows.
-        prior_optimizer: An optax optimiser for a learned prior. The default is Adam.
+        prior_optimizer: An optax optimiser for a learned prior, which sees the tree of `params`.
+            The default is Adam.
         prior_steps: Its number of updates.
         augment: `augment(key, x)` changes a batch of a learned prior's rows.
         stages: The length of a recursion. Each stage doubles the rows seen.
@@ -89,6 +92,7 @@ def train_and_certify(
         surrogate: `surrogate(scores, labels)` gives the objective a loss in [0, 1] for each row.
             The default is a softmax of rescaled scores.
         optimizer: An optax optimiser for the posterior, which works in the prior's standard units.
+            Masks and labels for `params` apply to both the mean and the log scale of a leaf.
         steps: Its number of updates, in each stage.
         batch_size: The rows in one update.
         draws: The least number of draws that estimate a Gibbs network's error.
@@ -97,8 +101,9 @@ def train_and_certify(
             split and counts once.
         choices: The lists from which any setting was picked with the bound's rows, and their sizes.
         held_out: Vouches that `params` were trained on other data alone. Without it, a start that
-            already classifies these rows well draws a warning.
-        split_key: A key for the split alone, so that runs with other keys keep the prior's rows.
+            already classifies these rows well, or has updated running statistics, draws a warning.
+        split_key: A key for the split alone, so that runs with other keys keep the prior's rows. It
+            splits by position, so it draws a warning if the rows are not in a random order.
         checkpoint: A folder from which the same call resumes.
         progress: Whether long steps show a bar.
     """
@@ -111,14 +116,17 @@ def train_and_certify(
         raise ValueError(f"augment and prior_optimizer train a learned prior, and not {prior!r}")
     network = Network.of(apply_fn, params)
     start = network.weights(only)
-    sample = labelled(network, start, X, y, groups, key if split_key is None else split_key)
+    network.warn_of_copies(start)
+    source: Literal["key", "split_key"] = "key" if split_key is None else "split_key"
+    shuffling, split = key if split_key is None else split_key, None if prior == "init" else source
+    sample = labelled(network, start, X, y, groups, shuffling, split=split)
     if not held_out:
         _warn_if_trained(network, start, sample)
     whole = Ledger.of(delta, choices=choices)
     ledger = whole.sampling(mc_fraction) if predictor == "gibbs" else whole
     objective = as_function(objective)
     of_losses(objective, sample.n, delta)  # refuse a bad one now, and not after training the prior
-    centred = _centred(FAMILIES[family], start, prior_scale)
+    centred = _centred(FAMILIES[family], start, prior_scale, network)
     job = Job(
         Sampler(network, draws, key, progress),
         Descent(optimizer, steps, batch_size, key, checkpoint, progress),
@@ -135,17 +143,24 @@ def train_and_certify(
     descent = job.named("prior", optimizer=prior_optimizer, steps=count("prior_steps", prior_steps))
     with job.timing("prior"):
         mean = _descent.prior_mean(network, start, own, descent, augment)
+        notes = {}
         if prior_scale is None:
-            prior_scale = quiet_scale(network, FAMILIES[family], mean, own, key_for("scale", key))
-    result = job.once(_centred(FAMILIES[family], mean, prior_scale), unseen, is_learned=True)
+            # Another device would compute other digits, and then refuse the run's own checkpoint.
+            stored = stored_notes(job.named("posterior").checkpoint).get("prior_scale")
+            prior_scale = notes["prior_scale"] = stored or quiet_scale(
+                network, FAMILIES[family], mean, own, key_for("scale", key)
+            )
+    learned = _centred(FAMILIES[family], mean, prior_scale, network)
+    result = job.once(learned, unseen, is_learned=True, notes=notes)
     mistakes = fixed_classes(network, mean, unseen.inputs) != unseen.labels
     groups = unseen.groups if unseen.grouped else None
-    plain = holdout(mistakes, groups, whole, "prior's deterministic")
+    plain = holdout(mistakes, groups, whole, "prior's deterministic", sample.split)
     return dataclasses.replace(result, holdout=plain)
 
 
 def _warn_if_trained(network: Network, start: Weights, sample: Sample) -> None:
     """With few inputs or few rows a random start can be good by luck, so those pass."""
+    network.warn_of_statistics()
     few = sample.thinned(512)
     if len(few.labels) < 50 or sum(x[0].size for x in jax.tree.leaves(few.inputs.tree)) < 10:
         return
@@ -159,9 +174,11 @@ def _warn_if_trained(network: Network, start: Weights, sample: Sample) -> None:
         )
 
 
-def _centred(family: type[Distribution], mean: Weights, scale: Any) -> Distribution | GridPrior:
+def _centred(
+    family: type[Distribution], mean: Weights, scale: Any, network: Network
+) -> Distribution | GridPrior:
     if scale is None or isinstance(scale, str):
         one_of("prior_scale", "grid" if scale is None else scale, ("grid",))
         return started(GridPrior(mean, family=family))
     require("prior_scale", jax.tree.leaves(jax.tree.map(np.min, scale)), POSITIVE)
-    return by_name(family(mean, jax.tree.map(np.log, scale)), "prior")
+    return by_name(family(mean, jax.tree.map(np.log, scale)), "prior", mean, network.aliases)

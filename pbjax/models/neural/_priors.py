@@ -2,18 +2,22 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from pbjax._numerics import trees
 from pbjax._numerics.checks import count
 from pbjax._numerics.compilation import compiled
 from pbjax.certificates._ledger import Ledger
 from pbjax.models._sample import Sample
 from pbjax.models.neural._drawing import Drawing
-from pbjax.models.neural._network import Distribution, Network, Weights, by_name, is_weight
+from pbjax.models.neural._naming import Distribution, Weights, by_name, is_weight
+from pbjax.models.neural._network import Network
 from pbjax.posteriors import Gaussian
 
 LOG_TOP = math.log(0.1) / 2  # the log scale at index 0
@@ -58,13 +62,23 @@ def started(prior: Distribution | GridPrior) -> Distribution | GridPrior:
     """A grid gets an index if it has none, where the noise is a little smaller than the weights."""
     if not isinstance(prior, GridPrior) or prior.index:
         return prior
-    size = _size([leaf for leaf in jax.tree.leaves(prior.mean) if is_weight(leaf)])
+    size = _size([leaf for leaf in trees.flatten(prior.mean)[0] if is_weight(leaf)])
     index = max(1, round((LOG_TOP - math.log(0.7 * size)) / LOG_STEP))
     return dataclasses.replace(prior, index=index)
 
 
 def resolved(prior: Distribution | GridPrior) -> Distribution:
     return prior.distribution if isinstance(prior, GridPrior) else prior
+
+
+def named_prior(
+    prior: Distribution | GridPrior, like: Weights, aliases: Mapping[str, str]
+) -> Distribution | GridPrior:
+    """A distribution or a grid over these named weights."""
+    named = by_name(resolved(prior), "prior", like, aliases)
+    if isinstance(prior, GridPrior):
+        return dataclasses.replace(prior, mean=named.mean)
+    return named
 
 
 def shaped(network: Network, named: Any) -> Any:
@@ -93,20 +107,21 @@ def quiet_scale(
     """
     trial, x = 1e-3 * _size(mean.values()), sample.inputs[:_PROBE_ROWS].tree
     prior = by_name(family(mean, math.log(trial)), "prior")
-    drawing = Drawing.of(network, prior, x)
 
     def response(prior: Distribution) -> Array:
         clean = jax.vmap(network.alone, (None, 0))(prior.mean, x)
         noise = drawing.logits(prior, x, key) - clean
         return jnp.sqrt(noise.var(axis=1).mean() / clean.var(axis=1).mean())
 
-    moved = float(compiled(response, prior)(prior))
+    with jax.default_matmul_precision("highest"):
+        drawing = Drawing.of(network, prior, x)
+        moved = float(compiled(response, prior)(prior))
     return trial * _QUIET_SPREAD / moved if 0 < moved < math.inf else trial
 
 
 def _size(weights: Any) -> float:
     """The root mean square of the weights, or a usual one if all are 0."""
-    squares = sum(float(jnp.sum(jnp.square(leaf))) for leaf in weights)
+    squares = sum(float(np.sum(np.asarray(leaf, np.float64) ** 2)) for leaf in weights)
     return (
         math.sqrt(squares / sum(leaf.size for leaf in weights)) if 0 < squares < math.inf else 0.05
     )

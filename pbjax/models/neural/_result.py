@@ -13,7 +13,8 @@ from jax import Array
 from pbjax.certificates import Certificate
 from pbjax.models._certified import Certified, comparison
 from pbjax.models.neural import _file
-from pbjax.models.neural._network import Apply, Distribution, Network
+from pbjax.models.neural._naming import Distribution
+from pbjax.models.neural._network import Apply, Network
 from pbjax.models.neural._priors import GridPrior, shaped
 from pbjax.models.neural._rows import Arrays, key_for
 from pbjax.models.neural._scoring import drawn_classes, fixed_classes
@@ -87,4 +88,4 @@ class CertifiedNetwork(Certified):
             apply_fn: The function that was certified. It is tried on a stored, made-up row.
             params: The model's structure, such as a fresh initialisation. Its arrays are replaced.
         """
-        return cls(**_file.read(path, Network.of(apply_fn, params)))
+        return cls(**_file.read(path, apply_fn, params))

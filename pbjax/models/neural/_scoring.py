@@ -11,7 +11,8 @@ from pbjax._numerics.compilation import compiled
 from pbjax._progress import progress_bar
 from pbjax.models._sample import Sample
 from pbjax.models.neural._drawing import Drawing
-from pbjax.models.neural._network import Distribution, Network, Weights
+from pbjax.models.neural._naming import Distribution, Weights
+from pbjax.models.neural._network import Network
 from pbjax.models.neural._rows import Arrays
 
 NO_CLASS = -1  # the prediction where a score is NaN, which is always a mistake
@@ -28,7 +29,7 @@ def drawn_classes(
 ) -> np.ndarray:
     """The class predicted for each entry of `rows`, each time by an independent draw."""
     with jax.default_matmul_precision("highest"):
-        drawing = Drawing.of(network, posterior, inputs.tree)
+        drawing = Drawing.of(network, posterior, inputs.tree).certifiable(posterior)
         size = np.clip(_FLOATS_PER_BATCH // drawing.floats_per_row(posterior), 1, _LARGEST_BATCH)
 
         def logits(x: Any, batch: Array) -> Array:

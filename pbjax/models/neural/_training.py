@@ -1,5 +1,6 @@
 """Training a prior, and training a posterior by minimising its bound."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -9,9 +10,10 @@ from pbjax._numerics.checks import OPEN_UNIT, count, scalar
 from pbjax.certificates._theorems import Bound, as_function
 from pbjax.models.neural import _descent
 from pbjax.models.neural._descent import BATCH_SIZE, STEPS, Augment, Descent, Optimizer, Path
-from pbjax.models.neural._network import Apply, Choice, Distribution, Network, by_name
+from pbjax.models.neural._naming import Distribution
+from pbjax.models.neural._network import Apply, Choice, Network
 from pbjax.models.neural._objective import Surrogate
-from pbjax.models.neural._priors import GridPrior, resolved, shaped, started
+from pbjax.models.neural._priors import GridPrior, named_prior, resolved, shaped, started
 from pbjax.models.neural._rows import key_for, labelled
 
 
@@ -51,6 +53,7 @@ def train_prior(
     """
     network = Network.of(apply_fn, params)
     start = network.weights(only)
+    network.warn_of_copies(start)
     sample = labelled(network, start, X, y, None, key)
     descent = Descent(optimizer, steps, batch_size, key_for("prior", key), checkpoint, progress)
     return network.at(_descent.prior_mean(network, start, sample, descent, augment)).params
@@ -84,11 +87,14 @@ def train_posterior(
         n: The number of independent examples that the certificate will have. By default, the rows.
     """
     prior = started(prior)
-    start = by_name(resolved(prior), "prior").mean
-    network = Network.around(apply_fn, prior.mean, start, params)
-    sample = labelled(network, start, X, y, None, key)
+    network, start = Network.around(apply_fn, resolved(prior), "prior", params)
+    network.warn_of_copies(start.mean)
+    sample = labelled(network, start.mean, X, y, None, key)
     goal = _descent.Goal(as_function(objective), surrogate, scalar("delta", delta, OPEN_UNIT))
     descent = Descent(optimizer, steps, batch_size, key_for("posterior", key), checkpoint, progress)
     n = sample.n if n is None else count("n", n)
-    posterior, prior, trace = _descent.posterior(network, prior, sample, n, goal, descent)
+    named = named_prior(prior, start.mean, network.aliases)
+    posterior, learned, trace = _descent.posterior(network, named, sample, n, goal, descent)
+    if isinstance(prior, GridPrior) and isinstance(learned, GridPrior):
+        prior = dataclasses.replace(prior, index=learned.index)
     return TrainedPosterior(shaped(network, posterior), prior, trace)

@@ -89,7 +89,8 @@ def _train(sample: Sample, request: Request, cuts: Sequence[int]) -> Trained:
     test_set = None
     if len(outcomes) == 1:
         groups = certified.groups if certified.grouped else None
-        test_set = holdout(outcomes[0].prior_mistakes, groups, ledger, "prior's deterministic")
+        mistakes = outcomes[0].prior_mistakes
+        test_set = holdout(mistakes, groups, ledger, "prior's deterministic", sample.split)
     return Trained(
         stages=[outcome.stage for outcome in outcomes],
         certificate=certificate([o.risk for o in outcomes], sum(o.kl for o in outcomes)),

@@ -98,7 +98,7 @@ def train_regressor(
         quantity += f" against the target clipped to [{low!r}, {high!r}]"
         assumption = "is that of the prior's rows; a target beyond it counts as if at its end"
     assumptions = [
-        block.assumption,
+        *block.assumptions,
         SCHEMA,
         f"The target's range, [{low!r}, {high!r}], {assumption}.",
     ]

@@ -60,7 +60,7 @@ class Request:
     ) -> Certificate:
         """The certificate for a posterior with this loss at `margin` on `sample`."""
         declared = self.ranges is not None or self.classes is not None
-        assumptions = [sample.assumption, SCHEMA, *[_DECLARED] * declared]
+        assumptions = [*sample.assumptions, SCHEMA, *[_DECLARED] * declared]
         words = self.predictor, sample.quantity, assumptions
         theta = margin if self.predictor == "deterministic" else None
         return issue(bound, risk, kl, sample.n, ledger, *words, margin=theta)

@@ -1,0 +1,140 @@
+"""A run holds a flat list of arrays. An optimiser must see them in the user's own tree.
+
+Masks, labels and learning rates by path all depend on that tree. Shown a list, such an optimiser
+finds none of its paths, and trains what was meant to be frozen.
+
+A *view* is the tree to show, with the position in the run's list in place of each array.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from pbjax._numerics import programs
+from pbjax._numerics.digests import program_digest
+from pbjax._numerics.programs import Program
+from pbjax.optimize._run import Leaves
+
+Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
+
+
+def checked_optimizer(optimizer: Any) -> Optimizer | None:
+    """An optax optimiser, as one that may be given the value and the objective too."""
+    if isinstance(optimizer, optax.MultiSteps):
+        return Optimizer(optimizer.init, optimizer.update)
+    if not isinstance(optimizer, optax.GradientTransformation | None):
+        raise TypeError(f"optimizer must be like optax.adam(0.01), got {optimizer!r}")
+    return optimizer and optax.with_extra_args_support(optimizer)
+
+
+def on_views(*parts: tuple[Optimizer, Any]) -> Optimizer:
+    """An optimiser of the list, from pairs of an optimiser and the view that it works on."""
+
+    def init(leaves: Leaves) -> list[Any]:
+        return [_reordered(part.init(_shown(view, leaves)), view) for part, view in parts]
+
+    def update(
+        gradient: Leaves, states: list[Any], leaves: Leaves, **extras: Any
+    ) -> tuple[Leaves, list[Any]]:
+        updates, after = optax.tree.zeros_like(leaves), []
+        for (part, view), state in zip(parts, states, strict=True):
+            found, state = _update(part, view, gradient, state, leaves, **extras)
+            updates = _replaced(updates, view, found)
+            after.append(state)
+        return updates, after
+
+    return Optimizer(init, update)
+
+
+def _update(
+    optimizer: Optimizer,
+    view: Any,
+    gradient: Leaves,
+    state: Any,
+    leaves: Leaves,
+    *,
+    value: Array,
+    grad: Leaves,
+    value_fn: Callable[[Leaves], Array],
+) -> tuple[Any, Any]:
+    slope = _shown(view, gradient)
+    if isinstance(state, optax.LookaheadState) and isinstance(slope, optax.LookaheadParams):
+        slope = slope.fast  # it takes both sets of parameters, and the gradient of one
+    updates, state = optimizer.update(
+        slope,
+        _reordered(state, view, back=True),
+        _shown(view, leaves),
+        value=value,
+        grad=_shown(view, grad),
+        value_fn=lambda tree: value_fn(_replaced(leaves, view, tree)),
+    )
+    return updates, _reordered(state, view)
+
+
+def _shown(view: Any, leaves: Leaves) -> Any:
+    return jax.tree.map(leaves.__getitem__, view)
+
+
+def _replaced(leaves: Leaves, view: Any, tree: Any) -> Leaves:
+    structure: Any
+    places, structure = jax.tree.flatten(view)
+    new = dict(zip(places, structure.flatten_up_to(tree), strict=True))
+    return [new.get(place, leaf) for place, leaf in enumerate(leaves)]
+
+
+def _reordered(state: Any, view: Any, *, back: bool = False) -> Any:
+    """An optimiser's state with its moments in the list's order, as a checkpoint holds them."""
+    structure: Any
+    places, structure = jax.tree.flatten(view)
+    if places == sorted(places):
+        return state
+    order = np.argsort(np.argsort(places)) if back else np.argsort(places)
+
+    def is_like_view(node: Any) -> bool:
+        return bool(structure == jax.tree.structure(node))
+
+    def reorder(node: Any) -> Any:
+        found = jax.tree.leaves(node)
+        return structure.unflatten([found[k] for k in order]) if is_like_view(node) else node
+
+    return jax.tree.map(reorder, state, is_leaf=is_like_view)
+
+
+def frozen_leaves(optimizer: Optimizer, leaves: Leaves) -> tuple[bool, ...]:
+    """For each leaf of the list, whether its update is a constant, as that of `set_to_zero` is."""
+    jaxpr = _first_step(optimizer, leaves).jaxpr
+    inputs = jaxpr.invars[-len(leaves) :]
+    marks = programs.spread(jaxpr.eqns, dict.fromkeys(inputs, frozenset([0])))
+    return tuple(not any(map(marks.get, programs.variables([x]))) for x in jaxpr.outvars)
+
+
+def reaction(optimizer: Optimizer, view: Any, leaves: Leaves) -> Literal["blind", "reads", "fails"]:
+    """Whether an optimiser treats a view as it would a list, reads its paths, or fails on it."""
+
+    def traced(view: Any) -> str | None:
+        try:
+            return program_digest(_first_step(on_views((optimizer, view)), leaves))
+        except Exception:  # a function that makes labels can raise anything on another tree
+            return None
+
+    if (on_tree := traced(view)) is None:
+        return "fails"
+    return "blind" if on_tree == traced(jax.tree.leaves(view)) else "reads"
+
+
+def _first_step(optimizer: Optimizer, leaves: Leaves) -> Program:
+    """The first updates as a program, with the leaves standing in for their own gradient."""
+
+    def size(leaves: Leaves) -> Array:
+        return jnp.asarray(optax.tree.vdot(leaves, leaves))
+
+    def step(leaves: Leaves) -> Leaves:
+        extras = {"value": size(leaves), "grad": leaves, "value_fn": size}
+        return optimizer.update(leaves, optimizer.init(leaves), leaves, **extras)[0]
+
+    return Program.of(step, leaves)
