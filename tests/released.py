@@ -1,0 +1,177 @@
+"""How a user opens each file in `tests/frozen`, and the numbers that come out.
+
+These calls use the public interface alone, so that any release can run them. To record a new file,
+run `python tests/released.py NAME…` under the release that wrote it.
+"""
+
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+
+import pbjax as pb
+from pbjax.estimators import CoClustering, PACBayesClassifier, PACBayesRegressor
+from pbjax.models import bandits, neural
+from pbjax.sweeps import Sweep
+
+FROZEN = Path(__file__).with_name("frozen")
+RESULTS = FROZEN / "results.json"
+KEY = jax.random.key(0)
+X = np.random.default_rng(0).normal(size=(120, 2)).astype(np.float32)
+Y = 1 * (X[:, 0] > X[:, 1])
+
+
+def figures(*certificates):
+    assert all(c.verify() for c in certificates if c)
+    return [[c.bound, c.delta, c.n, c.empirical_risk, c.kl] for c in certificates if c]
+
+
+def certificate(path):
+    return {"certificates": figures(pb.Certificate.from_json(path.read_bytes()))}
+
+
+def classifier(path):
+    model = PACBayesClassifier.load(path)
+    rows = pd.read_csv(FROZEN / "model-v1.csv")[["x", "kind"]]
+    with mock.patch.object(np.random, "default_rng", return_value=np.random.default_rng(0)):
+        found = {"labels": model.predict(rows)}
+    if hasattr(model, "decision_function"):
+        found["scores"] = model.decision_function(rows)
+    return found | {"certificates": figures(model.certificate_, model.holdout_)}
+
+
+def regressor(path):
+    model = PACBayesRegressor.load(path)
+    predictions = model.predict(pd.read_csv(FROZEN / "regressor-v1.csv").iloc[:, :-1])
+    return {"predictions": predictions, "certificates": figures(model.certificate_, model.holdout_)}
+
+
+def clustering(path):
+    model = CoClustering.load(path)
+    chances = model.predict_proba([(f"u{row}", f"f{col}") for row in range(3) for col in range(2)])
+    return {"chances": chances, "certificates": figures(model.certificate_, model.holdout_)}
+
+
+def bandit(path):
+    learner = bandits.Bandit.load(path)
+    return {"rounds": learner.rounds, "policy": learner.policy}
+
+
+def saved_sweep(path):
+    grid = Sweep.load(path)
+    best = grid.best()
+    return {"values": grid.values, "at": best.at["eta"], "certificates": figures(*best.certificate)}
+
+
+def sweep_checkpoint(path):
+    def fn(mu, delta):
+        return jnp.multiply(mu, np.array([1, 2], np.float32)).sum()
+
+    path.rename(path.with_name("chunk-0.zip"))
+    axes = {"posteriors": {"mu": np.arange(12.0)}, "delta": 0.05}
+    return {"values": pb.sweep(fn, **axes, checkpoint=path.parent).values}
+
+
+def minibatch_training(path):
+    def objective(x, batch):
+        return jnp.mean((x - batch) ** 2)
+
+    options = {"steps": 60, "data": np.linspace(0, 4, 40, dtype=np.float32), "batch_size": 8}
+    fit = pb.minimize(objective, 0.0, optax.adam(0.1), checkpoint=path, **options)
+    return {"params": fit.params, "trace": fit.trace}
+
+
+def valley(params):
+    return 1 + jnp.sum((params["a"] - 3) ** 2) + jnp.cosh(params["b"] - params["a"]).sum()
+
+
+def exact_training(path, optimizer=None):
+    start = {"a": jnp.zeros(2), "b": jnp.array([1.0, -2.0]), "count": 3}
+    fit = pb.minimize(valley, start, optimizer, steps=40, checkpoint=path)
+    return {"params": [fit.params["a"], fit.params["b"]], "start": fit.trace[:5]}
+
+
+class Layers(NamedTuple):
+    """Its leaves are not in the order of their names, and two have one shape."""
+
+    lower: np.ndarray
+    head: np.ndarray
+
+
+def layered(params, x):
+    return jnp.tanh(x @ params.lower) @ params.head
+
+
+def network_training(path):
+    start = Layers(*np.float32(np.random.default_rng(1).normal(0, 0.3, (2, 2, 2))))
+    options = {"steps": 40, "prior_steps": 40, "batch_size": 20, "draws": 2000, "checkpoint": path}
+    options |= {"prior_optimizer": optax.adam(0.05), "optimizer": optax.adam(0.02)}
+    network = neural.train_and_certify(
+        layered, start, X, Y, key=KEY, prior_scale="grid", predictor="deterministic", **options
+    )
+    posterior = network.posterior
+    return {"mean": posterior.mean, "log_scale": posterior.log_scale, "rows": network.bound_rows}
+
+
+def network(path, apply_fn=lambda params, x: x @ params["w"], params=None):
+    params = {"w": np.zeros(2, np.float32)} if params is None else params
+    loaded = neural.CertifiedNetwork.load(path, apply_fn, params)
+    return {
+        "labels": loaded.predict(X, key=KEY),
+        "scores": apply_fn(loaded.params, X[:5]),
+        "certificates": figures(loaded.certificate, loaded.holdout),
+    }
+
+
+def one_layer_twice():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    layer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    return nnx.Sequential(layer, layer)
+
+
+OPENERS = {
+    "bandit-v1.zip": bandit,
+    "certificate-v1.json": certificate,
+    "certificate-v2.json": certificate,
+    "certificate-v3.json": certificate,
+    "checkpoint-v1.zip": sweep_checkpoint,
+    "clustering-v1.pbjax": clustering,
+    "model-v1-checksum.pbjax": classifier,
+    "model-v1-stages.pbjax": classifier,
+    "model-v1.pbjax": classifier,
+    "network-training-v1": network_training,
+    "network-v1-untied.pbjax": lambda path: network(path, lambda m, x: m(x), one_layer_twice()),
+    "network-v1.pbjax": network,
+    "regressor-v1.pbjax": regressor,
+    "sweep-v1.zip": saved_sweep,
+    "training-v1-adam.zip": lambda path: exact_training(path, optax.adam(0.1)),
+    "training-v1-lbfgs.zip": exact_training,
+    "training-v1.zip": minibatch_training,
+}
+
+
+def opened(name, folder):
+    """The results of a copy of the file, since a checkpoint is written to when it resumes."""
+    source, copy = FROZEN / name, Path(folder, name)
+    (shutil.copytree if source.is_dir() else shutil.copy)(source, copy)
+    return {part: np.asarray(found).tolist() for part, found in OPENERS[name](copy).items()}
+
+
+if __name__ == "__main__":
+    results = json.loads(RESULTS.read_bytes())
+    for name in sys.argv[1:]:
+        assert name not in results, "a recorded result is never replaced"
+        with tempfile.TemporaryDirectory() as folder:
+            results[name] = opened(name, folder)
+    lines = (f"{json.dumps(name)}: {json.dumps(results[name])}" for name in sorted(results))
+    RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
