@@ -28,6 +28,7 @@ class World:
     Attributes:
         chances: For each subject, the probability of each of the `labels`.
         sizes: How many successive inputs each subject has. By default it has one.
+        is_sorted: Whether a sample comes in the order of its labels, and every seed is 0.
     """
 
     name: str
@@ -35,6 +36,7 @@ class World:
     chances: np.ndarray
     labels: np.ndarray
     sizes: np.ndarray | None = None
+    is_sorted: bool = False
 
     @functools.cached_property
     def joint(self) -> np.ndarray:
@@ -55,6 +57,9 @@ class World:
             rows = np.concatenate([np.arange(ends[k] - self.sizes[k], ends[k]) for k in subjects])
             groups = np.repeat(np.arange(n), self.sizes[subjects])
             y = y[groups]
+        if self.is_sorted:
+            order = np.argsort(y, kind="stable")
+            rows, y, groups = rows[order], y[order], None if groups is None else groups[order]
         return Sample(self, _safe_indexing(self.inputs, rows), y, groups, rng)
 
     def risk(self, predictions: Any, quantity: str = "error rate") -> float:
@@ -89,7 +94,7 @@ class Sample:
     rng: np.random.Generator
 
     def seed(self) -> int:
-        return int(self.rng.integers(2**31))
+        return 0 if self.world.is_sorted else int(self.rng.integers(2**31))
 
     def seeding(self) -> Any:
         """A context in which a Gibbs predictor's noise follows the seed, and not the system."""

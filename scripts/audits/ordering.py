@@ -1,0 +1,92 @@
+"""Rows that are saved in the order of their labels, and split under the default seed.
+
+Each n and chance of a 1 is one for which that seed's split by position is unlucky, so that a return
+to such a split would show. The planted mistakes are that return.
+"""
+
+import dataclasses
+from functools import partial
+from unittest import mock
+
+import jax
+import numpy as np
+from sklearn.ensemble import RandomForestClassifier
+
+from audits import _problems as problems
+from audits._worlds import Outcomes, Procedure, Sample, World, fitted
+from audits.case import DELTA
+from audits.clusterings import SHY_USERS, coins
+from audits.kernels import selected
+from pbjax.estimators import KLBoostClassifier, PACBayesClassifier, PACBayesRegressor, _base
+from pbjax.models import _splitting, neural
+from pbjax.models.neural import _rows
+from pbjax.models.vote import certify_ensemble
+
+classifier = partial(fitted, PACBayesClassifier)
+
+
+def sorted_by_label(world: World) -> World:
+    return dataclasses.replace(world, name=f"{world.name}, sorted, seed 0", is_sorted=True)
+
+
+def noise(chance: float) -> World:
+    inputs = np.random.default_rng(0).normal(size=(512, 1))
+    return sorted_by_label(problems.binary(f"noise with {chance:.0%} ones", inputs, chance))
+
+
+def network(sample: Sample) -> Outcomes:
+    """Its one weight is the score of every row, so the prior soon predicts the commoner class."""
+
+    def constant(weight: jax.Array, x: jax.Array) -> jax.Array:
+        return weight + 0 * x[:, 0]
+
+    effort = {"steps": 1, "prior_steps": 20, "draws": 20_000, "progress": False}
+    options = {"key": jax.random.key(sample.seed()), "delta": DELTA, **effort}
+    found = neural.train_and_certify(constant, np.zeros(1), sample.X, sample.y, **options)
+    holdout = sample.judge(found.holdout, lambda X: constant(found.prior.mean, X) > 0)
+    yield "`holdout` of `train_and_certify()`", holdout
+
+
+def forest(sample: Sample) -> Outcomes:
+    """scikit-learn draws the bags by position, and pbjax can only say so."""
+    model = RandomForestClassifier(5, max_samples=0.3, max_depth=1, random_state=sample.seed())
+    X, y = sample.X, sample.y
+    vote = certify_ensemble(model.fit(X, y), X, y, delta=DELTA, bound="first_order")
+    yield "`certify_ensemble(bound='first_order')`", sample.judge(vote.certificate, vote.predict)
+
+
+def by_position(procedure: Procedure) -> Procedure:
+    def shuffle(arrays: list[np.ndarray], _: None, rng: np.random.Generator) -> np.ndarray:
+        return _splitting.shuffle_by_position(np.arange(len(arrays[0])), rng)
+
+    def planted(sample: Sample) -> Outcomes:
+        with (
+            mock.patch.object(_base, "shuffle_by_content", shuffle),
+            mock.patch.object(_rows, "shuffle_by_content", shuffle),
+        ):
+            outcomes = list(procedure(sample))
+        yield from ((f"{name}, split by position", trials) for name, trials in outcomes)
+
+    return planted
+
+
+CASES = [
+    noise(0.2788).case(630, classifier(kernel="linear"), repetitions=1000, quick=40),
+    noise(0.2788).case(
+        630,
+        classifier(kernel="linear", prior="sequential", predictor="gibbs"),
+        classifier(kernel="linear", prior="origin", predictor="gibbs"),
+        fitted(PACBayesRegressor, kernel="linear", target_range=(0, 1)),
+        fitted(KLBoostClassifier),
+        selected("svm", prior="learned", predictor="gibbs"),
+        forest,
+        repetitions=100,
+    ),
+    noise(0.19).case(294, network, repetitions=200),
+    sorted_by_label(problems.UNEVEN_GROUPS).case(80, classifier(), repetitions=200),
+    sorted_by_label(SHY_USERS).case(300, coins(prior="learned"), repetitions=200),
+    noise(0.2788).case(
+        630, by_position(classifier(kernel="linear")), repetitions=100, quick=40, planted=True
+    ),
+    noise(0.19).case(294, by_position(network), repetitions=100, planted=True),
+]
