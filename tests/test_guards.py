@@ -52,7 +52,7 @@ def test_a_subclass_with_its_own_fit_has_no_trusted_bags():
             return super().fit(X, y)
 
     class Named(RandomForestClassifier):
-        def describe(self):
+        def score(self, X, y):
             return "mine"
 
     with pytest.raises(ValueError, match="Balanced has its own fit"):
@@ -60,6 +60,12 @@ def test_a_subclass_with_its_own_fit_has_no_trusted_bags():
     assert certify_ensemble(forest(Balanced), NEW, NEW_Y, held_out=True).certificate.verify()
     plain = certify_ensemble(forest(), X, Y).certificate
     assert certify_ensemble(forest(Named), X, Y).certificate == plain
+
+
+def test_a_tree_that_changes_nothing_is_a_tree():
+    kinds = DecisionTreeClassifier, type("Mine", (DecisionTreeClassifier,), {})
+    plain, mine = (certify_ensemble(forest(BaggingClassifier, estimator=k()), X, Y) for k in kinds)
+    assert plain.certificate == mine.certificate
 
 
 def test_a_tree_with_its_own_predict_is_not_read_by_its_leaves():

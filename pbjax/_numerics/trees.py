@@ -22,7 +22,7 @@ class _Node(NamedTuple):
     children: tuple["_Node | int", ...]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Layout:
     """How a tree is put together from its distinct leaves.
 
@@ -37,6 +37,10 @@ class Layout:
     numbers: tuple[int, ...]
     settings: frozenset[int]
     _root: _Node | int
+
+    def __repr__(self) -> str:
+        """JAX prints this when a tree that shares weights meets one that does not."""
+        return f"<{len(set(self.numbers))} leaves shared among {len(self.numbers)} names>"
 
     @property
     def shares(self) -> bool:

@@ -24,7 +24,7 @@ BY_POSITION = (
 )
 
 _FALSE_ALARM = 1e-6  # the most probability with which rows in the order drawn look ordered
-_MOST_COLUMNS = 128  # of each array, that are tested for an order
+_MOST_COLUMNS = 1024  # of each array, that are tested for an order
 
 
 def shuffle_by_position(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -94,7 +94,7 @@ def looks_ordered(
 def _high_or_low(inputs: Sequence[np.ndarray], rows: np.ndarray) -> Iterator[np.ndarray]:
     for array in inputs:
         table = array.reshape(len(array), -1)
-        values = table[:, :: 1 + table.shape[1] // _MOST_COLUMNS][rows].astype(np.float64)
+        values = table[:, :: 1 + table.shape[1] // (_MOST_COLUMNS + 1)][rows].astype(np.float64)
         middle = np.median(values, axis=0)
         yield np.where((values > middle).any(axis=0), values > middle, values < middle)
 

@@ -113,8 +113,14 @@ def frozen_leaves(optimizer: Optimizer, leaves: Leaves) -> tuple[bool, ...]:
     return tuple(not any(map(marks.get, programs.variables([x]))) for x in jaxpr.outvars)
 
 
-def reaction(optimizer: Optimizer, view: Any, leaves: Leaves) -> Literal["blind", "reads", "fails"]:
-    """Whether an optimiser treats a view as it would a list, reads its paths, or fails on it."""
+def reaction(
+    optimizer: Optimizer, view: Any, leaves: Leaves, *, against: Any = None
+) -> Literal["blind", "reads", "fails"]:
+    """Whether an optimiser treats a view as it would a list, reads its paths, or fails on it.
+
+    Args:
+        against: Another view of the same leaves, to compare with in place of the list.
+    """
 
     def traced(view: Any) -> str | None:
         try:
@@ -124,7 +130,8 @@ def reaction(optimizer: Optimizer, view: Any, leaves: Leaves) -> Literal["blind"
 
     if (on_tree := traced(view)) is None:
         return "fails"
-    return "blind" if on_tree == traced(jax.tree.leaves(view)) else "reads"
+    other = jax.tree.leaves(view) if against is None else against
+    return "blind" if on_tree == traced(other) else "reads"
 
 
 def _first_step(optimizer: Optimizer, leaves: Leaves) -> Program:

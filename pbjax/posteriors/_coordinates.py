@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jax.tree_util import GetAttrKey
 
 from pbjax._numerics import trees
-from pbjax._numerics.checks import floats
+from pbjax._numerics.checks import floats, is_key
 
 Family = TypeVar("Family", bound=type)
 
@@ -65,14 +65,14 @@ class Coordinates:
         )
 
     def fixed_kl(self, prior_mean: Any) -> Array | float:
-        """∞ if the prior holds other whole numbers in the fixed leaves, such as other indices."""
+        """∞ if the prior holds other values in the fixed leaves, such as another mask."""
         pairs = zip(self._leaves, self._entries(prior_mean, "mean"), self.are_random, strict=True)
-        fixed = [(x, y) for x, y, is_random in pairs if not is_random and _is_signed(x)]
+        fixed = [(x, y) for x, y, is_random in pairs if not is_random and could_be_learned(x)]
         if _is_one_number(prior_mean):
             if any(np.ndim(own) for own, _ in fixed):
                 warnings.warn(
-                    "the mean holds an array of integers, which stays fixed and costs no KL. If it "
-                    "is a weight, make it floating-point. If not, give the prior the same array.",
+                    "the mean holds an array that is not floating-point, so it stays fixed and "
+                    "costs no KL. Convert it if it is a weight, or give the prior the same array.",
                     stacklevel=4,
                 )
             return 0.0
@@ -101,14 +101,23 @@ def _is_one_number(tree: Any) -> bool:
     return jax.tree_util.all_leaves([tree]) and np.ndim(tree) == 0
 
 
-def _is_whole(leaf: Any, kind: Any = jnp.integer) -> bool:
-    is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
-    return jnp.issubdtype(leaf.dtype, kind) if is_array else type(leaf) is int
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
 
-def _is_signed(leaf: Any) -> bool:
-    """Unsigned numbers are the keys and counters of random streams, which move as they are used."""
-    return _is_whole(leaf, jnp.signedinteger)
+def _is_whole(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jnp.integer) if _is_array(leaf) else type(leaf) is int
+
+
+def could_be_learned(leaf: Any) -> bool:
+    """Whether a fixed leaf is data, as indices, masks and quantised weights are.
+
+    Flags are not, nor are the keys and counters of random streams, which move as they are used.
+    """
+    if not _is_array(leaf) or is_key(leaf):
+        return type(leaf) is int
+    is_flag = leaf.dtype == bool and not leaf.ndim
+    return not is_flag and not (leaf.dtype == np.uint32 and leaf.shape in ((), (2,)))
 
 
 def register_family(family: Family) -> Family:
@@ -124,10 +133,18 @@ def register_family(family: Family) -> Family:
         return fields, layout if layout.shares else None
 
     def unflatten(layout: trees.Layout | None, fields: Any) -> Any:
-        mean, *others = fields
-        if layout and jax.tree.structure(mean) == layout.structure:
-            mean = layout.build(layout.distinct(jax.tree.leaves(mean)))
-        return family(mean, *others)
+        fields = list(fields)
+        if layout and jax.tree.structure(fields[0]) == layout.structure:
+            fields = [_shared_like(layout, field) for field in fields]
+        return family(*fields)
 
     jax.tree_util.register_pytree_with_keys(family, flatten, unflatten)
     return family
+
+
+def _shared_like(layout: trees.Layout, field: Any) -> Any:
+    """A field with one value for each shared weight, if it is shaped like the mean."""
+    try:
+        return layout.build(layout.distinct(layout.structure.flatten_up_to(field)))
+    except ValueError:  # it is one number
+        return field

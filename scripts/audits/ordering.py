@@ -19,7 +19,7 @@ from audits.clusterings import SHY_USERS, coins
 from audits.kernels import selected
 from pbjax.estimators import KLBoostClassifier, PACBayesClassifier, PACBayesRegressor, _base
 from pbjax.models import _splitting, neural
-from pbjax.models.neural import _rows
+from pbjax.models.neural import _split
 from pbjax.models.vote import certify_ensemble
 
 classifier = partial(fitted, PACBayesClassifier)
@@ -62,7 +62,7 @@ def by_position(procedure: Procedure) -> Procedure:
     def planted(sample: Sample) -> Outcomes:
         with (
             mock.patch.object(_base, "shuffle_by_content", shuffle),
-            mock.patch.object(_rows, "shuffle_by_content", shuffle),
+            mock.patch.object(_split, "shuffle_by_content", shuffle),
         ):
             outcomes = list(procedure(sample))
         yield from ((f"{name}, split by position", trials) for name, trials in outcomes)

@@ -21,11 +21,17 @@ from pbjax.models._splitting import (
     shuffle_by_content,
 )
 from pbjax.models.linear import svm_grid
+from pbjax.models.neural import _split
 
 KEY, N, RNG = jax.random.key(0), 120, np.random.default_rng(0)
 Y = RNG.integers(2, size=N)
 X = RNG.normal(size=(N, 2)) + Y[:, None]
 BY_LABEL, BY_COLUMN = np.argsort(Y, kind="stable"), np.argsort(X[:, 1])
+
+
+@pytest.fixture(autouse=True)
+def no_split_is_handed_out(monkeypatch):
+    monkeypatch.setattr(_split, "_handed_out", {})
 
 
 def shuffle(*arrays, groups=None, seed=0):
@@ -113,7 +119,7 @@ def test_the_chance_of_a_false_alarm_is_what_it_says(ones):
     assert ones < 6 or _least_chance(np.arange(12)[:, None] < 6) == pytest.approx(4 / 924)
 
 
-def network(rows, **options):
+def network(rows, X=X, **options):
     effort = {"steps": 1, "prior_steps": 1, "draws": 1, "key": KEY}
     task = (lambda w, x: x @ w), np.zeros(2), X[rows], Y[rows]
     return neural.train_and_certify(*task, **effort, **options)
@@ -123,7 +129,7 @@ def network(rows, **options):
 def test_a_network_splits_sorted_rows_by_their_content(options):
     first, second = network(BY_LABEL, **options), network(BY_COLUMN, **options)
     assert set(BY_LABEL[first.bound_rows]) == set(BY_COLUMN[second.bound_rows])
-    assert BY_CONTENT in first.certificate.assumptions
+    assert BY_CONTENT in " ".join(first.certificate.assumptions)
     unseen = neural.split(N, key=KEY, X=X[BY_LABEL], y=Y[BY_LABEL])[1]
     assert set(unseen) == set(first.bound_rows) != set(neural.split(N, key=KEY)[1])
 
@@ -134,8 +140,16 @@ def test_a_network_splits_rows_in_a_random_order_by_position():
     np.testing.assert_array_equal(neural.split(N, key=KEY, X=X, y=Y)[1], unseen)
 
 
+def test_a_scaler_fitted_on_the_priors_rows_never_meets_the_bounds():
+    own, unseen = neural.split(N, key=KEY, X=X[BY_LABEL], y=Y[BY_LABEL])
+    assert set(network(BY_LABEL, X - X[BY_LABEL][own].mean(0)).bound_rows) == set(unseen)
+    own, unseen = neural.split(N, key=KEY)
+    with pytest.warns(UserWarning, match="fixes the split by position"):
+        assert set(network(BY_LABEL, X - X[BY_LABEL][own].mean(0)).bound_rows) == set(unseen)
+
+
 def test_a_split_key_keeps_its_rows_and_warns_if_they_are_sorted():
-    with pytest.warns(UserWarning, match="split_key splits by position"):
+    with pytest.warns(UserWarning, match="fixes the split by position"):
         found = network(BY_LABEL, split_key=KEY)
     assert set(found.bound_rows) == set(neural.split(N, key=KEY)[1])
     remedy = np.concatenate(neural.split(N, key=KEY, X=X[BY_LABEL], y=Y[BY_LABEL]))

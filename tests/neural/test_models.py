@@ -81,6 +81,23 @@ def test_an_optimiser_for_the_posteriors_tree_gets_that(optimizer):
     )
 
 
+def test_a_mask_may_name_both_a_layer_and_a_field():
+    optimizer, prior = by_path(lambda path: "body" in path or "log_scale" in path), Gaussian(START)
+    found = neural.train_posterior(layered, prior, X, Y, optimizer=optimizer, **QUICK).posterior
+    assert not np.any(jax.tree.leaves(found.log_scale))
+    assert [(found.mean[k] == START[k]).all() for k in ("body", "head")] == [True, False]
+
+
+def test_a_layers_scale_is_not_the_log_scale():
+    def apply_fn(params, x):
+        return x @ params["w"] * params["scale"]
+
+    prior = Gaussian({"w": START["head"], "scale": np.ones(2, np.float32)})
+    optimizer = by_path(lambda path: "scale" in path)
+    found = neural.train_posterior(apply_fn, prior, X, Y, optimizer=optimizer, **QUICK).posterior
+    assert found.log_scale["w"].all() and not found.log_scale["scale"].any()
+
+
 def test_a_checkpoint_keeps_the_scale_that_another_device_would_move(tmp_path, monkeypatch):
     first, honest = run(checkpoint=tmp_path), _pipeline.quiet_scale
     monkeypatch.setattr(_pipeline, "quiet_scale", lambda *given: 1.035 * honest(*given))
@@ -202,6 +219,25 @@ def test_a_posterior_over_a_whole_equinox_model_is_certified():
     assert certificate.kl == pytest.approx(17 * (np.log(2) + 1 / 8 - 1 / 2), 1e-6)
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, bool])
+def test_a_fixed_array_of_the_posteriors_own_is_refused(dtype):
+    def apply_fn(params, x):
+        return (x @ params["table"].astype(np.float32) - 0.5) * params["gain"]
+
+    prior, posterior = (
+        Gaussian({"table": k.astype(dtype), "gain": np.ones(1)}) for k in (0 * Y, Y)
+    )
+    rows = {"X": np.eye(len(Y)), "y": Y, "key": KEY}
+    for certify in (
+        partial(neural.certify_posterior, apply_fn, posterior, prior),
+        partial(neural.certify_draw, apply_fn, posterior, Gaussian(0.0)),
+        partial(neural.certify_recursive, apply_fn, [prior, posterior], prior, stage_of_row=Y),
+    ):
+        with pytest.raises(ValueError, match=r"'table' .* no KL pays for it"):
+            certify(**rows)
+    assert neural.certify_posterior(apply_fn, prior, prior, draws=1, **rows).bound > 0.4
+
+
 @pytest.mark.parametrize("family", [Gaussian, Laplace])
 @pytest.mark.parametrize("method", ["sample", "kl"])
 def test_a_subclass_with_its_own_law_is_refused(family, method):
@@ -246,3 +282,10 @@ def test_rounding_before_the_noise_cannot_memorise_labels():
     given = lambda w, x: (x @ w - 1024.0) - half, posterior, prior, inputs, labels
     certificate = neural.certify_posterior(*given, key=KEY, draws=4000)
     assert certificate.kl < 1e-3 and certificate.empirical_risk == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_large_leaf_that_must_be_drawn_says_why_it_is_slow():
+    posterior, rows = Gaussian(np.ones((300, 300), np.float32), -12.0), np.ones((2, 300))
+    with pytest.warns(RuntimeWarning, match="drawn weight by weight"):
+        given = lambda w, x: x @ w, posterior, posterior, rows, [0, 1]
+        neural.certify_posterior(*given, key=KEY, draws=1)

@@ -68,9 +68,10 @@ def test_whole_numbers_that_stand_for_floats_are_random(mean):
         assert kl(Gaussian(mean), Gaussian(0)) == 12.5
 
 
-def test_fixed_indices_cannot_change_for_free():
-    prior = Gaussian({"w": jnp.zeros(2), "order": jnp.array([0, 1])})
-    moved = Gaussian(prior.mean | {"order": jnp.array([1, 0])})
+@pytest.mark.parametrize("dtype", [np.int32, np.uint8, np.uint32, bool, np.complex64])
+def test_a_fixed_array_cannot_change_for_free(dtype):
+    prior = Gaussian({"w": jnp.zeros(2), "mask": np.array([0, 1, 1], dtype)})
+    moved = Gaussian(prior.mean | {"mask": np.array([1, 0, 1], dtype)})
     assert prior.kl(prior) == 0 and moved.kl(prior) == jax.jit(Gaussian.kl)(moved, prior) == np.inf
     with pytest.warns(UserWarning, match="stays fixed and costs no KL"):
         moved.kl(Gaussian(0.0))
@@ -92,3 +93,11 @@ def test_it_stays_shared_in_the_users_own_loop(nnx):
     slope = jax.jit(jax.grad(lambda q: q.mean(jnp.ones(1))[0] + q.kl(Gaussian(0.0))))(posterior)
     mean = optax.apply_updates(posterior, slope).mean
     assert mean.layers[0] is mean.layers[1] and mean.layers[0].kernel[0, 0] == 1 + 2 + 1
+
+
+def test_a_log_scale_that_jax_made_with_both_names_trains_as_one(nnx):
+    layer = nnx.Linear(1, 1, use_bias=False, rngs=nnx.Rngs(0))
+    model = nnx.Sequential(layer, layer)
+    start = Gaussian(model, jax.tree.map(lambda x: jnp.full_like(x, -2.0), model))
+    found = minimize(lambda q: 1 + q.kl(Gaussian(0.0)), start).params
+    np.testing.assert_allclose(jax.tree.leaves(found.log_scale), 0, atol=1e-2)

@@ -8,7 +8,7 @@ from pbjax.models.neural._divergence import kl_by_leaf
 from pbjax.models.neural._pipeline import train_and_certify
 from pbjax.models.neural._priors import GridPrior
 from pbjax.models.neural._result import CertifiedNetwork
-from pbjax.models.neural._rows import split
+from pbjax.models.neural._split import split
 from pbjax.models.neural._training import TrainedPosterior, train_posterior, train_prior
 
 __all__ = [

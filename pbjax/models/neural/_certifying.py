@@ -14,11 +14,12 @@ from pbjax.certificates._theorems import Bound, as_function
 from pbjax.models.neural import _issuing
 from pbjax.models.neural._divergence import matched
 from pbjax.models.neural._issuing import DRAWS, Sampler
-from pbjax.models.neural._naming import Distribution, by_name
+from pbjax.models.neural._naming import Distribution, by_name, family_of, require_fixed_in_prior
 from pbjax.models.neural._network import Apply, Network
 from pbjax.models.neural._objective import require_gibbs
-from pbjax.models.neural._priors import GridPrior, named_prior
-from pbjax.models.neural._rows import Arrays, labelled
+from pbjax.models.neural._priors import GridPrior, named_prior, resolved
+from pbjax.models.neural._rows import Arrays
+from pbjax.models.neural._split import labelled
 
 
 def certify_posterior(
@@ -65,6 +66,7 @@ def certify_posterior(
     bound = as_function(bound)
     require_gibbs("bound", bound)
     ledger = Ledger.of(delta, choices=choices).sampling(mc_fraction, compared=compared)
+    _require_paid_for([posterior], prior, params)
     network, posterior = _network(apply_fn, posterior, params, held_out=held_out)
     prior = named_prior(prior, posterior.mean, network.aliases)
     sample = labelled(network, posterior.mean, X, y, groups, key)
@@ -95,6 +97,7 @@ def certify_draw(
         The parameters that were drawn, for `apply_fn`, and their certificate.
     """
     ledger = Ledger.of(delta, choices=choices)
+    _require_paid_for([posterior], prior, params)
     network, posterior = _network(apply_fn, posterior, params, held_out=held_out)
     prior = named_prior(prior, posterior.mean, network.aliases)
     sample = labelled(network, posterior.mean, X, y, groups, key)
@@ -132,6 +135,7 @@ def certify_recursive(
     if not isinstance(posteriors, Sequence) or not posteriors:
         raise TypeError("posteriors must be a list with one posterior for each stage")
     ledger = Ledger.of(delta, choices=choices).sampling(mc_fraction)
+    _require_paid_for(posteriors, prior, params)
     network, first = _network(apply_fn, posteriors[0], params, held_out=held_out)
     prior = named_prior(prior, first.mean, network.aliases)
     chain = [by_name(q, "posterior", first.mean, network.aliases) for q in posteriors]
@@ -165,3 +169,14 @@ def _network(
     if not held_out:
         network.warn_of_statistics()
     return network, named
+
+
+def _require_paid_for(
+    posteriors: Sequence[Distribution], prior: Distribution | GridPrior, params: Any
+) -> None:
+    """Without `params` the fixed leaves come from the posterior, which has seen the rows."""
+    family_of(resolved(prior), "prior")
+    for posterior in posteriors:
+        family_of(posterior, "posterior")
+        if params is None:
+            require_fixed_in_prior(posterior.mean, prior.mean)

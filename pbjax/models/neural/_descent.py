@@ -159,22 +159,29 @@ def _places(weights: Weights, first: int = 0) -> dict[str, int]:
     return {name: first + place for place, name in enumerate(sorted(weights))}
 
 
+class _Renamed(NamedTuple):
+    """A posterior's fields under other names. A mask for a layer's "scale" sees no difference."""
+
+    centre: Any
+    other_scale: Any
+
+
 def _posterior_optimizers(
     network: Network, start: tuple[Distribution, Array], descent: Descent
 ) -> _Optimizers:
     """The user's optimiser on the tree that its masks or labels were written for.
 
-    That is the model's own, and the optimiser then takes the means and the log scales in turn. Or
-    it is the posterior's. Neither tree has a place for the grid's scale, which gets the default.
+    That is the posterior's if they name its fields. Otherwise it is the model's, and the optimiser
+    takes the means and the log scales in turn. Neither tree has a place for the grid's scale, which
+    then gets the default.
     """
     offset, leaves, default = start[0], jax.tree.leaves(start), descent.adam(3e-2)
     means, scales = (network.view(_places(offset.mean, k)) for k in (0, len(offset.mean)))
     both, widening = type(offset)(means, scales), len(leaves) - 1
     if (optimizer := checked_optimizer(descent.optimizer)) is None:
         return [(default, (both, widening))]
-    to_model = reaction(optimizer, means, leaves)
-    if to_model != "reads" and reaction(optimizer, both, leaves) == "reads":
+    if reaction(optimizer, both, leaves, against=_Renamed(means, scales)) == "reads":
         return [(optimizer, both), (default, widening)]
-    if to_model != "blind":
+    if reaction(optimizer, means, leaves) != "blind":
         return [(optimizer, means), (optimizer, scales), (default, widening)]
     return [(optimizer, (both, widening))]

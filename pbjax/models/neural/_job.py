@@ -20,7 +20,8 @@ from pbjax.models.neural._issuing import Sampler
 from pbjax.models.neural._naming import Distribution, Weights
 from pbjax.models.neural._priors import GridPrior
 from pbjax.models.neural._result import CertifiedNetwork
-from pbjax.models.neural._rows import cuts, key_for
+from pbjax.models.neural._rows import key_for
+from pbjax.models.neural._split import cuts
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from jax import Array
 from pbjax._numerics import trees
 from pbjax._numerics.checks import FINITE, require
 from pbjax.posteriors import Gaussian, Laplace
-from pbjax.posteriors._coordinates import Coordinates
+from pbjax.posteriors._coordinates import Coordinates, could_be_learned
 
 Distribution = Gaussian | Laplace
 Weights = dict[str, Array]
@@ -88,6 +88,22 @@ def by_name(
     return family(
         *(_like(like, tree, aliases, fixed, f"the {role}'s {k}") for k, tree in fields.items())
     )
+
+
+def require_fixed_in_prior(mean: Any, prior_mean: Any) -> None:
+    """Raise if a posterior's mean brings data of its own in a leaf that no KL pays for."""
+    leaves, known = named(mean), named(prior_mean)
+    names = trees.flatten(mean)[1].distinct([*leaves])
+    for name, is_random in zip(names, Coordinates(mean).are_random, strict=True):
+        if is_random or not could_be_learned(leaf := leaves[name]):
+            continue
+        is_same = np.array_equal(leaf, known[name]) if name in known else not np.ndim(leaf)
+        if not is_same:
+            raise ValueError(
+                f"the posterior's leaf {name!r} is not a floating-point array, so no KL pays for "
+                "it, and the prior does not hold the same. If it owes nothing to these rows, give "
+                "the whole model as params"
+            )
 
 
 def _like(

@@ -26,8 +26,9 @@ from pbjax.models.neural._network import Apply, Choice, Network
 from pbjax.models.neural._objective import Surrogate, of_losses
 from pbjax.models.neural._priors import GridPrior, quiet_scale, started
 from pbjax.models.neural._result import CertifiedNetwork
-from pbjax.models.neural._rows import halves, key_for, labelled
+from pbjax.models.neural._rows import key_for
 from pbjax.models.neural._scoring import fixed_classes
+from pbjax.models.neural._split import halves, labelled
 from pbjax.optimize._checkpoint import stored_notes
 
 

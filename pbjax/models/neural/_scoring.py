@@ -1,5 +1,6 @@
 """A network's scores on many rows, a batch at a time, at full matrix precision."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from pbjax.models.neural._rows import Arrays
 
 NO_CLASS = -1  # the prediction where a score is NaN, which is always a mistake
 _FLOATS_PER_BATCH, _LARGEST_BATCH = 2**22, 500
+_SLOW_TO_DRAW = 2**16  # weights
 
 
 def drawn_classes(
@@ -29,7 +31,16 @@ def drawn_classes(
 ) -> np.ndarray:
     """The class predicted for each entry of `rows`, each time by an independent draw."""
     with jax.default_matmul_precision("highest"):
-        drawing = Drawing.of(network, posterior, inputs.tree).certifiable(posterior)
+        quick = Drawing.of(network, posterior, inputs.tree)
+        drawing = quick.certifiable(posterior)
+        for name in sorted(quick.local.keys() - drawing.local.keys()):
+            if posterior.mean[name].size > _SLOW_TO_DRAW:
+                warnings.warn(
+                    f"{name!r} is drawn weight by weight, which is far slower, as the rounding in "
+                    "its product could rival its noise: widen its scale, or drop a low precision=",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
         size = np.clip(_FLOATS_PER_BATCH // drawing.floats_per_row(posterior), 1, _LARGEST_BATCH)
 
         def logits(x: Any, batch: Array) -> Array:

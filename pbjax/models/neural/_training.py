@@ -14,7 +14,8 @@ from pbjax.models.neural._naming import Distribution
 from pbjax.models.neural._network import Apply, Choice, Network
 from pbjax.models.neural._objective import Surrogate
 from pbjax.models.neural._priors import GridPrior, named_prior, resolved, shaped, started
-from pbjax.models.neural._rows import key_for, labelled
+from pbjax.models.neural._rows import key_for
+from pbjax.models.neural._split import labelled
 
 
 class TrainedPosterior(NamedTuple):

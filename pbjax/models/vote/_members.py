@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted, has_fit_parameter, validat
 from pbjax.certificates._sklearn import encoded, has_categories, internal
 
 KINDS = (RandomForestClassifier, ExtraTreesClassifier, BaggingClassifier)
-_TREES = (DecisionTreeClassifier, ExtraTreeClassifier)
+_AFTER_FITTING = {"decision_function", "predict", "predict_log_proba", "predict_proba", "score"}
 _HELD_OUT = "or pass rows that it never saw, with held_out=True"
 
 
@@ -35,9 +35,9 @@ class Members:
         self._columns = list(model.estimators_features_) if is_bagging else [None] * len(self)
         self._class_weight = None if is_bagging else model.class_weight
         self._has_categories = not is_bagging and has_categories(model)
-        # A subclass may fit or predict in its own way, and a bagged tree may encode in its own.
+        # A bagged tree encodes its categories itself, so its nodes do not read the rows as given.
         self._are_trees = all(
-            type(voter) in _TREES and not (is_bagging and has_categories(voter))
+            _is_plain_tree(voter) and not (is_bagging and has_categories(voter))
             for voter in self._voters
         )
 
@@ -108,10 +108,10 @@ class Members:
 
     def _require_blind_bags(self) -> None:
         model, voter = self._model, self._voters[0]
-        if type(model) not in KINDS and (own := _overridden(model)):
+        if own := _overridden(model, _kind(model)) - _AFTER_FITTING:
             raise ValueError(
-                f"{type(model).__name__} has its own {own}, so its bags may depend on the rows: "
-                f"use scikit-learn's own class, {_HELD_OUT}"
+                f"{type(model).__name__} has its own {min(own)}, so its bags may depend on the "
+                f"rows: use scikit-learn's own class, {_HELD_OUT}"
             )
         if self._has_categories:
             raise ValueError(
@@ -141,13 +141,17 @@ def _kind(model: Any) -> type:
     return next(kind for kind in KINDS if isinstance(model, kind))
 
 
-def _overridden(model: Any) -> str | None:
-    """A method of scikit-learn's that a subclass replaces, other than those for its settings."""
-    kind = _kind(model)
+def _overridden(model: Any, kind: type) -> set[str]:
+    """The methods of `kind` that a subclass replaces, other than those for its settings."""
     added = (base for base in type(model).__mro__ if base not in kind.__mro__)
-    names = (name for base in added for name, x in vars(base).items() if _is_method(x))
-    own = (name for name in names if hasattr(kind, name) and not name.startswith(("__", "set_")))
-    return next(own, None)
+    names = {name for base in added for name, x in vars(base).items() if _is_method(x)}
+    return {name for name in names if hasattr(kind, name) and not name.startswith(("__", "set_"))}
+
+
+def _is_plain_tree(voter: Any) -> bool:
+    """A subclass that fits or predicts in its own way cannot be read by its nodes."""
+    kind = ExtraTreeClassifier if isinstance(voter, ExtraTreeClassifier) else DecisionTreeClassifier
+    return isinstance(voter, kind) and _overridden(voter, kind) <= {"score"}
 
 
 def _is_method(member: Any) -> bool:
