@@ -112,12 +112,12 @@ def layered(params, x):
     return jnp.tanh(x @ params.lower) @ params.head
 
 
-def network_training(path):
+def network_training(path, prior_scale="grid"):
     start = Layers(*np.float32(np.random.default_rng(1).normal(0, 0.3, (2, 2, 2))))
     options = {"steps": 40, "prior_steps": 40, "batch_size": 20, "draws": 2000, "checkpoint": path}
     options |= {"prior_optimizer": optax.adam(0.05), "optimizer": optax.adam(0.02)}
     network = neural.train_and_certify(
-        layered, start, X, Y, key=KEY, prior_scale="grid", predictor="deterministic", **options
+        layered, start, X, Y, key=KEY, prior_scale=prior_scale, predictor="deterministic", **options
     )
     posterior = network.posterior
     return {"mean": posterior.mean, "log_scale": posterior.log_scale, "rows": network.bound_rows}
@@ -150,6 +150,7 @@ OPENERS = {
     "model-v1-stages.pbjax": classifier,
     "model-v1.pbjax": classifier,
     "network-training-v1": network_training,
+    "network-training-v1-notes": lambda path: network_training(path, prior_scale=None),
     "network-v1-untied.pbjax": lambda path: network(path, lambda m, x: m(x), one_layer_twice()),
     "network-v1.pbjax": network,
     "regressor-v1.pbjax": regressor,

@@ -171,28 +171,28 @@ def checked(**arguments: tuple[ArrayLike, Domain]) -> tuple[list[Array], Array]:
     for name, value, array, domain in zip(arguments, values, arrays, domains, strict=True):
         if not is_traced(value):
             _require_representable(name, value, domain, array.dtype)
-    if any(domain.ends for domain in domains):
-        return _within_ends(domains, arrays), _within(domains, arrays)
-    return arrays, _within(domains, arrays)
+    moved, valid = _within(domains, arrays)
+    return [x if y is None else y for x, y in zip(arrays, moved, strict=True)], valid
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _within_ends(domains: tuple[Domain, ...], arrays: list[Array]) -> list[Array]:
-    """What rounding took past an end is put there. It keeps its slope, so training can leave."""
-
-    def moved(x: Array, low: float, high: float) -> Array:
-        is_outside = (x < low) | (x > high)
-        outside = jnp.where(is_outside, x, 0)
-        end = lax.stop_gradient(jnp.clip(outside, low, high))
-        return jnp.where(is_outside, end + (outside - lax.stop_gradient(outside)), x)
-
-    return [moved(x, *d.ends) if d.ends else x for x, d in zip(arrays, domains, strict=True)]
+def _within(domains: tuple[Domain, ...], arrays: list[Array]) -> tuple[list[Array | None], Array]:
+    """Each array within the ends of its domain, if that has any, and where all are valid."""
+    pairs = [*zip(arrays, domains, strict=True)]
+    masks = [domain.contains(array) for array, domain in pairs]
+    moved = [_clipped(domain.ends, array) if domain.ends else None for array, domain in pairs]
+    return moved, functools.reduce(jnp.logical_and, masks)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _within(domains: tuple[Domain, ...], arrays: list[Array]) -> Array:
-    masks = [domain.contains(array) for array, domain in zip(arrays, domains, strict=True)]
-    return functools.reduce(jnp.logical_and, masks)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _clipped(ends: tuple[float, float], x: Array) -> Array:
+    """It keeps its slope beyond the ends, so that a training can come back from there."""
+    low, high = ends
+    x = lax.select(x < low, jnp.full_like(x, low), x)  # a maximum would flush a subnormal x
+    return x if high == math.inf else lax.select(x > high, jnp.full_like(x, high), x)
+
+
+_clipped.defjvp(lambda ends, primals, tangents: (_clipped(ends, *primals), tangents[0]))
 
 
 def _require_representable(name: str, value: Any, domain: Domain, dtype: np.dtype) -> None:

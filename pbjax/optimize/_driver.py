@@ -114,7 +114,7 @@ def minimize(
             optax.adam(optax.cosine_decay_schedule(0.05, steps))
         )
         tol = 1e-3 if tol is None else tol
-        run = NoisyRun(f, optimizer, steps, tol, noise_key, batches, frozen)
+        run = NoisyRun(f, optimizer, steps, tol, noise_key, batches, leaves, frozen)
         parts, suspects = _execution.parts(run, leaves), run.suspects
 
     file = None

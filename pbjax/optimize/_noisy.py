@@ -17,8 +17,12 @@ from pbjax.optimize._run import Leaves, State, all_finite, choose, look_around, 
 
 _SMOOTHING = 0.9
 _FINAL_DRAWS = 32
-# Of a further step, beside the size of the parameters. Noise can turn the gradient round.
-_PROBE_LENGTHS = (0, 1e-3, 1e-2, -1e-2, 1e-1, -1e-1, 1)
+# Further steps to try. One part is downhill, as a share of the parameters' size, and may be
+# negative since noise can turn the gradient round. The other is onward, as a share of the way made.
+_PROBES = (
+    *((downhill, 0) for downhill in (0, 1e-3, 1e-2, -1e-2, 1e-1, -1e-1, 1)),
+    *((0, onward) for onward in (0.03, 0.3)),
+)
 _RESOLUTION = 30  # in units of tol: noise that could hide a larger gain is too much to tell
 
 
@@ -38,6 +42,7 @@ class NoisyRun:
     tol: float
     key: Array
     batches: Batches | None
+    origin: Leaves
     frozen: tuple[bool, ...] = ()
 
     def start(self, params: Leaves) -> State:
@@ -130,10 +135,10 @@ class NoisyRun:
         return abs(before.mean() - after.mean()) <= 3 * error + self.tol * abs(after.mean())
 
     def _is_flat(self, params: Leaves, negligible: Array) -> Array:
-        """Whether steps down the mean gradient gain nothing, with little enough noise to be sure.
+        """Whether further steps gain nothing, with little enough noise to be sure.
 
         A trace is also level when noise hides its fall, or when the learning rate is tiny. Here
-        every length of step meets the same batches and keys, so most of the noise cancels.
+        every step meets the same batches and keys, so most of the noise cancels.
         """
         draws = min(_FINAL_DRAWS, max(8, self.steps // 16))
         order = self.batches.start().order if self.batches else None
@@ -152,11 +157,13 @@ class NoisyRun:
         slope = optax.tree.norm(uphill)
         reach = jnp.maximum(1, optax.tree.norm(params)) / jnp.where(slope > 0, slope, 1)
 
-        def values(length: Array) -> Array:
-            point = optax.apply_updates(params, [-length * reach * x for x in uphill])
+        def values(probe: Array) -> Array:
+            (downhill, onward), ways = probe, zip(uphill, params, self.origin, strict=True)
+            step = [onward * (x - start) - downhill * reach * up for up, x, start in ways]
+            point = optax.apply_updates(params, step)
             return lax.map(functools.partial(f, point), jnp.arange(draws))
 
-        here, *further = lax.map(values, jnp.array(_PROBE_LENGTHS))
+        here, *further = lax.map(values, jnp.array(_PROBES))
         gains = here - jnp.stack(further)
         gain, doubt = gains.mean(axis=1), 2 * gains.std(axis=1, ddof=1) / draws**0.5
         # A step that leaves the objective's domain gives NaN, which is no gain.

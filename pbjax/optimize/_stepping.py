@@ -63,7 +63,7 @@ def minimize_by_steps(
 
     noise_key, shuffle_key = jax.random.split(key)
     batches = Batches(n, min(n, batch_size), shuffle_key)
-    run = NoisyRun(f, on_views(*optimizers), steps, 0.0, noise_key, batches)
+    run = NoisyRun(f, on_views(*optimizers), steps, 0.0, noise_key, batches, leaves)
     start = compiled(run.start, leaves)
     step = compiled(run.step, jax.eval_shape(start, leaves))
     parts = _execution.Parts(start, lambda state, stop: step(state), finish)

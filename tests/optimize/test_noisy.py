@@ -97,3 +97,12 @@ def test_a_level_trace_far_from_the_minimum_has_not_converged(f, rate, steps, se
 def test_noise_that_leaves_the_slope_clear_does_not_hide_a_minimum():
     fit = minimize(bowl(1.0), 0.0, key=jax.random.key(0))
     assert fit.converged and fit.params == pytest.approx(3, abs=0.01)
+
+
+def test_a_gentle_valley_under_a_noisy_gradient_is_not_a_minimum():
+    def f(p, key):
+        return 1 + 100 * p[0] ** 2 + jax.random.normal(key) * p[0] + jnp.exp(-p[1] / 100)
+
+    rate = optax.cosine_decay_schedule(0.05, 300)
+    fit = minimize(f, jnp.zeros(2), optax.adam(rate), key=jax.random.key(0), steps=300, tol=3e-3)
+    assert fit.value > 1.9 and fit.status == "step limit"
