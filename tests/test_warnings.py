@@ -19,6 +19,7 @@ from pbjax import certify_holdout
 from pbjax.estimators import PACBayesClassifier, PACBayesRegressor
 from pbjax.models import neural
 from pbjax.models.bandits import certify_policy
+from pbjax.models.neural._choice import chosen_weights
 from pbjax.models.neural._network import Network
 from pbjax.models.vote import certify_ensemble
 
@@ -105,7 +106,10 @@ def test_running_statistics_stay_fixed_unless_asked_for(nnx):
     module = linen.BatchNorm(use_running_average=True)
     for params in (module.init(KEY, X[:2]), nnx.BatchNorm(12, rngs=nnx.Rngs(0))):
         network = Network.of(lambda _, x: x, params)
-        assert ["scale" in name or "bias" in name for name in network.weights()] == [True, True]
-        assert len(network.weights(lambda path: True)) == 4
+        assert ["scale" in name or "bias" in name for name in chosen_weights(network)] == [
+            True,
+            True,
+        ]
+        assert len(chosen_weights(network, lambda path: True)) == 4
     with pytest.raises(TypeError, match=r"pass model\.apply"):
         Network.of(module, {})

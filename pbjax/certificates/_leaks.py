@@ -42,9 +42,7 @@ def _suspect_rows(models: Sequence[Any], X: Any) -> np.ndarray | None:
 
 def _inside(model: Any, X: Any) -> Iterator[tuple[Any, np.ndarray]]:
     """The models within searches, pipelines and ensembles, each with its dense inputs."""
-    is_bagged = comes_from(model, "sklearn.ensemble") and hasattr(
-        type(model), "estimators_samples_"
-    )
+    is_bagged = any(comes_from(model, "sklearn", kind) for kind in ("BaseForest", "BaseBagging"))
     if (is_bagged or _is_tree(model)) and has_categories(model):
         X = encoded(model, X)
     if comes_from(model, "sklearn", "FrozenEstimator"):
@@ -56,17 +54,21 @@ def _inside(model: Any, X: Any) -> Iterator[tuple[Any, np.ndarray]]:
         for _, step in model.steps[:-1]:
             X = step.transform(X) if hasattr(step, "transform") else X
         yield from _inside(model.steps[-1][1], X)
-    elif is_bagged and (rows := _dense(X)) is not None:
+    elif is_bagged and (rows := _read_by(model, X)) is not None:
         voters = model.estimators_[:_TREES_READ]
         if comes_from(model, "sklearn", "BaseBagging"):
             for voter, own in zip(voters, model.estimators_features_, strict=False):
                 yield from _inside(voter, rows[:, own])
         else:
             yield from ((tree, rows) for tree in voters if _is_tree(tree))
-    elif _is_tree(model) or _stored_rows(model):
-        rows = _dense(X)
-        if rows is not None and rows.shape[1] == model.n_features_in_:
-            yield model, rows
+    elif (_is_tree(model) or _stored_rows(model)) and (rows := _read_by(model, X)) is not None:
+        yield model, rows
+
+
+def _read_by(model: Any, X: Any) -> np.ndarray | None:
+    """The dense rows, unless a subclass of the model makes other columns of them first."""
+    rows = _dense(X)
+    return rows if rows is not None and rows.shape[1] == model.n_features_in_ else None
 
 
 def _is_tree(model: Any) -> bool:

@@ -60,12 +60,9 @@ def _numbers(statistics: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _recorded(theorem: str, statistics: Mapping[str, Any]) -> dict[str, float]:
-    """Our bounds read a mean that rounding took out of [0, 1] as its end, so that is recorded."""
-    found = _numbers(statistics)
-    is_of_means = theorem in bounds.__all__ and "log_ratio" not in found
-    return {
-        k: scalar(k, x, RISK) if is_of_means and RISK.contains(x) else x for k, x in found.items()
-    }
+    """Our bounds read a statistic that rounding took below 0 as 0, so that is what is recorded."""
+    found, is_ours = _numbers(statistics), theorem in bounds.__all__
+    return {name: max(0.0, x) if is_ours and RISK.contains(x) else x for name, x in found.items()}
 
 
 def _test_set(risk: Any, kl: Any, n: Any, delta: Any) -> Any:

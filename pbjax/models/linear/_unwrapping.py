@@ -16,8 +16,6 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import check_is_fitted
 
-from pbjax._numerics.trees import comes_from
-
 # Parameters that change the solution but not the features. Any other is charged.
 _FREE = {
     "C",
@@ -105,9 +103,7 @@ def _has_seen(step: Any, X: Any) -> bool:
     output = _safe_indexing(step.transform(X), slice(2))
     if not _same(output, step.transform(some)):
         return True
-    if type(step) is not FrozenEstimator or not comes_from(
-        step.estimator, "sklearn", "BaseEstimator"
-    ):
+    if type(step) is not FrozenEstimator or not hasattr(step.estimator, "get_params"):
         return False
     parts = [step.estimator, *step.estimator.get_params().values()]  # a pipeline lists its steps
     counts = [getattr(x, k) for x in parts for k in _ROW_COUNTS if hasattr(x, k)]

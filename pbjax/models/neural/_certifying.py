@@ -12,6 +12,7 @@ from pbjax.certificates._groups import column, number_groups
 from pbjax.certificates._ledger import MC_FRACTION
 from pbjax.certificates._theorems import Bound, as_function
 from pbjax.models.neural import _issuing
+from pbjax.models.neural._choice import warn_of_statistics
 from pbjax.models.neural._divergence import matched
 from pbjax.models.neural._issuing import DRAWS, Sampler
 from pbjax.models.neural._naming import Distribution, by_name, family_of, require_fixed_in_prior
@@ -167,7 +168,7 @@ def _network(
     """The network, and the posterior over its named weights."""
     network, named = Network.around(apply_fn, posterior, "posterior", params)
     if not held_out:
-        network.warn_of_statistics()
+        warn_of_statistics(network)
     return network, named
 
 

@@ -17,12 +17,13 @@ from pbjax.certificates._ledger import MC_FRACTION
 from pbjax.certificates._theorems import PREDICTORS, Bound, as_function
 from pbjax.models._sample import Sample
 from pbjax.models.neural import _descent
+from pbjax.models.neural._choice import Choice, chosen_weights, warn_of_copies, warn_of_statistics
 from pbjax.models.neural._descent import BATCH_SIZE, STEPS, Augment, Descent, Goal, Optimizer, Path
 from pbjax.models.neural._file import FAMILIES
 from pbjax.models.neural._issuing import DRAWS, Sampler
 from pbjax.models.neural._job import Job
 from pbjax.models.neural._naming import Distribution, Weights, by_name
-from pbjax.models.neural._network import Apply, Choice, Network
+from pbjax.models.neural._network import Apply, Network
 from pbjax.models.neural._objective import Surrogate, of_losses
 from pbjax.models.neural._priors import GridPrior, quiet_scale, started
 from pbjax.models.neural._result import CertifiedNetwork
@@ -116,8 +117,8 @@ def train_and_certify(
     if prior != "learned" and (augment is not None or prior_optimizer is not None):
         raise ValueError(f"augment and prior_optimizer train a learned prior, and not {prior!r}")
     network = Network.of(apply_fn, params)
-    start = network.weights(only)
-    network.warn_of_copies(start)
+    start = chosen_weights(network, only)
+    warn_of_copies(network, start)
     source: Literal["key", "split_key"] = "key" if split_key is None else "split_key"
     shuffling, split = key if split_key is None else split_key, None if prior == "init" else source
     sample = labelled(network, start, X, y, groups, shuffling, split=split)
@@ -161,7 +162,7 @@ def train_and_certify(
 
 def _warn_if_trained(network: Network, start: Weights, sample: Sample) -> None:
     """With few inputs or few rows a random start can be good by luck, so those pass."""
-    network.warn_of_statistics()
+    warn_of_statistics(network)
     few = sample.thinned(512)
     if len(few.labels) < 50 or sum(x[0].size for x in jax.tree.leaves(few.inputs.tree)) < 10:
         return

@@ -9,9 +9,10 @@ from pbjax import bounds
 from pbjax._numerics.checks import OPEN_UNIT, count, scalar
 from pbjax.certificates._theorems import Bound, as_function
 from pbjax.models.neural import _descent
+from pbjax.models.neural._choice import Choice, chosen_weights, warn_of_copies
 from pbjax.models.neural._descent import BATCH_SIZE, STEPS, Augment, Descent, Optimizer, Path
 from pbjax.models.neural._naming import Distribution
-from pbjax.models.neural._network import Apply, Choice, Network
+from pbjax.models.neural._network import Apply, Network
 from pbjax.models.neural._objective import Surrogate
 from pbjax.models.neural._priors import GridPrior, named_prior, resolved, shaped, started
 from pbjax.models.neural._rows import key_for
@@ -53,8 +54,8 @@ def train_prior(
     is one file.
     """
     network = Network.of(apply_fn, params)
-    start = network.weights(only)
-    network.warn_of_copies(start)
+    start = chosen_weights(network, only)
+    warn_of_copies(network, start)
     sample = labelled(network, start, X, y, None, key)
     descent = Descent(optimizer, steps, batch_size, key_for("prior", key), checkpoint, progress)
     return network.at(_descent.prior_mean(network, start, sample, descent, augment)).params
@@ -89,7 +90,7 @@ def train_posterior(
     """
     prior = started(prior)
     network, start = Network.around(apply_fn, resolved(prior), "prior", params)
-    network.warn_of_copies(start.mean)
+    warn_of_copies(network, start.mean)
     sample = labelled(network, start.mean, X, y, None, key)
     goal = _descent.Goal(as_function(objective), surrogate, scalar("delta", delta, OPEN_UNIT))
     descent = Descent(optimizer, steps, batch_size, key_for("posterior", key), checkpoint, progress)
