@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.tree_util import keystr
 
 
@@ -75,7 +74,7 @@ class Layout:
     def are_floating(self, leaves: Sequence[Any]) -> list[bool]:
         """For each distinct leaf, whether it is a floating-point array or number to train."""
         return [
-            is_floating_array(leaf) or (isinstance(leaf, float) and k not in self.settings)
+            _has_floating_type(leaf) or (isinstance(leaf, float) and k not in self.settings)
             for k, leaf in enumerate(leaves)
         ]
 
@@ -131,10 +130,9 @@ def path_name(path: Any) -> str:
     return keystr(path, simple=True, separator="/")
 
 
-def is_floating_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic) and jnp.issubdtype(
-        leaf.dtype, jnp.floating
-    )
+def _has_floating_type(leaf: Any) -> bool:
+    """An array of any library. A scalar type such as `jnp.float32` has a `dtype` too."""
+    return not callable(leaf) and jnp.issubdtype(getattr(leaf, "dtype", int), jnp.floating)
 
 
 def comes_from(node: Any, package: str, name: str | None = None) -> bool:

@@ -6,6 +6,7 @@ finds none of its paths, and trains what was meant to be frozen.
 A *view* is the tree to show, with the position in the run's list in place of each array.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
@@ -106,9 +107,13 @@ def _reordered(state: Any, view: Any, *, back: bool = False) -> Any:
 
 
 def frozen_leaves(optimizer: Optimizer, leaves: Leaves) -> tuple[bool, ...]:
-    """For each leaf of the list, whether its update is a constant, as that of `set_to_zero` is."""
-    jaxpr = _first_step(optimizer, leaves).jaxpr
-    inputs = jaxpr.invars[-len(leaves) :]
+    """For each leaf of the list, whether its update is a constant, as that of `set_to_zero` is.
+
+    The state counts as an input, since an update may come from earlier gradients alone.
+    """
+    arguments = leaves, jax.eval_shape(optimizer.init, leaves)
+    jaxpr = Program.of(functools.partial(_trial_update, optimizer), *arguments).jaxpr
+    inputs = jaxpr.invars[-len(jax.tree.leaves(arguments)) :]
     marks = programs.spread(jaxpr.eqns, dict.fromkeys(inputs, frozenset([0])))
     return tuple(not any(map(marks.get, programs.variables([x]))) for x in jaxpr.outvars)
 
@@ -123,8 +128,10 @@ def reaction(
     """
 
     def traced(view: Any) -> str | None:
+        shown = on_views((optimizer, view))
         try:
-            return program_digest(_first_step(on_views((optimizer, view)), leaves))
+            first = Program.of(lambda x: _trial_update(shown, x, shown.init(x)), leaves)
+            return program_digest(first)
         except Exception:  # a function that makes labels can raise anything on another tree
             return None
 
@@ -134,14 +141,11 @@ def reaction(
     return "blind" if on_tree == traced(other) else "reads"
 
 
-def _first_step(optimizer: Optimizer, leaves: Leaves) -> Program:
-    """The first updates as a program, with the leaves standing in for their own gradient."""
+def _trial_update(optimizer: Optimizer, leaves: Leaves, state: Any) -> Leaves:
+    """An update to trace, with the leaves standing in for their own gradient."""
 
     def size(leaves: Leaves) -> Array:
         return jnp.asarray(optax.tree.vdot(leaves, leaves))
 
-    def step(leaves: Leaves) -> Leaves:
-        extras = {"value": size(leaves), "grad": leaves, "value_fn": size}
-        return optimizer.update(leaves, optimizer.init(leaves), leaves, **extras)[0]
-
-    return Program.of(step, leaves)
+    extras = {"value": size(leaves), "grad": leaves, "value_fn": size}
+    return optimizer.update(leaves, state, leaves, **extras)[0]

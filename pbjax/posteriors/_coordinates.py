@@ -21,20 +21,19 @@ Family = TypeVar("Family", bound=type)
 class Coordinates:
     """The random leaves of a mean: those that are floating-point, and a shared one only once.
 
-    Whole numbers are random too where they are evidently written for floats: in a mean that holds
-    nothing else, and as Python's `int` in a mean that holds only numbers.
+    A mean without any such leaf is read as numbers throughout, so that its KL is never 0 by
+    default. So is one whose other leaves are Python's `int`, as in `[0, 1.5]`.
 
     Attributes:
         are_random: For each distinct leaf of the mean.
     """
 
     def __init__(self, mean: Any) -> None:
-        self._leaves, self._layout = trees.flatten(mean)
+        leaves, self._layout = trees.flatten(mean)
+        self._leaves = [np.asarray(x) if _is_array_like(x) else x for x in leaves]
         self.are_random = floating = self._layout.are_floating(self._leaves)
-        others = [
-            leaf for leaf, is_float in zip(self._leaves, floating, strict=True) if not is_float
-        ]
-        if all(_is_whole(x) and (not any(floating) or jax.typeof(x).weak_type) for x in others):
+        pairs = zip(self._leaves, floating, strict=True)
+        if not any(floating) or all(is_float or _is_python_int(x) for x, is_float in pairs):
             self.are_random = [True] * len(floating)
 
     def read(
@@ -105,8 +104,17 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
 
-def _is_whole(leaf: Any) -> bool:
-    return jnp.issubdtype(leaf.dtype, jnp.integer) if _is_array(leaf) else type(leaf) is int
+def _is_array_like(leaf: Any) -> bool:
+    """Such as a pandas Series, which JAX takes for a leaf and NumPy for an array."""
+    is_convertible = hasattr(type(leaf), "__array__") or isinstance(leaf, range)
+    return is_convertible and not _is_array(leaf)
+
+
+def _is_python_int(leaf: Any) -> bool:
+    """Also once `jit` has made a weakly typed array of it."""
+    if not _is_array(leaf):
+        return type(leaf) is int
+    return jnp.issubdtype(leaf.dtype, jnp.integer) and jax.typeof(leaf).weak_type
 
 
 def could_be_learned(leaf: Any) -> bool:

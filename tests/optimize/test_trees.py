@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 
 from pbjax import minimize, sweep
@@ -154,3 +155,15 @@ def test_half_precision_trains_and_keeps_its_type(dtype, key):
 
     fit = minimize(f, jnp.ones(2, dtype), optax.adam(1e-3), steps=6000, key=key)
     assert fit.params.dtype == dtype and (abs(fit.params - 3) < 0.05).all()
+
+
+def test_an_update_from_earlier_gradients_alone_is_not_frozen():
+    late = optax.GradientTransformation(optax.tree.zeros_like, lambda new, old, _=None: (old, new))
+    fit = minimize(lambda w: 1 + (w - 3) ** 2, 0.0, optax.chain(late, optax.sgd(0.1)))
+    assert fit.converged and fit.params == pytest.approx(3, 1e-3)
+
+
+def test_an_array_of_another_library_trains():
+    start = {"w": pd.Series([3.0, 4.0]), "b": 1.0}
+    fit = minimize(lambda p: 1 + jnp.sum((p["w"] - 1) ** 2) + p["b"] ** 2, start)
+    np.testing.assert_allclose(fit.params["w"], 1, 1e-3)

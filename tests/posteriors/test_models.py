@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 
 from pbjax import minimize
@@ -101,3 +102,23 @@ def test_a_log_scale_that_jax_made_with_both_names_trains_as_one(nnx):
     start = Gaussian(model, jax.tree.map(lambda x: jnp.full_like(x, -2.0), model))
     found = minimize(lambda q: 1 + q.kl(Gaussian(0.0)), start).params
     np.testing.assert_allclose(jax.tree.leaves(found.log_scale), 0, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [
+        pd.Series([3.0, 4.0]),
+        pd.Series([3, 4]),
+        pd.DataFrame([[3.0, 4.0]]),
+        range(3, 5),
+        np.ones(25, bool),
+        {"w": pd.Series([3.0]), "b": 4.0},
+    ],
+)
+def test_whatever_numpy_reads_as_numbers_pays_its_kl(mean):
+    assert Gaussian(mean).kl(Gaussian(0.0)) == 12.5
+
+
+def test_a_mean_without_numbers_is_refused():
+    with pytest.raises(TypeError):
+        Gaussian("mine").kl(Gaussian(0.0))
