@@ -186,7 +186,7 @@ def _within(domains: tuple[Domain, ...], arrays: list[Array]) -> tuple[list[Arra
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _clipped(ends: tuple[float, float], x: Array) -> Array:
-    """It keeps its slope beyond the ends, so that a training can come back from there."""
+    """`x` clipped to `ends`, but with slope 1 everywhere, so that a training can leave an end."""
     low, high = ends
     x = lax.select(x < low, jnp.full_like(x, low), x)  # a maximum would flush a subnormal x
     return x if high == math.inf else lax.select(x > high, jnp.full_like(x, high), x)

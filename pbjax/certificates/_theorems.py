@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pbjax import bounds
 from pbjax._numerics.checks import one_of
@@ -201,39 +201,48 @@ def unwrap(bound: Bound) -> tuple[str, Bound, dict[str, Any]]:
     return name if is_ours else CUSTOM + name, bound, options
 
 
+class _Arguments(NamedTuple):
+    """The names of a bound's arguments. All are empty if its signature does not tell them.
+
+    Attributes:
+        usual: What it calls risk, kl, n and delta.
+        needed: The other arguments without a default, which are its statistics.
+        optional: The other arguments with one.
+    """
+
+    usual: list[str]
+    needed: list[str]
+    optional: list[str]
+
+
 def statistic_names(bound: Bound) -> list[str]:
     """What a bound needs beside the usual risk, kl, n and delta."""
-    usual = _usual_names(bound)
-    return [name for name in _required(bound) if usual and name not in usual]
+    return _arguments(bound).needed
 
 
-def _parameters(bound: Bound) -> list[inspect.Parameter]:
+def _arguments(bound: Bound) -> _Arguments:
+    """A bound that has its own names for the usual four takes the risk first, and the rest last."""
     every = inspect.signature(bound).parameters.values()
-    return [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-
-
-def _required(bound: Bound) -> list[str]:
-    return [p.name for p in _parameters(bound) if p.default is p.empty]
-
-
-def _usual_names(bound: Bound) -> list[str]:
-    """What a bound calls risk, kl, n and delta, or nothing if its signature does not tell.
-
-    A bound that has its own names for them takes the risk first, and the others last.
-    """
-    names, parameters = [p.name for p in _parameters(bound)], _parameters(bound)
+    parameters = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    names = [p.name for p in parameters]
+    required = [p.name for p in parameters if p.default is p.empty]
     positional = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY]
-    if (usual := [k for k in positional if k in _ORDER]) != sorted(usual, key=_ORDER.index):
-        raise ValueError(f"a bound takes {', '.join(_ORDER)} in that order, not {', '.join(usual)}")
+    if (known := [k for k in positional if k in _ORDER]) != sorted(known, key=_ORDER.index):
+        raise ValueError(f"a bound takes {', '.join(_ORDER)} in that order, not {', '.join(known)}")
     if preset := set(_ORDER) & set(unwrap(bound)[2]):
         raise ValueError(f"{min(preset)} is given to a bound, and cannot be set as its option")
     last = _ORDER[2:] if _takes_no_kl(bound) else _ORDER[1:]
     if set(last) <= set(names[1:]):
-        return ["risk" if "risk" in names else names[0], *last]
-    leading = [name for name in positional if name in _ORDER or name in _required(bound)]
-    if "delta" in leading:
-        leading = leading[: leading.index("delta") + 1]
-    return [leading[0], *leading[-len(last) :]] if len(leading) > len(last) else []
+        usual = ["risk" if "risk" in names else names[0], *last]
+    else:
+        leading = [name for name in positional if name in _ORDER or name in required]
+        if "delta" in leading:
+            leading = leading[: leading.index("delta") + 1]
+        if len(leading) <= len(last):
+            return _Arguments([], [], [])
+        usual = [leading[0], *leading[-len(last) :]]
+    needed = [name for name in required if name not in usual]
+    return _Arguments(usual, needed, [name for name in names if name not in (*usual, *needed)])
 
 
 def _takes_no_kl(bound: Bound) -> bool:
@@ -244,11 +253,10 @@ def evaluate(
     bound: Bound, risk: Any, kl: Any, n: Any, delta: Any, statistics: Mapping[str, Any]
 ) -> Any:
     """Any bound on summary statistics, from the same arguments. For `lever`, `kl` is its γ."""
-    usual, theorem = _usual_names(bound), unwrap(bound)[0]
-    needed = statistic_names(bound)
+    (usual, needed, optional), theorem = _arguments(bound), unwrap(bound)[0]
     # One of ours records its options apart, but the user's own may give a statistic a default.
-    optional = {p.name for p in _parameters(bound) if theorem.startswith(CUSTOM)} - set(usual)
-    if set(needed) - set(statistics) or set(statistics) - {*needed, *(optional if usual else ())}:
+    allowed = needed + optional if theorem.startswith(CUSTOM) else needed
+    if not set(needed) <= set(statistics) <= set(allowed):
         wanted = f"the statistics {needed}" if needed else "no further statistics"
         raise ValueError(f"{theorem} needs {wanted}, got {list(statistics)}")
     values = (risk, n, delta) if _takes_no_kl(bound) else (risk, kl, n, delta)

@@ -59,10 +59,10 @@ def svm_grid(
         random_state: The seed of the split and the restarts.
 
     Example:
-        >>> X = np.random.default_rng(0).normal(size=(600, 2))
+        >>> X = np.random.default_rng(0).normal(size=(2000, 2))
         >>> model = svm_grid(X, X[:, 0] > 0).select(prior="learned", predictor="gibbs")
-        >>> model.certificate.n, model.certificate.bound < 0.15
-        (300, True)
+        >>> model.certificate.n, model.certificate.bound < 0.1
+        (1000, True)
     """
     one_of("learner", learner, LEARNERS)
     if learner == "kl" and C is not None:

@@ -47,18 +47,20 @@ class Network:
         cls, apply_fn: Apply, distribution: Distribution, role: str, params: Any
     ) -> tuple[Self, Distribution]:
         """A distribution's network, with any other leaves from `params`, and itself by name."""
-        weights, mean = by_name(distribution, role).mean, distribution.mean
+        own, mean = by_name(distribution, role), distribution.mean
         if params is None and any(x is None for x in jax.tree.leaves(mean, lambda x: x is None)):
             raise ValueError("the mean has None for some leaves: give the whole model as params")
         network = cls.of(apply_fn, mean if params is None else params)
         for alias, first in aliases_of(mean).items():
             if network.aliases.get(alias, alias) != network.aliases.get(first, first):
                 raise ValueError(f"the {role} shares {first!r} with {alias!r}, and params does not")
-        weights = {network.aliases.get(name, name): weight for name, weight in weights.items()}
+        weights = {network.aliases.get(name, name): weight for name, weight in own.mean.items()}
         for name, weight in weights.items():
             leaf: Any = network.leaves.get(name)
             if not is_weight(leaf) or leaf.shape != weight.shape:
                 raise ValueError(f"params has no weight {name!r} of shape {weight.shape}")
+        if not network.aliases:
+            return network, own
         return network, by_name(distribution, role, weights, network.aliases)
 
     def at(self, weights: Weights) -> Self:

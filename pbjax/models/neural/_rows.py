@@ -9,13 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pbjax._numerics.checks import (
-    FINITE,
-    on_host,
-    one_key,
-    require,
-    unmasked,
-)
+from pbjax._numerics.checks import FINITE, on_host, one_key, require, unmasked
 from pbjax._numerics.reduction import count_rows
 from pbjax.certificates._groups import column
 from pbjax.models.neural._naming import Weights

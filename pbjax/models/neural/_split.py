@@ -64,7 +64,7 @@ def labelled(
     """
     inputs, labels = checked_rows(network, weights, X, y)
     numbers = number_groups(groups, len(labels))
-    earlier = _handed_out.get(_request(numbers, key))
+    earlier = _handed_out.get(_split_name(numbers, key))
     if split is None:
         order = _by_position(numbers, key)._replace(assumption=None)
     elif split == "split_key" or (earlier and earlier.order is None):
@@ -103,7 +103,8 @@ def _warn_if_ordered(inputs: Arrays, labels: np.ndarray, groups: np.ndarray) -> 
         )
 
 
-def _request(groups: np.ndarray, key: Array) -> str:
+def _split_name(groups: np.ndarray, key: Array) -> str:
+    """What two calls share if they ask for the same split."""
     return digest([groups, one_key(key)])
 
 
@@ -155,8 +156,10 @@ def split(
         raise ValueError("X and y go together: give both, or neither")
     places = np.arange(count("rows", rows))
     numbers = number_groups(groups, len(places))
-    order, kept = _by_position(numbers, key), _HandedOut()
-    if X is not None:
+    kept = _HandedOut()
+    if X is None:
+        order = _by_position(numbers, key)
+    else:
         if len(inputs := Arrays.of(X)) != rows:
             raise ValueError(f"rows is {rows}, but X has {len(inputs)}")
         require("y", given := column("y", y, rows).tolist(), NON_NEGATIVE)
@@ -165,5 +168,5 @@ def split(
             kept = _HandedOut(order, digest([labels]))
     sample = Sample.of(places, places, None if groups is None else numbers, *order)
     first, second = halves(sample, prior_fraction)
-    _handed_out[_request(numbers, key)] = kept
+    _handed_out[_split_name(numbers, key)] = kept
     return first.labels, second.labels
