@@ -1,7 +1,7 @@
 """Rows that are saved in the order of their labels, and split under the default seed.
 
-Each n and chance of a 1 is one for which that seed's split by position is unlucky, so that a return
-to such a split would show. The planted mistakes are that return.
+On noise, n and the chance of a 1 are such that this seed's split by position is unlucky, so that a
+return to such a split would show. The planted mistakes are that return.
 """
 
 import dataclasses
@@ -17,6 +17,7 @@ from audits._worlds import Outcomes, Procedure, Sample, World, fitted
 from audits.case import DELTA
 from audits.clusterings import SHY_USERS, coins
 from audits.kernels import selected
+from audits.networks import trained
 from pbjax.estimators import KLBoostClassifier, PACBayesClassifier, PACBayesRegressor, _base
 from pbjax.models import _splitting, neural
 from pbjax.models.neural import _split
@@ -83,6 +84,9 @@ CASES = [
         repetitions=100,
     ),
     noise(0.19).case(294, network, repetitions=200),
+    sorted_by_label(problems.OVERLAP).case(
+        200, trained(), trained(prior="recursive", stages=2), repetitions=100
+    ),
     sorted_by_label(problems.UNEVEN_GROUPS).case(80, classifier(), repetitions=200),
     sorted_by_label(SHY_USERS).case(300, coins(prior="learned"), repetitions=200),
     noise(0.2788).case(
