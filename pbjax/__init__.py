@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from pbjax import bounds, posteriors
     from pbjax._loading import load
     from pbjax._numerics.reduction import mean_loss
-    from pbjax.certificates import Certificate, certify, certify_holdout
+    from pbjax.certificates import Certificate, certify, certify_confusion, certify_holdout
     from pbjax.divergences import comparator_inverse, kl, kl_inverse, kl_inverse_lower
     from pbjax.optimize import minimize
     from pbjax.problems import Problem
@@ -34,6 +34,7 @@ __all__ = [
     "Problem",
     "bounds",
     "certify",
+    "certify_confusion",
     "certify_holdout",
     "comparator_inverse",
     "kl",
@@ -64,7 +65,9 @@ _PACKAGES = (
 __getattr__, __dir__ = on_first_use(
     __name__,
     {name: name for name in _PACKAGES}
-    | dict.fromkeys(("Certificate", "certify", "certify_holdout"), "certificates")
+    | dict.fromkeys(
+        ("Certificate", "certify", "certify_confusion", "certify_holdout"), "certificates"
+    )
     | dict.fromkeys(("comparator_inverse", "kl", "kl_inverse", "kl_inverse_lower"), "divergences")
     | dict.fromkeys(("static", "sweep"), "sweeps")
     | {"Problem": "problems", "minimize": "optimize"}

@@ -223,13 +223,18 @@ def one_layer_twice():
 
 OPENERS = {
     "bandit-v1.zip": bandit,
+    "bandit-v2.zip": lambda path: (
+        bandit(path) | {"regret": bandits.certify_regret(pb.load(path)).bound}
+    ),
     "boosted-vote-v1.pbjax": lambda path: predictor(path, TABLE),
     "certificate-v1.json": certificate,
     "certificate-v2.json": certificate,
     "certificate-v3.json": certificate,
     "certificate-v4.json": certificate,
+    "certificate-v4-unbounded.json": certificate,
     "checkpoint-v1.zip": sweep_checkpoint,
     "clustering-v1.pbjax": clustering,
+    "clustering-v2.pbjax": clustering,
     "compressed-v1-constant.pbjax": compressed,
     "compressed-v1-fingerprint.pbjax": lambda path: compressed(path, model=Halves(), X=X),
     "compressed-v1-kernel.pbjax": compressed,

@@ -34,6 +34,7 @@ NON_NEGATIVE = Domain("at least 0", lambda x: x >= 0)
 POSITIVE = Domain("positive and finite", lambda x: (x > 0) & (x < math.inf))
 AT_LEAST_ONE = Domain("finite and at least 1", lambda x: (x >= 1) & (x < math.inf))
 FINITE = Domain("finite", lambda x: abs(x) < math.inf)
+FINITE_NON_NEGATIVE = Domain("finite and at least 0", lambda x: (x >= 0) & (x < math.inf))
 WHOLE = Domain("1 in total", lambda total: abs(total - 1) < 1e-4)
 # A KL is a sum of very many terms that nearly cancel, and may be in float32. So may a risk, or a
 # variance or another mean of numbers in [0, 1].

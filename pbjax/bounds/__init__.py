@@ -14,12 +14,25 @@ slope; `certify` clips.
 """
 
 from pbjax.bounds._betting import anytime, coin_betting
+from pbjax.bounds._beyond_the_mean import confusion_ratio, cvar, quantile
 from pbjax.bounds._densities import discrepancy, finite_alphabet, mmd
-from pbjax.bounds._dependent import chromatic, sample_compression, transductive
+from pbjax.bounds._dependent import (
+    beta_mixing,
+    chromatic,
+    meta_learning,
+    sample_compression,
+    transductive,
+    u_statistic,
+)
 from pbjax.bounds._fixed_parameter import catoni, hoeffding
 from pbjax.bounds._localised import lever
 from pbjax.bounds._margins import exponential_loss, quadratic_loss
-from pbjax.bounds._martingales import martingale_bernstein, martingale_hoeffding, martingale_kl
+from pbjax.bounds._martingales import (
+    martingale_bernstein,
+    martingale_fixed_stake,
+    martingale_hoeffding,
+    martingale_kl,
+)
 from pbjax.bounds._pac_bayes_kl import (
     mcallester,
     pac_bayes_lambda,
@@ -30,6 +43,7 @@ from pbjax.bounds._pac_bayes_kl import (
 )
 from pbjax.bounds._single import disintegrated, occam
 from pbjax.bounds._tails import pick_to_learn, test_set
+from pbjax.bounds._unbounded import log_smoothing, sub_gamma
 from pbjax.bounds._variance_sensitive import (
     bernstein,
     empirical_bernstein,
@@ -53,11 +67,14 @@ __all__ = [
     "aligned_c_bound",
     "anytime",
     "bernstein",
+    "beta_mixing",
     "c_bound",
     "catoni",
     "chebyshev_cantelli",
     "chromatic",
     "coin_betting",
+    "confusion_ratio",
+    "cvar",
     "dirichlet_margin",
     "discrepancy",
     "disintegrated",
@@ -68,24 +85,30 @@ __all__ = [
     "fixed_stake",
     "hoeffding",
     "lever",
+    "log_smoothing",
     "martingale_bernstein",
+    "martingale_fixed_stake",
     "martingale_hoeffding",
     "martingale_kl",
     "mcallester",
+    "meta_learning",
     "mmd",
     "occam",
     "pac_bayes_lambda",
     "pick_to_learn",
     "quadratic",
     "quadratic_loss",
+    "quantile",
     "relaxed_kl",
     "sample_compression",
     "seeger",
     "seeger_objective",
     "split_kl",
+    "sub_gamma",
     "tandem",
     "test_set",
     "transductive",
+    "u_statistic",
     "unexpected_bernstein",
     "variance",
 ]

@@ -1,5 +1,6 @@
 """Bounds for loss terms that are not independent."""
 
+import dataclasses
 import functools
 import math
 
@@ -11,10 +12,10 @@ from jax.typing import ArrayLike
 from scipy import fft, special
 
 from pbjax._numerics.arrays import poison
-from pbjax._numerics.checks import AT_LEAST_ONE, Domain, is_traced, require
+from pbjax._numerics.checks import AT_LEAST_ONE, KL, UNIT, Domain, is_traced, require
 from pbjax._numerics.rounding import pad
 from pbjax._numerics.special import at_most
-from pbjax.bounds._pac_bayes_kl import log_moment
+from pbjax.bounds._pac_bayes_kl import log_moment, radius
 from pbjax.bounds._statistics import Statistics, statistics
 from pbjax.divergences import comparator_inverse
 from pbjax.divergences._binary import unchecked_kl
@@ -23,6 +24,7 @@ from pbjax.divergences._inverse import upper_root
 _LARGEST_EXACT = 1 << 22
 
 SIZE = Domain("a whole number, at least 0", lambda x: (x >= 0) & (x % 1 == 0))
+_ORDER = Domain("a whole number, at least 1", lambda x: (x >= 1) & (x % 1 == 0))
 
 
 def chromatic(
@@ -45,6 +47,86 @@ def chromatic(
     # Jensen's inequality carries over to our bound on ξ, which is concave like 2√n.
     bound = upper_root(s.risk, s.cost(log_moment(independent, "xi")) / independent)
     return poison(s.finish(bound, trivial=1), independent >= 1)
+
+
+def u_statistic(
+    risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike, *, order: ArrayLike = 2
+) -> Array:
+    """For a loss of several examples at once, as in ranking: `seeger` with ⌊n/order⌋ in place of n.
+
+    Args:
+        risk: The Gibbs predictor's mean loss over all ordered tuples of distinct examples.
+        kl: KL(posterior‖prior).
+        n: The number of examples, and not of tuples.
+        delta: The probability of failure.
+        order: The number of examples in a tuple. With fewer examples in all, the bound is 1.
+
+    Example:
+        >>> print(f"{u_statistic(0.1, 5.0, 1000, 0.05, order=3):.4f}")
+        0.1948
+    """
+    s = statistics(risk, kl, n, delta, order=(order, _ORDER))
+    tuples = lax.stop_gradient(s.n // s.options["order"])
+    bound = upper_root(s.risk, radius(dataclasses.replace(s, n=jnp.maximum(tuples, 1)), "xi"))
+    return s.finish(jnp.where(tuples < 1, 1, bound), trivial=1)
+
+
+def beta_mixing(
+    risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike, *, beta: ArrayLike
+) -> Array:
+    """For a stationary series that forgets its past: `seeger` at δ − 2(n − 1)·beta, or else 1.
+
+    Args:
+        risk: The Gibbs risk on the whole series, which is cut into 2n blocks of one length.
+        kl: KL(posterior‖prior).
+        n: The number of *pairs* of blocks.
+        delta: The probability of failure.
+        beta: At least the series' β-mixing coefficient at a block's length. It must be known
+            beforehand: the series itself cannot show it.
+
+    Example:
+        >>> print(f"{beta_mixing(0.1, 5.0, 50, 0.05, beta=1e-4):.4f}")
+        0.3863
+    """
+    s = statistics(risk, kl, n, delta, beta=(beta, UNIT))
+    left = s.delta - pad(2 * (s.n - 1) * s.options["beta"], 4)
+    level = jnp.where(left > 0, left, s.delta)
+    bound = upper_root(s.risk, radius(dataclasses.replace(s, delta=level), "xi"))
+    return s.finish(jnp.where(left > 0, bound, 1), trivial=1)
+
+
+def meta_learning(
+    risk: ArrayLike,
+    task_kl: ArrayLike,
+    kl: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+    *,
+    rows: ArrayLike,
+) -> Array:
+    """The risk on a new task, after drawing a prior and adapting it to that task's rows.
+
+    A hyper-posterior draws a prior, and a fixed rule turns that prior and one task's rows into a
+    posterior. `seeger` is applied twice, with δ/2 each: to all n·rows examples at a KL of
+    kl + n·task_kl, and then to the n tasks at a KL of kl.
+
+    Args:
+        risk: The adapted posteriors' mean loss on their own rows, over tasks and drawn priors.
+        task_kl: Their KL from the drawn prior, averaged in the same way.
+        kl: KL(hyper-posterior‖hyper-prior).
+        n: The number of independent tasks.
+        delta: The probability of failure.
+        rows: The number of independent examples in each task, a new one included.
+
+    Example:
+        >>> print(f"{meta_learning(0.1, 2.0, 5.0, 100, 0.05, rows=50):.4f}")
+        0.4350
+    """
+    s = statistics(risk, kl, n, delta, task_kl=(task_kl, KL), rows=(rows, AT_LEAST_ONE)).shared(2)
+    both_levels = at_most(pad(s.kl + s.n * s.options["task_kl"], 4), 1e30)
+    examples = dataclasses.replace(s, kl=both_levels, n=s.n * s.options["rows"])
+    on_tasks_seen = upper_root(s.risk, radius(examples, "xi"))
+    return s.finish(upper_root(on_tasks_seen, radius(s, "xi")), trivial=1)
 
 
 def sample_compression(

@@ -16,9 +16,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from pbjax._numerics.arrays import poison
-from pbjax._numerics.checks import POSITIVE, RISK, Domain, one_of, require
+from pbjax._numerics.checks import FINITE_NON_NEGATIVE, POSITIVE, RISK, Domain, one_of, require
 from pbjax._numerics.rounding import pad
-from pbjax._numerics.special import at_most, one_minus_exp
+from pbjax._numerics.special import at_most, log_remainder, one_minus_exp
 from pbjax.bounds._betting import anytime_radius
 from pbjax.bounds._grids import Form, GeometricGrid, bernstein_at, bernstein_gap, bernstein_start
 from pbjax.bounds._pac_bayes_kl import radius
@@ -26,8 +26,8 @@ from pbjax.bounds._statistics import RATIO, Statistics, statistics
 from pbjax.divergences._inverse import lower_root, upper_root
 
 Side = Literal["upper", "lower"]
-_VARIANCE = Domain("finite and at least 0", lambda x: (x >= 0) & (x < math.inf))
 _SHARE = Domain("at most 1", lambda x: x <= 1)
+_BELOW_ONE = Domain("below 1", lambda x: x < 1)
 _CATONI_RATIO, _LARGEST_C = 1.5, 8.0
 
 
@@ -79,7 +79,7 @@ def martingale_bernstein(
     one_of("form", form, get_args(Form))
     if form != "exact" and (anytime or lam is not None):
         raise ValueError(f"the form {form!r} is for the grid at a fixed n, without lam or anytime")
-    options = {"variance": (variance, _VARIANCE), "increment": (increment, POSITIVE)}
+    options = {"variance": (variance, FINITE_NON_NEGATIVE), "increment": (increment, POSITIVE)}
     options |= {} if max_variance is None else {"max_variance": (max_variance, POSITIVE)}
     options |= {"ratio": (ratio, RATIO)} if lam is None else {"lam": (lam, POSITIVE)}
     s = _sided(statistics(risk, kl, n, delta, RISK, **options), side, two_sided)
@@ -88,6 +88,45 @@ def martingale_bernstein(
     share = s.options["variance"] / s.options.get("max_variance", s.options["increment"] ** 2)
     require("variance/max_variance", share, _SHARE)
     return poison(_bernstein(s, form, side, False), _SHARE.contains(share))
+
+
+def martingale_fixed_stake(
+    risk: ArrayLike,
+    second_moment: ArrayLike,
+    kl: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+    *,
+    lam: ArrayLike,
+    largest: ArrayLike = 1.0,
+) -> Array:
+    """Bernstein's bound with the squares that were seen in place of a variance that is known.
+
+    It is risk + ψ(λb)·second_moment/(λb²) + (kl + ln(1/δ))/(λn), with ψ(x) = −x − ln(1 − x) and b
+    for `largest`. It holds for all n at once.
+
+    Args:
+        risk: The posterior's average of the mean loss so far, in [0, 1]. One loss may be negative.
+        second_moment: The same average of the mean squared loss.
+        kl: KL(posterior‖prior).
+        n: The number of steps.
+        delta: The probability of failure.
+        lam: λ, chosen without the data, and below 1/b.
+        largest: What no loss can exceed. It is known beforehand, and may grow with n.
+
+    Example:
+        >>> print(f"{martingale_fixed_stake(0.1, 0.02, 5.0, 1000, 0.05, lam=0.5):.4f}")
+        0.1237
+    """
+    options = {"lam": (lam, POSITIVE), "largest": (largest, POSITIVE)}
+    options |= {"second_moment": (second_moment, FINITE_NON_NEGATIVE)}
+    s = statistics(risk, kl, n, delta, RISK, **options)
+    lam, b = s.options["lam"], s.options["largest"]
+    stake = pad(lam * b, 2)
+    require("lam × largest", stake, _BELOW_ONE)
+    price = log_remainder(jnp.where(stake < 1, stake, 0)) / (lam * b * b)
+    gap = price * s.options["second_moment"] + s.cost() / (lam * s.n)
+    return poison(_end(s, gap, "upper"), stake < 1)
 
 
 def martingale_hoeffding(

@@ -9,11 +9,22 @@ from pbjax.certificates._verification import Verification
 
 if TYPE_CHECKING:
     from pbjax.certificates._certify import certify
+    from pbjax.certificates._confusion import ClassCertificates, certify_confusion
     from pbjax.certificates._holdout import certify_holdout
 
-__all__ = ["Certificate", "Ledger", "Verification", "certify", "certify_holdout"]
+__all__ = [
+    "Certificate",
+    "ClassCertificates",
+    "Ledger",
+    "Verification",
+    "certify",
+    "certify_confusion",
+    "certify_holdout",
+]
 
 # Making a certificate needs JAX. Reading and verifying one does not.
 __getattr__, __dir__ = on_first_use(
-    __name__, {"certify": "_certify", "certify_holdout": "_holdout"}
+    __name__,
+    {"certify": "_certify", "certify_holdout": "_holdout"}
+    | dict.fromkeys(("ClassCertificates", "certify_confusion"), "_confusion"),
 )

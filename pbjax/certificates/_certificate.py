@@ -38,6 +38,7 @@ class Certificate(Record):
         vacuous: Whether the bound says nothing that the range of the loss does not.
         statistics: What else enters the theorem, such as a variance, for the loss mapped to [0, 1].
         loss_range: The lowest and highest loss. `bound` and `empirical_risk` are on this scale.
+            A theorem for losses without a limit has an infinite end here.
         averaged: Whether the predictor is the posterior's mean prediction under a convex loss, so
             that its risk is at most the Gibbs risk.
         parts: If the guarantee rests on several events, the certificate of each, by name. They

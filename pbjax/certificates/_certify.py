@@ -17,6 +17,7 @@ from pbjax.certificates._certificate import Certificate
 from pbjax.certificates._claim import ERROR_RATE, EXACT, Claim, Evidence, Quantity, Side
 from pbjax.certificates._composite import nest
 from pbjax.certificates._ledger import BOUND, MONTE_CARLO, Ledger
+from pbjax.certificates._record import UNIT_RANGE, is_bounded
 from pbjax.certificates._theorems import Bound
 
 NARROW = "Part of the statistics is in float32 or less, and its rounding is not covered."
@@ -136,7 +137,9 @@ def requested_quantity(
 ) -> Quantity:
     """The quantity that a user asks for, with the theorem's own for what is left out."""
     theorem = theorem_of(bound)
-    ends = (0.0, 1.0) if loss_range is None else interval("loss_range", loss_range)
+    ends = UNIT_RANGE if loss_range is None else interval("loss_range", loss_range)
+    if ends != (0, 1) and theorem.range != (0, 1):
+        raise ValueError(f"{theorem.name} takes no loss_range, since its loss needs no limit")
     if ends != (0, 1) and not theorem.rescalable:
         raise ValueError(f"{theorem.name} takes no loss_range: map the loss to [0, 1] yourself")
     if ends != (0, 1) and (options := set(theorem.in_loss_units) & set(unwrap(bound)[2])):
@@ -145,6 +148,7 @@ def requested_quantity(
             "loss_range: map the loss yourself"
         )
     name = theorem.quantity if name is None else name
+    ends = ends if theorem.range == (0, 1) else theorem.range
     if units is None:
         units = "fraction" if ends == (0, 1) else "in the units of the loss"
     for argument, text in {"quantity": name, "units": units}.items():
@@ -164,7 +168,7 @@ def users_claim(
     if side not in (None, claim.side):
         raise ValueError(f"side is {side!r}, but the bound has side={claim.side!r} set")
     assumptions = [theorem.sampling, _FIXED]
-    if quantity.range != (0, 1):
+    if quantity.ends != (0, 1):
         assumptions.insert(1, mapped_from(quantity))
     assumptions += theorem.assumptions(options, is_sampled=is_sampled, side=claim.side)
     return claim.but(assumptions=assumptions + [_DRAWS] * is_sampled)
@@ -183,7 +187,7 @@ def with_caveat(certificate: Certificate, caveat: str, remedy: str) -> Certifica
 
 def _mapped_risk(risk: Any, claim: Claim) -> Any:
     """The risk in [0, 1], rounded outward."""
-    low, high = claim.quantity.range
+    low, high = claim.quantity.ends
     if (low, high) == (0, 1):
         return risk
     domain = rounded_range(f"in loss_range, [{low}, {high}]", low, high, 1e-6 * (high - low))
@@ -194,7 +198,7 @@ def _mapped_risk(risk: Any, claim: Claim) -> Any:
 
 def _mapped_statistics(statistics: dict[str, Any], claim: Claim) -> dict[str, Any]:
     """Those of the loss in [0, 1]. Only a variance survives a shift or a reflection of the loss."""
-    low, high = map(Fraction, claim.quantity.range)
+    low, high = map(Fraction, claim.quantity.ends)
     if (low, high) == (0, 1) and not claim.is_reflected:
         return statistics
     if others := set(statistics) - {"variance"}:
@@ -211,6 +215,8 @@ def _mapped_statistics(statistics: dict[str, Any], claim: Claim) -> dict[str, An
 def _require_nestable(inner: Certificate, bound: Bound, *, is_plain: bool) -> None:
     if (outcome := inner.verify()).status == "failed":
         raise ValueError(f"risk is a certificate that does not verify: {outcome.reason}")
+    if not (is_bounded(inner.loss_range) and is_bounded(theorem_of(bound).range)):
+        raise ValueError("certificates nest only for a loss with a finite range")
     if not is_plain or theorem_of(bound).summary:
         raise ValueError(
             "a risk that is a certificate needs a bound that increases in the risk and takes only "

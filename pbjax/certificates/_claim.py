@@ -19,13 +19,14 @@ from scipy.special import ndtr
 
 from pbjax import bounds
 from pbjax._numerics.arrays import floats
-from pbjax._numerics.checks import FINITE, KL, NON_NEGATIVE, RISK, count, one_of, scalar
+from pbjax._numerics.checks import FINITE, KL, NON_NEGATIVE, RISK, Domain, count, one_of, scalar
 from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import float_above, float_below, pad
 from pbjax._numerics.special import at_most
 from pbjax.certificates._calling import as_function, evaluate, theorem_of, unwrap
 from pbjax.certificates._certificate import Certificate
 from pbjax.certificates._ledger import MC_FRACTION, MONTE_CARLO, Ledger
+from pbjax.certificates._record import UNIT_RANGE, is_bounded, unit_ends
 from pbjax.certificates._summaries import SUMMARIES, BoundCall
 from pbjax.certificates._theorems import Bound, Theorem
 from pbjax.certificates._verification import is_vacuous
@@ -34,6 +35,7 @@ from pbjax.divergences import kl_inverse, kl_inverse_lower
 Side = Literal["upper", "lower"]
 
 
+_NUMBER = Domain("a number", lambda x: x > -math.inf)
 _STATIC = {"static": True}  # marks a field of a pytree that is no array
 
 
@@ -56,12 +58,22 @@ class Evidence:
 
 
 class Quantity(NamedTuple):
-    """What a certificate bounds. The evidence's 0 and 1 stand for the ends of `range`."""
+    """What a certificate bounds, and the range in which that lies."""
 
     name: str = "risk"
     units: str = "fraction"
     range: tuple[float, float] = (0.0, 1.0)
     is_error_rate: bool = False
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        """What the evidence's 0 and 1 stand for."""
+        return unit_ends(self.range)
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The range, on the evidence's scale."""
+        return UNIT_RANGE if is_bounded(self.range) else self.range
 
 
 def error_rate(qualifier: str = "") -> Quantity:
@@ -131,7 +143,9 @@ class Claim:
             object.__setattr__(self, "side", side)
             object.__setattr__(self, "bound", functools.partial(self.bound, side=side))
         one_of("side", self.side, ("upper", "lower"))
-        if self.side == "lower" and not (theorem.lower or theorem.general):
+        if "upper" not in theorem.sides:
+            object.__setattr__(self, "side", "lower")
+        if self.side == "lower" and not (theorem.gives_lower_bound or theorem.can_be_reflected):
             raise ValueError(f"{theorem.name} gives no lower bound")
 
     @property
@@ -142,7 +156,13 @@ class Claim:
     @property
     def is_reflected(self) -> bool:
         """Whether this is a lower bound that comes from an upper bound on 1 − loss."""
-        return self.side == "lower" and not (self.theorem.lower or self.theorem.is_custom)
+        theorem = self.theorem
+        return self.side == "lower" and not (theorem.gives_lower_bound or theorem.is_custom)
+
+    @property
+    def risk_limits(self) -> tuple[float, float]:
+        """Where the evidence's risk lies."""
+        return UNIT_RANGE if self.theorem.bounded_risk else self.quantity.limits
 
     def but(self, **changes: Any) -> Self:
         """This claim with some attributes replaced."""
@@ -163,7 +183,7 @@ class Claim:
             return value if self.side == "upper" else 1 - value
         (risk,) = floats(evidence.risk if self.side == "upper" else 1 - evidence.risk)
         risk = at_most(risk, 1 - max(1e-12, float(jnp.finfo(risk.dtype).eps)))  # ∞ at 1
-        options = {k: v for k, v in unwrap(self.bound)[2].items() if k != "side"}
+        options = {k: v for k, v in unwrap(self.bound)[2].items() if k == "moment"}
         return as_function(self.theorem.objective)(risk, evidence.kl, self.n, delta, **options)
 
     def value(self, evidence: Evidence, delta: Any, delta_mc: Any = None) -> Array:
@@ -172,9 +192,9 @@ class Claim:
         `delta_mc` is what sampled evidence may spend on its correction.
         """
         value = self._evaluate(self.bound, self._corrected(evidence, delta_mc), delta)
-        low, high = self.quantity.range
+        (low, high), most = self.quantity.ends, self.quantity.limits[1]
         return low + (high - low) * jnp.where(
-            (value < 0) & (self.side == "lower"), 0, at_most(value * self._factor(), 1)
+            (value < 0) & (self.side == "lower"), 0, at_most(value * self._factor(), most)
         )
 
     def certify(self, evidence: Evidence, ledger: Ledger) -> Certificate:
@@ -201,12 +221,14 @@ class Claim:
             )
             if theorem.is_custom and self.side == "lower":
                 result = jnp.maximum(result, 0)
-            value = scalar("the bound's value", result, NON_NEGATIVE)
+            least, most = self.quantity.limits
+            value = scalar("the bound's value", result, _NUMBER if least < 0 else NON_NEGATIVE)
             if theorem.is_custom:
                 _check_custom(result, float(wide.risk), self.side)
-        low, high = map(Fraction, self.quantity.range)
+        low, high = map(Fraction, self.quantity.ends)
         outward = float_above if self.side == "upper" else float_below
-        bound = outward(low + (high - low) * Fraction(min(1.0, value * self._factor())))
+        value = min(most, value * self._factor())
+        bound = value if math.isinf(value) else outward(low + (high - low) * Fraction(value))
         return Certificate(
             bound=bound,
             delta=ledger.total,
@@ -246,8 +268,10 @@ class Claim:
         def outward(x: float, *, up: bool) -> float:
             return x + (abs(x) * relative + absolute) * (1 if up else -1)
 
-        risk = scalar("risk", evidence.risk, RISK if theorem.bounded_risk else NON_NEGATIVE)
-        risk = min(1.0, max(0.0, outward(min(risk, 2.0), up=self.side == "upper")))
+        least, most = self.risk_limits
+        domain = RISK if theorem.bounded_risk else FINITE if least < 0 else NON_NEGATIVE
+        risk = min(scalar("risk", evidence.risk, domain), 2 * most)
+        risk = min(most, max(least, outward(risk, up=self.side == "upper")))
         kl = scalar("kl", evidence.kl, KL)
         if theorem.kl_argument == "kl" and not isinstance(evidence.kl, int):
             kl = self.rounding.kl_above(kl)
@@ -272,7 +296,10 @@ class Claim:
             return evidence
         if theorem.predictor == "deterministic":
             raise ValueError(f"{theorem.name} is about one hypothesis, which has no draws")
-        if not theorem.bounded_risk or (evidence.statistics and not theorem.correction):
+        # A theorem for terms of any size may be given a range, and these are then in [0, 1].
+        has_range = is_bounded(self.quantity.range) and not is_bounded(theorem.range)
+        is_mean = theorem.bounded_risk or has_range
+        if not is_mean or (evidence.statistics and not theorem.correction):
             raise ValueError(
                 f"{theorem.name} needs exact statistics: only a risk in [0, 1] may be sampled"
             )
@@ -345,7 +372,7 @@ class Measurement:
     @property
     def risk(self) -> Array:
         """The mean loss in its own units, before any correction for sampling."""
-        low, high = self._claim.quantity.range
+        low, high = self._claim.quantity.ends
         return low + (high - low) * self._evidence.risk
 
     @property

@@ -6,8 +6,9 @@ from html import escape
 
 from pbjax._numerics.rounding import confidence, digits
 from pbjax.certificates._ledger import Ledger
-from pbjax.certificates._record import Record
+from pbjax.certificates._record import Record, is_bounded, unit_ends
 from pbjax.certificates._second_route import correct_for_sampling
+from pbjax.certificates._theorems import THEOREMS
 
 _WIDTH = 88
 _FLAGS = ("anytime", "drift", "grid", "reflected", "two_sided")
@@ -48,19 +49,22 @@ def _rows(c: Record) -> list[tuple[str, str]]:
         how = "each part is corrected" if c.parts else f"{_corrected_digits(c)} once corrected"
         risk += f" (sampled; {how} for its {c.draws:,} draws)"
     shares = " + ".join(f"{share!r} ({name})" for name, share in c.ledger.shares.items())
-    low, high = c.loss_range
+    low, high = unit_ends(c.loss_range)
     scaled = "" if (low, high) == (0, 1) else " (with that range mapped to [0, 1])"
     as_sampled = "" if c.draws is None else " (as sampled, before its correction)"
     is_policy = c.predictor == "policy"
     seen, ends = ("estimate", "range") if is_policy else ("empirical risk", "loss range")
-    span = f"{low:g} to {high:g}" + " (of what the estimate averages over the rounds)" * is_policy
+    if name := c.theorem in THEOREMS and THEOREMS[c.theorem].risk_name:
+        seen = f"1 − {name}" if "reflected" in c.parameters else name
+    span = f"{low:g} to {high:g}" if is_bounded(c.loss_range) else "no upper limit"
+    span += " (of what the estimate averages over the rounds)" * is_policy
     factor = f"{digits(c.factor, up=True, significant=5)} (multiplies the Gibbs bound)"
     compared = f"{_compared(c.ledger)}, charged to the sampling's share of δ alone"
     return [
         ("theorem", f"{c.theorem} ({settings})" if settings else c.theorem),
         ("n", f"{c.n:,}"),
         (seen, risk),
-        *([(ends, span)] if (low, high) != (0, 1) else []),
+        *([(ends, span)] if c.loss_range != (0, 1) else []),
         *((name, f"{x:.4g}{scaled}{as_sampled}") for name, x in c.statistics.items()),
         ("KL", digits(c.kl, up=True)),
         *([("factor", factor)] if c.factor != 1 else []),
@@ -82,7 +86,7 @@ def corrected_risk(c: Record) -> float:
     """The empirical risk that enters the theorem: if it was sampled, with its correction."""
     if c.parts:
         return c.empirical_risk
-    low, high = c.loss_range
+    low, high = unit_ends(c.loss_range)
     return c.empirical_risk if c.draws is None else low + (high - low) * correct_for_sampling(c)[0]
 
 

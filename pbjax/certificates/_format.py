@@ -29,12 +29,17 @@ def _table(value: Any, entry: Callable[[Any], bool]) -> bool:
     return isinstance(value, dict) and all(map(entry, value.values()))
 
 
+def _end(value: Any) -> bool:
+    return _number(value) or value in ("inf", "-inf")
+
+
 def _range(value: Any) -> bool:
-    return isinstance(value, list) and [*map(_number, value)] == [True] * 2 and value[0] < value[1]
+    is_pair = isinstance(value, list) and [*map(_end, value)] == [True] * 2
+    return is_pair and float(value[0]) < float(value[1])
 
 
 _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "bound": ("a number", _number),
+    "bound": ('a number, or "inf"', lambda v: v == "inf" or _number(v)),
     "delta": ("a number strictly between 0 and 1", lambda v: _number(v) and 0 < v < 1),
     "n": ("a whole number, at least 1", _count),
     "empirical_risk": ("a number", _number),
@@ -60,7 +65,7 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "assumptions": ("a list of texts", lambda v: isinstance(v, list) and all(map(_text, v))),
     "vacuous": ("true or false", lambda v: isinstance(v, bool)),
     "statistics": ("numbers by name", lambda v: _table(v, _number)),
-    "loss_range": ("two numbers, the lower first", _range),
+    "loss_range": ('two numbers or "-inf" or "inf", the lower first', _range),
     "averaged": ("true or false", lambda v: isinstance(v, bool)),
     "parts": ("certificates by name", lambda v: _table(v, lambda part: isinstance(part, dict))),
     "is_error_rate": ("true or false", lambda v: isinstance(v, bool)),
@@ -74,10 +79,13 @@ def dumps(fields: dict[str, Any]) -> str:
 
 
 def _plain(fields: dict[str, Any]) -> dict[str, Any]:
-    kl = "inf" if fields["kl"] == math.inf else fields["kl"]
+    kl, bound, *ends = (
+        str(x) if math.isinf(x) else x
+        for x in (fields["kl"], fields["bound"], *fields["loss_range"])
+    )
     ledger = {name: part for name, part in fields["ledger"].items() if part or name in _LEDGER}
     parts = {name: _plain(part) for name, part in fields["parts"].items()}
-    return fields | {"kl": kl, "ledger": ledger, "parts": parts}
+    return fields | {"kl": kl, "bound": bound, "loss_range": ends, "ledger": ledger, "parts": parts}
 
 
 def loads(text: str | bytes) -> dict[str, Any]:
@@ -114,7 +122,8 @@ def _checked(record: dict[str, Any], version: int, level: int = 0) -> dict[str, 
             raise ValueError(f"the certificate lacks the field {name!r}")
         if not valid(record[name]):
             raise ValueError(f"the field {name!r} must be {description}, got {record[name]!r:.60}")
-    low, high = record["loss_range"]
+    low, high = map(float, record["loss_range"])
+    record = record | {"bound": float(record["bound"]), "loss_range": (low, high)}
     for name in ("bound", "empirical_risk"):
         if not low <= record[name] <= high:
             raise ValueError(

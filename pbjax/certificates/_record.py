@@ -1,12 +1,14 @@
 """The fields of a certificate, which the code that prints and verifies one reads."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pbjax.certificates._ledger import FrozenDict, Ledger
 
 MOST_LEVELS = 16  # of parts within parts
+UNIT_RANGE, REAL_LINE = (0.0, 1.0), (-math.inf, math.inf)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -42,6 +44,16 @@ class Record:
         object.__setattr__(self, "parts", FrozenDict(self.parts))
         object.__setattr__(self, "loss_range", tuple(self.loss_range))
         object.__setattr__(self, "assumptions", tuple(self.assumptions))
+
+
+def is_bounded(loss_range: tuple[float, float]) -> bool:
+    """Whether both ends are finite."""
+    return all(map(math.isfinite, loss_range))
+
+
+def unit_ends(loss_range: tuple[float, float]) -> tuple[float, float]:
+    """What a theorem's 0 and 1 stand for. A range with an infinite end is not mapped."""
+    return loss_range if is_bounded(loss_range) else UNIT_RANGE
 
 
 def levels(record: Record) -> int:

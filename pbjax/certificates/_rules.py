@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from pbjax.certificates._record import Record
+from pbjax.certificates._record import Record, is_bounded
 
 Parts = Mapping[str, Record]
 
@@ -91,6 +91,8 @@ def summary(rule: str, parts: Parts) -> dict[str, Any]:
     """The fields of a composite certificate that follow from its parts."""
     if rule not in RULES or not parts:
         raise ValueError(f"there is no rule {rule!r} for {len(parts)} parts")
+    if not all(is_bounded(part.loss_range) for part in parts.values()):
+        raise ValueError("every part needs a finite range")
     figures = RULES[rule](parts)
     return figures._asdict() | {
         "n": figures.n or max(part.n for part in parts.values()),

@@ -71,6 +71,11 @@ def correct_variance(raised: Raise, risk: Any, statistics: Named, _: Named) -> C
     return raised(risk), {"variance": raised(2 * statistics["variance"]) / 2}
 
 
+def correct_ratio(raised: Raise, risk: Any, statistics: Named, _: Named) -> Corrected:
+    """The bound increases in the mistakes, and decreases in the hits."""
+    return raised(risk), {"hits": (1 - raised(1 - statistics["hits"]) - 2.0**-52).clip(0)}
+
+
 def correct_split(raised: Raise, risk: Any, statistics: Named, options: Named) -> Corrected:
     """The bound increases in the parts of the loss below and above the pivot. Both are raised."""
     pivot, excess = options.get("pivot", _PIVOT), statistics["excess"]

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from pbjax.certificates import _statistics
+from pbjax.certificates._record import REAL_LINE, UNIT_RANGE
 from pbjax.certificates._statistics import Correction, Statistic
 
 Bound = Callable[..., Any]
@@ -33,6 +35,9 @@ class Theorem:
         name: The function's name in `pbjax.bounds`, or "custom: " and the name of a user's own.
         predictor: What the bound is about.
         quantity: What it bounds.
+        risk_name: What it takes as its risk, if that is no mean loss.
+        range: Where the quantity lies, unless the user gives a range.
+        sides: The sides that can be asked for.
         sampling: How the sample must have come about.
         further: Any other assumption.
         fixed: The options that must be fixed before the data. The others are free.
@@ -60,6 +65,9 @@ class Theorem:
     name: str = ""
     predictor: str = "gibbs"
     quantity: str = "risk"
+    risk_name: str | None = None
+    range: tuple[float, float] = UNIT_RANGE
+    sides: tuple[Literal["upper", "lower"], ...] = ("upper", "lower")
     sampling: str = _USUAL_SAMPLING
     further: tuple[str, ...] = ()
     fixed: tuple[str, ...] = ()
@@ -88,6 +96,16 @@ class Theorem:
         """Whether it bounds the true Gibbs risk from independent examples."""
         about = self.predictor, self.quantity, self.sampling
         return about == (Theorem.predictor, Theorem.quantity, Theorem.sampling)
+
+    @property
+    def gives_lower_bound(self) -> bool:
+        """Whether its function does so itself, with no reflection of the loss."""
+        return self.lower or self.sides == ("lower",)
+
+    @property
+    def can_be_reflected(self) -> bool:
+        """Whether its upper bound on 1 − score is a lower bound on the score."""
+        return (self.general or self.reflects) and len(self.sides) == 2
 
     def assumptions(
         self, options: Mapping[str, Any], *, is_sampled: bool, side: str = "upper"
@@ -143,6 +161,15 @@ _RECORDS = {
         fixed=("ratio",),
         statistics={"variance": _statistics.SMALLER_IS_BETTER},
     ),
+    "beta_mixing": _general(
+        sampling="The data are one stationary series, whose loss lies in [0, 1]. It was cut into "
+        "2n blocks of one length, and each pair of neighbouring blocks is an example.",
+        further=(
+            "beta is at least the series' β-mixing coefficient at that length, which no sample can "
+            "show. The length was fixed without the series, or its list is charged.",
+        ),
+        fixed=("beta",),
+    ),
     "c_bound": _margin(statistics={"disagreement": _statistics.LARGER_IS_BETTER}),
     "catoni": _general(fixed=("c",)),
     "chebyshev_cantelli": _vote(statistics={"tandem": _statistics.SMALLER_IS_BETTER}),
@@ -157,6 +184,24 @@ _RECORDS = {
         summary="bet",
         takes_counts_or_arrays=True,
         takes_losses=True,
+    ),
+    "confusion_ratio": Theorem(
+        quantity="share of mistakes among the examples counted",
+        risk_name="mistakes",
+        sampling=f"{_INDEPENDENT}, and each falls in one cell of a 2 × 2 confusion matrix.",
+        further=("The mistakes and the hits are shares of all n, and have no cell in common.",),
+        reflects=True,
+        rescalable=False,
+        statistics={"hits": _statistics.LARGER_IS_BETTER},
+        correction=_statistics.correct_ratio,
+    ),
+    "cvar": _general(
+        quantity="CVaR of the loss",
+        risk_name="mean excess",
+        sides=("upper",),
+        further=("The mean excess is that of max(0, loss − threshold), for the loss in [0, 1].",),
+        fixed=("threshold",),
+        in_loss_units=("threshold",),
     ),
     "dirichlet_margin": _vote(
         further=(
@@ -205,6 +250,19 @@ _RECORDS = {
         rescalable=False,
         summary="localised",
     ),
+    "log_smoothing": _general(
+        quantity="mean reward",
+        risk_name="smoothed mean",
+        range=(0.0, math.inf),
+        sides=("lower",),
+        sampling="Each reward Z is at least 0, and may depend on the past. The mean that is "
+        "bounded is that of its expectations given the past.",
+        further=("The smoothed mean is the posterior's average of ln(1 + lam·Z)/lam.",),
+        fixed=("lam",),
+        anytime=True,
+        bounded_risk=False,
+        rescalable=False,
+    ),
     "martingale_bernstein": _sequence(
         further=(
             "The variance is at least the posterior's average of those given the past.",
@@ -212,6 +270,16 @@ _RECORDS = {
             "lower bound rises more above it.",
         ),
         statistics={"variance": _statistics.SMALLER_IS_BETTER},
+    ),
+    "martingale_fixed_stake": Theorem(
+        quantity="mean risk given the past",
+        sampling="Each loss may depend on the past, and none can exceed largest. Its expectation "
+        "given the past lies in [0, 1].",
+        further=("The second moment is at least the posterior's average of the squared losses.",),
+        fixed=("lam", "largest"),
+        anytime=True,
+        rescalable=False,
+        statistics={"second_moment": _statistics.SMALLER_IS_BETTER},
     ),
     "martingale_hoeffding": _sequence(
         further=(
@@ -225,6 +293,18 @@ _RECORDS = {
         general=True,
     ),
     "mcallester": _general(),
+    "meta_learning": Theorem(
+        quantity="risk on a new task",
+        sampling="The n tasks are independent draws from one distribution. Each has the given "
+        "number of independent rows, as a new task will, and the loss lies in [0, 1].",
+        further=(
+            "A rule that was fixed beforehand turns a drawn prior and one task's rows into that "
+            "task's posterior. The risk and task_kl are averaged over tasks and drawn priors.",
+        ),
+        fixed=("rows",),
+        rescalable=False,
+        statistics={"task_kl": _statistics.SMALLER_IS_BETTER},
+    ),
     "mmd": _density(
         quantity="MMD over √2",
         sampling=f"{_INDEPENDENT}, and the kernel is positive semidefinite and lies in [0, 1].",
@@ -250,6 +330,17 @@ _RECORDS = {
     ),
     "quadratic": _general(),
     "quadratic_loss": _margin(bounded_risk=False),
+    "quantile": _general(
+        quantity="quantile of the loss",
+        risk_name="share above",
+        range=REAL_LINE,
+        sides=("upper",),
+        sampling=f"{_INDEPENDENT}.",
+        further=("The share above is how often a loss on the sample exceeds the threshold.",),
+        fixed=("threshold",),
+        rescalable=False,
+        objective="seeger_objective",
+    ),
     "relaxed_kl": _general(),
     "sample_compression": _general(further=(_COMPRESSED,), fixed=("size",)),
     "seeger": _general(lower=True, subset=True, objective="seeger_objective"),
@@ -258,6 +349,18 @@ _RECORDS = {
         fixed=("pivot",),
         statistics={"excess": _statistics.EXCESS},
         correction=_statistics.correct_split,
+    ),
+    "sub_gamma": _general(
+        range=REAL_LINE,
+        sides=("upper",),
+        sampling=f"{_INDEPENDENT}.",
+        further=(
+            "Every hypothesis that the prior can draw has ln E exp(λ(true risk − loss)) at most "
+            "λ²·variance/(2(1 − scale·λ)), for 0 < λ < 1/scale. No sample can show this.",
+        ),
+        fixed=("scale", "variance"),
+        bounded_risk=False,
+        rescalable=False,
     ),
     "tandem": _vote(
         further=(
@@ -279,6 +382,14 @@ _RECORDS = {
         quantity="risk on the unlabelled examples",
         sampling="The n examples were picked uniformly at random from the pool, and the loss is 0 "
         "or 1.",
+    ),
+    "u_statistic": _general(
+        sampling=f"{_INDEPENDENT}. The loss scores a tuple of them, and lies in [0, 1].",
+        further=(
+            "The empirical risk is the mean over all ordered tuples of distinct examples. A tuple "
+            "holds as many as the order, which is 2 unless it is shown.",
+        ),
+        fixed=("order",),
     ),
     "unexpected_bernstein": _general(
         statistics={"second_moment": _statistics.SECOND_MOMENT},

@@ -10,7 +10,7 @@ import numpy as np
 from pbjax.certificates import _second_route
 from pbjax.certificates._display import printable
 from pbjax.certificates._ledger import BOUND, MONTE_CARLO, PRIOR, Ledger
-from pbjax.certificates._record import Record
+from pbjax.certificates._record import Record, is_bounded, unit_ends
 from pbjax.certificates._rules import Parts, summary
 from pbjax.certificates._theorems import THEOREMS, theorem_named
 
@@ -41,6 +41,8 @@ class Verification:
 def is_vacuous(bound: float, side: str, theorem: str, loss_range: tuple[float, float]) -> bool:
     """Whether a bound is trivial, to the four digits that are printed."""
     low, high = loss_range
+    if not is_bounded(loss_range):
+        return bound == (high if side == "upper" else low)
     trivial = THEOREMS[theorem].trivial if theorem in THEOREMS else 1
     return (bound - low) / (high - low) > 0.9999 * trivial if side == "upper" else bound == low
 
@@ -61,10 +63,11 @@ def verify(c: Record) -> Verification:
     except (ArithmeticError, TypeError, ValueError) as error:
         return Verification("failed", f"the bound cannot be recomputed: {error}")
     # Adding the low end of the range, or subtracting from 1 as a vote's bound does, costs digits.
-    slack = 1e-12 * (abs(c.loss_range[0]) + (c.predictor == "vote"))
+    low, high = unit_ends(c.loss_range)
+    slack = 1e-12 * (abs(low) + (c.predictor == "vote"))
     # So does a lower bound that is a small difference, and one that is 1 less an upper bound.
-    slack += 1e-13 * abs(c.empirical_risk) * (c.side == "lower")
-    slack += _TOLERANCE * (c.loss_range[1] - c.loss_range[0]) * ("reflected" in c.parameters)
+    slack += 1e-13 * abs(c.empirical_risk) * (c.side == "lower" or c.empirical_risk < low)
+    slack += _TOLERANCE * (high - low) * ("reflected" in c.parameters)
     slack += _TOLERANCE * sum(abs(part.bound) for part in c.parts.values())
     if math.isclose(c.bound, recomputed, rel_tol=_TOLERANCE, abs_tol=1e-300 + slack):
         return Verification("verified", "SciPy gives the same bound from these figures", recomputed)
@@ -95,9 +98,13 @@ def _flaw(c: Record) -> str | None:
     is_covered = is_drawn or c.factor != 1 or c.averaged or theorem.is_custom
     if own == "gibbs" and not is_covered:
         return f"{c.theorem!r} bounds a Gibbs predictor, and the {c.predictor} one needs a factor"
-    has_lower = theorem.lower
-    if "reflected" in c.parameters:
-        has_lower = theorem.general or theorem.reflects
+    if not is_bounded(c.loss_range) and c.loss_range != theorem.range:
+        return f"{c.theorem!r} does not cover a loss in the range {list(c.loss_range)}"
+    if c.draws is not None and not (theorem.bounded_risk or is_bounded(c.loss_range)):
+        return "a risk without a limit cannot be sampled"
+    has_lower = (
+        theorem.can_be_reflected if "reflected" in c.parameters else theorem.gives_lower_bound
+    )
     if c.side == "lower" and (not (has_lower or theorem.is_custom) or c.factor != 1 or c.averaged):
         return f"{c.theorem!r} gives no such lower bound"
     return None

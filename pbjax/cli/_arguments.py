@@ -148,10 +148,15 @@ def _policy(command: argparse.ArgumentParser) -> None:
     add("--held-out", action="store_true", help="the given policy owes nothing to the log")
     add("--json", action="store_true", help="print the certificate alone, as JSON")
     add("--save", metavar="POLICY", type=Path, help="write the policy here, as CSV")
+    add(
+        "--estimator",
+        choices=["smoothing", "clipping"],
+        help="how large weights are tamed (smoothing, unless --floor or --clip is given)",
+    )
     add("--exact-floor", action="store_true", help="with --floor: no action was ever masked")
     add = command.add_mutually_exclusive_group().add_argument
     add("--floor", type=float, metavar="P", help="every action was known to have this probability")
-    add("--clip", type=float, metavar="P", help="raise propensities to it (the best of a list)")
+    add("--clip", type=float, metavar="P", help="raise smaller propensities to this one")
     _device(command)
     add = command.add_argument_group("the columns, by name or position from 1").add_argument
     add("--state", metavar="COLUMN", action="append", help="repeatable (state, if there is one)")
@@ -166,6 +171,7 @@ def _cocluster(command: argparse.ArgumentParser) -> None:
     sizes: dict[str, Any] = {"nargs": "+", "type": int, "metavar": "N"}
     add("file", metavar="RATINGS", help="a line for each observed entry: row, column and value")
     add("--clusters", **sizes, help="of the rows, and of the columns (10 10)")
+    add("--choose-clusters", action="store_true", help="let the bound pick up to that many")
     add("--shape", **sizes, help="the most rows and columns that there can be (10⁹ each)")
     add("--labels", nargs="+", metavar="LABEL", help="the scale, known beforehand (1 2 3 4 5)")
     add("--loss", choices=["absolute", "squared", "zero_one"], help="(absolute)")

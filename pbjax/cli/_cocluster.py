@@ -106,7 +106,7 @@ def _model(a: argparse.Namespace) -> CoClustering | GraphClustering:
     settings |= {
         name: getattr(a, name) for name in ("loss", "delta", "prior", "bound", "predictor")
     }
-    settings |= {"beta": _numbers_if_all([a.beta])[0]}
+    settings |= {"beta": _numbers_if_all([a.beta])[0], "choose_clusters": a.choose_clusters}
     for option in ("clusters", "shape"):
         if (given := getattr(a, option)) and len(given) != (1 if a.graph else 2):
             needed = "one number with --graph" if a.graph else "two numbers: rows and columns"

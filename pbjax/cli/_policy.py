@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
 
     log = rounds.states, rounds.actions, rounds.rewards, rounds.propensities
-    options = ("floor", "exact_floor", "clip", "delta", "compare", "anytime")
+    options = ("estimator", "floor", "exact_floor", "clip", "delta", "compare", "anytime")
     terms = {name: getattr(a, name) for name in options}
     terms |= {"reward_range": ends, "listed": rounds.is_listed}
     if a.given is None:

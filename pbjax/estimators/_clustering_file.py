@@ -18,7 +18,7 @@ from pbjax.models.coclustering._ratings import Scale
 
 Model = TypeVar("Model")
 
-_FORMAT = Format("pbjax clustering", 1, "model", zipfile.ZIP_DEFLATED)
+_FORMAT = Format("pbjax clustering", 2, "model", zipfile.ZIP_DEFLATED)
 
 
 def register_classes(*classes: type[Any]) -> None:

@@ -42,6 +42,7 @@ class _Clusterer(BaseEstimator):
     predictor: str | None
     restarts: int
     steps: int
+    choose_clusters: bool
     random_state: int | np.random.RandomState | None
 
     def _layout(self) -> tuple[tuple[int, ...], tuple[int, ...], str | None]:
@@ -121,6 +122,8 @@ class _Clusterer(BaseEstimator):
             one_of("beta, if it is no number,", beta, ("bound", "validation"))
         else:
             beta = scalar("beta", beta, POSITIVE)
+        if self.choose_clusters and (self.prior, beta) != ("combinatorial", "bound"):
+            raise ValueError('choose_clusters needs prior="combinatorial" and beta="bound"')
         return ClusterSettings(
             n_clusters=clusters,
             shape=shape,
@@ -131,6 +134,7 @@ class _Clusterer(BaseEstimator):
             predictor=predictor,
             restarts=count("restarts", self.restarts),
             steps=count("steps", self.steps),
+            chooses_clusters=bool(self.choose_clusters),
         )
 
     def _adopt(
@@ -141,7 +145,7 @@ class _Clusterer(BaseEstimator):
         self.assignments_ = tuple(side[:-1] for side in trained.predictor.assignments)
         self.cells_, self.scale_ = trained.predictor.cells, np.array(trained.predictor.scale.labels)
         self.certificate_, self.holdout_ = trained.certificate, trained.holdout
-        self.untrained_bound_ = trained.untrained_bound
+        self.untrained_bound_, self.n_clusters_ = trained.untrained_bound, self.cells_.shape[:-1]
         return self
 
 
@@ -163,12 +167,15 @@ class CoClustering(_Clusterer):
             "median", or for the 0/1 loss its "mode", the default there, has twice the bound.
         restarts: The number of starts for each β.
         steps: The number of block updates in each run.
+        choose_clusters: Whether `n_clusters` is only the most, and the bound picks the numbers.
+            That choice is charged.
         random_state: The seed of the splits and starts. It does not fix Gibbs draws.
 
     Attributes:
         certificate_: The guarantee about `predict`, in the ratings' units or their square.
         items_: For each axis, the identifiers seen, ascending.
         assignments_: For each axis, those items' probabilities of each cluster.
+        n_clusters_: The number of clusters along each axis, as given or as chosen.
         cells_: Each cell's probability of each label in `scale_`, the ascending labels.
         beta_: The β that was used. It is 0 if a learned prior was best left as it is.
         untrained_bound_: With a learned prior, the bound at posterior = prior.
@@ -189,12 +196,13 @@ class CoClustering(_Clusterer):
         predictor: str | None = None,
         restarts: int = 4,
         steps: int = 40,
+        choose_clusters: bool = False,
         random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.n_clusters, self.shape, self.labels, self.loss = n_clusters, shape, labels, loss
         self.delta, self.prior, self.beta, self.bound = delta, prior, beta, bound
         self.predictor, self.restarts, self.steps = predictor, restarts, steps
-        self.random_state = random_state
+        self.choose_clusters, self.random_state = choose_clusters, random_state
 
     def _layout(self) -> tuple[tuple[int, ...], tuple[int, ...], None]:
         axes = len(checked_sizes("n_clusters", self.n_clusters))
@@ -230,12 +238,13 @@ class GraphClustering(_Clusterer):
         predictor: str | None = None,
         restarts: int = 4,
         steps: int = 40,
+        choose_clusters: bool = False,
         random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.n_clusters, self.n_nodes, self.directed = n_clusters, n_nodes, directed
         self.labels, self.loss, self.delta, self.prior, self.beta = labels, loss, delta, prior, beta
         self.bound, self.predictor, self.restarts, self.steps = bound, predictor, restarts, steps
-        self.random_state = random_state
+        self.choose_clusters, self.random_state = choose_clusters, random_state
 
     def _layout(self) -> tuple[tuple[int, ...], tuple[int, ...], str]:
         k = count("n_clusters", self.n_clusters)

@@ -10,6 +10,8 @@ from matplotlib.ticker import MaxNLocator
 from pbjax._numerics.rounding import digits
 from pbjax.certificates import Certificate
 from pbjax.certificates._display import corrected_risk
+from pbjax.certificates._record import is_bounded
+from pbjax.certificates._theorems import THEOREMS
 from pbjax.optimize import Fit
 from pbjax.plot import _canvas
 
@@ -57,6 +59,11 @@ def certificate(
         raise TypeError("certificate needs a Certificate, or a dictionary of them by name")
     if any(c.side != "upper" for c in named.values()):
         raise ValueError("only an upper bound is a sum of parts")
+    for c in named.values():
+        if not is_bounded(c.loss_range) or (
+            c.theorem in THEOREMS and THEOREMS[c.theorem].risk_name
+        ):
+            raise ValueError(f"a bar shows a bound on a mean in a finite range, unlike {c.theorem}")
     ax, legend = _canvas.axes(ax, 1.3 + 0.45 * len(named)), {}
     for row, c in enumerate(named.values()):
         for part, (start, end) in zip(_COLOURS, itertools.pairwise(_ends(c)), strict=True):

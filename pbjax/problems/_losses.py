@@ -62,13 +62,13 @@ def _is_float(x: Any) -> bool:
 
 def shortfall(losses: Any, claim: Claim) -> Any:
     """The losses mapped to [0, 1] so that 0 is best, also where they are rewards."""
-    low, high = claim.quantity.range
+    low, high = claim.quantity.ends
     return (losses - low if claim.side == "upper" else high - losses) / (high - low)
 
 
 def squared_shortfall(losses: Losses, claim: Claim) -> Any:
     """The mean of the square of that."""
-    low, high = claim.quantity.range
+    low, high = claim.quantity.ends
     best = low if claim.side == "upper" else high
     return (losses.second - 2 * best * losses.first + best**2) / (high - low) ** 2
 
@@ -139,6 +139,25 @@ class DrawnLoss:
         self, posterior: Any, rows: Rows, claim: Claim, key: Array, least: int, progress: bool
     ) -> Measured:
         """A loss that leaves its range raises."""
+
+        def sums_of(losses: np.ndarray, numbers: np.ndarray) -> dict[str, Any]:
+            require_within(losses, numbers, claim)
+            return {name: x.sum() for name, x in _terms(losses, claim).items()}
+
+        found = self.means_on_host(sums_of, posterior, rows, claim, key, least, progress)
+        return Measured(found)
+
+    def means_on_host(
+        self,
+        sums_of: Callable[[np.ndarray, np.ndarray], dict[str, Any]],
+        posterior: Any,
+        rows: Rows,
+        claim: Claim,
+        key: Array,
+        least: int,
+        progress: bool,
+    ) -> Evidence:
+        """The same from a function of a batch's losses and row numbers, which gives its sums."""
         purpose, total = purpose_of("the posterior", posterior), whole_passes(least, rows.n)
         integers, numbers = generator_for(f"rows of {purpose}", key).integers, np.zeros(0, int)
         key = key_for(f"draws 0 of {purpose}", key)
@@ -152,10 +171,10 @@ class DrawnLoss:
         with self.precision():
             draws = self._draws(self.in_precision(posterior), rows, claim)
             for found in in_passes(draws, take, rows, total, key, progress):
-                _require_within(losses := found.astype(np.float64), numbers, claim)
-                sums = {name: sums[name] + x.sum() for name, x in _terms(losses, claim).items()}
+                more = sums_of(found.astype(np.float64), numbers)
+                sums = {name: sums[name] + more[name] for name in sums}
         means = {name: x / total for name, x in sums.items()}
-        return Measured(Evidence(means.pop("risk"), statistics=means, draws=total))
+        return Evidence(means.pop("risk"), statistics=means, draws=total)
 
     def _draws(self, posterior: Any, rows: Rows, claim: Claim) -> Draws:
         """Of the loss, or of one hypothesis's losses on a pair of rows."""
@@ -205,7 +224,7 @@ class ExpectedLoss:
     @classmethod
     def checked(cls, losses: Any, surrogate: Any, squares: Any, claim: Claim) -> Self:
         """Raise unless the statistics that the claim needs follow from these functions."""
-        theorem, (low, high) = claim.theorem, claim.quantity.range
+        theorem, (low, high) = claim.theorem, claim.quantity.ends
         for name, statistic in theorem.statistics.items():
             if statistic.of_moments is None:
                 raise ValueError(f"{theorem.name} needs {name}, which no expected loss gives")
@@ -248,7 +267,7 @@ class ExpectedLoss:
                 run = compile_for(lambda batch: self._expected(posterior, batch), batch)
                 parts.append(jax.tree.map(np.asarray, run(batch)))
             found = Losses(*(np.concatenate(x, dtype=np.float64) for x in zip(*parts, strict=True)))
-            _require_within(found.first, np.arange(len(rows)), claim)
+            require_within(found.first, np.arange(len(rows)), claim)
             if (short := ~_could_be_square(found, claim)).any():
                 raise ValueError(
                     f"squares is {found.second[short][0]} in row {short.argmax()}, which is no "
@@ -266,6 +285,8 @@ class ExpectedLoss:
 
 def _exact_evidence(losses: Losses, weights: Any, claim: Claim) -> Evidence:
     """A group's squared loss is at most the mean of its rows', so weights serve the squares too."""
+    if claim.risk_limits != (0, 1):
+        return Evidence(_mean_past_rounding(losses.first, weights, claim))
     mean = (weights * shortfall(losses.first, claim).clip(0, 1)).sum()
     squares = squared_shortfall(losses, claim).clip(0, 1)
     square = poison((weights * squares).sum(), _could_be_square(losses, claim).all())
@@ -277,14 +298,21 @@ def _exact_evidence(losses: Losses, weights: Any, claim: Claim) -> Evidence:
     return Evidence(mean if claim.side == "upper" else 1 - mean, statistics=statistics)
 
 
+def _mean_past_rounding(losses: Any, weights: Any, claim: Claim) -> Any:
+    """Of losses without a limit. Those of both signs cancel, so the error follows their sizes."""
+    error = PRODUCTS.relative * (weights * abs(losses)).sum()
+    mean = (weights * losses).sum() + (error if claim.side == "upper" else -error)
+    return mean.clip(claim.risk_limits[0])
+
+
 def _could_be_square(losses: Losses, claim: Claim) -> Any:
-    return losses.second >= losses.first**2 - _SLACK * max(map(abs, claim.quantity.range)) ** 2
+    return losses.second >= losses.first**2 - _SLACK * max(map(abs, claim.quantity.ends)) ** 2
 
 
 def _terms(losses: Any, claim: Claim) -> dict[str, Any]:
     """For each draw, the numbers whose means are the risk and the statistics."""
     first, second = losses.T if _needs_pairs(claim) else (losses, losses)
-    low, high = claim.quantity.range
+    low, high = claim.quantity.ends
     own, other = (shortfall(x, claim).clip(0, 1) for x in (first, second))
     statistics = claim.theorem.statistics.items()
     terms = {name: s.term(own, other, unwrap(claim.bound)[2]) for name, s in statistics if s.term}
@@ -308,14 +336,19 @@ def _rows_for(examples: Any, rows: Rows, claim: Claim, *integers: Integers) -> A
 
 
 def _is_within(losses: Any, claim: Claim) -> Any:
-    return abs(shortfall(losses, claim) - 0.5) <= 0.5 + _SLACK
+    (low, high), (least, most) = claim.quantity.ends, claim.risk_limits
+    mapped = (losses - low) / (high - low)
+    return (mapped >= least - _SLACK) & (mapped <= most + _SLACK) & (abs(mapped) < math.inf)
 
 
-def _require_within(losses: np.ndarray, numbers: np.ndarray, claim: Claim) -> None:
+def require_within(losses: np.ndarray, numbers: np.ndarray, claim: Claim) -> None:
+    """Raise unless the losses lie in their range, and name the row of one that does not."""
     if (outside := ~_is_within(losses, claim)).any():
         value, row = losses[outside][0], numbers[: len(losses)][outside][0]
-        low, high = claim.quantity.range
-        remedy = "is the posterior finite?" if math.isnan(value) else "clip it, or widen the range"
+        low, high = claim.quantity.ends if claim.risk_limits == (0, 1) else claim.risk_limits
+        remedy = (
+            "clip it, or widen the range" if math.isfinite(value) else "is the posterior finite?"
+        )
         raise ValueError(
             f"the loss is {value} in row {row}, outside loss_range, [{low}, {high}]: {remedy}"
         )

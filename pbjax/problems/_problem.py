@@ -24,6 +24,7 @@ from pbjax.certificates._certify import NARROW, mapped_from, requested_quantity,
 from pbjax.certificates._claim import Claim, Measurement, Side
 from pbjax.certificates._groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION
 from pbjax.certificates._ledger import MC_FRACTION
+from pbjax.certificates._record import is_bounded
 from pbjax.certificates._theorems import Bound
 from pbjax.optimize import Fit, minimize
 from pbjax.posteriors._protocol import (
@@ -34,6 +35,7 @@ from pbjax.posteriors._protocol import (
 from pbjax.problems._draws import DRAWS
 from pbjax.problems._losses import ROWS_AT_ONCE, DrawnLoss, ExpectedLoss, Loss, to_float64
 from pbjax.problems._rows import Rows, integers_from, key_for
+from pbjax.problems._tails import Tail
 from pbjax.problems._training import BATCH_SIZE, STEPS, bound_on, default_optimizer
 
 FRESH_KEY = "The key was not picked for its result, and the posterior was fixed before the draws."
@@ -43,6 +45,7 @@ _UNSEEN = (
 )
 _EXACT = "The losses given are each row's exact mean over the posterior, or on the safe side of it."
 _EXACT_MOMENTS = "The losses and the squares given are each row's exact means over the posterior."
+_ROW_OF_GROUP = "The loss in question is that on one row, picked at random from a new group."
 _STAY_WIDE = "Let the losses and the KL follow the type of their arguments, with dtype=float."
 
 
@@ -274,27 +277,57 @@ class Problem:
         Raises:
             ValueError: If a loss leaves `loss_range`.
         """
-        if is_traced((posterior, self.prior, self._rows.tree, self._delta, key)):
-            raise TypeError("certify works outside jit, vmap and sweep: inside them, use measure")
-        ledger = Ledger.of(self._delta, choices=self._choices)
-        if self._loss.is_sampled:
-            ledger = ledger.sampling(self._mc_fraction, compared=compared)
-        claim, source = self._claim_for(posterior), self._needed(key)
-        draws = count("draws", draws)
-        loss = self._loss.certifiable(posterior, self._rows)
+        claim, draws = self._claim_for(posterior), count("draws", draws)
+        loss, posterior, kl, ledger = self._prepared(posterior, key, compared)
         claim = claim.but(assumptions=[*claim.assumptions, *loss.assumptions])
-        posterior = loss.in_precision(posterior)
-        prior, ledger = self._picked_prior(posterior, ledger)
-        with float64():
-            kl = np.asarray(
-                compile_for(lambda: self._kl(to_float64(posterior), to_float64(prior)))()
-            )
-        scalar("the posterior's KL", kl, KL)
-        found = loss.measure_on_host(posterior, self._rows, claim, source, draws, progress)
+        found = loss.measure_on_host(
+            posterior, self._rows, claim, self._needed(key), draws, progress
+        )
         certificate = claim.certify(dataclasses.replace(found.evidence, kl=kl), ledger)
-        if found.is_narrow or (is_narrow(kl) and kl):
-            return with_caveat(certificate, NARROW, _STAY_WIDE)
-        return certificate
+        return _with_any_caveat(certificate, kl, has_narrow_losses=found.is_narrow)
+
+    def certify_quantile(
+        self,
+        posterior: Any,
+        thresholds: Any,
+        *,
+        tail: float,
+        key: Array,
+        draws: int = DRAWS,
+        compared: Mapping[str, int] | None = None,
+        progress: bool = True,
+    ) -> Certificate:
+        """The least threshold that a new draw's loss on a new row is shown seldom to exceed.
+
+        The loss may leave `loss_range` here. If no threshold can be certified, the bound is
+        infinite. The other arguments are those of `certify`.
+
+        Args:
+            thresholds: Candidates in the units of the loss, listed without looking at the rows.
+                The choice among them is charged.
+            tail: How seldom: 0.05 for the 95% quantile.
+        """
+        found = Tail.quantile(self._claim_on_draws(), thresholds, tail)
+        return self._certify_tail(found, posterior, key, draws, compared, progress)
+
+    def certify_cvar(
+        self,
+        posterior: Any,
+        thresholds: Any,
+        *,
+        tail: float,
+        key: Array,
+        draws: int = DRAWS,
+        compared: Mapping[str, int] | None = None,
+        progress: bool = True,
+    ) -> Certificate:
+        """Bound the mean of the largest losses, which make up a share `tail` of all.
+
+        The arguments are those of `certify_quantile`. The thresholds lie within `loss_range`, and
+        the best one is near the loss at which that share begins.
+        """
+        found = Tail.cvar(self._claim_on_draws(), thresholds, tail)
+        return self._certify_tail(found, posterior, key, draws, compared, progress)
 
     def measure(
         self, posterior: Any, *, key: Array | None = None, draws: int = DRAWS
@@ -323,6 +356,55 @@ class Problem:
             f"{type(self).__name__}({claim.side} bound on the {kind} {claim.quantity.name} by "
             f"{claim.theorem.name}, n={self.n:,}, delta={self._delta})"
         )
+
+    def _prepared(
+        self, posterior: Any, key: Array | None, compared: Mapping[str, int] | None
+    ) -> tuple[Any, Any, np.ndarray, Ledger]:
+        """The loss and the posterior in a certificate's precision, the KL, and the ledger."""
+        if is_traced((posterior, self.prior, self._rows.tree, self._delta, key)):
+            raise TypeError("certify works outside jit, vmap and sweep: inside them, use measure")
+        self._needed(key)
+        ledger = Ledger.of(self._delta, choices=self._choices)
+        if self._loss.is_sampled:
+            ledger = ledger.sampling(self._mc_fraction, compared=compared)
+        loss = self._loss.certifiable(posterior, self._rows)
+        posterior = loss.in_precision(posterior)
+        prior, ledger = self._picked_prior(posterior, ledger)
+        with float64():
+            kl = np.asarray(
+                compile_for(lambda: self._kl(to_float64(posterior), to_float64(prior)))()
+            )
+        scalar("the posterior's KL", kl, KL)
+        return loss, posterior, kl, ledger
+
+    def _claim_on_draws(self) -> Claim:
+        """The problem's claim, if the losses of single draws can be certified in its place."""
+        own = self._claim
+        if not (self._loss.is_sampled and own.theorem.is_usual and own.side == "upper"):
+            raise ValueError(
+                "a quantile or a CVaR needs the losses of drawn hypotheses on independent "
+                "examples: use Problem with its default bound and side, and negate a reward"
+            )
+        return own
+
+    def _certify_tail(
+        self,
+        tail: Tail,
+        posterior: Any,
+        key: Array,
+        draws: int,
+        compared: Mapping[str, int] | None,
+        progress: bool,
+    ) -> Certificate:
+        claim, draws = self._claim_for(posterior, tail.claim), count("draws", draws)
+        loss, posterior, kl, ledger = self._prepared(posterior, key, compared)
+        of_groups = [_ROW_OF_GROUP] * (self._rows.groups is not None)
+        claim = claim.but(assumptions=[*claim.assumptions, *of_groups, *loss.assumptions])
+        evidence = loss.means_on_host(
+            tail.sums, posterior, self._rows, claim, one_key(key), draws, progress
+        )
+        found = tail.certify(claim, dataclasses.replace(evidence, kl=kl), ledger)
+        return _with_any_caveat(found, kl, has_narrow_losses=False)
 
     def _objective(
         self, posterior: Any, key: Any = None, batch: Any = None
@@ -359,11 +441,17 @@ class Problem:
         """The prior to certify against, and the ledger with anything that picking it costs."""
         return self.prior, ledger
 
-    def _claim_for(self, posterior: Any) -> Claim:
-        claim, is_sampled = self._claim, self._loss.is_sampled
+    def _claim_for(self, posterior: Any, claim: Claim | None = None) -> Claim:
+        """The problem's own claim, or this one, with all that it assumes."""
+        claim, is_sampled = claim or self._claim, self._loss.is_sampled
+        if is_sampled and not claim.theorem.bounded_risk:
+            raise ValueError(
+                f"{claim.theorem.name} needs Problem.exact: no number of draws bounds the mean of "
+                "a loss that has no limit"
+            )
         options = unwrap(claim.bound)[2]
         assumptions = [
-            *self._assumptions(),
+            *self._assumptions(claim),
             *claim.assumptions,
             FRESH_KEY if is_sampled else _EXACT_MOMENTS if claim.theorem.statistics else _EXACT,
             *claim.theorem.assumptions(options, is_sampled=is_sampled, side=claim.side),
@@ -371,16 +459,16 @@ class Problem:
         ]
         return claim.but(assumptions=assumptions, rounding=self._loss.rounding)
 
-    def _assumptions(self) -> list[str]:
+    def _assumptions(self, claim: Claim) -> list[str]:
         """Those about the rows, the loss and the prior."""
-        theorem, (low, high) = self._claim.theorem, self._claim.quantity.range
+        theorem, (low, high) = claim.theorem, claim.quantity.ends
         sampling = [ROWS_ASSUMPTION if self._rows.groups is None else GROUPS_ASSUMPTION]
         if not theorem.is_usual:
             grouped = "Each group is one term, with the mean loss of its rows."
-            mapped = [mapped_from(self._claim.quantity)] * ((low, high) != (0, 1))
+            mapped = [mapped_from(claim.quantity)] * ((low, high) != (0, 1))
             sampling = [theorem.sampling, *mapped, *[grouped] * (self._rows.groups is not None)]
         bounded = f"The loss lies in [{low!r}, {high!r}] for every hypothesis and row, seen or not."
-        return [*sampling, bounded, _UNSEEN]
+        return [*sampling, *[bounded] * is_bounded(claim.quantity.range), _UNSEEN]
 
     def _trusted(self, posterior: Any) -> tuple[str, ...]:
         """What is assumed of the posterior's code. It raises if that is no posterior to certify."""
@@ -415,6 +503,12 @@ class Problem:
                 "the loss has no gradient with respect to the posterior, as a 0/1 loss has none: "
                 "give the problem a smooth surrogate. A discrete posterior needs log_prob."
             )
+
+
+def _with_any_caveat(found: Certificate, kl: np.ndarray, *, has_narrow_losses: bool) -> Certificate:
+    if has_narrow_losses or (is_narrow(kl) and kl):
+        return with_caveat(found, NARROW, _STAY_WIDE)
+    return found
 
 
 def _require_functions(**functions: Any) -> None:

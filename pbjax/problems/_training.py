@@ -26,6 +26,8 @@ def bound_on(losses: Losses, weights: Any, kl: Array, claim: Claim, delta: Any) 
     A surrogate may pass the worst end of the range. The excess is added outside the bound, so
     that the rows which are most wrong keep their gradient.
     """
+    if claim.risk_limits != (0, 1):
+        return claim.objective(Evidence(jnp.sum(weights * losses.first), kl), delta)
     unclipped = shortfall(losses.first, claim)
     # Not `clip`, which would halve the gradient of a loss that lies at an end.
     clipped = _BELOW_ONE * jnp.where(unclipped < 0, 0, jnp.where(unclipped > 1, 1, unclipped))

@@ -97,8 +97,10 @@ class CellFunction:
         side = unwrap(bound)[2].get("side")
         # A user's own function may mean something else by an option of that name.
         if side is None or (theorem_of(bound).is_custom and str(side) not in _SIDES):
-            side = "upper" if self.side is None else self.side
+            side = theorem_of(bound).sides[0] if self.side is None else self.side
         one_of("side", side, _SIDES)
+        if side not in (theorem := theorem_of(bound)).sides:
+            raise ValueError(f"{theorem.name} gives no {side} bound")
         if self.side not in (None, side):
             raise ValueError(f"side is {self.side!r}, but the bound has side={side!r} set")
         return PlainTerms(bound, side)
@@ -122,7 +124,7 @@ class CellFunction:
         if self.side not in (None, terms.side):
             raise ValueError(f"side is {self.side!r}, but fn measures for the {terms.side} side")
         figures = {name: _number(f"the measurement's {name}", x) for name, x in figures.items()}
-        low, high = terms.claim.quantity.range
+        low, high = terms.claim.quantity.ends
         shown = figures | {"risk": low + (high - low) * figures["risk"], "n": terms.claim.n}
         shown |= {"params": measurement.params, **({"draws": terms.draws} if terms.draws else {})}
         output = jax.tree.map(

@@ -18,7 +18,7 @@ from pbjax._numerics.checks import AT_LEAST_ONE, KL, RISK, is_traced, require
 from pbjax.certificates import Certificate, certify
 from pbjax.certificates._calling import evaluate, statistic_names, theorem_of, unwrap
 from pbjax.certificates._certify import WEIGHTS
-from pbjax.certificates._claim import Claim, Evidence, Measurement, Side
+from pbjax.certificates._claim import Claim, Evidence, Measurement, Quantity, Side
 from pbjax.certificates._ledger import BOUND, MONTE_CARLO, Ledger
 from pbjax.certificates._theorems import Bound
 from pbjax.divergences import kl_inverse, kl_inverse_lower
@@ -51,6 +51,8 @@ class PlainTerms:
         """The bound of a traced cell."""
         (risk, kl, n), bound, statistics = self._arguments(figures)
         if "draws" in figures:
+            if not (theorem := theorem_of(bound)).bounded_risk:
+                raise ValueError(f"{theorem.name} needs an exact risk, as its own has no limit")
             if statistics:
                 raise ValueError(
                     f"only the risk may be sampled, and the bound also needs {[*statistics]}"
@@ -64,7 +66,8 @@ class PlainTerms:
             return _seeger(risk, kl, n, share)
         if self.side == "upper":
             return evaluate(bound, risk, kl, n, share, statistics)
-        claim = Claim(n=n, bound=bound, side=self.side)
+        quantity = Quantity(range=theorem_of(bound).range)
+        claim = Claim(n=n, bound=bound, side=self.side, quantity=quantity)
         if claim.is_reflected and (others := set(statistics) - {"variance"}):
             raise ValueError(
                 f"{min(others)} depends on where the loss starts: bound 1 − loss from above"

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import stats
 
 from pbjax import Certificate
+from pbjax.certificates._record import unit_ends
 
 DELTA = 0.2
 # An exact bound fails with probability δ itself, so a laxer level would raise false alarms.
@@ -20,7 +21,7 @@ CONFIDENCE = 0.999
 class Trials(NamedTuple):
     """For each repetition, how far the bound was on the safe side, and whether it said nothing.
 
-    `room` is a share of the loss's range. A negative or NaN one is a violation.
+    `room` is a share of the loss's range, if that is finite. A negative or NaN one is a violation.
     """
 
     room: Any
@@ -37,7 +38,10 @@ class Trials(NamedTuple):
         """One repetition. The certificate must also verify, and claim no more than `DELTA`."""
         if (outcome := certificate.verify()).status == "failed" or certificate.delta > DELTA:
             raise AssertionError(f"{outcome}, with delta = {certificate.delta}")
-        (low, high), sign = certificate.loss_range, 1 if certificate.side == "upper" else -1
+        (low, high), sign = (
+            unit_ends(certificate.loss_range),
+            1 if certificate.side == "upper" else -1,
+        )
         return cls(sign * (certificate.bound - float(truth)) / (high - low), certificate.vacuous)
 
 

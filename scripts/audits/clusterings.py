@@ -86,6 +86,8 @@ CASES = [
         repetitions=1000,
     ),
     NOISE.case(200, coins(prior="learned"), coins(beta="validation"), repetitions=1000),
+    NOISE.case(200, coins(n_clusters=(3, 3), choose_clusters=True), repetitions=200),
+    BLOCKS.case(500, table(n_clusters=(3, 3), choose_clusters=True), repetitions=200),
     SHY_USERS.case(300, coins(), coins(prior="learned"), repetitions=1000),
     UNDIRECTED.case(300, graph(n_nodes=_NODES), repetitions=1000),
     UNDIRECTED.case(400, graph(prior="learned"), repetitions=200),

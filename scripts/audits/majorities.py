@@ -3,11 +3,13 @@
 import itertools
 from functools import partial
 
+import jax
 import numpy as np
 
 from audits._adversary import worst
 from audits.case import DELTA, Case, Trials
 from pbjax import bounds
+from pbjax.models.vote import align
 
 _N, _GAMMA = 2000, 0.5
 _RIGHT = np.array(list(itertools.product([1, -1], repeat=4)))  # +1 where a voter is right
@@ -54,9 +56,20 @@ def _votes(chances: np.ndarray, rng: np.random.Generator, repetitions: int) -> d
     }
 
 
+def _aligned_afterwards(rng: np.random.Generator, repetitions: int) -> dict[str, Trials]:
+    """Each of 200 voters is a coin, and is weighted by how lucky it was on 20 rows."""
+    n, margins = 20, rng.binomial(20, 0.5, (repetitions, 200)) / 10 - 1
+    voters, negations = np.swapaxes(jax.vmap(align)(np.sign(margins)), 0, 1)
+    risk = (1 - np.sum((voters - negations) * margins, axis=1)) / 2
+    return {"`align`, then `aligned`": Trials.upper(bounds.aligned(risk, n, DELTA), 0.5)}
+
+
 # A pair then errs only by a tie, where the inequalities of Markov and Cantelli are exact.
 _ALONE = np.select([_ERRING == 0, _ERRING == 1], [0.6, 0.1])
 
 CASES = [
-    Case("4 voters that never err together, n = 2,000", partial(_votes, _ALONE), 10_000, quick=1000)
+    Case(
+        "4 voters that never err together, n = 2,000", partial(_votes, _ALONE), 10_000, quick=1000
+    ),
+    Case("200 voters that are fair coins, n = 20", _aligned_afterwards, 10_000),
 ]

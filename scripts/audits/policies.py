@@ -106,8 +106,14 @@ def _certify(means: np.ndarray, n: int, rng: np.random.Generator) -> dict[str, T
         "`certify_policy`, held out, exact floor": judged(
             n, fixed, held_out=True, floor=_FLOOR, exact_floor=True
         ),
-        "`certify_policy`, clipped, compared": judged(n, compare=True),
-        "`certify_policy`, held out, clipped": judged(n, fixed, held_out=True),
+        "`certify_policy`, clipped, compared": judged(n, compare=True, estimator="clipping"),
+        "`certify_policy`, held out, clipped": judged(
+            n, fixed, held_out=True, estimator="clipping"
+        ),
+        "`certify_policy`, smoothed, compared": judged(n, compare=True),
+        "`certify_policy`, held out, smoothed, 4 looks": jointly(
+            *(judged(n >> k, fixed, held_out=True, anytime=True) for k in range(4))
+        ),
         "`certify_policy`, held out, 4 looks": jointly(*looks),
     }
 
@@ -124,26 +130,27 @@ def _learn(means: np.ndarray, n: int, rng: np.random.Generator) -> dict[str, Tri
     looks = (judged(n >> k, floor=_FLOOR, anytime=True, listed=False) for k in range(3))
     return {
         "`learn_policy`, exact floor": judged(n, floor=_FLOOR, exact_floor=True),
-        "`learn_policy`, clipped, compared": judged(n, compare=True),
+        "`learn_policy`, clipped, compared": judged(n, compare=True, estimator="clipping"),
+        "`learn_policy`, smoothed": judged(n),
         "`learn_policy`, not listed, 3 looks": jointly(*looks),
     }
 
 
-def _softmax(rng: np.random.Generator) -> dict[str, Trials]:
+def _softmax(name: str, options: dict[str, Any], rng: np.random.Generator) -> dict[str, Trials]:
     """Each state's features are a row of the identity. Rewards are 0.1 or 1."""
     states, actions, rewards, propensities, _ = _logged(_NOISE, 200, rng)
     features, key = np.eye(len(_NOISE)), jax.random.key(rng.integers(2**31))
     means = 0.1 + 0.9 * _NOISE - [0, 0.05]
     log = features[states], actions, 0.1 + 0.9 * rewards - 0.05 * actions, propensities
     found = bandits.learn_softmax_policy(
-        *log, n_actions=2, key=key, clip=[_FLOOR, 0.5], passes=5, delta=DELTA
+        *log, n_actions=2, key=key, passes=5, delta=DELTA, **options
     )
     # Two scores differ by a normal number. The trapezoid rule is exact to rounding for this mean.
     mean, scale = np.asarray(found.policy.posterior.mean, np.float64), 10 * np.sqrt(2)
     lead, z = (mean[:-1] + mean[-1]) @ [1, -1] / np.sqrt(2), np.linspace(-9, 9, 1801)
     first = np.trapezoid(special.expit(lead[:, None] + scale * z) * stats.norm.pdf(z), z)
     truth = _value(means, np.c_[first, 1 - first])
-    return {"`learn_softmax_policy`": Trials.of(found.certificate, truth)}
+    return {f"`learn_softmax_policy`, {name}": Trials.of(found.certificate, truth)}
 
 
 _LOGS = {
@@ -157,5 +164,8 @@ CASES = [
     Case("2 states with close rewards, 2,000 rounds", repeated(_regret), 1000),
     *(Case(name, repeated(partial(_certify, *log)), 1000) for name, log in _LOGS.items()),
     *(Case(name, repeated(partial(_learn, *log)), 1000) for name, log in _LOGS.items()),
-    Case("Noisy rewards, 8 features, 200 rounds", repeated(_softmax), 1000),
+    *(
+        Case("Noisy rewards, 8 features, 200 rounds", repeated(partial(_softmax, *given)), 500)
+        for given in {"clipped": {"clip": [_FLOOR, 0.5]}, "smoothed": {}}.items()
+    ),
 ]

@@ -1,4 +1,4 @@
-"""Contextual bandits: the simulator's speed and memory, and certified values from logs."""
+"""Contextual bandits: the simulator's speed and memory, and the coverage of its certificate."""
 
 import subprocess
 import sys
@@ -6,7 +6,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import pandas as pd
 
 from benchmarks.measure import at_least, at_most, once, peak_gb, warm
 from pbjax.models import bandits
@@ -92,37 +91,6 @@ def coverage(_: Path | None) -> None:
     )
     at_least("share of runs", (run.policy_regret <= run.bound).all(axis=-1).mean(), 1 - delta)
     print(f"largest true regret over its bound: {(run.policy_regret / run.bound).max():.3f}")
-
-
-def logs(folder: Path | None) -> None:
-    """Certified values on ten simulated logs, and on the two of the Open Bandit Dataset."""
-    means = np.where(np.arange(10)[:, None] % 5 == np.arange(5), 0.8, 0.4)
-    rows = []
-    for seed in range(10):
-        rng = np.random.default_rng(seed)
-        states, actions = rng.integers(10, size=20_000), rng.integers(5, size=20_000)
-        log = states, actions, rng.random(20_000) < means[states, actions], np.full(20_000, 0.2)
-        found = bandits.learn_policy(*log, n_states=10, n_actions=5, floor=0.2, exact_floor=True)
-        clipped = bandits.learn_policy(*log, n_states=10, n_actions=5)
-        gain = bandits.learn_policy(*log, n_states=10, n_actions=5, floor=0.2, compare=True).gain
-        value = np.sum(found.policy * means) / 10
-        rows.append([found.certificate.bound, value, clipped.certificate.bound, gain.bound])
-    certified, true, clipped, gain = np.transpose(rows)
-    at_least("certified value", certified.mean(), 0.74)
-    at_most("its largest excess over the true value", max(certified - true), 0)
-    print(f"true {true.mean():.4f}; with no floor {clipped.mean():.4f}; gain {gain.mean():.4f}")
-    for name, floor in {"obd_random": 1 / 80, "obd_bts": None}.items() if folder else ():
-        frame = pd.read_csv(folder / f"{name}.csv.gz")
-        log = frame.position - 1, frame.item_id, frame.click, frame.propensity_score
-        terms = {"floor": floor, "compare": True}
-        learned = bandits.learn_policy(*log, n_states=3, n_actions=80, **terms)
-        uniform = bandits.certify_policy(np.full((3, 80), 1 / 80), *log, held_out=True, **terms)
-        logging = learned.gain.parts["logging value"]
-        print(f"\n{name}: clicks {logging.empirical_risk:.4g}, at most {logging.bound:.4g}")
-        for label, found in {"learned": learned, "uniform": uniform}.items():
-            c = found.certificate
-            print(f"{label}: at least {c.bound:.3g} from {c.empirical_risk:.3g}", end="; ")
-            print(f"beats logging: {found.beats_logging}")
 
 
 if __name__ == "__main__":

@@ -73,6 +73,17 @@ OTHER = {
         jnp.array([1 - risk - 0.5, 0.5, risk]), jnp.array([0, 0.2, 1]), kl, 1000, delta, symbols=3
     ),
     "lever": bounds.lever,
+    "confusion_ratio": lambda risk, kl, n, delta: bounds.confusion_ratio(risk, 0.4, kl, n, delta),
+    "cvar": partial(bounds.cvar, threshold=0.25, tail=0.5),
+    "log_smoothing": partial(bounds.log_smoothing, lam=0.5),
+    "martingale_fixed_stake": lambda risk, kl, n, delta: bounds.martingale_fixed_stake(
+        risk, risk, kl, n, delta, lam=0.5
+    ),
+    "meta_learning": lambda risk, kl, n, delta: bounds.meta_learning(
+        risk, kl, kl, n, delta, rows=9
+    ),
+    "quantile": partial(bounds.quantile, threshold=3.0, tail=0.5),
+    "sub_gamma": partial(bounds.sub_gamma, variance=0.25, scale=0.5),
     "variance": bounds.variance,
 }
 # With their default options these equal `hoeffding` and `seeger`.
@@ -87,6 +98,8 @@ GENERAL |= {
     "bernstein": common(bounds.bernstein, variance=0.25),
     "exponential_loss": of_margins(bounds.exponential_loss, np.e, 1 / np.e),
     "quadratic_loss": of_margins(bounds.quadratic_loss, 4, 0),
+    "beta_mixing": partial(bounds.beta_mixing, beta=1e-18),
+    "u_statistic": partial(bounds.u_statistic, order=3),
     "catoni(c)": partial(bounds.catoni, c=0.5),
     "tandem(grid)": partial(bounds.tandem, grid=True),
     "transductive": partial(bounds.transductive, unlabelled=2000),
@@ -104,6 +117,12 @@ every = pytest.mark.parametrize("bound", (GENERAL | COUNTED).values(), ids=GENER
 transformable = pytest.mark.parametrize(
     "bound", (GENERAL | OTHER | COUNTED).values(), ids=GENERAL | OTHER | COUNTED
 )
+WITH_OPTIONS = {
+    "beta_mixing": partial(bounds.beta_mixing, beta=1e-12),
+    "confusion_ratio": partial(bounds.confusion_ratio, weight=0.5),
+    "martingale_fixed_stake": partial(bounds.martingale_fixed_stake, lam=1e-3, largest=30),
+    "meta_learning": partial(bounds.meta_learning, rows=20),
+}
 POINT = (0.125, 5.0, 1000.0, 0.05)
 
 
@@ -229,7 +248,8 @@ def test_first_derivatives_of_the_other_kinds(name, x64):
     "name", sorted({*GENERAL, *OTHER} - {"seeger_objective", "coin_betting", "finite_alphabet"})
 )
 def test_the_second_route_agrees_with_the_certificate(name):
-    bound = GENERAL[name] if isinstance(GENERAL.get(name), partial) else getattr(bounds, name)
+    bound = (GENERAL | OTHER | WITH_OPTIONS)[name]
+    bound = bound if isinstance(bound, partial) else getattr(bounds, name)
     rng = np.random.default_rng(0)
     cases = [(0, 0, 1, 0.5), (1, 0, 10, 0.05), (0.1, np.inf, 10, 0.05), (0, 0, 10**12, 0.05)]
     cases += [
@@ -243,7 +263,8 @@ def test_the_second_route_agrees_with_the_certificate(name):
         further = {k: u * x for u, (k, x) in zip(share, of_a_coin(case[0], 9).items(), strict=True)}
         further |= {"excess": case[0] / 2, "disagreement": share[0] * case[0] * (1 - case[0])}
         further |= {"tandem": case[0] ** (1 + share[1]), "log_ratio": 100 * share[2] - 30}
-        further |= {"concentration": 10 ** (6 * share[3] - 1)}
+        further |= {"concentration": 10 ** (6 * share[3] - 1), "task_kl": 9 * share[4]}
+        further |= {"hits": share[5] * (1 - case[0])}
         statistics = {k: float(further[k]) for k in POSITIONAL.get(name, [])[1:] if k in further}
         certificate = certify(*case, bound=bound, choices={"prior": 7}, statistics=statistics)
         assert Certificate.from_json(certificate.to_json()).verify().status == "verified", case

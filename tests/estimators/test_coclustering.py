@@ -217,3 +217,26 @@ def test_named_columns_keep_their_order_even_after_loading(learned, named, tmp_p
     learned.save(tmp_path / "model")
     with pytest.raises(ValueError, match=r"but fit had \['user', 'film'\]"):
         CoClustering.load(tmp_path / "model").predict(named[["film", "user"]])
+
+
+def test_the_bound_finds_the_planted_numbers_of_clusters_and_pays_for_the_choice():
+    rng = np.random.default_rng(0)
+    pairs = rng.integers((30, 20), size=(2400, 2))
+    ratings = np.array([[1, 5], [5, 1], [3, 3]])[pairs[:, 0] % 3, pairs[:, 1] % 2]
+    given = {"shape": (1000, 1000), "restarts": 2, "bound": "seeger"}
+    chosen = CoClustering((7, 5), choose_clusters=True, **given).fit(pairs, ratings)
+    assert chosen.n_clusters_ == (3, 2) and chosen.certificate_.ledger.choices == {"n_clusters": 35}
+    assert (
+        chosen.certificate_.bound
+        < CoClustering((7, 5), **given).fit(pairs, ratings).certificate_.bound
+    )
+    assert chosen.certificate_.verify() and abs(chosen.predict(pairs) - ratings).mean() < 0.05
+    with pytest.raises(ValueError, match="choose_clusters needs"):
+        chosen.set_params(prior="learned").fit(pairs, ratings)
+
+
+def test_a_graph_has_one_number_of_clusters_to_choose():
+    pairs = np.random.default_rng(0).permutation(np.argwhere(np.tri(40)))[:700]
+    model = GraphClustering(5, n_nodes=40, choose_clusters=True, restarts=2)
+    model.fit(pairs, 1.0 * (pairs[:, 0] % 2 == pairs[:, 1] % 2))
+    assert model.n_clusters_ == (2, 2) and model.certificate_.ledger.choices["n_clusters"] == 5

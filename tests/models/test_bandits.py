@@ -101,6 +101,40 @@ def test_the_certificate_covers_any_policy_and_verifies(runs):
     assert 0.4 < certify_regret(bandit, policy=worst).bound < 1
 
 
+def test_the_certificate_is_the_worst_case_over_best_policies_by_enumeration():
+    rng, bandit, rounds = np.random.default_rng(0), init(2, 3), []
+    means, play = np.array([[0.9, 0.5, 0.1], [0.4, 0.5, 0.6]]), jax.jit(act)
+    for key in jax.random.split(KEY, 1500):
+        action, propensity = play(key, bandit, state := rng.integers(2))
+        reward = rng.beta(3 * means[state, action], 3 - 3 * means[state, action])
+        bandit = update(bandit, state, action, reward, propensity)
+        rounds.append((state, action, (reward - 0.5) / float(propensity)))
+    states, actions, weighted = np.array(rounds).T
+    policy = np.array([[0.8, 0.15, 0.05], [0.2, 0.3, 0.5]])
+    c = certify_regret(bandit, policy=policy)
+    lam, b = c.parameters["lam"], c.parameters["largest"]
+    rules = np.array(list(itertools.product(range(3), repeat=2)))
+    chances, agrees = (
+        policy[[0, 1], rules].prod(axis=1),
+        1.0 * (rules[:, states.astype(int)] == actions),
+    )
+    estimates = (agrees[:, None] - agrees) * weighted  # best policy × drawn policy × round
+    terms = estimates + (-np.log1p(-lam * b) - lam * b) / (lam * b**2) * estimates**2
+    place = -2 * np.log2(lam)
+    cost = (c.kl + np.log(place * (place + 1) / 0.05)) / (lam * 1500)
+    expected = (terms.mean(axis=-1) @ chances).max() + cost
+    assert abs(estimates).max() <= b and expected < c.bound < expected + 0.001 and c.verify()
+
+
+def test_the_propensities_that_were_used_beat_their_floor(runs, tmp_path):
+    """A learner of the first format has no record of them, and keeps to the floor."""
+    bandit = one_of(runs.bandits, 1, 4)
+    update(dataclasses.replace(bandit, _squares=None), 0, 0, 1.0, 0.5).save(tmp_path / "old")
+    old = certify_regret(Bandit.load(tmp_path / "old"))
+    assert old.theorem == "martingale_bernstein" and old.verify()
+    assert runs.policy_regret[1, 4, -1] < certify_regret(bandit).bound < 0.6 * old.bound
+
+
 def test_weights_never_exceed_what_the_certificate_assumes():
     for exploration, n in itertools.product([1e-6, 0.01, 1.0, 30.0], [1, 7, 10**5]):
         floors = np.minimum(0.2, exploration / np.cbrt(5 * np.arange(1, n + 1)))

@@ -76,7 +76,10 @@ def test_states_that_agree_share_their_evidence():
     assert apart.certificate.bound < shared.certificate.bound < value(shared.policy, means)
 
 
-def test_clipping_covers_an_adaptive_log_with_no_floor():
+@pytest.mark.parametrize(
+    ("estimator", "charged"), [(None, {"smoothing": 8}), ("clipping", {"clip": 7})]
+)
+def test_an_adaptive_log_with_no_floor_is_covered(estimator, charged):
     """The logger all but drops an action as soon as it has paid, which freezes lucky estimates."""
     rng, runs, n = np.random.default_rng(0), 20, 1000
     each, wins, rounds = np.arange(runs), np.zeros((runs, 10, 5)), []
@@ -88,10 +91,42 @@ def test_clipping_covers_an_adaptive_log_with_no_floor():
         wins[each, states, actions] += rewards
         rounds.append([states, actions, rewards, chances[each, actions]])
     for log in np.transpose(rounds):
-        found = certify_policy(BEST, *log, held_out=True, delta=0.2)
+        found = certify_policy(BEST, *log, held_out=True, delta=0.2, estimator=estimator)
         assert 0.2 < found.certificate.bound < 0.8
-        assert found.certificate.ledger.choices == {"clip": 7}
+        assert found.certificate.ledger.choices == charged
     assert np.min(np.array(rounds)[:, 3]) < 0.01
+
+
+def peaked(seed, n=5000):
+    """A logger that all but ignores some actions, which are not the best."""
+    rng = np.random.default_rng(seed)
+    logger = special.softmax(3 * np.random.default_rng(0).normal(size=(10, 5)) + 2 * BEST, axis=1)
+    states = rng.integers(10, size=n)
+    actions = rng.multinomial(1, logger[states]).argmax(axis=1)
+    return states, actions, rng.random(n) < MEANS[states, actions], logger[states, actions]
+
+
+@pytest.mark.parametrize("held_out", [False, True])
+@pytest.mark.parametrize("anytime", [False, True])
+def test_smoothing_is_the_best_of_its_list(held_out, anytime):
+    """Only a fixed policy's probability may go inside the logarithm."""
+    (states, actions, rewards, propensities), policy = peaked(0), 0.1 + BEST / 2
+    log, chances = (states, actions, 3 * rewards - 1, propensities), policy[states, actions]
+    given = {"held_out": held_out, "anytime": anytime, "reward_range": (-1, 2)}
+    c = certify_policy(policy, *log, **given).certificate
+    lams = 2.0 ** np.arange(-14, 2) if anytime else 2.0 ** np.arange(-1, 7) / np.sqrt(5000)
+    weighted = lams[:, None] * rewards / propensities
+    terms = np.log1p(chances * weighted) if held_out else chances * np.log1p(weighted)
+    values = np.expm1(terms.mean(axis=1) - (c.kl + np.log(len(lams) / 0.05)) / 5000) / lams
+    assert c.bound == pytest.approx(3 * values.max() - 1, 1e-9) and verifies(c)
+    assert (c.kl == 0) == held_out and c.bound < 3 * value(policy) - 1
+
+
+def test_smoothing_beats_clipping_under_a_peaked_logger():
+    smoothed, clipped = (
+        learn_policy(*peaked(1), **SIZES, estimator=name) for name in ("smoothing", "clipping")
+    )
+    assert clipped.certificate.bound + 0.01 < smoothed.certificate.bound < value(smoothed.policy)
 
 
 def test_the_comparison_gives_each_side_half_of_delta():
@@ -126,7 +161,8 @@ def test_a_log_of_one_round(reward):
     np.testing.assert_allclose(found.policy.sum(axis=1), 1)
 
 
-def test_a_softmax_policy_is_certified_as_it_acts():
+@pytest.mark.parametrize("floor", [0.5, None])
+def test_a_softmax_policy_is_certified_as_it_acts(floor):
     rng, key = np.random.default_rng(0), jax.random.key(0)
     features, actions = rng.normal(size=(3000, 2)), rng.integers(2, size=3000)
 
@@ -134,10 +170,10 @@ def test_a_softmax_policy_is_certified_as_it_acts():
         return np.where((features[:, 0] > 0.5) == np.asarray(actions), 0.9, 0.2)
 
     log = features, actions, rng.random(3000) < means(actions), np.full(3000, 0.5)
-    found = learn_softmax_policy(*log, n_actions=2, key=key, floor=0.5, passes=50, compare=True)
+    found = learn_softmax_policy(*log, n_actions=2, key=key, floor=floor, passes=50, compare=True)
     played = means(jax.jit(found.policy.act)(jax.random.key(1), features)).mean()
     assert 0.65 < found.certificate.bound < played - 0.03 and found.beats_logging
-    assert found.certificate.empirical_risk == pytest.approx(played, abs=0.04)
+    assert found.certificate.empirical_risk == pytest.approx(played, abs=0.04 if floor else 0.1)
     assert found.certificate.kl == pytest.approx(np.sum(found.policy.posterior.mean**2) / 200)
     assert (found.certificate.draws, found.gain.delta) == (150_000, 0.05) and verifies(found.gain)
 
@@ -167,6 +203,9 @@ def test_a_bad_row_is_named(column, entry, cause):
         (BEST, {"floor": 0.3}, "5 actions cannot all have that"),
         (BEST, {"floor": 0.2, "clip": 0.2}, "not both"),
         (BEST, {"clip": []}, "clip must be one number or a list"),
+        (BEST, {"floor": 0.2, "estimator": "smoothing"}, "smoothing needs no floor"),
+        (BEST, {"estimator": "dr"}, "estimator must be one of"),
+        (BEST, {"exact_floor": True, "estimator": "smoothing"}, "exact_floor needs a floor"),
         (BEST / 2, {}, "each row of policy must be 1 in total"),
         (BEST[0], {}, "states × actions"),
     ],

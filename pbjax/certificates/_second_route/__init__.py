@@ -10,12 +10,22 @@ from math import isclose, log
 
 from scipy import special
 
-from pbjax.certificates._record import Record
-from pbjax.certificates._second_route import composite, densities, martingales, mean, spread, votes
+from pbjax.certificates._record import Record, unit_ends
+from pbjax.certificates._second_route import (
+    composite,
+    densities,
+    martingales,
+    mean,
+    other_losses,
+    spread,
+    votes,
+)
 from pbjax.certificates._second_route.tools import kl_inverse, require
 
 _THEOREMS = martingales.THEOREMS | mean.THEOREMS | spread.THEOREMS | votes.THEOREMS
-_THEOREMS |= densities.THEOREMS
+_THEOREMS |= densities.THEOREMS | other_losses.THEOREMS
+_SAMPLED = spread.SAMPLED | {"confusion_ratio": other_losses.sampled_ratio}
+_SIGNED = ("log_ratio", "threshold")
 
 
 def bound(c: Record) -> float:
@@ -26,8 +36,8 @@ def bound(c: Record) -> float:
     require(c.theorem in _THEOREMS, f"there is no theorem {c.theorem!r}")
     require("end" not in {*c.parameters, *c.statistics}, "there is no parameter 'end'")
     for name, x in [*c.parameters.items(), *c.statistics.items()]:
-        require(isinstance(x, str) or x >= 0 or name == "log_ratio", f"{name} is negative")
-    choices, weights, (low, high) = c.ledger.choices, c.ledger.weights, c.loss_range
+        require(isinstance(x, str) or x >= 0 or name in _SIGNED, f"{name} is negative")
+    choices, weights, (low, high) = c.ledger.choices, c.ledger.weights, unit_ends(c.loss_range)
     risk, statistics = correct_for_sampling(c)
     log_union = sum(-log(weights[k]) if k in weights else log(choices[k]) for k in choices)
     surprise = log_union - log(c.ledger.shares["bound"])
@@ -42,12 +52,12 @@ def bound(c: Record) -> float:
         value = theorem(risk, c.kl, c.n, surprise, **side, **options)
     if c.margin is not None:
         require(isclose(c.factor * special.ndtr(c.margin), 1), "factor must be 1/Φ(margin)")
-    return low + (high - low) * min(1.0, c.factor * value)
+    return min(c.loss_range[1], low + (high - low) * c.factor * value)
 
 
 def correct_for_sampling(c: Record) -> tuple[float, Mapping[str, float]]:
     """The risk in [0, 1] and the statistics, each moved past the error of its sampling."""
-    low, high = c.loss_range
+    low, high = unit_ends(c.loss_range)
     risk = (c.empirical_risk - low) / (high - low)
     if c.draws is None:
         return risk, c.statistics
@@ -55,8 +65,8 @@ def correct_for_sampling(c: Record) -> tuple[float, Mapping[str, float]]:
     radius = (sum(map(log, lengths)) - log(c.ledger.shares["monte_carlo"])) / c.draws
     if not c.statistics:
         return kl_inverse(risk, radius, end=float(c.side == "upper")), {}
-    require(c.theorem in spread.SAMPLED, "only the risk may be sampled")
-    correct = functools.partial(spread.SAMPLED[c.theorem], radius, c.parameters, **c.statistics)
+    require(c.theorem in _SAMPLED, "only the risk may be sampled")
+    correct = functools.partial(_SAMPLED[c.theorem], radius, c.parameters, **c.statistics)
     if c.side == "upper":
         return correct(risk)
     shortfall, statistics = correct(1 - risk)

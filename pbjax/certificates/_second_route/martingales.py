@@ -1,7 +1,7 @@
 """Bounds for dependent sequences. `end` is 1 for the upper side, and 0 for the lower."""
 
 from collections.abc import Callable
-from math import ceil, e, log, sqrt
+from math import ceil, e, log, log1p, sqrt
 
 import numpy as np
 
@@ -60,6 +60,21 @@ def _bernstein(
     return _moved(risk, b * gap, end)
 
 
+def _fixed_stake(
+    risk: float,
+    kl: float,
+    n: int,
+    surprise: float,
+    *,
+    second_moment: float,
+    lam: float,
+    largest: float = 1.0,
+) -> float:
+    require(0 < (x := lam * largest) < 1, "lam × largest must lie between 0 and 1")
+    psi = -x - log1p(-x) if x > 0.01 else sum(x**k / k for k in range(2, 10))
+    return risk + psi * second_moment / (x * largest) + (kl + surprise) / (lam * n)
+
+
 def _hoeffding(
     risk: float,
     kl: float,
@@ -106,6 +121,7 @@ def martingale_kl(
 
 THEOREMS: dict[str, Callable[..., float]] = {
     "martingale_bernstein": _bernstein,
+    "martingale_fixed_stake": _fixed_stake,
     "martingale_hoeffding": _hoeffding,
     "martingale_kl": martingale_kl,
 }

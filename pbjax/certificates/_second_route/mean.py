@@ -110,6 +110,24 @@ def _chromatic(risk: float, kl: float, n: int, surprise: float, *, chi: float = 
     return kl_inverse(risk, radius(kl, n / chi, surprise, "xi"))
 
 
+def _u_statistic(risk: float, kl: float, n: int, surprise: float, *, order: float = 2) -> float:
+    require(order >= 1 and order % 1 == 0, "order must be a whole number, at least 1")
+    return _seeger(risk, kl, n // int(order), surprise) if n >= order else 1.0
+
+
+def _beta_mixing(risk: float, kl: float, n: int, surprise: float, *, beta: float) -> float:
+    left = exp(-surprise) - 2 * (n - 1) * beta
+    return _seeger(risk, kl, n, -log(left)) if left > 0 else 1.0
+
+
+def _meta_learning(
+    risk: float, kl: float, n: int, surprise: float, *, task_kl: float, rows: float
+) -> float:
+    require(rows >= 1, "rows must be at least 1")
+    seen = kl_inverse(risk, radius(kl + n * task_kl, n * rows, surprise + log(2), "xi"))
+    return _seeger(seen, kl, n, surprise + log(2))
+
+
 def _transductive(risk: float, kl: float, n: int, surprise: float, *, unlabelled: float) -> float:
     u = unlabelled
     require(u >= 1 and u % 1 == 0, "unlabelled must be a whole number, at least 1")
@@ -149,12 +167,14 @@ def sample_compression(
 
 THEOREMS: dict[str, Callable[..., float]] = {
     "aligned": _aligned,
+    "beta_mixing": _beta_mixing,
     "catoni": _catoni,
     "chromatic": _chromatic,
     "disintegrated": _disintegrated,
     "hoeffding": _hoeffding,
     "lever": _lever,
     "mcallester": _mcallester,
+    "meta_learning": _meta_learning,
     "occam": _occam,
     "pac_bayes_lambda": _pac_bayes_lambda,
     "pick_to_learn": _pick_to_learn,
@@ -164,4 +184,5 @@ THEOREMS: dict[str, Callable[..., float]] = {
     "seeger": _seeger,
     "test_set": _test_set,
     "transductive": _transductive,
+    "u_statistic": _u_statistic,
 }

@@ -25,9 +25,12 @@ def kl_inverse(q: float, c: float, end: float = 1.0) -> float:
     return bisect(lambda p: binary_kl(q, p) <= c, q, end)
 
 
+def xi(n: float) -> float:
+    return min(2 * sqrt(n), sqrt(pi * n / 2) * exp(1 / (12 * n)) + 2 / 3)
+
+
 def radius(kl: float, n: float, surprise: float, moment: str) -> float:
-    xi = min(2 * sqrt(n), sqrt(pi * n / 2) * exp(1 / (12 * n)) + 2 / 3)
-    factors = {"xi": xi, "2sqrt(n)": 2 * sqrt(n), "n+1": n + 1}
+    factors = {"xi": xi(n), "2sqrt(n)": 2 * sqrt(n), "n+1": n + 1}
     if moment not in factors:
         raise ValueError(f"there is no moment {moment!r}")
     return (kl + log(factors[moment]) + surprise) / n

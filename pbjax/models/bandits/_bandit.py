@@ -20,15 +20,16 @@ from jax.typing import ArrayLike
 
 from pbjax._archive import ArrayReader, Format, Kind, register
 from pbjax._numerics.arrays import check_arguments, one_key, poison
-from pbjax._numerics.checks import POSITIVE, UNIT, Domain, count, is_traced, require
+from pbjax._numerics.checks import NON_NEGATIVE, POSITIVE, UNIT, Domain, count, is_traced, require
 
 TICKETS = 2.0**24  # equal parts of probability, dealt out whole so that every propensity is exact
 TALLY_STEP = 2.0**-24
 _WORD = 2.0**32
 _HIGH_STEP = TALLY_STEP * _WORD  # what 1 in a tally's high word is worth
+SQUARE_UNIT = 2.0**16  # squares are tallied in this unit, so that they have room
 _CENTRE = 0.5  # taken from every reward, which halves the largest size of its weighted estimate
 _FEW_ACTIONS, _MOST_ACTIONS = 64, 2**16
-_FORMAT = Format("pbjax bandit", 1, "bandit")
+_FORMAT = Format("pbjax bandit", 2, "bandit")
 _SETTING = Domain("between 1e-6 and 1e6", lambda x: (x >= 1e-6) & (x <= 1e6))
 
 
@@ -43,6 +44,7 @@ class Bandit:
     _exploration: Array
     _greed: Array
     _sharing: Array
+    _squares: Array | None  # of the same addends. A file of version 1 has none.
 
     @property
     def rounds(self) -> np.ndarray:
@@ -58,23 +60,28 @@ class Bandit:
         """Write the state atomically. Play resumes from the file exactly where it stopped."""
         if np.isnan(self._marginal).any():
             raise ValueError("the bandit is NaN, and is not saved over what may be a good file")
-        _FORMAT.write(path, {name[1:]: np.asarray(value) for name, value in vars(self).items()})
+        fields = {name[1:]: value for name, value in vars(self).items()}
+        _FORMAT.write(path, jax.tree.map(np.asarray, fields))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Bandit":
         """Read what `save` wrote in any release so far. Anything else raises `ValueError`."""
 
         def build(document: dict, array: ArrayReader) -> "Bandit":
-            found = {f.name: array(document[f.name[1:]]) for f in dataclasses.fields(cls)}
+            squares = document["squares"] if document["version"] > 1 else None
+            names = [f.name for f in dataclasses.fields(cls) if squares or f.name != "_squares"]
+            found = {name: array(document[name[1:]]) for name in names}
             *batch, n_states, n_actions, _ = found["_sums"].shape
             fresh = init(n_states, n_actions)
-            for name, like in vars(fresh).items():
+            for name, like in ((name, getattr(fresh, name)) for name in names):
                 if (found[name].shape, found[name].dtype) != ((*batch, *like.shape), like.dtype):
                     raise ValueError(f"{name[1:]} has the wrong shape or type")
             _checked_settings(*(found[name] for name in ("_exploration", "_greed", "_sharing")))
             require("rounds", tally_as_float64(found["_rounds"]) + 1, POSITIVE)
             require("marginal", found["_marginal"], POSITIVE)
-            return cls(**jax.tree.map(jnp.asarray, found))
+            if squares:
+                require("squares", tally_as_float64(found["_squares"]), NON_NEGATIVE)
+            return cls(**{"_squares": None} | jax.tree.map(jnp.asarray, found))
 
         return _FORMAT.read(path, build)
 
@@ -119,8 +126,9 @@ def init(
     if valid.ndim:
         raise ValueError("exploration, greed and sharing must be single numbers: use vmap for more")
     marginal = poison(jnp.full(n_actions, 1 / n_actions, jnp.float32), valid)
-    narrow = (setting.astype(jnp.float32) for setting in settings)
-    return Bandit(_tally_zeros(), _tally_zeros(n_states, n_actions), marginal, *narrow)
+    exploration, greed, sharing = (setting.astype(jnp.float32) for setting in settings)
+    sums, squares = _tally_zeros(n_states, n_actions), _tally_zeros(n_states, n_actions)
+    return Bandit(_tally_zeros(), sums, marginal, exploration, greed, sharing, squares)
 
 
 def act(key: Array, bandit: Bandit, state: ArrayLike) -> tuple[Array, Array]:
@@ -223,11 +231,16 @@ def add_reward(
     bandit: Bandit, tickets: Array, state: Array, action: Array, reward: Array, propensity: Array
 ) -> Bandit:
     """The bandit with one reward added, unchecked. `advance_clock` counts the round."""
-    cell = _tally_plus(bandit._sums[state, action], (reward - _CENTRE) / propensity)
-    step = 1 / bandit._sums.shape[0]
+    addend, step = (reward - _CENTRE) / propensity, 1 / bandit._sums.shape[0]
+
+    def added(tallies: Array, x: Array) -> Array:
+        return tallies.at[state, action].set(_tally_plus(tallies[state, action], x))
+
+    squares = bandit._squares
     return dataclasses.replace(
         bandit,
-        _sums=bandit._sums.at[state, action].set(cell),
+        _sums=added(bandit._sums, addend),
+        _squares=None if squares is None else added(squares, addend**2 / SQUARE_UNIT),
         _marginal=(1 - step) * bandit._marginal + step / TICKETS * tickets,
     )
 

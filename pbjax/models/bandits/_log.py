@@ -1,43 +1,34 @@
 """A checked log of rounds, and the certificates that follow from one.
 
-A *level* is the least propensity that is divided by, so M = 1/level caps the importance weights.
-For a policy h, a round's *term* is reward·min(M, h(action|state)/propensity)/M, which lies in
-[0, 1]. Its expectation given the past is at most h's value over M, with equality if no weight
-reaches past the cap. That holds for any logging policy, adaptive or not. `martingale_kl` with drift
-bounds the mean of those expectations from below, and so the value.
-
-If a floor is exact, no weight need be capped. The same estimate of the *cost*, 1 − reward, is then
-unbiased too, and far less noisy where rewards are high. Its term is 1 − cost·weight/M.
+A round's reward divided by its propensity estimates the value of a policy that is sure of the
+logged action. An *estimator* tames that ratio, which has no limit. Each round then gives a *term*
+in [0, 1], and a bound on the mean term is one on the value. All hold for any logging policy,
+adaptive or not. A log has a list of estimators, and the choice among them is charged.
 """
 
 import dataclasses
-import functools
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, Self
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from scipy.special import rel_entr
 
-from pbjax import bounds
 from pbjax._numerics.checks import (
     POSITIVE_UNIT,
     Domain,
     check_list,
     count,
     interval,
+    one_of,
     require,
     scalar,
     within,
 )
 from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import float_below
-from pbjax._numerics.special import at_most
-from pbjax.bounds._martingales import Side
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import SUMS, Claim, Evidence, Quantity, Rounding
 from pbjax.certificates._composite import combine
@@ -47,15 +38,14 @@ from pbjax.certificates._ledger import BOUND
 from pbjax.divergences import kl_inverse
 from pbjax.models._certified import Certified
 from pbjax.models._model_file import Storable
+from pbjax.models.bandits._estimators import Clipping, Costs, Estimator, drifting_kl, smoothings
 
 _ASSUMPTIONS = (
     "The states are independent draws from one distribution, and each reward has a law that "
     "depends on its state and action alone, and a range that was known beforehand.",
     "Each propensity is the true probability that its action had, given the state and the past. "
     "The logging policy may have adapted, and the log holds every round.",
-    "The floor, or the list of levels at which to clip, was fixed without the log.",
 )
-_FLOOR = "Every action, logged or not, had at least the floor as its probability in every round."
 _LEVEL = Domain("between 1e-12 and 1", lambda p: (p >= 1e-12) & (p <= 1))
 # A floor of 1/3 may have been logged as 0.3333. Such a round is clipped, which is always safe.
 _SLACK = 1e-3
@@ -93,16 +83,11 @@ class CertifiedPolicy(Certified, Storable):
 
 
 class PolicyEstimate(NamedTuple):
-    """A policy, with its mean term and KL when no propensity counts as less than `level`."""
+    """A policy, with its KL and the mean of an estimator's terms."""
 
     policy: Any
-    level: float
+    estimator: Estimator
     evidence: Evidence
-    of_costs: bool = False
-
-    def value(self, mean: float) -> float:
-        """The value in which a mean term results."""
-        return 1 - (1 - mean) / self.level if self.of_costs else mean / self.level
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,20 +95,20 @@ class Log:
     """The rounds, with rewards mapped to [0, 1], and the settings of their certificate.
 
     Attributes:
-        levels: The smallest propensities to divide by, from which one will be picked.
+        estimators: Those of the rewards, from which one will be picked.
         whole_ledger: All of δ, with the caller's choices.
-        cost_level: If costs are estimated too, a propensity that none is below.
+        of_costs: The estimator of the costs, if an exact floor allows one.
     """
 
     actions: np.ndarray
     rewards: np.ndarray
     propensities: np.ndarray
     reward_range: tuple[float, float]
-    levels: np.ndarray
+    estimators: tuple[Estimator, ...]
     whole_ledger: Ledger
     compare: bool
     anytime: bool
-    cost_level: float | None = None
+    of_costs: Costs | None = None
 
     @classmethod
     def of(
@@ -134,6 +119,7 @@ class Log:
         n_actions: int,
         ledger: Ledger,
         *,
+        estimator: str | None,
         floor: Any,
         clip: Any,
         reward_range: Any,
@@ -151,20 +137,35 @@ class Log:
             "rewards", rewards, len(actions), within("reward_range", low, high)
         )
         propensities = _number_column("propensities", propensities, len(actions), POSITIVE_UNIT)
-        levels = _clip_levels(floor, clip, n_actions, propensities)
-        _check_frequencies(actions, propensities, n_actions)
+        if estimator is None:
+            estimator = "smoothing" if floor is None and clip is None else "clipping"
+        one_of("estimator", estimator, ("smoothing", "clipping"))
+        if estimator == "smoothing" and (floor is not None or clip is not None):
+            raise ValueError("smoothing needs no floor and no clip: leave them out")
         rewards = np.clip((rewards - low) / (high - low), 0, 1)
-        return cls(actions, rewards, propensities, ends, levels, ledger, compare, anytime)
+        estimators: tuple[Estimator, ...]
+        if estimator == "smoothing":
+            estimators = smoothings(rewards / propensities, anytime=anytime)
+        else:
+            estimators = tuple(map(Clipping, _clip_levels(floor, clip, n_actions, propensities)))
+        _check_frequencies(actions, propensities, n_actions)
+        return cls(actions, rewards, propensities, ends, estimators, ledger, compare, anytime)
 
     @property
     def n(self) -> int:
         return len(self.actions)
 
     @property
+    def all_estimators(self) -> tuple[Estimator, ...]:
+        return (*self.estimators, self.of_costs) if self.of_costs else self.estimators
+
+    @property
     def ledger(self) -> Ledger:
         """What the policy's own bound may spend."""
         own = self.whole_ledger.divided(2) if self.compare else self.whole_ledger
-        return own.charging({"clip": len(self.levels), "estimate": 2 if self.cost_level else 1})
+        return own.charging(
+            {self.estimators[0].name: len(self.estimators), "estimate": 2 if self.of_costs else 1}
+        )
 
     def with_costs(self, floor: float | None, states: np.ndarray, shape: tuple[int, ...]) -> Self:
         """The log whose costs are estimated too. An action that is not tried would seem free.
@@ -174,7 +175,7 @@ class Log:
         """
         if floor is None:
             raise ValueError("exact_floor needs a floor")
-        level, sums = float(self.levels[0]) * (1 - _SLACK), np.zeros((shape[0] + 1, shape[1]))
+        level, sums = float(floor) * (1 - _SLACK), np.zeros((shape[0] + 1, shape[1]))
         np.add.at(sums, (states, self.actions), level / self.propensities)
         sums[-1], rounds = sums.sum(axis=0), np.r_[np.bincount(states, None, shape[0]), self.n]
         expected, rounds = level * rounds[:, None], rounds[:, None]
@@ -186,48 +187,47 @@ class Log:
                 f"action {action} is far rarer{where} than the floor allows. If it could not be "
                 "taken in every round, the floor is not exact: leave out exact_floor"
             )
-        return dataclasses.replace(self, cost_level=level)
+        return dataclasses.replace(self, of_costs=Costs(level))
 
-    def terms(self, level: float) -> np.ndarray:
-        """Each round's term for a policy that is sure of the logged action."""
-        return self.rewards * np.minimum(1, level / self.propensities)
-
-    def costs(self) -> np.ndarray:
-        """Each round's cost times its weight, for a policy that is sure of the logged action."""
-        return (1 - self.rewards) / self.propensities
+    def terms(self, estimator: Estimator, chances: Any = 1.0) -> np.ndarray:
+        """Each round's term, for one fixed policy with these chances of the logged actions."""
+        return estimator.terms(self.rewards, self.propensities, chances)
 
     def best(self, candidates: Iterable[PolicyEstimate]) -> PolicyEstimate:
         """The estimate with the largest lower bound. If all are 0, the largest estimated value."""
-        estimates = list(candidates)
-        means, kls = np.array([(found.evidence.risk, found.evidence.kl) for found in estimates]).T
+        delta = self.ledger.delta()
+
+        def rank(found: PolicyEstimate) -> tuple[float, float]:
+            mean, (start, length) = min(1.0, float(found.evidence.risk)), found.estimator.span
+            bound = found.estimator.bound(anytime=self.anytime)
+            limit = float(bound(mean, float(found.evidence.kl), self.n, delta))
+            return float(start + length * Fraction(limit)), float(start + length * Fraction(mean))
+
         with float64():
-            evidence = Evidence(np.minimum(1, means), kls)
-            limits = np.asarray(self._claim("lower").value(evidence, self.ledger.delta()))
-        ranks = [
-            (found.value(limit), found.value(mean))
-            for found, limit, mean in zip(estimates, limits, means, strict=True)
-        ]
-        return estimates[ranks.index(max(ranks))]
+            return max(candidates, key=rank)
 
     def certify(
         self, estimate: PolicyEstimate, assumptions: Sequence[str], rounding: Rounding = SUMS
     ) -> CertifiedPolicy:
         """Bound the policy's value, and with `compare` its gain over the logging policy."""
-        low, high = self.reward_range
-        reach = (Fraction(high) - Fraction(low)) / Fraction(estimate.level)
-        ends = low, float_below(Fraction(low) + reach)
-        if estimate.of_costs:
-            ends, assumptions = (float_below(Fraction(high) - reach), high), [_FLOOR, *assumptions]
-        claim = self._claim("lower").but(
-            quantity=Quantity("value", self._units, ends),
-            assumptions=(*_ASSUMPTIONS, _STOPPING[self.anytime], *assumptions),
+        estimator, (low, high) = estimate.estimator, map(Fraction, self.reward_range)
+        start, length = estimator.span
+        ends = (float_below(low + (high - low) * x) for x in (start, start + length))
+        stopping = _STOPPING[self.anytime]
+        claim = Claim(
+            n=self.n,
+            bound=estimator.bound(anytime=self.anytime),
+            side="lower",
+            predictor="policy",
+            quantity=Quantity("value", self._units, (next(ends), next(ends))),
+            assumptions=(*_ASSUMPTIONS, *estimator.assumptions, stopping, *assumptions),
             rounding=rounding,
         )
         value = claim.certify(estimate.evidence, self.ledger)
         if value.bound > high:
             raise ValueError(
-                f"the log gives a value above the highest reward, {high:g}: are the propensities "
-                "the probabilities of the actions given the state?"
+                f"the log gives a value above the highest reward, {float(high):g}: are the "
+                "propensities the probabilities of the actions given the state?"
             )
         if not self.compare:
             return CertifiedPolicy(estimate.policy, value)
@@ -244,7 +244,10 @@ class Log:
 
     def _certify_logging_value(self) -> Certificate:
         """The upper bound on what the logging policy earned. Nothing in it is sampled."""
-        claim = self._claim("upper").but(
+        claim = Claim(
+            n=self.n,
+            bound=drifting_kl("upper", anytime=self.anytime),
+            predictor="policy",
             quantity=Quantity("average value while logging", self._units, self.reward_range),
             assumptions=(_ASSUMPTIONS[0], _STOPPING[self.anytime]),
         )
@@ -252,26 +255,9 @@ class Log:
         ledger = Ledger.of(half.shares[BOUND], choices=half.choices)
         return claim.certify(Evidence(self.rewards.mean()), ledger)
 
-    def _claim(self, side: Side) -> Claim:
-        """The claim about the mean term, in [0, 1]."""
-        options: dict[str, Any] = {"anytime": True} if self.anytime else {}
-        bound = functools.partial(bounds.martingale_kl, drift=True, **options)
-        return Claim(n=self.n, bound=bound, side=side, predictor="policy")
-
     @property
     def _units(self) -> str:
         return "fraction" if self.reward_range == (0, 1) else "in the units of the reward"
-
-
-def value_objective(evidence: Evidence, n: Array, delta: Array) -> Array:
-    """What a policy trains on: −ln of the lower bound without drift.
-
-    The certificate's own bound is the best of a grid, so it has kinks, and is 0 on a poor log.
-    """
-    # Without any reward the kl bound is 0, whatever the policy. A little keeps its log finite.
-    mean = at_most(evidence.risk + 0.1 / n, 1)
-    lower = bounds.martingale_kl(mean, evidence.kl, n, delta, side="lower")
-    return 1 - jnp.log(lower + 1e-300)
 
 
 def possible_propensities(floor: float, n_actions: int, option: str) -> Domain:

@@ -2,9 +2,13 @@
 
 For a deterministic policy h, a round's importance-weighted estimate of its regret is
 (reward − ½)·(1[action is the best policy's] − 1[action is h's])/propensity. If every propensity is
-at least ε, that falls short of its expectation by at most 1 + 1/2ε, and has variance at most 1/2ε.
-The best policy's estimated value is at most the largest estimate. `martingale_bernstein` does the
-rest, for all rounds and all policies at once.
+at least ε, that is at most 1/2ε in size. `martingale_fixed_stake` bounds the regret by the mean and
+the mean square of these estimates, for all rounds and all policies at once. The best policy is
+unknown, so in each state we take the action for which that bound is largest. A poor action has
+large squares, since it is seldom played, but its low estimate soon rules it out.
+
+A learner from a file of version 1 has no record of the squares. Its variance is taken as 1/2ε, and
+`martingale_bernstein` does the rest.
 """
 
 import functools
@@ -16,7 +20,9 @@ from pbjax import bounds
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import EXACT, Claim, Evidence, Quantity
+from pbjax.certificates._ledger import with_weight
 from pbjax.models.bandits._bandit import (
+    SQUARE_UNIT,
     TALLY_STEP,
     TICKETS,
     Bandit,
@@ -32,6 +38,11 @@ _ASSUMPTIONS = (
     "Every action came from act with a fresh key, and was reported to update once, in order.",
     "The guarantee holds for all rounds at once, so this one may have been picked freely.",
 )
+_WORST_RIVAL = (
+    "The second moment is against the best policy that is worst for this bound, less what that "
+    "policy's lower estimate makes up for."
+)
+_STAKES_TRIED = 24
 
 
 def certify_regret(bandit: Bandit, *, delta: float = 0.05, policy: Any = None) -> Certificate:
@@ -49,7 +60,9 @@ def certify_regret(bandit: Bandit, *, delta: float = 0.05, policy: Any = None) -
         raise ValueError("the bandit has not been updated yet: a certificate needs one round")
     shape = bandit._sums.shape[:2]
     policy = checked_policy(bandit.policy if policy is None else policy, shape)
-    regret = measure_regret(bandit, policy)
+    regret = measure_regret(bandit, policy, ledger.delta())
+    if regret.stake is not None:
+        ledger = with_weight(ledger, "stake", float(regret.weight))
     return regret.claim.certify(regret.evidence, ledger)
 
 
@@ -57,34 +70,42 @@ class Regret(NamedTuple):
     """A policy's estimated regret, in float64, for one bandit or for a stack of them.
 
     Attributes:
-        evidence: The estimate, the policy's KL, and a bound on the variance of a round's estimate.
+        evidence: The estimate, the policy's KL, and the spread of a round's estimate.
         n: The number of rounds.
-        increment: The most by which a round's estimate can fall short of its expectation.
+        largest: The largest size of a round's estimate.
+        stake: The λ that was picked, if the squares are known.
+        weight: The share of δ that this λ has.
     """
 
     evidence: Evidence
     n: Any
-    increment: Any
+    largest: Any
+    stake: Any = None
+    weight: Any = 1.0
 
     @property
     def claim(self) -> Claim:
         bound = functools.partial(
-            bounds.martingale_bernstein,
-            increment=self.increment,
-            max_variance=self.evidence.statistics["variance"],
-            anytime=True,
+            bounds.martingale_fixed_stake, lam=self.stake, largest=self.largest
         )
+        if self.stake is None:
+            bound = functools.partial(
+                bounds.martingale_bernstein,
+                increment=1 + self.largest,
+                max_variance=self.evidence.statistics["variance"],
+                anytime=True,
+            )
         return Claim(
             n=self.n,
             bound=bound,
             predictor="policy",
             quantity=Quantity("regret per round"),
-            assumptions=_ASSUMPTIONS,
+            assumptions=(*_ASSUMPTIONS, *[_WORST_RIVAL] * (self.stake is not None)),
             rounding=EXACT,  # the allowances for the learner's float32 dwarf float64's error
         )
 
 
-def measure_regret(bandit: Bandit, policy: np.ndarray) -> Regret:
+def measure_regret(bandit: Bandit, policy: np.ndarray, delta: float) -> Regret:
     """The regret of a policy whose rows sum to 1, as the bandit's sums estimate it."""
     n, sums, n_actions = bandit.rounds, tally_as_float64(bandit._sums), policy.shape[-1]
     last, mean = _largest_weights(n, n_actions, np.asarray(bandit._exploration, np.float64))
@@ -95,7 +116,35 @@ def measure_regret(bandit: Bandit, policy: np.ndarray) -> Regret:
     regret = np.minimum(1, (policy * shortfalls).sum(axis=(-2, -1)) / n + allowance)
     with float64():
         kl = np.asarray(policy_kl(policy))
-    return Regret(Evidence(regret, kl, {"variance": mean / 2}), n, increment=1 + last / 2)
+    if bandit._squares is None:
+        return Regret(Evidence(regret, kl, {"variance": mean / 2}), n, last / 2)
+
+    # For each state and each rival action, the policy's average of the squared estimates.
+    squares = tally_as_float64(bandit._squares) * SQUARE_UNIT * (1 + 2.0**-20)
+    own = (policy * squares).sum(axis=-1, keepdims=True)
+    spreads = ((1 - 2 * policy) * squares + own).clip(0)
+    stakes, weights = _stakes(last / 2)
+    prices = -np.log1p(-stakes * last / 2) - stakes * last / 2
+    prices /= stakes * (last / 2) ** 2
+    moments = np.array(
+        [(spreads - shortfalls / p[..., None, None]).max(axis=-1).sum(axis=-1) for p in prices]
+    )
+    moments = moments / n + 2 * TALLY_STEP * SQUARE_UNIT
+    best = np.argmin(prices * moments + (kl - np.log(delta * weights)) / (stakes * n), axis=0)
+    stake, weight, moment = (
+        np.take_along_axis(x, best[None], 0)[0] for x in (stakes, weights, moments)
+    )
+    return Regret(Evidence(regret, kl, {"second_moment": moment}), n, last / 2, stake, weight)
+
+
+def _stakes(largest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first few λ that are allowed, along a new first axis, and their shares of δ.
+
+    The whole list is 2^(−j/2) for j = 1, 2, …, with the shares 1/(j(j + 1)).
+    """
+    first = np.maximum(1, np.floor(2 * np.log2(largest) + 1e-6) + 1)
+    places = np.add.outer(np.arange(_STAKES_TRIED), first)
+    return 2 ** (-places / 2), (1 - 2.0**-50) / (places * (places + 1))
 
 
 def _largest_weights(

@@ -141,7 +141,7 @@ def _state_thresholds(frequencies: Any, n_states: int) -> tuple[Array, np.ndarra
 def _measure_policies(bandits: Bandit, gaps: np.ndarray, delta: float) -> tuple[np.ndarray, ...]:
     """The policies' true regret, the bound on it, and their mutual information."""
     policy = np.asarray(bandits.policy, np.float64)
-    regret = measure_regret(bandits, policy)
+    regret = measure_regret(bandits, policy, delta)
     with float64():
         bound, information = map(np.asarray, _bound_and_information(regret, policy, delta))
     return (policy * gaps[:, None]).sum(axis=(-2, -1)), bound, information
@@ -149,7 +149,7 @@ def _measure_policies(bandits: Bandit, gaps: np.ndarray, delta: float) -> tuple[
 
 @jax.jit
 def _bound_and_information(regret: Regret, policy: Array, delta: Array) -> tuple[Array, Array]:
-    return regret.claim.value(regret.evidence, delta), mutual_information(policy)
+    return regret.claim.value(regret.evidence, delta * regret.weight), mutual_information(policy)
 
 
 @jax.jit

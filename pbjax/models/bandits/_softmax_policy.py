@@ -26,7 +26,8 @@ from pbjax.certificates._claim import PRODUCTS, Evidence
 from pbjax.certificates._ledger import MC_FRACTION
 from pbjax.models import _model_file as file
 from pbjax.models._fitting import capacity
-from pbjax.models.bandits._log import CertifiedPolicy, Log, PolicyEstimate, value_objective
+from pbjax.models.bandits._estimators import Estimator
+from pbjax.models.bandits._log import CertifiedPolicy, Log, PolicyEstimate
 from pbjax.optimize import minimize
 from pbjax.posteriors import Gaussian
 
@@ -108,6 +109,7 @@ def learn_softmax_policy(
     *,
     n_actions: int,
     key: Array,
+    estimator: str | None = None,
     floor: float | None = None,
     clip: Any = None,
     delta: float = 0.05,
@@ -134,7 +136,7 @@ def learn_softmax_policy(
     passes, scale = count("passes", passes), scalar("prior_scale", prior_scale, POSITIVE)
     n_actions, key = count("n_actions", n_actions), one_key(key)
     options = {"floor": floor, "clip": clip, "reward_range": reward_range, "compare": compare}
-    log = Log.of(actions, rewards, propensities, n_actions, ledger, **options)
+    log = Log.of(actions, rewards, propensities, n_actions, ledger, estimator=estimator, **options)
     features = array_without_mask("features", features)
     if features.ndim != 2 or len(features) != log.n:
         raise ValueError(f"features needs a row for each of {log.n} rounds, got {features.shape}")
@@ -147,21 +149,21 @@ def learn_softmax_policy(
     features, taken = features[paid].astype(np.float64), log.actions[paid]
     start = np.zeros((features.shape[1] + 1, n_actions))
 
-    def train(level: float) -> PolicyEstimate:
-        terms = log.terms(level)[paid]
+    def train(one: Estimator) -> PolicyEstimate:
+        terms = log.terms(one)[paid]
         shift, rough = _train(
-            start, features, taken, terms, scale, float(log.n), log.ledger.delta()
+            start, features, taken, terms, one, scale, float(log.n), log.ledger.delta()
         )
         policy = SoftmaxPolicy(Gaussian(scale * np.asarray(shift), np.log(scale)))
-        return PolicyEstimate(policy, level, rough)
+        return PolicyEstimate(policy, one, rough)
 
     with float64():
-        policy, level, *_ = log.best(map(train, log.levels))
+        policy, best, _ = log.best(map(train, log.estimators))
         kl = float(policy.posterior.kl(Gaussian(0.0, np.log(scale))))
         chances = np.asarray(policy.probabilities(key, features, draws=passes))
-    mean = np.sum(chances[np.arange(len(paid)), taken] * log.terms(level)[paid]) / log.n
+    mean = np.sum(chances[np.arange(len(paid)), taken] * log.terms(best)[paid]) / log.n
     evidence = Evidence(mean, kl, draws=log.n * passes)
-    return log.certify(PolicyEstimate(policy, level, evidence), _ASSUMPTIONS, PRODUCTS)
+    return log.certify(PolicyEstimate(policy, best, evidence), _ASSUMPTIONS, PRODUCTS)
 
 
 def _directions(features: Array) -> Array:
@@ -180,9 +182,16 @@ def _mean_softmax(policy: SoftmaxPolicy, key: Array, scores: Array, draws: int) 
 
 @jax.jit
 def _train(
-    start: Array, features: Array, taken: Array, terms: Array, scale: Array, n: Array, delta: Array
+    start: Array,
+    features: Array,
+    taken: Array,
+    terms: Array,
+    estimator: Estimator,
+    scale: Array,
+    n: Array,
+    delta: Array,
 ) -> tuple[Array, Evidence]:
-    """The posterior's mean over its scale, and rough evidence that serves only to pick a level."""
+    """The posterior's mean over its scale, and rough evidence that serves only to choose."""
     # To train, the Gaussian noise is replaced by Gumbel noise of the same variance.
     rows = _directions(features) / jnp.sqrt(1 / scale**2 + 6 / jnp.pi**2)
     credit = terms[:, None] * jax.nn.one_hot(taken, start.shape[1]) / n
@@ -192,7 +201,7 @@ def _train(
         return Evidence(mean, Gaussian(shift).kl(Gaussian(0.0)))
 
     def objective(shift: Array) -> Array:
-        return value_objective(measure(shift), n, delta)
+        return estimator.objective(measure(shift), n, delta)
 
     shift = minimize(objective, start, steps=200, tol=1e-5).params
     return shift, measure(shift)

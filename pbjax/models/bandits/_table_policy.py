@@ -17,12 +17,12 @@ from pbjax.certificates import Ledger
 from pbjax.certificates._claim import Evidence
 from pbjax.divergences._clustering import clustering_kl
 from pbjax.divergences._families import categorical_kl
+from pbjax.models.bandits._estimators import Estimator
 from pbjax.models.bandits._log import (
     CertifiedPolicy,
     Log,
     PolicyEstimate,
     checked_states,
-    value_objective,
 )
 from pbjax.optimize import minimize
 from pbjax.posteriors import Categorical
@@ -43,6 +43,7 @@ def learn_policy(
     *,
     n_states: int,
     n_actions: int,
+    estimator: str | None = None,
     floor: float | None = None,
     exact_floor: bool = False,
     clip: Any = None,
@@ -62,12 +63,14 @@ def learn_policy(
         propensities: The true probability with which it was taken. Estimates are not covered.
         n_states: The number of states.
         n_actions: The number of actions, known beforehand.
+        estimator: How a reward divided by a small propensity is tamed: by logarithmic "smoothing",
+            or by "clipping". The default is smoothing, unless `floor` or `clip` is given.
         floor: A probability that the logging policy was known to give every action in every round.
-            Never read it off the log. Without it, small propensities are clipped.
+            Never read it off the log.
         exact_floor: Whether you vouch that no action was ever masked or retired. The cost is then
             estimated too, which is tighter where rewards are high, and void if the floor is wrong.
         clip: In place of `floor`, the level to which smaller propensities are raised, or a list
-            of levels, which is charged. By default, 2^j/`n_actions` for j from −4.
+            of levels, which is charged. With neither, clipping tries 2^j/`n_actions` from j = −4.
         delta: The probability of failure.
         reward_range: The lowest and highest reward that can occur, known beforehand.
         compare: Whether to spend half of δ on an upper bound for the logging policy.
@@ -78,8 +81,9 @@ def learn_policy(
     """
     ledger = Ledger.of(delta, choices=choices)
     options = {"floor": floor, "clip": clip, "reward_range": reward_range, "anytime": anytime}
+    options |= {"estimator": estimator, "compare": compare}
     shape = count("n_states", n_states), count("n_actions", n_actions)
-    log = Log.of(actions, rewards, propensities, shape[1], ledger, compare=compare, **options)
+    log = Log.of(actions, rewards, propensities, shape[1], ledger, **options)
     states = checked_states(states, shape[0], log.n)
     log = log.with_costs(floor, states, shape) if exact_floor else log
     cells = states * shape[1] + log.actions
@@ -87,21 +91,18 @@ def learn_policy(
     def totals(terms: np.ndarray) -> np.ndarray:
         return np.bincount(cells, terms, shape[0] * shape[1]).reshape(shape)
 
-    def trained(sums: np.ndarray, merits: np.ndarray) -> Iterator[np.ndarray]:
-        for start in _starts(merits):
-            with float64():
-                policy = _train(start, sums, float(log.n), log.ledger.delta(), bool(listed))
-            yield np.asarray(policy)
-
     estimates: list[PolicyEstimate] = []
-    for level in log.levels:
-        sums = totals(log.terms(level))
-        for policy in trained(sums, sums):
-            estimates += _estimates(policy, states, log, [level], listed)
-    if log.cost_level:
-        costs, rounds = totals(log.cost_level * log.costs()), np.bincount(states, None, shape[0])
-        for policy in trained(rounds[:, None] - costs, costs.max(axis=1, keepdims=True) - costs):
-            estimates += _estimates(policy, states, log, [], listed)
+    for one in log.all_estimators:
+        # What a policy that never takes the logged action gets: 1 for costs, and otherwise 0.
+        idle = log.terms(one, 0.0)
+        merits = totals(log.terms(one) - idle)
+        sums = merits + np.bincount(states, idle, shape[0])[:, None]
+        for start in _starts(merits - merits.min(axis=1, keepdims=True) * (one is log.of_costs)):
+            with float64():
+                policy = _train(start, sums, one, float(log.n), log.ledger.delta(), bool(listed))
+            estimates += _estimates(
+                np.asarray(policy), states, log, dict.fromkeys([one, log.of_costs or one]), listed
+            )
     return log.certify(log.best(estimates), [LISTED if listed else _UNLISTED])
 
 
@@ -113,6 +114,7 @@ def certify_policy(
     propensities: Any,
     *,
     held_out: bool = False,
+    estimator: str | None = None,
     floor: float | None = None,
     exact_floor: bool = False,
     clip: Any = None,
@@ -132,50 +134,35 @@ def certify_policy(
     policy = checked_policy(policy)
     ledger = Ledger.of(delta, choices=choices)
     options = {"floor": floor, "clip": clip, "reward_range": reward_range, "anytime": anytime}
-    log = Log.of(
-        actions, rewards, propensities, policy.shape[1], ledger, compare=compare, **options
-    )
+    options |= {"estimator": estimator, "compare": compare}
+    log = Log.of(actions, rewards, propensities, policy.shape[1], ledger, **options)
     states = checked_states(states, len(policy), log.n)
     log = log.with_costs(floor, states, policy.shape) if exact_floor else log
     if held_out:
         return log.certify(log.best(_held_out_estimates(policy, states, log)), [_HELD_OUT])
-    estimates = _estimates(policy, states, log, log.levels, listed)
+    estimates = _estimates(policy, states, log, log.all_estimators, listed)
     return log.certify(log.best(estimates), [LISTED if listed else _UNLISTED])
 
 
 def _estimates(
-    policy: np.ndarray, states: np.ndarray, log: Log, levels: Iterable[float], listed: bool
+    policy: np.ndarray, states: np.ndarray, log: Log, estimators: Iterable[Estimator], listed: bool
 ) -> Iterator[PolicyEstimate]:
-    """The policy at each level, as a posterior over deterministic policies."""
+    """The policy under each estimator, as a posterior over deterministic policies."""
     with float64():
         kl = float(_divergence(listed)(policy))
-    for level in levels:
-        mean = np.mean(policy[states, log.actions] * log.terms(level))
-        yield PolicyEstimate(policy, level, Evidence(mean, kl))
-    yield from _of_costs(policy, states, log, 1, kl)
+    chances = policy[states, log.actions]
+    for one in estimators:
+        mean = np.mean(chances * log.terms(one) + (1 - chances) * log.terms(one, 0.0))
+        yield PolicyEstimate(policy, one, Evidence(max(0, mean), kl))
 
 
 def _held_out_estimates(
     policy: np.ndarray, states: np.ndarray, log: Log
 ) -> Iterator[PolicyEstimate]:
-    """The policy at each level, as one fixed hypothesis, which has no KL."""
-    # Its weights are at most its largest probability over the level. A cap below 1 would only
-    # throw rewards away.
-    weights = policy[states, log.actions] / log.propensities
-    for level in np.minimum(1, log.levels / policy.max()):
-        mean = np.mean(log.rewards * np.minimum(1, level * weights))
-        yield PolicyEstimate(policy, level, Evidence(mean))
-    yield from _of_costs(policy, states, log, policy.max(), 0)
-
-
-def _of_costs(
-    policy: np.ndarray, states: np.ndarray, log: Log, largest: float, kl: float
-) -> Iterator[PolicyEstimate]:
-    """Any estimate from costs, for hypotheses that give no action more than `largest`."""
-    if log.cost_level:
-        level = min(1, log.cost_level / largest)
-        mean = 1 - level * np.mean(policy[states, log.actions] * log.costs())
-        yield PolicyEstimate(policy, level, Evidence(max(0, mean), kl), of_costs=True)
+    """The policy under each estimator, as one fixed hypothesis, which has no KL."""
+    for one in (each.for_fixed_policy(float(policy.max())) for each in log.all_estimators):
+        mean = np.mean(log.terms(one, policy[states, log.actions]))
+        yield PolicyEstimate(policy, one, Evidence(max(0, mean)))
 
 
 def _starts(sums: np.ndarray) -> list[np.ndarray]:
@@ -189,12 +176,14 @@ def _divergence(listed: bool) -> Callable[[Any], Array]:
     return policy_kl if listed else uniform_kl
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def _train(start: Array, sums: Array, n: Array, delta: Array, listed: bool) -> Array:
+@functools.partial(jax.jit, static_argnums=5)
+def _train(
+    start: Array, sums: Array, estimator: Estimator, n: Array, delta: Array, listed: bool
+) -> Array:
     def objective(logits: Array) -> Array:
         policy = jax.nn.softmax(logits)
         evidence = Evidence(jnp.sum(policy * sums) / n, _divergence(listed)(policy))
-        return value_objective(evidence, n, delta)
+        return estimator.objective(evidence, n, delta)
 
     return jax.nn.softmax(minimize(objective, start, steps=300, tol=1e-6).params)
 

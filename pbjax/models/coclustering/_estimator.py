@@ -31,6 +31,7 @@ from pbjax.models.coclustering._clustering import (
     measure,
 )
 from pbjax.models.coclustering._initial_clusterings import initial_clusterings
+from pbjax.models.coclustering._merging import fewer_clusters
 from pbjax.models.coclustering._ratings import Ratings, Scale
 
 _BLOCK = 2**21  # numbers in a temporary array
@@ -133,6 +134,13 @@ class ClusterSettings:
     predictor: str
     restarts: int
     steps: int
+    chooses_clusters: bool = False
+
+    def ledger(self, is_graph: bool) -> Ledger:
+        """All of δ. If the numbers of clusters are chosen, any up to `n_clusters` are charged."""
+        most = self.n_clusters[:1] if is_graph else self.n_clusters
+        choices = math.prod(most) if self.chooses_clusters else 1
+        return Ledger.of(self.delta).charging({"n_clusters": choices})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -251,6 +259,13 @@ def _search(
     with progress_bar(runs, shown=True, unit="run") as bar:
         best = min((run(start, beta) for start in starts for beta in betas), key=by_score)
         best = min([best, *(run(best.start, best.beta * step) for step in between)], key=by_score)
+    if settings.chooses_clusters:
+
+        def refit(start: Clustering) -> tuple[float, Clustering]:
+            posterior = descend(start, entries, best.beta, steps=settings.steps)
+            return score(posterior, best.beta), posterior
+
+        return fewer_clusters(best.posterior, best.score, refit, entries.n), best.beta
     if entries is ratings:
         return best.posterior, best.beta
     # A few more steps let the posterior learn from the validation entries too.
@@ -282,7 +297,8 @@ def _score_by_trade_off(ratings: Ratings, prior: Clustering | None) -> _Score:
 def _score_by_bound(
     ratings: Ratings, settings: ClusterSettings, prior: Clustering | None
 ) -> _Score:
-    rivals, ledger = competing_bounds(settings.bound, ratings._scale, Ledger.of(settings.delta))
+    whole = settings.ledger(bool(ratings.graph))
+    rivals, ledger = competing_bounds(settings.bound, ratings._scale, whole)
     # Training may be in float32, which cannot hold every δ.
     delta = max(ledger.delta(), 1e-30)
 
@@ -305,7 +321,7 @@ def _certify(
     prior: Clustering | None = None,
     ledger: Ledger | None = None,
 ) -> Certificate:
-    ledger = ledger or Ledger.of(settings.delta)
+    ledger = ledger or settings.ledger(bool(ratings.graph))
     options = settings.bound, settings.predictor, settings.shape
     return certify_with(ledger, posterior, ratings, prior, *options)
 

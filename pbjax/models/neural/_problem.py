@@ -13,6 +13,7 @@ from pbjax import bounds
 from pbjax._numerics.checks import is_traced
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Ledger
+from pbjax.certificates._claim import Claim
 from pbjax.certificates._groups import number_groups
 from pbjax.certificates._ledger import MC_FRACTION
 from pbjax.certificates._theorems import Bound
@@ -60,8 +61,8 @@ class SampleProblem(Problem):
         if self._claim.theorem.is_usual:
             self._claim = self._claim.but(quantity=sample.quantity)
 
-    def _assumptions(self) -> list[str]:
-        theorem = self._claim.theorem
+    def _assumptions(self, claim: Claim) -> list[str]:
+        theorem = claim.theorem
         return [*(self._sample.assumptions if theorem.is_usual else [theorem.sampling]), UNSEEN]
 
     def _trusted(self, posterior: Any) -> tuple[str, ...]:

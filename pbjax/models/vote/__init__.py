@@ -1,6 +1,7 @@
 """Weighted majority votes."""
 
 from pbjax.models.vote import _file  # noqa: F401  (it registers the file)
+from pbjax.models.vote._alignment import align
 from pbjax.models.vote._dirichlet import DirichletVote, certify_dirichlet
 from pbjax.models.vote._dirichlet_risk import dirichlet_risk
 from pbjax.models.vote._ensemble import Vote, certify_ensemble
@@ -10,6 +11,7 @@ __all__ = [
     "DirichletVote",
     "Moments",
     "Vote",
+    "align",
     "certify_dirichlet",
     "certify_ensemble",
     "dirichlet_risk",

@@ -1,0 +1,82 @@
+"""The quantile and the CVaR of a problem's loss, from one set of draws and a list of thresholds."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from pbjax import bounds
+from pbjax._numerics.checks import FINITE, OPEN_UNIT, Domain, check_list, scalar
+from pbjax._numerics.precision import float64
+from pbjax._numerics.rounding import confidence
+from pbjax.certificates import Certificate, Ledger
+from pbjax.certificates._claim import Claim, Evidence, Quantity
+from pbjax.certificates._ledger import MONTE_CARLO
+from pbjax.certificates._record import REAL_LINE
+from pbjax.problems._losses import require_within
+
+
+@dataclasses.dataclass(frozen=True)
+class Tail:
+    """What is to be certified of the largest losses.
+
+    Attributes:
+        claim: Its bound has a list of thresholds.
+        terms: From losses and their rows' numbers, a term for each loss and threshold. The means of
+            the terms are the risks that the bound takes.
+    """
+
+    claim: Claim
+    thresholds: np.ndarray
+    terms: Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+    @classmethod
+    def quantile(cls, of_mean: Claim, thresholds: Any, tail: float) -> Self:
+        """A loss that is exceeded on at most a share `tail` of the rows."""
+        tail, listed = scalar("tail", tail, OPEN_UNIT), check_list("thresholds", thresholds, FINITE)
+
+        def exceeds(losses: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+            if (missing := np.isnan(losses)).any():
+                raise ValueError(f"the loss is NaN in row {numbers[missing.argmax()]}")
+            return losses[:, None] > listed
+
+        name = f"{confidence(tail)} quantile of the {_noun(of_mean)}"
+        quantity = Quantity(name, of_mean.quantity.units, REAL_LINE)
+        bound = functools.partial(bounds.quantile, threshold=listed, tail=tail)
+        return cls(of_mean.but(bound=bound, quantity=quantity), listed, exceeds)
+
+    @classmethod
+    def cvar(cls, of_mean: Claim, thresholds: Any, tail: float) -> Self:
+        """The mean of the largest losses, which make up a share `tail` of all."""
+        tail, (low, high) = scalar("tail", tail, OPEN_UNIT), of_mean.quantity.range
+        below_top = Domain(f"at least {low} and below {high}", lambda x: (x >= low) & (x < high))
+        listed = (check_list("thresholds", thresholds, below_top) - low) / (high - low)
+
+        def excess(losses: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+            require_within(losses, numbers, of_mean)
+            return (((losses[:, None] - low) / (high - low)).clip(0, 1) - listed).clip(0)
+
+        name = f"mean of the worst {100 * tail:.10g}% (CVaR) of the {_noun(of_mean)}"
+        quantity = Quantity(name, of_mean.quantity.units, (low, high))
+        bound = functools.partial(bounds.cvar, threshold=listed, tail=tail)
+        return cls(of_mean.but(bound=bound, quantity=quantity), listed, excess)
+
+    def sums(self, losses: np.ndarray, numbers: np.ndarray) -> dict[str, np.ndarray]:
+        """What one batch of draws adds to the risk at each threshold."""
+        return {"risk": self.terms(losses, numbers).sum(axis=0)}
+
+    def certify(self, claim: Claim, evidence: Evidence, ledger: Ledger) -> Certificate:
+        """The certificate of the best threshold. `claim` is this one's, with its assumptions."""
+        ledger = ledger.charging({"threshold": len(self.thresholds)})
+        with float64():
+            values = np.asarray(claim.value(evidence, ledger.delta(), ledger.delta(MONTE_CARLO)))
+        # If all are vacuous, the highest threshold shows how far the sample is from a bound.
+        best = np.flatnonzero(values == values.min())[-1]
+        claim = claim.but(bound=functools.partial(claim.bound, threshold=self.thresholds[best]))
+        return claim.certify(dataclasses.replace(evidence, risk=evidence.risk[best]), ledger)
+
+
+def _noun(of_mean: Claim) -> str:
+    return "loss" if of_mean.quantity.name == Quantity().name else of_mean.quantity.name
