@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from pbjax._numerics.checks import FINITE, OPEN_UNIT, POSITIVE, POSITIVE_UNIT, RISK, Domain
+from pbjax._numerics.arrays import poison
+from pbjax._numerics.checks import FINITE, OPEN_UNIT, POSITIVE, POSITIVE_UNIT, RISK, Domain, require
 from pbjax._numerics.rounding import pad
 from pbjax._numerics.special import at_most
 from pbjax.bounds._pac_bayes_kl import log_moment, radius
@@ -110,7 +111,8 @@ def confusion_ratio(
     """
     s = statistics(risk, kl, n, delta, hits=(hits, RISK), weight=(weight, POSITIVE))
     counted = s.risk + s.options["hits"]
-    is_seen = counted > 1e-18
+    require("risk + hits", counted, RISK)
+    is_seen, is_possible = counted > 1e-18, RISK.contains(counted)
     counted = jnp.where(is_seen, counted, 1)
     # The Shtarkov sum for four symbols follows from ξ(n), which is that for two.
     log_sum = jnp.log(jnp.exp(log_moment(s.n, "xi")) * (1 + s.n / 2) + s.n)
@@ -118,4 +120,4 @@ def confusion_ratio(
     ratio = upper_root(at_most(pad(s.risk / counted, 4), 1), c)
     weighted = s.options["weight"] * ratio
     bound = at_most(pad(weighted / (weighted + (1 - ratio)), 8), 1)
-    return s.finish(jnp.where(is_seen, bound, 1), trivial=1)
+    return poison(s.finish(jnp.where(is_seen, bound, 1), trivial=1), is_possible)

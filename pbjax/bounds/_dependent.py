@@ -90,9 +90,10 @@ def beta_mixing(
     """
     s = statistics(risk, kl, n, delta, beta=(beta, UNIT))
     left = s.delta - pad(2 * (s.n - 1) * s.options["beta"], 4)
-    level = jnp.where(left > 0, left, s.delta)
+    is_left = left > 1e-4 * s.delta  # any less would owe its digits to rounding
+    level = jnp.where(is_left, left, s.delta)
     bound = upper_root(s.risk, radius(dataclasses.replace(s, delta=level), "xi"))
-    return s.finish(jnp.where(left > 0, bound, 1), trivial=1)
+    return s.finish(jnp.where(is_left, bound, 1), trivial=1)
 
 
 def meta_learning(

@@ -27,6 +27,7 @@ from pbjax.divergences._inverse import lower_root, upper_root
 
 Side = Literal["upper", "lower"]
 _SHARE = Domain("at most 1", lambda x: x <= 1)
+_SPREAD = Domain("at least 0", lambda x: x >= -1e-6)
 _BELOW_ONE = Domain("below 1", lambda x: x < 1)
 _CATONI_RATIO, _LARGEST_C = 1.5, 8.0
 
@@ -124,9 +125,11 @@ def martingale_fixed_stake(
     lam, b = s.options["lam"], s.options["largest"]
     stake = pad(lam * b, 2)
     require("lam × largest", stake, _BELOW_ONE)
+    spread = s.options["second_moment"] - s.risk**2
+    require("second_moment − risk²", spread, _SPREAD)
     price = log_remainder(jnp.where(stake < 1, stake, 0)) / (lam * b * b)
     gap = price * s.options["second_moment"] + s.cost() / (lam * s.n)
-    return poison(_end(s, gap, "upper"), stake < 1)
+    return poison(_end(s, gap, "upper"), (stake < 1) & _SPREAD.contains(spread))
 
 
 def martingale_hoeffding(

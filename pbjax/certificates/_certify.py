@@ -150,7 +150,8 @@ def requested_quantity(
     name = theorem.quantity if name is None else name
     ends = ends if theorem.range == (0, 1) else theorem.range
     if units is None:
-        units = "fraction" if ends == (0, 1) else "in the units of the loss"
+        measured = "loss" if "upper" in theorem.sides else "reward"
+        units = "fraction" if ends == (0, 1) else f"in the units of the {measured}"
     for argument, text in {"quantity": name, "units": units}.items():
         if not isinstance(text, str) or not text:
             raise TypeError(f"{argument} must be a name, got {text!r:.60}")

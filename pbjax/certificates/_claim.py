@@ -183,7 +183,7 @@ class Claim:
             return value if self.side == "upper" else 1 - value
         (risk,) = floats(evidence.risk if self.side == "upper" else 1 - evidence.risk)
         risk = at_most(risk, 1 - max(1e-12, float(jnp.finfo(risk.dtype).eps)))  # ∞ at 1
-        options = {k: v for k, v in unwrap(self.bound)[2].items() if k == "moment"}
+        options = {k: v for k, v in unwrap(self.bound)[2].items() if k != "side"}
         return as_function(self.theorem.objective)(risk, evidence.kl, self.n, delta, **options)
 
     def value(self, evidence: Evidence, delta: Any, delta_mc: Any = None) -> Array:
@@ -228,6 +228,8 @@ class Claim:
         low, high = map(Fraction, self.quantity.ends)
         outward = float_above if self.side == "upper" else float_below
         value = min(most, value * self._factor())
+        if math.isinf(value) and self.side == "lower":
+            raise ValueError(f"{theorem.name} overflows: is its risk the {theorem.risk_name}?")
         bound = value if math.isinf(value) else outward(low + (high - low) * Fraction(value))
         return Certificate(
             bound=bound,

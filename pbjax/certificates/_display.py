@@ -1,14 +1,15 @@
 """A certificate in words, for terminals and notebooks. Printed digits are rounded outward."""
 
+import dataclasses
 import textwrap
 from collections.abc import Iterator
 from html import escape
 
 from pbjax._numerics.rounding import confidence, digits
 from pbjax.certificates._ledger import Ledger
-from pbjax.certificates._record import Record, is_bounded, unit_ends
+from pbjax.certificates._record import UNIT_RANGE, Record, is_bounded, unit_ends
 from pbjax.certificates._second_route import correct_for_sampling
-from pbjax.certificates._theorems import THEOREMS
+from pbjax.certificates._theorems import THEOREMS, Theorem
 
 _WIDTH = 88
 _FLAGS = ("anytime", "drift", "grid", "reflected", "two_sided")
@@ -39,6 +40,14 @@ def _rows(c: Record) -> list[tuple[str, str]]:
         for name, x in c.parameters.items()
         if x or name not in _FLAGS
     )
+    low, high = unit_ends(c.loss_range)
+    scaled = "" if (low, high) == (0, 1) else " (with that range mapped to [0, 1])"
+    # What a theorem takes in place of a mean loss has no meaning in the units of the loss.
+    name = None if c.predictor == "policy" else THEOREMS.get(c.theorem, Theorem()).risk_name
+    if name and scaled:
+        mapped = (c.empirical_risk - low) / (high - low)
+        c = dataclasses.replace(c, empirical_risk=mapped, loss_range=UNIT_RANGE)
+        settings += ", for the loss mapped to [0, 1]"
     risk = digits(c.empirical_risk, up=c.side == "upper")
     if c.factor != 1:
         at = "" if c.margin is None else f", at margin {c.margin:.3g}"
@@ -49,12 +58,10 @@ def _rows(c: Record) -> list[tuple[str, str]]:
         how = "each part is corrected" if c.parts else f"{_corrected_digits(c)} once corrected"
         risk += f" (sampled; {how} for its {c.draws:,} draws)"
     shares = " + ".join(f"{share!r} ({name})" for name, share in c.ledger.shares.items())
-    low, high = unit_ends(c.loss_range)
-    scaled = "" if (low, high) == (0, 1) else " (with that range mapped to [0, 1])"
     as_sampled = "" if c.draws is None else " (as sampled, before its correction)"
     is_policy = c.predictor == "policy"
     seen, ends = ("estimate", "range") if is_policy else ("empirical risk", "loss range")
-    if name := c.theorem in THEOREMS and THEOREMS[c.theorem].risk_name:
+    if name:
         seen = f"1 − {name}" if "reflected" in c.parameters else name
     span = f"{low:g} to {high:g}" if is_bounded(c.loss_range) else "no upper limit"
     span += " (of what the estimate averages over the rounds)" * is_policy
@@ -64,7 +71,7 @@ def _rows(c: Record) -> list[tuple[str, str]]:
         ("theorem", f"{c.theorem} ({settings})" if settings else c.theorem),
         ("n", f"{c.n:,}"),
         (seen, risk),
-        *([(ends, span)] if c.loss_range != (0, 1) else []),
+        *([(ends, span)] if c.loss_range != (0, 1) and not name else []),
         *((name, f"{x:.4g}{scaled}{as_sampled}") for name, x in c.statistics.items()),
         ("KL", digits(c.kl, up=True)),
         *([("factor", factor)] if c.factor != 1 else []),

@@ -22,7 +22,7 @@ _INDEPENDENT = "The n examples are independent draws from one distribution"
 _USUAL_SAMPLING = f"{_INDEPENDENT}, and the loss lies in [0, 1]."
 _TWO_CLASSES = "There are two classes, and every voter's output lies in [−1, 1]."
 _SAMPLE_VARIANCE = "The variance is at least the posterior's average of each hypothesis's own."
-ANY_TIME = "The sample may have been grown until the bound was small enough."
+ANY_TIME = "The sample may have been grown until the bound was tight enough."
 _ONE_LOOK = "The risk was sampled for one n only: the correction does not cover repeated looks."
 _COMPRESSED = "A fixed rule builds each hypothesis from a message and at most size examples."
 
@@ -47,6 +47,7 @@ class Theorem:
         reflects: Whether, although not general, it bounds 1 − score as well as any loss.
         anytime: Whether the sample may be grown until the bound is small enough.
         subset: Whether the sample may also be drawn from a finite population without replacement.
+        of_blocks: Whether an example is a stretch of a series, and no single row.
         risk_of_pairs: Whether its risk is that of two independent draws from the posterior at once.
         statistics: The single numbers that it takes beside the risk and the KL, by name.
         kl_argument: What it takes in the place of the KL, if anything.
@@ -77,6 +78,7 @@ class Theorem:
     reflects: bool = False
     anytime: bool = False
     subset: bool = False
+    of_blocks: bool = False
     risk_of_pairs: bool = False
     statistics: Mapping[str, Statistic] = dataclasses.field(default_factory=dict)
     kl_argument: str | None = "kl"
@@ -167,8 +169,10 @@ _RECORDS = {
         further=(
             "beta is at least the series' β-mixing coefficient at that length, which no sample can "
             "show. The length was fixed without the series, or its list is charged.",
+            "The prior and the loss are independent of the whole series, its past included.",
         ),
         fixed=("beta",),
+        of_blocks=True,
     ),
     "c_bound": _margin(statistics={"disagreement": _statistics.LARGER_IS_BETTER}),
     "catoni": _general(fixed=("c",)),
@@ -195,7 +199,7 @@ _RECORDS = {
         statistics={"hits": _statistics.LARGER_IS_BETTER},
         correction=_statistics.correct_ratio,
     ),
-    "cvar": _general(
+    "cvar": Theorem(
         quantity="CVaR of the loss",
         risk_name="mean excess",
         sides=("upper",),
@@ -250,7 +254,7 @@ _RECORDS = {
         rescalable=False,
         summary="localised",
     ),
-    "log_smoothing": _general(
+    "log_smoothing": Theorem(
         quantity="mean reward",
         risk_name="smoothed mean",
         range=(0.0, math.inf),
@@ -330,7 +334,7 @@ _RECORDS = {
     ),
     "quadratic": _general(),
     "quadratic_loss": _margin(bounded_risk=False),
-    "quantile": _general(
+    "quantile": Theorem(
         quantity="quantile of the loss",
         risk_name="share above",
         range=REAL_LINE,
@@ -339,7 +343,6 @@ _RECORDS = {
         further=("The share above is how often a loss on the sample exceeds the threshold.",),
         fixed=("threshold",),
         rescalable=False,
-        objective="seeger_objective",
     ),
     "relaxed_kl": _general(),
     "sample_compression": _general(further=(_COMPRESSED,), fixed=("size",)),
@@ -383,7 +386,8 @@ _RECORDS = {
         sampling="The n examples were picked uniformly at random from the pool, and the loss is 0 "
         "or 1.",
     ),
-    "u_statistic": _general(
+    "u_statistic": Theorem(
+        reflects=True,
         sampling=f"{_INDEPENDENT}. The loss scores a tuple of them, and lies in [0, 1].",
         further=(
             "The empirical risk is the mean over all ordered tuples of distinct examples. A tuple "

@@ -100,6 +100,8 @@ def _flaw(c: Record) -> str | None:
         return f"{c.theorem!r} bounds a Gibbs predictor, and the {c.predictor} one needs a factor"
     if not is_bounded(c.loss_range) and c.loss_range != theorem.range:
         return f"{c.theorem!r} does not cover a loss in the range {list(c.loss_range)}"
+    if (theorem.risk_name or not is_bounded(c.loss_range)) and (c.averaged or c.factor != 1):
+        return f"{c.theorem!r} covers no predictor by averaging or by a factor"
     if c.draws is not None and not (theorem.bounded_risk or is_bounded(c.loss_range)):
         return "a risk without a limit cannot be sampled"
     has_lower = (

@@ -8,6 +8,7 @@ from pbjax.posteriors._adapter import Adapter
 from pbjax.posteriors._correlated import ElongatedGaussian, FullGaussian, LowRankGaussian
 from pbjax.posteriors._factorised import Gaussian, Laplace
 from pbjax.posteriors._mixture import Mixture
+from pbjax.posteriors._product import Product
 from pbjax.posteriors._protocol import Posterior
 from pbjax.posteriors._simplex import Categorical, Dirichlet
 
@@ -22,4 +23,5 @@ __all__ = [
     "LowRankGaussian",
     "Mixture",
     "Posterior",
+    "Product",
 ]

@@ -12,6 +12,7 @@ from pbjax.posteriors._coordinates import Coordinates, could_be_learned
 from pbjax.posteriors._correlated import ElongatedGaussian, FullGaussian, LowRankGaussian
 from pbjax.posteriors._factorised import Gaussian, Laplace
 from pbjax.posteriors._mixture import Mixture, mixture_kl
+from pbjax.posteriors._product import Product
 from pbjax.posteriors._simplex import Categorical, Dirichlet
 
 _OWN = (
@@ -24,6 +25,7 @@ _OWN = (
     Laplace,
     LowRankGaussian,
     Mixture,
+    Product,
 )
 
 _OVER_TREES = (ElongatedGaussian, FullGaussian, Gaussian, Laplace, LowRankGaussian)
@@ -67,6 +69,8 @@ def assumptions_of_trust(posterior: Any, prior: Any, *, is_sampled: bool = True)
             f"a posterior needs sample(key) and kl(prior), but {type(posterior).__name__} has no "
             f"{' and no '.join(missing)}{hint}"
         )
+    for part in posterior.parts.values() if isinstance(posterior, Product) else ():
+        assumptions_of_trust(part, None, is_sampled=is_sampled)
     families = dict.fromkeys([*_foreign_families(posterior), *_foreign_families(prior)])
     if not families:
         return ()
@@ -85,6 +89,9 @@ def require_fixed_leaves_in_prior(posterior: Any, prior: Any) -> None:
     if isinstance(prior, Mixture):
         for component in prior.components:
             require_fixed_leaves_in_prior(posterior, component)
+    elif isinstance(posterior, Product) and isinstance(prior, Product):
+        for name in posterior.parts.keys() & prior.parts.keys():
+            require_fixed_leaves_in_prior(posterior[name], prior[name])
     elif isinstance(posterior, _OVER_TREES) and isinstance(prior, _OVER_TREES):
         leaves, layout = trees.flatten(posterior.mean)
         names, known = layout.distinct(trees.paths(posterior.mean)), trees.paths(prior.mean)
@@ -107,6 +114,10 @@ def _foreign_families(distribution: Any) -> Iterator[str]:
     if isinstance(distribution, Mixture):
         for component in distribution.components:
             yield from _foreign_families(component)
+        return
+    if isinstance(distribution, Product):
+        for part in distribution.parts.values():
+            yield from _foreign_families(part)
         return
     held = distribution.distribution if isinstance(distribution, Adapter) else distribution
     for part in distributions_in(held):

@@ -23,6 +23,7 @@ from pbjax._numerics.precision import float64, is_narrow
 from pbjax._numerics.reduction import blocks
 from pbjax.certificates._calling import unwrap
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, Rounding
+from pbjax.posteriors import Product
 from pbjax.problems._draws import Draws, in_passes, purpose_of, shapes_of_draw, whole_passes
 from pbjax.problems._rows import Integers, Rows, generator_for, integers_from, key_for
 
@@ -104,8 +105,8 @@ class DrawnLoss:
     def for_training(self, posterior: Any, batch: Any, key: Array) -> Losses:
         """One draw's surrogate loss on each row, with a gradient whose mean is the true one."""
         fn = _one_number("surrogate" if self.surrogate else "loss", self.surrogate or self.loss)
-        if hasattr(posterior, "log_prob") and _is_discrete(posterior):
-            losses = _with_score_gradient(fn, posterior, batch, key)
+        if log_prob := _discrete_log_prob(posterior):
+            losses = _with_score_gradient(fn, log_prob, posterior, batch, key)
         else:
             draws = Draws(fn, posterior, batch)
             is_costly = draws.real_draws > _CHEAP_TO_DRAW or draws.program.has_convolution
@@ -268,7 +269,7 @@ class ExpectedLoss:
                 parts.append(jax.tree.map(np.asarray, run(batch)))
             found = Losses(*(np.concatenate(x, dtype=np.float64) for x in zip(*parts, strict=True)))
             require_within(found.first, np.arange(len(rows)), claim)
-            if (short := ~_could_be_square(found, claim)).any():
+            if self.squares and (short := ~_could_be_square(found, claim)).any():
                 raise ValueError(
                     f"squares is {found.second[short][0]} in row {short.argmax()}, which is no "
                     f"expected square of a loss whose mean is {found.first[short][0]}"
@@ -286,7 +287,7 @@ class ExpectedLoss:
 def _exact_evidence(losses: Losses, weights: Any, claim: Claim) -> Evidence:
     """A group's squared loss is at most the mean of its rows', so weights serve the squares too."""
     if claim.risk_limits != (0, 1):
-        return Evidence(_mean_past_rounding(losses.first, weights, claim))
+        return Evidence(_mean_rounded_up(losses.first, weights))
     mean = (weights * shortfall(losses.first, claim).clip(0, 1)).sum()
     squares = squared_shortfall(losses, claim).clip(0, 1)
     square = poison((weights * squares).sum(), _could_be_square(losses, claim).all())
@@ -298,11 +299,9 @@ def _exact_evidence(losses: Losses, weights: Any, claim: Claim) -> Evidence:
     return Evidence(mean if claim.side == "upper" else 1 - mean, statistics=statistics)
 
 
-def _mean_past_rounding(losses: Any, weights: Any, claim: Claim) -> Any:
+def _mean_rounded_up(losses: Any, weights: Any) -> Any:
     """Of losses without a limit. Those of both signs cancel, so the error follows their sizes."""
-    error = PRODUCTS.relative * (weights * abs(losses)).sum()
-    mean = (weights * losses).sum() + (error if claim.side == "upper" else -error)
-    return mean.clip(claim.risk_limits[0])
+    return (weights * (losses + PRODUCTS.relative * abs(losses))).sum()
 
 
 def _could_be_square(losses: Losses, claim: Claim) -> Any:
@@ -373,15 +372,23 @@ def _for_each_row(name: str, fn: Loss, posterior: Any, batch: Any) -> Array:
     return floats(values)[0]
 
 
-def _is_discrete(posterior: Any) -> bool:
-    return not any(jnp.issubdtype(x.dtype, jnp.inexact) for x in shapes_of_draw(posterior))
+def _discrete_log_prob(posterior: Any) -> Callable[[Any], Any] | None:
+    """The log probability of a draw that is discrete, or of a product's parts that are."""
+    if isinstance(posterior, Product):
+        found = {name: _discrete_log_prob(part) for name, part in posterior.parts.items()}
+        parts = {name: fn for name, fn in found.items() if fn}
+        return (lambda h: sum(fn(h[name]) for name, fn in parts.items())) if parts else None
+    is_real = any(jnp.issubdtype(x.dtype, jnp.inexact) for x in shapes_of_draw(posterior))
+    return None if is_real else getattr(posterior, "log_prob", None)
 
 
-def _with_score_gradient(fn: Callable[..., Array], posterior: Any, batch: Any, key: Array) -> Array:
+def _with_score_gradient(
+    fn: Callable[..., Array], log_prob: Callable[[Any], Any], posterior: Any, batch: Any, key: Array
+) -> Array:
     """A discrete draw has no slope, so the gradient comes through its log probability."""
 
     def with_log_prob(hypothesis: Any, row: Any) -> Array:
-        return jnp.stack(floats(fn(hypothesis, row), posterior.log_prob(hypothesis)))
+        return jnp.stack(floats(fn(hypothesis, row), log_prob(hypothesis)))
 
     losses, log_probs = Draws(with_log_prob, posterior, batch)(batch, key).T
     # Less the other rows' mean, which cuts the noise and leaves the gradient's mean as it is.

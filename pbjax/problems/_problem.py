@@ -45,7 +45,8 @@ _UNSEEN = (
 )
 _EXACT = "The losses given are each row's exact mean over the posterior, or on the safe side of it."
 _EXACT_MOMENTS = "The losses and the squares given are each row's exact means over the posterior."
-_ROW_OF_GROUP = "The loss in question is that on one row, picked at random from a new group."
+_MEAN_OF_GROUP = "Each group is one term, with the mean loss of its rows."
+_ROW_OF_GROUP = "Each group is one example. The loss is that on one of its rows, picked at random."
 _STAY_WIDE = "Let the losses and the KL follow the type of their arguments, with dtype=float."
 
 
@@ -68,7 +69,8 @@ class Problem:
         side: "lower" reads the loss as a reward, which is maximised and bounded from below.
         quantity: The name of what is bounded, such as "cost" or "error rate".
         units: Its units, such as "seconds".
-        groups: For each row, the subject that it belongs to. Each group then counts once.
+        groups: For each row, the subject that it belongs to. Each group then counts once. For
+            `beta_mixing`, a group is a pair of neighbouring blocks.
         choices: The lists from which the prior or anything else here was picked with these rows,
             by name and length.
         assumptions: Sentences on what else your model needs to be true. The certificate lists them.
@@ -113,6 +115,8 @@ class Problem:
         if isinstance(assumptions, str) or not all(isinstance(a, str) for a in assumptions):
             raise TypeError(f"assumptions must be a list of sentences, got {assumptions!r:.60}")
         bound = _general_bound(bound)
+        if theorem_of(bound).of_blocks:
+            self._rows.require_pairs_of_blocks()
         self._claim = Claim(
             n=self._rows.n,
             bound=bound,
@@ -380,7 +384,10 @@ class Problem:
     def _claim_on_draws(self) -> Claim:
         """The problem's claim, if the losses of single draws can be certified in its place."""
         own = self._claim
-        if not (self._loss.is_sampled and own.theorem.is_usual and own.side == "upper"):
+        is_plain = (
+            own.theorem.is_usual and not own.theorem.is_custom and "size" not in own.theorem.fixed
+        )
+        if not (self._loss.is_sampled and is_plain and own.side == "upper"):
             raise ValueError(
                 "a quantile or a CVaR needs the losses of drawn hypotheses on independent "
                 "examples: use Problem with its default bound and side, and negate a reward"
@@ -398,8 +405,7 @@ class Problem:
     ) -> Certificate:
         claim, draws = self._claim_for(posterior, tail.claim), count("draws", draws)
         loss, posterior, kl, ledger = self._prepared(posterior, key, compared)
-        of_groups = [_ROW_OF_GROUP] * (self._rows.groups is not None)
-        claim = claim.but(assumptions=[*claim.assumptions, *of_groups, *loss.assumptions])
+        claim = claim.but(assumptions=[*claim.assumptions, *loss.assumptions])
         evidence = loss.means_on_host(
             tail.sums, posterior, self._rows, claim, one_key(key), draws, progress
         )
@@ -464,7 +470,7 @@ class Problem:
         theorem, (low, high) = claim.theorem, claim.quantity.ends
         sampling = [ROWS_ASSUMPTION if self._rows.groups is None else GROUPS_ASSUMPTION]
         if not theorem.is_usual:
-            grouped = "Each group is one term, with the mean loss of its rows."
+            grouped = _ROW_OF_GROUP if theorem.risk_name else _MEAN_OF_GROUP
             mapped = [mapped_from(claim.quantity)] * ((low, high) != (0, 1))
             sampling = [theorem.sampling, *mapped, *[grouped] * (self._rows.groups is not None)]
         bounded = f"The loss lies in [{low!r}, {high!r}] for every hypothesis and row, seen or not."
@@ -529,6 +535,7 @@ def _general_bound(given: str | Bound) -> Bound:
     if not theorem.general or set(statistic_names(bound)) - set(theorem.statistics):
         raise ValueError(
             "a problem needs a bound that holds for any posterior, from its losses on the sample "
-            f"and its KL, unlike {theorem.name}: measure that one's figures for pbjax.certify"
+            f"and its KL, unlike {theorem.name}: measure that one's figures for pbjax.certify. "
+            "For the largest losses, see certify_quantile and certify_cvar"
         )
     return bound

@@ -63,6 +63,16 @@ class Rows:
         """What each row counts for in the mean over examples."""
         return row_weights(np.arange(len(self)) if self.groups is None else self.groups)[0]
 
+    def require_pairs_of_blocks(self) -> None:
+        """Raise unless the groups cut a series into stretches of one length."""
+        stretches = np.arange(len(self)) // (len(self) // self.n)
+        if self.groups is None or not np.array_equal(self.groups, stretches):
+            raise ValueError(
+                "this bound counts pairs of neighbouring blocks, all of one length: pass "
+                "groups=np.arange(steps) // (2 * length), and leave out any steps beyond the last "
+                "whole pair"
+            )
+
     def take(self, numbers: Any) -> Any:
         """These rows. Unless the numbers are traced, they stay on the host."""
         return jax.tree.map(lambda leaf: _at(leaf, numbers), self.tree)

@@ -85,6 +85,7 @@ class CellFunction:
             output = options | {name: x for name, x in output.items() if name != "bound"}
         terms = self._plain_terms(bound)
         figures = plain_figures(output, bound)
+        _tag_as_given([figures.get(name) for name in theorem_of(bound).fixed])
         if ("draws" in figures) != (subgrid.grid.delta_mc is not None):
             raise ValueError(
                 'a sampled risk needs both delta_mc= and "draws" beside the "risk", "kl" and "n" '

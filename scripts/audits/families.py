@@ -28,6 +28,7 @@ from pbjax.posteriors import (
     Laplace,
     LowRankGaussian,
     Mixture,
+    Product,
     _mixture,
 )
 
@@ -36,7 +37,7 @@ AXES = np.eye(SIZE)
 # The voters split evenly on each pattern, so their weights decide it.
 SIGNS = np.random.default_rng(0).permuted(np.tile([-1.0, 1.0], (SIZE, VOTERS // 2)), axis=1)
 SLANTED = AXES + 0.5 * np.roll(AXES, 1, axis=1)
-ZERO = np.zeros(SIZE, np.float32)
+ZERO, HALF = np.zeros(SIZE, np.float32), np.zeros(SIZE // 2, np.float32)
 
 
 class Family(NamedTuple):
@@ -136,6 +137,14 @@ FAMILIES: dict[str, Callable[[], Family]] = {
         lambda q: special.softmax(q.logits, axis=1)[:, 1],
         steepness=None,
     ),
+    "`Product`": lambda: Family(
+        Product({"first": Gaussian(HALF, HALF), "second": Laplace(HALF, HALF)}),
+        Product({"first": Gaussian(0.0), "second": Laplace(0.0)}),
+        lambda q: np.r_[
+            stats.norm(q["first"].mean, np.exp(q["first"].log_scale)).sf(0),
+            stats.laplace(q["second"].mean, np.exp(q["second"].log_scale)).sf(0),
+        ],
+    ),
     "`Adapter`": _adapted,
     "a user's own family": lambda: Family(
         Box(np.stack([ZERO, ZERO + 2, ZERO])), None, _box_chance, steepness=10
@@ -145,7 +154,7 @@ FAMILIES: dict[str, Callable[[], Family]] = {
 
 def _problem(family: Family, rows: tuple[Any, Any]) -> Problem:
     def margin(h: Array, row: tuple[Array, Array]) -> Array:
-        return row[1] * jnp.sum(row[0] * h)
+        return row[1] * jnp.sum(row[0] * jnp.concatenate(jax.tree.leaves(h)))
 
     def surrogate(h: Array, row: tuple[Array, Array]) -> Array:
         return jax.nn.sigmoid(-family.steepness * margin(h, row))

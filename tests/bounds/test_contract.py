@@ -264,7 +264,7 @@ def test_the_second_route_agrees_with_the_certificate(name):
         further |= {"excess": case[0] / 2, "disagreement": share[0] * case[0] * (1 - case[0])}
         further |= {"tandem": case[0] ** (1 + share[1]), "log_ratio": 100 * share[2] - 30}
         further |= {"concentration": 10 ** (6 * share[3] - 1), "task_kl": 9 * share[4]}
-        further |= {"hits": share[5] * (1 - case[0])}
+        further |= {"hits": share[5] * (1 - case[0]), "second_moment": case[0] ** (1 + share[1])}
         statistics = {k: float(further[k]) for k in POSITIONAL.get(name, [])[1:] if k in further}
         certificate = certify(*case, bound=bound, choices={"prior": 7}, statistics=statistics)
         assert Certificate.from_json(certificate.to_json()).verify().status == "verified", case

@@ -210,3 +210,33 @@ def test_an_aligned_posterior_votes_as_the_given_one(x64):
     assert np.isfinite(jax.grad(lambda w: pb.models.vote.align(w)[0, 0])(jnp.array(weights))).all()
     with pytest.raises(ValueError, match="one number for each voter"):
         pb.models.vote.align(weights, prior=[0.5])
+
+
+@pytest.mark.parametrize("beta", [1e-4, 1e-4 * (1 - 1e-9), 0.999e-4])
+def test_both_routes_agree_where_dependence_uses_up_delta(beta):
+    found = certify(0.1, 1.0, 251, 0.05, bound=partial(bounds.beta_mixing, beta=beta))
+    assert verifies(found) and found.vacuous == (beta > 0.9995e-4)
+
+
+def test_a_sweep_does_not_pick_a_threshold_for_free():
+    def cell(t, delta):
+        return {"risk": jnp.exp(-t), "kl": 1.0, "n": 1000, "threshold": t}
+
+    given = {"bound": partial(bounds.quantile, tail=0.1), "delta": 0.05}
+    with pytest.raises(ValueError, match="move it from posteriors to choices"):
+        pb.sweep(cell, posteriors={"t": np.arange(1.0, 9)}, **given)
+    assert pb.sweep(cell, choices={"t": np.arange(1.0, 9)}, **given).best().certificate.bound == 3
+
+
+def test_impossible_figures_are_refused():
+    with pytest.raises(ValueError, match=r"risk \+ hits must be"):
+        bounds.confusion_ratio(0.5, 1.0, *REST)
+    with pytest.raises(ValueError, match="second_moment − risk² must be"):
+        bounds.martingale_fixed_stake(0.5, 0.0, *REST, lam=0.5)
+    with pytest.raises(ValueError, match="smoothed mean"):
+        certify(1000.0, *REST, bound=partial(bounds.log_smoothing, lam=1))
+    found = certify(-5.0, *REST, bound=SUB_GAUSSIAN)
+    assert not dataclasses.replace(
+        found, factor=2, predictor="mean", bound=2 * found.bound
+    ).verify()
+    np.testing.assert_allclose(pb.models.vote.align([2e38, 1e38], prior=[2e38] * 2)[1], [0, 0.125])

@@ -26,6 +26,7 @@ from pbjax.posteriors import (
     LowRankGaussian,
     Mixture,
     Posterior,
+    Product,
 )
 from pbjax.posteriors._protocol import assumptions_of_trust
 
@@ -100,6 +101,12 @@ def dirichlet(rng):
     return Example(ours, lambda x: first.logpdf(x.T[:3]) + second.logpdf(x.T[3:]))
 
 
+def product(rng):
+    first, second = diagonal(rng), laplace(rng)
+    ours = Product({"a": first.ours, "b": second.ours})
+    return Example(ours, lambda x: first.log_density(x[:, :5]) + second.log_density(x[:, 5:]))
+
+
 def adapter(library, rng):
     """A pytree of two distributions, of which one has a batch and shares its scale over it."""
     d = pytest.importorskip(library, exc_type=ImportError)
@@ -120,6 +127,7 @@ FAMILIES = {
     "laplace": ("laplace", laplace),
     "categorical": ("categorical", categorical),
     "dirichlet": ("dirichlet", dirichlet),
+    "product": ("product", product),
     "distrax": ("distrax", functools.partial(adapter, "distrax")),
     "numpyro": ("numpyro", functools.partial(adapter, "numpyro.distributions")),
 }

@@ -37,6 +37,7 @@ def test_cvar_is_just_above_the_mean_of_the_worst_losses():
     found = problem.certify_cvar(PRIOR, np.linspace(2, 5.8, 20), tail=0.2, key=KEY, draws=40_000)
     assert 5.6 < found.bound < 5.75 and found.verify()
     assert 2 + 4 * found.parameters["threshold"] == pytest.approx(5.3, abs=0.25)
+    assert "mean excess      0.0" in repr(found)
     with pytest.raises(ValueError, match=r"thresholds must be at least 2\.0 and below 6"):
         problem.certify_cvar(PRIOR, [6], tail=0.2, key=KEY)
 
@@ -49,9 +50,14 @@ def test_cvar_is_just_above_the_mean_of_the_worst_losses():
         (pb.Problem(lambda h, x: 0 * h, POINTS, PRIOR, side="lower"), "certify_cvar", "negate"),
         (pb.Problem.exact(lambda q, x: 0 * x, POINTS, PRIOR), "certify_quantile", "drawn"),
         (
-            pb.Problem(lambda h, x: x, POINTS, PRIOR, bound=partial(pb.bounds.beta_mixing, beta=0)),
+            pb.Problem(lambda h, x: x, POINTS, PRIOR, bound="martingale_kl"),
             "certify_quantile",
             "independent",
+        ),
+        (
+            pb.Problem(lambda h, x: x, POINTS, PRIOR, bound="sample_compression"),
+            "certify_cvar",
+            "default",
         ),
     ],
 )
@@ -77,13 +83,32 @@ def test_an_exact_problem_trains_on_a_loss_without_a_limit():
         pb.Problem(lambda h, x: h, POINTS, PRIOR, bound=bound).certify(PRIOR, key=KEY)
 
 
-def test_an_exact_problem_maximises_a_smoothed_reward():
-    def smoothed(q, x):
-        return jax.scipy.special.ndtr(q.mean) * jnp.log1p(0.01 * 9 * x**2) / 0.01
+def test_float32_losses_without_a_limit_get_their_caveat():
+    bound = partial(pb.bounds.sub_gamma, variance=1)
+    problem = pb.Problem.exact(lambda q, x: (x + 50).astype("float32"), POINTS, PRIOR, bound=bound)
+    with pytest.warns(RuntimeWarning, match="float32"):
+        assert 50 < problem.certify(PRIOR).bound < 50.1
 
-    bound = partial(pb.bounds.log_smoothing, lam=0.01)
-    problem = pb.Problem.exact(smoothed, POINTS, PRIOR, bound=bound)
-    found = problem.certify(problem.train(PRIOR).params)
-    assert found.side == "lower" and 7.5 < found.bound < 9 and found.verify()
-    with pytest.raises(ValueError, match="outside loss_range"):
-        pb.Problem.exact(lambda q, x: x, POINTS, PRIOR, bound=bound).certify(PRIOR)
+
+@pytest.mark.parametrize(
+    "bound",
+    [
+        partial(pb.bounds.quantile, threshold=0.01, tail=0.1),
+        partial(pb.bounds.cvar, threshold=0.01, tail=0.1),
+        partial(pb.bounds.log_smoothing, lam=0.5),
+        pb.bounds.u_statistic,
+    ],
+)
+def test_a_bound_that_takes_something_else_than_the_mean_over_rows_is_refused(bound):
+    with pytest.raises(ValueError, match="measure that one's figures"):
+        pb.Problem.exact(lambda q, x: 0.03 + 0 * x, POINTS, PRIOR, bound=bound)
+
+
+def test_a_series_counts_its_pairs_of_blocks():
+    steps, bound = np.arange(len(POINTS)), partial(pb.bounds.beta_mixing, beta=1e-6)
+    series = partial(pb.Problem.exact, lambda q, x: 0.1 + 0 * x, POINTS, PRIOR, bound=bound)
+    found = series(groups=steps // 100).certify(PRIOR)
+    assert found.bound == pytest.approx(float(pb.bounds.seeger(0.1, 0, 40, 0.05 - 78e-6)), 1e-5)
+    for groups in (None, steps % 40, steps // 300):
+        with pytest.raises(ValueError, match="pairs of neighbouring blocks"):
+            series(groups=groups)

@@ -71,6 +71,7 @@ def _fixed_stake(
     largest: float = 1.0,
 ) -> float:
     require(0 < (x := lam * largest) < 1, "lam × largest must lie between 0 and 1")
+    require(second_moment >= risk**2 - 1e-6, "no mean square is below the square of the mean")
     psi = -x - log1p(-x) if x > 0.01 else sum(x**k / k for k in range(2, 10))
     return risk + psi * second_moment / (x * largest) + (kl + surprise) / (lam * n)
 

@@ -117,7 +117,7 @@ def _u_statistic(risk: float, kl: float, n: int, surprise: float, *, order: floa
 
 def _beta_mixing(risk: float, kl: float, n: int, surprise: float, *, beta: float) -> float:
     left = exp(-surprise) - 2 * (n - 1) * beta
-    return _seeger(risk, kl, n, -log(left)) if left > 0 else 1.0
+    return _seeger(risk, kl, n, -log(left)) if left > 1e-4 * exp(-surprise) else 1.0
 
 
 def _meta_learning(

@@ -41,7 +41,7 @@ def _cvar(
 def _confusion_ratio(
     risk: float, kl: float, n: int, surprise: float, *, hits: float, weight: float = 1.0
 ) -> float:
-    require(weight > 0, "weight must be positive")
+    require(weight > 0 and risk + hits <= 1 + 1e-6, "these come from no confusion matrix")
     if (counted := risk + hits) <= 1e-18:
         return 1.0
     three = xi(n) + n  # Shtarkov sums obey S(k + 2) = S(k + 1) + n·S(k)/k

@@ -53,7 +53,8 @@ class Smoothing:
         return self
 
     def terms(self, rewards: np.ndarray, propensities: np.ndarray, chances: Any) -> np.ndarray:
-        return np.log1p(self.lam * chances * rewards / propensities) / (self.lam * self.unit)
+        weighted = chances * _weighted(rewards, propensities)
+        return np.log1p(self.lam * weighted) / (self.lam * self.unit)
 
     def bound(self, *, anytime: bool) -> Bound:
         return functools.partial(bounds.log_smoothing, lam=self.lam * self.unit)
@@ -128,11 +129,17 @@ class Costs:
 Estimator = Smoothing | Clipping | Costs
 
 
-def smoothings(weighted_rewards: np.ndarray, *, anytime: bool) -> tuple[Smoothing, ...]:
+def smoothings(
+    rewards: np.ndarray, propensities: np.ndarray, *, anytime: bool
+) -> tuple[Smoothing, ...]:
     """The list of λ. The best is near √(2(kl + ln(1/δ))/(n·E Z²)), for the weighted reward Z."""
-    n, largest = len(weighted_rewards), weighted_rewards.max()
+    n, largest = len(rewards), _weighted(rewards, propensities).max()
     lams = 2.0 ** np.arange(-14, 2) if anytime else 2.0 ** np.arange(-1, 7) / math.sqrt(n)
     return tuple(Smoothing(lam, max(1.0, math.log1p(lam * largest) / lam)) for lam in lams.tolist())
+
+
+def _weighted(rewards: np.ndarray, propensities: np.ndarray) -> np.ndarray:
+    return rewards / np.maximum(propensities, 1e-100)  # which cannot overflow, and is never more
 
 
 def drifting_kl(side: Side, *, anytime: bool) -> Bound:

@@ -145,7 +145,7 @@ class Log:
         rewards = np.clip((rewards - low) / (high - low), 0, 1)
         estimators: tuple[Estimator, ...]
         if estimator == "smoothing":
-            estimators = smoothings(rewards / propensities, anytime=anytime)
+            estimators = smoothings(rewards, propensities, anytime=anytime)
         else:
             estimators = tuple(map(Clipping, _clip_levels(floor, clip, n_actions, propensities)))
         _check_frequencies(actions, propensities, n_actions)

@@ -121,6 +121,10 @@ def measure_regret(bandit: Bandit, policy: np.ndarray, delta: float) -> Regret:
 
     # For each state and each rival action, the policy's average of the squared estimates.
     squares = tally_as_float64(bandit._squares) * SQUARE_UNIT * (1 + 2.0**-20)
+    if (squares < 0).any():
+        raise ValueError(
+            "the tally of squares is full: the exploration was too low for so long a run"
+        )
     own = (policy * squares).sum(axis=-1, keepdims=True)
     spreads = ((1 - 2 * policy) * squares + own).clip(0)
     stakes, weights = _stakes(last / 2)
@@ -129,7 +133,7 @@ def measure_regret(bandit: Bandit, policy: np.ndarray, delta: float) -> Regret:
     moments = np.array(
         [(spreads - shortfalls / p[..., None, None]).max(axis=-1).sum(axis=-1) for p in prices]
     )
-    moments = moments / n + 2 * TALLY_STEP * SQUARE_UNIT
+    moments = np.maximum(moments / n + 2 * TALLY_STEP * SQUARE_UNIT, regret**2)
     best = np.argmin(prices * moments + (kl - np.log(delta * weights)) / (stakes * n), axis=0)
     stake, weight, moment = (
         np.take_along_axis(x, best[None], 0)[0] for x in (stakes, weights, moments)

@@ -41,7 +41,13 @@ def align(weights: ArrayLike, *, prior: ArrayLike | None = None) -> Array:
             f"{weights.shape} and {pairs.shape}"
         )
     pairs = jnp.broadcast_to(pairs, weights.shape)
-    pairs, ratios = pairs / pairs.sum(), weights / pairs
-    heaviest = abs(ratios).max()
-    leaning = ratios / jnp.where(heaviest > 0, heaviest, 1)
+    pairs = _over_largest(pairs)
+    pairs, leaning = pairs / pairs.sum(), _over_largest(_over_largest(weights) / pairs)
     return poison(pairs * jnp.stack([1 + leaning, 1 - leaning]).clip(0) / 2, valid.all())
+
+
+def _over_largest(x: Array) -> Array:
+    """`x` over its largest size. It takes two steps, as XLA flushes 1/huge to 0."""
+    largest = abs(x).max()
+    x = x / jnp.sqrt(jnp.where(largest > 0, largest, 1))
+    return x / jnp.where(largest > 0, abs(x).max(), 1)
