@@ -5,21 +5,34 @@ vacuous, or if a planted mistake goes unnoticed.
 """
 
 import argparse
+import csv
 import importlib
+import io
 import pkgutil
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
+from filelock import FileLock
 
 import audits
 from audits.case import CONFIDENCE, DELTA, Case, Finding
+from pbjax._files import replacing
+from pbjax._jaxpr import compilation
 
-_HEADER = (
-    f"| Procedure | Problem | Violated | {CONFIDENCE:.1%} interval | Vacuous | Room | Verdict |\n"
-    "|---|---|---|---|---|---|---|"
+COLUMNS = (
+    "Procedure",
+    "Problem",
+    "Violated",
+    f"{CONFIDENCE:.1%} interval",
+    "Vacuous",
+    "Room",
+    "Verdict",
 )
+RECORD = Path(__file__).parents[1] / "docs" / "audit.csv"
 
 
 def parts() -> list[str]:
@@ -32,12 +45,12 @@ def cases(part: str) -> list[Case]:
     return importlib.import_module(f"audits.{part}").CASES
 
 
-def row(found: Finding) -> str:
-    """A line of a Markdown table."""
+def cells(found: Finding) -> tuple[str, ...]:
+    """The entries under `COLUMNS`."""
     verdict = "caught" if found.planted else "holds"
     if not found.passes:
         verdict = "MISSED" if found.planted else "VIOLATED" if found.is_caught else "VACUOUS"
-    cells = (
+    return (
         found.procedure,
         found.problem,
         f"{found.violations:,} of {found.repetitions:,}",
@@ -46,7 +59,24 @@ def row(found: Finding) -> str:
         f"{found.room:.3f}",
         verdict,
     )
-    return f"| {' | '.join(cells)} |"
+
+
+def row(entries: tuple[str, ...]) -> str:
+    """A line of a Markdown table."""
+    return f"| {' | '.join(entries)} |"
+
+
+def record(part: str, found: list[Finding]) -> None:
+    """Replace this part's rows in the manual's table. Several parts may run side by side."""
+    with FileLock(Path(tempfile.gettempdir(), "pbjax-audit.lock")):
+        _, *rows = csv.reader(RECORD.read_text("utf-8").splitlines())
+        rows = [old for old in rows if old[0] != part] + [[part, *cells(new)] for new in found]
+        rows.sort(key=lambda entries: entries[0])
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
+            [("Part", *COLUMNS), *rows]
+        )
+        with replacing(RECORD) as file:
+            file.write(text.getvalue().encode())
 
 
 def findings(part: str, a: argparse.Namespace) -> Iterator[Finding]:
@@ -56,7 +86,9 @@ def findings(part: str, a: argparse.Namespace) -> Iterator[Finding]:
             began = time.perf_counter()
             yield from case.findings(a.seed, a.repetitions or repetitions)
             print(f"{case.problem}: {time.perf_counter() - began:.1f} s", file=sys.stderr)
-    jax.clear_caches()
+            # Compiled programs hold memory maps, of which a process may have only so many.
+            compilation._programs.clear()
+            jax.clear_caches()
 
 
 def main() -> None:
@@ -66,18 +98,25 @@ def main() -> None:
     parser.add_argument("--problem", default="", help="only problems whose name holds this text")
     parser.add_argument("--repetitions", type=int, help="in place of each case's own number")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--record", action="store_true", help="put the rows in docs/audit.csv")
     a = parser.parse_args()
+    if a.record and (a.quick or a.problem or a.seed):
+        parser.error("--record is for whole parts, at seed 0")
     if unknown := set(a.parts) - set(parts()):
         parser.error(f"there is no part {min(unknown)!r}: choose from {', '.join(parts())}")
     if a.seed < 0 or (a.repetitions is not None and a.repetitions < 1):
         parser.error("--seed must be at least 0, and --repetitions at least 1")
 
     passed = []
-    print(_HEADER)
+    print(row(COLUMNS), "|---" * len(COLUMNS) + "|", sep="\n")
     for part in a.parts or parts():
-        for found in findings(part, a):
-            print(row(found), flush=True)
-            passed.append(found.passes)
+        found = []
+        for finding in findings(part, a):
+            print(row(cells(finding)), flush=True)
+            found.append(finding)
+        passed += [finding.passes for finding in found]
+        if a.record:
+            record(part, found)
     if not passed:
         parser.error("no case matches")
     print(f"\n{sum(passed)} of {len(passed)} rows pass at δ = {DELTA}.")

@@ -77,6 +77,7 @@ def both_ways(work):
         return plain, work()
 
 
+@pytest.mark.slow
 def test_lbfgs_in_blocks_and_by_matrices_takes_the_same_steps(x64):
     def work():
         def fit(scale):
@@ -92,6 +93,7 @@ def test_lbfgs_in_blocks_and_by_matrices_takes_the_same_steps(x64):
     np.testing.assert_allclose(*both_ways(work), rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_minibatches_in_blocks_are_the_same_batches(x64):
     def work():
         def objective(w, rows, key):

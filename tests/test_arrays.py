@@ -33,6 +33,7 @@ def assert_same_fit(kind, given, plain):
     np.testing.assert_array_equal(np.float64(found.predict(given[0])), expected.predict(plain[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("narrow", NARROW)
 @pytest.mark.parametrize("kind", ESTIMATORS)
 def test_half_precision_fits_as_its_values_do(kind, narrow):

@@ -1,6 +1,8 @@
 """The quick part of the coverage audit, and that the audit is able to fail."""
 
 import ast
+import collections
+import csv
 import dataclasses
 import functools
 import sys
@@ -22,7 +24,7 @@ QUICK = [case for part in audit.parts() for case in audit.cases(part) if case.qu
 @pytest.mark.parametrize("case", QUICK, ids=lambda c: "planted: " * c.planted + c.problem)
 def test_certificates_hold_and_planted_mistakes_are_caught(case):
     findings = list(case.findings(0, case.quick))
-    assert findings and [audit.row(found) for found in findings if not found.passes] == []
+    assert findings and [audit.cells(found) for found in findings if not found.passes] == []
     # There must be enough repetitions to catch a procedure that always fails.
     assert dataclasses.replace(findings[0], violations=case.quick).is_caught
 
@@ -80,6 +82,32 @@ def test_one_bad_row_decides_the_exit_status(case, verdict, status, monkeypatch,
         audit.main()
     assert stop.value.code == status
     assert capsys.readouterr().out.splitlines()[2].endswith(f"| {verdict} |")
+
+
+def test_recording_a_part_keeps_the_others(tmp_path, monkeypatch):
+    (path := tmp_path / "audit.csv").write_text("Part\nplanted,old\nvotes,kept\n")
+    monkeypatch.setattr(audit, "RECORD", path)
+    audit.record("planted", list(rigged(3).findings(0, 1000)))
+    heading, new, kept = csv.reader(path.read_text("utf-8").splitlines())
+    assert (new[:4], kept) == (
+        ["planted", "rigged", "a rigged problem", "3 of 1,000"],
+        ["votes", "kept"],
+    )
+    assert len(heading) == len(new)
+
+
+def test_the_manual_reports_what_is_recorded():
+    rows = list(csv.DictReader(audit.RECORD.read_text("utf-8").splitlines()))
+    verdicts = collections.Counter(row["Verdict"] for row in rows)
+    assert {row["Part"] for row in rows} == set(audit.parts()) and set(verdicts) == {
+        "holds",
+        "caught",
+    }
+    for page in ("README.md", "docs/audit.md"):
+        text = " ".join((SCRIPTS.parent / page).read_text("utf-8").split())
+        assert (
+            f"all {verdicts['holds']} pairs" in text and f"all {verdicts['caught']} planted" in text
+        )
 
 
 def test_room_is_on_the_safe_side_of_either_bound():

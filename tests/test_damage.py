@@ -22,6 +22,7 @@ TRAINING = ("select", "policy,", "cocluster", "certify,")
 ROUNDS = {"certificate": 2000, "training": 8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in fuzz.TARGETS if name.split()[0] not in TRAINING])
 def test_fuzzing_finds_nothing(name):
     outcome = fuzz.fuzz(name, ROUNDS.get(name.split()[0], 40), seed=0)

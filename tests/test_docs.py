@@ -1,11 +1,9 @@
-"""The examples in the manual and the notebooks run as written. `scripts/docs` checks the links.
+"""The examples in the manual run as written, all in this process.
 
-Everything runs in this process, where the imports and the compiled programs are shared.
+`scripts/docs` checks the links, and `scripts/notebooks.py` runs the notebooks.
 """
 
 import argparse
-import ast
-import io
 import itertools
 import os
 import re
@@ -18,7 +16,6 @@ import jax
 import matplotlib.pyplot as plt
 import nbformat
 import pytest
-from IPython.core.formatters import DisplayFormatter
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -55,6 +52,7 @@ def scratch(tmp_path, monkeypatch):
     plt.close("all")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_examples_run(page, scratch, monkeypatch):
     Path("survey.csv").write_text("body mass;label\n1,5;a\n2,5;b\n")
@@ -64,24 +62,13 @@ def test_examples_run(page, scratch, monkeypatch):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_notebooks_still_run_and_show_what_is_stored(path, scratch, request):
+def test_a_notebook_is_stored_as_it_ran_and_uses_only_what_is_public(path):
     cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
-    if any("import nnx" in cell.source for cell in cells):
-        request.getfixturevalue("nnx")
-    names = {}
-    for cell in cells:
-        code, where = ast.parse(cell.source), f"{path.name}[{cell.execution_count}]"
-        is_shown = isinstance(code.body[-1], ast.Expr) and not cell.source.endswith(";")
-        last = code.body.pop().value if is_shown else ast.parse("None", mode="eval").body
-        exec(compile(code, where, "exec"), names)
-        value = eval(compile(ast.Expression(last), where, "eval"), names)
-        shown = [] if value is None else [set(DisplayFormatter().format(value)[0])]
-        for figure in map(plt.figure, plt.get_fignums()):
-            figure.savefig(io.BytesIO(), format="raw")
-            shown.append({"image/png", "text/plain"})
-        plt.close("all")
-        assert shown == [set(output.data) for output in cell.outputs if "data" in output], where
+    (thumbnail,) = (cell for cell in cells if "thumbnail" in cell.metadata.get("tags", ()))
+    assert any("image/png" in output.get("data", ()) for output in thumbnail.outputs)
+    code = "\n".join(cell.source for cell in cells)
+    assert re.search(r"^ *assert ", code, re.M) and not re.search(r"\._[a-z]|import _", code)
 
 
 @pytest.mark.parametrize("command", sorted(set(commands())))

@@ -46,6 +46,7 @@ def test_a_renamed_attribute_is_refused(model, name, certify):
         certify(fitted, X, Y)
 
 
+@pytest.mark.slow
 def test_a_subclass_with_its_own_fit_has_no_trusted_bags():
     class Balanced(RandomForestClassifier):
         def fit(self, X, y):

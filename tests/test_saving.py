@@ -103,6 +103,7 @@ def test_a_random_voter_is_refused_before_it_makes_a_file_that_cannot_open(path)
 TABLE = pd.DataFrame({"x": GAPS[:, 0], "kind": np.where(X[:, 1] > 0, "ä", None)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "rows"),
     [

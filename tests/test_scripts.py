@@ -29,6 +29,7 @@ def test_the_demo_shows_a_bound_that_falls_and_verifies(script, capsys):
     assert after < 20 < 50 < before and "verified" in shown
 
 
+@pytest.mark.slow
 def test_mnist_prints_a_certificate_that_verifies(script, tmp_path, capsys):
     labels = np.random.default_rng(0).integers(2, size=100)
     images = np.zeros((100, 28, 28), np.uint8)
@@ -57,6 +58,7 @@ def test_bandits_compares_the_learners(script, tmp_path, capsys):
     assert figure.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_gpu_report_runs_on_any_device(script, tmp_path, monkeypatch):
     monkeypatch.setattr("os.environ", {**os.environ})
     with pytest.raises(SystemExit, match="0"):

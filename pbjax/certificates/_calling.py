@@ -106,6 +106,16 @@ def _takes_no_kl(bound: Bound) -> bool:
     return theorem_of(bound).kl_argument is None
 
 
+def require_options(bound: Bound, *, given: Collection[str] = ()) -> None:
+    """Raise if one of our bounds lacks an option that has no default."""
+    theorem = theorem_of(bound)
+    unset = set(statistic_names(bound)) - {*theorem.statistics, *given}
+    if unset and not (theorem.is_custom or theorem.takes_counts_or_arrays):
+        options = ", ".join(f"{name}=…" for name in sorted(unset))
+        call = f"functools.partial(pbjax.bounds.{theorem.name}, {options})"
+        raise ValueError(f"set the option {min(unset)}: {call}")
+
+
 def evaluate(
     bound: Bound, risk: Any, kl: Any, n: Any, delta: Any, statistics: Mapping[str, Any]
 ) -> Any:
@@ -113,6 +123,7 @@ def evaluate(
     (usual, needed, optional), theorem = _arguments(bound), theorem_of(bound)
     # One of ours records its options apart, but the user's own may give a statistic a default.
     allowed = needed + optional if theorem.is_custom else needed
+    require_options(bound, given=statistics)
     if not set(needed) <= set(statistics) <= set(allowed):
         wanted = f"the statistics {needed}" if needed else "no further statistics"
         raise ValueError(f"{theorem.name} needs {wanted}, got {list(statistics)}")

@@ -96,6 +96,11 @@ def certify(
     if compared and draws is None:
         raise ValueError("compared needs draws: choosing among exact risks of posteriors is free")
     bound, statistics = as_function(bound), dict(statistics or {})
+    if misplaced := set(statistics) & set(theorem_of(bound).fixed):
+        raise ValueError(
+            f"{min(misplaced)} is no statistic, but is fixed beforehand: set it on the bound, with "
+            "functools.partial"
+        )
     if draws is not None and statistics:
         raise ValueError(
             f"{theorem_of(bound).name} needs exact statistics: only a risk in [0, 1] may be "

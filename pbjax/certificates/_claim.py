@@ -145,7 +145,8 @@ class Claim:
         one_of("side", self.side, ("upper", "lower"))
         if "upper" not in theorem.sides:
             object.__setattr__(self, "side", "lower")
-        if self.side == "lower" and not (theorem.gives_lower_bound or theorem.can_be_reflected):
+        reflects = theorem.can_be_reflected and not theorem.summary  # which reads the loss itself
+        if self.side == "lower" and not (theorem.gives_lower_bound or reflects):
             raise ValueError(f"{theorem.name} gives no lower bound")
 
     @property

@@ -19,7 +19,13 @@ from pbjax._numerics.arrays import one_key
 from pbjax._numerics.checks import KL, OPEN_UNIT, count, is_traced, scalar
 from pbjax._numerics.precision import float64, is_narrow
 from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates._calling import as_function, statistic_names, theorem_of, unwrap
+from pbjax.certificates._calling import (
+    as_function,
+    require_options,
+    statistic_names,
+    theorem_of,
+    unwrap,
+)
 from pbjax.certificates._certify import NARROW, mapped_from, requested_quantity, with_caveat
 from pbjax.certificates._claim import Claim, Measurement, Side
 from pbjax.certificates._groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION
@@ -36,7 +42,7 @@ from pbjax.problems._draws import DRAWS
 from pbjax.problems._losses import ROWS_AT_ONCE, DrawnLoss, ExpectedLoss, Loss, to_float64
 from pbjax.problems._rows import Rows, integers_from, key_for
 from pbjax.problems._tails import Tail
-from pbjax.problems._training import BATCH_SIZE, STEPS, bound_on, default_optimizer
+from pbjax.problems._training import BATCH_SIZE, STEPS, bound_on, default_optimizer, in_prior_units
 
 FRESH_KEY = "The key was not picked for its result, and the posterior was fixed before the draws."
 _UNSEEN = (
@@ -221,7 +227,7 @@ class Problem:
             posterior: The start. The prior is a good one, if it has the fields that should train.
             optimizer: Any optax optimiser. The default is Adam, with a rate that warms up to 0.03
                 and decays, and that moves a mean in units of the prior's scale. For an exact
-                problem without batches it is L-BFGS.
+                problem without batches it is L-BFGS, in the same units.
             key: The source of the draws and the batches. `certify` may be given the same one.
             steps: The most updates to make.
             batch_size: The examples in one update: by default 250, or all for an exact problem.
@@ -237,7 +243,11 @@ class Problem:
         self._require_slope(posterior)
         options: dict[str, Any] = {"steps": steps, "checkpoint": checkpoint, "progress": progress}
         if batch_size is None and not self._loss.is_sampled:
-            return minimize(self._objective, posterior, optimizer, has_aux=True, **options)
+            if optimizer is not None:
+                return minimize(self._objective, posterior, optimizer, has_aux=True, **options)
+            start, restored = in_prior_units(posterior, self.prior)
+            fit = minimize(lambda x: self._objective(restored(x)), start, has_aux=True, **options)
+            return dataclasses.replace(fit, params=restored(fit.params))
 
         def on_examples(posterior: Any, examples: Array, key: Array) -> tuple[Array, Any]:
             picks, draws = jax.random.split(key)
@@ -532,6 +542,8 @@ def _general_bound(given: str | Bound) -> Bound:
             f"give the bound {theorem.certify_with}, and the problem trains on "
             f"{theorem.name} by itself"
         )
+    if theorem.general:
+        require_options(bound)
     if not theorem.general or set(statistic_names(bound)) - set(theorem.statistics):
         raise ValueError(
             "a problem needs a bound that holds for any posterior, from its losses on the sample "

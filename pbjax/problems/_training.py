@@ -1,6 +1,7 @@
 """What a problem minimises, and an optimiser for it that needs no tuning."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -51,16 +52,12 @@ def adam(rate: float, steps: int, **options: float) -> optax.GradientTransformat
 
 
 def default_optimizer(posterior: Any, prior: Any, steps: int) -> optax.GradientTransformation:
-    """`adam`, which moves a mean in units of the prior's scale. So one rate suits any scale.
-
-    If the prior has no one scale, as a mixture has not, that of the start serves.
-    """
+    """`adam`, which moves a mean in units of the prior's scale. So one rate suits any scale."""
     # The slope is huge where the risk is near 1, and Adam would crawl for long after meeting it.
     steady = optax.chain(optax.clip_by_global_norm(1.0), adam(RATE, steps, b2=0.99))
     if not isinstance(posterior, _WITH_SCALES):
         return steady
-    log_scale = (prior if isinstance(prior, _WITH_SCALES) else posterior).log_scale
-    log_units = Coordinates(posterior.mean).read(log_scale, "log_scale")
+    log_units = _log_units(posterior, prior)
 
     def in_units(updates: Any, _: Any) -> Any:
         leaves, structure = jax.tree.flatten(updates.mean)
@@ -70,3 +67,27 @@ def default_optimizer(posterior: Any, prior: Any, steps: int) -> optax.GradientT
         return dataclasses.replace(updates, mean=jax.tree.unflatten(structure, moves))
 
     return optax.chain(optax.stateless(in_units), steady, optax.stateless(in_units))
+
+
+def in_prior_units(posterior: Any, prior: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """A start for L-BFGS that has the same units, and the function that makes it a posterior.
+
+    Without them, a prior whose scales span a few powers of ten stalls the search.
+    """
+    if not isinstance(posterior, _WITH_SCALES):
+        return posterior, lambda point: point
+    coordinates = Coordinates(posterior.mean)
+    centres, log_units = coordinates.read(posterior.mean, "mean"), _log_units(posterior, prior)
+
+    def restored(point: Any) -> Any:
+        moves = zip(centres, log_units, point[0], strict=True)
+        mean = [centre + (move * jnp.exp(s)).astype(move.dtype) for centre, s, move in moves]
+        return dataclasses.replace(point[1], mean=coordinates.tree(mean))
+
+    return ([*map(jnp.zeros_like, centres)], dataclasses.replace(posterior, mean=None)), restored
+
+
+def _log_units(posterior: Any, prior: Any) -> list[Array]:
+    """The prior's log scales. If it has no one scale, as a mixture has not, the start's serve."""
+    log_scale = (prior if isinstance(prior, _WITH_SCALES) else posterior).log_scale
+    return Coordinates(posterior.mean).read(log_scale, "log_scale")

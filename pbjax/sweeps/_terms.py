@@ -95,7 +95,8 @@ class PlainTerms:
 
     def _arguments(self, figures: Figures) -> tuple[list[Any], Bound, Figures]:
         """The usual three, the bound with the cell's options set, and its further statistics."""
-        statistics = {k: figures[k] for k in statistic_names(self.bound) if k in figures}
+        names = set(statistic_names(self.bound)) - set(theorem_of(self.bound).fixed)
+        statistics = {k: x for k, x in figures.items() if k in names}
         options = {k: x for k, x in figures.items() if k not in (*USUAL, "draws", *statistics)}
         return [figures[name] for name in USUAL], _with_options(self.bound, options), statistics
 

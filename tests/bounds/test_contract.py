@@ -135,6 +135,7 @@ def test_signature(name):
     assert name in (*OTHER, *COUNTED) or statistics[-2:] == ["kl", "n"]
 
 
+@pytest.mark.slow
 @every
 def test_covers_a_coin_of_any_bias(bound, x64):
     n, delta = 64, 0.2
@@ -152,6 +153,7 @@ def test_covers_the_best_of_many_coins(bound, x64):
     assert 1 - (1 - one_fails) ** coins <= delta
 
 
+@pytest.mark.slow
 @every
 def test_broadcasts_and_is_monotone(bound, x64):
     risk, kl, delta = np.ix_([0, 0.125, 0.5, 0.875], [0, 1, 40], [1e-6, 0.01, 0.3])
@@ -165,6 +167,7 @@ def test_broadcasts_and_is_monotone(bound, x64):
     assert (bound(0.125, 5, 1024, 0.05) < bound(0.125, 5, 64, 0.05)).all()
 
 
+@pytest.mark.slow
 @transformable
 def test_transformations_agree(bound):
     batch = [jnp.full(2, x) for x in POINT]
@@ -176,6 +179,7 @@ def test_transformations_agree(bound):
     np.testing.assert_allclose(jax.jacfwd(bound, (0, 1))(*POINT), np.array(inside)[:, 0], 1e-5)
 
 
+@pytest.mark.slow
 @general
 def test_derivatives_match_finite_differences(bound, x64):
     def gradient(x):
@@ -191,6 +195,7 @@ def test_derivatives_match_finite_differences(bound, x64):
     )
 
 
+@pytest.mark.slow
 @every
 def test_float32_is_never_below_float64(bound, x64):
     rng = np.random.default_rng(0)
@@ -204,6 +209,7 @@ def test_float32_is_never_below_float64(bound, x64):
     np.testing.assert_allclose(single, double, rtol=3e-5, atol=2e-4 * (bound in VOTES))
 
 
+@pytest.mark.slow
 @general
 def test_edges(bound):
     risk, kl, n = (x.ravel() for x in np.meshgrid([0.0, 1.0], [0.0, 1e30, np.inf], [1.0, 1e9]))
@@ -235,6 +241,7 @@ def test_bad_arguments_raise_or_give_nan_when_traced(bound, name, values):
         assert np.isnan(jitted(**arguments))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OTHER)
 def test_first_derivatives_of_the_other_kinds(name, x64):
     bound, point = jax.jit(OTHER[name]), np.array(POINT)

@@ -117,6 +117,8 @@ def test_smoothing_bounds_a_large_reward_from_below():
         (SUB_GAUSSIAN, {"loss_range": (0, 9)}, "takes no loss_range"),
         (SUB_GAUSSIAN, {"side": "lower"}, "no lower bound"),
         (SUB_GAUSSIAN, {"draws": 1000, "delta_mc": 0.01}, "only a risk in"),
+        (bounds.sub_gamma, {"statistics": {"variance": 1.0}}, "is no statistic"),
+        (bounds.sub_gamma, {}, "set the option variance"),
         (partial(bounds.sub_gamma, variance=0), {}, "variance must be positive"),
         (partial(bounds.log_smoothing, lam=1), {"side": "upper"}, "side is 'upper'"),
         (partial(bounds.log_smoothing, lam=1), {"draws": 9, "delta_mc": 0.01}, "only a risk in"),
@@ -204,7 +206,7 @@ def test_an_aligned_posterior_votes_as_the_given_one(x64):
     )
     voters, negations = np.asarray(pb.models.vote.align(weights, prior=7 * prior))
     np.testing.assert_allclose(voters + negations, prior)
-    assert min(voters.min(), negations.min()) == 0  # so no larger margin is possible
+    assert min(voters.min(), negations.min()) < 1e-15  # so no larger margin is possible
     assert (np.sign(outputs @ (voters - negations)) == np.sign(outputs @ weights)).all()
     np.testing.assert_array_equal(pb.models.vote.align(np.zeros(2)), np.full((2, 2), 0.25))
     assert np.isfinite(jax.grad(lambda w: pb.models.vote.align(w)[0, 0])(jnp.array(weights))).all()

@@ -138,7 +138,9 @@ def given_policy():
 def held_out_policy():
     _, actions, rewards, propensities = rounds = log()
     policy = np.tile([0.2, 0.8], (3, 1))
-    found = bandits.certify_policy(policy, *rounds, delta=DELTA, held_out=True)
+    found = bandits.certify_policy(
+        policy, *rounds, delta=DELTA, held_out=True, estimator="clipping"
+    )
 
     def value(level):
         cap = max(1, 0.8 / level)
@@ -168,10 +170,23 @@ def softmax_policy():
     assert found.certificate.bound == close(catoni_on_a_grid(mean, kl, 400, 0.15 / 2, -1) / 0.8)
 
 
+def smoothed_softmax_policy():
+    """The correction for sampling is on the scale of the largest term. There are eight λ."""
+    states, _, rewards, propensities = rounds = log()
+    account = {"delta": DELTA, "mc_fraction": 0.25, "passes": 7, "key": jax.random.key(0)}
+    found = bandits.learn_softmax_policy(np.eye(3)[states], *rounds[1:], n_actions=2, **account)
+    c, lams = found.certificate, 2.0 ** np.arange(-1, 7) / 20
+    lam = lams[abs(lams - c.parameters["lam"] / c.loss_range[1]).argmin()]
+    largest = np.log1p(lam * rewards / propensities).max()
+    mean = inverse(c.empirical_risk * lam / largest, math.log(8 / 0.05) / (400 * 7), end=0)
+    assert c.bound == close(math.expm1(largest * mean - (c.kl + math.log(8 / 0.15)) / 400) / lam)
+
+
 def regret():
-    """With this much exploration every propensity is ½, and all weights are 2."""
+    """With this much exploration every propensity is ½. The learner has no record of squares."""
     states, actions, rewards, _ = log()
     bandit, sums = bandits.init(3, 2, exploration=1000), np.zeros((3, 2))
+    bandit = dataclasses.replace(bandit, _squares=None)
     for state, action, reward in zip(states, actions, rewards, strict=True):
         bandit = bandits.update(bandit, state, action, reward, 0.5)
         sums[state, action] += 2 * (reward - 0.5)
@@ -225,7 +240,7 @@ def kernel_density():
 
 
 CHARGED = [sampled_and_weighted, holdout, sweep, select, given_policy, held_out_policy]
-CHARGED += [learned_policy, softmax_policy, grid_density, kernel_density]
+CHARGED += [learned_policy, softmax_policy, smoothed_softmax_policy, grid_density, kernel_density]
 
 
 @pytest.mark.parametrize("account", [*CHARGED, regret])

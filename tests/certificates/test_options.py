@@ -37,6 +37,8 @@ def test_a_variance_is_in_squared_units():
 
 
 REFLECTED = [k for k, t in THEOREMS.items() if t.general and not t.lower and not t.statistics]
+REFLECTED = [name for name in REFLECTED if name not in ("beta_mixing", "sub_gamma")]
+REFLECTED += ["u_statistic", partial(bounds.beta_mixing, beta=1e-6)]
 
 
 @pytest.mark.parametrize("bound", REFLECTED)

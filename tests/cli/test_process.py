@@ -33,6 +33,7 @@ def test_help_and_verify_load_no_jax(tmp_path):
         assert done.returncode == 0 and done.stdout.split()[-1] == "False"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems have other cache folders")
 def test_compiled_code_is_cached_unless_that_is_turned_off(tmp_path):
     (table := tmp_path / "losses.csv").write_text("a,b\n" + "0,1\n1,0\n0,0\n" * 9)

@@ -21,6 +21,7 @@ def test_inverting_kl_matches_mpmath_on_the_safe_side(side, end, x64):
         assert 0 <= (pi - root) * (2 * end - 1) <= 1e-12 * root
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("side", "inverse"), [("upper", kl_inverse), ("lower", kl_inverse_lower)])
 def test_derivatives_match_the_special_purpose_inverse(side, inverse, x64):
     x = jnp.array([0.1, 0.05])

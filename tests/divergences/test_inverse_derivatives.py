@@ -25,6 +25,7 @@ def differences(q, c, end):
     return np.array(gradient, float), np.array([[qq, mixed], [mixed, cc]], float)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("inverse", "end"), INVERSES)
 def test_first_and_second_derivatives_match_mpmath_in_every_mode(inverse, end, x64):
     points = np.array([(0.1, 0.05), (0.5, 1e-8), (1e-4, 1e-3), (0.9, 0.7), (0.3, 3), (0.999, 0.01)])

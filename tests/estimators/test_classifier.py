@@ -84,6 +84,7 @@ def test_the_linear_kernel_is_linear_in_the_columns():
     assert crossings.max() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prior", ["learned", "origin", "sequential"])
 @pytest.mark.parametrize("X", [[[0.0], [1.0]], [[np.nan]] * 6, [["a"]] * 6])
 def test_hopeless_data_gets_an_honest_certificate(prior, X):

@@ -53,6 +53,7 @@ def plans(monkeypatch):
     return made
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("predictor", ["gibbs", "deterministic"])
 def test_the_recorded_risk_and_kl_are_those_of_drawn_weights(predictor, classes, plans):
@@ -152,6 +153,7 @@ def test_rows_that_agree_by_chance_are_not_refused(levels):
         assert len(checked) == 1000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offset", [0.0, 1.7e9])
 def test_the_round_prior_is_the_kernels_process_whatever_the_landmarks(offset):
     """What the features leave of the kernel must be a covariance, with the remainder's diagonal."""

@@ -69,6 +69,7 @@ def test_the_bound_covers_the_error_of_predict_in_the_targets_units(loss, power)
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("loss", "power"), [("absolute", 1), ("squared", 2)])
 def test_a_prior_that_is_kept_has_the_bound_of_one_bet_on_its_predictions(loss, power, monkeypatch):
     blocks, honest = [], regressor._claim

@@ -35,6 +35,7 @@ def shuffles(monkeypatch):
     return made
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_the_bound_covers_the_error_of_predict_and_says_something(settings, classes):

@@ -26,6 +26,7 @@ X, Y = draw(500, 0)
 OUTPUTS = np.tanh(X)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("default::UserWarning")
 @parametrize_with_checks(
     [KLBoostClassifier(gamma=1), MinCqClassifier(), SampleCompressionClassifier(gamma=1)]
@@ -129,6 +130,7 @@ def test_mincq_solves_its_quadratic_program():
         model.set_params(margin=0.99).fit(OUTPUTS, Y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "choices", "most"),
     [

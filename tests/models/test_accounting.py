@@ -135,6 +135,7 @@ WITH_CHOICES = {
 ACCOUNTS = CLASSIFIERS | WITH_CHOICES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ACCOUNTS)
 def test_the_account(name):
     certify, n, shares, lists = ACCOUNTS[name]

@@ -25,6 +25,7 @@ def data(rows, seed=0, classes=2):
 X, Y = data(400)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "classes"),
     [
@@ -44,6 +45,7 @@ def test_the_bound_covers_the_true_error(model, classes):
     assert ("intercept" in certificate.ledger.choices) == getattr(model, "fit_intercept", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "kernel"),
     [
@@ -71,6 +73,7 @@ def test_a_linear_model_pays_for_its_intercept():
     assert certificate.kl == pytest.approx(square / noise**2 / 2, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_every_form_of_one_kernel_and_of_the_rows_agrees():
     def kernel(A, B):
         return A @ B.T
@@ -89,6 +92,7 @@ def test_every_form_of_one_kernel_and_of_the_rows_agrees():
     np.testing.assert_allclose(bounds, bounds[0], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_search_is_charged_for_its_kernels_and_not_for_c():
     pipeline = make_pipeline(
         FrozenEstimator(StandardScaler().fit(data(50, 1)[0])), Normalizer(), SVC()
@@ -102,6 +106,7 @@ def test_a_search_is_charged_for_its_kernels_and_not_for_c():
     assert "'frozenestimator'" in certificate.assumptions[-1]
 
 
+@pytest.mark.slow
 def test_copies_in_a_group_count_once():
     model, rows = LinearSVC().fit(X, Y), np.r_[np.arange(400), np.zeros(300, int)]
     grouped = certify_svm(model, X[rows], Y[rows], groups=rows)

@@ -145,6 +145,7 @@ def test_picking_names_bad_input(learner, change, cause):
         pick_to_learn(learner, **{"X": X, "y": Y} | change)
 
 
+@pytest.mark.slow
 def test_a_start_that_knows_the_rows_warns_unless_it_is_vouched_for():
     rows, trained = np.tile(X, 3), START | {"w": np.tile(np.eye(4, 3, dtype=np.float32), (3, 1))}
     for call in (
@@ -181,6 +182,7 @@ def coded():
     return learn_code(linear, START, X, Y, key=KEY, steps=300)
 
 
+@pytest.mark.slow
 def test_the_weights_can_be_rebuilt_from_a_message_of_the_length_that_is_charged(coded):
     length, c = 0, coded.certificate
     for leaf in map(np.ravel, coded.model.values()):
@@ -193,6 +195,7 @@ def test_the_weights_can_be_rebuilt_from_a_message_of_the_length_that_is_charged
     assert np.mean(coded.predict(NEW) != TRUTH) < c.bound < 0.15 and c.verify()
 
 
+@pytest.mark.slow
 def test_a_subspace_ties_weights_and_groups_count_once():
     def network(params, x):
         return jnp.tanh(x @ params["body"]) @ params["head"]

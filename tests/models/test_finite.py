@@ -12,6 +12,7 @@ rng = np.random.default_rng(0)
 LOSSES = np.c_[rng.random(4000) < 0.19, rng.beta(42, 158, 4000), rng.beta(2, 2, 4000)]
 
 
+@pytest.mark.slow
 def test_the_posterior_is_the_minimiser_that_a_search_of_the_simplex_finds(x64):
     losses = LOSSES[:300]
     found = select(losses, prior=[1, 2, 1])
@@ -35,6 +36,7 @@ def test_the_single_best_pays_its_prior_weight_and_nothing_else():
     assert select(LOSSES, prior=[1e-30, 1, 1]).best == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bound", ["empirical_bernstein", "coin_betting"])
 def test_a_variance_sensitive_bound_prefers_the_steady_model(bound):
     found = select(LOSSES[:1500] + np.array([0, -0.01, 0]), bound=bound)
@@ -81,6 +83,7 @@ def test_copies_in_a_group_count_once():
     )
 
 
+@pytest.mark.slow
 def test_the_luckiest_of_many_equal_models_is_covered():
     rng = np.random.default_rng(1)
     results = [select(rng.random((60, 200)) < 0.4, delta=0.2) for _ in range(12)]
@@ -139,6 +142,7 @@ def test_a_loss_that_is_declared_zero_or_one_gets_the_exact_tail():
         select(errs / 2, zero_one=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bound", ["seeger", "empirical_bernstein", "coin_betting", "lever"])
 def test_scores_get_the_mirror_image_of_their_losses_certificates(bound):
     scores = 2 + 3 * np.random.default_rng(0).beta([2, 5], 2, (200, 2))

@@ -80,6 +80,7 @@ def weight(steps, scales=(2,)):
     return np.mean([np.diff(stats.cauchy.cdf(ends, scale=s), axis=0).prod() for s in scales])
 
 
+@pytest.mark.slow
 def test_the_certificate_follows_from_the_posterior_and_the_place_of_its_prior(gibbs):
     certificate, prior = gibbs.certificate, gibbs.posterior.prior
     means, deviations, kl = moments_and_kl(gibbs.posterior, X)
@@ -138,6 +139,7 @@ def test_groups_count_once_and_equally():
     assert model.certificate.n == 100 and "per group" in model.certificate.quantity
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("predictor", ["gibbs", "deterministic"])
 def test_a_sparse_classifier_moves_its_points_and_its_mean_pays_twice(predictor, tmp_path):
     model = fit_classifier(X, labels_of(X), inducing=6, predictor=predictor)
@@ -162,6 +164,7 @@ def test_a_sparse_classifier_moves_its_points_and_its_mean_pays_twice(predictor,
     assert is_the_sign == (predictor == "deterministic")
 
 
+@pytest.mark.slow
 def test_the_mean_of_a_clipped_process_is_certified_with_no_factor(tmp_path):
     y = np.clip(Y, 40, 60)
     options = {"loss": "absolute", "target_range": (40, 60), "predictor": "deterministic"}

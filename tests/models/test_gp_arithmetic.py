@@ -150,6 +150,7 @@ def test_the_weights_of_the_grid_total_at_most_one():
     assert origin._replace(length=0.5).weight("length") == 0
 
 
+@pytest.mark.slow
 def test_a_problem_trains_the_inducing_points_in_float32():
     x = np.random.default_rng(0).uniform(-1, 1, size=(300, 1))
 

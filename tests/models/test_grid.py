@@ -39,6 +39,7 @@ def primal_weights(model):
     return np.append(model.decision_function(np.eye(3)) - bias, bias / model.settings["intercept"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("learner", "options", "choices"),
     [

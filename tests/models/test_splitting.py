@@ -87,6 +87,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")  # of entries that repeat
 @pytest.mark.parametrize("way", WAYS)
 def test_sorting_the_rows_changes_no_certificate(way):

@@ -207,6 +207,7 @@ def equinox_model():
     return (lambda model, x: jax.vmap(model)(x)), build, "layers/1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["flax_model", "equinox_model"])
 def test_a_head_on_a_frozen_body_trains_and_reloads(framework, request, tmp_path):
     apply_fn, build, head = request.getfixturevalue(framework)

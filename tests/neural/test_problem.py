@@ -22,6 +22,7 @@ def score(params, x):
     return x @ params["body"] @ params["head"]
 
 
+@pytest.mark.slow
 def test_a_flax_network_in_an_own_loop_is_as_tight_as_the_pipeline():
     nn = pytest.importorskip("flax.linen", exc_type=ImportError)
     pixels, y = load_digits(return_X_y=True)
@@ -75,6 +76,7 @@ def test_a_grid_follows_the_posterior_and_the_network_predicts_and_saves(family,
     assert loaded.certificate == found and found.quantity == "error rate"
 
 
+@pytest.mark.slow
 def test_any_family_trains_under_a_mixture():
     start = Gaussian({"head": np.zeros(2, np.float32)})
     prior = Mixture([Gaussian(0.0, log_scale) for log_scale in (-1.0, 0.0, 1.0)])
@@ -106,6 +108,7 @@ def test_what_no_kl_pays_for_comes_from_the_prior():
         )
 
 
+@pytest.mark.slow
 def test_a_sweep_certifies_the_best_network():
     def cell(scale, key, delta):
         prior = Gaussian.isotropic(jax.tree.map(np.zeros_like, PARAMS), scale=scale)

@@ -25,6 +25,7 @@ def train(objective=parts, **options):
     return pb.minimize(objective, 0.0, data=DATA, steps=30, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_aux_follows_the_run_and_does_not_change_it(kind, tmp_path):
     fit = train(has_aux=True, checkpoint=tmp_path / "run.zip", **KINDS[kind])

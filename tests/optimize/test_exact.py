@@ -73,6 +73,7 @@ def test_a_saturated_bound_never_counts_as_converged(bound, optimizer):
     assert not fit.converged and fit.status == "saturated"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [optax.lbfgs(), optax.adam(0.1), optax.chain(optax.clip(1.0), optax.sgd(20.0, momentum=0.8))],
@@ -88,6 +89,7 @@ def test_the_step_limit_is_not_convergence():
     assert (fit.status, fit.steps, len(fit.trace)) == ("step limit", 7, 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-10, 1.0, 1e10])
 def test_the_scale_of_the_objective_does_not_matter(scale):
     fit = minimize(
@@ -116,6 +118,7 @@ def test_any_pytree_with_its_other_leaves_held_fixed():
     assert fit.params["b"][0] == pytest.approx(1, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_trained_categorical_is_the_gibbs_posterior(x64):
     losses, prior = np.array([0.10, 0.11, 0.13, 0.2]), Categorical.uniform(4)
     fit = minimize(
@@ -124,6 +127,7 @@ def test_a_trained_categorical_is_the_gibbs_posterior(x64):
     np.testing.assert_allclose(fit.params.weights, special.softmax(-50 * losses), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_under_vmap_each_run_matches_its_own():
     deltas = jnp.array([1e-6, 0.05, 2.0])
     fits = jax.vmap(lambda delta: minimize(objective(seeger, delta), jnp.zeros(5)))(deltas)

@@ -28,6 +28,7 @@ def test_the_value_is_the_mean_over_all_rows():
     assert fit.value == pytest.approx(np.mean((float(fit.params) - data) ** 2), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_sampled_objective_finds_the_conjugate_posterior():
     """Expected negative log-likelihood plus KL is least at Bayes' posterior."""
     data = np.random.default_rng(0).normal(2, 1, 24)
@@ -79,6 +80,7 @@ def bowl(noise):
     return lambda x, key: 1 + (x - 3) ** 2 + noise * jax.random.normal(key)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     ("f", "rate", "steps"),

@@ -36,6 +36,7 @@ def test_nested_batches_with_a_matrix_for_each_entry_of_one_of_them():
     np.testing.assert_array_equal([inner, outer.T], [expected] * 2)
 
 
+@pytest.mark.slow
 def test_warm_starts_reach_the_same_minima_in_fewer_steps(x64):
     def fit(shift, centre, warm_start):
         def objective(w):

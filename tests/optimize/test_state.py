@@ -32,6 +32,7 @@ def equinox():
     return objective, *eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, "rows", mode="batch")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", [linen, equinox])
 def test_batch_statistics_are_those_of_a_loop_written_by_hand(library):
     objective, params, state = library()

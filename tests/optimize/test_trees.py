@@ -65,6 +65,7 @@ def assert_close(found, expected):
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, 1e-4), found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", [None, KEY], ids=["exact", "noisy"])
 @pytest.mark.parametrize("name", OPTIMISERS)
 def test_an_optimiser_does_what_it_does_in_a_plain_loop(name, key):

@@ -177,6 +177,7 @@ def test_every_exported_family_is_here():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_density_is_scipys(name):
     rows, own = draws_of(name)
@@ -184,6 +185,7 @@ def test_the_density_is_scipys(name):
     np.testing.assert_allclose(own, example(name).log_density(rows), rtol=1e-10, atol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "prior_name"), PAIRS)
 def test_the_kl_is_the_mean_log_ratio_of_its_own_draws(name, prior_name):
     posterior, prior, (rows, own) = example(name), example(prior_name, 1), draws_of(name)
@@ -198,6 +200,7 @@ def test_the_kl_is_the_mean_log_ratio_of_its_own_draws(name, prior_name):
         assert kl == pytest.approx(float(exact), rel=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_mixture_costs_the_soft_minimum_which_is_above_the_true_kl(name):
     posterior, (rows, own) = example(name).ours, draws_of(name)
@@ -222,6 +225,7 @@ def test_a_mixture_draws_from_its_density():
     np.testing.assert_allclose(np.exp(parts - own).mean(axis=1), [0.1, 0.1, 0.8], atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_kl_and_the_density_have_the_right_slopes_under_jit_and_vmap(name):
     prior, (start, rebuild) = example(name, 1).ours, ravel_pytree(example(name).ours)

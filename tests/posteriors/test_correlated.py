@@ -94,6 +94,7 @@ def test_low_rank_forms_no_square_matrix():
     assert "[3,1001]" in program and "1001,1001" not in program
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [None, optax.adam(optax.cosine_decay_schedule(0.05, 1000))])
 @pytest.mark.parametrize("family", STARTS)
 def test_from_the_prior_a_training_finds_the_bayesian_posterior(family, optimizer):

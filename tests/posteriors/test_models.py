@@ -39,6 +39,7 @@ def plain_model():
     return {"w": jnp.ones(2), "step": jnp.int32(3), "key": KEY, "name": "mine", "act": abs}, 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("kind", ["equinox_model", "flax_model", "plain_model"])
 def test_only_floating_point_arrays_are_drawn_and_paid_for(kind, family, request):
@@ -56,6 +57,7 @@ def test_only_floating_point_arrays_are_drawn_and_paid_for(kind, family, request
     assert posterior.kl(posterior) == pytest.approx(0, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_such_a_posterior_trains(equinox_model):
     start = Gaussian.diagonal(equinox_model[0], scale=0.5)
     fit = minimize(lambda q: 1 + q.kl(Gaussian(0.0)), start)

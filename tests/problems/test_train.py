@@ -65,6 +65,7 @@ def test_the_defaults_train_at_any_scale_of_the_prior(unit):
     assert bound_at((end.mean / unit, end.log_scale - math.log(unit))) < 1.01 * BEST.fun
 
 
+@pytest.mark.slow
 def test_a_reward_is_maximised_in_batches_of_groups():
     def reward(posterior, x):
         return 7 - 4 * expected_miss(posterior, x)
@@ -90,6 +91,7 @@ def test_the_objective_is_unbiased_on_all_rows_or_a_batch_and_charges_delta():
     assert -np.expm1(-np.mean(values, axis=1)) == pytest.approx([expected] * 2, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_discrete_posterior_trains_by_its_log_probability():
     prior = Categorical.uniform(4)
     closed = pb.Problem.exact(lambda q, rows: rows @ q.weights, TABLE, prior)
@@ -98,6 +100,7 @@ def test_a_discrete_posterior_trains_by_its_log_probability():
     assert closed.certify(drawn).bound < 1.005 * best.bound < 0.95 * start.bound
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bound", ["empirical_bernstein", "split_kl"])
 def test_other_bounds_train(bound):
     problem = pb.Problem(miss, POINTS, Gaussian(0.0), bound=bound)
@@ -160,6 +163,7 @@ def test_a_small_convolution_has_the_gradient_of_its_closed_form():
     np.testing.assert_allclose(*slopes, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_only_on_the_same_rows(tmp_path):
     def train(points):
         problem = pb.Problem(miss, points, Gaussian(0.0))
@@ -170,3 +174,17 @@ def test_a_checkpoint_resumes_only_on_the_same_rows(tmp_path):
     np.testing.assert_array_equal(again.traces["kl"], first.traces["kl"])
     with pytest.raises(ValueError, match="checkpoint of another run"):
         train(np.r_[POINTS[:-1], 0.0])
+
+
+def test_an_exact_training_does_not_depend_on_the_units_of_the_weights():
+    X = np.random.default_rng(0).normal(size=(500, 7))
+
+    def bound(units):
+        def errors(q, x):
+            spread = jnp.linalg.norm(x / units * jnp.exp(q.log_scale), axis=1)
+            return jax.scipy.special.ndtr(-jnp.sign(x.sum(axis=1)) * (x / units @ q.mean) / spread)
+
+        problem = pb.Problem.exact(errors, X, Gaussian.diagonal(np.zeros(7), scale=units))
+        return problem.certify(problem.train(problem.prior, steps=40).params).bound
+
+    assert bound(np.logspace(-6, 6, 7)) == pytest.approx(bound(np.ones(7)), abs=1e-3)

@@ -97,6 +97,7 @@ def test_what_does_not_fit_one_account_is_refused(fn, options, message):
         pb.sweep(lambda x, delta: fn(x), posteriors={"x": pb.static([1, 2])}, delta=0.05, **options)
 
 
+@pytest.mark.slow
 def test_problems_are_trained_once_and_one_whose_loss_leaves_its_range_cannot_win(tmp_path):
     """The manual's sweep of 64 networks is run by `test_docs.py`."""
     rows, prior = np.linspace(0.2, 0.4, 50), Mixture([Gaussian(0.0), Gaussian(3.0)])

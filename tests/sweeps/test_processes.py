@@ -46,6 +46,7 @@ def assert_same(folder, rank, reference):
     assert [x.tolist() for x in sized.outputs[1]] == [[1, 1], [2, 2], [1, 1, 1]]
 
 
+@pytest.mark.slow
 def test_four_devices(tmp_path, reference):
     assert finish(start(tmp_path, 4)) == [0]
     assert_same(tmp_path, 0, reference)
@@ -53,6 +54,7 @@ def test_four_devices(tmp_path, reference):
     np.testing.assert_allclose(trained.outputs.params[:, 1], np.linspace(1, 3, 7), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_two_processes_of_two_devices(tmp_path, reference):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -63,6 +65,7 @@ def test_two_processes_of_two_devices(tmp_path, reference):
         assert "differ in the sweep's axes" in (tmp_path / f"refusal-{rank}").read_text()
 
 
+@pytest.mark.slow
 def test_a_run_that_dies_while_writing_resumes_on_other_devices(tmp_path, reference, x64):
     assert finish(start(tmp_path, 2, DIE_AFTER="5")) == [9]
     saved = {path: path.stat().st_mtime_ns for path in tmp_path.glob("chunks/chunk*")}

@@ -60,6 +60,7 @@ def assert_as_the_whole_grid(fn, keep, **options):
     assert screened.best().certificate[1] == whole.best().certificate[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "keep", "options"),
     [

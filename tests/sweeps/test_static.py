@@ -56,6 +56,7 @@ def test_every_cell_is_in_its_place_with_an_output_of_its_own_shape(whole):
         assert best.at["wave"][place] is [jnp.sin, jnp.cos][best.index["wave"][place]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("keep", "side"), [(2, "upper"), (50, "lower")])
 def test_keep_ranks_cells_across_static_entries(keep, side):
     top = sweep(cell, **AXES, keep=keep, side=side)
@@ -139,6 +140,7 @@ def test_a_key_depends_on_the_position_in_the_whole_grid():
     np.testing.assert_array_equal(draws(["x", "y", "z"]), draws(range(3)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [None, 1])
 def test_winners_of_different_shapes_are_certified_in_float64(keep, tmp_path):
     def figures(w, n):
