@@ -39,7 +39,9 @@ def test_it_learns_what_python_learns_and_reads_its_own_policy_back(pbjax, log, 
     assert pbjax("verify gain.json").status == 0
 
     unlisted = pbjax("policy log.csv --actions a,b,=c,d_e,3 --given policy.csv")
-    assert "not in its table" in unlisted.text and "7 (clip)" in unlisted.text
+    assert "not in its table" in unlisted.text and "8 (smoothing)" in unlisted.text
+    clipped = pbjax("policy log.csv --actions a,b,=c,d_e,3 --given policy.csv --estimator clipping")
+    assert "7 (clip)" in clipped.text
     saved[1:].to_csv(tmp_path / "policy.csv", index=False)
     assert "no row for the state '0'" in pbjax(f"{COMMAND} --given policy.csv").text
 
