@@ -9,7 +9,7 @@ sys.path.insert(0, str(Path(__file__).parent / "_site"))
 
 project, release = "pbjax", pbjax.__version__
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
-extensions += ["mathematics", "navigation", "reference"]  # in _site
+extensions += ["audit_rows", "gallery", "mathematics", "navigation", "reference"]  # in _site
 root_doc = "docs/index"
 include_patterns = ["docs/*.md", "notebooks/*.ipynb"]
 exclude_patterns = [".*", "build", "pbjax", "scripts", "tests"]

@@ -15,7 +15,7 @@ EXPLORATION, GREED = (bandits.init.__kwdefaults__[name] for name in ("exploratio
 
 
 def environment(distinct: int) -> np.ndarray:
-    """The tutorial's mean rewards, with this many different best actions."""
+    """The mean rewards of Seldin et al.'s experiment, with this many different best actions."""
     means, states = np.full((STATES, ACTIONS), 0.5), np.arange(STATES)
     means[states, states * distinct // STATES] = 0.6
     return means
