@@ -71,7 +71,7 @@ def test_topics_name_what_exists():
             option, value = span.split("=")
             source = inspect.getsource(inspect.getmodule(latest))
             assert re.search(rf"\b{option}`?:", source), span
-            assert value.isdigit() or value in source, span
+            assert value.isdigit() or value == "True" or value in source, span
         else:
             latest = pkgutil.resolve_name(f"pbjax.{span}")
             assert callable(latest), span

@@ -58,7 +58,7 @@ def cvar(
     threshold: ArrayLike,
     tail: ArrayLike,
 ) -> Array:
-    """The mean of the worst share α of losses in [0, 1]: t + (1 − t)·`seeger`(risk/(1 − t))/α.
+    """The mean of the worst share α of losses in [0, 1]: t + (1 − t)·seeger(risk/(1 − t))/α.
 
     Any threshold t gives a bound, and the best is near the quantile at which that share begins.
     `Problem.certify_cvar` picks from a list.
