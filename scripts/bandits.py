@@ -1,4 +1,4 @@
-"""The tutorial's bandit experiment: regret, its bound, and the policy's mutual information.
+"""The bandits of Seldin, Laviolette and Shawe-Taylor: regret, its bound and mutual information.
 
 There are 100 states and 20 actions. In each state one action pays 0.6 and the others 0.5, and the
 four environments have 1, 3, 7 and 20 different best actions. The baselines learn each state apart.

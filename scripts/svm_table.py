@@ -64,7 +64,7 @@ def report(results: pd.DataFrame) -> None:
     print(
         "Each split's bound is a certificate: its choices are charged, and no scaling saw its rows."
     )
-    print("The tutorial's, in brackets, are NO CERTIFICATES: the choice of C and σ is uncharged.")
+    print("Seldin et al.'s, in brackets, are NO CERTIFICATES: the choice of C and σ is uncharged.")
     for figure in (figure for figure in TITLES if figure in tables):
         print(f"\n{TITLES[figure]}\n\n{table(figure, tables[figure])}")
     if "bound" in tables:

@@ -65,6 +65,12 @@ def assumptions_of_trust(posterior: Any, prior: Any, *, is_sampled: bool = True)
             hint = ": a Mixture can only be a prior"
         elif distributions_in(posterior):
             hint = ": wrap it in pbjax.posteriors.Adapter"
+        elif isinstance(getattr(posterior, "params", None), Posterior):
+            hint = ": give its params"
+        elif isinstance(posterior, dict) and any(
+            isinstance(part, Posterior) for part in posterior.values()
+        ):
+            hint = ": join its parts in pbjax.posteriors.Product"
         raise TypeError(
             f"a posterior needs sample(key) and kl(prior), but {type(posterior).__name__} has no "
             f"{' and no '.join(missing)}{hint}"

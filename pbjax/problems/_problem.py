@@ -1,6 +1,7 @@
 """`Problem`: the objective, the training and the certificate of any posterior."""
 
 import dataclasses
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -393,16 +394,20 @@ class Problem:
 
     def _claim_on_draws(self) -> Claim:
         """The problem's claim, if the losses of single draws can be certified in its place."""
-        own = self._claim
-        is_plain = (
-            own.theorem.is_usual and not own.theorem.is_custom and "size" not in own.theorem.fixed
-        )
-        if not (self._loss.is_sampled and is_plain and own.side == "upper"):
-            raise ValueError(
-                "a quantile or a CVaR needs the losses of drawn hypotheses on independent "
-                "examples: use Problem with its default bound and side, and negate a reward"
+        own, theorem = self._claim, self._claim.theorem
+        if not self._loss.is_sampled:
+            need = "the losses of drawn hypotheses: use Problem, and not Problem.exact"
+        elif own.side != "upper":
+            need = "a loss: negate the reward, and leave out side"
+        elif not theorem.is_usual or theorem.is_custom or "size" in theorem.fixed:
+            need = (
+                f"independent examples and a bound of its own, so it cannot use {theorem.name!r}: "
+                "if yours are independent, certify this posterior on a Problem with the default "
+                "bound"
             )
-        return own
+        else:
+            return own
+        raise ValueError(f"a quantile or a CVaR needs {need}")
 
     def _certify_tail(
         self,
@@ -528,10 +533,19 @@ def _with_any_caveat(found: Certificate, kl: np.ndarray, *, has_narrow_losses: b
 
 
 def _require_functions(**functions: Any) -> None:
-    """The first must be a function, and the others may also be None."""
+    """The first must be a function of two arguments, and the others may also be None."""
     for place, (name, fn) in enumerate(functions.items()):
-        if not callable(fn) and (fn is not None or place == 0):
+        if fn is None and place > 0:
+            continue
+        if not callable(fn):
             raise TypeError(f"{name} must be a function, got {fn!r:.60}")
+        try:
+            inspect.signature(fn, follow_wrapped=False).bind(None, None)
+        except TypeError as error:
+            raise TypeError(
+                f"{name} must take two arguments ({error}). The second has the layout of data: "
+                "for data=(X, y), unpack it with x, y = row"
+            ) from None
 
 
 def _general_bound(given: str | Bound) -> Bound:

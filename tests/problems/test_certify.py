@@ -339,6 +339,12 @@ MISUSES = {
     ),
     "needs a key": lambda: SAMPLED().certify(POSTERIOR),
     "has no sample": lambda: SAMPLED().certify(POSTERIOR.mean, key=KEY),
+    "give its params": lambda: SAMPLED().certify(
+        pb.minimize(lambda q: q.kl(PRIOR), POSTERIOR, steps=1), key=KEY
+    ),
+    "join its parts in": lambda: SAMPLED().train({"weights": POSTERIOR}, key=KEY),
+    "loss must take two arguments": lambda: pb.Problem(lambda h, x, y: x @ h - y, (X, Y), PRIOR),
+    "surrogate must take two arguments": lambda: SAMPLED(surrogate=lambda h: h),
     "use measure": lambda: jax.jit(lambda q: SAMPLED().certify(q, key=KEY))(POSTERIOR),
     r"one number, got shape \(3,\)": lambda: pb.Problem(jnp.multiply, X, PRIOR).certify(
         POSTERIOR, key=KEY

@@ -59,6 +59,11 @@ def test_cvar_is_just_above_the_mean_of_the_worst_losses():
             "certify_cvar",
             "default",
         ),
+        (
+            pb.Problem(lambda h, x: x, POINTS, PRIOR, bound=lambda risk, kl, n, delta: 1.0),
+            "certify_cvar",
+            "cannot use 'custom: <lambda>'",
+        ),
     ],
 )
 def test_a_tail_that_cannot_be_certified_is_refused(problem, method, cause):
