@@ -111,3 +111,14 @@ def test_a_composite_certificate_is_drawn_as_risk_and_complexity(frozen):
     c = pb.Certificate.from_json((frozen / "certificate-v3.json").read_bytes())
     widths = [bar.get_width() for bar in plot.certificate(c).patches]
     assert widths == pytest.approx([c.empirical_risk, c.bound - c.empirical_risk])
+
+
+@pytest.mark.parametrize("ends", [(0.002, 0.02), (0.0015, 0.06), (3, 90)])
+def test_the_labels_of_a_short_logarithmic_axis_stay_apart(ends):
+    grid = pb.sweep(lambda c, delta: c / 100, choices={"c": np.geomspace(*ends, 6)}, delta=0.05)
+    ax = plot.curves(grid, "c", ax=plt.subplots(figsize=(3.5, 3))[1])
+    ax.figure.canvas.draw()
+    low, high = ax.get_xlim()
+    shown = [x for x in ax.get_xticklabels(which="both") if low <= x.get_position()[0] <= high]
+    boxes = [label.get_window_extent() for label in shown if label.get_text()]
+    assert len(boxes) >= 3 and all(box.count_overlaps(boxes) == 1 for box in boxes)

@@ -7,7 +7,7 @@ from typing import Any
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogFormatter
+from matplotlib.ticker import LogFormatter, LogLocator
 
 from pbjax._numerics.checks import one_of
 from pbjax._numerics.rounding import digits
@@ -230,9 +230,14 @@ def _places(axis: Axis) -> np.ndarray:
 def _set_up(ax: Axes, direction: str, axis: Axis) -> None:
     """Give the figure's "x" or "y" the name, the scale and any named ticks of a sweep's axis."""
     ax.set(**{f"{direction}label": _name(axis), f"{direction}scale": _spacing(axis)})
+    ticks = ax.xaxis if direction == "x" else ax.yaxis
     if axis.names:
-        ticks = ax.xaxis if direction == "x" else ax.yaxis
         ticks.set_ticks(_places(axis), [*map(_canvas.literal, axis.names)])
+    elif _spacing(axis) == "log" and _canvas.scale(axis.labels, 100) == "linear":
+        # Within two decades matplotlib labels minor ticks, as powers of ten that run together.
+        ticks.set_major_formatter("{x:g}")
+        ticks.set_minor_locator(LogLocator(subs=(2, 5)))
+        ticks.set_minor_formatter("{x:g}")
 
 
 def _spacing(axis: Axis) -> str:
