@@ -47,6 +47,7 @@ DIRECTED = _communities(
 
 table = partial(fitted, CoClustering, {"n_clusters": (2, 2), **_EFFORT})
 coins = partial(fitted, CoClustering, {"n_clusters": (2, 2), "labels": (0, 1), **_EFFORT})
+largest = partial(fitted, CoClustering, {"n_clusters": (3, 3), **_EFFORT})
 graph = partial(fitted, GraphClustering, {"n_clusters": 2, **_EFFORT})
 
 
@@ -86,8 +87,8 @@ CASES = [
         repetitions=1000,
     ),
     NOISE.case(200, coins(prior="learned"), coins(beta="validation"), repetitions=1000),
-    NOISE.case(200, coins(n_clusters=(3, 3), choose_clusters=True), repetitions=200),
-    BLOCKS.case(500, table(n_clusters=(3, 3), choose_clusters=True), repetitions=200),
+    NOISE.case(200, largest(choose_clusters=True, labels=(0, 1)), repetitions=200),
+    BLOCKS.case(500, largest(choose_clusters=True), repetitions=200),
     SHY_USERS.case(300, coins(), coins(prior="learned"), repetitions=1000),
     UNDIRECTED.case(300, graph(n_nodes=_NODES), repetitions=1000),
     UNDIRECTED.case(400, graph(prior="learned"), repetitions=200),
