@@ -22,6 +22,7 @@ def script(monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_demo_shows_a_bound_that_falls_and_verifies(script, capsys):
     script("demo")
     shown = capsys.readouterr().out

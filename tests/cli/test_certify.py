@@ -93,6 +93,7 @@ def test_bad_input_gets_one_line(pbjax, frame, content, options, message):
     assert message in run.err
 
 
+@pytest.mark.slow
 def test_spambase(pbjax, real_data):
     run = pbjax(f"certify {real_data / 'spambase.csv.gz'} --target label --json")
     certificate = Certificate.from_json(run.out)

@@ -102,6 +102,7 @@ def test_a_strange_header_is_not_predicted_as_a_row(pbjax, frame):
     assert (run.status, run.out) == (2, "")
 
 
+@pytest.mark.slow
 def test_predictions_are_utf_8_in_any_locale(tmp_path):
     X = np.arange(40)[:, None] % 2
     PACBayesClassifier(random_state=0).fit(X, np.where(X[:, 0], "好", "é")).save(tmp_path / "model")

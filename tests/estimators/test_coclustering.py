@@ -219,6 +219,7 @@ def test_named_columns_keep_their_order_even_after_loading(learned, named, tmp_p
         CoClustering.load(tmp_path / "model").predict(named[["film", "user"]])
 
 
+@pytest.mark.slow
 def test_the_bound_finds_the_planted_numbers_of_clusters_and_pays_for_the_choice():
     rng = np.random.default_rng(0)
     pairs = rng.integers((30, 20), size=(2400, 2))
@@ -235,6 +236,7 @@ def test_the_bound_finds_the_planted_numbers_of_clusters_and_pays_for_the_choice
         chosen.set_params(prior="learned").fit(pairs, ratings)
 
 
+@pytest.mark.slow
 def test_a_graph_has_one_number_of_clusters_to_choose():
     pairs = np.random.default_rng(0).permutation(np.argwhere(np.tri(40)))[:700]
     model = GraphClustering(5, n_nodes=40, choose_clusters=True, restarts=2)

@@ -76,6 +76,7 @@ def test_the_recorded_risk_and_kl_are_those_of_drawn_weights(predictor, classes,
     assert certificate.n == len(rows.labels) == N - 28
 
 
+@pytest.mark.slow
 def test_the_prior_and_the_margins_loss_come_from_the_charged_lists():
     model = fit(*blobs(N, 0))
     certificate, machine = model.certificate_, machine_of(model)
@@ -169,6 +170,7 @@ def test_the_round_prior_is_the_kernels_process_whatever_the_landmarks(offset):
     assert model.certificate_.n == N
 
 
+@pytest.mark.slow
 def test_a_large_group_counts_once():
     X, y = blobs(N, 0)
     rows = np.r_[np.arange(N), np.zeros(20, int)]

@@ -77,6 +77,7 @@ def test_compression_leaves_out_a_hypothesis_own_examples(x64):
 
 
 @pytest.mark.parametrize("kind", [KLBoostClassifier, MinCqClassifier])
+@pytest.mark.slow
 def test_copies_of_rows_in_groups_earn_nothing(kind):
     model, copies = kind(voters="precomputed"), np.repeat(np.arange(500), 1 + 2 * (Y > 0))
     once = model.fit(OUTPUTS, Y).certificate_

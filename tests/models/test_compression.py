@@ -238,6 +238,7 @@ def test_a_model_comes_back_whole(learner, given, tmp_path):
             pb.load(path)
 
 
+@pytest.mark.slow
 def test_a_coded_network_comes_back_whole_and_knows_its_function(coded, tmp_path):
     coded.save(path := tmp_path / "model")
     loaded = pb.load(path, **NETWORK)

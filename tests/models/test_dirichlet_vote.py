@@ -15,6 +15,8 @@ import pbjax as pb
 from pbjax.estimators import DirichletStumpsClassifier
 from pbjax.models.vote import DirichletVote, certify_dirichlet
 
+pytestmark = pytest.mark.slow
+
 ERRORS = np.array([0.1, 0.15, 0.2, 0.2, 0.5, 0.7])  # of six independent voters
 SHORT = {"concentration": [4, 64], "margin": [0.03, 0.06, 0.12]}
 
@@ -59,7 +61,6 @@ def seeger(risk, kl, n, delta):
     return float(exact.kl_inverse(risk, (kl + mpmath.log(exact.xi(n) / delta)) / n))
 
 
-@pytest.mark.slow
 def test_the_gibbs_certificate_is_rebuilt_from_the_posterior(gibbs):
     kl = min(kl_by_entropy(alpha_of(gibbs), 4.0**k) for k in range(9))
     expected = seeger(misses(gibbs, VOTES, Y).mean(), kl, 600, 0.05 / 9)
@@ -111,7 +112,6 @@ def test_a_group_counts_once():
     assert c.empirical_risk == pytest.approx(misses(vote, VOTES[:200], Y[:200], 0.1).mean())
 
 
-@pytest.mark.slow
 def test_known_classes_let_rivals_be_met_singly_at_a_charge():
     names, (votes, y), (new, truth) = np.array([*"abcde"]), draw(600, 0, 5), draw(20_000, 1, 5)
     pooled = certify_dirichlet("precomputed", names[votes], names[y], **SHORT)
@@ -193,7 +193,6 @@ def table(n, seed):
     )[y]
 
 
-@pytest.mark.slow
 def test_stumps_are_cut_on_rows_that_the_bound_leaves_out():
     (X, y), (new, truth) = table(666, 0), table(20_000, 1)
     model = DirichletStumpsClassifier().fit(X, y)
@@ -204,7 +203,6 @@ def test_stumps_are_cut_on_rows_that_the_bound_leaves_out():
     assert clone(model).fit(X[:600], y[:600], unlabelled=new[:100]).certificate_.n == 600
 
 
-@pytest.mark.slow
 def test_gibbs_stumps_err_as_often_as_their_certificate_measured():
     X, y = table(600, 0)
     model = DirichletStumpsClassifier(predictor="gibbs").fit(X, y, unlabelled=table(100, 1)[0])

@@ -228,6 +228,7 @@ def test_unlabelled_rows_give_the_scales_and_free_the_reserved_ones():
         banded().fit(X, Y, unlabelled=X)
 
 
+@pytest.mark.slow
 def test_from_a_raw_table_to_deviations_on_the_command_line(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     frame = pd.DataFrame({"x": MORE[:, 0], "kind": np.where(MORE[:, 1] > 0, "a", "b")}).round(3)

@@ -117,6 +117,7 @@ def test_the_expectation_kl_covers_every_mean_within_its_error(x64):
         assert exact == pytest.approx(gaussian_kl(w, eta * estimate, estimate, tau), rel=1e-7)
 
 
+@pytest.mark.slow
 def test_descent_finds_the_minimum_that_scipy_finds_and_beats_the_svm():
     inputs = np.column_stack([X, np.full(300, 0.5)])
     signed = SIGNS[:, None] * inputs / np.linalg.norm(inputs, axis=1, keepdims=True)

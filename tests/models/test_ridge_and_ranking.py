@@ -38,6 +38,7 @@ def test_the_gibbs_loss_covers_that_of_the_mean(x64):
 
 
 @pytest.mark.parametrize("options", [{}, {"predictor": "gibbs"}, {"kernel": "linear"}], ids=str)
+@pytest.mark.slow
 def test_ridge_covers_its_true_error_and_beats_the_variance(options):
     model = kernel_ridge(*curve(5000, 0), target_range=(40, 60), landmarks=80, **options)
     X, y = curve(20_000, 1)
@@ -69,6 +70,7 @@ def ranked(rows, seed):
     return rng.normal(size=(rows, 2)) + 1.5 * y[:, None], y
 
 
+@pytest.mark.slow
 def test_a_ranker_covers_its_true_auc_and_counts_the_smaller_class():
     X, y = ranked(800, 0)
     model = kernel_ranker(X, y, sigma=[1, 3], landmarks=60)

@@ -127,6 +127,7 @@ def network(rows, X=X, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"prior": "recursive", "stages": 2}], ids=str)
+@pytest.mark.slow
 def test_a_network_splits_sorted_rows_by_their_content(options):
     first, second = network(BY_LABEL, **options), network(BY_COLUMN, **options)
     assert set(BY_LABEL[first.bound_rows]) == set(BY_COLUMN[second.bound_rows])

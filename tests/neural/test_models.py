@@ -64,6 +64,7 @@ def test_a_leaf_frozen_by_optax_stays_in_every_training(name, monkeypatch):
     assert (network.prior.mean["head"] != START["head"]).all()
 
 
+@pytest.mark.slow
 def test_the_same_holds_in_a_recursion_and_from_its_checkpoints(tmp_path):
     options = {"prior": "recursive", "stages": 2, "checkpoint": tmp_path}
     first, second = (run(optimizer=FREEZING_THE_BODY["labels"], **options) for _ in range(2))
@@ -99,6 +100,7 @@ def test_a_layers_scale_is_not_the_log_scale():
     assert found.log_scale["w"].all() and not found.log_scale["scale"].any()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_keeps_the_scale_that_another_device_would_move(tmp_path, monkeypatch):
     first, honest = run(checkpoint=tmp_path), _pipeline.quiet_scale
     monkeypatch.setattr(_pipeline, "quiet_scale", lambda *given: 1.035 * honest(*given))
@@ -181,6 +183,7 @@ def nested(params, x):
 
 
 @pytest.mark.parametrize("only", [None, "body"])
+@pytest.mark.slow
 def test_nested_running_statistics_stay_fixed(only):
     variables = Normalised().init(KEY, X)
     network = run(nested, {"body": variables}, only=only, prior="init")
@@ -198,6 +201,7 @@ def test_so_do_those_of_equinox():
 
 
 @pytest.mark.parametrize("way", ["posterior", "draw", "recursive", "whole"])
+@pytest.mark.slow
 def test_updated_running_statistics_need_vouching_for(way):
     fresh = Normalised().init(KEY, X)
     seen = fresh | Normalised().apply(fresh, X, frozen=False, mutable="batch_stats")[1]
@@ -264,6 +268,7 @@ def test_a_subclass_that_only_adds_to_its_family_is_that_family():
 
 
 @pytest.mark.parametrize("classes", [1, 3])
+@pytest.mark.slow
 def test_scores_may_be_squeezed(classes):
     options = {"params": {"w": np.zeros((2, classes), np.float32)}, "prior": "init"}
     squeezed = run(lambda p, x: (x @ p["w"]).squeeze(), **options)

@@ -138,6 +138,7 @@ def test_later_changes_to_the_model_do_not_reach_the_result(tmp_path):
     np.testing.assert_array_equal(loaded.params["w"], network.params["w"], strict=True)
 
 
+@pytest.mark.slow
 def test_a_stage_owes_nothing_to_later_rows():
     network, labels = run(prior="recursive", stages=2), Y.copy()
     labels[neural.split(N, key=KEY)[1]] ^= 1

@@ -75,6 +75,7 @@ def test_the_steps_alone_are_those_of_minimize():
     np.testing.assert_array_equal(fit.aux["gaps"], whole.aux["gaps"])
 
 
+@pytest.mark.slow
 def test_a_sweep_certifies_from_the_aux_and_stores_it(tmp_path):
     def cell(prior, delta):
         def objective(x):
