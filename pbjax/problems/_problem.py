@@ -43,7 +43,14 @@ from pbjax.problems._draws import DRAWS
 from pbjax.problems._losses import ROWS_AT_ONCE, DrawnLoss, ExpectedLoss, Loss, to_float64
 from pbjax.problems._rows import Rows, integers_from, key_for
 from pbjax.problems._tails import Tail
-from pbjax.problems._training import BATCH_SIZE, STEPS, bound_on, default_optimizer, in_prior_units
+from pbjax.problems._training import (
+    BATCH_SIZE,
+    STEPS,
+    bound_on,
+    default_optimizer,
+    in_prior_units,
+    warn_if_out_of_range,
+)
 
 FRESH_KEY = "The key was not picked for its result, and the posterior was fixed before the draws."
 _UNSEEN = (
@@ -243,31 +250,34 @@ class Problem:
         key, steps = self._needed(key), count("steps", steps)
         self._require_slope(posterior)
         options: dict[str, Any] = {"steps": steps, "checkpoint": checkpoint, "progress": progress}
-        if batch_size is None and not self._loss.is_sampled:
-            if optimizer is not None:
-                return minimize(self._objective, posterior, optimizer, has_aux=True, **options)
-            start, restored = in_prior_units(posterior, self.prior)
-            fit = minimize(lambda x: self._objective(restored(x)), start, has_aux=True, **options)
-            return dataclasses.replace(fit, params=restored(fit.params))
 
         def on_examples(posterior: Any, examples: Array, key: Array) -> tuple[Array, Any]:
             picks, draws = jax.random.split(key)
             rows = self._rows.one_of_each(examples, integers_from(picks))
             return self._objective(posterior, draws, self._rows.take(rows))
 
-        size = BATCH_SIZE if batch_size is None else count("batch_size", batch_size)
-        # A small sample is repeated, since more draws in a step still cut the gradient's noise.
-        repeats = max(1, size // self.n) if self._loss.is_sampled else 1
-        return minimize(
-            on_examples,
-            posterior,
-            optimizer or default_optimizer(posterior, self.prior, steps),
-            data=np.tile(np.arange(self.n), repeats),
-            batch_size=size,
-            key=key_for("training", jax.random.key(0) if key is None else key),
-            has_aux=True,
-            **options,
-        )
+        if batch_size is not None or self._loss.is_sampled:
+            size = BATCH_SIZE if batch_size is None else count("batch_size", batch_size)
+            # A small sample is repeated, since more draws in a step still cut the gradient's noise.
+            repeats = max(1, size // self.n) if self._loss.is_sampled else 1
+            fit = minimize(
+                on_examples,
+                posterior,
+                optimizer or default_optimizer(posterior, self.prior, steps),
+                data=np.tile(np.arange(self.n), repeats),
+                batch_size=size,
+                key=key_for("training", jax.random.key(0) if key is None else key),
+                has_aux=True,
+                **options,
+            )
+        elif optimizer is not None:
+            fit = minimize(self._objective, posterior, optimizer, has_aux=True, **options)
+        else:
+            start, restored = in_prior_units(posterior, self.prior)
+            fit = minimize(lambda x: self._objective(restored(x)), start, has_aux=True, **options)
+            fit = dataclasses.replace(fit, params=restored(fit.params))
+        warn_if_out_of_range(fit, self._claim)
+        return fit
 
     def certify(
         self,

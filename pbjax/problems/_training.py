@@ -1,6 +1,7 @@
 """What a problem minimises, and an optimiser for it that needs no tuning."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from pbjax._numerics.checks import is_traced
 from pbjax.certificates._calling import unwrap
 from pbjax.certificates._claim import Claim, Evidence
+from pbjax.optimize import Fit
 from pbjax.posteriors import FullGaussian, Gaussian, Laplace, LowRankGaussian
 from pbjax.posteriors._coordinates import Coordinates
 from pbjax.problems._losses import Losses, shortfall, squared_shortfall
@@ -43,6 +46,20 @@ def bound_on(losses: Losses, weights: Any, kl: Array, claim: Claim, delta: Any) 
             statistics[name] = jnp.sum(weights * terms)
     evidence = Evidence(mean if claim.side == "upper" else 1 - mean, kl, statistics)
     return claim.objective(evidence, delta) + jnp.sum(weights * jax.nn.relu(unclipped - 1))
+
+
+def warn_if_out_of_range(fit: Fit, claim: Claim) -> None:
+    """Beyond the range the KL outweighs the loss, so a training can settle there, at its prior."""
+    if claim.risk_limits != (0, 1) or is_traced((fit.aux, jnp.zeros(()))) or fit.status == "nan":
+        return
+    if shortfall(risk := float(fit.aux["risk"]), claim) > 1:
+        warnings.warn(
+            f"the training ended at a mean of {risk:.4g}, outside loss_range, "
+            f"{list(claim.quantity.ends)}, where the bound says nothing: widen the range, scale "
+            "the surrogate down, or start from a posterior that fits better",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def adam(rate: float, steps: int, **options: float) -> optax.GradientTransformationExtraArgs:

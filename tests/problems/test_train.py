@@ -108,6 +108,16 @@ def test_other_bounds_train(bound):
     assert bound_at((end.mean, end.log_scale)) < 1.05 * BEST.fun
 
 
+def test_a_training_that_settles_outside_the_range_says_so():
+    def squares(q, x):
+        return (q.mean - x) ** 2 + jnp.exp(2 * q.log_scale)
+
+    problem = partial(pb.Problem.exact, squares, 10 * (POINTS - 2), Gaussian(0.0))
+    with pytest.warns(RuntimeWarning, match=r"outside loss_range, \[0.0, 1.0\]"):
+        problem().train(Gaussian(0.0))
+    assert 8 < problem(loss_range=(0, 200)).train(Gaussian(0.0)).aux["risk"] < 11
+
+
 def test_a_surrogate_trains_even_from_outside_the_range_and_never_certifies():
     def wrong(h, x):
         return abs(h - x) > 1
