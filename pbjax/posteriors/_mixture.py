@@ -16,9 +16,8 @@ from jax.typing import ArrayLike
 
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import floats, one_key, poison
-from pbjax._numerics.checks import KL, Domain, is_traced, require
+from pbjax._numerics.checks import FINITE_NON_NEGATIVE, KL, is_traced, require
 
-_WEIGHT = Domain("finite and at least 0", lambda x: (x >= 0) & (x < math.inf))
 _NEGLIGIBLE = 1e4  # nats above the least KL, at which a component's share is 0 at any weight
 
 
@@ -132,7 +131,7 @@ def _normalised(weights: ArrayLike | None, size: int) -> tuple[float, ...]:
     if is_traced(weights):
         raise TypeError("weights must be concrete numbers: a prior's weights cannot be trained")
     weights = np.ones(size) if weights is None else weights
-    require("weights", weights, _WEIGHT)
+    require("weights", weights, FINITE_NON_NEGATIVE)
     array, wanted = np.asarray(weights, np.float64), "weights must hold one for each component"
     chex.assert_shape(array, (size,), custom_message=wanted, exception_type=ValueError)
     if not array.any():

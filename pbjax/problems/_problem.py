@@ -302,12 +302,9 @@ class Problem:
         Raises:
             ValueError: If a loss leaves `loss_range`.
         """
-        claim, draws = self._claim_for(posterior), count("draws", draws)
-        loss, posterior, kl, ledger = self._prepared(posterior, key, compared)
-        claim = claim.but(assumptions=[*claim.assumptions, *loss.assumptions])
-        found = loss.measure_on_host(
-            posterior, self._rows, claim, self._needed(key), draws, progress
-        )
+        key, draws = self._needed(key), count("draws", draws)
+        claim, loss, posterior, kl, ledger = self._prepared(self._claim, posterior, key, compared)
+        found = loss.measure_on_host(posterior, self._rows, claim, key, draws, progress)
         certificate = claim.certify(dataclasses.replace(found.evidence, kl=kl), ledger)
         return _with_any_caveat(certificate, kl, has_narrow_losses=found.is_narrow)
 
@@ -383,16 +380,17 @@ class Problem:
         )
 
     def _prepared(
-        self, posterior: Any, key: Array | None, compared: Mapping[str, int] | None
-    ) -> tuple[Any, Any, np.ndarray, Ledger]:
-        """The loss and the posterior in a certificate's precision, the KL, and the ledger."""
+        self, claim: Claim, posterior: Any, key: Array | None, compared: Mapping[str, int] | None
+    ) -> tuple[Claim, Any, Any, np.ndarray, Ledger]:
+        """The claim with its assumptions, the loss and posterior to measure, the KL and ledger."""
+        claim = self._claim_for(posterior, claim)
         if is_traced((posterior, self.prior, self._rows.tree, self._delta, key)):
             raise TypeError("certify works outside jit, vmap and sweep: inside them, use measure")
-        self._needed(key)
         ledger = Ledger.of(self._delta, choices=self._choices)
         if self._loss.is_sampled:
             ledger = ledger.sampling(self._mc_fraction, compared=compared)
         loss = self._loss.certifiable(posterior, self._rows)
+        claim = claim.but(assumptions=[*claim.assumptions, *loss.assumptions])
         posterior = loss.in_precision(posterior)
         prior, ledger = self._picked_prior(posterior, ledger)
         with float64():
@@ -400,7 +398,7 @@ class Problem:
                 compile_for(lambda: self._kl(to_float64(posterior), to_float64(prior)))()
             )
         scalar("the posterior's KL", kl, KL)
-        return loss, posterior, kl, ledger
+        return claim, loss, posterior, kl, ledger
 
     def _claim_on_draws(self) -> Claim:
         """The problem's claim, if the losses of single draws can be certified in its place."""
@@ -428,12 +426,9 @@ class Problem:
         compared: Mapping[str, int] | None,
         progress: bool,
     ) -> Certificate:
-        claim, draws = self._claim_for(posterior, tail.claim), count("draws", draws)
-        loss, posterior, kl, ledger = self._prepared(posterior, key, compared)
-        claim = claim.but(assumptions=[*claim.assumptions, *loss.assumptions])
-        evidence = loss.means_on_host(
-            tail.sums, posterior, self._rows, claim, one_key(key), draws, progress
-        )
+        key, draws = self._needed(key), count("draws", draws)
+        claim, loss, posterior, kl, ledger = self._prepared(tail.claim, posterior, key, compared)
+        evidence = loss.means_on_host(tail.sums, posterior, self._rows, claim, key, draws, progress)
         found = tail.certify(claim, dataclasses.replace(evidence, kl=kl), ledger)
         return _with_any_caveat(found, kl, has_narrow_losses=False)
 

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from fractions import Fraction
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -64,66 +64,67 @@ class Smoothing:
         return (evidence.kl - jnp.log(delta)) / (self.lam * n) - self.unit * evidence.risk
 
 
+@dataclasses.dataclass(frozen=True)
+class _Capped:
+    """An estimator whose weights are at most 1/`level`, so that the kl bound applies."""
+
+    level: float
+
+    name = "clip"
+
+    def for_fixed_policy(self, largest_chance: float) -> Self:
+        """Its weights are smaller, but a cap below 1 would only throw rewards away."""
+        return dataclasses.replace(self, level=min(1.0, self.level / largest_chance))
+
+    def bound(self, *, anytime: bool) -> Bound:
+        return drifting_kl("lower", anytime=anytime)
+
+    def objective(self, evidence: Evidence, n: Array, delta: Array) -> Array:
+        """−ln of the lower bound without drift.
+
+        The certificate's own bound is the best of a grid, so it has kinks, and is 0 on a poor log.
+        """
+        # Without any reward the kl bound is 0, whatever the policy. A little keeps its log finite.
+        mean = at_most(evidence.risk + 0.1 / n, 1)
+        lower = bounds.martingale_kl(mean, evidence.kl, n, delta, side="lower")
+        return 1 - jnp.log(lower + 1e-300)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Clipping:
+class Clipping(_Capped):
     """No propensity counts as less than `level`, so the weights are capped at 1/level.
 
     A term's expectation given the past is at most the value times the level, with equality if no
     weight reaches past the cap.
     """
 
-    level: float
-
-    name = "clip"
     assumptions = (_CLIP_FIXED,)
 
     @property
     def span(self) -> tuple[Fraction, Fraction]:
         return Fraction(0), 1 / Fraction(self.level)
 
-    def for_fixed_policy(self, largest_chance: float) -> "Clipping":
-        """Its weights are smaller, but a cap below 1 would only throw rewards away."""
-        return Clipping(min(1.0, self.level / largest_chance))
-
     def terms(self, rewards: np.ndarray, propensities: np.ndarray, chances: Any) -> np.ndarray:
         return rewards * np.minimum(1, self.level * chances / propensities)
-
-    def bound(self, *, anytime: bool) -> Bound:
-        return drifting_kl("lower", anytime=anytime)
-
-    def objective(self, evidence: Evidence, n: Array, delta: Array) -> Array:
-        return _kl_objective(evidence, n, delta)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Costs:
+class Costs(_Capped):
     """1 less the weighted cost, which is 1 − reward. No propensity may be below `level`.
 
     That is unbiased too, and far less noisy where rewards are high.
     """
 
-    level: float
-
-    name = "clip"
     assumptions = (_CLIP_FIXED, _FLOOR)
 
     @property
     def span(self) -> tuple[Fraction, Fraction]:
         return 1 - 1 / Fraction(self.level), 1 / Fraction(self.level)
 
-    def for_fixed_policy(self, largest_chance: float) -> "Costs":
-        return Costs(min(1.0, self.level / largest_chance))
-
     def terms(self, rewards: np.ndarray, propensities: np.ndarray, chances: Any) -> np.ndarray:
         return 1 - self.level * chances * (1 - rewards) / propensities
-
-    def bound(self, *, anytime: bool) -> Bound:
-        return drifting_kl("lower", anytime=anytime)
-
-    def objective(self, evidence: Evidence, n: Array, delta: Array) -> Array:
-        return _kl_objective(evidence, n, delta)
 
 
 Estimator = Smoothing | Clipping | Costs
@@ -146,14 +147,3 @@ def drifting_kl(side: Side, *, anytime: bool) -> Bound:
     """The bound for terms in [0, 1] whose expectations may change from round to round."""
     options: dict[str, Any] = {"anytime": True} if anytime else {}
     return functools.partial(bounds.martingale_kl, drift=True, side=side, **options)
-
-
-def _kl_objective(evidence: Evidence, n: Array, delta: Array) -> Array:
-    """−ln of the lower bound without drift.
-
-    The certificate's own bound is the best of a grid, so it has kinks, and is 0 on a poor log.
-    """
-    # Without any reward the kl bound is 0, whatever the policy. A little keeps its log finite.
-    mean = at_most(evidence.risk + 0.1 / n, 1)
-    lower = bounds.martingale_kl(mean, evidence.kl, n, delta, side="lower")
-    return 1 - jnp.log(lower + 1e-300)
