@@ -1,6 +1,7 @@
 """PAC-Bayes bounds as differentiable JAX objectives, with certificates that can be checked.
 
-- `Problem` trains any posterior on any bounded loss, and certifies it. `posteriors` has families.
+- `Problem` trains any posterior on any bounded loss, and certifies it. `posteriors` has families,
+  and `Rows` splits data between a prior and a bound.
 - `bounds` holds the inequalities. `minimize` trains on one, `sweep` tries a grid, and `certify`
   turns a risk and a KL into a `Certificate`.
 - `estimators.PACBayesClassifier` trains and certifies on a table, and `certify_holdout` covers any
@@ -24,14 +25,15 @@ if TYPE_CHECKING:
     from pbjax.certificates import Certificate, certify, certify_confusion, certify_holdout
     from pbjax.divergences import comparator_inverse, kl, kl_inverse, kl_inverse_lower
     from pbjax.optimize import minimize
-    from pbjax.problems import Problem
+    from pbjax.problems import Problem, Rows
     from pbjax.sweeps import static, sweep
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Certificate",
     "Problem",
+    "Rows",
     "bounds",
     "certify",
     "certify_confusion",
@@ -70,6 +72,6 @@ __getattr__, __dir__ = on_first_use(
     )
     | dict.fromkeys(("comparator_inverse", "kl", "kl_inverse", "kl_inverse_lower"), "divergences")
     | dict.fromkeys(("static", "sweep"), "sweeps")
-    | {"Problem": "problems", "minimize": "optimize"}
+    | {"Problem": "problems", "Rows": "problems", "minimize": "optimize"}
     | {"load": "_loading", "mean_loss": "_numerics.reduction"},
 )

@@ -61,6 +61,6 @@ def frozen():
 @pytest.fixture
 def fixed_split(monkeypatch):
     """Rows are split by position, so that a test can change one side and keep the other."""
-    from pbjax.models import _splitting
+    from pbjax._rows import splitting
 
-    monkeypatch.setattr(_splitting, "row_hashes", lambda x: np.arange(len(x[0]), dtype=np.uint64))
+    monkeypatch.setattr(splitting, "row_hashes", lambda x: np.arange(len(x[0]), dtype=np.uint64))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import zlib
 from typing import Any
 
 import jax
@@ -30,6 +31,16 @@ def one_key(key: Any) -> Array:
 def on_host(x: Any) -> np.ndarray:
     """A concrete array in NumPy, and for random keys their bits."""
     return np.asarray(jax.random.key_data(x) if is_key(x) else x)
+
+
+def key_for(purpose: str, key: Any) -> Array:
+    """A key of its own for each purpose, so that one key can safely be given to every step."""
+    return jax.random.fold_in(one_key(key), zlib.crc32(purpose.encode()))
+
+
+def generator_for(purpose: str, key: Array) -> np.random.Generator:
+    """A NumPy generator of its own for each purpose, from one key."""
+    return np.random.default_rng(on_host(key_for(purpose, key)))
 
 
 def floats(*values: ArrayLike) -> list[Array]:

@@ -1,4 +1,4 @@
-"""A certificate in words, for terminals and notebooks. Printed digits are rounded outward."""
+"""A certificate in words, for terminals and notebooks. Bounds are rounded outward."""
 
 import dataclasses
 import textwrap
@@ -18,6 +18,11 @@ _FLAGS = ("anytime", "drift", "grid", "reflected", "two_sided")
 def figure(c: Record) -> str:
     """The bound alone."""
     return digits(c.bound, up=c.side == "upper", percent=c.is_error_rate)
+
+
+def _input(value: float, *, up: bool, significant: int = 4) -> str:
+    """A figure that enters a bound, less the padding in its last bits: 72 of 100 is 0.72."""
+    return digits(float(f"{value:.10g}"), up=up, significant=significant)
 
 
 def statement(certificate: Record) -> str:
@@ -48,7 +53,7 @@ def _rows(c: Record) -> list[tuple[str, str]]:
         mapped = (c.empirical_risk - low) / (high - low)
         c = dataclasses.replace(c, empirical_risk=mapped, loss_range=UNIT_RANGE)
         settings += ", for the loss mapped to [0, 1]"
-    risk = digits(c.empirical_risk, up=c.side == "upper")
+    risk = _input(c.empirical_risk, up=c.side == "upper")
     if c.factor != 1:
         at = "" if c.margin is None else f", at margin {c.margin:.3g}"
         risk += f" (of the Gibbs predictor{at})"
@@ -65,7 +70,7 @@ def _rows(c: Record) -> list[tuple[str, str]]:
         seen = f"1 − {name}" if "reflected" in c.parameters else name
     span = f"{low:g} to {high:g}" if is_bounded(c.loss_range) else "no upper limit"
     span += " (of what the estimate averages over the rounds)" * is_policy
-    factor = f"{digits(c.factor, up=True, significant=5)} (multiplies the Gibbs bound)"
+    factor = f"{_input(c.factor, up=True, significant=5)} (multiplies the Gibbs bound)"
     compared = f"{_compared(c.ledger)}, charged to the sampling's share of δ alone"
     return [
         ("theorem", f"{c.theorem} ({settings})" if settings else c.theorem),
@@ -73,7 +78,7 @@ def _rows(c: Record) -> list[tuple[str, str]]:
         (seen, risk),
         *([(ends, span)] if c.loss_range != (0, 1) and not name else []),
         *((name, f"{x:.4g}{scaled}{as_sampled}") for name, x in c.statistics.items()),
-        ("KL", digits(c.kl, up=True)),
+        ("KL", _input(c.kl, up=True)),
         *([("factor", factor)] if c.factor != 1 else []),
         ("δ", f"{c.delta!r} = {shares}" if len(c.ledger.shares) > 1 else repr(c.delta)),
         *([] if c.parts else [("choices charged", _choices(c.ledger) or "none")]),
@@ -108,7 +113,7 @@ def _choices(ledger: Ledger) -> str:
     def entry(name: str, length: int) -> str:
         if name not in ledger.weights:
             return f"{length:,} ({name})"
-        weight = f"weight {digits(ledger.weights[name], up=False)}"
+        weight = f"weight {_input(ledger.weights[name], up=False)}"
         return f"{length:,} ({name}, {weight})" if length > 1 else f"{name} ({weight})"
 
     return " × ".join(entry(*item) for item in ledger.choices.items())
@@ -120,12 +125,12 @@ def _compared(ledger: Ledger) -> str:
 
 def _part(name: str, c: Record) -> str:
     upper, choices, compared = c.side == "upper", _choices(c.ledger), _compared(c.ledger)
-    risk = digits(c.empirical_risk, up=upper)
+    risk = _input(c.empirical_risk, up=upper)
     if c.draws is not None and not c.parts:
         risk += f", corrected to {_corrected_digits(c)}"
     return (
         f"{name} {'≤' if upper else '≥'} {digits(c.bound, up=upper)} (from "
-        f"{risk}, n {c.n:,}, KL {digits(c.kl, up=True)})"
+        f"{risk}, n {c.n:,}, KL {_input(c.kl, up=True)})"
         + (f", charged {choices}" if choices else "")
         + (f", compared {compared}" if compared else "")
     )

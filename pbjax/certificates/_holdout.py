@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from pbjax import bounds
+from pbjax._rows import Counted, Rows, column
 from pbjax.certificates._certificate import Certificate
-from pbjax.certificates._claim import ERROR_RATE, EXACT, Claim, Evidence, error_rate
-from pbjax.certificates._groups import (
-    GROUPS_ASSUMPTION,
-    ROWS_ASSUMPTION,
-    column,
-    number_groups,
-    row_weights,
-)
+from pbjax.certificates._claim import ERROR_RATE, EXACT, SUMS, Claim, Evidence, error_rate
 from pbjax.certificates._leaks import warn_if_trained_on
 from pbjax.certificates._ledger import Ledger
+
+_UNSEEN = (
+    "Nothing about the predictor was trained, tuned or chosen with these rows, but for the choices "
+    "charged."
+)
+_AT_RANDOM = "They were split off at random, without looking at the data."
 
 
 def certify_holdout(
@@ -57,45 +57,29 @@ def certify_holdout(
     require_labels(predictions, y)
     warn_if_trained_on([model], X)
     predictor = getattr(getattr(model, "certificate_", None), "predictor", "deterministic")
-    numbers = None if groups is None else number_groups(groups, len(y))
-    return holdout(predictions != y, numbers, ledger, predictor)
+    rows = Rows.labelled(X, y, groups=groups)
+    return holdout(predictions != y, rows, ledger, predictor, _AT_RANDOM)
 
 
 def holdout(
-    mistakes: np.ndarray,
-    groups: np.ndarray | None,
-    ledger: Ledger,
-    predictor: str,
-    split: str | None = None,
+    mistakes: np.ndarray, rows: Rows, ledger: Ledger, predictor: str, *more: str
 ) -> Certificate:
-    """The certificate for these mistakes, one flag for each row, with the rows' group numbers.
+    """The test-set bound from a flag for each row, with any further assumptions."""
+    assumptions = [*rows.assumptions, _UNSEEN, *more]
+    claim = Claim(n=rows.n, predictor=predictor, assumptions=assumptions)
+    return certify_mistakes(claim, mistakes, rows, ledger)
 
-    `split` says how pbjax set the rows aside, if it did.
-    """
-    unseen = [
-        "Nothing about the predictor was trained, tuned or chosen with these rows, but for the "
-        "choices charged.",
-        split or "They were split off at random, without looking at the data.",
-    ]
-    if groups is None:
-        claim = Claim(
-            n=len(mistakes),
-            bound=bounds.test_set,
-            predictor=predictor,
-            quantity=ERROR_RATE,
-            assumptions=[ROWS_ASSUMPTION, *unseen],
-            rounding=EXACT,
-        )
-        return claim.certify(Evidence(mistakes.mean()), ledger)
-    weights, n = row_weights(groups)
-    claim = Claim(
-        n=n,
-        bound=bounds.occam,  # a group's loss is not 0 or 1, as the binomial tail needs
-        predictor=predictor,
-        quantity=error_rate("per group"),
-        assumptions=[GROUPS_ASSUMPTION, *unseen],
-    )
-    return claim.certify(Evidence(weights @ mistakes), ledger)
+
+def certify_mistakes(claim: Claim, mistakes: np.ndarray, rows: Rows, ledger: Ledger) -> Certificate:
+    """The claim's predictor, which never saw these rows, certified by the binomial tail."""
+
+    def certify(counted: Counted) -> Certificate:
+        own = claim.but(n=counted.n, bound=bounds.test_set, quantity=ERROR_RATE, rounding=EXACT)
+        if counted.groups is not None:  # a group's loss is not 0 or 1, as the binomial tail needs
+            own = own.but(bound=bounds.occam, quantity=error_rate("per group"), rounding=SUMS)
+        return own.certify(Evidence(counted.mean(mistakes)), ledger)
+
+    return rows.certified(certify)
 
 
 def require_labels(predictions: np.ndarray, y: np.ndarray) -> None:

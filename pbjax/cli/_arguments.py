@@ -76,7 +76,7 @@ def _certify(command: argparse.ArgumentParser) -> None:
     add("--delta", type=_delta, default=0.05, help="the chance that the guarantee fails (0.05)")
     add("--seed", type=_seed, default=0, help="of the split (0); do not shop among seeds")
     add("--drop", metavar="COLUMN", action="append", default=[], help="ignore it; repeatable")
-    add("--group", metavar="COLUMN", help="names the subject that several rows share")
+    _grouping(command)
     add(
         "--text",
         metavar="COLUMN",
@@ -113,23 +113,30 @@ def _certify(command: argparse.ArgumentParser) -> None:
 
 def _select(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("file", metavar="LOSSES", help="a column for each model, and a row for each new example")
+    add(
+        "file",
+        metavar="TABLE",
+        help="a column for each model and a row for each new example, or the samples that lm-evaluation-harness logs",
+    )
     add("--range", **_RANGE, default=[0.0, 1.0], help="the lowest and highest possible loss (0 1)")
     add("--delta", type=_delta, default=0.05, help="the chance that a guarantee fails (0.05)")
     add("--bound", default="seeger", help="such as empirical_bernstein or coin_betting (seeger)")
     add("--drop", metavar="COLUMN", action="append", default=[], help="ignore it; repeatable")
-    add("--group", metavar="COLUMN", help="names the subject that several rows share")
+    add(
+        "--keep",
+        metavar="COLUMN",
+        action="append",
+        default=[],
+        help="it is a model's, though constant or like an identifier; repeatable",
+    )
+    _grouping(command)
     add("--zero-one", action="store_true", help="every possible loss is at an end of the range")
     add("--single", action="store_true", help="certify the best model, and not a random choice")
     add("--json", action="store_true", help="print the certificate alone, as JSON")
     add("--weights", metavar="FILE", type=Path, help="write every model's weight here, as CSV")
-    add = command.add_mutually_exclusive_group().add_argument
+    add = command.add_mutually_exclusive_group(required=True).add_argument
     add("--scores", action="store_true", help="higher is better, and True is a right answer")
-    add(
-        "--losses",
-        action="store_true",
-        help="lower is better, as by default, and True is a mistake",
-    )
+    add("--losses", action="store_true", help="lower is better, and True is a mistake")
     _device(command)
     _reading(command)
 
@@ -144,6 +151,7 @@ def _policy(command: argparse.ArgumentParser) -> None:
     add("--costs", action="store_true", help="the rewards are costs: lower is better")
     add("--compare", action="store_true", help="bound the gain over the logging policy")
     add("--anytime", action="store_true", help="allow growing the log until the bound will do")
+    add("--independent", action="store_true", help="rounds that share an identifier are no copies")
     add("--given", metavar="POLICY", help="certify this policy, in the form that --save writes")
     add("--held-out", action="store_true", help="the given policy owes nothing to the log")
     add("--json", action="store_true", help="print the certificate alone, as JSON")
@@ -196,6 +204,12 @@ def _cocluster(command: argparse.ArgumentParser) -> None:
         add(f"--{role}", metavar="COLUMN", default=str(position), help=f"({position})")
     add("--drop", metavar="COLUMN", action="append", default=[], help="do not check it; repeatable")
     _reading(command)
+
+
+def _grouping(command: argparse.ArgumentParser) -> None:
+    add = command.add_mutually_exclusive_group().add_argument
+    add("--group", metavar="COLUMN", help="names the subject that several rows share")
+    add("--independent", action="store_true", help="equal rows or identifiers arose by chance")
 
 
 def _device(command: argparse.ArgumentParser) -> None:

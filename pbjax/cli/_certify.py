@@ -7,10 +7,12 @@ import sys
 import numpy as np
 
 from pbjax._numerics.checks import POSITIVE, interval, scalar
-from pbjax.cli._dataset import Dataset, target_and_features
+from pbjax.cli._dataset import Dataset, note_left_out, target_and_features
+from pbjax.cli._identifiers import REMEDY, repeated_identifier
 from pbjax.cli._printing import check_destination, say, still_working_if_unread
 from pbjax.cli._reading import reader
-from pbjax.data import Table, load_example
+from pbjax.data import DataError, Table, load_example
+from pbjax.data._table import PERCENT
 from pbjax.estimators import PACBayesClassifier, PACBayesRegressor
 from pbjax.models.linear._regressor import POWERS
 
@@ -24,6 +26,11 @@ def run(arguments: argparse.Namespace) -> int:
     table = _table(a)
     ends = a.range or ((-math.inf, math.inf) if a.task == "regression" else None)
     data = Dataset.of(table, a.target, a.group, a.drop, ends, a.text)
+    others = table.frame.drop(columns=data.labels.name)
+    if a.group is None and not a.independent and (repeat := repeated_identifier(others)):
+        raise DataError(f"{repeat}: {REMEDY}")
+    if (a.band or 0) >= 1 and table._writing.units.get(data.layout["target"]) == PERCENT:
+        raise DataError("the target holds percentages, and 5% is read as 0.05: give --band so too")
     with still_working_if_unread(a.save is not None):
         say(f"Read {a.file or a.example}: {'; '.join(table.notes)}.", remarks)
         say(data.summary(), remarks)
@@ -32,6 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
             say(f"Warning: {warning}", sys.stderr)
 
     model.fit(data.features, data.labels, groups=data.groups)
+    note_left_out(model, data.unlabelled, "label")
     if a.save is not None:
         model._table_layout = data.layout
         model.save(a.save)
@@ -59,14 +67,12 @@ def _table(a: argparse.Namespace) -> Table:
         if a.task == "regression":
             return read(text=text)
         if a.target is not None:
-            table = read(text=[*text, a.target])
-        else:
-            table = read(text=text, last_is_text=True)
+            return read(text=text, labels=[a.target])
+        table = read(text=text, last_is_label=True)
         target, features = target_and_features(table, a.target, a.group, a.drop)
         # The guess is wrong if the last column went to --text, or if a column was left out.
-        asked = {target, *map(table.column, a.text)}
-        is_right = {target, *features} & table._writing.verbatim == asked
-        return table if is_right else read(text=[*text, target])
+        guessed = ({target, *features} & table._writing.verbatim) - {*map(table.column, a.text)}
+        return table if guessed == {target} else read(text=text, labels=[target])
 
 
 def _classifier(a: argparse.Namespace) -> PACBayesClassifier:

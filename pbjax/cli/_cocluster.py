@@ -11,11 +11,12 @@ import pandas as pd
 
 from pbjax._files import replacing
 from pbjax._numerics.rounding import digits
-from pbjax.cli._dataset import without_gaps
+from pbjax.cli._dataset import note_left_out, without_gaps
 from pbjax.cli._printing import check_destination, say, still_working_if_unread, write_csv
-from pbjax.cli._reading import read_once, reader
+from pbjax.cli._reading import read_once, reader, require_fractions, require_order
 from pbjax.data import DataError, Table
 from pbjax.data._errors import counted, listing, show
+from pbjax.data._text import MISSING
 from pbjax.estimators import CoClustering, GraphClustering, _clustering_file
 from pbjax.models._model_file import TableModel
 from pbjax.models.coclustering._ratings import Scale
@@ -31,9 +32,12 @@ def run(arguments: argparse.Namespace) -> int:
     _check_outputs(a)
     wanted = [a.row, a.column, a.value]
     is_text = isinstance(scale.labels[0], str)
-    table = read_once(a, text=wanted[: 2 + is_text] + a.drop)
+    table = read_once(a, text=a.drop, labels=wanted[: 2 + is_text])
     names = _columns(table, wanted)
-    frame = table.frame[table.frame[names[2]].notna()]
+    if not is_text:
+        require_fractions(table, names[2], "--labels", (scale.labels[0], scale.labels[-1]))
+    values = table.frame[names[2]]
+    frame = table.frame[values.notna() & ~values.isin(MISSING.difference(scale.labels))]
     pairs, ratings = _identifiers(frame, names[:2]), _on_scale(frame[names[2]], scale)
     sides = " and ".join(f"{show(k)} ({pairs[k].nunique():,} different)" for k in pairs)
     with still_working_if_unread(any([a.save, a.assignments, a.plot])):
@@ -42,6 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(file=remarks, flush=True)
 
     model.fit(pairs, ratings)
+    note_left_out(model, len(table.frame) - len(frame), "value")
     written = []
     if a.save is not None:
         _clustering_file.write(model, a.save, _layout(table, names))
@@ -56,8 +61,6 @@ def run(arguments: argparse.Namespace) -> int:
     for paragraph in _remarks(model, scale, ratings):
         print(file=remarks)
         say(paragraph, remarks)
-    if blank := len(table.frame) - len(frame):
-        say(f"Warning: {counted(blank, 'row')} without a value left out.", sys.stderr)
     for line in written:
         say(line, remarks)
     return 0
@@ -69,10 +72,10 @@ def predictions(saved: TableModel, arguments: argparse.Namespace) -> list[Any]:
     axes = model.cells_.ndim - 1
     layout = layout or {"columns": [], "named": False, "used": [str(k + 1) for k in range(axes)]}
     with reader(arguments) as read:
-        table = read(expected=layout["columns"], text=layout["used"])
+        table = read(expected=layout["columns"], labels=layout["used"])
         wanted = _identifier_columns(table, layout)
         if wanted != layout["used"]:
-            table = read(expected=layout["columns"], text=wanted)
+            table = read(expected=layout["columns"], labels=wanted)
     pairs = _identifiers(table.frame, [table.column(name) for name in wanted])
     for axis, name in enumerate(pairs):
         if model.items_[axis % len(model.items_)].dtype != object:
@@ -92,6 +95,7 @@ def _identifier_columns(table: Table, layout: Mapping[str, Any]) -> list[str]:
     """The columns of identifiers: by name, or where they were in training, or else all."""
     if table.has_header and layout["named"]:
         return layout["used"]
+    require_order(table, "this model knows no names, so give every line the same keys")
     if table.frame.shape[1] == len(layout["columns"]):
         return [str(layout["columns"].index(name) + 1) for name in layout["used"]]
     return [str(k + 1) for k in range(len(layout["used"]))]
@@ -145,6 +149,8 @@ def _check_outputs(a: argparse.Namespace) -> None:
 def _columns(table: Table, wanted: Sequence[str]) -> list[str]:
     if table.frame.shape[1] < len(wanted):
         raise DataError("three columns are needed: the row, the column and the value of each entry")
+    if any(name.isdecimal() and name not in table.frame for name in wanted):
+        require_order(table, "name them with --row, --column and --value")
     names = [table.column(name) for name in wanted]
     if len(set(names)) < len(names):
         raise DataError(f"--row, --column and --value must differ, and are {listing(names)}")

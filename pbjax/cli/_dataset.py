@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pbjax.certificates._groups import number_groups, row_weights
+from pbjax._rows import Rows
 from pbjax.cli._features import as_days, date_format
-from pbjax.cli._reading import equal_as_numbers, labels_as_written
+from pbjax.cli._reading import equal_as_numbers, labels_as_written, require_fractions, require_order
 from pbjax.data import DataError, Table
 from pbjax.data._errors import counted, listing, show
 from pbjax.data._numbers import parse
@@ -44,6 +44,8 @@ class Dataset:
     ) -> "Dataset":
         """A range means regression. The columns in `text` are categories, whatever they hold."""
         name, others = target_and_features(table, target, group, drop)
+        if target_range is not None and np.isfinite(target_range).all():
+            require_fractions(table, name, "--range", target_range)
         labels = table.frame[name]
         labels = labels_as_written(labels) if name in table._writing.verbatim else labels.dropna()
         frame = table.frame if len(labels) == len(table.frame) else table.frame.loc[labels.index]
@@ -95,25 +97,20 @@ class Dataset:
 
     def constant_error(self, power: int) -> float:
         """The mean error on these rows, to this power, of always predicting the best constant."""
-        weights = row_weights(number_groups(self.groups, len(self.labels)))[0]
+        weights = Rows.labelled((), self.labels, groups=self.groups).weights
         median = np.quantile(self.labels, 0.5, weights=weights, method="inverted_cdf")
         constant = median if power == 1 else weights @ self.labels
         return float(weights @ abs(self.labels - constant) ** power)
 
     def constant_loss(self, loss: Callable[[np.ndarray], np.ndarray]) -> float:
         """The least mean `loss(errors)` on these rows of always predicting one percentile."""
-        weights, y = row_weights(number_groups(self.groups, len(self.labels)))[0], self.labels
+        weights, y = Rows.labelled((), self.labels, groups=self.groups).weights, self.labels
         constants = np.quantile(y, np.linspace(0, 1, 101))
         with np.errstate(over="ignore"):
             return min(float(weights @ loss(y.to_numpy() - constant)) for constant in constants)
 
     def warnings(self) -> Iterator[str]:
         """Signs that the guarantee may not mean what the user hopes."""
-        if self.unlabelled:
-            yield (
-                f"{counted(self.unlabelled, 'row')} without a label left out: the guarantee is "
-                "about rows that have one."
-            )
         for name in self.layout["ignored"]:
             if self.features[name].isna().all():
                 yield f"Column {show(name)} is empty, so the model cannot use it."
@@ -140,8 +137,23 @@ def target_and_features(
         raise DataError(f"the target {show(target)} is also given to --drop or --group")
     if len(names) < 2:
         raise DataError("there must be at least one column of features beside the target")
+    if target is None:
+        require_order(table, "name the column to predict with --target")
     name = names[-1] if target is None else table.column(target)
     return name, [other for other in names if other != name]
+
+
+def note_left_out(model: Any, rows: int, lacking: str) -> None:
+    """Have a fitted estimator's certificates say that rows without a label were left out."""
+    said = (
+        f"Only rows that have a {lacking} matter: the guarantee leaves out the "
+        f"{counted(rows, 'row')} without one, and new rows like them."
+    )
+    for name in ("certificate", "holdout"):
+        if rows and (found := getattr(model, f"{name}_")) is not None:
+            found = dataclasses.replace(found, assumptions=(*found.assumptions, said))
+            model._trained = dataclasses.replace(model._trained, **{name: found})
+            setattr(model, f"{name}_", found)
 
 
 def _teaches_nothing(column: pd.Series) -> bool:

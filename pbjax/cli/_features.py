@@ -12,7 +12,7 @@ import pandas as pd
 
 from pbjax.data import DataError, Table
 from pbjax.data._errors import show
-from pbjax.data._table import SHOWN_AS_PERCENT
+from pbjax.data._table import PERCENT
 from pbjax.estimators._columns import days
 
 _ISO = "ISO8601"
@@ -67,14 +67,22 @@ def as_in_training(table: Table, found: str, feature: str, layout: Mapping[str, 
                 f"{is_bad.idxmax() + 1}, which is no date as in training: write it like 2024-01-31"
             )
         return numbers
-    if "units" not in layout or column.dtype.kind == "O":
+    if column.dtype.kind == "O":
         return column
-    before, now = layout["units"].get(feature), table._writing.units.get(found)
-    if {before, now} == {"%", SHOWN_AS_PERCENT}:
-        return column * 100 if before == "%" else column / 100
-    if now is None and before in ("%", SHOWN_AS_PERCENT):
+    now = table._writing.units.get(found)
+    if "units" not in layout:
+        if now == PERCENT:
+            raise DataError(
+                f"column {name} holds percentages, and the model does not say whether it took 40% "
+                "as 40 or as 0.4: write them as the bare numbers that it was trained on"
+            )
+        return column
+    before = layout["units"].get(feature)
+    if (before, now) == ("%", PERCENT):  # a model that was trained with 40% as 40
+        return column * 100
+    if now is None and before in ("%", PERCENT):
         sizes = abs(column[column.fillna(0) != 0])
-        if len(sizes) and (sizes.quantile(0.75) <= 1) != (before == SHOWN_AS_PERCENT):
+        if len(sizes) and (sizes.quantile(0.75) <= 1) != (before == PERCENT):
             raise DataError(
                 f"column {name} held percentages in training, and its bare numbers may be "
                 "fractions or percentages: write them with %"
@@ -88,4 +96,4 @@ def as_in_training(table: Table, found: str, feature: str, layout: Mapping[str, 
 
 
 def _plain(unit: Any) -> str:
-    return "%" if unit == SHOWN_AS_PERCENT else unit
+    return "%" if unit == PERCENT else unit

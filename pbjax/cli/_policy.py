@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     if a.save is not None:
         for source in (a.file, a.given):
             check_destination("--save", a.save, source)
-    table = read_once(a, text=[a.action, *(a.state or ["state"]), *a.drop])
+    table = read_once(a, text=a.drop, labels=[a.action, *(a.state or ["state"])])
     rounds = Rounds.of(table, a, ends)
     with still_working_if_unread(a.save is not None):
         say(f"Read {a.file}: {'; '.join(table.notes)}.", remarks)

@@ -12,11 +12,14 @@ import pandas as pd
 
 from pbjax._numerics.checks import POSITIVE_UNIT, UNIT, WHOLE, Domain
 from pbjax.cli._dataset import within_range, without_gaps
+from pbjax.cli._identifiers import repeated_identifier
 from pbjax.cli._printing import safe_cell, write_csv
-from pbjax.cli._reading import as_fractions, truths_as_numbers
-from pbjax.data import DataError, Table, read_table
+from pbjax.cli._reading import require_fractions, truths_as_numbers
+from pbjax.data import DataError, Table
 from pbjax.data._errors import listing, show
 from pbjax.data._names import find_column
+from pbjax.data._options import Options
+from pbjax.data._read import table_reader
 from pbjax.models.bandits._log import possible_propensities
 
 _MOST_NAMES, _MOST_CELLS = 10**6, 10**7
@@ -70,12 +73,18 @@ class Rounds:
         states, state_names = _states(labels, a.states, len(actions))
         if len(state_names) * len(action_names) > _MOST_CELLS:
             raise DataError(f"a policy for {len(state_names):,} states is too large a table")
+        require_fractions(table, roles["reward"], "--range", ends)
         flags = truths_as_numbers(reward)
         rewards = within_range(reward if flags is None else flags, *ends).to_numpy(float)
-        propensity = as_fractions(table, roles["propensity"])
         propensities = _numbers_in(propensity, POSITIVE_UNIT)
         if a.floor is not None and a.floor * len(action_names) <= 1:
             _numbers_in(propensity, possible_propensities(a.floor, len(action_names), "--floor"))
+        others = table.frame.drop(columns=[*columns, *roles.values()])
+        if not a.independent and (repeat := repeated_identifier(others)):
+            raise DataError(
+                f"{repeat}: keep one round of each, or pass --independent if the rounds are "
+                "separate draws all the same"
+            )
         known = {*columns, *roles.values(), *(find_column(list(table.frame), k) for k in a.drop)}
         unused = [name for name in table.frame if name not in known]
         return cls(
@@ -101,8 +110,8 @@ def read_policy(path: str, rounds: Rounds) -> tuple[np.ndarray, Rounds]:
     """Such a file as a table, and the rounds with any further states that it names."""
     width = len(rounds.state_columns)
     columns = [*map(safe_cell, rounds.state_columns)]
-    given = read_table(path, header=True, keep_last=True, text=columns)
-    frame = given.frame
+    with table_reader(Path(path), name=path) as read:
+        frame = read(Options(header=True, keep_last=True, labels=columns)).frame
     try:
         if list(frame)[:width] != columns:
             raise DataError(f"its first columns must be {listing(rounds.state_columns)}")
@@ -110,10 +119,7 @@ def read_policy(path: str, rounds: Rounds) -> tuple[np.ndarray, Rounds]:
         order = _positions(headings, rounds.action_names)
         if sorted(order) != list(range(len(rounds.action_names))):
             raise DataError(f"it needs one column for each action: {listing(rounds.action_names)}")
-        chances = (
-            without_gaps(as_fractions(given, name), "the action")
-            for name in headings[np.argsort(order)]
-        )
+        chances = (without_gaps(frame[name], "the action") for name in headings[np.argsort(order)])
         table = np.column_stack([_numbers_in(column, UNIT) for column in chances])
         _numbers_in(pd.Series(table.sum(axis=1), name="the policy"), WHOLE)
         labels = [without_gaps(frame[name], "the state") for name in list(frame)[:width]]

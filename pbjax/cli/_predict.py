@@ -13,7 +13,7 @@ from pbjax._loading import kind_of
 from pbjax.cli import _cocluster
 from pbjax.cli._features import as_in_training
 from pbjax.cli._printing import csv_text, safe_cell, say
-from pbjax.cli._reading import reader
+from pbjax.cli._reading import reader, require_order
 from pbjax.data import DataError, Table
 from pbjax.data._errors import listing
 from pbjax.data._limits import MAX_COLUMNS
@@ -95,8 +95,6 @@ def _features(saved: TableModel, arguments: argparse.Namespace) -> pd.DataFrame:
     if not by_name:
         used = listing(list(found.values()))
         say(f"Matched by position: columns {used} stand for {listing(features)}.", sys.stderr)
-    if table.empty_rows:
-        say("Empty rows get no line of output. To predict one, write NA in it.", sys.stderr)
     if saved.is_text is None:  # such a model would not say which column holds text
         frame = frame.set_axis(list(found.values()), axis=1)
         frame = pd.DataFrame(as_inputs(frame, is_text).numbers, columns=names)
@@ -117,6 +115,7 @@ def _by_position(features: list[str], layout: Mapping[str, Any], table: Table) -
 
     The table may lack that file's target, its dropped columns, or both.
     """
+    require_order(table, "this model knows no names, so give every line all of its keys")
     present, columns, target = list(table.frame), layout["columns"], layout["target"]
     layouts = [
         [name for name in columns if name in kept]

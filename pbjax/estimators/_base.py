@@ -12,12 +12,13 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from pbjax.certificates._groups import number_groups
+from pbjax._rows import Rows
+from pbjax._rows.groups import number_groups
+from pbjax._rows.splitting import row_hashes, shuffle_by_content
 from pbjax.estimators._columns import ABOUT_SINGLES, as_frame, as_inputs, share_of_singles
 from pbjax.models._encoding import Encoder, Inputs
 from pbjax.models._model_file import Storable
 from pbjax.models._sample import Sample
-from pbjax.models._splitting import BY_CONTENT, row_hashes, shuffle_by_content
 
 _MANY_DUPLICATES, _MANY_SINGLES, _FEW_ROWS = 0.05, 0.6, 20
 
@@ -41,10 +42,9 @@ class TableEstimator(Storable, BaseEstimator):
     def _shuffled(
         self, frame: pd.DataFrame, is_text: np.ndarray, labels: np.ndarray, groups: Any
     ) -> Sample:
-        numbers = None if groups is None else number_groups(groups, len(frame))
         inputs = as_inputs(frame, is_text)
-        order = shuffle_by_content([inputs.numbers, inputs.texts, labels], numbers, self._rng())
-        sample = Sample.of(inputs, labels, numbers, order, BY_CONTENT)
+        rows = Rows.labelled((inputs.numbers, inputs.texts), labels, groups=groups)
+        sample = Sample.shuffled(rows, inputs, labels, self._rng())
         if sample.n < 2:
             cause = "there is 1 sample" if groups is None else "all rows are in one group"
             raise ValueError(f"{cause}: a certificate needs many independent ones")

@@ -8,7 +8,7 @@ from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
 from pbjax._numerics.checks import FINITE, OPEN_UNIT, one_of, require, scalar
-from pbjax.certificates._groups import column
+from pbjax._rows import column
 from pbjax.certificates._theorems import PREDICTORS
 from pbjax.estimators._base import TableEstimator, check_sampling
 from pbjax.estimators._columns import as_frame, encode_labels, text_columns

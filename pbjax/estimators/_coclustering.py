@@ -11,8 +11,8 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from pbjax._numerics.checks import OPEN_UNIT, POSITIVE, count, one_of, scalar
+from pbjax._rows import column
 from pbjax.certificates import Ledger
-from pbjax.certificates._groups import column
 from pbjax.estimators import _clustering_file
 from pbjax.estimators._identifiers import (
     column_names,

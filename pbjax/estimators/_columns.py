@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_array, column_or_1d
 
 from pbjax._numerics.checks import FINITE, array_without_mask, require
 from pbjax._numerics.precision import is_narrow
-from pbjax.certificates import _groups
+from pbjax._rows import columns
 from pbjax.models._encoding import Inputs
 
 MOST_CLASSES = 1000
@@ -125,7 +125,7 @@ def one_column(y: Any, rows: int) -> np.ndarray:
         raise ValueError("fit requires y to be passed, but the target y is None")
     if array_without_mask("y", y).ndim != 1:
         y = column_or_1d(y, warn=True)
-    return _groups.column("y", y, rows)
+    return columns.column("y", y, rows)
 
 
 def encode_labels(y: Any, rows: int, declared: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

@@ -12,6 +12,7 @@ from sklearn.utils.metaestimators import available_if
 from pbjax import bounds
 from pbjax._numerics.checks import POSITIVE, check_list, one_of, scalar
 from pbjax._numerics.reduction import blocks
+from pbjax._rows.splitting import BY_CONTENT
 from pbjax.bounds._margins import GAMMA
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence
@@ -20,7 +21,6 @@ from pbjax.estimators._base import TableEstimator, check_sampling
 from pbjax.estimators._columns import as_frame, encode_labels, text_columns
 from pbjax.models._encoding import Encoder
 from pbjax.models._sample import Sample
-from pbjax.models._splitting import BY_CONTENT
 from pbjax.models.linear._kernels import SCHEMA, Kernel
 from pbjax.models.vote._classifiers import (
     LOSSES,
@@ -367,6 +367,6 @@ def _claim(bound: Bound, sample: Sample, further: list[str]) -> Claim:
         bound=bound,
         predictor="vote",
         quantity=sample.quantity,
-        assumptions=(*sample.assumptions, _TWO_CLASSES, SCHEMA, *further),
+        assumptions=(*sample.rows.assumptions, _TWO_CLASSES, SCHEMA, *further),
         rounding=PRODUCTS,
     )

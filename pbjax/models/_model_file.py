@@ -46,10 +46,14 @@ class Reader(NamedTuple):
 
 
 class Codec(NamedTuple):
-    """`encode` puts a value in terms of JSON and arrays. `decode` checks that, and undoes it."""
+    """`encode` puts a value in terms of JSON and arrays. `decode` checks that, and undoes it.
+
+    An entry that is not required counts as null where a record lacks it.
+    """
 
     encode: Callable[[Any], Any]
     decode: Callable[[Any, Reader], Any]
+    is_required: bool = True
 
 
 def number(domain: Domain = FINITE) -> Codec:
@@ -159,7 +163,8 @@ def record(
     def decode(entry: Any, reader: Reader) -> Any:
         reader, parts = reader._replace(sizes={}), {}
         for name, codec in fields.items():
-            parts[attribute[name]] = codec.decode(entry[name], reader._replace(name=name))
+            stored = entry[name] if codec.is_required else entry.get(name)
+            parts[attribute[name]] = codec.decode(stored, reader._replace(name=name))
         value = build(**parts)
         if check:
             check(value)
@@ -198,6 +203,7 @@ def _check_encoder(encoder: Encoder) -> None:
 
 MODERATE = Domain("below 1e50 in size", lambda x: abs(x) < 1e50)  # so that products stay finite
 TEXT = exactly(str)
+COLUMNS = optional(sequence(TEXT))._replace(is_required=False)  # the names that `X` had in fitting
 COUNT = Codec(int, lambda entry, reader: count(reader.name, entry))
 BOUND = number(NON_NEGATIVE)
 CERTIFICATE = Codec(to_entry, lambda entry, _: from_entry(entry))

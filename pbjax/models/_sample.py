@@ -5,9 +5,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from pbjax._rows import Rows
+from pbjax._rows.repeats import firsts
+from pbjax._rows.splitting import BY_CONTENT, in_sequence
 from pbjax.certificates._claim import Quantity, error_rate
-from pbjax.certificates._groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, row_weights
-from pbjax.models._splitting import in_sequence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,48 +18,57 @@ class Sample:
     Attributes:
         inputs: The rows, as anything that NumPy indices select from.
         labels: Each row's class, numbered from 0.
-        groups: Each row's group, ascending from 0. Without `grouped`, each row is its own.
-        split: What a certificate assumes of the order, if a split is cut from it.
+        rows: Their groups, repeats and assumptions. A repeat's original is the first in this order.
     """
 
     inputs: Any
     labels: np.ndarray
-    groups: np.ndarray
-    grouped: bool
-    split: str | None
+    rows: Rows
 
     @classmethod
     def of(
-        cls,
-        inputs: Any,
-        labels: np.ndarray,
-        groups: np.ndarray | None,
-        order: np.ndarray,
-        split: str | None,
+        cls, rows: Rows, inputs: Any, labels: np.ndarray, order: np.ndarray, *split: str
     ) -> Self:
-        """The rows in an `order` from `_splitting`, which keeps each group together."""
-        numbers = np.arange(len(labels)) if groups is None else in_sequence(groups[order])
-        return cls(inputs[order], labels[order], numbers, groups is not None, split)
+        """The inputs and labels of `rows`, in an order that keeps each group together.
+
+        `split` says what a certificate assumes of that order, if a split is cut from it.
+        """
+        ordered = rows.with_data(rows.index).take(order)
+        ordered.groups = None if ordered.groups is None else in_sequence(ordered.groups)
+        ordered.is_original = None if ordered.copies is None else firsts(ordered.copies)
+        ordered.assumptions = [*rows.assumptions, *split]
+        return cls(inputs[order], labels[order], ordered)
+
+    @classmethod
+    def shuffled(
+        cls, rows: Rows, inputs: Any, labels: np.ndarray, rng: np.random.Generator
+    ) -> Self:
+        """The inputs and labels of `rows`, in the random order that their content gives."""
+        return cls.of(rows, inputs, labels, rows.order(rng), BY_CONTENT)
 
     @property
     def n(self) -> int:
         """The number of independent draws."""
-        return int(self.groups[-1]) + 1
+        return self.rows.n
+
+    @property
+    def grouped(self) -> bool:
+        return self.rows.groups is not None
+
+    @property
+    def groups(self) -> np.ndarray:
+        """Each row's group, ascending from 0. Without `grouped`, each row is its own."""
+        return np.arange(len(self.labels)) if self.rows.groups is None else self.rows.groups
 
     @property
     def weights(self) -> np.ndarray:
         """What each row counts for in the mean over draws."""
-        return row_weights(self.groups)[0]
+        return self.rows.weights
 
     @property
     def quantity(self) -> Quantity:
         """What a classifier's certificate on these rows bounds."""
         return error_rate("per group" if self.grouped else "")
-
-    @property
-    def assumptions(self) -> list[str]:
-        drawn = GROUPS_ASSUMPTION if self.grouped else ROWS_ASSUMPTION
-        return [drawn, self.split] if self.split else [drawn]
 
     def group_means(self, values: np.ndarray) -> np.ndarray:
         """From a number for each row, one for each independent draw."""
@@ -90,5 +100,4 @@ class Sample:
         return dataclasses.replace(self, labels=labels)
 
     def _take(self, rows: slice | np.ndarray) -> "Sample":
-        inputs, labels, groups = self.inputs[rows], self.labels[rows], self.groups[rows]
-        return Sample(inputs, labels, groups - groups[0], self.grouped, self.split)
+        return Sample(self.inputs[rows], self.labels[rows], self.rows.take(rows))

@@ -26,11 +26,12 @@ from pbjax._numerics.checks import (
 from pbjax._numerics.devices import local_devices
 from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import float_below
+from pbjax._rows import GROUPS_ASSUMPTION, ROWS_ASSUMPTION
+from pbjax._rows.groups import number_groups
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._calling import as_function, name_among, theorem_of, unwrap
 from pbjax.certificates._claim import EXACT, Claim, Evidence, Quantity
 from pbjax.certificates._display import figure
-from pbjax.certificates._groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, number_groups
 from pbjax.certificates._ledger import with_weight
 from pbjax.certificates._statistics import SAMPLE_VARIANCE, Statistic
 from pbjax.certificates._theorems import ANY_TIME, THEOREMS, Bound
@@ -319,9 +320,8 @@ def _unit_losses(given: Any, loss_range: tuple[float, float], groups: Any) -> np
     rounded = np.float32 if getattr(given, "dtype", None) == np.float32 else float
     require("losses", given, within("loss_range", float(rounded(low)), float(rounded(high))))
     losses = np.clip((np.asarray(given, np.float64) - low) / (high - low), 0, 1)
-    if groups is None:
+    if (numbers := number_groups(groups, len(losses))) is None:
         return losses
-    numbers = number_groups(groups, len(losses))
     means = sparse.csr_array(
         (1 / np.bincount(numbers)[numbers], (numbers, np.arange(len(numbers))))
     )

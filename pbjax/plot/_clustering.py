@@ -7,7 +7,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import BoundaryNorm, Normalize
 
-from pbjax.certificates._groups import column
+from pbjax._rows import column
 from pbjax.plot import _canvas
 
 _MOST_PIXELS, _MOST_NAMES, _MOST_LINES = 256, 30, 60

@@ -21,9 +21,9 @@ from pbjax._jaxpr.drawing import RowProgram, Weight
 from pbjax._numerics import trees
 from pbjax._numerics.devices import on_accelerator
 from pbjax._progress import progress_bar
+from pbjax._rows import Rows
 from pbjax.posteriors import Gaussian, Laplace
 from pbjax.posteriors._coordinates import Coordinates
-from pbjax.problems._rows import Rows
 
 DRAWS = 150_000
 _NOISES: dict[type, Callable[..., Array]] = {

@@ -17,15 +17,16 @@ from jax import Array, lax
 
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._numerics import trees
-from pbjax._numerics.arrays import floats, poison
+from pbjax._numerics.arrays import floats, generator_for, key_for, poison
 from pbjax._numerics.checks import is_traced
 from pbjax._numerics.precision import float64, is_narrow
 from pbjax._numerics.reduction import blocks
+from pbjax._rows import Rows
 from pbjax.certificates._calling import unwrap
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, Rounding
 from pbjax.posteriors import Product
+from pbjax.problems._batches import Integers, integers_from, map_batches, one_of_each, others, take
 from pbjax.problems._draws import Draws, in_passes, purpose_of, shapes_of_draw, whole_passes
-from pbjax.problems._rows import Integers, Rows, generator_for, integers_from, key_for
 
 Loss = Callable[[Any, Any], Any]
 
@@ -88,7 +89,7 @@ class DrawnLoss:
         """This loss, or the same in float32 if its own arrays do not mix with float64 ones."""
         try:
             with float64():
-                like = to_float64(rows.take(np.zeros(1, int)))
+                like = to_float64(take(rows, np.zeros(1, int)))
                 Draws(_one_number("loss", self.loss), to_float64(posterior), like)
         except TypeError:  # one that has another cause comes again in float32
             return _NarrowLoss(self.loss)
@@ -123,7 +124,7 @@ class DrawnLoss:
             (first, sums), keys = carry, jax.random.split(jax.random.fold_in(key, number), 4)
             examples = (first + jnp.arange(size)) % rows.n
             numbers = _rows_for(examples, rows, claim, *map(integers_from, keys[:3]))
-            (losses,) = floats(draws(self.in_precision(rows.take(numbers)), keys[3]))
+            (losses,) = floats(draws(self.in_precision(take(rows, numbers)), keys[3]))
             terms = _terms(poison(losses, _is_within(losses, claim)), claim)
             counts = jnp.arange(size) < jnp.where(number == batches - 1, last, size)
             sums = jax.tree.map(lambda s, x: s + jnp.sum(x, where=counts, dtype=float), sums, terms)
@@ -163,15 +164,15 @@ class DrawnLoss:
         integers, numbers = generator_for(f"rows of {purpose}", key).integers, np.zeros(0, int)
         key = key_for(f"draws 0 of {purpose}", key)
 
-        def take(examples: np.ndarray) -> Any:
+        def batch_of(examples: np.ndarray) -> Any:
             nonlocal numbers
             numbers = _rows_for(examples, rows, claim, integers, integers, integers)
-            return self.in_precision(rows.take(numbers))
+            return self.in_precision(take(rows, numbers))
 
         sums = dict.fromkeys(("risk", *claim.theorem.statistics), 0.0)
         with self.precision():
             draws = self._draws(self.in_precision(posterior), rows, claim)
-            for found in in_passes(draws, take, rows, total, key, progress):
+            for found in in_passes(draws, batch_of, rows, total, key, progress):
                 more = sums_of(found.astype(np.float64), numbers)
                 sums = {name: sums[name] + more[name] for name in sums}
         means = {name: x / total for name, x in sums.items()}
@@ -180,7 +181,7 @@ class DrawnLoss:
     def _draws(self, posterior: Any, rows: Rows, claim: Claim) -> Draws:
         """Of the loss, or of one hypothesis's losses on a pair of rows."""
         fn, first = _one_number("loss", self.loss), np.zeros((1, 2) if _needs_pairs(claim) else 1)
-        like = self.in_precision(rows.take(first.astype(int)))
+        like = self.in_precision(take(rows, first.astype(int)))
         if _needs_pairs(claim):
             return Draws(lambda h, pair: jax.vmap(lambda row: fn(h, row))(pair), posterior, like)
         return Draws(fn, posterior, like)
@@ -253,8 +254,8 @@ class ExpectedLoss:
 
     def measure(self, posterior: Any, rows: Rows, claim: Claim, *_: Any) -> Evidence:
         """A loss that leaves its range makes the evidence NaN."""
-        found = rows.map(
-            lambda batch, _: self._expected(posterior, to_float64(batch)), ROWS_AT_ONCE
+        found = map_batches(
+            rows, lambda batch, _: self._expected(posterior, to_float64(batch)), ROWS_AT_ONCE
         )
         found = found._replace(first=poison(found.first, _is_within(found.first, claim)))
         return _exact_evidence(found, jnp.asarray(rows.weights), claim)
@@ -264,7 +265,7 @@ class ExpectedLoss:
         with float64():
             posterior, parts = to_float64(posterior), []
             for block in blocks(len(rows), ROWS_AT_ONCE):
-                batch = to_float64(rows.take(np.arange(*block.indices(len(rows)))))
+                batch = to_float64(take(rows, np.arange(*block.indices(len(rows)))))
                 run = compile_for(lambda batch: self._expected(posterior, batch), batch)
                 parts.append(jax.tree.map(np.asarray, run(batch)))
             found = Losses(*(np.concatenate(x, dtype=np.float64) for x in zip(*parts, strict=True)))
@@ -327,11 +328,11 @@ def _rows_for(examples: Any, rows: Rows, claim: Claim, *integers: Integers) -> A
 
     One row stands for its group. By Jensen's inequality, that can only raise a statistic.
     """
-    numbers = rows.one_of_each(examples, integers[0])
+    numbers = one_of_each(rows, examples, integers[0])
     if not _needs_pairs(claim):
         return numbers
-    others = rows.one_of_each(rows.others(examples, integers[1]), integers[2])
-    return (jnp if is_traced(others) else np).stack([numbers, others], axis=1)
+    beside = one_of_each(rows, others(rows, examples, integers[1]), integers[2])
+    return (jnp if is_traced(beside) else np).stack([numbers, beside], axis=1)
 
 
 def _is_within(losses: Any, claim: Claim) -> Any:

@@ -16,9 +16,10 @@ from pbjax import bounds
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._jaxpr.programs import has_slope
 from pbjax._numerics import trees
-from pbjax._numerics.arrays import one_key
+from pbjax._numerics.arrays import key_for, one_key
 from pbjax._numerics.checks import KL, OPEN_UNIT, count, is_traced, scalar
 from pbjax._numerics.precision import float64, is_narrow
+from pbjax._rows import Rows
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._calling import (
     as_function,
@@ -29,7 +30,6 @@ from pbjax.certificates._calling import (
 )
 from pbjax.certificates._certify import NARROW, mapped_from, requested_quantity, with_caveat
 from pbjax.certificates._claim import Claim, Measurement, Side
-from pbjax.certificates._groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION
 from pbjax.certificates._ledger import MC_FRACTION
 from pbjax.certificates._record import is_bounded
 from pbjax.certificates._theorems import Bound
@@ -39,9 +39,15 @@ from pbjax.posteriors._protocol import (
     divergence,
     require_fixed_leaves_in_prior,
 )
+from pbjax.problems._batches import (
+    integers_from,
+    map_batches,
+    one_of_each,
+    require_pairs_of_blocks,
+    take,
+)
 from pbjax.problems._draws import DRAWS
 from pbjax.problems._losses import ROWS_AT_ONCE, DrawnLoss, ExpectedLoss, Loss, to_float64
-from pbjax.problems._rows import Rows, integers_from, key_for
 from pbjax.problems._tails import Tail
 from pbjax.problems._training import (
     BATCH_SIZE,
@@ -121,7 +127,10 @@ class Problem:
         mc_fraction: float = MC_FRACTION,
     ) -> None:
         _require_functions(loss=loss, surrogate=surrogate)
-        self.prior, self._rows = prior, Rows.of(data, groups)
+        if isinstance(data, Rows) and groups is not None:
+            raise ValueError("data is a Rows, which holds its groups: give groups= to pbjax.Rows")
+        self.prior = prior
+        self._rows = data if isinstance(data, Rows) else Rows(data, groups=groups)
         self._loss: DrawnLoss | ExpectedLoss = DrawnLoss(loss, surrogate)
         self._delta = delta if is_traced(delta) else scalar("delta", delta, OPEN_UNIT)
         self._choices = Ledger.of(0.5, choices=choices).choices
@@ -130,7 +139,7 @@ class Problem:
             raise TypeError(f"assumptions must be a list of sentences, got {assumptions!r:.60}")
         bound = _general_bound(bound)
         if theorem_of(bound).of_blocks:
-            self._rows.require_pairs_of_blocks()
+            require_pairs_of_blocks(self._rows)
         self._claim = Claim(
             n=self._rows.n,
             bound=bound,
@@ -203,7 +212,7 @@ class Problem:
         """
         examples, rows = jax.random.split(key_for("batch", key))
         picked = jax.random.randint(examples, (count("size", size),), 0, self.n)
-        return self._rows.take(self._rows.one_of_each(picked, integers_from(rows)))
+        return take(self._rows, one_of_each(self._rows, picked, integers_from(rows)))
 
     def objective(self, posterior: Any, key: Array | None = None, batch: Any = None) -> Array:
         """The number to minimise. It is a pure function, for `jax.grad` in a loop of your own.
@@ -253,8 +262,8 @@ class Problem:
 
         def on_examples(posterior: Any, examples: Array, key: Array) -> tuple[Array, Any]:
             picks, draws = jax.random.split(key)
-            rows = self._rows.one_of_each(examples, integers_from(picks))
-            return self._objective(posterior, draws, self._rows.take(rows))
+            rows = one_of_each(self._rows, examples, integers_from(picks))
+            return self._objective(posterior, draws, take(self._rows, rows))
 
         if batch_size is not None or self._loss.is_sampled:
             size = BATCH_SIZE if batch_size is None else count("batch_size", batch_size)
@@ -367,7 +376,7 @@ class Problem:
             kl = self._kl(to_float64(posterior), to_float64(self.prior))
             evidence = dataclasses.replace(evidence, kl=kl)
         choices = tuple(self._choices.items())
-        leaves = jax.tree.leaves((self._prior_arrays(), self._rows.tree))
+        leaves = jax.tree.leaves((self._prior_arrays(), self._rows.data))
         given = tuple(jnp.ravel(leaf)[:1] for leaf in leaves if is_traced(leaf))
         return Measurement(evidence, posterior, claim, choices, self._mc_fraction, given)
 
@@ -384,7 +393,7 @@ class Problem:
     ) -> tuple[Claim, Any, Any, np.ndarray, Ledger]:
         """The claim with its assumptions, the loss and posterior to measure, the KL and ledger."""
         claim = self._claim_for(posterior, claim)
-        if is_traced((posterior, self.prior, self._rows.tree, self._delta, key)):
+        if is_traced((posterior, self.prior, self._rows.data, self._delta, key)):
             raise TypeError("certify works outside jit, vmap and sweep: inside them, use measure")
         ledger = Ledger.of(self._delta, choices=self._choices)
         if self._loss.is_sampled:
@@ -443,7 +452,7 @@ class Problem:
                 return self._loss.for_training(posterior, rows, own)
 
             size = BATCH_SIZE if self._loss.is_sampled else ROWS_AT_ONCE
-            losses, weights = self._rows.map(part, size), self._rows.weights
+            losses, weights = map_batches(self._rows, part, size), self._rows.weights
         else:
             losses = self._loss.for_training(posterior, jax.tree.map(jnp.asarray, batch), key)
             weights = np.array(1 / len(losses.first))
@@ -488,7 +497,7 @@ class Problem:
     def _assumptions(self, claim: Claim) -> list[str]:
         """Those about the rows, the loss and the prior."""
         theorem, (low, high) = claim.theorem, claim.quantity.ends
-        sampling = [ROWS_ASSUMPTION if self._rows.groups is None else GROUPS_ASSUMPTION]
+        sampling = self._rows.assumptions
         if not theorem.is_usual:
             grouped = _ROW_OF_GROUP if theorem.risk_name else _MEAN_OF_GROUP
             mapped = [mapped_from(claim.quantity)] * ((low, high) != (0, 1))
@@ -521,7 +530,7 @@ class Problem:
         def losses(floating: list[Array]) -> Array:
             new = dict(zip(chosen, floating, strict=True))
             point = layout.build([new.get(k, leaf) for k, leaf in enumerate(leaves)])
-            rows = jax.tree.map(jnp.asarray, self._rows.take(np.arange(min(2, len(self._rows)))))
+            rows = jax.tree.map(jnp.asarray, take(self._rows, np.arange(min(2, len(self._rows)))))
             return self._loss.for_training(point, rows, jax.random.key(0)).first
 
         if not has_slope(losses, [jnp.asarray(leaves[k]) for k in chosen]):

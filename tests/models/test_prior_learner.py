@@ -4,9 +4,9 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics.pairwise import pairwise_kernels
 from sklearn.svm import LinearSVC
 
+from pbjax._rows.splitting import shuffle_by_content, shuffle_by_position
 from pbjax.models._encoding import SCALINGS, Encoder, Inputs
 from pbjax.models._sample import Sample
-from pbjax.models._splitting import shuffle_by_content, shuffle_by_position
 from pbjax.models.linear import _ridge as ridge
 from pbjax.models.linear._expansion import Basis
 from pbjax.models.linear._kernels import KERNELS, Kernel

@@ -5,6 +5,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from pbjax._rows.splitting import (
+    BY_CONTENT,
+    BY_POSITION,
+    _least_chance,
+    looks_ordered,
+    shuffle_by_content,
+)
 from pbjax.estimators import (
     CoClustering,
     KLBoostClassifier,
@@ -13,13 +20,6 @@ from pbjax.estimators import (
     SampleCompressionClassifier,
 )
 from pbjax.models import neural
-from pbjax.models._splitting import (
-    BY_CONTENT,
-    BY_POSITION,
-    _least_chance,
-    looks_ordered,
-    shuffle_by_content,
-)
 from pbjax.models.linear import svm_grid
 from pbjax.models.neural import _split
 

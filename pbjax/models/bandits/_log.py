@@ -29,11 +29,11 @@ from pbjax._numerics.checks import (
 )
 from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import float_below
+from pbjax._rows import column
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import SUMS, Claim, Evidence, Quantity, Rounding
 from pbjax.certificates._composite import combine
 from pbjax.certificates._display import figure
-from pbjax.certificates._groups import column
 from pbjax.certificates._ledger import BOUND
 from pbjax.divergences import kl_inverse
 from pbjax.models._certified import Certified

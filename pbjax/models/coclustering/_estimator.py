@@ -15,11 +15,11 @@ from scipy.special import softmax
 
 from pbjax import bounds
 from pbjax._progress import progress_bar
+from pbjax._rows.splitting import BY_CONTENT, shuffle_by_content, split_at_random
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import EXACT, PRODUCTS, Claim, Evidence, least_value
 from pbjax.certificates._theorems import Bound
 from pbjax.models._learned import best_stake, certify_bet, for_posterior, for_prior
-from pbjax.models._splitting import BY_CONTENT, shuffle_by_content, split_at_random
 from pbjax.models.coclustering._block_updates import block_updates
 from pbjax.models.coclustering._clustering import (
     SAMPLING,

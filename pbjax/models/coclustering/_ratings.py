@@ -19,7 +19,7 @@ from pbjax._numerics.checks import (
     require,
     within,
 )
-from pbjax.certificates._groups import column
+from pbjax._rows import column
 from pbjax.models.coclustering._tallies import EntryLayout
 
 _POWERS = {"absolute": 1, "squared": 2, "zero_one": 0}

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from pbjax import bounds
+from pbjax._numerics.arrays import generator_for, key_for
 from pbjax._numerics.checks import count
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Certificate, Ledger
@@ -29,7 +30,6 @@ from pbjax.models.neural._network import Apply, Network
 from pbjax.models.neural._scoring import Surrogate, soft_error
 from pbjax.models.neural._split import shuffled_sample
 from pbjax.optimize import minimize
-from pbjax.problems._rows import generator_for, key_for
 from pbjax.problems._training import BATCH_SIZE, adam
 
 _RATE, _STEP_RATE = 0.1, 0.1
@@ -171,7 +171,7 @@ def _certify(
         bound=bounds.occam if sample.grouped else bounds.test_set,
         predictor="deterministic",
         quantity=sample.quantity,
-        assumptions=(*sample.assumptions, _SETTLED, _MESSAGE),
+        assumptions=(*sample.rows.assumptions, _SETTLED, _MESSAGE),
         rounding=SUMS if sample.grouped else EXACT,
     )
     return claim.certify(Evidence(sample.group_means(mistakes).mean(), length), ledger)

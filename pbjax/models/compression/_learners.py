@@ -16,7 +16,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import _safe_indexing
 
 from pbjax._numerics.checks import POSITIVE, array_without_mask, scalar
-from pbjax.certificates._groups import column
+from pbjax._rows import column
 from pbjax.models._fitting import capacity, pad_to
 from pbjax.models.compression._result import Constant, FixedNetwork, KernelMachine
 from pbjax.models.linear._kernels import Kernel, as_matrix

@@ -15,10 +15,10 @@ import pandas as pd
 from pbjax import bounds
 from pbjax._numerics.checks import count
 from pbjax._progress import progress_bar
+from pbjax._rows import ROWS_ASSUMPTION
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._calling import theorem_of
 from pbjax.certificates._claim import ERROR_RATE, EXACT, Claim, Evidence
-from pbjax.certificates._groups import ROWS_ASSUMPTION
 from pbjax.certificates._ledger import with_weight
 from pbjax.models._fitting import rounded_size
 from pbjax.models.compression._learners import Learner, learner_for

@@ -8,8 +8,8 @@ import numpy as np
 
 from pbjax._archive import FilePath
 from pbjax._numerics.reduction import blocks
+from pbjax._rows import column
 from pbjax.certificates import Certificate
-from pbjax.certificates._groups import column
 from pbjax.models._certified import Certified
 from pbjax.models._model_file import Storable
 from pbjax.models.linear._kernels import Kernel, as_matrix

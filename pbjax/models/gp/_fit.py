@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pbjax._numerics.checks import FINITE, Domain, interval, one_of, require, scalar, within
-from pbjax.certificates._groups import column
+from pbjax._rows import column
 from pbjax.certificates._theorems import Bound
 from pbjax.models.gp._grid import HYPERPARAMETERS
 from pbjax.models.gp._losses import REGRESSION_LOSSES, SIGN, Loss

@@ -60,7 +60,7 @@ def train_process(
     lacks_range, middle = loss in POWERS and ends is None, None
     if unlabelled is None or lacks_range:
         reserved, sample = sample.cut(_reserved(sample.n))
-        assumptions += [sample.split] if sample.split else []
+        assumptions += sample.rows.assumptions[1:]
         ends = seen_range(reserved.labels) if lacks_range else ends
         middle = float(np.quantile(reserved.labels, 0.5, method="lower"))
         shown = reserved.thinned(_MOST_SHOWN).inputs

@@ -13,9 +13,9 @@ from pbjax import bounds
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._numerics.checks import count, one_of
 from pbjax._numerics.precision import float64
+from pbjax._rows import Rows
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import Quantity, Rounding, certify_tightest
-from pbjax.certificates._groups import number_groups, row_weights
 from pbjax.certificates._ledger import with_weight
 from pbjax.certificates._theorems import PREDICTORS, Bound
 from pbjax.models.gp._grid import HYPERPARAMETERS
@@ -69,7 +69,8 @@ def train_and_certify(
     """The posterior that minimises the bound, and the certificate of the declared predictor."""
     ledger = Ledger.of(settings.delta, choices=settings.choices)
     ledger = ledger.charging({"bound": len(settings.theorems)})
-    weights, n = row_weights(number_groups(groups, len(y)))
+    rows = Rows(y, groups=groups)
+    weights, n = rows.weights, rows.n
     found = search(
         X,
         y,
@@ -134,7 +135,8 @@ def _trained(
 ) -> SparsePosterior:
     """With the prior and the inducing points fixed, this is a linear model on fixed features."""
     kernel, inducing, p = kernel_of(prior, X.shape[1]), found.inducing, len(found.inducing)
-    weights, n = row_weights(number_groups(groups, len(y)))
+    rows = Rows(y, groups=groups)
+    weights, n = rows.weights, rows.n
     projection = in_blocks(lambda rows: _project(kernel, inducing, rows), X)
     # As arrays these are arguments of the compiled code, which then serves other priors too.
     level, amplitude, sizes = np.array([prior.mean]), np.array([prior.amplitude]), _as_arrays(loss)

@@ -10,15 +10,9 @@ from jax import Array
 
 from pbjax import bounds
 from pbjax._numerics.precision import float64
+from pbjax._rows import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, Rows, column
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, error_rate
-from pbjax.certificates._groups import (
-    GROUPS_ASSUMPTION,
-    ROWS_ASSUMPTION,
-    column,
-    number_groups,
-    row_weights,
-)
 from pbjax.models.linear._losses import margin_risk, row_losses
 from pbjax.models.linear._selection import (
     MUS,
@@ -80,7 +74,8 @@ def certify_svm(
     found = Unwrapped(model, X).bare()
     figures = figures_of(found.model, found.X)
     labels = _class_numbers(column("y", y, len(figures.scores)), found.model.classes_)
-    shares, n = row_weights(number_groups(groups, len(labels)))
+    rows = Rows.labelled(X, labels, groups=groups)
+    shares, n = rows.weights, rows.n
     outside = outside.charging({"grid": found.grid})
 
     # Any cell would be valid, so the search may look at a weighted draw of the rows.

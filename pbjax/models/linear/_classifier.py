@@ -19,6 +19,7 @@ from jax.tree_util import Partial
 from pbjax import bounds
 from pbjax._numerics.precision import float64
 from pbjax._numerics.special import at_most
+from pbjax._rows.splitting import row_hashes
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import EXACT, PRODUCTS, Claim, Evidence
 from pbjax.certificates._holdout import holdout
@@ -28,7 +29,6 @@ from pbjax.models._encoding import Encoder, Inputs
 from pbjax.models._fitting import capacity, pad_to
 from pbjax.models._learned import best_cut, for_posterior, for_prior
 from pbjax.models._sample import Sample
-from pbjax.models._splitting import row_hashes
 from pbjax.models.linear import _ridge
 from pbjax.models.linear._descent import descend
 from pbjax.models.linear._expansion import Basis, Expansion
@@ -81,7 +81,7 @@ class ClassifierSettings:
             n=sample.n,
             predictor=self.predictor,
             quantity=sample.quantity,
-            assumptions=[*sample.assumptions, SCHEMA, *([_DECLARED] if is_declared else [])],
+            assumptions=[*sample.rows.assumptions, SCHEMA, *([_DECLARED] if is_declared else [])],
             margin=claimed_margin(margin, self.predictor),
             rounding=PRODUCTS,
         )
@@ -164,8 +164,7 @@ def train_learned(sample: Sample, settings: ClassifierSettings) -> Classificatio
     if trained.bound < untrained.bound:
         kept, certificate = block.posterior, trained
     mistakes = block.prior_scores.argmax(axis=1) != rows.labels
-    groups = rows.groups if rows.grouped else None
-    beside = holdout(mistakes, groups, ledger, "prior's deterministic", sample.split)
+    beside = holdout(mistakes, rows.rows, ledger, "prior's deterministic")
     return Classification([kept], certificate, untrained.bound, beside)
 
 

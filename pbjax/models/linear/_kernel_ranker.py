@@ -15,9 +15,9 @@ from jax.tree_util import Partial
 from pbjax._numerics.checks import count
 from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import blocks
+from pbjax._rows import ROWS_ASSUMPTION
 from pbjax.certificates import Ledger
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, Quantity
-from pbjax.certificates._groups import ROWS_ASSUMPTION
 from pbjax.models.linear._descent import descend
 from pbjax.models.linear._expansion import Basis, Expansion
 from pbjax.models.linear._kernels import AnyKernel, KernelFunction, KernelList, paired

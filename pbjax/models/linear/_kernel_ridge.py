@@ -11,9 +11,9 @@ from jax import Array
 from pbjax import bounds
 from pbjax._numerics.checks import count, interval, one_of, require, within
 from pbjax._numerics.reduction import mean_loss
+from pbjax._rows import ROWS_ASSUMPTION, column
 from pbjax.certificates import Ledger
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, Quantity
-from pbjax.certificates._groups import ROWS_ASSUMPTION, column
 from pbjax.certificates._theorems import PREDICTORS
 from pbjax.models.linear._expansion import Basis, Expansion
 from pbjax.models.linear._kernels import AnyKernel, KernelFunction, KernelList

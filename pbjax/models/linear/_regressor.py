@@ -170,7 +170,7 @@ def _claim(block: Sample, loss: str, low: float, high: float, *, is_declared: bo
         n=block.n,
         predictor="deterministic",
         quantity=Quantity(name, units, (0.0, (high - low) ** power)),
-        assumptions=[*block.assumptions, SCHEMA, in_range],
+        assumptions=[*block.rows.assumptions, SCHEMA, in_range],
         rounding=PRODUCTS,
     )
 

@@ -21,13 +21,13 @@ from pbjax._numerics.checks import (
     scalar,
 )
 from pbjax._numerics.precision import float64
+from pbjax._rows import ROWS_ASSUMPTION, Rows
+from pbjax._rows.splitting import BY_CONTENT
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, error_rate
-from pbjax.certificates._groups import ROWS_ASSUMPTION
 from pbjax.certificates._ledger import BOUND, PRIOR
 from pbjax.certificates._theorems import Bound
 from pbjax.models._sample import Sample
-from pbjax.models._splitting import BY_CONTENT, shuffle_by_content
 from pbjax.models.linear._kernels import FIXED_INPUTS, KernelFunction, KernelList
 from pbjax.models.linear._losses import margin_risk
 from pbjax.models.linear._predictors import KernelClassifier, classes_and_signs
@@ -118,8 +118,8 @@ def svm_grid(
         raise ValueError(f"an SVM takes at most {_MOST_ROWS:,} rows: use PACBayesClassifier")
     # The rows of a precomputed kernel depend on the order of the others, and their sums do not.
     content = kernels.X.sum(axis=1) if kernel == "precomputed" else kernels.X
-    order = shuffle_by_content([content, signs], None, np.random.default_rng(random_state))
-    sample = Sample.of(kernels.points, signs, None, order, BY_CONTENT)
+    rows = Rows.labelled(content, signs)
+    sample = Sample.shuffled(rows, kernels.points, signs, np.random.default_rng(random_state))
     cut = round(scalar("prior_fraction", prior_fraction, OPEN_UNIT) * sample.n)
     trainer = Learner(
         name=learner,

@@ -9,7 +9,6 @@ from pbjax.models.neural._pipeline import train_and_certify
 from pbjax.models.neural._priors import GridPrior, kl_by_leaf
 from pbjax.models.neural._problem import NetworkProblem
 from pbjax.models.neural._result import CertifiedNetwork
-from pbjax.models.neural._split import split
 from pbjax.models.neural._training import TrainedPosterior, train_posterior, train_prior
 
 __all__ = [
@@ -21,7 +20,6 @@ __all__ = [
     "certify_posterior",
     "certify_recursive",
     "kl_by_leaf",
-    "split",
     "train_and_certify",
     "train_posterior",
     "train_prior",

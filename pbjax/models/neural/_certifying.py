@@ -8,12 +8,14 @@ import numpy as np
 from jax import Array
 
 from pbjax import bounds
+from pbjax._numerics.arrays import generator_for, key_for
 from pbjax._numerics.checks import count
+from pbjax._rows import Rows, column
+from pbjax._rows.groups import number_groups
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._calling import as_function, statistic_names, theorem_of
 from pbjax.certificates._claim import EXACT, SUMS, Claim, Evidence, Quantity
 from pbjax.certificates._composite import combine
-from pbjax.certificates._groups import column, number_groups
 from pbjax.certificates._ledger import MC_FRACTION
 from pbjax.certificates._rules import ERRS, NO_BETTER, WORSE, stage_name
 from pbjax.certificates._theorems import Bound
@@ -42,7 +44,6 @@ from pbjax.models.neural._scoring import drawn_classes, fixed_classes
 from pbjax.models.neural._split import shuffled_sample
 from pbjax.problems._draws import DRAWS, purpose_of, whole_passes
 from pbjax.problems._problem import FRESH_KEY
-from pbjax.problems._rows import Rows, generator_for, key_for
 
 _UNSEEN_BY_STAGE = (
     "The stages were assigned without looking at the data. The first prior, the model and its "
@@ -176,6 +177,7 @@ def certify_recursive(
     if set(stages.tolist()) != set(range(len(chain))):
         raise ValueError(f"stage_of_row must hold each of 0 to {len(chain) - 1}, and nothing else")
     numbers = number_groups(groups, len(inputs))
+    numbers = np.arange(len(inputs)) if numbers is None else numbers
     if np.unique([numbers, stages], axis=1).shape[1] > numbers.max() + 1:
         raise ValueError("a group has rows in more than one stage")
     samples = [
@@ -210,7 +212,7 @@ def certify_one_draw(
         bound=bounds.disintegrated,
         predictor="deterministic",
         quantity=sample.quantity,
-        assumptions=[*sample.assumptions, UNSEEN, *theorem_of(bounds.disintegrated).further],
+        assumptions=[*sample.rows.assumptions, UNSEEN, *theorem_of(bounds.disintegrated).further],
         rounding=SUMS if sample.grouped else EXACT,
     )
     kl, statistics = total_kl(posterior, prior), {"log_ratio": log_ratio}
@@ -242,7 +244,7 @@ def certify_stages(
             numbers, classes = drawn_classes(
                 network,
                 posterior,
-                Rows(sample.inputs.tree, sample.groups if sample.grouped else None),
+                Rows(sample.inputs.tree, groups=sample.groups if sample.grouped else None),
                 key_for(f"draws {k} of {purpose}", key),
                 total=whole_passes(count("draws", draws), sample.n),
                 integers=generator_for(f"rows of {purpose}", key).integers,
@@ -262,7 +264,7 @@ def certify_stages(
         claim = Claim(
             n=sample.n,
             quantity=Quantity("frequency"),
-            assumptions=sample.assumptions,
+            assumptions=sample.rows.assumptions,
             rounding=EXACT,
         )
         kl = total_kl(posterior, before)

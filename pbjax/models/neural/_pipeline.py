@@ -15,7 +15,9 @@ from jax import Array
 
 from pbjax import bounds
 from pbjax._jaxpr.compilation import compile_for
+from pbjax._numerics.arrays import key_for
 from pbjax._numerics.checks import POSITIVE, count, one_of, require
+from pbjax._rows import Rows
 from pbjax.certificates import Ledger
 from pbjax.certificates._calling import as_function
 from pbjax.certificates._holdout import holdout
@@ -51,7 +53,6 @@ from pbjax.models.neural._split import cuts, halves, shuffled_sample
 from pbjax.optimize._checkpoint import stored_notes
 from pbjax.problems._draws import DRAWS
 from pbjax.problems._problem import FRESH_KEY
-from pbjax.problems._rows import Rows, key_for
 from pbjax.problems._training import BATCH_SIZE, STEPS
 
 _QUIET_SPREAD = 0.03
@@ -252,13 +253,12 @@ class _Run:
         )
         whole, prior = Ledger.of(self.ledger.total, choices=self.ledger.choices), kept._prior
         unmoved, ledger = both_by_name(kept._posterior, prior)[1], for_prior(whole)
-        groups = sample.groups if sample.grouped else None
         with self.timing("certificate"):
             mistakes = fixed_classes(self.network, unmoved.mean, sample.inputs) != sample.labels
-            beside = holdout(mistakes, groups, whole, "prior's deterministic", sample.split)
+            beside = holdout(mistakes, sample.rows, whole, "prior's deterministic")
             if self.predictor == "gibbs":  # a grid's scale was learned with these rows
                 mistakes, ledger = self._one_pass(unmoved, sample), charge_index(ledger, prior)
-            untrained = holdout(mistakes, groups, ledger, self.predictor, sample.split)
+            untrained = holdout(mistakes, sample.rows, ledger, self.predictor)
         if self.predictor == "gibbs":
             assumptions = (*untrained.assumptions, FRESH_KEY)
             untrained = dataclasses.replace(untrained, assumptions=assumptions)

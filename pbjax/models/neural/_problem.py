@@ -12,9 +12,9 @@ from jax import Array
 from pbjax import bounds
 from pbjax._numerics.checks import is_traced
 from pbjax._numerics.precision import float64
+from pbjax._rows import Rows
 from pbjax.certificates import Ledger
 from pbjax.certificates._claim import Claim
-from pbjax.certificates._groups import number_groups
 from pbjax.certificates._ledger import MC_FRACTION
 from pbjax.certificates._theorems import Bound
 from pbjax.models._sample import Sample
@@ -63,7 +63,10 @@ class SampleProblem(Problem):
 
     def _assumptions(self, claim: Claim) -> list[str]:
         theorem = claim.theorem
-        return [*(self._sample.assumptions if theorem.is_usual else [theorem.sampling]), UNSEEN]
+        return [
+            *(self._sample.rows.assumptions if theorem.is_usual else [theorem.sampling]),
+            UNSEEN,
+        ]
 
     def _trusted(self, posterior: Any) -> tuple[str, ...]:
         """A draw's fixed leaves are never read here, so the prior need not hold them."""
@@ -141,11 +144,10 @@ class NetworkProblem(SampleProblem):
         inputs, labels = checked_rows(network, {}, X, y)
         if not is_traced((network.leaves, jnp.zeros(()))):
             network.require_separate_rows({}, inputs[:FEW_ROWS].tree)
-        numbers = None if groups is None else number_groups(groups, len(labels))
-        order = np.arange(len(labels)) if numbers is None else np.argsort(numbers, kind="stable")
+        rows = Rows((inputs.tree, labels), groups=groups)
         super().__init__(
             network,
-            Sample.of(inputs, labels, numbers, order, None),
+            Sample.of(rows, inputs, labels, rows.members[0]),
             prior,
             surrogate=surrogate,
             delta=delta,

@@ -14,8 +14,9 @@ from jax import Array
 
 from pbjax._archive import ArrayReader, Format, Kind, register
 from pbjax._jaxpr.compilation import compile_for
-from pbjax._numerics.arrays import is_key, on_host
+from pbjax._numerics.arrays import is_key, key_for, on_host
 from pbjax._numerics.trees import from_storable, to_storable
+from pbjax._rows import Rows
 from pbjax.certificates import Certificate
 from pbjax.certificates._certificate import guarantees_in, to_entry
 from pbjax.models._certified import Certified
@@ -26,7 +27,6 @@ from pbjax.models.neural._priors import GridPrior, kl_by_leaf, shaped_like_model
 from pbjax.models.neural._rows import Arrays
 from pbjax.models.neural._scoring import drawn_classes, fixed_classes
 from pbjax.posteriors import Gaussian, Laplace
-from pbjax.problems._rows import Rows, key_for
 
 FAMILIES: dict[str, type[Distribution]] = {"gaussian": Gaussian, "laplace": Laplace}
 _FORMAT = Format("pbjax network", 1, "network")

@@ -9,7 +9,7 @@ import numpy as np
 
 from pbjax._numerics.checks import FINITE, array_without_mask, require
 from pbjax._numerics.reduction import count_rows
-from pbjax.certificates._groups import column
+from pbjax._rows import column
 from pbjax.models.neural._naming import Weights
 from pbjax.models.neural._network import Network
 

@@ -12,13 +12,14 @@ from jax import Array, lax
 
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._numerics import trees
+from pbjax._rows import Rows
 from pbjax.models.neural._naming import Weights, is_weight
 from pbjax.models.neural._network import Network
 from pbjax.models.neural._priors import ROUNDING
 from pbjax.models.neural._rows import Arrays
+from pbjax.problems._batches import Integers, one_of_each, take
 from pbjax.problems._draws import Draws, in_passes
 from pbjax.problems._losses import DrawnLoss, Losses
-from pbjax.problems._rows import Integers, Rows
 
 Surrogate = Callable[[Array, Array], Array]
 
@@ -101,13 +102,13 @@ def drawn_classes(
     """The numbers of `total` rows in whole passes, and a fresh draw's prediction for each."""
     numbers = []
 
-    def take(examples: np.ndarray) -> Any:
-        numbers.append(inputs.one_of_each(examples, integers))
-        return inputs.take(numbers[-1])
+    def batch_of(examples: np.ndarray) -> Any:
+        numbers.append(one_of_each(inputs, examples, integers))
+        return take(inputs, numbers[-1])
 
     with jax.default_matmul_precision("highest"):
-        draws = Draws(functools.partial(predicted_class, network), posterior, inputs.take([0]))
-        classes = np.concatenate([*in_passes(draws, take, inputs, total, key, progress)])
+        draws = Draws(functools.partial(predicted_class, network), posterior, take(inputs, [0]))
+        classes = np.concatenate([*in_passes(draws, batch_of, inputs, total, key, progress)])
     return np.concatenate(numbers)[:total], classes
 
 

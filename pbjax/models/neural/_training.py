@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from pbjax import bounds
+from pbjax._numerics.arrays import key_for
 from pbjax._numerics.checks import OPEN_UNIT, count, scalar
 from pbjax.certificates._calling import as_function
 from pbjax.certificates._theorems import Bound
@@ -23,7 +24,6 @@ from pbjax.models.neural._priors import (
 )
 from pbjax.models.neural._scoring import Surrogate
 from pbjax.models.neural._split import shuffled_sample
-from pbjax.problems._rows import key_for
 from pbjax.problems._training import BATCH_SIZE, STEPS
 
 

@@ -10,8 +10,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
 from pbjax._numerics.checks import array_without_mask, one_of
+from pbjax._rows import column
+from pbjax._rows.groups import number_groups
 from pbjax.certificates import Ledger
-from pbjax.certificates._groups import column, number_groups
 from pbjax.certificates._holdout import require_labels
 from pbjax.certificates._leaks import warn_if_trained_on
 from pbjax.models.vote._dirichlet_training import Lists, Training

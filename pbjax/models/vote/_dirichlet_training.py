@@ -14,10 +14,10 @@ from pbjax import bounds
 from pbjax._numerics.checks import Domain, check_list, one_of
 from pbjax._numerics.precision import float64
 from pbjax._numerics.special import normal_tail
+from pbjax._rows import GROUPS_ASSUMPTION, ROWS_ASSUMPTION
 from pbjax.bounds._votes import MARGIN
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, error_rate
-from pbjax.certificates._groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION
 from pbjax.certificates._theorems import PREDICTORS
 from pbjax.models.vote._dirichlet_risk import dirichlet_risk
 from pbjax.optimize import minimize

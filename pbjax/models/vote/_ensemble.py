@@ -14,10 +14,10 @@ from sklearn.utils import _safe_indexing
 from pbjax._archive import FilePath
 from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import blocks
+from pbjax._rows import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, column
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._calling import name_among
 from pbjax.certificates._claim import PRODUCTS, Evidence, error_rate
-from pbjax.certificates._groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, column
 from pbjax.certificates._holdout import require_labels
 from pbjax.certificates._leaks import warn_if_trained_on
 from pbjax.certificates._theorems import Bound

@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 from pbjax._numerics.arrays import floats
 from pbjax._numerics.checks import one_of
 from pbjax._numerics.reduction import blocks
+from pbjax._rows.groups import number_groups
 from pbjax.certificates._calling import as_function, evaluate
 from pbjax.certificates._claim import ERROR_RATE, Claim, Evidence
-from pbjax.certificates._groups import number_groups
 from pbjax.certificates._theorems import THEOREMS, Theorem
 
 # The bounds that hold for any weights, and take a rate of errors.
@@ -69,7 +69,8 @@ class Moments:
             raise TypeError("mistakes and unseen must hold booleans")
         if votes is not None and (votes := np.asarray(votes)).shape != mistakes.shape:
             raise ValueError(f"votes must be of the shape {mistakes.shape}, got {votes.shape}")
-        numbers = number_groups(groups, len(mistakes))
+        groups = number_groups(groups, len(mistakes))
+        numbers = np.arange(len(mistakes)) if groups is None else groups
         # A row's weight is the square of this. Without groups, float32 counts exactly.
         roots = np.bincount(numbers)[numbers, None] ** -0.5
         roots = roots.astype(np.float32) if groups is None else roots

@@ -9,22 +9,14 @@ repeats, and every other sample gets a permutation of its own.
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
-from scipy import stats
 
 BY_CONTENT = (
     "Any split was drawn from a hash of the rows and the seed, which stands in for chance. Neither "
     "was changed to get a better split."
 )
-BY_POSITION = (
-    "The split goes by position, so the rows are in a random order, or its key was drawn at random."
-)
-
-_FALSE_ALARM = 1e-6  # the most probability with which rows in the order drawn look ordered
-_MOST_COLUMNS = 1024  # of each array, that are tested for an order
 
 
 def shuffle_by_position(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -71,52 +63,18 @@ def in_sequence(groups: np.ndarray) -> np.ndarray:
 
 def row_hashes(arrays: Sequence[np.ndarray]) -> np.ndarray:
     """A number for each row, which only equal rows share."""
+    import pandas as pd  # the core loads without it
+
     tables = [_comparable(array.reshape(len(array), -1)) for array in arrays if array.size]
-    return pd.util.hash_pandas_object(pd.concat(tables, axis=1), index=False).to_numpy()
+    frames = [pd.DataFrame(table, dtype=table.dtype, copy=False) for table in tables]
+    return pd.util.hash_pandas_object(pd.concat(frames, axis=1), index=False).to_numpy()
 
 
-def _comparable(table: np.ndarray) -> pd.DataFrame:
+def _comparable(table: np.ndarray) -> np.ndarray:
     """Numbers count as float32, so that a last digit which readers disagree on changes nothing."""
-    if table.dtype == object:
-        return pd.DataFrame(table, dtype=object)
+    if table.dtype.kind in "OSUMm":
+        return table.astype(object, copy=False)
     with np.errstate(over="ignore"):
         numbers = table.astype(np.float32)
     numbers[numbers == 0], numbers[np.isnan(numbers)] = 0, np.nan  # each has several bit patterns
-    return pd.DataFrame(numbers, copy=False)
-
-
-def looks_ordered(
-    inputs: Sequence[np.ndarray], labels: np.ndarray, groups: np.ndarray | None
-) -> bool:
-    """Whether the draws are evidently sorted, blocked, interleaved or drifting.
-
-    The labels and the columns are tested, each with half of `_FALSE_ALARM`. A group is one draw,
-    and its first row stands for it.
-    """
-    firsts = np.arange(len(labels)) if groups is None else np.unique(groups, return_index=True)[1]
-    classes = labels[firsts, None] == np.unique(labels)[:_MOST_COLUMNS]
-    columns = np.hstack([*_high_or_low(inputs, firsts)])
-    return any(
-        _least_chance(flags) * flags.shape[1] < _FALSE_ALARM / 2 for flags in (classes, columns)
-    )
-
-
-def _high_or_low(inputs: Sequence[np.ndarray], rows: np.ndarray) -> Iterator[np.ndarray]:
-    for array in inputs:
-        table = array.reshape(len(array), -1)
-        values = table[:, :: 1 + table.shape[1] // (_MOST_COLUMNS + 1)][rows].astype(np.float64)
-        middle = np.median(values, axis=0)
-        yield np.where((values > middle).any(axis=0), values > middle, values < middle)
-
-
-def _least_chance(flags: np.ndarray) -> float:
-    """The smallest p-value of any column of true and false, if its order were random.
-
-    Both the number of runs of true and the count in the first half are then hypergeometric.
-    """
-    n, true = len(flags), flags.sum(axis=0)
-    runs, early = flags[0] + (flags[1:] & ~flags[:-1]).sum(axis=0), flags[: n // 2].sum(axis=0)
-    gaps, half = np.minimum(n + 1 - true, n), np.full_like(true, n // 2)
-    counts, law = np.stack([runs, early]), stats.hypergeom(n, np.stack([gaps, half]), true)
-    tails = np.stack([law.cdf(counts), law.sf(counts - 1)])
-    return 4 * float(tails[..., (true > 0) & (true < n)].min(initial=1))
+    return numbers

@@ -1,0 +1,147 @@
+"""Equal rows: whether chance explains them, and the pair of bounds for when it may not.
+
+Independent draws can be equal, and a bound on all rows then holds. If instead each draw was copied
+a number of times that does not depend on its content, and no two draws are equal, then which draws
+escape the prior's part is independent of their content too. One row of each is a sample that the
+prior never saw, so a bound on those holds. The looser of the two bounds holds in either case, with
+no further δ, since each case needs only its own bound.
+"""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pbjax._rows.groups import INDEPENDENT, ROWS_ASSUMPTION, Counted
+
+Certified = TypeVar("Certified", bound=Any)  # a certificate, whose class lies in a higher layer
+
+_REMEDY = f'name the copies with groups=, or pass groups="{INDEPENDENT}" if there are none'
+_SHUFFLES, _DEVIATIONS = 3, 4
+_LEAST_READINGS, _FINE = 50, 20
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+
+
+def suspected_copies(arrays: Sequence[np.ndarray]) -> np.ndarray | None:
+    """A number for each row that equal rows share, or None if chance explains the repeats.
+
+    It does if shuffled columns repeat about as often. A last array of a few classes is taken for
+    labels and not shuffled, since labels follow the inputs.
+    """
+    tables = [array.reshape(len(array), -1) for array in arrays if array.size]
+    rows = len(tables[0])
+    identities = _identities(_columns(tables), rows)
+    if (distinct := len(np.unique(identities))) == rows:
+        return None
+    if len(tables) > 1 and tables[-1].shape[1] == 1:
+        (last,) = _columns(tables[-1:])
+        if len(np.unique(last)) ** 2 <= rows:
+            tables.pop()
+    if not (variables := list(_variables(_columns(tables)))):
+        return None
+    if len(variables) == 1:  # which no shuffle changes
+        return identities if any(map(_is_finely_measured, _columns(tables))) else None
+    rng = np.random.default_rng(0)
+    shuffles = ((rng.permutation(np.sort(v)) for v in variables) for _ in range(_SHUFFLES))
+    expected = np.mean([len(np.unique(_identities(columns, rows))) for columns in shuffles])
+    # The number of distinct rows varies less than a Poisson count of them, or of the repeats.
+    spread = math.sqrt(min(expected, rows - expected))
+    return identities if distinct < expected - _DEVIATIONS * spread else None
+
+
+def firsts(identities: np.ndarray) -> np.ndarray:
+    """For each row, whether no earlier one equals it."""
+    is_first = np.zeros(len(identities), bool)
+    is_first[np.unique(identities, return_index=True)[1]] = True
+    return is_first
+
+
+def despite_copies(
+    certify: Callable[[Counted], Certified], every: Counted, is_original: np.ndarray | None
+) -> Certified:
+    """The looser of the certificates on every row and on the originals, with what it assumes.
+
+    Args:
+        certify: Gives the certificate of one fixed predictor, from the rows that it may count.
+        every: All the rows.
+        is_original: For each, whether it is the first of its kind and repeats none that the prior
+            saw. None says that no row is suspected of being a copy.
+    """
+    if is_original is None or is_original.all():
+        return certify(every)
+    if not is_original.any():
+        raise ValueError(
+            f"each of the {every.n:,} rows that the bound counts repeats one that was set aside, "
+            f"so if they are copies there is nothing to certify on: {_REMEDY}"
+        )
+    both = certify(every), certify(Counted(np.flatnonzero(is_original)))
+    return with_both_cases(both, every.n, int(is_original.sum()))
+
+
+def with_both_cases(both: Iterable[Certified], rows: int, originals: int) -> Certified:
+    """The looser of two certificates, on so many rows and on the originals among them."""
+    looser = max(both, key=lambda found: found.bound if found.side == "upper" else -found.bound)
+    cases = (
+        "The rows are independent draws from the distribution that the predictor will meet, or "
+        "else copies of such draws, no two of which are equal, in numbers that do not depend on "
+        f"the row. Rows repeat more than shuffled columns do, so this is the looser of the bounds "
+        f"on all {rows:,} and on the {originals:,} distinct ones that repeat no row set aside. For "
+        f"the tighter one, {_REMEDY}."
+    )
+    others = [words for words in looser.assumptions if words != ROWS_ASSUMPTION]
+    return dataclasses.replace(looser, assumptions=(cases, *others))
+
+
+def _columns(tables: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Each column as floats. A text counts as a number that is drawn from its hash."""
+    for table in tables:
+        for start in range(0, table.shape[1], 16):  # one column at a time would miss the cache
+            for values in np.ascontiguousarray(table[:, start : start + 16].T):
+                if values.dtype.kind == "c":
+                    values = values.real + math.pi * values.imag
+                try:
+                    numbers = values.astype(np.float64) + 0.0  # which turns −0 into 0
+                except (TypeError, ValueError):
+                    numbers = np.array([_hash_of_text(str(value)) for value in values])
+                yield np.where(np.isnan(numbers), np.inf, numbers)  # NaN has many bit patterns
+
+
+def _hash_of_text(text: str) -> float:
+    return float(int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:6]))
+
+
+def _identities(columns: Iterable[np.ndarray], rows: int) -> np.ndarray:
+    """A hash of each row. It stops reading columns once they have told all rows apart."""
+    hashes = np.zeros(rows, np.uint64)
+    for number, values in enumerate(columns, 1):
+        hashes ^= values.astype(np.float64, copy=False).view(np.uint64)
+        for _ in range(2):
+            hashes ^= hashes >> np.uint64(32)
+            hashes *= _MULTIPLIER
+        if number.bit_count() == 1 and number > 2 and len(np.unique(hashes)) == rows:
+            break
+    return hashes
+
+
+def _variables(columns: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """The columns that vary, as codes. Neighbours that exclude each other, as one-hots, merge."""
+    held = None
+    for values in columns:
+        codes = np.unique(values, return_inverse=True)[1].astype(np.int32)
+        if held is not None and not np.any(held[codes > 0]):
+            held = np.where(codes > 0, codes + held.max(), held)
+        elif codes.any():
+            if held is not None:
+                yield held
+            held = codes
+    if held is not None:
+        yield held
+
+
+def _is_finely_measured(values: np.ndarray) -> bool:
+    """Whether typical readings lie many of their smallest steps apart, so that ties are no luck."""
+    gaps = np.diff(np.unique(values[np.isfinite(values)]))
+    return len(gaps) >= _LEAST_READINGS and bool(np.median(gaps) > _FINE * gaps.min())

@@ -1,0 +1,204 @@
+"""`Rows`: data that is checked once, and knows which of its rows are independent draws."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pbjax._numerics.arrays import generator_for, on_host
+from pbjax._numerics.checks import OPEN_UNIT, is_traced, scalar
+from pbjax._numerics.reduction import count_rows
+from pbjax._rows.columns import column_names, numeric
+from pbjax._rows.groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, Counted, number_groups
+from pbjax._rows.repeats import Certified, despite_copies, firsts, suspected_copies
+from pbjax._rows.splitting import BY_CONTENT, in_sequence, shuffle_by_content
+
+_VOUCHED = "No row is a copy of another: any that are equal are so by chance."
+_MOST_DENSE_CELLS = 20_000_000
+
+
+class Rows:
+    """Data for a `Problem`, checked once, that splits into a prior's part and a bound's.
+
+    Gaps and infinities are refused. Whole numbers that JAX would wrap become floats. If rows repeat
+    more often than shuffled columns would, some may be copies. A certificate is then the looser of
+    two: on all rows, and on the distinct rows that repeat none in another part of a split.
+
+    Args:
+        data: A pytree of arrays or tables, with one entry for each row.
+        groups: For each row, the subject that it belongs to. A group counts once, and stays on one
+            side of a split. "independent" vouches instead that rows are equal only by chance.
+            Either gives one bound, and not the looser of two.
+
+    Attributes:
+        data: The same pytree, of NumPy arrays in their own precision.
+        index: Each row's position in the data that was first given.
+        groups: Each row's group, numbered from 0, or None.
+        columns: The column names of the first table in `data`, or None.
+        assumptions: What a certificate assumes of how these rows were drawn and split.
+
+    Example:
+        >>> seen, unseen = Rows(np.arange(10.0) ** 2).split(0.3, key=jax.random.key(0))
+        >>> len(seen), unseen.n, bool(np.all(unseen.data == unseen.index**2))
+        (3, 7, True)
+    """
+
+    def __init__(self, data: Any, *, groups: Any = None) -> None:
+        leaves = jax.tree.leaves(data, is_leaf=_is_list_of_numbers)
+        tree = jax.tree.map(functools.partial(numeric, "data"), data, is_leaf=_is_list_of_numbers)
+        try:
+            length = count_rows(tree)
+        except ValueError:
+            shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
+            raise ValueError(
+                f"data must be arrays with one entry for each row, but their shapes are {shapes}"
+            ) from None
+        if isinstance(tree, list) and len(tree) > length:
+            raise ValueError(
+                f"data is a list of {len(tree)} arrays, which would be read as columns of {length} "
+                "rows: stack them if they are rows, and make the list a tuple if they are not"
+            )
+        self._hold(tree, length, groups, next(filter(None, map(column_names, leaves)), None))
+
+    @classmethod
+    def labelled(cls, X: Any, y: np.ndarray, *, groups: Any = None) -> Self:
+        """Rows whose inputs only a model reads, so they may be text or sparse, or have gaps.
+
+        The inputs are compared with each other, as far as they are arrays, and not checked. `data`
+        holds what is compared, and then `y`.
+        """
+        rows = object.__new__(cls)
+        rows._hold((*_comparable_arrays(X, len(y)), y), len(y), groups, column_names(X))
+        return rows
+
+    def _hold(self, data: Any, length: int, groups: Any, columns: tuple[str, ...] | None) -> None:
+        self.data, self.index, self.columns = data, np.arange(length), columns
+        self.groups = number_groups(groups, length)
+        self._may_be_copies = groups is None
+        self.assumptions = [ROWS_ASSUMPTION if self.groups is None else GROUPS_ASSUMPTION]
+        self.assumptions += [_VOUCHED] * (groups is not None and self.groups is None)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __repr__(self) -> str:
+        return f"Rows({len(self):,} rows{f' in {self.n:,} groups' * (self.groups is not None)})"
+
+    @functools.cached_property
+    def n(self) -> int:
+        """The number of independent examples, which are the groups or else the rows."""
+        return Counted.all(len(self), self.groups).n
+
+    @property
+    def weights(self) -> np.ndarray:
+        """What each row counts for in the mean over examples."""
+        return Counted.all(len(self), self.groups).weights
+
+    @functools.cached_property
+    def members(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows in the order of their groups, where each group starts there, and its size."""
+        groups = np.arange(len(self)) if self.groups is None else self.groups
+        sizes = np.bincount(groups)
+        return np.argsort(groups, kind="stable"), np.cumsum(sizes) - sizes, sizes
+
+    @functools.cached_property
+    def copies(self) -> np.ndarray | None:
+        """A number for each row that equal rows share, or None if no copies are suspected."""
+        if not self._may_be_copies or is_traced(self.data):
+            return None
+        return suspected_copies(self._arrays())
+
+    @functools.cached_property
+    def is_original(self) -> np.ndarray | None:
+        """Which rows still count if the repeats are copies, or None if none are suspected."""
+        return None if self.copies is None else firsts(self.copies)
+
+    def split(self, fraction: float, *, key: Array) -> tuple[Self, Self]:
+        """This share of the examples, drawn at random and never stratified, and the others.
+
+        The draw comes from a hash of the rows and the key. So a typed key is safe on a sorted file,
+        and the same rows in any order give the same parts. Other rows, such as these after scaling,
+        give another split: pass the parts or their `index` on, and do not split again.
+        """
+        size = round(scalar("fraction", fraction, OPEN_UNIT) * self.n)
+        if not 0 < size < self.n:
+            things = "rows" if self.groups is None else "groups"
+            raise ValueError(f"{self.n} {things} are too few for a fraction of {fraction}")
+        order = self.order(generator_for("split", key))
+        examples = np.arange(len(self)) if self.groups is None else in_sequence(self.groups[order])
+        first, second = order[examples < size], order[examples >= size]
+        return self._part(first, second), self._part(second, first)
+
+    def order(self, rng: np.random.Generator) -> np.ndarray:
+        """The rows' positions in the random order that `split` cuts, with each group together."""
+        if is_traced(self.data):
+            raise TypeError("a split reads the rows, so make it outside jit, vmap and sweep")
+        return shuffle_by_content(self._arrays(), self.groups, rng)
+
+    def take(self, positions: np.ndarray | slice) -> Self:
+        """Some of the rows. Pick them without looking at their content."""
+        part = copy.copy(self)
+        for name in ("n", "members"):
+            vars(part).pop(name, None)
+        part.data = jax.tree.map(lambda leaf: leaf[positions], self.data)
+        part.index = self.index[positions]
+        if self.groups is not None:
+            part.groups = np.unique(self.groups[positions], return_inverse=True)[1]
+        if self.copies is None or self.is_original is None:
+            part.copies = part.is_original = None
+        else:
+            part.copies, part.is_original = self.copies[positions], self.is_original[positions]
+        return part
+
+    def with_data(self, data: Any) -> Self:
+        """The same examples as other arrays, such as features that the prior's rows have fixed."""
+        new, same = Rows(data), copy.copy(self)
+        if len(new) != len(self):
+            raise ValueError(f"data must have these {len(self):,} rows, got {len(new):,}")
+        same.copies, same.is_original = self.copies, self.is_original
+        same.data, same.columns = new.data, new.columns
+        return same
+
+    def certified(self, certify: Callable[[Counted], Certified]) -> Certified:
+        """The certificate that holds whether repeats are chance or copies.
+
+        Args:
+            certify: Certifies one fixed predictor on some of these rows. Its argument has their
+                positions as `rows`, their `n`, `groups` and `weights`, and `mean(values)`, which
+                averages a value of every row over them. It is called once or twice.
+        """
+        return despite_copies(certify, Counted.all(len(self), self.groups), self.is_original)
+
+    def _part(self, own: np.ndarray, other: np.ndarray) -> Self:
+        part = self.take(own)
+        part.assumptions = [*dict.fromkeys([*self.assumptions, BY_CONTENT])]
+        if self.copies is not None:
+            part.is_original = part.is_original & ~np.isin(self.copies[own], self.copies[other])
+        return part
+
+    def _arrays(self) -> list[np.ndarray]:
+        return [on_host(leaf) for leaf in jax.tree.leaves(self.data)]
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    return isinstance(node, list) and all(
+        np.isscalar(entry) or _is_list_of_numbers(entry) for entry in node
+    )
+
+
+def _comparable_arrays(X: Any, length: int) -> Iterator[np.ndarray]:
+    """The parts of `X` that have an entry for each row. A large sparse one is projected."""
+    for leaf in jax.tree.leaves(X, is_leaf=lambda node: isinstance(node, list)):
+        if hasattr(leaf, "toarray") and leaf.shape[0] * leaf.shape[1] > _MOST_DENSE_CELLS:
+            leaf = leaf @ np.random.default_rng(0).normal(size=(leaf.shape[1], 2))
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # it is no array
+            dense = leaf.toarray() if hasattr(leaf, "toarray") else leaf
+            array = np.asarray(dense, object if isinstance(leaf, list) else None)
+            if array.shape[:1] == (length,):
+                yield array
