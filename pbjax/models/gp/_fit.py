@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pbjax._numerics.checks import FINITE, Domain, interval, one_of, require, scalar, within
-from pbjax._rows import column
+from pbjax._rows import Rows, column, column_names
 from pbjax.certificates._theorems import Bound
 from pbjax.models.gp._grid import HYPERPARAMETERS
 from pbjax.models.gp._losses import REGRESSION_LOSSES, SIGN, Loss
@@ -60,6 +60,7 @@ def fit_regressor(
             2 for "band", and by 1.264 for "inverted_gaussian".
         delta: The probability that the certificate may fail.
         groups: For each row, the subject that it belongs to. Each group then counts once.
+            "independent" vouches instead that equal rows are chance, as in `pbjax.Rows`.
         choices: The lists from which anything else was picked with these rows, by name and length.
 
     Example:
@@ -67,13 +68,13 @@ def fit_regressor(
         >>> fit_regressor(X, np.sin(X[:, 0]), band=0.1).certificate.bound < 0.2
         True
     """
-    X, ends = as_matrix(X), None if target_range is None else interval("target_range", target_range)
+    ends = None if target_range is None else interval("target_range", target_range)
+    X, columns = as_matrix(X), column_names(X)
     y = column("y", y, len(X))
     require("y", y, FINITE if ends is None else within("target_range", *ends))
     sized = regression_loss(loss, band, ends)
     settings = Settings(
         loss=sized,
-        quantity=sized.quantity(grouped=groups is not None),
         prior=default_prior("rbf", X.shape[1], sized) if prior is None else prior,
         learned=_hyperparameters(learn),
         inducing=inducing,
@@ -83,8 +84,9 @@ def fit_regressor(
         choices=choices,
         assumptions=[_SCALED, *declared_range(ends)],
     )
-    posterior, certificate = train_and_certify(X, y.astype(np.float64), groups, settings)
-    return ProcessRegressor(certificate, posterior, ends)
+    y = y.astype(np.float64)
+    posterior, certificate = train_and_certify(X, y, Rows.labelled(X, y, groups=groups), settings)
+    return ProcessRegressor(certificate, posterior, ends, columns=columns)
 
 
 def fit_classifier(
@@ -104,11 +106,10 @@ def fit_classifier(
     The arguments are those of `fit_regressor`. A sign does not depend on the amplitude, so that is
     never learned. The deterministic predictor has twice the bound of the Gibbs one.
     """
-    X, loss = as_matrix(X), Loss(SIGN)
+    X, columns, loss = as_matrix(X), column_names(X), Loss(SIGN)
     classes, signs = classes_and_signs(y, len(X))
     settings = Settings(
         loss=loss,
-        quantity=loss.quantity(grouped=groups is not None),
         prior=default_prior("rbf", X.shape[1], loss) if prior is None else prior,
         learned=[name for name in _hyperparameters(learn) if name != "amplitude"],
         inducing=inducing,
@@ -117,8 +118,9 @@ def fit_classifier(
         choices=choices,
         assumptions=[_SCALED, "No label can occur but these two."],
     )
-    posterior, certificate = train_and_certify(X, signs, groups, settings)
-    return ProcessClassifier(certificate, posterior, classes)
+    rows = Rows.labelled(X, signs, groups=groups)
+    posterior, certificate = train_and_certify(X, signs, rows, settings)
+    return ProcessClassifier(certificate, posterior, classes, columns=columns)
 
 
 def regression_loss(name: str, band: float | None, ends: tuple[float, float] | None) -> Loss:

@@ -113,6 +113,17 @@ def conditional(information: Array, pull: Array) -> tuple[Array, Array]:
     return root @ (pull @ root), root
 
 
+def conditional_by_qr(rows: Array, targets: Array) -> tuple[Array, Array]:
+    """The same from the rows √w·a and a column of √w·t. It is slower, and bears any precision w."""
+    p = rows.shape[1]
+    observed = jnp.hstack([rows[:, ::-1], targets])
+    stacked = jnp.vstack([observed, jnp.eye(p + 1, dtype=observed.dtype)])
+    upper = jnp.linalg.qr(stacked, mode="r")[:p]
+    upper *= jnp.sign(jnp.diag(upper))[:, None]
+    root = solve_triangular(upper[:, :p], jnp.eye(p, dtype=upper.dtype))
+    return (root @ upper[:, p])[::-1], root[::-1, ::-1]
+
+
 def moments(projection: Projection, mean: Array, root: Array) -> tuple[Array, Array]:
     """The mean and the deviation of f at each row, for v ~ N(mean, root·rootᵀ)."""
     a = projection.coordinates

@@ -17,7 +17,7 @@ from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import blocks
 from pbjax._numerics.special import exp_remainder
 from pbjax.models._fitting import pad_to
-from pbjax.models.gp._kernel import KERNELS, LEAST_JITTER, Kernel, conditional, moments
+from pbjax.models.gp._kernel import KERNELS, LEAST_JITTER, Kernel, conditional_by_qr, moments
 
 _JITTER = Domain(f"from {LEAST_JITTER:g} to 1", lambda x: (x >= LEAST_JITTER) & (x <= 1))
 _ROWS_PER_CALL = 1024
@@ -120,17 +120,32 @@ class SparsePosterior:
         )
 
     def conditioned(self, X: ArrayLike, y: ArrayLike, *, noise: ArrayLike) -> Self:
-        """Bayes's posterior on these inducing points, for targets with noise of this deviation."""
+        """Bayes's posterior on these inducing points, for targets with noise of this deviation.
+
+        `noise` is one number, or one for each row. Outside a transformation it solves in float64.
+        """
         require("noise", noise, POSITIVE)
         require("y", y, FINITE)
-        kernel, inducing, rows = self._operands(X)
-        if np.shape(y) != rows.shape[:1]:
-            raise ValueError(f"y must have shape {rows.shape[:1]}, got {np.shape(y)}")
-        a = kernel.project(inducing, rows, self.jitter).coordinates
-        weighted = a.T * (self.prior.amplitude / jnp.asarray(noise)) ** 2
-        targets = (jnp.asarray(y) - self.prior.mean) / self.prior.amplitude
-        mean, root = conditional(weighted @ a, weighted @ targets)
+        n = np.shape(X)[:1]
+        if np.shape(y) != n:
+            raise ValueError(f"y must have shape {n}, got {np.shape(y)}")
+        if np.shape(noise) not in ((), (1,), n, (*n, 1)):
+            raise ValueError(f"noise must be one number or have shape {n}, got {np.shape(noise)}")
+        if is_traced((self, X, y, noise, jnp.zeros(()))):
+            mean, root = self._given(X, y, noise)
+        else:
+            with float64():
+                wide = (np.asarray(array, np.float64) for array in (X, y, noise))
+                mean, root = map(np.asarray, jax.tree.map(np.float64, self)._given(*wide))
+        mean, root = (jnp.asarray(array, floats(self.mean)[0].dtype) for array in (mean, root))
         return dataclasses.replace(self, mean=mean, log_scale=jnp.log(jnp.diag(root)), lower=root)
+
+    def _given(self, X: Any, y: Any, noise: Any) -> tuple[Array, Array]:
+        kernel, inducing, rows = self._operands(X)
+        a = kernel.project(inducing, rows, self.jitter).coordinates
+        noise = jnp.asarray(noise).reshape(-1, 1)
+        targets = (jnp.asarray(y)[:, None] - self.prior.mean) / noise
+        return conditional_by_qr(a * (self.prior.amplitude / noise), targets)
 
     def marginals(self, X: ArrayLike) -> tuple[Array, Array]:
         """The mean and the deviation of f at each row of `X`.

@@ -9,7 +9,9 @@ import numpy as np
 
 from pbjax._numerics.checks import POSITIVE, Domain, one_of
 from pbjax._numerics.precision import float64
+from pbjax._rows import in_order
 from pbjax.certificates import Certificate
+from pbjax.certificates._theorems import PREDICTORS
 from pbjax.models import _model_file as file
 from pbjax.models._certified import Certified
 from pbjax.models.gp._losses import Loss
@@ -22,18 +24,12 @@ from pbjax.models.linear._kernels import as_matrix
 class _CertifiedProcess(Certified, file.Storable):
     certificate: Certificate
     posterior: SparsePosterior
+    columns: tuple[str, ...] | None = dataclasses.field(default=None, kw_only=True)
 
     def _marginals(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
-        X = as_matrix(X)
+        X = as_matrix(in_order(X, self.columns))
         require_columns(X, self.posterior.inducing.shape[1])
         return in_blocks(self.posterior.marginals, X)
-
-    def _values(self, means: np.ndarray, deviations: np.ndarray) -> np.ndarray:
-        """Those of the certified predictor. A Gibbs one draws a function afresh for each row."""
-        if self.certificate.predictor != "gibbs":
-            return means
-        # Noise that repeats would tie the rows together, so it comes from the operating system.
-        return means + deviations * np.random.default_rng().standard_normal(len(means))
 
     def _remarks(self) -> Iterator[str]:
         prior = self.posterior.prior
@@ -43,6 +39,23 @@ class _CertifiedProcess(Certified, file.Storable):
             f"The prior has the {prior.kernel} kernel, with {sizes}. There are "
             f"{len(self.posterior.inducing):,} inducing points."
         )
+
+
+def predictions(
+    means: np.ndarray,
+    deviations: np.ndarray,
+    predictor: str,
+    ends: tuple[float, float] | None = None,
+    *,
+    averaged: bool = False,
+) -> np.ndarray:
+    """A predictor's values within a range. If `averaged`, they are the mean of the clipped f."""
+    if predictor == "gibbs":
+        # Noise that repeats would tie the rows together, so it comes from the operating system.
+        means = means + deviations * np.random.default_rng().standard_normal(len(means))
+    elif averaged and ends:
+        means = ends[0] + (ends[1] - ends[0]) * _clipped_means(means, deviations, *ends)
+    return means if ends is None else np.clip(means, *ends)
 
 
 def _in_words(value: Any) -> str:
@@ -61,6 +74,7 @@ class ProcessRegressor(_CertifiedProcess):
         certificate: The guarantee about `predict`.
         posterior: A `SparsePosterior`, whose `prior` has the hyperparameters that the bound chose.
         target_range: If one was declared, the range to which predictions are clipped.
+        columns: The names that the columns of X had, by which a new table's are matched, or None.
     """
 
     target_range: tuple[float, float] | None
@@ -71,13 +85,26 @@ class ProcessRegressor(_CertifiedProcess):
         With `return_std`, also the posterior's deviation of f there. That is before any clipping,
         and leaves out the noise of a target around f.
         """
-        means, deviations = self._marginals(X)
-        values = self._values(means, deviations)
-        if self.target_range is not None:
-            low, high = self.target_range
-            if self.certificate.averaged:
-                values = low + (high - low) * _clipped_means(means, deviations, low, high)
-            values = np.clip(values, low, high)
+        (means, deviations), claimed = self._marginals(X), self.certificate
+        values = predictions(
+            means, deviations, claimed.predictor, self.target_range, averaged=claimed.averaged
+        )
+        return (values, deviations) if return_std else values
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class UncertifiedRegressor:
+    """A process whose range was read off some rows, so that nothing bounds its mean loss."""
+
+    posterior: SparsePosterior
+    target_range: tuple[float, float]
+    predictor: str
+
+    certificate = None
+
+    def predict(self, X: np.ndarray, *, return_std: bool = False) -> Any:
+        means, deviations = in_blocks(self.posterior.marginals, X)
+        values = predictions(means, deviations, self.predictor, self.target_range, averaged=True)
         return (values, deviations) if return_std else values
 
 
@@ -100,13 +127,15 @@ class ProcessClassifier(_CertifiedProcess):
         certificate: The guarantee about `predict`.
         posterior: A `SparsePosterior`, whose `prior` has the hyperparameters that the bound chose.
         classes: The labels of a negative and of a positive f.
+        columns: The names that the columns of X had, by which a new table's are matched, or None.
     """
 
     classes: np.ndarray
 
     def predict(self, X: Any) -> np.ndarray:
         """The certified predictor's label for each row."""
-        return self.classes[(self._values(*self._marginals(X)) > 0).astype(int)]
+        values = predictions(*self._marginals(X), self.certificate.predictor)
+        return self.classes[(values > 0).astype(int)]
 
     def decision_function(self, X: Any, *, return_std: bool = False) -> Any:
         """The posterior's mean of f for each row, and with `return_std` also its deviation."""
@@ -123,12 +152,14 @@ def _check_posterior(posterior: SparsePosterior) -> None:
         raise ValueError("its posterior is not finite")
 
 
-def _check_predictor(model: _CertifiedProcess) -> None:
-    one_of("predictor", model.certificate.predictor, ("deterministic", "gibbs"))
+def _check_model(model: _CertifiedProcess) -> None:
+    one_of("predictor", model.certificate.predictor, PREDICTORS)
+    if model.columns is not None and len(model.columns) != model.posterior.inducing.shape[1]:
+        raise ValueError("its columns and their names do not match")
 
 
 def _columns_of(model: _CertifiedProcess) -> file.TableModel:
-    return file.TableModel(model, model.posterior.inducing.shape[1])
+    return file.TableModel(model, model.posterior.inducing.shape[1], model.columns)
 
 
 _AS_GIVEN = file.exactly(float, int, list)  # `Process` checks these
@@ -154,12 +185,17 @@ _POSTERIOR = file.record(
     },
     check=_check_posterior,
 )
-_SHARED = {"certificate": file.CERTIFICATE, "posterior": _POSTERIOR}
+_SHARED = {"certificate": file.CERTIFICATE, "posterior": _POSTERIOR, "columns": file.COLUMNS}
+UNCERTIFIED = file.record(
+    UncertifiedRegressor,
+    {"posterior": _POSTERIOR, "target_range": RANGE, "predictor": file.TEXT},
+    check=lambda model: one_of("predictor", model.predictor, PREDICTORS),
+)
 REGRESSOR = file.record(
-    ProcessRegressor, {**_SHARED, "target_range": file.optional(RANGE)}, check=_check_predictor
+    ProcessRegressor, {**_SHARED, "target_range": file.optional(RANGE)}, check=_check_model
 )
 _CLASSIFIER = file.record(
-    ProcessClassifier, {**_SHARED, "classes": file.labels(2)}, check=_check_predictor
+    ProcessClassifier, {**_SHARED, "classes": file.labels(2)}, check=_check_model
 )
 file.store_as(ProcessRegressor, "pbjax process regressor", REGRESSOR, for_tables=_columns_of)
 file.store_as(ProcessClassifier, "pbjax process classifier", _CLASSIFIER, for_tables=_columns_of)

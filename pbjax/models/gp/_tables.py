@@ -10,37 +10,54 @@ from typing import Any
 import numpy as np
 
 from pbjax.certificates import Certificate
+from pbjax.models import _model_file as file
 from pbjax.models._encoding import Encoder, Inputs
 from pbjax.models._sample import Sample
 from pbjax.models.gp._fit import declared_range, default_prior, regression_loss, theorems_for
 from pbjax.models.gp._grid import HYPERPARAMETERS
-from pbjax.models.gp._predictors import ProcessRegressor
-from pbjax.models.gp._training import INDUCING, Settings, train_and_certify
+from pbjax.models.gp._predictors import (
+    REGRESSOR,
+    UNCERTIFIED,
+    ProcessRegressor,
+    UncertifiedRegressor,
+)
+from pbjax.models.gp._training import INDUCING, Settings, train, train_and_certify
 from pbjax.models.linear._kernels import SCHEMA
 from pbjax.models.linear._regressor import POWERS, seen_range
 
 _MOST_RESERVED, _MOST_SHOWN = 1000, 20_000
 _UNLABELLED = "The unlabelled rows are independent of the labelled ones."
-_SEEN_RANGE = (
-    "The target's range is that of the reserved rows; a target beyond it counts as if at its end."
-)
 
 
 @dataclasses.dataclass(frozen=True)
 class TableProcess:
-    """A certified process, and the map from a table's rows to its inputs."""
+    """A process, and the map from a table's rows to its inputs."""
 
     encoder: Encoder
-    process: ProcessRegressor
+    process: ProcessRegressor | UncertifiedRegressor
 
     holdout = untrained_bound = None  # no prior was learned
 
     @property
-    def certificate(self) -> Certificate:
+    def certificate(self) -> Certificate | None:
         return self.process.certificate
 
     def predict(self, inputs: Inputs, *, return_std: bool = False) -> Any:
         return self.process.predict(_points(self.encoder, inputs), return_std=return_std)
+
+
+def _encode(process: ProcessRegressor | UncertifiedRegressor) -> Any:
+    codec = UNCERTIFIED if process.certificate is None else REGRESSOR
+    return {"certificate": None, **codec.encode(process)}
+
+
+def _decode(entry: Any, reader: file.Reader) -> Any:
+    return (UNCERTIFIED if entry["certificate"] is None else REGRESSOR).decode(entry, reader)
+
+
+TABLE_PROCESS = file.record(
+    TableProcess, {"encoder": file.ENCODER, "process": file.Codec(_encode, _decode)}
+)
 
 
 def train_process(
@@ -55,12 +72,14 @@ def train_process(
     predictor: str,
     target_range: tuple[float, float] | None,
 ) -> TableProcess:
-    """Reserve rows for what was not given, and train and certify the posterior on the rest."""
+    """Reserve rows for what was not given, and train the posterior on the rest.
+
+    A loss that lacks its range trains on that of the reserved rows, and gets no certificate.
+    """
     ends, assumptions = target_range, [SCHEMA, *declared_range(target_range)]
     lacks_range, middle = loss in POWERS and ends is None, None
     if unlabelled is None or lacks_range:
         reserved, sample = sample.cut(_reserved(sample.n))
-        assumptions += sample.rows.assumptions[1:]
         ends = seen_range(reserved.labels) if lacks_range else ends
         middle = float(np.quantile(reserved.labels, 0.5, method="lower"))
         shown = reserved.thinned(_MOST_SHOWN).inputs
@@ -69,15 +88,9 @@ def train_process(
         assumptions.append(_UNLABELLED)
 
     sized, encoder = regression_loss(loss, band, ends), _unit_encoder(shown)
-    quantity, y = sized.quantity(grouped=sample.grouped), sample.labels
-    if lacks_range and ends is not None:
-        clipped = f"against the target clipped to [{ends[0]!r}, {ends[1]!r}]"
-        quantity, y = quantity._replace(name=f"{quantity.name} {clipped}"), np.clip(y, *ends)
-        assumptions.append(_SEEN_RANGE)
     prior = default_prior(kernel, max(1.0, _points(encoder, shown).var(axis=0).sum()), sized)
     settings = Settings(
         loss=sized,
-        quantity=quantity,
         prior=prior if middle is None else dataclasses.replace(prior, mean=middle),
         learned=HYPERPARAMETERS,
         inducing=INDUCING,
@@ -86,8 +99,11 @@ def train_process(
         theorems=theorems_for(sized, bound),
         assumptions=assumptions,
     )
-    X, groups = _points(encoder, sample.inputs), sample.groups if sample.grouped else None
-    posterior, certificate = train_and_certify(X, y, groups, settings)
+    X, y = _points(encoder, sample.inputs), sample.labels
+    if lacks_range and ends is not None:
+        posterior, _ = train(X, np.clip(y, *ends), sample.rows, settings)
+        return TableProcess(encoder, UncertifiedRegressor(posterior, ends, predictor))
+    posterior, certificate = train_and_certify(X, y, sample.rows, settings)
     return TableProcess(encoder, ProcessRegressor(certificate, posterior, ends))
 
 

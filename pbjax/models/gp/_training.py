@@ -13,9 +13,9 @@ from pbjax import bounds
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._numerics.checks import count, one_of
 from pbjax._numerics.precision import float64
-from pbjax._rows import Rows
+from pbjax._rows import Counted, Rows
 from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates._claim import Quantity, Rounding, certify_tightest
+from pbjax.certificates._claim import Rounding, certify_tightest
 from pbjax.certificates._ledger import with_weight
 from pbjax.certificates._theorems import PREDICTORS, Bound
 from pbjax.models.gp._grid import HYPERPARAMETERS
@@ -48,7 +48,6 @@ class Settings:
     """
 
     loss: Loss
-    quantity: Quantity
     prior: Process
     learned: Collection[str]
     inducing: int
@@ -64,17 +63,28 @@ class Settings:
 
 
 def train_and_certify(
-    X: np.ndarray, y: np.ndarray, groups: Any, settings: Settings
+    X: np.ndarray, y: np.ndarray, rows: Rows, settings: Settings
 ) -> tuple[SparsePosterior, Certificate]:
     """The posterior that minimises the bound, and the certificate of the declared predictor."""
+    posterior, ledger = train(X, y, rows, settings)
+    return posterior, _certificate(posterior, X, y, rows, ledger, settings)
+
+
+def train(
+    X: np.ndarray, y: np.ndarray, rows: Rows, settings: Settings
+) -> tuple[SparsePosterior, Ledger]:
+    """The posterior that minimises the bound, and the ledger that has paid for its prior.
+
+    With suspected copies that is the bound on the originals, which is the looser. But where those
+    are very few, they would leave a constant function.
+    """
     ledger = Ledger.of(settings.delta, choices=settings.choices)
     ledger = ledger.charging({"bound": len(settings.theorems)})
-    rows = Rows(y, groups=groups)
-    weights, n = rows.weights, rows.n
+    n = rows.n if rows.is_original is None else max(1 + rows.n // 10, int(rows.is_original.sum()))
     found = search(
         X,
         y,
-        n * weights,
+        n * rows.weights,
         n=_searched_size(n, settings.predictor),
         delta=ledger.delta(),
         loss=settings.loss,
@@ -86,8 +96,7 @@ def train_and_certify(
         if name in settings.learned or np.any(getattr(found.steps, name)):
             ledger = with_weight(ledger, f"prior's {name}", found.steps.weight(name))
     prior = found.steps.prior(settings.prior)
-    posterior = _trained(prior, found, X, y, groups, settings.loss, ledger)
-    return posterior, _certificate(posterior, X, y, groups, ledger, settings)
+    return _trained(prior, found, X, y, rows, n, settings.loss, ledger), ledger
 
 
 def _searched_size(n: int, predictor: str) -> float:
@@ -115,13 +124,13 @@ class _Moves(NamedTuple):
         scaled = features * jnp.exp(self.log_scale)
         return scaled + jnp.pad(mixed, [(0, 0), (0, len(self.mean) - len(self.lower))])
 
-    def kl(self, prior: tuple[Array, Array, Array]) -> Array:
-        """With the ledger's charge in nats, which weighs on the bound as a KL does."""
-        mean, precisions, charge = prior
+    def kl(self, prior: tuple[Array, ...]) -> Array:
+        """With the ledger's charge in nats, and times the number of rows for each that counts."""
+        mean, precisions, charge, copies = prior
         squares = (self.mean - mean) ** 2 + jnp.exp(2 * self.log_scale)
         mixed = precisions[: len(self.lower)] @ jnp.sum(jnp.tril(self.lower, -1) ** 2, axis=1)
         own = precisions * squares - 1 - jnp.log(precisions) - 2 * self.log_scale
-        return (jnp.sum(own) + mixed) / 2 + charge
+        return copies * ((jnp.sum(own) + mixed) / 2 + charge)
 
 
 def _trained(
@@ -129,14 +138,13 @@ def _trained(
     found: Found,
     X: np.ndarray,
     y: np.ndarray,
-    groups: Any,
+    rows: Rows,
+    n: int,
     loss: Loss,
     ledger: Ledger,
 ) -> SparsePosterior:
     """With the prior and the inducing points fixed, this is a linear model on fixed features."""
     kernel, inducing, p = kernel_of(prior, X.shape[1]), found.inducing, len(found.inducing)
-    rows = Rows(y, groups=groups)
-    weights, n = rows.weights, rows.n
     projection = in_blocks(lambda rows: _project(kernel, inducing, rows), X)
     # As arrays these are arguments of the compiled code, which then serves other priors too.
     level, amplitude, sizes = np.array([prior.mean]), np.array([prior.amplitude]), _as_arrays(loss)
@@ -149,15 +157,22 @@ def _trained(
 
     with float64():
         axes, centre, moved_prior, features, centres = _whitened(
-            projection, found.start, n * weights
+            projection, found.start, n * rows.weights
         )
-        rows = features, centres, projection.residual, y
-        charged = *moved_prior, jnp.log(ledger.total / ledger.delta())
-        problem = Problem.exact(losses, rows, charged, delta=ledger.total, groups=groups)
+        data = _part(rows, (features, centres, projection.residual, y), np.arange(len(y)))
+        charged = *moved_prior, jnp.log(ledger.total / ledger.delta()), jnp.asarray(rows.n / n)
+        problem = Problem.exact(losses, data, charged, delta=ledger.total)
         unmoved = _Moves(np.zeros(p), np.zeros(p), np.zeros((min(p, _CORRELATED),) * 2))
         moves = problem.train(unmoved, steps=_STEPS, progress=False).params
         mean, log_scale, lower = map(np.asarray, _law(axes, centre, moves))
     return SparsePosterior(prior, inducing, mean, log_scale, lower, LEAST_JITTER)
+
+
+def _part(rows: Rows, data: Any, positions: np.ndarray) -> Rows:
+    """Some of the examples as other arrays, for a problem that is to count every one of them."""
+    part = rows.with_data(data).take(positions)
+    part.copies = part.is_original = None
+    return part
 
 
 def _as_arrays(loss: Loss) -> Loss:
@@ -194,36 +209,38 @@ def _certificate(
     posterior: SparsePosterior,
     X: np.ndarray,
     y: np.ndarray,
-    groups: Any,
+    rows: Rows,
     ledger: Ledger,
     settings: Settings,
 ) -> Certificate:
     """From the finished posterior alone, by the very code with which it predicts."""
-    loss = settings.loss
-    sizes, highest = _as_arrays(loss), settings.quantity.range[1]
+    loss, marginals = settings.loss, in_blocks(posterior.marginals, X)
+    quantity = loss.quantity(grouped=rows.groups is not None)
+    sizes, highest = _as_arrays(loss), quantity.range[1]
 
     def squares(_posterior: SparsePosterior, rows: tuple[Array, Array, Array]) -> Array:
         return highest**2 * sizes.moment(*rows, 2 * POWERS[loss.name])
 
-    needs_squares = settings.theorems[-1] is not bounds.seeger
-    problem = Problem.exact(
-        lambda _, rows: highest * sizes.expected(*rows),
-        (*in_blocks(posterior.marginals, X), y),
-        posterior.prior,
-        loss_range=settings.quantity.range,
-        squares=squares if needs_squares else None,
-        bound=settings.theorems[-1],
-        groups=groups,
-        assumptions=settings.assumptions,
-    )
-    with float64():
-        measured = compile_for(lambda: problem.measure(posterior))()
-    claim = measured._claim.but(quantity=settings.quantity, rounding=_rounding(posterior))
-    if settings.predictor == "deterministic":
-        factor = 1.0 if loss.is_clipped else FACTORS[loss.name]  # a clipped loss is convex
-        claim = claim.but(predictor="deterministic", factor=factor, averaged=loss.is_clipped)
-    claims = [claim.but(bound=bound) for bound in settings.theorems]
-    return certify_tightest(claims, measured._evidence, ledger)
+    def certify(counted: Counted) -> Certificate:
+        with float64():
+            problem = Problem.exact(
+                lambda _, rows: highest * sizes.expected(*rows),
+                _part(rows, (*marginals, y), counted.rows),
+                posterior.prior,
+                loss_range=quantity.range,
+                squares=None if settings.theorems[-1] is bounds.seeger else squares,
+                bound=settings.theorems[-1],
+                assumptions=settings.assumptions,
+            )
+            measured = compile_for(lambda: problem.measure(posterior))()
+        claim = measured._claim.but(quantity=quantity, rounding=_rounding(posterior))
+        if settings.predictor == "deterministic":
+            factor = 1.0 if loss.is_clipped else FACTORS[loss.name]  # a clipped loss is convex
+            claim = claim.but(predictor="deterministic", factor=factor, averaged=loss.is_clipped)
+        claims = [claim.but(bound=bound) for bound in settings.theorems]
+        return certify_tightest(claims, measured._evidence, ledger)
+
+    return rows.certified(certify)
 
 
 def _rounding(posterior: SparsePosterior) -> Rounding:
