@@ -11,6 +11,7 @@ from pbjax.certificates._record import UNIT_RANGE, Record, is_bounded, unit_ends
 from pbjax.certificates._second_route import correct_for_sampling
 from pbjax.certificates._theorems import THEOREMS, Theorem
 
+FOR_COMPARISON = "For comparison, "  # begins a remark, which is stored among the assumptions
 _WIDTH = 88
 _FLAGS = ("anytime", "drift", "grid", "reflected", "two_sided")
 
@@ -142,8 +143,14 @@ def text(certificate: Record) -> str:
     lines += [
         _wrap(value, f"  {printable(label):<16} ", " " * 19) for label, value in _rows(certificate)
     ]
-    lines += ["It assumes that:", *(_wrap(a, "  - ", "    ") for a in certificate.assumptions)]
-    return "\n".join(lines)
+    assumed, remarks = _assumptions_and_remarks(certificate)
+    lines += ["It assumes that:", *(_wrap(words, "  - ", "    ") for words in assumed)]
+    return "\n".join([*lines, *(_wrap(words, "", "") for words in remarks)])
+
+
+def _assumptions_and_remarks(certificate: Record) -> tuple[list[str], list[str]]:
+    remarks = [words for words in certificate.assumptions if words.startswith(FOR_COMPARISON)]
+    return [words for words in certificate.assumptions if words not in remarks], remarks
 
 
 def printable(words: str) -> str:
@@ -166,8 +173,10 @@ def html(certificate: Record) -> str:
         f"<tr><th {left}>{_markup(label)}</th><td {left}>{_markup(value)}</td></tr>"
         for label, value in _rows(certificate)
     )
-    assumptions = "".join(f"<li>{_markup(a)}</li>" for a in certificate.assumptions)
+    assumed, remarks = _assumptions_and_remarks(certificate)
+    assumptions = "".join(f"<li>{_markup(words)}</li>" for words in assumed)
+    beside = "".join(f"<p>{_markup(words)}</p>" for words in remarks)
     return (
         f"<div><p><strong>{_markup(statement(certificate))}</strong></p><table>{rows}</table>"
-        f"<p>It assumes that:</p><ul>{assumptions}</ul></div>"
+        f"<p>It assumes that:</p><ul>{assumptions}</ul>{beside}</div>"
     )

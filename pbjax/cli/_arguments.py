@@ -116,7 +116,7 @@ def _select(command: argparse.ArgumentParser) -> None:
     add(
         "file",
         metavar="TABLE",
-        help="a column for each model and a row for each new example, or the samples that lm-evaluation-harness logs",
+        help="a column for each model, a row for each example; or lm-evaluation-harness's samples",
     )
     add("--range", **_RANGE, default=[0.0, 1.0], help="the lowest and highest possible loss (0 1)")
     add("--delta", type=_delta, default=0.05, help="the chance that a guarantee fails (0.05)")

@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         for warning in data.warnings():
             say(f"Warning: {warning}", sys.stderr)
 
-    model.fit(data.features, data.labels, groups=data.groups)
+    model.fit(data.features, data.labels, groups="independent" if a.independent else data.groups)
     note_left_out(model, data.unlabelled, "label")
     if a.save is not None:
         model._table_layout = data.layout

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pbjax._rows import Rows
+from pbjax.certificates import Certificate
 from pbjax.cli._features import as_days, date_format
 from pbjax.cli._reading import equal_as_numbers, labels_as_written, require_fractions, require_order
 from pbjax.data import DataError, Table
@@ -149,11 +150,17 @@ def note_left_out(model: Any, rows: int, lacking: str) -> None:
         f"Only rows that have a {lacking} matter: the guarantee leaves out the "
         f"{counted(rows, 'row')} without one, and new rows like them."
     )
-    for name in ("certificate", "holdout"):
-        if rows and (found := getattr(model, f"{name}_")) is not None:
-            found = dataclasses.replace(found, assumptions=(*found.assumptions, said))
-            model._trained = dataclasses.replace(model._trained, **{name: found})
-            setattr(model, f"{name}_", found)
+
+    def noted(value: Any) -> Any:
+        if isinstance(value, Certificate):
+            return dataclasses.replace(value, assumptions=(*value.assumptions, said))
+        names = {"certificate", "holdout", "process"} & vars(value).keys()
+        parts = {name: noted(part) for name in names if (part := getattr(value, name))}
+        return dataclasses.replace(value, **parts)
+
+    if rows:
+        trained = model._trained = noted(model._trained)
+        model.certificate_, model.holdout_ = trained.certificate, trained.holdout
 
 
 def _teaches_nothing(column: pd.Series) -> bool:

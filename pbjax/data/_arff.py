@@ -16,7 +16,7 @@ from pbjax.data._numbers import parse
 from pbjax.data._options import Options
 from pbjax.data._records import CELL, Record
 from pbjax.data._table import Table, Typed, make_table
-from pbjax.data._text import MISSING, clean, is_blank
+from pbjax.data._text import MISSING, NO_LABEL, clean, is_blank
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(\S.*)", re.IGNORECASE)
@@ -67,13 +67,16 @@ def read_arff(lines: Lines, options: Options, notes: list[str]) -> Table:
     names = unique_names([attribute.name for attribute in attributes], notes)
     named = dict(zip(names, attributes, strict=True))
     forced = options.text_columns(names)
-    checked = forced - replace(options, last_is_text=False).text_columns(names)
+    checked = forced - replace(options, last_is_label=False).text_columns(names)
+    for name in options.label_columns(names):
+        if named[name].kind == "string":
+            named[name].codes = {word: k for k, word in enumerate(MISSING - NO_LABEL)}
     for name in forced:
         if name not in checked or named[name].kind == "numeric":  # labels must still be declared
             named[name].kind = "string"
     body = Body(lambda: _records(lines, start, attributes), start, len(names), "line")
     columns = dict(zip(names, body.parse(set(), "."), strict=True))
-    settled = replace(options, decimal=".", text=(), last_is_text=False)
+    settled = replace(options, decimal=".", text=(), labels=(), last_is_label=False)
     columns, writing = type_columns(columns, settled, notes, body.locate)
     for name, attribute in named.items():
         if attribute.kind != "numeric":

@@ -39,6 +39,7 @@ class Body:
         raw: For delimited text, its separator and `Lines.raw_blocks`.
         lines: After parsing, the line of each data row.
         skipped: After parsing, how many records of each kind were not data.
+        empty: After parsing, for each row of empty cells, the number of data rows above it.
         spanning: After parsing, how many rows hold a line break.
     """
 
@@ -50,6 +51,7 @@ class Body:
     raw: Raw | None = None
     lines: "array[int]" = field(default_factory=lambda: array("q"))
     skipped: Counter[str] = field(default_factory=Counter)
+    empty: list[int] = field(default_factory=list)
     spanning: int = 0
 
     def locate(self, index: int) -> str:
@@ -165,7 +167,7 @@ class Body:
             yield "\n".join([*block, ""]).encode(errors="replace")
 
     def _rows(self) -> Iterator[str]:
-        del self.lines[:]
+        del self.lines[:], self.empty[:]
         self.skipped.clear()
         self.spanning = 0
         for number, record in self.records():
@@ -174,6 +176,8 @@ class Body:
             self.spanning += "\n" in record
             if not record or record.isspace():
                 self.skipped[EMPTY_ROW] += 1
+                if CELL in record or self.width == 1:  # any other blank line has no cells
+                    self.empty.append(len(self.lines))
             elif record == self.header:
                 self.skipped["repeated header"] += 1
             elif record.count(CELL) + 1 == self.width:
@@ -184,6 +188,8 @@ class Body:
             else:
                 self.lines.append(number)
                 yield self._trim(number, record.split(CELL))
+        if self.width == 1:  # blank lines at the end of a file are no rows
+            self.empty = [above for above in self.empty if above < len(self.lines)]
 
     def _trim(self, number: int, cells: list[str]) -> str:
         """Removes separators from the end of a row, or refuses a row that does not fit."""

@@ -9,8 +9,8 @@ import pandas as pd
 from pbjax.data._errors import DataError, show
 from pbjax.data._numbers import OTHER_MARK, decimal_mark, parse
 from pbjax.data._options import Options
-from pbjax.data._table import Typed, Writing
-from pbjax.data._text import MISSING, clean, is_blank, lookalikes
+from pbjax.data._table import PERCENT, Typed, Writing
+from pbjax.data._text import MISSING, NO_LABEL, clean, is_blank, lookalikes
 
 EXACT_INTEGERS = 2**53  # float64 holds every integer below this
 _MOST_CODES = 30
@@ -40,9 +40,9 @@ def type_columns(
     Raises:
         DataError: A column of numbers holds a word or an infinite value.
     """
-    text = options.text_columns(list(columns))
+    text, labels = options.text_columns([*columns]), options.label_columns([*columns])
     written = {
-        name: _Cells.of(name, values, locate)
+        name: _Cells.of(name, values, locate, NO_LABEL if name in labels else MISSING)
         for name, values in columns.items()
         if name in text or not _are_numbers(values)
     }
@@ -60,7 +60,7 @@ def type_columns(
             if (infinite := np.isinf(values)).any():
                 raise _infinite(f"{locate(int(infinite.argmax()))}, column {show(name)}", "inf")
             typed[name] = _narrow(values)
-    units = {name: unit for name, unit in units.items() if unit}
+    units = {name: PERCENT if unit == "%" else unit for name, unit in units.items() if unit}
     return Typed(typed, Writing(units, verbatim=frozenset(text)))
 
 
@@ -74,11 +74,13 @@ class _Cells:
     locate: Callable[[int], str]
 
     @classmethod
-    def of(cls, name: str, values: np.ndarray, locate: Callable[[int], str]) -> "_Cells":
+    def of(
+        cls, name: str, values: np.ndarray, locate: Callable[[int], str], gaps: frozenset[str]
+    ) -> "_Cells":
         raw_codes, raw = pd.factorize(values)
         index: dict[str, int] = {}
         cells = (clean(as_written(value)) for value in raw)
-        merged = [-1 if cell in MISSING else index.setdefault(cell, len(index)) for cell in cells]
+        merged = [-1 if cell in gaps else index.setdefault(cell, len(index)) for cell in cells]
         return cls(name, list(index), np.array([*merged, -1])[raw_codes], locate)
 
     def as_text(self) -> np.ndarray:
@@ -174,16 +176,20 @@ def _as_numbers(
     name = show(cells.name)
     table = np.full(len(cells.levels) + 1, np.nan)
     table[list(numbers)] = [float(number) for number in numbers.values()]
+    table /= 100 if unit == "%" else 1
     if (infinite := np.isinf(table)).any():
         level = int(infinite.argmax())
         raise _infinite(cells.where(level), cells.levels[level])
     for level, number in numbers.items():
         if cells.levels[level].replace(mark, ".") != number:
             example = f"{show(cells.levels[level])} in column {name}"
-            notes.append(f"read {example} as {number}{', without its unit' * bool(unit)}")
+            read = (
+                f"{table[level]:g}" if unit == "%" else number + ", without its unit" * bool(unit)
+            )
+            notes.append(f"read {example} as {read}")
             break
     values = table[cells.codes]
-    if (np.abs(table) >= EXACT_INTEGERS).any():
+    if unit != "%" and (np.abs(table) >= EXACT_INTEGERS).any():
         digits = [number.removesuffix(".0") for number in numbers.values()]
         if all(number.lstrip("+-").isdigit() and len(number) < 400 for number in digits):
             exact = [int(number) for number in digits]

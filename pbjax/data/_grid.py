@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from pbjax.data._names import positions, unique_names
 from pbjax.data._numbers import decimal_mark, is_number
 from pbjax.data._options import Options
 from pbjax.data._records import CELL, Record, sample
-from pbjax.data._table import SHOWN_AS_PERCENT, Table, Typed, make_table
+from pbjax.data._table import PERCENT, Table, Typed, make_table
 from pbjax.data._text import clean, is_blank
 
 _INDEX_NAMES = ("", "Unnamed: 0")
@@ -29,6 +30,7 @@ def read_grid(
     unit: str,
     trust_points: bool = True,
     percentages: Collection[int] = (),
+    with_mark: Callable[[str | None], Iterable[Record]] | None = None,
     raw: Raw | None = None,
 ) -> Table:
     """Finds the table among rows of cells and types its columns.
@@ -40,6 +42,8 @@ def read_grid(
         unit: The word for a record in messages: "line" or "row".
         trust_points: Whether 1.234 has a decimal point when no other number settles it.
         percentages: The places of a workbook's columns that show their numbers as percentages.
+        with_mark: Returns a workbook's records with a given decimal mark in its typed numbers.
+            Given None, it leaves their marks out, so that only text decides the mark of text.
         raw: A quicker way to the rows of a large file, as `Body` takes it.
     """
     head = sample(records())
@@ -52,7 +56,7 @@ def read_grid(
     line, first = head[layout.titles]
     if layout.header is None:
         notes.append("no header")
-        body = Body(records, line, layout.width, unit, raw=raw)
+        body = Body(records, line if layout.titles else 1, layout.width, unit, raw=raw)
     else:
         notes.append(f"header on {unit} {line}")
         body = Body(
@@ -67,30 +71,32 @@ def read_grid(
     written = layout.header or positions(layout.width)
     names = unique_names(written, notes)
     forced = options.text_columns(names)
-    cells = _free_cells(head, body, names, forced)
-    is_text_file = unit == "line"  # a workbook's numbers have no mark of their own
-    usual = options.usual_decimal if is_text_file else None
+    as_text = partial(with_mark, None) if with_mark else records
+    cells = _free_cells(sample(as_text()) if with_mark else head, body, names, forced)
+    usual = options.usual_decimal
     mark = options.decimal or decimal_mark(cells, notes, trust_points=trust_points, usual=usual)
     if mark is None:  # the first rows hold whole numbers only
-        marked = sample(record for record in records() if "." in record[1] or "," in record[1])
+        marked = sample(record for record in as_text() if "." in record[1] or "," in record[1])
         later = _free_cells(marked, body, names, forced)
         mark = decimal_mark(later, notes, trust_points=trust_points, usual=usual)
+    settled = replace(options, decimal=mark or ("." if with_mark else None))
+    if with_mark:
+        body.records = partial(with_mark, settled.decimal)
 
     text = {i for i, name in enumerate(names) if name in forced or _has_words(cells[name][:5])}
-    columns = dict(zip(names, body.parse(text, mark), strict=True))
+    columns = dict(zip(names, body.parse(text, settled.decimal), strict=True))
     notes.extend(f"skipped {counted(count, kind)}" for kind, count in body.skipped.items())
     if body.spanning:  # two stray quotes can join rows, and nothing else would show it
         notes.append(f"{counted(body.spanning, 'row')} with a line break inside a cell")
-    settled = replace(options, decimal=mark, text=forced, last_is_text=False)
     typed, writing = type_columns(columns, settled, notes, body.locate, trust_points=trust_points)
     if layout.header is None:
         _drop_trailing(typed, len(options.expected), notes)
-    else:
-        _drop_unnamed(typed, layout.header, options, notes)
+    elif (index := _drop_unnamed(typed, layout.header, options, notes)) is not None:
+        writing = replace(writing, index_repeats=len(pd.unique(index)) < len(index))
     if not options.keep_last:
         refuse_footer(typed, body.locate)
-    shown = {name: SHOWN_AS_PERCENT for k, name in enumerate(names) if k in percentages}
-    writing = replace(writing, units=shown | writing.units, decimal=mark if is_text_file else None)
+    shown = {name: PERCENT for k, name in enumerate(names) if k in percentages}
+    writing = replace(writing, units=shown | writing.units, decimal=mark, empty=body.empty)
     table = make_table(Typed(typed, writing), layout.header is not None, notes)
     return replace(table, empty_rows=body.skipped[EMPTY_ROW])
 
@@ -117,8 +123,9 @@ def _drop_trailing(columns: dict[str, np.ndarray], keep: int, notes: list[str]) 
 
 def _drop_unnamed(
     columns: dict[str, np.ndarray], header: list[str], options: Options, notes: list[str]
-) -> None:
-    """Removes columns without a name that are empty, or that label the rows as pandas and R do."""
+) -> np.ndarray | None:
+    """Removes columns without a name that are empty, and returns an index as pandas and R write."""
+    index = None
     for name, written in zip(list(columns), header, strict=True):
         values = columns[name]
         if written not in _INDEX_NAMES or name in options.expected or len(columns) == 1:
@@ -128,7 +135,8 @@ def _drop_unnamed(
             del columns[name]
         elif name == next(iter(columns)) and _is_index(values):
             notes.append("left out the unnamed first column, a row index")
-            del columns[name]
+            index = columns.pop(name)
+    return index
 
 
 def _is_index(values: np.ndarray) -> bool:

@@ -22,7 +22,8 @@ class Options:
     """The keyword arguments of `read_table`, with spelled-out marks such as "tab" resolved.
 
     Attributes:
-        last_is_text: Whether the last column that is not in `text` stays as written too.
+        labels: Columns that stay text, and in which a word such as NA is a name and not a gap.
+        last_is_label: Whether the last column that is not in `text` is such a column.
         usual_decimal: The mark to take if the numbers of delimited text leave it in doubt.
     """
 
@@ -34,7 +35,8 @@ class Options:
     keep_last: bool = False
     text: Collection[str] = ()
     expected: Sequence[str] = ()
-    last_is_text: bool = False
+    labels: Collection[str] = ()
+    last_is_label: bool = False
     usual_decimal: str | None = None
 
     def __post_init__(self) -> None:
@@ -59,6 +61,14 @@ class Options:
 
     def text_columns(self, names: Sequence[str]) -> set[str]:
         """Returns those of `names` that must stay text."""
-        named = {name for key in self.text if (name := find_column(names, key)) is not None}
-        others = [name for name in names if name not in named]
-        return {*named, *(others[-1:] if self.last_is_text else ())}
+        return _found(names, self.text) | self.label_columns(names)
+
+    def label_columns(self, names: Sequence[str]) -> set[str]:
+        """Returns those of `names` that hold labels."""
+        text = _found(names, self.text)
+        others = [name for name in names if name not in text]
+        return {*_found(names, self.labels), *(others[-1:] if self.last_is_label else ())}
+
+
+def _found(names: Sequence[str], keys: Collection[str]) -> set[str]:
+    return {name for key in keys if (name := find_column(names, key)) is not None}

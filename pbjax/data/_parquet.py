@@ -1,5 +1,6 @@
 """Parquet, through pyarrow."""
 
+from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from pbjax.data._errors import DataError, reading, show
 from pbjax.data._limits import check_bytes, check_shape
 from pbjax.data._names import unique_names
 from pbjax.data._options import Options
-from pbjax.data._table import Table, make_table
+from pbjax.data._table import Table, Typed, make_table
 
 
 def read_parquet(file: IO[bytes], options: Options, notes: list[str]) -> Table:
@@ -40,10 +41,12 @@ def read_parquet(file: IO[bytes], options: Options, notes: list[str]) -> Table:
         ranges = _named_ranges(index, table.num_rows)
         values = [*ranges.values(), *(_to_numpy(table.column(i)) for i in kept)]
         names = unique_names([*ranges, *(schema.names[i] for i in kept)], notes)
+        unnamed = table.select([i for i in range(len(schema)) if i not in kept])
+        index_repeats = unnamed.to_pandas(ignore_metadata=True).duplicated().any()
     if len(kept) < len(schema):
         notes.append("left out the unnamed row index")
-    columns = dict(zip(names, values, strict=True))
-    return make_table(type_columns(columns, options, notes), True, notes)
+    columns, writing = type_columns(dict(zip(names, values, strict=True)), options, notes)
+    return make_table(Typed(columns, replace(writing, index_repeats=index_repeats)), True, notes)
 
 
 def _named_ranges(index: list[Any], rows: int) -> dict[str, np.ndarray]:
@@ -58,6 +61,8 @@ def _named_ranges(index: list[Any], rows: int) -> dict[str, np.ndarray]:
 
 def _to_numpy(column: Any) -> np.ndarray:
     series = column.to_pandas(ignore_metadata=True)
+    if pa.types.is_decimal(column.type) and column.type.scale:
+        return np.array(series, float)  # as text, its point could be taken for a separator
     integers_with_gaps = series.dtype.kind == "f" and "int" in str(column.type)
     if integers_with_gaps and series.abs().max() >= EXACT_INTEGERS:
         return np.array(column.to_pylist(), dtype=object)  # floats would round them

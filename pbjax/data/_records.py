@@ -26,7 +26,7 @@ def split_lines(lines: Iterable[tuple[int, str]], separator: str) -> Iterator[Re
     remaining = iter(lines)
     for number, line in remaining:
         if separator == CELL and line == '""':  # how pandas writes a gap in a single column
-            yield number, "NA"
+            yield number, "?"
         elif '"' in line and len(separator) == 1:
             yield number, CELL.join(_split_quoted(number, line, remaining, separator))
         elif separator == " ":

@@ -1,12 +1,15 @@
 """From a path to the bytes inside it, decompressed within the size limit."""
 
+import bz2
+import lzma
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from xopen import xopen
 
@@ -14,6 +17,8 @@ from pbjax.data._errors import DataError, listing, reading
 from pbjax.data._limits import check_bytes
 
 CHUNK = 1024**2
+# Python's own readers of these take a later stream that does not decode for the end of the file.
+_BY_STREAM = {b"BZh": bz2.BZ2Decompressor, b"\xfd7z": lzma.LZMADecompressor}
 
 
 def peek(file: IO[bytes], size: int) -> bytes:
@@ -40,11 +45,13 @@ def open_source(path: Path | None, notes: list[str]) -> Iterator[tuple[IO[bytes]
             # Without its name, xopen goes by the file's content and not by its extension.
             file = stack.enter_context(open(file.fileno(), "rb", closefd=False))
         else:
-            file = _spool(file, stack)
-        file.seek(0)
+            file = _spool(_chunks(file), stack)
         with reading("compressed"):
-            if (stream := xopen(file, "rb", threads=0)) is not file:
-                file = _spool(stack.enter_context(stream), stack)
+            if decompressor := _BY_STREAM.get(peek(file, 3)):
+                file = _spool(_all_streams(file, decompressor), stack)
+                notes.append("compressed")
+            elif (stream := xopen(file, "rb", threads=0)) is not file:
+                file = _spool(_chunks(stack.enter_context(stream)), stack)
                 notes.append("compressed")
         kind = None
         if peek(file, 4) in (b"PK\3\4", b"PK\5\6"):
@@ -55,10 +62,28 @@ def open_source(path: Path | None, notes: list[str]) -> Iterator[tuple[IO[bytes]
         yield file, kind
 
 
-def _spool(stream: IO[bytes], stack: ExitStack) -> IO[bytes]:
+def _chunks(stream: IO[bytes]) -> Iterator[bytes]:
+    return iter(partial(stream.read, CHUNK), b"")
+
+
+def _all_streams(file: IO[bytes], decompressor: Callable[[], Any]) -> Iterator[bytes]:
+    """Decompresses one stream after another. Only zeros may lie between or after them."""
+    stream = decompressor()
+    for chunk in _chunks(file):
+        while chunk := chunk.lstrip(b"\0") if stream.eof else chunk:
+            stream = decompressor() if stream.eof else stream
+            yield stream.decompress(chunk, CHUNK)
+            while not (stream.eof or stream.needs_input):
+                yield stream.decompress(b"", CHUNK)
+            chunk = stream.unused_data
+    if not stream.eof:
+        raise EOFError("it ends within a stream")
+
+
+def _spool(chunks: Iterable[bytes], stack: ExitStack) -> IO[bytes]:
     """Copies a stream so that it can be read again: in memory if small, else on disk."""
     copy = stack.enter_context(tempfile.SpooledTemporaryFile(64 * CHUNK))  # noqa: SIM115
-    while chunk := stream.read(CHUNK):
+    for chunk in chunks:
         check_bytes(copy.tell() + len(chunk))
         copy.write(chunk)
     return copy
@@ -82,4 +107,4 @@ def _unzip(file: IO[bytes], stack: ExitStack, notes: list[str]) -> tuple[IO[byte
             raise DataError(f"the archive holds several files ({listing(names)}); extract one")
         notes.append("zip")
         with archive.open(names[0]) as stream:
-            return _spool(stream, stack), None
+            return _spool(_chunks(stream), stack), None

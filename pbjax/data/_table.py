@@ -1,7 +1,7 @@
 """The result of reading a file."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import pandas as pd
 from pbjax.data._errors import DataError, counted, listing, show
 from pbjax.data._names import find_column, fold
 
-SHOWN_AS_PERCENT = "%, as a fraction"  # a workbook holds 0.94 for a cell that shows 94%
+PERCENT = "%, as a fraction"  # the unit of a column in which 94% was read as 0.94
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,17 @@ class Writing:
         units: The unit that was taken off each column of numbers that had one.
         decimal: The decimal mark of delimited text, if its numbers or the caller settled it.
         verbatim: The columns that were kept as text on request.
+        empty: For each row whose cells were all empty, how many of the table's rows lie above it.
+        is_ordered: Whether all rows have the same columns in the same order, as JSON need not.
+        index_repeats: Whether an unnamed row index, which was left out, holds a value twice.
     """
 
     units: dict[str, str] = field(default_factory=dict)
     decimal: str | None = None
     verbatim: frozenset[str] = frozenset()
+    empty: Sequence[int] = ()
+    is_ordered: bool = True
+    index_repeats: bool = False
 
 
 class Typed(NamedTuple):

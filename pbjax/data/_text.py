@@ -3,8 +3,11 @@
 import unicodedata
 from collections.abc import Iterable
 
-# "None" and "none" are absent on purpose: they name real classes.
-MISSING = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", r"\N"})
+# Among labels, a word is a name: NA may be North America. Only these marks are missing there.
+NO_LABEL = frozenset({"", "?", "#N/A", "<NA>", r"\N"})
+
+# "None" and "none" are absent on purpose: they name real categories.
+MISSING = NO_LABEL | {"NA", "N/A", "n/a", "NaN", "nan", "NULL"}
 
 # These mean "missing" among numbers only, in any case.
 PLACEHOLDERS = frozenset({"na", "n/a", "n.a.", "nan", "null", "none", "-", "--", "–", "—", "."})

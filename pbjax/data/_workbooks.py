@@ -6,7 +6,8 @@ which cells show percentages, and fills a sheet's whole rectangle before its siz
 
 import datetime
 import re
-from collections.abc import Callable, Iterable
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from typing import IO, Any
 
@@ -21,6 +22,8 @@ from pbjax.data._table import Table
 
 Rows = dict[int, list[Any]]  # the rows that hold a value, by number
 _PERCENT = re.compile(r'[^"\\]*%')  # a format with a % that is not quoted or escaped
+# How a program that cannot compute formulas says so. openpyxl reports it even where it is absent.
+_NOT_COMPUTED = re.compile(rb"""fullCalcOnLoad=["'](1|true)""")
 
 
 class _Percentage(float):
@@ -41,10 +44,14 @@ def read_xlsx(file: IO[bytes], options: Options, notes: list[str]) -> Table:
         if formulas := _formulas(rows):
             with closing(load_workbook(file, read_only=True, data_only=True)) as book:
                 rows = _xlsx_rows(book[title])
-            if all(rows.get(r, [])[c : c + 1] in ([], [None]) for r, c in formulas):
+            # XlsxWriter saves 0 for every formula, which LibreOffice keeps.
+            has_values = any(any(rows.get(r, [])[c : c + 1]) for r, c in formulas)
+            if not has_values or _NOT_COMPUTED.search(
+                zipfile.ZipFile(file).read("xl/workbook.xml")
+            ):
                 raise DataError(
-                    f"row {formulas[0][0]} has a formula without a saved value; open the workbook "
-                    "in a spreadsheet program and save it again"
+                    f"row {formulas[0][0]} has a formula that may never have been computed; "
+                    "recalculate the workbook in a spreadsheet program, and save it as CSV"
                 )
     return _table(title, rows, options, notes)
 
@@ -136,20 +143,21 @@ def _table(title: str, rows: Rows, options: Options, notes: list[str]) -> Table:
         raise DataError(f"sheet {show(title)} is empty")
     left = min(next(i for i, v in enumerate(row) if v is not None) for row in rows.values())
     right = max(map(len, rows.values()))
-    records: list[Record] = []
-    for number in range(min(rows), max(rows) + 1):
-        row = rows.get(number, [])
-        cells = [_cell(value, options.decimal or ".") for value in row[left:]]
-        records.append((number, CELL.join(cells) + CELL * (right - len(row)) if row else ""))
+
+    def records(mark: str | None = ".") -> Iterator[Record]:
+        for number in range(min(rows), max(rows) + 1):
+            row = rows.get(number, [None] * right)
+            yield number, CELL.join(_cell(x, mark) for x in row[left:]) + CELL * (right - len(row))
+
     shown = {
         k - left for row in rows.values() for k, x in enumerate(row) if isinstance(x, _Percentage)
     }
-    return read_grid(lambda: records, options, notes, unit="row", percentages=shown)
+    return read_grid(records, options, notes, unit="row", percentages=shown, with_mark=records)
 
 
-def _cell(value: object, mark: str) -> str:
+def _cell(value: object, mark: str | None) -> str:
     if isinstance(value, float):
-        return as_written(value).replace(".", mark)
+        return as_written(value).replace(".", mark or "")
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")
     return "" if value is None else re.sub(f"[{CELL}{ESCAPE}]", " ", str(value))

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy import sparse
 from scipy.special import betainccinv
 
 from pbjax import bounds
@@ -26,8 +25,7 @@ from pbjax._numerics.checks import (
 from pbjax._numerics.devices import local_devices
 from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import float_below
-from pbjax._rows import GROUPS_ASSUMPTION, ROWS_ASSUMPTION
-from pbjax._rows.groups import number_groups
+from pbjax._rows import Rows
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._calling import as_function, name_among, theorem_of, unwrap
 from pbjax.certificates._claim import EXACT, Claim, Evidence, Quantity
@@ -139,7 +137,9 @@ def select(
     """
     loss_range = interval("loss_range", loss_range)
     given, bound = losses, _upper_bound(bound)
-    losses = _unit_losses(given, loss_range, groups)
+    rows = Rows(_unit_losses(given, loss_range), groups=groups)
+    groups = rows.groups  # equal losses are no sign of copied rows, so only these can show any
+    losses = _of_each_draw(rows)
     losses = 1 - losses if scores else losses
     is_counted = _is_zero_one(given, loss_range, zero_one) and groups is None
     theorem = theorem_of(bound)
@@ -153,7 +153,7 @@ def select(
             "fraction" if loss_range == (0, 1) else "in the units of the loss",
             loss_range,
         ),
-        assumptions=(ROWS_ASSUMPTION if groups is None else GROUPS_ASSUMPTION, _UNSEEN),
+        assumptions=(*rows.assumptions, _UNSEEN),
     )
     with float64():
         models = _Models(losses, _prior(prior, losses.shape[1]), bound)
@@ -310,8 +310,8 @@ def _upper_bound(given: str | Bound) -> Bound:
     return bound if options else function
 
 
-def _unit_losses(given: Any, loss_range: tuple[float, float], groups: Any) -> np.ndarray:
-    """One row of losses in [0, 1] for each independent draw."""
+def _unit_losses(given: Any, loss_range: tuple[float, float]) -> np.ndarray:
+    """The losses, checked and mapped to [0, 1]."""
     if np.ndim(given) != 2 or not np.size(given):
         raise ValueError(f"losses must be a matrix of rows × models, got shape {np.shape(given)}")
     given = given.to_numpy(float, na_value=np.nan) if hasattr(given, "iloc") else given
@@ -319,13 +319,15 @@ def _unit_losses(given: Any, loss_range: tuple[float, float], groups: Any) -> np
     # In float32, a loss of 0.1 lies just above the 0.1 of a declared range.
     rounded = np.float32 if getattr(given, "dtype", None) == np.float32 else float
     require("losses", given, within("loss_range", float(rounded(low)), float(rounded(high))))
-    losses = np.clip((np.asarray(given, np.float64) - low) / (high - low), 0, 1)
-    if (numbers := number_groups(groups, len(losses))) is None:
-        return losses
-    means = sparse.csr_array(
-        (1 / np.bincount(numbers)[numbers], (numbers, np.arange(len(numbers))))
-    )
-    return np.minimum(1, means @ losses)
+    return np.clip((np.asarray(given, np.float64) - low) / (high - low), 0, 1)
+
+
+def _of_each_draw(rows: Rows) -> np.ndarray:
+    """One row of losses for each independent draw, which for a group is its mean."""
+    if rows.groups is None:
+        return rows.data
+    order, starts, sizes = rows.members
+    return np.add.reduceat(rows.data[order], starts) / sizes[:, None]
 
 
 def _is_zero_one(given: Any, loss_range: tuple[float, float], is_declared: bool) -> bool:
@@ -334,7 +336,7 @@ def _is_zero_one(given: Any, loss_range: tuple[float, float], is_declared: bool)
         ends = Domain(
             "at an end of loss_range, for zero_one", lambda x: np.minimum(x, 1 - x) < 1e-6
         )
-        require("losses", _unit_losses(given, loss_range, None), ends)
+        require("losses", _unit_losses(given, loss_range), ends)
     return is_declared or (np.asarray(given).dtype == bool and loss_range == (0, 1))
 
 

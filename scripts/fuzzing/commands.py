@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -33,6 +34,10 @@ _EXAMPLES = _csv(x=_uniform(), kind=_WORDS, label=_BITS)
 _LOSSES = _csv(first=_uniform(), second=_uniform())
 _LOG = _csv(state=_WORDS, action=_BITS, reward=_uniform(), propensity=0.5)
 _RATINGS = _csv(user=_WORDS, film=np.arange(_N) // 2, stars=_RNG.integers(1, 6, _N))
+_SAMPLES = "\n".join(
+    json.dumps({"doc_id": k // 2, "resps": [word], "filter": "ab"[k % 2], "acc": int(bit)})
+    for k, (word, bit) in enumerate(zip(_WORDS, _BITS, strict=True))
+).encode()
 
 
 def _run(line: Sequence[object], path: Path) -> str:
@@ -104,7 +109,8 @@ TARGETS: dict[str, Callable[[Path], Target]] = {
     "predict, classes": functools.partial(_predict_table, "model-v1.pbjax", _EXAMPLES),
     "predict, numbers": functools.partial(_predict_table, "regressor-v1.pbjax", _EXAMPLES),
     "predict, ratings": functools.partial(_predict_table, "clustering-v1.pbjax", _RATINGS),
-    "select": functools.partial(_on_table, ["select", "FILE"], _LOSSES),
+    "select": functools.partial(_on_table, ["select", "FILE", "--losses"], _LOSSES),
+    "select, samples": functools.partial(_on_table, ["select", "FILE", "--scores"], _SAMPLES),
     "policy, log": functools.partial(_on_table, ["policy", "FILE", "--actions", 2], _LOG),
     "policy, given": _given_policy,
     "cocluster": functools.partial(_on_table, _CLUSTERING, _RATINGS),

@@ -50,7 +50,7 @@ def test_row_numbers_and_unlabelled_rows_are_pointed_out(pbjax, frame):
     frame.loc[:9, "label"] = None
     frame.to_csv("indexed.csv", index_label="row")
     run = pbjax("certify indexed.csv")
-    assert "10 rows without a label" in run.text and "'row' follows the order" in run.text
+    assert "the 10 rows without one" in run.text and "'row' follows the order" in run.text
 
 
 def test_a_useless_bound_comes_with_advice(pbjax, frame):

@@ -48,6 +48,12 @@ def test_a_model_from_python_predicts_for_whole_numbers_however_written(pbjax):
     assert "the model knows whole numbers" in pbjax("predict model.pbjax new.csv").text
 
 
+def test_entries_without_a_value_are_in_the_certificate_and_na_is_an_item(pbjax, ratings):
+    ratings.loc[:2, "stars"] = None
+    ratings.replace({"film": {"000": "NA"}}).to_csv("ratings.csv", index=False)
+    assert "the 3 rows without one" in json.loads(pbjax(f"{RUN} --json").out)["assumptions"][-1]
+
+
 def test_a_useless_bound_comes_with_advice(pbjax, ratings):
     ratings.assign(stars=ratings.stars.sample(frac=1, random_state=0).array).to_csv("ratings.csv")
     assert "--prior learned is usually far tighter" in pbjax(f"{RUN} --beta 1").text

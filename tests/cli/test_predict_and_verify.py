@@ -91,8 +91,10 @@ def test_an_ambiguous_layout_is_refused_and_a_clear_one_reported(pbjax, frame):
     frame.iloc[:, 1:].to_csv("new.csv", index=False, header=False)
     assert "may lack the target or the dropped columns" in pbjax("predict model new.csv").err
     Path("new.csv").write_text("x,0.5\n,\ny,0.1\n")
-    text = pbjax("predict model new.csv").text
-    assert "'1', '2' stand for 'code', 'weight'" in text and "Empty rows get no line" in text
+    run = pbjax("predict model new.csv")
+    rows = pd.DataFrame({"code": ["x", None, "y"], "weight": [0.5, None, 0.1]})
+    assert run.out.split()[1:] == list(load("model").predict(rows))
+    assert "'1', '2' stand for 'code', 'weight'" in run.text
 
 
 def test_a_strange_header_is_not_predicted_as_a_row(pbjax, frame):

@@ -37,7 +37,7 @@ def test_help_and_verify_load_no_jax(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems have other cache folders")
 def test_compiled_code_is_cached_unless_that_is_turned_off(tmp_path):
     (table := tmp_path / "losses.csv").write_text("a,b\n" + "0,1\n1,0\n0,0\n" * 9)
-    line, home = ["select", table, "--range", 0, 1, "--json"], {"XDG_CACHE_HOME": str(tmp_path)}
+    line, home = ["select", table, "--losses", "--json"], {"XDG_CACHE_HOME": str(tmp_path)}
     plain = run(*line, "--no-cache", **home)
     assert plain.returncode == 0 and not (tmp_path / "pbjax").exists()
     assert run(*line, **home).stdout == plain.stdout

@@ -19,6 +19,7 @@ RNG = np.random.default_rng(0)
 X, NOISE = RNG.integers(10, 90, 240), RNG.normal(size=240).round(2)
 HIGH = np.where(X > 50, "hi", "lo")
 DATES = pd.Series(pd.Timestamp("2021-01-01") + pd.to_timedelta(9 * X, "D"))
+REGRESSION = "--task regression --target rate"
 TRAIN = "certify train.csv --kernel linear --save m"
 
 
@@ -48,7 +49,7 @@ def test_labels_that_are_equal_as_numbers_stay_apart(pbjax, file):
 
 def test_whole_labels_stay_integers_and_a_rare_word_among_them_is_a_class(pbjax):
     save("train.csv", x=X, z=NOISE, y=np.where(X == 11, "-", (X > 50).astype(int)), **{"": None})
-    assert "without a label" in pbjax(TRAIN).text and load("m").classes_.tolist() == [0, 1]
+    assert "have a label" in pbjax(TRAIN).text and load("m").classes_.tolist() == [0, 1]
     save("train.csv", x=X, z=NOISE, y=np.where(X == 11, "X", (X > 50).astype(int)))
     assert pbjax(TRAIN).status == 0 and load("m").classes_.tolist() == ["0", "1", "X"]
     save("train.csv", x=X, z=NOISE, y=np.where(X == 11, "#REF!", HIGH))
@@ -62,13 +63,64 @@ def test_percentages_are_the_same_in_text_and_in_a_workbook(pbjax):
         sheet.cell(sheet.max_row, 1).number_format = "0%"
     book.save("train.xlsx")
     save("train.csv", rate=written("{}%"), z=NOISE, y=HIGH)
-    save("bare.csv", rate=X / 85, z=NOISE)
+    save("bare.csv", rate=X, z=NOISE)
     for trained, other in ("train.xlsx", "train.csv"), ("train.csv", "train.xlsx"):
         pbjax(TRAIN.replace("train.csv", trained))
         assert (
             accuracy(pbjax(f"predict m {other}")) == accuracy(pbjax(f"predict m {trained}")) > 0.9
         )
     assert "write them with %" in pbjax("predict m bare.csv").text
+    assert "give --range in fractions" in pbjax(f"{TRAIN} {REGRESSION} --range 0 100").err
+    assert "give --band so too" in pbjax(f"{TRAIN} {REGRESSION} --prior origin --band 5").err
+
+
+def test_a_model_that_took_40_percent_as_40_still_does(pbjax):
+    save("train.csv", rate=X, z=NOISE, y=HIGH)
+    save("new.csv", rate=written("{}%"), z=NOISE)
+    pbjax(TRAIN)
+    (model := load("m"))._table_layout["units"] = {"rate": "%"}
+    model.save("m")
+    assert accuracy(pbjax("predict m new.csv")) > 0.9
+    model._table_layout = None
+    model.save("m")
+    assert "as 40 or as 0.4" in pbjax("predict m new.csv").err
+
+
+@pytest.mark.parametrize("target", ["", "--target region"])
+def test_na_is_a_class_and_only_empty_labels_are_left_out(pbjax, target):
+    save("train.csv", x=X, z=NOISE, region=np.where(X == 11, "", np.where(X > 50, "NA", "EU")))
+    found = Certificate.from_json(pbjax(f"{TRAIN} {target} --json").out)
+    assert f"the {np.sum(X == 11)} rows without one" in found.assumptions[-1]
+    assert load("m").certificate_ == found and found.verify()
+    assert (
+        np.mean((np.array(pbjax("predict m train.csv").out.split()[1:]) == "NA") == (X > 50)) > 0.9
+    )
+
+
+@pytest.mark.slow
+def test_a_process_says_that_rows_were_left_out(pbjax):
+    save("train.csv", x=X, z=NOISE, rate=np.where(X == 11, np.nan, X / 100))
+    assert "without one" in pbjax(f"{TRAIN} {REGRESSION} --prior origin --band 0.1").text
+    assert "without one" in load("m").certificate_.assumptions[-1]
+
+
+def test_lines_whose_keys_differ_need_their_columns_named(pbjax):
+    rows = [{"x": int(x), "z": z, "y": y} for x, z, y in zip(X, NOISE, HIGH, strict=True)]
+    rows[9] = {"by": "ann"} | rows[9]
+    Path("rows").write_text("\n".join(map(json.dumps, rows)))
+    assert "name the column to predict with --target" in pbjax("certify rows").err
+    assert "name them with --row" in pbjax("cocluster rows").err
+    assert "2 classes: 'hi', 'lo'" in pbjax("certify rows --kernel linear --target y").text
+
+
+def test_a_repeated_identifier_is_no_draw_in_any_command(pbjax):
+    users = np.arange(240) // 2
+    save("train.csv", user_id=users, x=X, z=NOISE, y=HIGH)
+    assert "pass it to --group" in pbjax(f"{TRAIN} --drop user_id").err
+    assert "so by chance" in pbjax(f"{TRAIN} --drop user_id --independent").text
+    save("log.csv", user_id=users, state="NA", action=X % 2, propensity=0.5, reward=X > 50)
+    assert "'user_id' looks like an identifier" in pbjax("policy log.csv --actions 2").err
+    assert "240 rounds, 1 state" in pbjax("policy log.csv --actions 2 --independent").text
 
 
 def test_another_unit_is_refused_and_none_is_taken_as_the_same(pbjax):
@@ -159,17 +211,14 @@ def test_an_evaluation_of_language_models(pbjax):
         for k, (a, b) in enumerate(right.tolist())
     )
     Path("eval.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    assert "pass --scores if True is a right answer" in pbjax("select eval.jsonl").text
     result = pbjax("select eval.jsonl --scores --single --json")
     assert "best model, 'correct.large'" in result.text and "as text: 'prompt'" in result.text
     found, hits = Certificate.from_json(result.out), right[:, 1].sum()
     assert found.verify() and found.side == "lower"
     assert found.bound == pytest.approx(stats.beta.ppf(0.025, hits, 241 - hits), rel=1e-8)
     assert "best model, 'correct.small'" in pbjax("select eval.jsonl --losses --single").text
-    save("eval.csv", acc_small=1 * right[:, 0], acc_large=1 * right[:, 1])
-    assert "If higher is better, pass --scores" in pbjax("select eval.csv").text
     save("eval.csv", a=1 * right[:, 0], b=np.where(X < 14, "timeout", 1 * right[:, 1]))
-    assert "'b' mixes values with words" in pbjax("select eval.csv").text
+    assert "'b' mixes values with words" in pbjax("select eval.csv --scores").text
 
 
 def test_costs_and_propensities_in_percent(pbjax):

@@ -19,7 +19,10 @@ def losses(tmp_path):
 
 
 def test_select_prints_the_librarys_certificates_and_writes_the_weights(pbjax, losses):
-    line, found = "select losses.csv --range 0 5 --drop id", select(losses, loss_range=(0, 5))
+    line, found = (
+        "select losses.csv --losses --range 0 5 --independent",
+        select(losses, loss_range=(0, 5)),
+    )
     result = pbjax(f"{line} --json --weights weights.csv")
     assert Certificate.from_json(result.out).bound == pytest.approx(found.certificate.bound)
     weights = pd.read_csv("weights.csv")
@@ -32,26 +35,28 @@ def test_select_prints_the_librarys_certificates_and_writes_the_weights(pbjax, l
 
 def test_losses_that_are_declared_zero_or_one_get_the_exact_tail(pbjax, losses):
     (losses > 2).astype(int).set_axis(list("abc"), axis=1).to_csv("errors.csv", index=False)
-    line = "select errors.csv --range 0 1 --single --json"
+    line = "select errors.csv --losses --range 0 1 --single --json"
     plain, exact = (Certificate.from_json(pbjax(line + x).out) for x in ("", " --zero-one"))
     assert exact.bound < plain.bound and exact.verify()
-    assert pbjax("select losses.csv --range 0 5 --drop id --zero-one").status == 2
+    assert "at an end" in pbjax("select losses.csv --losses --range 0 5 --group id --zero-one").err
 
 
 def test_select_counts_groups(pbjax, losses):
-    result = pbjax("select losses.csv --range 0 5 --group id --json")
+    result = pbjax("select losses.csv --losses --range 0 5 --group id --json")
     assert Certificate.from_json(result.out).n == 150
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("select losses.csv --drop id", "outside --range 0 1 (a column that is no model's"),
-        ("select losses.csv --range 5 0", "--range must be (low, high)"),
-        ("select losses.csv --range 0 5 --drop id --bound x", "bound must be one of"),
-        ("select losses.csv --weights losses.csv", "would overwrite the data"),
+        ("select losses.csv --range 0 5", "--scores --losses is required"),
+        ("select losses.csv --losses --group id --independent", "not allowed with"),
+        ("select losses.csv --losses", "outside --range 0 1 (a column that is no model's"),
+        ("select losses.csv --losses --range 5 0", "--range must be (low, high)"),
+        ("select losses.csv --losses --range 0 5 --group id --bound x", "bound must be one of"),
+        ("select losses.csv --losses --weights losses.csv", "would overwrite the data"),
         (
-            "select data.csv --range -9 9 --drop code --drop label",
+            "select data.csv --losses --range -9 9 --drop code --drop label",
             "'weight' is missing in data row",
         ),
         ("certify data.csv --task regression", "needs --range LO HI"),

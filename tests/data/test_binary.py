@@ -2,7 +2,10 @@
 
 import io
 import pickle
+import re
 import sys
+import zipfile
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -116,9 +119,29 @@ def test_xlsx_sheets(columns):
         columns(content, sheet="Other")
 
 
-def test_xlsx_formula_without_a_value_is_refused(read):
-    with pytest.raises(DataError, match="row 2 has a formula without a saved value"):
-        read(xlsx(Data=[["a", "b"], [1, "=A2+1"]]))
+@pytest.mark.parametrize(
+    ("saved", "flag", "is_computed"),
+    [("", "", False), ("0", "", False), ("2", 'fullCalcOnLoad="1"', False), ("2", "", True)],
+)
+def test_xlsx_formulas_must_have_been_computed(columns, saved, flag, is_computed):
+    source = zipfile.ZipFile(io.BytesIO(xlsx(Data=[["a", "b"], [1, "=A2+1"]])))
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as book:
+        for name in source.namelist():
+            text = re.sub("</f>.*?</c>", f"</f><v>{saved}</v></c>", source.read(name).decode())
+            book.writestr(name, text.replace('fullCalcOnLoad="1"', flag))
+    if is_computed:
+        assert columns(file.getvalue()) == {"a": [1], "b": [2]}
+    else:
+        with pytest.raises(DataError, match="row 2 has a formula that may never have been"):
+            columns(file.getvalue())
+
+
+@pytest.mark.parametrize("options", [{}, {"decimal": ","}])
+def test_a_typed_number_keeps_its_value_beside_decimal_commas(columns, options):
+    numbers, texts = ["1.234", "2.5"], ["1,5", "2,25"]
+    sheet = xlsx(Data=[["x", "t"], *zip(map(float, numbers), texts, strict=True)])
+    for content in sheet, parquet(pd.DataFrame({"x": map(Decimal, numbers), "t": texts})):
+        assert columns(content, **options) == {"x": [1.234, 2.5], "t": [1.5, 2.25]}
 
 
 @pytest.mark.parametrize("package", ["python_calamine", "openpyxl"])

@@ -1,7 +1,9 @@
 """JSON Lines, workbooks of other programs, and the corners of other formats."""
 
+import bz2
 import gzip
 import io
+import lzma
 
 import pandas as pd
 import pytest
@@ -52,6 +54,18 @@ def test_an_extension_does_not_decide_the_compression(tmp_path):
     (tmp_path / "plain.gz").write_text("a,b\n1,2\n")
     (tmp_path / "packed.xz").write_bytes(gzip.compress(b"a,b\n1,2\n"))
     assert [read_table(file).frame.b[0] for file in tmp_path.iterdir()] == [2, 2]
+
+
+@pytest.mark.parametrize("module", [gzip, bz2, lzma])
+@pytest.mark.parametrize("chunk", [7, 2**20])
+def test_every_stream_is_read_or_the_file_is_refused(read, monkeypatch, module, chunk):
+    monkeypatch.setattr("pbjax.data._source.CHUNK", chunk)
+    first, second = module.compress(b"x,y\n" + b"1,0\n" * 50), module.compress(b"3,1\n" * 50)
+    for padding in b"", bytes(8):
+        assert read(first + padding + second + padding).frame.y.tolist() == [0] * 50 + [1] * 50
+    for broken in second[:-5], second[:1], b"?" + second[1:], second[:20] + b"?" + second[21:]:
+        with pytest.raises(DataError, match="damaged"):
+            read(first + broken)
 
 
 def test_debts_in_brackets(columns):

@@ -154,3 +154,10 @@ def test_scores_get_the_mirror_image_of_their_losses_certificates(bound):
         assert certificate.verify() and "true mean score" in str(certificate)
         assert certificate.bound == pytest.approx(7 - getattr(mirror, name).bound, rel=1e-6)
         assert certificate.bound < certificate.empirical_risk
+
+
+def test_a_count_prints_exactly_and_the_bound_still_outward():
+    found = select((np.arange(100) < 72)[:, None], scores=True).best_certificate
+    text = " ".join(str(found).split())
+    assert "empirical risk 0.72 " in text and "(weight 1)" in text
+    assert f"at least {np.floor(1e4 * stats.beta.ppf(0.05, 72, 29)) / 1e4}." in text
