@@ -59,6 +59,18 @@ def firsts(identities: np.ndarray) -> np.ndarray:
     return is_first
 
 
+def countings(every: Counted, is_original: np.ndarray | None) -> list[Counted]:
+    """Every row, and then the originals alone if some rows are suspected of being copies."""
+    if is_original is None or is_original.all():
+        return [every]
+    if not is_original.any():
+        raise ValueError(
+            f"each of the {every.n:,} rows that the bound counts repeats one that was set aside, "
+            f"so if they are copies there is nothing to certify on: {_REMEDY}"
+        )
+    return [every, Counted(np.flatnonzero(is_original))]
+
+
 def despite_copies(
     certify: Callable[[Counted], Certified], every: Counted, is_original: np.ndarray | None
 ) -> Certified:
@@ -70,15 +82,10 @@ def despite_copies(
         is_original: For each, whether it is the first of its kind and repeats none that the prior
             saw. None says that no row is suspected of being a copy.
     """
-    if is_original is None or is_original.all():
-        return certify(every)
-    if not is_original.any():
-        raise ValueError(
-            f"each of the {every.n:,} rows that the bound counts repeats one that was set aside, "
-            f"so if they are copies there is nothing to certify on: {_REMEDY}"
-        )
-    both = certify(every), certify(Counted(np.flatnonzero(is_original)))
-    return with_both_cases(both, every.n, int(is_original.sum()))
+    first, *second = countings(every, is_original)
+    if not second:
+        return certify(first)
+    return with_both_cases([certify(first), certify(*second)], first.n, second[0].n)
 
 
 def with_both_cases(both: Iterable[Certified], rows: int, originals: int) -> Certified:

@@ -16,7 +16,7 @@ from pbjax._numerics.checks import OPEN_UNIT, is_traced, scalar
 from pbjax._numerics.reduction import count_rows
 from pbjax._rows.columns import column_names, numeric
 from pbjax._rows.groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, Counted, number_groups
-from pbjax._rows.repeats import Certified, despite_copies, firsts, suspected_copies
+from pbjax._rows.repeats import Certified, countings, despite_copies, firsts, suspected_copies
 from pbjax._rows.splitting import BY_CONTENT, in_sequence, shuffle_by_content
 
 _VOUCHED = "No row is a copy of another: any that are equal are so by chance."
@@ -118,6 +118,11 @@ class Rows:
     def is_original(self) -> np.ndarray | None:
         """Which rows still count if the repeats are copies, or None if none are suspected."""
         return None if self.copies is None else firsts(self.copies)
+
+    @property
+    def countings(self) -> list[Counted]:
+        """What `certified` calls its function with, for a search that must rank by both bounds."""
+        return countings(Counted.all(len(self), self.groups), self.is_original)
 
     def split(self, fraction: float, *, key: Array) -> tuple[Self, Self]:
         """This share of the examples, drawn at random and never stratified, and the others.

@@ -1,8 +1,8 @@
-"""The base of the estimators on tables: it shuffles the rows, and warns of suspect ones."""
+"""The base of the estimators on tables: it shuffles the rows, and notes their columns."""
 
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,12 @@ from pbjax._rows import Rows
 from pbjax._rows.groups import number_groups
 from pbjax._rows.splitting import row_hashes, shuffle_by_content
 from pbjax.estimators._columns import ABOUT_SINGLES, as_frame, as_inputs, share_of_singles
+from pbjax.estimators._numbering import numbering_columns
 from pbjax.models._encoding import Encoder, Inputs
 from pbjax.models._model_file import Storable
 from pbjax.models._sample import Sample
 
-_MANY_DUPLICATES, _MANY_SINGLES, _FEW_ROWS = 0.05, 0.6, 20
+_MANY_SINGLES, _FEW_ROWS = 0.6, 20
 
 
 class TableEstimator(Storable, BaseEstimator):
@@ -28,6 +29,7 @@ class TableEstimator(Storable, BaseEstimator):
 
     random_state: int | np.random.RandomState | None
     _is_text: np.ndarray
+    _left_out: Sequence[int] = ()  # the positions among the numeric columns that count as 0
     _table_layout: dict[str, Any] | None = None  # of the file that `pbjax certify` trained on
 
     def __sklearn_tags__(self) -> Tags:
@@ -42,7 +44,11 @@ class TableEstimator(Storable, BaseEstimator):
     def _shuffled(
         self, frame: pd.DataFrame, is_text: np.ndarray, labels: np.ndarray, groups: Any
     ) -> Sample:
+        """The rows in a random order, with 0 in any column that numbers them."""
         inputs = as_inputs(frame, is_text)
+        _warn_of_singles(frame, is_text)
+        names, numbers = frame.columns[~is_text], number_groups(groups, len(frame))
+        inputs.numbers[:, numbering_columns(inputs, names, labels, numbers)] = 0
         rows = Rows.labelled((inputs.numbers, inputs.texts), labels, groups=groups)
         sample = Sample.shuffled(rows, inputs, labels, self._rng())
         if sample.n < 2:
@@ -50,7 +56,9 @@ class TableEstimator(Storable, BaseEstimator):
             raise ValueError(f"{cause}: a certificate needs many independent ones")
         return sample
 
-    def _unlabelled(self, given: Any, frame: pd.DataFrame, is_text: np.ndarray) -> Inputs | None:
+    def _unlabelled(
+        self, given: Any, frame: pd.DataFrame, is_text: np.ndarray, sample: Sample
+    ) -> Inputs | None:
         """The `unlabelled` argument of `fit`, checked against X and in a random order."""
         if given is None:
             return None
@@ -63,15 +71,19 @@ class TableEstimator(Storable, BaseEstimator):
         if len(others) < 2:
             raise ValueError("unlabelled needs at least 2 rows")
         inputs = as_inputs(others, is_text)
-        _require_other_rows(inputs, as_inputs(frame, is_text))
+        inputs.numbers[:, _blanked(frame, is_text, sample)] = 0
+        _require_other_rows(inputs, sample.inputs)
         return inputs[shuffle_by_content([inputs.numbers, inputs.texts], None, self._rng())]
 
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng(check_random_state(self.random_state).randint(2**31, size=4))
 
-    def _note_columns(self, X: Any, frame: pd.DataFrame, is_text: np.ndarray) -> None:
+    def _note_columns(
+        self, X: Any, frame: pd.DataFrame, is_text: np.ndarray, sample: Sample
+    ) -> None:
         validate_data(self, X if hasattr(X, "columns") else frame, skip_check_array=True)
         self._is_text, self._table_layout = is_text, None
+        self._left_out = _blanked(frame, is_text, sample)
 
     def _inputs(self, X: Any) -> Inputs:
         check_is_fitted(self)
@@ -79,6 +91,7 @@ class TableEstimator(Storable, BaseEstimator):
         named = X if hasattr(X, "columns") else frame
         validate_data(self, named, skip_check_array=True, reset=False)
         inputs = as_inputs(frame, self._is_text)
+        inputs.numbers[:, list(self._left_out)] = 0
         if (encoder := self._encoder()) is None:
             return inputs
         for change in _changes(encoder, inputs[:10_000], frame.columns, self._is_text):
@@ -86,6 +99,12 @@ class TableEstimator(Storable, BaseEstimator):
                 f"{change}. The certificate covers only rows like the training rows.", stacklevel=3
             )
         return inputs
+
+
+def _blanked(frame: pd.DataFrame, is_text: np.ndarray, sample: Sample) -> list[int]:
+    """The numeric columns that vary in the table, and that its sample holds as 0."""
+    zeros, places = np.flatnonzero(~sample.inputs.numbers.any(axis=0)), np.flatnonzero(~is_text)
+    return [k for k in zeros.tolist() if frame.iloc[:, places[k]].nunique() > 1]
 
 
 def _changes(
@@ -107,32 +126,14 @@ def _changes(
             yield f"Column {name!r} is empty, and had no gaps in training"
 
 
-def check_sampling(frame: pd.DataFrame, is_text: np.ndarray, groups: Any) -> None:
-    """Warn of copied rows, of columns like a row number, and of text that teaches nothing."""
-    groups = None if groups is None else number_groups(groups, len(frame))
-    share = _share_of_duplicates(frame, groups)
-    if share >= _MANY_DUPLICATES and share >= 1.5 * _share_of_duplicates(
-        _with_columns_shuffled(frame), groups
-    ):
-        warnings.warn(
-            f"{share:.0%} of the rows are duplicates of others. The guarantee needs independent "
-            "rows: chance repeats are fine, but copies need groups= or --group.",
-            stacklevel=3,
-        )
-    if len(frame) > _FEW_ROWS:
-        for (name, values), text in zip(frame.items(), is_text, strict=True):
-            if text and values.count() > _FEW_ROWS and share_of_singles(values) > _MANY_SINGLES:
-                warnings.warn(
-                    f"Column {name!r} is text that seldom recurs, so the model can hardly use it. "
-                    f"{ABOUT_SINGLES}. In pandas, to_numeric and to_datetime convert a column.",
-                    stacklevel=3,
-                )
-            if not text and _follows_row_order(values):
-                warnings.warn(
-                    f"Column {name!r} follows the order of the rows, like a row number or a time, "
-                    "and may give that order away. If so, leave it out, as --drop does.",
-                    stacklevel=3,
-                )
+def _warn_of_singles(frame: pd.DataFrame, is_text: np.ndarray) -> None:
+    for name, values in frame.loc[:, is_text].items():
+        if values.count() > _FEW_ROWS and share_of_singles(values) > _MANY_SINGLES:
+            warnings.warn(
+                f"Column {name!r} is text that seldom recurs, so the model can hardly use it. "
+                f"{ABOUT_SINGLES}. In pandas, to_numeric and to_datetime convert a column.",
+                stacklevel=4,
+            )
 
 
 def _require_other_rows(unlabelled: Inputs, labelled: Inputs) -> None:
@@ -156,21 +157,3 @@ def _require_other_rows(unlabelled: Inputs, labelled: Inputs) -> None:
             "unlabelled repeats rows of X. The prior may not see the rows of the bound, not even "
             "their inputs: give other rows, or leave it out"
         )
-
-
-def _share_of_duplicates(frame: pd.DataFrame, groups: np.ndarray | None) -> float:
-    """The share of rows that repeat one in another group."""
-    rows = pd.util.hash_pandas_object(frame, index=False).to_frame()
-    within = 0 if groups is None else rows.assign(group=groups).duplicated().sum()
-    return float(rows.duplicated().sum() - within) / len(rows)
-
-
-def _with_columns_shuffled(frame: pd.DataFrame) -> pd.DataFrame:
-    """A table whose repeats come from chance alone, as they do when columns have few levels."""
-    rng = np.random.default_rng(0)
-    return frame.apply(lambda column: rng.permutation(column.to_numpy()))
-
-
-def _follows_row_order(values: pd.Series) -> bool:
-    is_sorted = values.is_monotonic_increasing or values.is_monotonic_decreasing
-    return bool(is_sorted and values.nunique() > len(values) / 2)

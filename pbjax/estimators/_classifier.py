@@ -1,5 +1,6 @@
 """`PACBayesClassifier`."""
 
+import dataclasses
 from typing import Any, Self
 
 import numpy as np
@@ -9,8 +10,9 @@ from sklearn.utils.metaestimators import available_if
 
 from pbjax._numerics.checks import FINITE, OPEN_UNIT, one_of, require, scalar
 from pbjax._rows import column
+from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._theorems import PREDICTORS
-from pbjax.estimators._base import TableEstimator, check_sampling
+from pbjax.estimators._base import TableEstimator
 from pbjax.estimators._columns import as_frame, encode_labels, text_columns
 from pbjax.models._encoding import Encoder
 from pbjax.models.linear._classifier import (
@@ -87,7 +89,8 @@ class PACBayesClassifier(ClassifierMixin, TableEstimator):
             X: An array or a DataFrame. Columns of text or of category type are categories.
             y: The labels.
             groups: For each row, the subject that it belongs to. A group stays on one side of every
-                split and counts once, with the mean loss of its rows.
+                split and counts once, with the mean loss of its rows. "independent" vouches that
+                equal rows are no copies, as in `Rows`.
             unlabelled: For the "origin" prior, the inputs of other rows, with the columns of `X`.
                 They shape the prior, so that every row of `X` counts in the bound. With `groups`,
                 they must come from other groups.
@@ -100,15 +103,16 @@ class PACBayesClassifier(ClassifierMixin, TableEstimator):
         declared = None if self.classes is None else np.unique(column("classes", self.classes))
         classes, labels = encode_labels(y, len(frame), declared)
         sample = self._shuffled(frame, is_text, labels, groups)
-        check_sampling(frame, is_text, groups)
         known = None if declared is None else np.searchsorted(classes, declared)
         ranges = _ranges(self.scales, is_text)
-        others = self._unlabelled(unlabelled, frame, is_text)
+        others = self._unlabelled(unlabelled, frame, is_text, sample)
         settings = ClassifierSettings(
             float(self.delta), self.kernel, self.predictor, ranges, known, others
         )
         trained = PRIORS[self.prior](sample, settings)
-        self._note_columns(X, frame, is_text)
+        certificate = beside_constant(trained.certificate, sample.labels, sample.weights)
+        trained = dataclasses.replace(trained, certificate=certificate)
+        self._note_columns(X, frame, is_text, sample)
         return self._adopt(trained, classes)
 
     def predict(self, X: Any) -> np.ndarray:

@@ -13,8 +13,7 @@ from pbjax._archive import ArrayReader
 from pbjax._numerics.checks import NON_NEGATIVE, POSITIVE
 from pbjax.models import _model_file as file
 from pbjax.models._encoding import Inputs
-from pbjax.models.gp._predictors import REGRESSOR
-from pbjax.models.gp._tables import TableProcess
+from pbjax.models.gp._tables import TABLE_PROCESS, TableProcess
 from pbjax.models.linear._classifier import Classification, Component
 from pbjax.models.linear._expansion import Expansion
 from pbjax.models.linear._file import KERNEL, RANGE
@@ -73,6 +72,7 @@ _REGRESSOR = file.record(
         "noise": file.number(POSITIVE),
         "target_range": RANGE,
         **_GUARANTEES,
+        "certificate": file.optional(file.CERTIFICATE),
     },
 )
 of_classifier, of_regressor = _CLASSIFIER.encode, _REGRESSOR.encode
@@ -98,13 +98,12 @@ def regressor(fields: Any, array: ArrayReader, blank: Inputs) -> Regression:
     return trained
 
 
-_PROCESS = file.record(TableProcess, {"encoder": file.ENCODER, "process": REGRESSOR})
-of_process = _PROCESS.encode
+of_process = TABLE_PROCESS.encode
 
 
 def process(fields: Any, array: ArrayReader, blank: Inputs) -> TableProcess:
     """What `of_process` stored, from version 2 of the regressor's format, checked likewise."""
-    trained = _PROCESS.decode(fields, file.Reader("origin", array, {}, None))
+    trained = TABLE_PROCESS.decode(fields, file.Reader("origin", array, {}, None))
     trained.predict(blank)
     return trained
 

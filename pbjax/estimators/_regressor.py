@@ -9,7 +9,7 @@ from sklearn.utils import Tags
 from pbjax import bounds
 from pbjax._numerics.checks import FINITE, OPEN_UNIT, interval, one_of, require, scalar, within
 from pbjax.certificates._theorems import PREDICTORS
-from pbjax.estimators._base import TableEstimator, check_sampling
+from pbjax.estimators._base import TableEstimator
 from pbjax.estimators._columns import as_frame, one_column, text_columns
 from pbjax.models._encoding import Encoder
 from pbjax.models.gp._losses import REGRESSION_LOSSES
@@ -25,8 +25,8 @@ class PACBayesRegressor(RegressorMixin, TableEstimator):
 
     Args:
         target_range: The lowest and highest value that the target can take, known beforehand.
-            Without it, the range of the prior's rows serves, and the certificate is only about the
-            error against the target clipped to that range.
+            Without it the model fits and predicts, but a mean error has no bound: one rare target
+            could be any distance away.
         loss: "absolute" or "squared". With the "origin" prior it may also be "band", which is 1 for
             an error beyond ±`band`, or "inverted_gaussian", which is 1 − exp(−(error/band)²). Those
             two need no `target_range`.
@@ -43,7 +43,8 @@ class PACBayesRegressor(RegressorMixin, TableEstimator):
         random_state: The seed of the split. It does not fix the Gibbs predictor's draws.
 
     Attributes:
-        certificate_: The guarantee about `predict`, in the units of the loss.
+        certificate_: The guarantee about `predict`, in the units of the loss. It is None for an
+            absolute or squared loss without `target_range`, and so are the next two.
         holdout_: For comparison, the bound of a learned prior's mean with all of δ, or None. To
             rely on both costs both δ.
         untrained_bound_: The bound that a learned prior itself would have had, or None.
@@ -96,7 +97,6 @@ class PACBayesRegressor(RegressorMixin, TableEstimator):
         y = np.array(y.tolist()) if y.dtype == object else y
         require("y", y, FINITE if ends is None else within("target_range", *ends))
         sample = self._shuffled(frame, is_text, y.astype(np.float64), groups)
-        check_sampling(frame, is_text, groups)
         shared: Any = {"delta": delta, "kernel": self.kernel, "loss": self.loss}
         trained: Regression | TableProcess
         if self.prior == "learned":
@@ -105,14 +105,14 @@ class PACBayesRegressor(RegressorMixin, TableEstimator):
         else:
             trained = train_process(
                 sample,
-                self._unlabelled(unlabelled, frame, is_text),
+                self._unlabelled(unlabelled, frame, is_text, sample),
                 band=self.band,
                 bound=self.bound,
                 predictor=self.predictor,
                 target_range=ends,
                 **shared,
             )
-        self._note_columns(X, frame, is_text)
+        self._note_columns(X, frame, is_text, sample)
         return self._adopt(trained)
 
     def predict(self, X: Any, *, return_std: bool = False) -> Any:

@@ -49,6 +49,7 @@ def _store_estimator(
             "settings": settings_of(model),
             "columns": _column_names(model),
             "is_text": model._is_text.tolist(),
+            "left_out": list(model._left_out),
             "table": model._table_layout,
             **learned(model),
         }
@@ -56,7 +57,8 @@ def _store_estimator(
     def decode(document: Document, reader: file.Reader) -> Any:
         model = reader.model_class(**document["settings"])
         is_text = model._is_text = np.array(document["is_text"], bool)
-        model.n_features_in_ = len(is_text)
+        model.n_features_in_, numeric = len(is_text), range(np.sum(~is_text))
+        model._left_out = [numeric.index(k) for k in document.get("left_out", ())]
         if (names := document["columns"]) is not None:
             model.feature_names_in_ = np.array(_texts(names), object).reshape(is_text.shape)
         if (table := document["table"]) is not None:
@@ -169,7 +171,7 @@ _store_estimator(SampleCompressionClassifier, "pbjax compression vote", _VOTE.en
 _store_estimator(
     PACBayesClassifier, "pbjax classifier", _of_classifier, _restore_classifier, version=2
 )
-_store_estimator(PACBayesRegressor, "pbjax regressor", _of_regressor, _restore_regressor, version=2)
+_store_estimator(PACBayesRegressor, "pbjax regressor", _of_regressor, _restore_regressor, version=3)
 
 
 def settings_of(model: Any) -> Document:

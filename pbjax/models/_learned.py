@@ -5,11 +5,13 @@ there are. A posterior trained on those rows seldom beats that, so it gets a sma
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 from scipy.special import betainccinv
 
 from pbjax import bounds
+from pbjax._rows import Rows
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import Claim, Evidence
 from pbjax.certificates._ledger import with_weight
@@ -62,6 +64,15 @@ def best_stake(expected: np.ndarray, n: int, delta: float, *, by_squares: bool =
         growth = (stakes + np.log1p(-stakes)) * losses**2 - stakes * losses
     limits = -np.expm1(growth @ weights / weights.sum() + np.log(delta) / n) / _STAKES
     return float(_STAKES[limits.argmin()])
+
+
+def certify_losses(
+    claim: Claim, losses: np.ndarray, kl: Any, rows: Rows, ledger: Ledger
+) -> Certificate:
+    """For a posterior with this KL, from its mean loss on each row."""
+    return rows.certified(
+        lambda counted: claim.but(n=counted.n).certify(Evidence(counted.mean(losses), kl), ledger)
+    )
 
 
 def certify_bet(claim: Claim, losses: np.ndarray, stake: float, ledger: Ledger) -> Certificate:

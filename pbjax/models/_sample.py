@@ -76,7 +76,7 @@ class Sample:
 
     def draws(self, start: int, stop: int) -> "Sample":
         """The rows of the groups from `start` up to `stop`."""
-        return self._take(slice(*np.searchsorted(self.groups, [start, stop])))
+        return self.take(slice(*np.searchsorted(self.groups, [start, stop])))
 
     def cut(self, size: int) -> tuple["Sample", "Sample"]:
         """The first `size` groups, and the rest."""
@@ -84,14 +84,14 @@ class Sample:
 
     def head(self, rows: int) -> "Sample":
         """The first rows. The last group among them may be cut short."""
-        return self._take(slice(rows))
+        return self.take(slice(rows))
 
     def thinned(self, most: int) -> "Sample":
         """At most this many rows, from as many groups as possible."""
         if len(self.labels) <= most:
             return self
         place_in_group = np.arange(len(self.groups)) - np.searchsorted(self.groups, self.groups)
-        return self._take(np.sort(np.argsort(place_in_group, kind="stable")[:most]))
+        return self.take(np.sort(np.argsort(place_in_group, kind="stable")[:most]))
 
     def numbered_by(self, classes: np.ndarray) -> "Sample":
         """The same rows, labelled by position in the ascending `classes`, or −1 if not there."""
@@ -99,5 +99,6 @@ class Sample:
         labels = np.where(np.isin(self.labels, classes), positions, -1)
         return dataclasses.replace(self, labels=labels)
 
-    def _take(self, rows: slice | np.ndarray) -> "Sample":
+    def take(self, rows: slice | np.ndarray) -> "Sample":
+        """The rows at these ascending positions."""
         return Sample(self.inputs[rows], self.labels[rows], self.rows.take(rows))

@@ -19,15 +19,16 @@ from jax.tree_util import Partial
 from pbjax import bounds
 from pbjax._numerics.precision import float64
 from pbjax._numerics.special import at_most
+from pbjax._rows import Counted
 from pbjax._rows.splitting import row_hashes
 from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates._claim import EXACT, PRODUCTS, Claim, Evidence
-from pbjax.certificates._holdout import holdout
+from pbjax.certificates._claim import PRODUCTS, Claim, Evidence
+from pbjax.certificates._holdout import certify_mistakes, holdout
 from pbjax.certificates._theorems import Bound
 from pbjax.divergences import kl_inverse
 from pbjax.models._encoding import Encoder, Inputs
 from pbjax.models._fitting import capacity, pad_to
-from pbjax.models._learned import best_cut, for_posterior, for_prior
+from pbjax.models._learned import best_cut, certify_losses, for_posterior, for_prior
 from pbjax.models._sample import Sample
 from pbjax.models.linear import _ridge
 from pbjax.models.linear._descent import descend
@@ -140,12 +141,13 @@ class _Prior(NamedTuple):
 
 
 class _Block(NamedTuple):
-    """A learned prior and its posterior, with the evidence for each on their block of rows."""
+    """A learned prior and its posterior, with the losses of each on their block, and the KL."""
 
     prior: Component
     posterior: Component
-    before: Evidence
-    after: Evidence
+    before: np.ndarray
+    after: np.ndarray
+    kl: float
     prior_scores: np.ndarray
 
 
@@ -158,7 +160,7 @@ def train_learned(sample: Sample, settings: ClassifierSettings) -> Classificatio
     goal = _Goal(rows.n, delta, margin, _catoni_c(prior.errors.left_out, rows.n, delta))
     block = _train_block(Component(prior.mean.times(length), prior.classes, 1.0), rows, goal)
     claim = settings.claim(functools.partial(bounds.catoni, c=goal.c), rows, margin)
-    trained = claim.certify(block.after, for_posterior(ledger))
+    trained = certify_losses(claim, block.after, block.kl, rows.rows, for_posterior(ledger))
     untrained = _test_set(block.prior_scores, rows, settings, for_prior(ledger))
     kept, certificate = block.prior, untrained
     if trained.bound < untrained.bound:
@@ -188,12 +190,23 @@ def train_sequential(sample: Sample, settings: ClassifierSettings) -> Classifica
         blocks.append(_train_block(prior, rows, _Goal(rows.n, ledger.delta(), margin, c)))
     claim = settings.claim(functools.partial(bounds.catoni, c=c), certified, margin)
 
-    def certify(parts: list[Evidence]) -> Certificate:
-        risk = math.fsum(b.prior.share * part.risk for b, part in zip(blocks, parts, strict=True))
-        return claim.certify(Evidence(risk, sum(part.kl for part in parts)), ledger)
+    stages = np.concatenate([np.full(len(b.before), k) for k, b in enumerate(blocks)])
 
-    components, certificate = [b.posterior for b in blocks], certify([b.after for b in blocks])
-    untrained = certify([b.before for b in blocks])
+    def certify(losses: list[np.ndarray], kl: float) -> Certificate:
+        def on(counted: Counted) -> Certificate:
+            own = claim.but(n=counted.n)
+            if len(counted.rows) < len(stages):
+                # These rows certify a mixture with other shares, and the largest ratio covers ours.
+                shares = np.bincount(stages[counted.rows], minlength=len(blocks)) / counted.n
+                ratios = [b.prior.share for b in blocks] / np.maximum(shares, 1e-100)
+                own = own.but(factor=float(ratios.max()) * (1 + PRODUCTS.relative))
+            return own.certify(Evidence(counted.mean(np.concatenate(losses)), kl), ledger)
+
+        return certified.rows.certified(on)
+
+    components = [b.posterior for b in blocks]
+    certificate = certify([b.after for b in blocks], sum(b.kl for b in blocks))
+    untrained = certify([b.before for b in blocks], 0)
     if untrained.bound < certificate.bound:  # the gain was smaller than the rounding
         components, certificate = [b.prior for b in blocks], untrained
     return Classification(components, certificate, untrained.bound, holdout=None)
@@ -238,9 +251,7 @@ def _test_set(
         scores = scores + rng.standard_normal(scores.shape)
     mistakes = scores.argmax(axis=1) != rows.labels
     claim = settings.claim(bounds.test_set, rows, margin=0.0).but(margin=None)
-    if rows.grouped:  # a group's loss is not 0 or 1, as the binomial tail needs
-        return claim.but(bound=bounds.occam).certify(Evidence(rows.weights @ mistakes), ledger)
-    return claim.but(rounding=EXACT).certify(Evidence(mistakes.mean()), ledger)
+    return certify_mistakes(claim, mistakes, rows.rows, ledger)
 
 
 def _catoni_c(risk: float, n: int, delta: float) -> float:
@@ -254,17 +265,17 @@ def _train_block(prior: Component, sample: Sample, goal: _Goal) -> _Block:
     """Train a posterior on the block, starting from the prior. It moves only if that pays."""
     assert isinstance(prior.mean, Expansion)
     scores = prior.mean.scores(sample.inputs, standard=True)
-    before = Evidence(_risk(scores, sample, goal.margin))
-    unmoved = _Block(prior, prior, before, before, scores)
+    before = row_losses(scores, sample.labels, goal.margin)
+    unmoved = _Block(prior, prior, before, before, 0, scores)
     if len(prior.classes) == 1:
         return unmoved
     shift = _shift_from_prior(prior.mean, scores, sample, goal)
     moved = scores + shift.scores(sample.inputs, standard=True)
-    after = Evidence(_risk(moved, sample, goal.margin), shift.kl())
-    if not goal.c * goal.n * (before.risk - after.risk) > after.kl:
+    after, kl = row_losses(moved, sample.labels, goal.margin), shift.kl()
+    if not goal.c * goal.n * (sample.weights @ (before - after)) > kl:
         return unmoved
     posterior = dataclasses.replace(prior, mean=prior.mean.plus(shift))
-    return unmoved._replace(posterior=posterior, after=after)
+    return unmoved._replace(posterior=posterior, after=after, kl=kl)
 
 
 def _shift_from_prior(
@@ -296,8 +307,3 @@ def _objective(rows: _Rows, goal: _Goal, shifts: Array, kl: Array) -> Array:
     risk = at_most(rows.other_risk + rows.weights @ losses, 1)
     bound = functools.partial(bounds.catoni, c=goal.c)
     return Claim(bound=bound, n=goal.n).objective(Evidence(risk, kl), goal.delta)
-
-
-def _risk(scores: np.ndarray, sample: Sample, margin: float) -> float:
-    """The mean over independent draws of the posterior's loss."""
-    return float(np.sum(sample.weights * row_losses(scores, sample.labels, margin)))

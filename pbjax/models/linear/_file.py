@@ -119,7 +119,12 @@ _MEAN = file.record(
     },
     check=_check_mean,
 )
-_SHARED = {"certificate": file.CERTIFICATE, "settings": file.by_name(file.number()), "mean": _MEAN}
+_SHARED = {
+    "certificate": file.CERTIFICATE,
+    "settings": file.by_name(file.number()),
+    "mean": _MEAN,
+    "columns": file.COLUMNS,
+}
 RANGE = file.Codec(list, lambda entry, reader: interval(reader.name, entry))
 
 
@@ -128,7 +133,7 @@ def _store(cls: type[Any], name: str, fields: Mapping[str, file.Codec]) -> None:
         cls,
         name,
         file.record(cls, {**_SHARED, **fields}, attributes={"mean": "_mean"}),
-        for_tables=lambda model: file.TableModel(model, _width(model._mean)),
+        for_tables=lambda model: file.TableModel(model, _width(model._mean), model.columns),
         detach=_detach,
         attach=_attach,
     )

@@ -15,8 +15,8 @@ from jax.tree_util import Partial
 from pbjax._numerics.checks import count
 from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import blocks
-from pbjax._rows import ROWS_ASSUMPTION
-from pbjax.certificates import Ledger
+from pbjax._rows import Counted, column_names
+from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, Quantity
 from pbjax.models.linear._descent import descend
 from pbjax.models.linear._expansion import Basis, Expansion
@@ -41,6 +41,7 @@ def kernel_ranker(
     degree: int = 3,
     predictor: str = "deterministic",
     landmarks: int = 1024,
+    groups: str | None = None,
     choices: Mapping[str, int] | None = None,
 ) -> KernelRanker:
     """A scorer that minimises a bound on 1 − AUC, in which a tie counts a half.
@@ -54,19 +55,21 @@ def kernel_ranker(
         degree: That of the "poly" kernel.
         predictor: "deterministic" or "gibbs", which a precomputed kernel cannot draw from.
         landmarks: The most rows whose features span the solution.
+        groups: "independent" vouches that equal rows are no copies, as in `Rows`.
         choices: Anything else that was picked with these rows, such as `{"kernel": 2}`.
     """
     kernels, thetas = KernelList.of(X, kernel, sigma, degree), margins(predictor)
-    X, points = kernels.X, kernels.points
+    columns, X, points = column_names(X), kernels.X, kernels.points
     if predictor == "gibbs" and kernel == "precomputed":
         raise ValueError("a Gibbs ranker needs κ between new rows: give the kernel as a function")
     classes, signs = classes_and_signs(y, len(X))
+    rows = kernels.rows(signs, groups)
     high, low = np.flatnonzero(signs > 0), np.flatnonzero(signs < 0)
     n, lists = min(len(high), len(low)), lengths({"sigma": kernels.widths, "margin": thetas})
     ledger = Ledger.of(delta, choices=choices).charging(lists)
 
     rng = np.random.default_rng(0)
-    pairs = np.stack([rng.choice(rows, _TRAINING_PAIRS) for rows in (high, low)])
+    pairs = np.stack([rng.choice(side, _TRAINING_PAIRS) for side in (high, low)])
     chosen = rng.permutation(len(X))[: count("landmarks", landmarks)]
     means, estimates = {}, []
     for width, candidate in kernels.by_width.items():
@@ -77,17 +80,21 @@ def kernel_ranker(
     width, theta = list(means)[best_width], float(thetas[best_margin])
     mean = means[width].pick(best_margin)
 
-    risk = _risk(mean, kernels, high, low, theta)
-    claim = Claim(
-        n=n,
-        predictor=predictor,
-        quantity=Quantity("rate of misranked pairs (1 − AUC)"),
-        assumptions=[ROWS_ASSUMPTION, _PAIRING, *kernels.assumptions],
-        margin=claimed_margin(theta, predictor),
-        rounding=PRODUCTS._replace(absolute=_RISK_ERROR * risk),
-    )
-    certificate = claim.certify(Evidence(risk, mean.kl()), ledger)
-    return KernelRanker(certificate, {"sigma": width, "margin": theta}, mean, classes)
+    def certify(counted: Counted) -> Certificate:
+        sides = [np.intersect1d(side, counted.rows) for side in (high, low)]
+        risk = _risk(mean, kernels, sides[0], sides[1], theta)
+        claim = Claim(
+            n=min(map(len, sides)),
+            predictor=predictor,
+            quantity=Quantity("rate of misranked pairs (1 − AUC)"),
+            assumptions=[*rows.assumptions, _PAIRING, *kernels.assumptions],
+            margin=claimed_margin(theta, predictor),
+            rounding=PRODUCTS._replace(absolute=_RISK_ERROR * risk),
+        )
+        return claim.certify(Evidence(risk, mean.kl()), ledger)
+
+    settings = {"sigma": width, "margin": theta}
+    return KernelRanker(rows.certified(certify), settings, mean, classes, columns=columns)
 
 
 def _train(

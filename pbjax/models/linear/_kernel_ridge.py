@@ -1,6 +1,7 @@
 """`kernel_ridge`: kernel ridge regression as the mean of a Gaussian posterior."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +12,8 @@ from jax import Array
 from pbjax import bounds
 from pbjax._numerics.checks import count, interval, one_of, require, within
 from pbjax._numerics.reduction import mean_loss
-from pbjax._rows import ROWS_ASSUMPTION, column
-from pbjax.certificates import Ledger
+from pbjax._rows import Counted, column, column_names
+from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, Quantity
 from pbjax.certificates._theorems import PREDICTORS
 from pbjax.models.linear._expansion import Basis, Expansion
@@ -39,6 +40,7 @@ def kernel_ridge(
     degree: int = 3,
     predictor: str = "deterministic",
     landmarks: int = 2048,
+    groups: str | None = None,
     choices: Mapping[str, int] | None = None,
 ) -> KernelRegressor:
     """Kernel ridge regression, with its width and penalty chosen by a bound on the squared error.
@@ -54,6 +56,7 @@ def kernel_ridge(
         degree: That of the "poly" kernel.
         predictor: "deterministic" or "gibbs".
         landmarks: The most rows whose features span the solution.
+        groups: "independent" vouches that equal rows are no copies, as in `Rows`.
         choices: Anything else that was picked with these rows, such as `{"kernel": 2}`.
 
     Example:
@@ -69,6 +72,7 @@ def kernel_ridge(
     low, high = interval("target_range", target_range)
     y = column("y", y, n)
     require("y", y, within("target_range", low, high))
+    rows = kernels.rows(y, groups)
     targets = (y.astype(np.float64) - low) / (high - low) - 0.5
     chosen = np.random.default_rng(0).permutation(n)[: count("landmarks", landmarks)]
     paths = {width: _path(k, points, targets, chosen) for width, k in kernels.by_width.items()}
@@ -76,13 +80,15 @@ def kernel_ridge(
     squares = np.array([path.squared_norms() for path in paths.values()])
     spreads = np.sqrt([k.diagonal(points) + _INTERCEPT**2 for k in kernels])
 
-    def measure(sigma: Any, noise: Any, penalty: Any) -> tuple[Evidence, Array]:
+    def measure(
+        counted: np.ndarray, sigma: Any, noise: Any, penalty: Any
+    ) -> tuple[Evidence, Array]:
         """The evidence in one cell, and the factor that takes its bound to the predictor."""
         width = position(widths, sigma)
         cell = width, position(_PENALTIES, penalty)
-        rows = jnp.asarray(residuals)[cell], jnp.asarray(spreads)[width]
+        own = jnp.asarray(residuals[..., counted])[cell], jnp.asarray(spreads[:, counted])[width]
         risk = mean_loss(
-            lambda rows: clipped_square(rows[0], noise * rows[1]), rows, batch_size=ROWS_PER_STEP
+            lambda rows: clipped_square(rows[0], noise * rows[1]), own, batch_size=ROWS_PER_STEP
         )
         evidence = Evidence(jnp.minimum(risk, 1), jnp.asarray(squares)[cell] / (2 * noise**2))
         if predictor == "gibbs":
@@ -92,24 +98,32 @@ def kernel_ridge(
         return evidence, jnp.asarray(1 / _LEAST_LOSS_AT_THE_CLIP)
 
     def bound(delta: Array, **at: Array) -> Array:
-        evidence, factor = measure(**at)
-        return factor * bounds.seeger(evidence.risk, evidence.kl, n, delta)
+        def on(counted: Counted) -> Array:
+            evidence, factor = measure(counted.rows, **at)
+            return factor * bounds.seeger(evidence.risk, evidence.kl, counted.n, delta)
+
+        return functools.reduce(jnp.maximum, map(on, rows.countings))
 
     search = ListSearch(bound, {"sigma": widths, "noise": _NOISES}, {"penalty": _PENALTIES})
     at, length = search.best(outside), high - low
-    evidence, factor = in_one_cell(measure, at)
     mean = paths[at["sigma"]].pick(_PENALTIES.tolist().index(at["penalty"])).times(length)
     in_range = f"The target always lies in [{low}, {high}], a range that was known beforehand."
     claim = Claim(
         n=n,
         predictor=predictor,
         quantity=Quantity("mean squared error", "in the target's units squared", (0.0, length**2)),
-        assumptions=[ROWS_ASSUMPTION, in_range, *kernels.assumptions],
-        factor=float(factor),
+        assumptions=[*rows.assumptions, in_range, *kernels.assumptions],
         rounding=PRODUCTS,
     )
+
+    def certify(counted: Counted) -> Certificate:
+        evidence, factor = in_one_cell(functools.partial(measure, counted.rows), at)
+        own = claim.but(n=counted.n, factor=float(factor))
+        return own.certify(evidence, search.ledger(outside))
+
     return KernelRegressor(
-        certificate=claim.certify(evidence, search.ledger(outside)),
+        certificate=rows.certified(certify),
+        columns=column_names(X),
         settings=at | {"noise": at["noise"] * length, "intercept": _INTERCEPT},
         _mean=dataclasses.replace(mean, bias=low + length / 2 + mean.bias),
         target_range=(low, high),

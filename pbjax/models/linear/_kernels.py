@@ -20,6 +20,7 @@ from sklearn.utils.extmath import row_norms
 from pbjax._numerics import dense
 from pbjax._numerics.checks import array_without_mask, check_list, count, one_of
 from pbjax._numerics.reduction import blocks
+from pbjax._rows import Rows
 from pbjax.models._encoding import SCALINGS, Encoder, Inputs
 
 KernelFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -159,6 +160,18 @@ class KernelList:
         half, degree = 0.5 if kernel == "rbf" else 1, count("degree", degree)
         widths = check_list("sigma", default if sigma is None else sigma).tolist()
         return cls(X, X, {w: Kernel(kernel, half / w**2, 0.0, degree) for w in widths})
+
+    def rows(self, y: np.ndarray, groups: Any) -> Rows:
+        """The labelled rows, each of which counts as a draw."""
+        # The rows of a precomputed kernel depend on the order of the others, and their sums do not.
+        is_precomputed = self.points is not self.X
+        rows = Rows.labelled(self.X.sum(axis=1) if is_precomputed else self.X, y, groups=groups)
+        if rows.groups is not None:
+            raise ValueError(
+                'this model counts every row, so groups can only be "independent": for rows that '
+                "share a subject, use PACBayesClassifier or PACBayesRegressor"
+            )
+        return rows
 
     @property
     def widths(self) -> np.ndarray:

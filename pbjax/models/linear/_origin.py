@@ -18,10 +18,10 @@ from pbjax import bounds
 from pbjax._numerics.devices import local_devices
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates._claim import Evidence
 from pbjax.certificates._ledger import with_weight
 from pbjax.models._encoding import Encoder, Inputs
 from pbjax.models._fitting import pad_to, rounded_size
+from pbjax.models._learned import certify_losses
 from pbjax.models._sample import Sample
 from pbjax.models.linear._classifier import Classification, ClassifierSettings, Component
 from pbjax.models.linear._losses import row_losses
@@ -274,14 +274,14 @@ def _certify(plan: _Plan, machine: SpectralMachine, margin: float) -> _Candidate
     """From the very scores that the classifier predicts with."""
     sample, settings = plan.sample, plan.settings
     scores = machine.scores(sample.inputs)
-    risk = sample.weights @ row_losses(scores, sample.labels, margin, jointly=True)
+    losses = row_losses(scores, sample.labels, margin, jointly=True)
     with float64():
         kl = float(_kl(machine.weights))
     claim = settings.claim(bounds.seeger, sample, margin)
     if settings.unlabelled is not None:
         further = [_UNLABELLED, *[_KNOWN_CLASSES] * (settings.classes is None)]
         claim = claim.but(assumptions=[*claim.assumptions, *further])
-    certificate = claim.certify(Evidence(risk, kl), plan.ledger)
+    certificate = certify_losses(claim, losses, kl, sample.rows, plan.ledger)
     return _Candidate(machine, certificate, sample.weights @ (scores.argmax(1) != sample.labels))
 
 

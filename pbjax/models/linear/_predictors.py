@@ -8,7 +8,7 @@ import numpy as np
 
 from pbjax._archive import FilePath
 from pbjax._numerics.checks import NON_NEGATIVE, require
-from pbjax._rows import column
+from pbjax._rows import column, in_order
 from pbjax.certificates import Certificate
 from pbjax.models._certified import Certified
 from pbjax.models._model_file import Storable
@@ -23,10 +23,11 @@ class _KernelPredictor(Certified, Storable):
     certificate: Certificate
     settings: Mapping[str, float]
     _mean: Expansion
+    columns: tuple[str, ...] | None = dataclasses.field(default=None, kw_only=True)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The posterior's mean score. With a precomputed kernel, `X` is κ(new, training rows)."""
-        X, mean = as_matrix(X), self._mean
+        X, mean = self._matrix(X), self._mean
         table = mean.kernel.matrix if isinstance(mean.kernel, PrecomputedKernel) else mean.landmarks
         if X.shape[1] != table.shape[1]:
             raise ValueError(f"X must have {table.shape[1]} columns, got {X.shape[1]}")
@@ -39,6 +40,9 @@ class _KernelPredictor(Certified, Storable):
         """Read what `save` wrote. A `kernel` that is a function is given again, and checked."""
         return cls._load(path, kernel=kernel)
 
+    def _matrix(self, X: Any) -> np.ndarray:
+        return as_matrix(in_order(X, self.columns))
+
     def _remarks(self) -> Iterator[str]:
         yield f"The bound chose {', '.join(f'{k} = {x:.4g}' for k, x in self.settings.items())}."
 
@@ -48,7 +52,7 @@ class _KernelPredictor(Certified, Storable):
         if self.certificate.predictor != "gibbs":
             return scores
         if not isinstance(self._mean.kernel, PrecomputedKernel):
-            diagonal = self._mean.kernel.diagonal(as_matrix(X))
+            diagonal = self._mean.kernel.diagonal(self._matrix(X))
         elif diagonal is None or np.shape(diagonal) not in ((), scores.shape):
             raise ValueError("Gibbs draws from a precomputed kernel need diagonal=, κ(x, x) by row")
         require("diagonal", diagonal, NON_NEGATIVE)
@@ -65,6 +69,7 @@ class KernelClassifier(_KernelPredictor):
     Attributes:
         certificate: The guarantee about `predict`.
         settings: The entry of each list that the bound chose.
+        columns: The names by which a table's columns are matched, if `X` had any.
         classes: The labels of a negative and of a positive score.
         untrained_bound: The bound of a posterior left at the learned prior's mean.
     """
@@ -84,6 +89,7 @@ class KernelRegressor(_KernelPredictor):
     Attributes:
         certificate: The guarantee about `predict`: a bound on the mean squared error.
         settings: The entry of each list that the bound chose.
+        columns: The names by which a table's columns are matched, if `X` had any.
         target_range: The lowest and highest value of the target.
     """
 
@@ -101,6 +107,7 @@ class KernelRanker(_KernelPredictor):
     Attributes:
         certificate: The guarantee about `predict`: a bound on 1 − AUC.
         settings: The entry of each list that the bound chose.
+        columns: The names by which a table's columns are matched, if `X` had any.
         classes: The label that should score low, and the one that should score high.
     """
 
@@ -111,7 +118,7 @@ class KernelRanker(_KernelPredictor):
         scores = self.decision_function(X)
         if self.certificate.predictor != "gibbs":
             return scores
-        distinct, rows = np.unique(as_matrix(X), axis=0, return_inverse=True)
+        distinct, rows = np.unique(self._matrix(X), axis=0, return_inverse=True)
         values, vectors = np.linalg.eigh(self._mean.kernel(distinct, distinct))
         draw = np.sqrt(np.maximum(values, 0)) * np.random.default_rng().standard_normal(len(values))
         return scores + (vectors @ draw)[rows.ravel()]

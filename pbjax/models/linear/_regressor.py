@@ -19,6 +19,7 @@ from jax.tree_util import Partial
 from pbjax import bounds
 from pbjax._numerics.precision import float64
 from pbjax._numerics.special import at_most, safe_sqrt
+from pbjax._rows import Counted
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import (
     PRODUCTS,
@@ -50,7 +51,7 @@ _TRAINING_ROWS, _TRAINING_LANDMARKS = 8192, 256
 
 @dataclasses.dataclass(frozen=True)
 class Regression:
-    """A posterior with its certificate.
+    """A posterior, with its certificates if the target's range was declared.
 
     Attributes:
         prior: With `offset`, the prior's mean prediction.
@@ -64,9 +65,9 @@ class Regression:
     offset: float
     noise: float
     target_range: Sequence[float]
-    certificate: Certificate
-    untrained_bound: float
-    holdout: Certificate
+    certificate: Certificate | None = None
+    untrained_bound: float | None = None
+    holdout: Certificate | None = None
 
     def predict(self, inputs: Inputs) -> np.ndarray:
         low, high = self.target_range
@@ -114,38 +115,43 @@ def train_regressor(
     ledger = for_posterior(whole) if theorem is None else whole
     stake, bolder = stake_for(ledger.delta(), by_squares=True), stake_for(delta)
     bound = theorem or functools.partial(bounds.fixed_stake, lam=stake)
-    claim = _claim(block, loss, low, high, is_declared=target_range is not None)
+    claim = _claim(block, loss, low, high)
 
     def of_posterior(centres: np.ndarray, kl: float) -> Certificate:
-        with float64():
-            evidence = _evidence(_padded_rows(block, centres, noise), kl, power)
-        # The variance is a second moment, right to 1e-11, less risk². The errors of both stay when
-        # they cancel, and grow by n/(n − 1) ≤ 2.
-        slack = 2 * (PRODUCTS.relative * float(evidence.risk) ** 2 + 1e-11)
-        own = claim.but(bound=bound, averaged=True, rounding=PRODUCTS._replace(absolute=slack))
-        return own.certify(own.select(evidence), ledger)
+        def on(counted: Counted) -> Certificate:
+            rows = _padded_rows(block.take(counted.rows), centres[counted.rows], noise)
+            with float64():
+                evidence = _evidence(rows, kl, power)
+            # The variance is a second moment, right to 1e-11, less risk². The errors of both stay
+            # when they cancel, and grow by n/(n − 1) ≤ 2.
+            slack = 2 * (PRODUCTS.relative * float(evidence.risk) ** 2 + 1e-11)
+            rounding = PRODUCTS._replace(absolute=slack)
+            own = claim.but(n=counted.n, bound=bound, averaged=True, rounding=rounding)
+            return own.certify(own.select(evidence), ledger)
+
+        return block.rows.certified(on)
+
+    def of_prior(predictor: str, ledger: Ledger) -> Certificate:
+        def on(counted: Counted) -> Certificate:
+            losses = block.take(counted.rows).group_means(errors[counted.rows])
+            return certify_bet(claim.but(n=counted.n, predictor=predictor), losses, bolder, ledger)
+
+        return block.rows.certified(on)
 
     centres = offset + prior.scores(block.inputs)[:, 0]
-    losses = block.group_means(abs(clipped_mean(centres, noise) - block.labels) ** power)
-    untrained = (
-        certify_bet(claim, losses, bolder, for_prior(whole))
-        if theorem is None
-        else of_posterior(centres, 0)
-    )
+    errors = abs(clipped_mean(centres, noise) - block.labels) ** power
+    untrained = of_posterior(centres, 0) if theorem else of_prior(claim.predictor, for_prior(whole))
     objective = Partial(_objective(power, theorem), stake)
     shift = _best_shift(prior, block, centres, noise, objective, ledger.delta())
     moved = centres + noise * shift.scores(block.inputs, standard=True)[:, 0]
     if untrained.bound <= (trained := of_posterior(moved, shift.kl())).bound:
         shift, trained = shift.times(0), untrained
-    return Regression(
-        prior=prior,
-        shift=shift,
-        offset=offset,
-        noise=noise,
-        target_range=(low, high),
-        certificate=trained,
-        untrained_bound=untrained.bound,
-        holdout=certify_bet(claim.but(predictor="prior's deterministic"), losses, bolder, whole),
+    fitted = Regression(prior, shift, offset, noise, (low, high))
+    if target_range is None:  # those bounds were on the error against a clipped target
+        return fitted
+    holdout = of_prior("prior's deterministic", whole)
+    return dataclasses.replace(
+        fitted, certificate=trained, untrained_bound=untrained.bound, holdout=holdout
     )
 
 
@@ -158,14 +164,10 @@ def seen_range(targets: np.ndarray) -> tuple[float, float]:
     return low - room, high + room
 
 
-def _claim(block: Sample, loss: str, low: float, high: float, *, is_declared: bool) -> Claim:
+def _claim(block: Sample, loss: str, low: float, high: float) -> Claim:
     name, power = f"mean {loss} error{' per group' * block.grouped}", POWERS[loss]
-    source = "was known beforehand"
-    if not is_declared:
-        name += f" against the target clipped to [{low!r}, {high!r}]"
-        source = "is that of the prior's rows; a target beyond it counts as if at its end"
     units = f"in the target's units{' squared' * (power == 2)}"
-    in_range = f"The target's range, [{low!r}, {high!r}], {source}."
+    in_range = f"The target's range, [{low!r}, {high!r}], was known beforehand."
     return Claim(
         n=block.n,
         predictor="deterministic",

@@ -21,9 +21,10 @@ from pbjax._numerics.checks import (
     scalar,
 )
 from pbjax._numerics.precision import float64
-from pbjax._rows import ROWS_ASSUMPTION, Rows
+from pbjax._rows import Counted, Rows, column_names
 from pbjax._rows.splitting import BY_CONTENT
 from pbjax.certificates import Certificate, Ledger
+from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, error_rate
 from pbjax.certificates._ledger import BOUND, PRIOR
 from pbjax.certificates._theorems import Bound
@@ -79,6 +80,7 @@ def svm_grid(
     prior_fraction: float = 0.5,
     restarts: int = 3,
     landmarks: int = 2048,
+    groups: str | None = None,
     random_state: int = 0,
 ) -> "SVMGrid":
     """A two-class learner at every width σ and cost C, trained when first needed.
@@ -101,6 +103,7 @@ def svm_grid(
         prior_fraction: The share of rows that a learned prior is trained on.
         restarts: The number of starts of "probit" and "kl".
         landmarks: The most rows whose features span the solutions of "probit" and "kl".
+        groups: "independent" vouches that equal rows are no copies, as in `Rows`.
         random_state: The seed of the split and the restarts.
 
     Example:
@@ -116,10 +119,8 @@ def svm_grid(
     classes, signs = classes_and_signs(y, len(kernels.X))
     if learner not in MINIMISERS and len(signs) > _MOST_ROWS:
         raise ValueError(f"an SVM takes at most {_MOST_ROWS:,} rows: use PACBayesClassifier")
-    # The rows of a precomputed kernel depend on the order of the others, and their sums do not.
-    content = kernels.X.sum(axis=1) if kernel == "precomputed" else kernels.X
-    rows = Rows.labelled(content, signs)
-    sample = Sample.shuffled(rows, kernels.points, signs, np.random.default_rng(random_state))
+    rows, rng = kernels.rows(signs, groups), np.random.default_rng(random_state)
+    sample = Sample.of(rows, kernels.points, signs, rows.order(rng))
     cut = round(scalar("prior_fraction", prior_fraction, OPEN_UNIT) * sample.n)
     trainer = Learner(
         name=learner,
@@ -132,7 +133,7 @@ def svm_grid(
         landmarks=count("landmarks", landmarks),
         seed=random_state,
     )
-    return SVMGrid(trainer, classes)
+    return SVMGrid(trainer, classes, column_names(X))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -155,6 +156,7 @@ class SVMGrid:
 
     _learner: Learner
     _classes: np.ndarray
+    _columns: tuple[str, ...] | None
 
     def sweep(self, *, delta: Any = 0.05, **options: Unpack[Options]) -> Sweep:
         """The bound at every σ, C, β, η, τ, margin, μ and δ, in one compiled call."""
@@ -180,8 +182,10 @@ class SVMGrid:
         if bound.prior == "learned":
             untrained = bound.certificate(learner.priors, at | {"mu": at["eta"]}, outside).bound
         winner = learner.posteriors.expansions[cell[0]].pick(*cell[1:]).pruned()
+        found = bound.certificate(learner.posteriors, at, outside)
         return KernelClassifier(
-            certificate=bound.certificate(learner.posteriors, at, outside),
+            certificate=beside_constant(found, learner.sample.labels, learner.sample.weights),
+            columns=self._columns,
             settings=at,
             _mean=winner.times(at["mu"] / learner.posteriors.norms[cell]),
             classes=self._classes,
@@ -214,16 +218,17 @@ class GridBound:
     def search(self) -> ListSearch:
         """The bound over all lists."""
         charged, free = self._lists()
-        measure = self._measurer(self.learner.posteriors)
+        measures = [(c.n, self._measurer(self.learner.posteriors, c)) for c in self._rows.countings]
         # A cell is handed an equal part of δ. The ledger's shares are fixed multiples of that.
         some = Ledger.of(0.5)
         part = some.charging(lengths(charged)).delta()
         for_bound, for_mean = self._ledger(some).delta() / part, self._mean_delta(some) / part
 
         def bound(delta: Array, **at: Array) -> Array:
-            evidence = measure(for_mean * delta, **at)
-            value = self._theorem(evidence.risk, evidence.kl, self._n, for_bound * delta)
-            return bound_on_predictor(value, at["margin"], self.predictor)
+            found = [(n, measure(for_mean * delta, **at)) for n, measure in measures]
+            values = [self._theorem(e.risk, e.kl, n, for_bound * delta) for n, e in found]
+            looser = functools.reduce(jnp.maximum, values)
+            return bound_on_predictor(looser, at["margin"], self.predictor)
 
         return ListSearch(bound, charged, free)
 
@@ -231,10 +236,14 @@ class GridBound:
         self, solutions: Solutions, at: Mapping[str, float], outside: Ledger
     ) -> Certificate:
         """The certificate of one cell of `solutions`, with the caller's δ and choices `outside`."""
-        evidence = in_one_cell(
-            self._measurer(solutions), {**at, "delta": self._mean_delta(outside)}
-        )
-        return self._claim(at["mu"], at["margin"]).certify(evidence, self._ledger(outside))
+        entries = {**at, "delta": self._mean_delta(outside)}
+
+        def certify(counted: Counted) -> Certificate:
+            evidence = in_one_cell(self._measurer(solutions, counted), entries)
+            claim = self._claim(counted.n, at["mu"], at["margin"])
+            return claim.certify(evidence, self._ledger(outside))
+
+        return self._rows.certified(certify)
 
     def cell(self, sigma: Any, C: Any, intercept: Any) -> tuple[Array, Array, Array]:
         """The index of these settings in the tables of `Solutions`."""
@@ -257,8 +266,10 @@ class GridBound:
         return charged, free
 
     @property
-    def _n(self) -> int:
-        return self.learner.sample.n - (self.learner.cut if self.prior == "learned" else 0)
+    def _rows(self) -> Rows:
+        """The last rows of the sample, which the prior never saw."""
+        start = self.learner.cut if self.prior == "learned" else 0
+        return self.learner.sample.rows.take(slice(start, None))
 
     @property
     def _theorem(self) -> Bound:
@@ -285,8 +296,8 @@ class GridBound:
         kernels = {name: lists[name] for name in ("sigma", "intercept")}
         return self._shares(outside).charging(kernels).delta(PRIOR)
 
-    def _claim(self, mu: float, margin: float) -> Claim:
-        qualifier, assumptions = "", [ROWS_ASSUMPTION, *self.learner.kernels.assumptions]
+    def _claim(self, n: int, mu: float, margin: float) -> Claim:
+        qualifier, assumptions = "", [*self._rows.assumptions, *self.learner.kernels.assumptions]
         if self.unlabelled is not None:
             assumptions = [_POOL, *(a for a in assumptions[1:] if a != FIXED_INPUTS)]
             qualifier = f"on the {self.unlabelled:,} unlabelled rows"
@@ -297,7 +308,7 @@ class GridBound:
             assumptions.append(f"No input that can occur has √κ(x, x) above {self.radius}.")
         return Claim(
             bound=self._theorem,
-            n=self._n,
+            n=n,
             predictor=self.predictor,
             quantity=error_rate(qualifier),
             assumptions=assumptions,
@@ -306,12 +317,12 @@ class GridBound:
             rounding=PRODUCTS._replace(absolute_kl=PRODUCTS.relative * mu**2),
         )
 
-    def _measurer(self, solutions: Solutions) -> Callable[..., Evidence]:
+    def _measurer(self, solutions: Solutions, counted: Counted) -> Callable[..., Evidence]:
         """The evidence in a cell, as a function of `_mean_delta` and of an entry from each list."""
-        learner, n = self.learner, self._n
-        scores, labels = solutions.unit_scores[..., -n:], learner.sample.labels[-n:]
+        learner, n, rows = self.learner, counted.n, counted.rows - len(self._rows)  # from the end
+        scores, labels = solutions.unit_scores[..., rows], learner.sample.labels[rows]
         if self.prior != "origin":
-            directions = learner.priors if self.prior == "learned" else learner.means
+            directions = learner.priors if self.prior == "learned" else learner.means(rows)
             cosines, sizes = solutions.cosines(directions), np.sqrt(directions.squared_norms)
         if self.prior == "expectation":
             radius = self._checked_radius()

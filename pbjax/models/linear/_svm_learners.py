@@ -105,10 +105,9 @@ class Learner:
         seen, _ = self.sample.cut(self.cut)
         return self._solutions(self._train(k, seen) for k in self.kernels)
 
-    @functools.cached_property
-    def means(self) -> Solutions:
-        """The sample mean of y·φ(x)."""
-        points, y = self.sample.inputs, self.sample.labels
+    def means(self, rows: np.ndarray) -> Solutions:
+        """The mean of y·φ(x) over these rows."""
+        points, y = self.sample.inputs[rows], self.sample.labels[rows]
         coefficients, bias = y[:, None, None] / len(y), self.intercepts**2 * y.mean()
         return self._solutions(
             Expansion(kernel, points, coefficients, bias, self.intercepts)
