@@ -151,4 +151,6 @@ def _parameter(value: Any) -> Hashable:
     if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
         jaxpr: Any = getattr(value, "jaxpr", value)
         return _structure_of(jaxpr), *(on_host(x).tobytes() for x in getattr(value, "consts", ()))
+    if hasattr(value, "in_avals") and hasattr(value, "params"):  # an operation in an object
+        return type(value), *map(_parameter, value.params.items())
     return tuple(map(_parameter, value)) if isinstance(value, tuple | list) else value

@@ -10,13 +10,11 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
-from pbjax._jaxpr import programs
+from pbjax._jaxpr import programs, tags
 from pbjax._jaxpr.grids import CellProgram, Dimensions, SharedWork
 from pbjax._jaxpr.programs import Step
-from pbjax._jaxpr.replay import variables_with_tag
 
 _TAG = "pbjax.increasing"
 
@@ -26,7 +24,7 @@ def tag_as_increasing(x: Any) -> Array:
 
     If any `x` makes the value NaN, then a NaN `x` or the least `x` must do so too.
     """
-    return checkpoint_name(x, _TAG)
+    return tags.tagged(x, _TAG)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,7 +43,7 @@ class FloorProgram(CellProgram):
     @classmethod
     def under(cls, cell: CellProgram, competing: Sequence[int]) -> "FloorProgram | None":
         """The floors along those competing dimensions that allow one, if there are any."""
-        value, tagged = cell._results[0], variables_with_tag(cell._jaxpr, _TAG)
+        value, tagged = cell._results[0], tags.variables_with_tag(cell._jaxpr, _TAG)
         before: list[Step] = []
         after: list[Step] = []
         reached = set(tagged)

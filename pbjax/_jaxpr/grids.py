@@ -18,7 +18,7 @@ from pbjax._jaxpr import programs, stretches
 from pbjax._jaxpr.compilation import Structure, recall_or_build
 from pbjax._jaxpr.memory import peak_bytes
 from pbjax._jaxpr.programs import Program, Step
-from pbjax._jaxpr.replay import variables_with_tag
+from pbjax._jaxpr.tags import variables_with_tag
 
 Dimensions = frozenset[int]
 
@@ -137,12 +137,6 @@ class CellProgram:
         """The same program, whose long loops run in the stretches that `listener` decides."""
         return dataclasses.replace(
             self, _steps=stretches.in_stretches(self._jaxpr, self._steps, listener)
-        )
-
-    def dimensions_of(self, tag: str) -> Dimensions:
-        """Those that the values with this name depend on, even if no result needs them."""
-        return frozenset().union(
-            *(self._dimensions[v] for v in variables_with_tag(self._jaxpr, tag))
         )
 
     def shared_work(self, dimension: int | None) -> SharedWork:

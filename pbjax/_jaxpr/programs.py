@@ -61,6 +61,30 @@ class Program:
         arrays = [np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
         return cls(jaxpr, [*arrays, *vectors], len(vectors), result)
 
+    def part(self, results: slice) -> tuple[core.Jaxpr, list[Any], list[int]]:
+        """The steps behind some leaves of the result, and nothing else.
+
+        Returns:
+            Those steps as a program, the constants that are its first inputs, and the positions
+            among the arguments' leaves of its other inputs.
+        """
+        jaxpr, held = inline_calls(self.jaxpr)
+        arrays, outputs = len(self.constants) - self.vectors, jaxpr.outvars[results]
+        held += [*self.constants[:arrays], *(x for v in self.constants[arrays:] for x in v)]
+        constants = dict(zip(jaxpr.invars, held, strict=False))
+        arguments = {v: k for k, v in enumerate(jaxpr.invars[len(held) :])}
+        steps = steps_needed_for(outputs, jaxpr.eqns, set(jaxpr.invars))
+        read = variables([*operands(steps), *outputs])
+        fixed, given = ([v for v in read if v in inputs] for inputs in (constants, arguments))
+        part = with_steps(jaxpr, [*fixed, *given], steps, outputs)
+        return part, [constants[v] for v in fixed], [arguments[v] for v in given]
+
+    def first(self) -> Self:
+        """The program for the first part of a result that is a tuple."""
+        outputs = self.jaxpr.outvars[: len(jax.tree.leaves(self.result[0]))]
+        jaxpr = with_steps(self.jaxpr, self.jaxpr.invars, self.jaxpr.eqns, outputs)
+        return dataclasses.replace(self, jaxpr=jaxpr, result=self.result[0])
+
     def __call__(self, *arguments: Any) -> Any:
         constants = unpack_constants(self.constants, self.vectors)
         leaves = jax.core.eval_jaxpr(self.jaxpr, [], *constants, *jax.tree.leaves(arguments))

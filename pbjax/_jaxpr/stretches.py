@@ -9,12 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from pbjax._jaxpr import programs
 from pbjax._jaxpr.programs import Step
-from pbjax._jaxpr.replay import variables_with_tag
+from pbjax._jaxpr.tags import tagged, variables_with_tag
 
 # From the steps made and the steps to make, to the step at which to ask again, or −1 to give up.
 Listener = Callable[[Any, Any], Any]
@@ -24,7 +23,7 @@ _TAG = "pbjax.last_step"
 
 def tag_last_step(stop: Array) -> Array:
     """`stop`, as the end of a while loop whose state begins with its count of steps from 0."""
-    return checkpoint_name(stop, _TAG)
+    return tagged(stop, _TAG)
 
 
 def long_loops(jaxpr: core.Jaxpr, steps: Sequence[Step]) -> dict[int, int]:

@@ -12,11 +12,27 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from pbjax._numerics.checks import Domain, is_traced, require
+from pbjax._numerics.precision import is_narrow
+
+
+def is_foreign(x: Any) -> bool:
+    """Whether NumPy reads `x` as an array and JAX does not, as with a pandas Series or a tensor."""
+    is_convertible = hasattr(type(x), "__array__") or isinstance(x, range)
+    return is_convertible and not isinstance(x, Array | np.ndarray | np.generic)
 
 
 def is_key(x: Any) -> bool:
     """Whether `x` has the type of `jax.random.key`."""
-    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    has_type = hasattr(x, "dtype") and not is_foreign(x)
+    return has_type and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def as_array(x: Any) -> Any:
+    """A foreign array in NumPy, with whole numbers as floats. Anything else stays as it is."""
+    if not is_foreign(x):
+        return x
+    array = np.asarray(x)
+    return array.astype(float) if array.dtype.kind in "iuO" else array
 
 
 def one_key(key: Any) -> Array:
@@ -45,7 +61,8 @@ def generator_for(purpose: str, key: Array) -> np.random.Generator:
 
 def floats(*values: ArrayLike) -> list[Array]:
     """The values as arrays of one floating type, float32 at least. Integers never widen it."""
-    arrays = [v if np.isscalar(v) or hasattr(v, "dtype") else _from_sequence(v) for v in values]
+    given = (np.asarray(v) if is_foreign(v) else v for v in values)
+    arrays = [v if np.isscalar(v) or hasattr(v, "dtype") else _from_sequence(v) for v in given]
     inexact = [v for v in arrays if jnp.issubdtype(jnp.result_type(v), jnp.floating)]
     dtype = jnp.promote_types(jnp.result_type(float, *inexact), jnp.float32)
     return [jnp.asarray(float(v) if isinstance(v, int) else v, dtype) for v in arrays]
@@ -53,6 +70,21 @@ def floats(*values: ArrayLike) -> list[Array]:
 
 def _from_sequence(values: Any) -> Any:
     return jnp.asarray(values) if is_traced(values) else np.asarray(values)
+
+
+def past_rounding(x: Any, *, up: bool, limits: tuple[float, float] = (-math.inf, math.inf)) -> Any:
+    """A narrow `x` in a wider type, beyond all that rounds to it. Any other stays as it is.
+
+    It is not moved out of `limits`, within which the true value is known to lie.
+    """
+    if not is_narrow(x):
+        return x
+    xp, info = jnp if is_traced(x) else np, jnp.finfo(x.dtype)
+    wide = xp.asarray(x, float)
+    underflow = float(info.smallest_subnormal) if info.minexp > -126 else 0.0  # as in float16
+    step = xp.where(xp.isfinite(wide), abs(wide) * float(info.eps) + underflow, 0)
+    least, most = xp.minimum(wide, limits[0]), xp.maximum(wide, limits[1])
+    return xp.clip(wide + step if up else wide - step, least, most)
 
 
 def check_arguments(**arguments: tuple[ArrayLike, Domain]) -> tuple[list[Array], Array]:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import keystr
 
-from pbjax._numerics.arrays import is_key, on_host
+from pbjax._numerics.arrays import as_array, is_foreign, is_key, on_host
 
 
 class _Node(NamedTuple):
@@ -32,8 +32,8 @@ class Layout:
     Attributes:
         structure: JAX's own description, which has a position for every name of a shared leaf.
         numbers: For each of those positions, the number of its distinct leaf.
-        settings: The leaves that are Python numbers in equinox's own layers, such as a dropout
-            rate. They look like parameters, and are none.
+        settings: The leaves that look like parameters, and are none: Python numbers in equinox's
+            own layers, such as a dropout rate, and the state of NNX's random streams.
     """
 
     structure: Any
@@ -84,7 +84,7 @@ class Layout:
 
 
 def flatten(tree: Any, *, sharing: str = "all") -> tuple[list[Any], Layout]:
-    """The distinct leaves, in JAX's order, and their layout.
+    """The distinct leaves, in JAX's order, and their layout. Foreign arrays become NumPy's.
 
     Args:
         sharing: Where one NNX object under two names counts as one: in "all" of the tree, only
@@ -96,9 +96,10 @@ def flatten(tree: Any, *, sharing: str = "all") -> tuple[list[Any], Layout]:
 
     def visit(node: Any, parent: Any, is_inside: bool) -> _Node | int:
         if jax.tree_util.all_leaves([node]):
-            if type(node) is float and type(parent).__module__.startswith("equinox."):
+            is_own = type(node) in (int, float) and type(parent).__module__.startswith("equinox.")
+            if is_own or comes_from(parent, "flax.nnx", "RngState"):
                 settings.add(len(leaves))
-            leaves.append(node)
+            leaves.append(np.asarray(node) if isinstance(node, np.floating) else as_array(node))
             return len(leaves) - 1
         if sharing == "within" and not is_inside:
             seen.clear()
@@ -115,6 +116,14 @@ def flatten(tree: Any, *, sharing: str = "all") -> tuple[list[Any], Layout]:
     return leaves, Layout(
         jax.tree.structure(tree), tuple(_numbers(root)), frozenset(settings), root
     )
+
+
+def with_arrays(tree: Any) -> Any:
+    """The tree with NumPy's arrays in the place of any foreign ones."""
+    if not any(map(is_foreign, jax.tree.leaves(tree))):
+        return tree
+    leaves, layout = flatten(tree)
+    return layout.build(leaves)
 
 
 def _numbers(node: _Node | int) -> Iterator[int]:

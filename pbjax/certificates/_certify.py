@@ -1,15 +1,18 @@
 """`certify`: a certificate from a risk and a KL that the user measured."""
 
 import dataclasses
+import itertools
+import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from pbjax import bounds
-from pbjax._numerics.checks import FINITE, OPEN_UNIT, interval, rounded_range, scalar
+from pbjax._numerics.arrays import past_rounding
+from pbjax._numerics.checks import FINITE, OPEN_UNIT, count, interval, rounded_range, scalar
 from pbjax._numerics.precision import is_narrow
 from pbjax._numerics.rounding import float_above, float_below
 from pbjax.certificates._calling import as_function, theorem_of, unwrap
@@ -17,14 +20,10 @@ from pbjax.certificates._certificate import Certificate
 from pbjax.certificates._claim import ERROR_RATE, EXACT, Claim, Evidence, Quantity, Side
 from pbjax.certificates._composite import nest
 from pbjax.certificates._ledger import BOUND, MONTE_CARLO, Ledger
-from pbjax.certificates._record import UNIT_RANGE, is_bounded
+from pbjax.certificates._record import REAL_LINE, UNIT_RANGE, is_bounded
 from pbjax.certificates._theorems import Bound
 
 NARROW = "Part of the statistics is in float32 or less, and its rounding is not covered."
-MEAN_OF_BOOLEANS = (
-    "JAX takes the mean of booleans or 32-bit integers in float32 even with float64 enabled: write "
-    "mean(dtype=float)."
-)
 _FIXED = "The prior and the loss were fixed without those examples, but for the choices charged."
 _DRAWS = (
     "The draws are independent, were made after the posterior was fixed, and cover every example "
@@ -53,8 +52,8 @@ def certify(
 ) -> Any:
     """Certify a posterior's Gibbs predictor, or with a bound on votes its vote, from statistics.
 
-    The bound is evaluated in float64. Compute `risk` and `kl` in float64 too: they are taken as
-    given, and a narrower type draws a warning.
+    The bound is evaluated in float64. The statistics are taken to be right to their last digit.
+    One in a narrower type is moved past that type's rounding, to the side that loosens the bound.
 
     Args:
         risk: The posterior's mean loss on the sample, within `loss_range`. Never a surrogate. It
@@ -113,26 +112,27 @@ def certify(
         side, units = side or inner.side, inner.units if units is None else units
     claim = users_claim(
         bound,
-        n,
+        _least_count("n", n),
         side=side,
         quantity=requested_quantity(bound, quantity, units, loss_range),
         is_sampled=draws is not None,
     )
     claim = claim.but(assumptions=[*claim.assumptions, *[WEIGHTS] * bool(weights)], rounding=EXACT)
-    evidence = Evidence(_mapped_risk(risk, claim), kl, _mapped_statistics(statistics, claim), draws)
+    given = Evidence(risk, kl, statistics, _least_count("draws", draws))
+    corners = [
+        Evidence(
+            _mapped_risk(x.risk, claim), x.kl, _mapped_statistics(x.statistics, claim), x.draws
+        )
+        for x in outward_corners(given, claim, claim.quantity.ends)
+    ]
     sampling = {} if draws is None else {MONTE_CARLO: scalar("delta_mc", delta_mc, OPEN_UNIT)}
     lists: dict[str, Any] = {"choices": choices, "weights": weights, "compared": compared}
     lists = {name: given for name, given in lists.items() if given is not None}
-    figures = {"risk": risk, "kl": kl, **statistics}
 
     found = []
     for share in delta if np.ndim(delta) else [delta]:
         ledger = Ledger({BOUND: scalar("delta", share, OPEN_UNIT), **sampling}, **lists)
-        certificate = claim.certify(evidence, ledger)
-        if name := next((k for k, x in figures.items() if is_narrow(x) and np.any(x)), None):
-            dtype = figures[name].dtype
-            cause = f"{name} is in {dtype}. Compute it inside `with jax.enable_x64(True):`."
-            certificate = with_caveat(certificate, NARROW, f"Here {cause} {MEAN_OF_BOOLEANS}")
+        certificate = loosest(claim.certify(evidence, ledger) for evidence in corners)
         found.append(nest(inner, certificate) if inner else certificate)
     return found if np.ndim(delta) else found[0]
 
@@ -191,6 +191,55 @@ def with_caveat(certificate: Certificate, caveat: str, remedy: str) -> Certifica
     return dataclasses.replace(certificate, assumptions=(*certificate.assumptions, caveat))
 
 
+def outward(evidence: Evidence, claim: Claim, ends: tuple[float, float] = UNIT_RANGE) -> Evidence:
+    """The evidence with a narrow risk and KL moved past their rounding. It may be traced.
+
+    Args:
+        ends: The range of the loss, on the scale of this risk.
+    """
+    limits = ends if claim.risk_limits == UNIT_RANGE else claim.risk_limits
+    risk = past_rounding(evidence.risk, up=claim.side == "upper", limits=limits)
+    is_kl = claim.theorem.kl_argument == "kl"
+    kl = past_rounding(evidence.kl, up=True) if is_kl else evidence.kl
+    return dataclasses.replace(evidence, risk=risk, kl=kl)
+
+
+def outward_corners(
+    evidence: Evidence, claim: Claim, ends: tuple[float, float] = UNIT_RANGE
+) -> Iterator[Evidence]:
+    """`outward`, with each narrow statistic at both ends of its rounding. Certify the `loosest`.
+
+    No end is safe in every bound: `split_kl` can fall as its excess grows, at a fixed risk.
+    """
+    moved, given = outward(evidence, claim, ends), evidence.statistics
+    if claim.theorem.summary in ("errors", "picks") and is_narrow(evidence.risk):
+        # The risk is a count over n, so it is the furthest count that rounds to it.
+        whole = (math.floor if claim.side == "upper" else math.ceil)(moved.risk * claim.n) / claim.n
+        if abs(whole - moved.risk) <= 2 * abs(moved.risk - float(evidence.risk)):
+            moved = dataclasses.replace(moved, risk=whole)
+
+    def both_ends(x: Any) -> list[Any]:
+        limits = UNIT_RANGE if np.ndim(x) else REAL_LINE  # arrays hold losses or weights
+        return [past_rounding(x, up=up, limits=limits) for up in (True, False)]
+
+    for corner in itertools.product(
+        *(both_ends(x) if is_narrow(x) else [x] for x in given.values())
+    ):
+        yield dataclasses.replace(moved, statistics=dict(zip(given, corner, strict=True)))
+
+
+def loosest(certificates: Iterable[Certificate]) -> Certificate:
+    """The weakest of several on one side."""
+    return max(certificates, key=lambda c: c.bound if c.side == "upper" else -c.bound)
+
+
+def _least_count(name: str, x: Any) -> Any:
+    """A count in a narrow type may have been rounded up."""
+    if not is_narrow(x):
+        return x
+    return min(count(name, x), math.ceil(past_rounding(x, up=False)))
+
+
 def _mapped_risk(risk: Any, claim: Claim) -> Any:
     """The risk in [0, 1], rounded outward."""
     low, high = claim.quantity.ends
@@ -198,11 +247,11 @@ def _mapped_risk(risk: Any, claim: Claim) -> Any:
         return risk
     domain = rounded_range(f"in loss_range, [{low}, {high}]", low, high, 1e-6 * (high - low))
     above_low = Fraction(scalar("risk", risk, domain)) - Fraction(low)
-    outward = float_above if claim.side == "upper" else float_below
-    return outward(above_low / (Fraction(high) - Fraction(low)))
+    rounded = float_above if claim.side == "upper" else float_below
+    return rounded(above_low / (Fraction(high) - Fraction(low)))
 
 
-def _mapped_statistics(statistics: dict[str, Any], claim: Claim) -> dict[str, Any]:
+def _mapped_statistics(statistics: Mapping[str, Any], claim: Claim) -> Mapping[str, Any]:
     """Those of the loss in [0, 1]. Only a variance survives a shift or a reflection of the loss."""
     low, high = map(Fraction, claim.quantity.ends)
     if (low, high) == (0, 1) and not claim.is_reflected:

@@ -7,7 +7,7 @@ spends the ledger's δ, and words the result. A model does none of these itself.
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple, Self
 
@@ -369,8 +369,9 @@ class Measurement:
     # The lists that the problem has charged itself, and the part of δ for any sampling.
     _choices: tuple[tuple[str, int], ...] = dataclasses.field(metadata=_STATIC, default=())
     _mc_fraction: float = dataclasses.field(metadata=_STATIC, default=MC_FRACTION)
-    # One entry of each traced array in the prior and the rows, to show what those depend on.
-    _given: tuple[Any, ...] = ()
+    # Whether a loss was seen outside its range, and the same problem's evidence for any posterior.
+    _has_left_range: Any = False
+    _of_posterior: Callable[[Any], Any] | None = dataclasses.field(metadata=_STATIC, default=None)
 
     @property
     def risk(self) -> Array:

@@ -10,18 +10,29 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import GetAttrKey
 
-from pbjax._numerics.arrays import one_key, poison
-from pbjax._numerics.checks import KL
-from pbjax._numerics.precision import is_narrow
+from pbjax._jaxpr.programs import Program
+from pbjax._numerics.arrays import floats, one_key, poison
+from pbjax._numerics.checks import KL, is_traced
+from pbjax._numerics.precision import float64, is_narrow
 from pbjax._numerics.trees import comes_from
 from pbjax.posteriors._mixture import Mixture, mixture_kl
 
-# What the libraries return for these, under the name of a KL, can be below the true one.
-_REFUSED = {
-    ("numpyro", "Delta"): "it leaves out the infinite term of a point mass",
-    ("numpyro", "MaskedDistribution"): "it leaves out the masked coordinates",
-    ("numpyro", "Kumaraswamy"): "it is a truncated series",
-    ("distrax", "Joint"): "it broadcasts the parts together. Pass their dict or list itself",
+# The laws whose KL in their library is the true one, if these parameters are not negative. That of
+# a point mass or a masked law is too small, and distrax's Joint broadcasts its parts together.
+_LAWS: dict[str | None, dict[str, tuple[str, ...]]] = {
+    "distrax": {
+        **dict.fromkeys(["Bernoulli", "Categorical", "Gumbel", "Laplace", "Normal", "Uniform"], ()),
+        **dict.fromkeys(["Independent", "Transformed"], ()),
+        **dict.fromkeys(["Dirichlet", "Gamma", "VonMises"], ("concentration",)),
+        "Beta": ("alpha", "beta"),
+    },
+    "numpyro": {
+        **dict.fromkeys(["CirculantNormal", "MultivariateNormal", "Normal"], ()),
+        **dict.fromkeys(["ExpandedDistribution", "Independent"], ()),
+        **dict.fromkeys(["Dirichlet", "Gamma", "Weibull"], ("concentration",)),
+        "Beta": ("concentration0", "concentration1"),
+        "CategoricalProbs": ("probs",),
+    },
 }
 
 
@@ -105,6 +116,38 @@ class _Fixed:
         return self.distribution
 
 
+def with_visible_arrays(posterior: Any) -> Any:
+    """A traced posterior that can be rebuilt from the values of its leaves.
+
+    An `Adapter` that holds other traced arrays gets its whole distribution as its parameters.
+    """
+
+    def opened(part: Any) -> Any:
+        if not _is_adapter(part):
+            return part
+        program = Program.of(lambda params: jax.tree.leaves(part._build(params)), part.params)
+        return Adapter(part.distribution, build=_itself) if is_traced(program.constants) else part
+
+    if not any(map(_is_adapter, jax.tree.leaves(posterior, _is_adapter))):
+        return posterior
+    return jax.tree.map(opened, posterior, is_leaf=_is_adapter)
+
+
+def require_buildable(posterior: Any) -> None:
+    """Run on concrete values every `build`, with the checks that it skips under a trace."""
+    for part in filter(_is_adapter, jax.tree.leaves(posterior, _is_adapter)):
+        with float64():
+            _factors(part.distribution)
+
+
+def _itself(distribution: Any) -> Any:
+    return distribution
+
+
+def _is_adapter(thing: Any) -> bool:
+    return isinstance(thing, Adapter)
+
+
 def library_of(thing: Any) -> str | None:
     """The library's name, if `thing` is a distribution of distrax or numpyro."""
     return next((n for n in ("distrax", "numpyro") if comes_from(thing, n, "Distribution")), None)
@@ -140,7 +183,7 @@ def _kl(posterior: Any, prior: Any) -> Array:
     pair = f"from {type(posterior).__name__} to {type(prior).__name__}"
     if library_of(prior) != library:
         raise TypeError(f"the posterior is {library}'s, but the prior is {library_of(prior)}'s")
-    _require_true_kl(posterior, prior)
+    _require_shared_bijectors(posterior, prior)
     sizes = zip(prior.batch_shape[::-1], batch[::-1], strict=False)
     fits = len(prior.batch_shape) <= len(batch) and all(size in (1, own) for size, own in sizes)
     if not fits or prior.event_shape != posterior.event_shape:
@@ -160,15 +203,32 @@ def _kl(posterior: Any, prior: Any) -> Array:
             "would not give a valid bound"
         ) from error
     kls = jnp.broadcast_to(kls, batch)
-    return poison(jnp.where(kls < 0, 0, kls), KL.contains(kls)).sum()
+    is_true = jnp.array([*map(_has_true_kl, distributions_in([posterior, prior]))]).all()
+    return poison(jnp.where(kls < 0, 0, kls), KL.contains(kls) & is_true).sum()
 
 
-def _require_true_kl(posterior: Any, prior: Any) -> None:
-    """Raise where the library would return something other than the KL."""
+def _has_true_kl(law: Any) -> Array:
+    """Whether its parameters are what the formula assumes. No library checks that under a trace."""
+    library = library_of(law)
+    names = [c.__name__ for c in type(law).__mro__ if c.__module__.partition(".")[0] == library]
+    known = [name for name in names if name in _LAWS[library]]
+    if not known and names[0] != "Distribution":  # a law of the user's own is trusted, and named
+        raise TypeError(
+            f"{library}'s KL for a {names[0]} cannot be certified, as it may be below the true "
+            f"one. Use any of {', '.join(sorted(_LAWS[library]))}, or a dict or list of them"
+        )
+    checks = [jnp.all(getattr(law, x) >= 0) for name in known for x in _LAWS[library][name]]
+    if "MultivariateNormal" in known:
+        checks.append(jnp.all(jnp.triu(law.scale_tril, 1) == 0))
+    if "CategoricalProbs" in known:
+        (probs,) = floats(law.probs)
+        slack = 1e-6 + probs.shape[-1] * jnp.finfo(probs.dtype).eps
+        checks.append(jnp.all(abs(probs.sum(-1) - 1) < slack))
+    return jnp.array(checks, bool).all()
+
+
+def _require_shared_bijectors(posterior: Any, prior: Any) -> None:
     own, priors = distributions_in(posterior), distributions_in(prior)
-    for (library, name), reason in _REFUSED.items():
-        if any(comes_from(part, library, name) for part in own + priors):
-            raise TypeError(f"{library}'s KL for a {name} cannot be certified: {reason}")
     # distrax takes two bijectors for equal if their programs are, whatever arrays they hold.
     for pair in zip(own, priors, strict=False):
         are_transformed = all(comes_from(part, "distrax", "Transformed") for part in pair)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-import warnings
+import numbers
+import re
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
@@ -34,8 +35,7 @@ class Coordinates:
 
     def __init__(self, mean: Any, owner: str = "the posterior's mean") -> None:
         self._owner = owner  # what an error calls it
-        leaves, self._layout = trees.flatten(mean)
-        self._leaves = [np.asarray(x) if _is_array_like(x) else x for x in leaves]
+        self._mean, (self._leaves, self._layout) = mean, trees.flatten(mean)
         self.are_random = floating = self._layout.are_floating(self._leaves)
         pairs = zip(self._leaves, floating, strict=True)
         if not any(floating) or all(is_float or _is_python_int(x) for x, is_float in pairs):
@@ -91,21 +91,29 @@ class Coordinates:
         )
 
     def fixed_kl(self, prior_mean: Any) -> Array | float:
-        """∞ if the prior holds other values in the fixed leaves, such as another mask."""
-        pairs = zip(self._leaves, self._entries(prior_mean, "mean"), self.are_random, strict=True)
-        fixed = [(x, y) for x, y, is_random in pairs if not is_random and could_be_learned(x)]
-        if _is_one_number(prior_mean):
-            if any(np.ndim(own) for own, _ in fixed):
-                warnings.warn(
-                    "the mean holds an array that is not floating-point, so it stays fixed and "
-                    "costs no KL. Convert it if it is a weight, or give the prior the same array.",
-                    stacklevel=4,
+        """∞ if the prior holds other values in the fixed leaves, such as another mask.
+
+        Raises:
+            ValueError: If the prior holds none for a leaf that may have been learned.
+        """
+        same, entries = [], self._entries(prior_mean, "mean")
+        for k, (own, other) in enumerate(zip(self._leaves, entries, strict=True)):
+            if self.are_random[k] or k in self._layout.settings:
+                continue
+            name = self._layout.distinct(trees.paths(self._mean))[k]
+            if not could_be_learned(own, name):
+                continue
+            if other is None or _is_one_number(prior_mean):
+                raise ValueError(
+                    f"the leaf {name!r} of {self._owner} is not floating-point, so no KL pays for "
+                    "it. If it is a weight, convert it to floats. If it owes nothing to the rows, "
+                    "put the same in the prior's mean, or let the loss close over it"
                 )
-            return 0.0
-        same = [jnp.array_equal(own, other) for own, other in fixed if other is not None]
+            same.append(jnp.array_equal(own, other))
         return jnp.where(jnp.all(jnp.array(same)), 0.0, jnp.inf) if same else 0.0
 
     def _entries(self, tree: Any, name: str) -> list[Any]:
+        tree = trees.with_arrays(tree)
         if _is_one_number(tree):
             return [tree] * len(self._leaves)
         try:
@@ -137,12 +145,6 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
 
-def _is_array_like(leaf: Any) -> bool:
-    """Such as a pandas Series, which JAX takes for a leaf and NumPy for an array."""
-    is_convertible = hasattr(type(leaf), "__array__") or isinstance(leaf, range)
-    return is_convertible and not _is_array(leaf)
-
-
 def _is_python_int(leaf: Any) -> bool:
     """Also once `jit` has made a weakly typed array of it."""
     if not _is_array(leaf):
@@ -150,15 +152,17 @@ def _is_python_int(leaf: Any) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.integer) and jax.typeof(leaf).weak_type
 
 
-def could_be_learned(leaf: Any) -> bool:
+def could_be_learned(leaf: Any, path: str = "key") -> bool:
     """Whether a fixed leaf is data, as indices, masks and quantised weights are.
 
     Flags are not, nor are the keys and counters of random streams, which move as they are used.
+    Those in uint32 are told from data by their shapes and paths.
     """
     if not _is_array(leaf) or is_key(leaf):
-        return type(leaf) is int
+        return isinstance(leaf, numbers.Number) and not isinstance(leaf, bool)
     is_flag = leaf.dtype == bool and not leaf.ndim
-    return not is_flag and not (leaf.dtype == np.uint32 and leaf.shape in ((), (2,)))
+    is_raw = leaf.dtype == np.uint32 and leaf.shape in ((), (2,))
+    return not is_flag and not (is_raw and re.search("key|rng|seed|count", path.lower()))
 
 
 def register_family(family: Family) -> Family:
@@ -170,7 +174,9 @@ def register_family(family: Family) -> Family:
 
     def flatten(distribution: Any) -> tuple[list[tuple[Any, Any]], trees.Layout | None]:
         layout = trees.flatten(distribution.mean)[1]
-        fields = [(GetAttrKey(name), getattr(distribution, name)) for name in names]
+        fields = [
+            (GetAttrKey(name), trees.with_arrays(getattr(distribution, name))) for name in names
+        ]
         return fields, layout if layout.shares else None
 
     def unflatten(layout: trees.Layout | None, fields: Any) -> Any:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 
 from pbjax import bounds
 from pbjax._jaxpr.grids import CellProgram
@@ -20,22 +19,29 @@ from pbjax.certificates._calling import as_function, theorem_of, unwrap
 from pbjax.certificates._claim import Measurement, Side
 from pbjax.certificates._theorems import Bound
 from pbjax.optimize import Fit
+from pbjax.posteriors._adapter import with_visible_arrays
 from pbjax.sweeps._axes import COMPETING
+from pbjax.sweeps._freedom import FreeAxes
 from pbjax.sweeps._grid import Entry, Grid, Subgrid
+from pbjax.sweeps._tables import OUT_OF_RANGE
 from pbjax.sweeps._terms import (
     USUAL,
     Figures,
     MeasuredTerms,
     PlainTerms,
     Terms,
-    fixed_options,
     require_summary_statistics,
     split_traced_options,
 )
 
 DEFAULT_BOUND = bounds.seeger
 _SIDES = ("upper", "lower")
-_GIVEN_TAG = "pbjax.given"  # names, in a cell's program, what no free choice may change
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 _FORMS = (
     "fn must return one number, a Fit, a tuple that starts with either, a Measurement, or a pytree "
     'with "value" or with "risk", "kl" and "n"'
@@ -56,6 +62,7 @@ class Reading(NamedTuple):
     terms: Terms | None
     figures: Figures
     params: Any
+    measurement: Measurement | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,18 +81,18 @@ class CellFunction:
 
     def read(self, subgrid: Subgrid, entries: Sequence[Entry], key: Any) -> Reading:
         """Call `fn` for one cell, inside a trace."""
-        output = self.fn(**subgrid.keywords(entries, key))
+        # A measurement's problem must outlive the call, which it would not inside a `jit`.
+        fn = inspect.unwrap(self.fn, stop=lambda fn: not isinstance(fn, jax.stages.Wrapped))
+        output = fn(**subgrid.keywords(entries, key))
         if measurements := _instances(output, Measurement):
             return self._read_measurement(output, measurements, subgrid.grid)
         bound = self.bound
         if isinstance(output, Mapping) and _names_a_theorem(output.get("bound")):
             bound = as_function(output["bound"])
-            _tag_as_given(fixed_options(bound))
             bound, options = split_traced_options(bound)
             output = options | {name: x for name, x in output.items() if name != "bound"}
         terms = self._plain_terms(bound)
         figures = plain_figures(output, bound)
-        _tag_as_given([figures.get(name) for name in theorem_of(bound).fixed])
         if ("draws" in figures) != (subgrid.grid.delta_mc is not None):
             raise ValueError(
                 'a sampled risk needs both delta_mc= and "draws" beside the "risk", "kl" and "n" '
@@ -120,18 +127,18 @@ class CellFunction:
                 f"the posterior holds the function {code[0]!r:.60}, but a sweep takes only arrays: "
                 "take the model apart with equinox.partition, and let the loss combine it again"
             )
-        _tag_as_given((measurement._given, fixed_options(measurement._claim.bound)))
+        params = with_visible_arrays(measurement.params)
         terms, figures = MeasuredTerms.split(measurement, grid)
         if self.side not in (None, terms.side):
             raise ValueError(f"side is {self.side!r}, but fn measures for the {terms.side} side")
         figures = {name: _number(f"the measurement's {name}", x) for name, x in figures.items()}
         low, high = terms.claim.quantity.ends
         shown = figures | {"risk": low + (high - low) * figures["risk"], "n": terms.claim.n}
-        shown |= {"params": measurement.params, **({"draws": terms.draws} if terms.draws else {})}
+        shown |= {"params": params, **({"draws": terms.draws} if terms.draws else {})}
         output = jax.tree.map(
             lambda x: shown if x is measurement else x, output, is_leaf=lambda x: x is measurement
         )
-        return Reading(output, terms.side, terms, figures, measurement.params)
+        return Reading(output, terms.side, terms, figures, params, measurement)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -140,9 +147,6 @@ class TracedCell:
 
     It returns the value, negated if it is a lower bound; the output, unless that is just the value;
     and for a `Measurement` its figures and parameters.
-
-    Attributes:
-        event: That of its terms, if it has any.
     """
 
     subgrid: Subgrid
@@ -150,7 +154,6 @@ class TracedCell:
     analysis: CellProgram
     side: Side
     terms: Terms | None
-    event: Any
 
     def recorded(self, columns: Mapping[str, Any]) -> tuple[Any, Any]:
         """The last two of those results, from the columns of a table."""
@@ -160,13 +163,19 @@ class TracedCell:
 
 def trace_cells(function: CellFunction, grid: Grid) -> list[TracedCell]:
     """The traced cell of each subgrid. They must fit into one account of δ."""
-    cells = []
+    cells, free = [], FreeAxes(grid)
     for subgrid in grid.subgrids():
         try:
-            cells.append(_trace(function, subgrid))
+            cells.append(_trace(function, subgrid, free))
         except Exception as error:
             if subgrid.fixed:
                 error.add_note(f"This was in the cells with {subgrid}.")
+            traced = [a.name for a in grid.axes if a.static is None and a.kind != "delta"]
+            if traced and (isinstance(error, _NEEDS_VALUES) or "trace" in str(error).lower()):
+                error.add_note(
+                    f"fn gets traced entries of {', '.join(map(repr, traced))}. If it needs an "
+                    "axis as Python values, for a shape or a branch, give pbjax.static(values)."
+                )
             raise
 
     def require_equal(kinds: Sequence[str], part: Callable[[TracedCell], Any], error: str) -> None:
@@ -179,12 +188,6 @@ def trace_cells(function: CellFunction, grid: Grid) -> list[TracedCell]:
 
     require_equal((*COMPETING, "over"), lambda cell: cell.side, "bound different sides")
     require_equal(
-        ("posteriors",),
-        lambda cell: cell.event,
-        "differ in their bound, n, quantity or choices, so picking among them is not free: move "
-        "that axis from posteriors to choices. A bound that is defined inside fn is new in each",
-    )
-    require_equal(
         COMPETING,
         lambda cell: cell.terms and cell.terms.mc_fraction,
         "compete, but do not set the same part of δ aside for sampling: sample in both, with one "
@@ -193,40 +196,39 @@ def trace_cells(function: CellFunction, grid: Grid) -> list[TracedCell]:
     return cells
 
 
-def _trace(function: CellFunction, subgrid: Subgrid) -> TracedCell:
+def _trace(function: CellFunction, subgrid: Subgrid, free: FreeAxes) -> TracedCell:
     found: list[tuple[Side, Terms | None, Any]] = []
 
-    def cell(entries: list[Entry], key: Any) -> tuple[Array, Any, Any]:
-        reading = function.read(subgrid, entries, key)
-        event = reading.terms and reading.terms.event(reading.figures)
-        found.append((reading.side, reading.terms, event))
-        is_measured = isinstance(reading.terms, MeasuredTerms)
-        measured = (reading.figures, reading.params) if is_measured else None
-        output, measured, figures = _counts_as_floats((reading.output, measured, reading.figures))
+    def cell(entries: list[Entry], key: Any) -> tuple[tuple[Array, Any, Any], list[Any]]:
+        output, side, terms, figures, params, measurement = function.read(subgrid, entries, key)
+        event, given = free.event(subgrid, terms and terms.event(figures), measurement, params)
+        found.append((side, terms, event))
+        measured = (figures, params) if measurement else None
+        output, measured, figures = _counts_as_floats((output, measured, figures))
         if any(map(is_key, jax.tree.leaves(output))):
             raise TypeError("fn must not return a random key: return jax.random.key_data of it")
-        if (value := _stated_value(output)) is None and reading.terms:
-            value = _number("the bound", reading.terms.value(figures, subgrid.grid, entries))
+        if (value := _stated_value(output)) is None and terms:
+            value = _number("the bound", terms.value(figures, subgrid.grid, entries))
         (value,) = floats(_bare_value(output) if value is None else value)
-        to_minimise = value if reading.side == "upper" else -value
-        return to_minimise, None if is_array(output) else output, measured
+        value = value if side == "upper" else -value
+        if measurement:
+            value = jnp.where(measurement._has_left_range, OUT_OF_RANGE, value)
+        elif isinstance(terms, PlainTerms):
+            value = jnp.where(terms.has_left_range(figures), OUT_OF_RANGE, value)
+        return (value, None if is_array(output) else output, measured), given
 
     entries, key = subgrid.inputs()
-    program = Program.of(cell, entries, key)
-    if is_traced(program.constants):
+    whole = Program.of(cell, entries, key)
+    if is_traced(whole.constants):
         raise TypeError("sweep returns NumPy arrays: call it outside jit, vmap and grad")
     ((side, terms, event),) = found
     widths = [len(jax.tree.leaves(inputs)) for inputs in (*entries, key)]
+    free.require(subgrid, event, whole, widths)
+    program = whole.first()
     analysis = CellProgram.of(
         program, widths, code_tag=CODE_TAG, trained_tag=PARAMS_TAG if terms else None
     )
-    for axis in (subgrid.grid.axes[k] for k in sorted(analysis.dimensions_of(_GIVEN_TAG))):
-        if axis.kind == "posteriors" and len(axis) > 1:
-            raise ValueError(
-                f"the prior, the rows or the bound depend on {axis.name!r}, or on the key, "
-                "so picking along that axis is not free: move it from posteriors to choices"
-            )
-    return TracedCell(subgrid, program, analysis, side, terms, event)
+    return TracedCell(subgrid, program, analysis, side, terms)
 
 
 def plain_figures(output: Any, bound: Bound) -> Figures:
@@ -247,10 +249,6 @@ def params_in(output: Any) -> Any:
 def is_array(x: Any) -> bool:
     """Whether `x` is a leaf, and no container."""
     return x is not None and jax.tree_util.all_leaves([x])
-
-
-def _tag_as_given(tree: Any) -> None:
-    checkpoint_name([x for x in jax.tree.leaves(tree) if is_traced(x)], _GIVEN_TAG)
 
 
 def _stated_value(output: Any) -> Any:

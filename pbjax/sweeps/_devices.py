@@ -16,7 +16,7 @@ from pbjax._jaxpr.grids import CellProgram
 from pbjax._numerics.arrays import is_key, on_host
 from pbjax.sweeps._chunks import Chunking
 from pbjax.sweeps._grid import Entry
-from pbjax.sweeps._tables import FAILED, STATUSES, worst_status
+from pbjax.sweeps._tables import FAILED, OUT_OF_RANGE, STATUSES, worst_status
 from pbjax.sweeps._watching import Watch
 
 _SMALL_BYTES = 2**12
@@ -134,7 +134,8 @@ class ChunkFunction:
         if codes:
             values, codes = lax.optimization_barrier((values, codes))  # fused, they compile slowly
             record["status"] = worst_status(values, codes)
-            record["value"] = jnp.where(record["status"] == FAILED, jnp.nan, values)
+            is_lost = (record["status"] == FAILED) & (values != OUT_OF_RANGE)
+            record["value"] = jnp.where(is_lost, jnp.nan, values)
         if self._keep:
             record = self._best_cells(lax.optimization_barrier(record), inputs[0], self._keep)
         return record, shared

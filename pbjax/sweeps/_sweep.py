@@ -21,11 +21,9 @@ from pbjax.sweeps._cells import DEFAULT_BOUND, CellFunction, trace_cells
 from pbjax.sweeps._grid import make_grid
 from pbjax.sweeps._result import Sweep
 from pbjax.sweeps._running import run
-from pbjax.sweeps._tables import join
+from pbjax.sweeps._tables import OUT_OF_RANGE, Results, join
 from pbjax.sweeps._terms import MeasuredTerms
 from pbjax.sweeps._winners import Certifier, SubgridCertifier, trace_in_float64
-
-_MET_NAN = "Other cells of the sweep met NaN, and that was not because this loss left its range."
 
 
 class Axes(TypedDict, total=False):
@@ -72,7 +70,8 @@ def sweep(
         fn: A JAX function.
         **axes: `delta`, and any of the other four as dictionaries from names to axes.
 
-            - `posteriors`: what changes the posterior alone. Choosing among these is free.
+            - `posteriors`: what changes the posterior alone. Choosing among these is free, so one
+              that is seen to change the loss, the rows, the prior or the bound is refused.
             - `priors`: what changes the prior. The list must be fixed without the bound's data.
             - `choices`: whatever else is charged like priors, such as Catoni's C or a kernel width.
             - `over`: for figures, such as a curve over n. `best` never chooses among these.
@@ -136,12 +135,11 @@ def sweep(
 
     outputs = [cell.recorded(table.columns)[0] for cell, table in zip(cells, tables, strict=True)]
     results, sources = join(grid, cells[0].side, tables, outputs, keep)
+    _require_range_kept(results)
     is_measured = any(isinstance(x, MeasuredTerms) for x in terms)
-    caveats = (_MET_NAN,) if is_measured and "nan" in results.counts else ()
     if "nan" in results.counts and (is_measured or results.statuses is not None):
         failed, size = results.counts["nan"], math.prod(grid.shape)
-        hint = ". A loss that leaves its range gives NaN" if is_measured else ""
-        message = f"{failed:,} of {size:,} cells met NaN, and cannot win{hint}"
+        message = f"{failed:,} of {size:,} cells met NaN, and cannot win"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     if not is_certifiable:
         return Sweep(results, None)
@@ -149,4 +147,16 @@ def sweep(
     certifiers = {
         k: SubgridCertifier(cells[k], terms[k], in_float64(k), tables[k].columns) for k in winning
     }
-    return Sweep(results, Certifier(certifiers, sources, caveats))
+    return Sweep(results, Certifier(certifiers, sources))
+
+
+def _require_range_kept(results: Results) -> None:
+    """One loss outside its range shows the range to be false, also for the cells that kept it."""
+    mark = OUT_OF_RANGE if results.side == "upper" else -OUT_OF_RANGE
+    for row in np.argwhere(results.values == mark)[:1]:
+        index, axes = results.index, results.grid.axes
+        place = ", ".join(f"{a.name} = {a.labels[index[a.name][tuple(row)]]}" for a in axes)
+        raise ValueError(
+            f"the loss leaves its range in the cell with {place or 'no axis'}, so no cell's bound "
+            "holds: clip the loss, or widen loss_range. A plain risk must be mapped to [0, 1]"
+        )

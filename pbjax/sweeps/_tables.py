@@ -26,6 +26,8 @@ Record = dict[str, np.ndarray]
 # From best to worst. A cell that trains nothing is "ok" or "nan". Files hold these positions.
 STATUSES = ("ok", "converged", "step limit", "stalled", "saturated", "nan")
 FAILED = STATUSES.index("nan")
+# The value of a cell whose loss left its range. It beats any bound, so no table drops that cell.
+OUT_OF_RANGE = -(2.0**120)
 _STATUS_OF_CODE = np.array([STATUSES.index(name) for name in _result.NAMES], np.int8)
 
 

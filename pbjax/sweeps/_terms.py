@@ -10,14 +10,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from pbjax import bounds
 from pbjax._jaxpr.floors import tag_as_increasing
+from pbjax._numerics.arrays import floats
 from pbjax._numerics.checks import AT_LEAST_ONE, KL, RISK, is_traced, require
+from pbjax._numerics.precision import is_narrow
 from pbjax.certificates import Certificate, certify
 from pbjax.certificates._calling import evaluate, statistic_names, theorem_of, unwrap
-from pbjax.certificates._certify import WEIGHTS
+from pbjax.certificates._certify import WEIGHTS, loosest, outward, outward_corners
 from pbjax.certificates._claim import Claim, Evidence, Measurement, Quantity, Side
 from pbjax.certificates._ledger import BOUND, MONTE_CARLO, Ledger
 from pbjax.certificates._theorems import Bound
@@ -38,10 +42,16 @@ class PlainTerms:
     side: Side
     mc_fraction = None  # A sampled risk needs the sweep's `delta_mc`.
 
-    def event(self, figures: Figures) -> Any:
-        """Differs between two cells that evidently need different events for their bounds."""
-        (_, _, n), bound, _ = self._arguments(figures)
-        return _inequality(bound), None if is_traced(n) else float(n)
+    def event(self, figures: Figures) -> tuple[Any, Figures]:
+        """What two cells must share for one event to cover both: Python values, and numbers."""
+        (_, kl, n), bound, _ = self._arguments(figures)
+        gamma = {"kl": kl} if theorem_of(bound).kl_argument == "gamma" else {}
+        return unwrap(bound)[1], {"n": n, **gamma, **_fixed_options(bound)}
+
+    def has_left_range(self, figures: Figures) -> Any:
+        """Whether the risk shows that the loss does not lie in [0, 1]."""
+        (risk,) = floats(figures["risk"])
+        return theorem_of(self.bound).bounded_risk & ~jnp.isnan(risk) & ~RISK.contains(risk)
 
     def sampled(self, figures: Figures) -> set[str]:
         """The figures that come from random draws."""
@@ -50,6 +60,11 @@ class PlainTerms:
     def value(self, figures: Figures, grid: Grid, entries: Sequence[Entry]) -> Array:
         """The bound of a traced cell."""
         (risk, kl, n), bound, statistics = self._arguments(figures)
+        quantity = Quantity(range=theorem_of(bound).range)
+        claim = functools.partial(Claim, n=n, bound=bound, side=self.side, quantity=quantity)
+        if is_narrow(risk, than=np.float32) or is_narrow(kl, than=np.float32):
+            moved = outward(Evidence(risk, kl), claim())
+            risk, kl = moved.risk, moved.kl
         if "draws" in figures:
             if not (theorem := theorem_of(bound)).bounded_risk:
                 raise ValueError(f"{theorem.name} needs an exact risk, as its own has no limit")
@@ -66,13 +81,11 @@ class PlainTerms:
             return _seeger(risk, kl, n, share)
         if self.side == "upper":
             return evaluate(bound, risk, kl, n, share, statistics)
-        quantity = Quantity(range=theorem_of(bound).range)
-        claim = Claim(n=n, bound=bound, side=self.side, quantity=quantity)
-        if claim.is_reflected and (others := set(statistics) - {"variance"}):
+        if claim().is_reflected and (others := set(statistics) - {"variance"}):
             raise ValueError(
                 f"{min(others)} depends on where the loss starts: bound 1 − loss from above"
             )
-        return claim.value(Evidence(risk, kl, statistics), share)
+        return claim().value(Evidence(risk, kl, statistics), share)
 
     def certify(self, figures: Figures, grid: Grid, position: Sequence[int]) -> Certificate:
         """The certificate of the cell at this position."""
@@ -146,9 +159,11 @@ class MeasuredTerms:
     def side(self) -> Side:
         return self.claim.side
 
-    def event(self, figures: Figures) -> Any:
-        """Differs between two cells that evidently need different events for their bounds."""
-        return _inequality(self.claim.bound), self.claim.n, self.claim.quantity, self.choices
+    def event(self, figures: Figures) -> tuple[Any, Figures]:
+        """What two cells must share for one event to cover both: Python values, and numbers."""
+        claim, _ = self._rebuilt(figures)
+        values = unwrap(claim.bound)[1], claim.n, claim.quantity, self.choices
+        return values, _fixed_options(claim.bound)
 
     def sampled(self, figures: Figures) -> set[str]:
         """The figures that come from random draws."""
@@ -169,7 +184,7 @@ class MeasuredTerms:
         ledger = self._amended(grid, grid.ledger(position))
         if ledger.weights:
             claim = claim.but(assumptions=(*claim.assumptions, WEIGHTS))
-        return claim.certify(evidence, ledger)
+        return loosest(claim.certify(x, ledger) for x in outward_corners(evidence, claim))
 
     def _amended(self, grid: Grid, ledger: Ledger) -> Ledger:
         """A ledger of the sweep, with what the measurement has charged and set aside."""
@@ -219,13 +234,7 @@ def _with_options(bound: Bound, options: Mapping[str, Any]) -> Bound:
     return functools.partial(bound, **options) if options else bound
 
 
-def _inequality(bound: Bound) -> tuple[Bound, dict[str, str]]:
-    """The function, with those of its concrete options that must not depend on the data."""
-    fixed = {name: repr(x) for name, x in fixed_options(bound).items() if not is_traced(x)}
-    return unwrap(bound)[1], fixed
-
-
-def fixed_options(bound: Bound) -> dict[str, Any]:
+def _fixed_options(bound: Bound) -> dict[str, Any]:
     """Those of its options that are set, and must not be picked with the data."""
     theorem, options = theorem_of(bound), unwrap(bound)[2]
     return {name: x for name, x in options.items() if theorem.is_custom or name in theorem.fixed}

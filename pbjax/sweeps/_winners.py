@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,26 +10,19 @@ import jax
 import numpy as np
 
 from pbjax._jaxpr.programs import Program
-from pbjax._jaxpr.replay import PARAMS_TAG, first_narrowing, replay, widen_on_host
+from pbjax._jaxpr.replay import PARAMS_TAG, replay, widen_on_host
 from pbjax._numerics.precision import is_narrow, widening
 from pbjax.certificates import Certificate
-from pbjax.certificates._certify import MEAN_OF_BOOLEANS, NARROW, with_caveat
+from pbjax.certificates._certify import loosest
+from pbjax.posteriors._adapter import require_buildable
 from pbjax.sweeps._cells import CellFunction, TracedCell, params_in, plain_figures
 from pbjax.sweeps._tables import Record, Results, concatenate, row_of, take
 from pbjax.sweeps._terms import Figures, PlainTerms, Terms
 
-_NO_CAST = "fn asks for a narrower type: write dtype=float, which is float64 when certifying."
-_REMEDIES = {
-    "constant": "Let fn close over NumPy arrays of float64, and pass them to jitted helpers.",
-    "cast": _NO_CAST,
-    "conversion": MEAN_OF_BOOLEANS,
-    "unknown": f"{_NO_CAST} {MEAN_OF_BOOLEANS}",
-}
 _APART = (
-    "The cell gave other statistics in float64. This is the larger of the two bounds, and "
-    "float32's rounding may not be covered."
+    "The best cell gave other statistics in float64, so its certificate is the looser of the two. "
+    "Draw splits, features and priors outside fn, or sweep inside jax.enable_x64(True)."
 )
-_DRAW_OUTSIDE = "Draw splits, features and priors outside fn, or sweep inside jax.enable_x64(True)."
 _COUNTS = ("n", "draws")
 
 
@@ -89,33 +83,25 @@ class SubgridCertifier:
             raise TypeError(message) from self._wide
         grid, (swept, params) = self._subgrid.grid, self._recorded(row)
         if self._wide is None:
-            return self._terms.certify(widen_on_host(swept), grid, position), params
+            return self._terms.certify(swept, grid, position), params
         with widening():
             inputs = widen_on_host(self._subgrid.inputs(position))
         trained = [column[row] for column in self._trained]
-        (again, wide_params), is_rounded = replay(self._wide.program, inputs, PARAMS_TAG, trained)
+        again, wide_params = replay(self._wide.program, inputs, PARAMS_TAG, trained)
         if np.isnan(again["risk"]):
             raise ValueError(
                 "the best cell's risk is NaN when it is measured again in float64: does its loss "
                 "leave its range on some draws?"
             )
-        certificate = self._wide.terms.certify(widen_on_host(again), grid, position)
+        certificate = self._wide.terms.certify(again, grid, position)
         apart = {name for name in again if not _agree(name, swept[name], again[name])}
         if apart:
             # The trained parameters may have seen rows that now count as new. The sweep's own
-            # figures are free of that, and these of float32's rounding.
-            own = self._terms.certify(widen_on_host(swept), grid, position)
-            certificate = (max if own.side == "upper" else min)(
-                own, certificate, key=lambda c: c.bound
-            )
+            # figures are free of that.
+            certificate = loosest([self._terms.certify(swept, grid, position), certificate])
         if apart - self._terms.sampled(again):  # One key gives other draws in float64.
-            caveat = _APART if certificate.side == "upper" else _APART.replace("larger", "smaller")
-            return with_caveat(certificate, caveat, _DRAW_OUTSIDE), widen_on_host(params)
-        if is_rounded:
-            certificate = with_caveat(certificate, NARROW, _REMEDIES["constant"])
-        elif any(is_narrow(x) for name, x in again.items() if name not in _COUNTS):
-            cause = first_narrowing(self._wide.program, len(again), PARAMS_TAG)
-            certificate = with_caveat(certificate, NARROW, _REMEDIES[cause])
+            warnings.warn(_APART, RuntimeWarning, stacklevel=2)
+            return certificate, widen_on_host(params)
         return certificate, wide_params
 
     def _recorded(self, row: tuple[int, ...]) -> tuple[Figures, Any]:
@@ -133,12 +119,10 @@ class Certifier:
         subgrids: The certifier of each subgrid that holds a best cell, by its number.
         sources: For each slice, the number of that subgrid and then the cell's row in its table.
             It is None if there are no static axes.
-        assumptions: What every certificate assumes beside its own.
     """
 
     subgrids: Mapping[int, SubgridCertifier]
     sources: tuple[np.ndarray, ...] | None
-    assumptions: tuple[str, ...] = ()
 
     def __call__(self, results: Results) -> Winners:
         rows, index = results.best_rows, results.index
@@ -148,9 +132,8 @@ class Certifier:
         for place in (place for place in np.ndindex(lost.shape) if not lost[place]):
             position = [int(along[row_of(rows, place)]) for along in index.values()]
             certifier, row = self.subgrids[int(numbers[place])], row_of(tuple(own_rows), place)
-            own, found[place] = certifier.certify(row, position)
-            assumptions = (*own.assumptions, *self.assumptions)
-            certificates[place] = dataclasses.replace(own, assumptions=assumptions)
+            certificates[place], found[place] = certifier.certify(row, position)
+            require_buildable(found[place])
         if not found:
             return Winners(certificates, params_in(take(results.outputs, rows, lost)))
         trees = [found.get(place, next(iter(found.values()))) for place in np.ndindex(lost.shape)]

@@ -23,11 +23,41 @@ def reference(risk, delta, end=1):
 
 def test_is_float64_and_rounded_outward_whatever_the_caller_uses():
     risk = jnp.float32(0.1)
-    with pytest.warns(RuntimeWarning, match="risk is in float32"):
-        certificate = certify(risk, jnp.float32(5), jnp.int32(1000), 0.05, bound=SEEGER)
-    assert 0 <= certificate.bound - reference(float(risk), 0.05) < 1e-13
+    certificate = certify(risk, jnp.float32(5), jnp.int32(1000), 0.05, bound=SEEGER)
+    assert 0 <= certificate.bound - reference(float(risk), 0.05) < 1e-7
     assert not jax.config.jax_enable_x64
     assert (certificate.predictor, certificate.side, certificate.n) == ("gibbs", "upper", 1000)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float32])
+@pytest.mark.parametrize(
+    ("options", "statistics"),
+    [
+        ({}, {}),
+        ({"side": "lower", "loss_range": (-1, 3)}, {}),
+        ({"bound": "empirical_bernstein"}, {"variance": 0.1}),
+        ({"bound": "split_kl"}, {"excess": 0.002}),
+        ({"bound": lambda risk, kl, n, delta, credit: risk + 9 * (1 - credit)}, {"credit": 0.98}),
+    ],
+)
+def test_narrow_statistics_give_no_tighter_bound_than_the_true_ones(dtype, options, statistics):
+    def bound(cast, scale):
+        given = {name: cast(x * scale) for name, x in statistics.items()}
+        figures = cast(0.3 * scale), cast(900 * scale), 10**4, 0.05
+        return certify(*figures, statistics=given, **options).bound
+
+    for scale in np.linspace(0.99, 1.01, 7):
+        gap = (bound(dtype, scale) - bound(float, scale)) * (-1 if "side" in options else 1)
+        assert 0 <= gap < 20 * jnp.finfo(dtype).eps
+
+
+def test_narrow_counts_and_ends_of_the_range():
+    assert certify(jnp.bfloat16(1), 0, 100, 0.05).bound == 1
+    assert certify(np.float16(2e-8), 0, 10**12, 0.05).bound > 2e-8
+    assert 990 < certify(0.1, 0, jnp.bfloat16(1003), 0.05).n <= 1003
+    for dtype, most in [(np.float32, 60_001), (jnp.bfloat16, 60_800)]:
+        found = certify(dtype(0.60001), dtype(0), 10**5, 0.05, bound="test_set")
+        assert 60_001 <= round(found.empirical_risk * 10**5) <= most and found.verify()
 
 
 def test_choices_add_exactly_ln_k():

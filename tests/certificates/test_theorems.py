@@ -102,14 +102,3 @@ def test_a_sampled_risk_prints_with_its_correction(side, end):
         outward = (float(shown) - exact.kl_inverse(0.1, np.log(100) / 100, end)) * (2 * end - 1)
         assert 0 <= outward < 1e-4
     assert "unknown" in repr(dataclasses.replace(certificate, ledger=certify(*POINT).ledger))
-
-
-def test_narrow_statistics_are_named_with_their_usual_cause():
-    with jax.enable_x64(True):
-        mistakes = jnp.arange(1000) < 100
-        narrow, wide = mistakes.mean(), mistakes.mean(dtype=float)
-    with pytest.warns(RuntimeWarning, match=r"risk is in float32.*mean\(dtype=float\)"):
-        assert "float32" in certify(narrow, *POINT[1:]).assumptions[-1]
-    assert "float32" not in repr(certify(wide, *POINT[1:]))
-    with pytest.warns(RuntimeWarning, match="variance is in float32"):
-        certify(*POINT, bound="bernstein", statistics={"variance": np.float32(0.01)})

@@ -94,6 +94,30 @@ def test_what_distrax_would_understate_is_refused(distrax):
     assert Adapter(posterior).kl(distrax.MultivariateNormalDiag(jnp.zeros(2))) == pytest.approx(1)
 
 
+def test_a_point_mass_is_refused_also_inside_another_law(distrax):
+    point, wide = distrax.Deterministic(jnp.ones(2)), distrax.Deterministic(jnp.zeros(2), atol=9.0)
+    for wrap in (lambda law: law, lambda law: distrax.Independent(law, 1)):
+        with pytest.raises(TypeError, match="Deterministic cannot be certified"):
+            Adapter(wrap(point)).kl(wrap(wide))
+
+
+@pytest.mark.parametrize(
+    ("law", "good", "bad"),
+    [
+        (
+            lambda d, x: d.MultivariateNormal(np.zeros(2), scale_tril=x),
+            np.eye(2),
+            1 - np.eye(2) / 9,
+        ),
+        (lambda d, x: d.Categorical(x), np.array([0.25, 0.75]), np.array([0.5, 0.75])),
+        (lambda d, x: d.Gamma(x, 1.0), 2.0, -0.5),
+    ],
+)
+def test_traced_parameters_outside_the_formula_give_nan(numpyro, law, good, bad):
+    kl = jax.jit(lambda x: Adapter(law(numpyro, x)).kl(law(numpyro, good)))
+    assert kl(good) == pytest.approx(0, abs=1e-6) and np.isnan(kl(bad))
+
+
 def test_a_certificate_names_the_library_and_a_users_subclass(d):
     class Mine(d.Normal):
         pass

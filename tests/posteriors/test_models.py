@@ -36,7 +36,7 @@ def flax_model(nnx):
 
 @pytest.fixture
 def plain_model():
-    return {"w": jnp.ones(2), "step": jnp.int32(3), "key": KEY, "name": "mine", "act": abs}, 1
+    return {"w": jnp.ones(2), "count": jnp.uint32(3), "key": KEY, "name": "mine", "act": abs}, 1
 
 
 @pytest.mark.slow
@@ -77,8 +77,20 @@ def test_a_fixed_array_cannot_change_for_free(dtype):
     prior = Gaussian({"w": jnp.zeros(2), "mask": np.array([0, 1, 1], dtype)})
     moved = Gaussian(prior.mean | {"mask": np.array([1, 0, 1], dtype)})
     assert prior.kl(prior) == 0 and moved.kl(prior) == jax.jit(Gaussian.kl)(moved, prior) == np.inf
-    with pytest.warns(UserWarning, match="stays fixed and costs no KL"):
-        moved.kl(Gaussian(0.0))
+
+
+@pytest.mark.parametrize("family", [Gaussian, Laplace])
+@pytest.mark.parametrize("whole", [np.uint32([3, 4]), np.int64(3), np.ones(2, bool), [3, 4]])
+def test_whole_numbers_that_the_prior_does_not_hold_are_refused(family, whole):
+    posterior = family({"w": whole, "bias": 0.0, "activation": abs})
+    for prior in (0.0, posterior.mean | {"w": jax.tree.map(lambda _: None, whole)}):
+        with pytest.raises(ValueError, match=r"leaf 'w.* no KL pays for it"):
+            posterior.kl(family(prior))
+
+
+def test_random_streams_and_settings_are_no_weights(nnx):
+    streams = jax.tree.map(lambda x: jnp.stack([x, x, x]), nnx.Rngs(0))
+    assert Gaussian([3.0, streams, eqx.nn.AvgPool1d(2)]).kl(Gaussian(0.0)) == 4.5
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
@@ -107,9 +119,20 @@ def test_a_log_scale_that_jax_made_with_both_names_trains_as_one(nnx):
     np.testing.assert_allclose(jax.tree.leaves(found.log_scale), 0, atol=1e-2)
 
 
+class Tensor:
+    dtype, shape = "torch.int64", (2,)
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array([3, 4])
+
+
 @pytest.mark.parametrize(
     "mean",
     [
+        Tensor(),
+        [Tensor(), np.float32(0)],
+        [pd.Series([3, 4], dtype="Int64"), 0.0],
+        [pd.Series([3], dtype="category"), np.float32(4)],
         pd.Series([3.0, 4.0]),
         pd.Series([3, 4]),
         pd.DataFrame([[3.0, 4.0]]),
@@ -119,7 +142,9 @@ def test_a_log_scale_that_jax_made_with_both_names_trains_as_one(nnx):
     ],
 )
 def test_whatever_numpy_reads_as_numbers_pays_its_kl(mean):
+    posterior = Gaussian.diagonal(mean)
     assert Gaussian(mean).kl(Gaussian(0.0)) == 12.5
+    assert jax.jit(Gaussian.kl)(posterior, Gaussian(0.0)) == 12.5 and posterior.kl(posterior) == 0
 
 
 def test_a_mean_without_numbers_is_refused():

@@ -12,7 +12,7 @@ import pytest
 
 import pbjax as pb
 from pbjax.certificates._claim import Claim, Evidence, Measurement, Quantity
-from pbjax.posteriors import Dirichlet, FullGaussian, Gaussian, Mixture
+from pbjax.posteriors import Adapter, Dirichlet, FullGaussian, Gaussian, Mixture
 from pbjax.sweeps import Sweep
 
 LOOSE = functools.partial(pb.bounds.seeger, moment="n+1")
@@ -58,7 +58,7 @@ def test_an_exact_reward_keeps_all_of_delta_and_is_shown_in_its_units(tmp_path):
     def fn(risk, delta):
         return {"found": measured(risk, side="lower"), "twice": 2 * risk}
 
-    with pytest.warns(RuntimeWarning, match="1 of 3 cells met NaN.*leaves its range"):
+    with pytest.warns(RuntimeWarning, match="1 of 3 cells met NaN"):
         pb.sweep(fn, priors={"risk": [0.7, np.nan, 0.9]}, delta=0.06).save(tmp_path / "file")
     best = Sweep.load(tmp_path / "file").best()
     assert best.certificate.bound == pytest.approx(2 - cost(0.1, 2, 0.02), rel=1e-9)
@@ -98,7 +98,7 @@ def test_what_does_not_fit_one_account_is_refused(fn, options, message):
 
 
 @pytest.mark.slow
-def test_problems_are_trained_once_and_one_whose_loss_leaves_its_range_cannot_win(tmp_path):
+def test_problems_are_trained_once_and_one_that_met_nan_cannot_win(tmp_path):
     """The manual's sweep of 64 networks is run by `test_docs.py`."""
     rows, prior = np.linspace(0.2, 0.4, 50), Mixture([Gaussian(0.0), Gaussian(3.0)])
 
@@ -107,14 +107,13 @@ def test_problems_are_trained_once_and_one_whose_loss_leaves_its_range_cannot_wi
         fit = problem.train(Gaussian(1.0), optax.sgd(rate), key=key, steps=2, batch_size=10)
         return problem.measure(fit.params, key=key, draws=100)
 
-    axes = {"choices": {"shift": [0.1, -0.25, 0.0]}, "posteriors": {"rate": [5.0, 10.0]}}
+    axes = {"choices": {"shift": [0.1, np.nan, 0.0]}, "posteriors": {"rate": [5.0, 10.0]}}
     with pytest.warns(RuntimeWarning, match="2 of 6 cells met NaN"):
         grid = pb.sweep(fn, **axes, delta=0.05, key=jax.random.key(0))
     grid.save(tmp_path / "file")
     best = Sweep.load(tmp_path / "file").best()
     assert np.isnan(grid.values[1]).all() and best.at["shift"] == 0
     c, mean, scale = best.certificate, best.params.mean, np.exp(best.params.log_scale)
-    assert "Other cells of the sweep met NaN" in c.assumptions[-1]
     assert c.verify() and c.delta == 0.05 and c.empirical_risk == pytest.approx(0.3, abs=1e-3)
     assert (c.ledger.choices, c.ledger.compared) == ({"shift": 3}, {"rate": 2})
     assert mean == best.output["params"].mean != 1 and mean.dtype == np.float64
@@ -138,17 +137,32 @@ def test_a_file_gives_back_each_family(tmp_path):
         jax.tree.map(np.testing.assert_allclose, loaded, given)
 
 
-@pytest.mark.parametrize("moved", ["prior", "rows", "bound", "key"])
-def test_a_free_axis_may_change_only_the_posterior(moved):
-    def fn(x, key, delta):
-        own = {name: x if name == moved else 0.5 for name in ("prior", "rows", "bound")}
-        prior = Gaussian(jax.random.normal(key) if moved == "key" else own["prior"])
-        bound = functools.partial(pb.bounds.catoni, c=own["bound"])
-        rows = own["rows"] * np.ones(50)
-        problem = pb.Problem.exact(lambda q, rows: rows, rows, prior, bound=bound, delta=delta)
-        return problem.measure(Gaussian(x))
+def test_a_winner_is_rebuilt_from_concrete_values():
+    numpyro = pytest.importorskip("numpyro.distributions", exc_type=ImportError)
 
-    axis, given = {"x": [0.25, 0.75]}, {"delta": 0.05, "key": jax.random.key(0)}
-    with pytest.raises(ValueError, match=r"depend on 'x'.*not free"):
-        pb.sweep(fn, posteriors=axis, **given)
-    assert np.isfinite(pb.sweep(fn, choices=axis, **given).values).all()
+    def fn(mu, delta):
+        prior = numpyro.Normal(0.0, 1.0)
+        errors = lambda q, x: x / (1 + q.distribution.loc)  # noqa: E731
+        problem = pb.Problem.exact(errors, np.linspace(0, 1, 900), prior, delta=delta)
+        return problem.measure(Adapter(numpyro.Normal(mu, 1.0)))
+
+    best = pb.sweep(fn, posteriors={"mu": [0.0, 3.0]}, delta=0.05).best()
+    assert best.params.distribution.loc == 3 and best.certificate.kl == pytest.approx(4.5)
+
+
+@pytest.mark.parametrize("options", [{}, {"keep": 1}, {"side": "lower"}])
+@pytest.mark.parametrize("kind", ["exact", "drawn", "plain"])
+def test_one_cell_that_leaves_the_range_voids_all(kind, options):
+    rows, side = np.linspace(0, 0.5, 50), options.get("side")
+
+    def fn(mu, delta):
+        if kind == "plain":
+            return {"risk": mu / 2, "kl": 0.0, "n": 50}
+        if kind == "exact":
+            problem = pb.Problem.exact(lambda q, x: q.mean * x, rows, Gaussian(0.0), side=side)
+        else:
+            problem = pb.Problem(lambda h, x: h * x, rows, Gaussian(0.0), side=side)
+        return problem.measure(Gaussian(mu, -9.0), key=jax.random.key(0), draws=50)
+
+    with pytest.raises(ValueError, match=r"leaves its range in the cell with mu = 2\.1"):
+        pb.sweep(fn, posteriors={"mu": [0.5, np.nan, 2.1]}, delta=0.05, **options)

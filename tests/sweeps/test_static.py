@@ -251,6 +251,12 @@ def test_a_checkpoint_resumes_each_static_entry_and_knows_its_function(tmp_path)
     assert run(ops) == [[[7, 9], [10, 14]], [[8, 10], [15, 21]]] and seen == [9, 15]
 
 
+@pytest.mark.parametrize("use", [lambda x: x if x > 1 else 0.0, jnp.zeros, np.exp, range])
+def test_an_error_from_a_traced_entry_names_the_axes_and_the_remedy(use):
+    with pytest.raises(TypeError, match=r"traced entries of 'x'\..*pbjax\.static"):
+        sweep(lambda x, y, delta: use(x), over={"x": [1, 2], "y": ["a"]}, delta=0.05)
+
+
 def test_an_error_names_the_static_entries_of_its_cells():
     with pytest.raises(KeyError, match="cells with kind = b, n = 4"):
         axes = {"kind": ["a", "b"], "n": static([4])}

@@ -1,7 +1,6 @@
 """Cells that train, and the certificates of the winners."""
 
 import functools
-import re
 from fractions import Fraction
 
 import exact
@@ -162,13 +161,19 @@ def test_a_global_that_changes_after_the_sweep_does_not_reach_the_certificate():
     assert (grid.best().certificate.n, grid.best().certificate.empirical_risk) == (100, 0.1)
 
 
-def test_statistics_that_stay_in_float32_are_declared():
-    risks = jnp.array([0.2, 0.1], jnp.float32)
-    grid = sweep(
-        lambda k, delta: {"risk": risks[k], "kl": 0.0, "n": 50}, choices={"k": [0, 1]}, delta=0.05
-    )
-    with pytest.warns(RuntimeWarning, match="float32"):
-        assert "float32" in grid.best().certificate.assumptions[-1]
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
+@pytest.mark.parametrize("side", ["upper", "lower"])
+def test_a_narrow_risk_is_rounded_outward(dtype, side):
+    truths = np.array([0.3016, 0.3001, 0.3022, 0.7])  # each type rounds some up, and some down
+    risks, sign = jnp.asarray(truths, dtype), 1 if side == "upper" else -1
+
+    def fn(k, delta):
+        return {"risk": risks[k], "kl": 0.0, "n": 1e18}
+
+    best = sweep(fn, over={"k": range(4)}, delta=0.05, side=side).best()
+    gaps = sign * ([c.empirical_risk for c in best.certificate] - truths)
+    assert (gaps > 0).all() and (gaps < 2 * jnp.finfo(dtype).eps).all()
+    assert (sign * (best.value - truths) > -1e-6).all()
 
 
 def test_a_slice_with_no_winner_has_no_certificate():
@@ -224,13 +229,12 @@ def test_one_array_serves_both_precisions_before_and_after(form):
         assert grid.best().certificate[0].empirical_risk == pytest.approx(0.12, rel=1e-14)
 
 
-def test_a_jitted_helper_that_holds_its_data_in_float32_is_declared():
+def test_a_jitted_helper_that_holds_its_data_in_float32_is_certified():
     risk = jax.jit(plain(np.array([0.1, 0.7])))
     grid = sweep(
         lambda mu, delta: {"risk": risk(mu), "kl": 0.0, "n": 9}, over={"mu": [0.3]}, delta=0.05
     )
-    with pytest.warns(RuntimeWarning, match="pass them to jitted helpers"):
-        assert grid.best().certificate[0].empirical_risk == pytest.approx(0.12, rel=1e-6)
+    assert grid.best().certificate[0].empirical_risk == pytest.approx(0.12, rel=1e-6)
 
 
 def test_a_split_that_changes_in_float64_does_not_leak_the_prior():
@@ -247,7 +251,7 @@ def test_a_split_that_changes_in_float64_does_not_leak_the_prior():
 
     with pytest.warns(RuntimeWarning, match="Draw splits"):
         certificate = sweep(fn, delta=0.05).best().certificate
-    assert certificate.empirical_risk == 0.5 and "other statistics" in certificate.assumptions[-1]
+    assert certificate.empirical_risk == 0.5
 
 
 def test_a_risk_read_from_the_fit_belongs_to_its_parameters():
@@ -278,25 +282,3 @@ def test_restarts_inside_a_cell_count_for_its_status():
 def test_a_forgotten_statistic_is_named():
     with pytest.raises(ValueError, match="lacks 'n'"):
         sweep(lambda delta: {"risk": 0.1, "kl": 1.0}, delta=0.05)
-
-
-GRID = np.linspace(0, 1, 50)
-NARROW_RISKS = {
-    r"mean\(dtype=float\)": lambda mu: (GRID * mu < 0.1).mean(),
-    "fn asks for a narrower type": lambda mu: (GRID / mu).astype(jnp.float32).mean(),
-    "close over NumPy arrays of float64": lambda mu: jnp.asarray(np.float32(GRID))[mu.astype(int)],
-}
-
-
-@pytest.mark.parametrize("remedy", NARROW_RISKS)
-def test_the_remedy_for_a_narrow_risk_fits_its_cause(remedy):
-    def fn(mu, delta):
-        return {"risk": NARROW_RISKS[remedy](mu), "kl": mu**2 / 2, "n": 50}
-
-    with pytest.warns(RuntimeWarning, match=remedy) as said:
-        assert sweep(fn, posteriors={"mu": [1.0, 2.0]}, delta=0.05).best().certificate.verify()
-    assert (
-        sum(bool(re.search(other, str(said[0].message))) for other in NARROW_RISKS)
-        == len(said)
-        == 1
-    )

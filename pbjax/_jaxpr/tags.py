@@ -1,0 +1,29 @@
+"""Naming a value in a traced program, so that it can be found there again.
+
+The primitive is pbjax's own. What JAX's `checkpoint_name` leaves in a program depends on its flags.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+_tag = core.Primitive("pbjax_tag")
+_tag.def_impl(lambda x, *, name: x)
+_tag.def_abstract_eval(lambda x, *, name: x)
+mlir.register_lowering(_tag, lambda _, x, *, name: [x])
+ad.primitive_jvps[_tag] = lambda xs, slopes, *, name: (tagged(*xs, name), slopes[0])
+batching.primitive_batchers[_tag] = lambda xs, axes, *, name: (tagged(*xs, name), axes[0])
+
+
+def tagged(x: Any, name: str) -> Array:
+    """The array `x`, under this name."""
+    return _tag.bind(jnp.asarray(x), name=name)
+
+
+def variables_with_tag(jaxpr: core.Jaxpr, name: str) -> list[core.Var]:
+    """The variables of an inlined program that have this name, outside any loop or branch."""
+    steps = (step for step in jaxpr.eqns if step.primitive is _tag)
+    return [step.outvars[0] for step in steps if step.params["name"] == name]
