@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._numerics import trees
-from pbjax._numerics.arrays import floats, generator_for, key_for, poison
+from pbjax._numerics.arrays import floats, generator_for, key_for, past_rounding, poison
 from pbjax._numerics.checks import is_traced
 from pbjax._numerics.precision import float64, is_narrow
 from pbjax._numerics.reduction import blocks
@@ -29,6 +29,7 @@ from pbjax.problems._batches import Integers, integers_from, map_batches, one_of
 from pbjax.problems._draws import Draws, in_passes, purpose_of, shapes_of_draw, whole_passes
 
 Loss = Callable[[Any, Any], Any]
+Measured = tuple[Evidence, Array]  # without the KL, and whether a loss was seen outside its range
 
 ROWS_AT_ONCE = 4096
 _SLACK = 1e-6  # the share of its range by which rounding may take a loss outside it
@@ -40,13 +41,6 @@ class Losses(NamedTuple):
 
     first: Any
     second: Any
-
-
-class Measured(NamedTuple):
-    """Evidence without its KL, and whether any loss that entered it was narrower than float64."""
-
-    evidence: Evidence
-    is_narrow: bool = False
 
 
 def to_float64(tree: Any) -> Any:
@@ -114,40 +108,41 @@ class DrawnLoss:
             (losses,) = floats(draws(batch, key, shared=is_costly))
         return Losses(losses, losses**2)
 
-    def measure(self, posterior: Any, rows: Rows, claim: Claim, key: Array, least: int) -> Evidence:
+    def measure(self, posterior: Any, rows: Rows, claim: Claim, key: Array, least: int) -> Measured:
         """A loss that leaves its range makes the evidence NaN."""
         draws, total = self._draws(posterior, rows, claim), whole_passes(least, rows.n)
         size = min(draws.batch_size, total)
         batches, last = -(-total // size), (total - 1) % size + 1
 
-        def add_batch(number: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
-            (first, sums), keys = carry, jax.random.split(jax.random.fold_in(key, number), 4)
+        def add_batch(number: Array, carry: tuple[Array, Any, Array]) -> tuple[Array, Any, Array]:
+            first, sums, has_left = carry
+            keys = jax.random.split(jax.random.fold_in(key, number), 4)
             examples = (first + jnp.arange(size)) % rows.n
             numbers = _rows_for(examples, rows, claim, *map(integers_from, keys[:3]))
             (losses,) = floats(draws(self.in_precision(take(rows, numbers)), keys[3]))
             terms = _terms(poison(losses, _is_within(losses, claim)), claim)
             counts = jnp.arange(size) < jnp.where(number == batches - 1, last, size)
             sums = jax.tree.map(lambda s, x: s + jnp.sum(x, where=counts, dtype=float), sums, terms)
-            return (first + size) % rows.n, sums
+            return (first + size) % rows.n, sums, has_left | _has_left_range(losses, claim)
 
         zeros = {name: jnp.zeros(()) for name in ("risk", *claim.theorem.statistics)}
-        sums = lax.fori_loop(0, batches, add_batch, (jnp.array(0), zeros))[1]
+        start = jnp.array(0), zeros, jnp.array(False)
+        _, sums, has_left = lax.fori_loop(0, batches, add_batch, start)
         # Real draws cannot take over inside a trace, and only a run in float64 gives a certificate.
         is_sound = draws.is_faithful() if jax.enable_x64.value else True
         means = {name: poison(x / float(total), is_sound) for name, x in sums.items()}
-        return Evidence(means.pop("risk"), statistics=means, draws=total)
+        return Evidence(means.pop("risk"), statistics=means, draws=total), has_left
 
     def measure_on_host(
         self, posterior: Any, rows: Rows, claim: Claim, key: Array, least: int, progress: bool
-    ) -> Measured:
+    ) -> Evidence:
         """A loss that leaves its range raises."""
 
         def sums_of(losses: np.ndarray, numbers: np.ndarray) -> dict[str, Any]:
             require_within(losses, numbers, claim)
             return {name: x.sum() for name, x in _terms(losses, claim).items()}
 
-        found = self.means_on_host(sums_of, posterior, rows, claim, key, least, progress)
-        return Measured(found)
+        return self.means_on_host(sums_of, posterior, rows, claim, key, least, progress)
 
     def means_on_host(
         self,
@@ -173,7 +168,7 @@ class DrawnLoss:
         with self.precision():
             draws = self._draws(self.in_precision(posterior), rows, claim)
             for found in in_passes(draws, batch_of, rows, total, key, progress):
-                more = sums_of(found.astype(np.float64), numbers)
+                more = sums_of(found.astype(np.float64), rows.index[numbers])
                 sums = {name: sums[name] + more[name] for name in sums}
         means = {name: x / total for name, x in sums.items()}
         return Evidence(means.pop("risk"), statistics=means, draws=total)
@@ -248,40 +243,51 @@ class ExpectedLoss:
     def for_training(self, posterior: Any, batch: Any, key: Array | None = None) -> Losses:
         """Each row's expected surrogate loss."""
         if self.surrogate is None:
-            return self._expected(posterior, batch)
-        losses = _for_each_row("surrogate", self.surrogate, posterior, batch)
+            return Losses(*floats(*self._expected(posterior, batch)))
+        (losses,) = floats(_for_each_row("surrogate", self.surrogate, posterior, batch))
         return Losses(losses, losses**2)
 
-    def measure(self, posterior: Any, rows: Rows, claim: Claim, *_: Any) -> Evidence:
+    def measure(self, posterior: Any, rows: Rows, claim: Claim, *_: Any) -> Measured:
         """A loss that leaves its range makes the evidence NaN."""
-        found = map_batches(
-            rows, lambda batch, _: self._expected(posterior, to_float64(batch)), ROWS_AT_ONCE
-        )
-        found = found._replace(first=poison(found.first, _is_within(found.first, claim)))
-        return _exact_evidence(found, jnp.asarray(rows.weights), claim)
+        found = map_batches(rows, lambda x, _: self._safe(posterior, x, claim), ROWS_AT_ONCE)
+        within = found._replace(first=poison(found.first, _is_within(found.first, claim)))
+        evidence = _exact_evidence(within, jnp.asarray(rows.weights), claim)
+        return evidence, _has_left_range(found.first, claim)
 
-    def measure_on_host(self, posterior: Any, rows: Rows, claim: Claim, *_: Any) -> Measured:
+    def measure_on_host(self, posterior: Any, rows: Rows, claim: Claim, *_: Any) -> Evidence:
         """A loss that leaves its range raises."""
         with float64():
             posterior, parts = to_float64(posterior), []
             for block in blocks(len(rows), ROWS_AT_ONCE):
                 batch = to_float64(take(rows, np.arange(*block.indices(len(rows)))))
-                run = compile_for(lambda batch: self._expected(posterior, batch), batch)
+                run = compile_for(lambda batch: self._safe(posterior, batch, claim), batch)
                 parts.append(jax.tree.map(np.asarray, run(batch)))
             found = Losses(*(np.concatenate(x, dtype=np.float64) for x in zip(*parts, strict=True)))
-            require_within(found.first, np.arange(len(rows)), claim)
+            require_within(found.first, rows.index, claim)
             if self.squares and (short := ~_could_be_square(found, claim)).any():
                 raise ValueError(
                     f"squares is {found.second[short][0]} in row {short.argmax()}, which is no "
                     f"expected square of a loss whose mean is {found.first[short][0]}"
                 )
-            evidence = jax.tree.map(float, _exact_evidence(found, rows.weights, claim))
-        return Measured(evidence, any(map(is_narrow, parts[0])))
+            return jax.tree.map(float, _exact_evidence(found, rows.weights, claim))
+
+    def _safe(self, posterior: Any, batch: Any, claim: Claim) -> Losses:
+        """The losses for a certificate. Those in a narrow type are moved past their rounding."""
+        first, second = found = self._expected(posterior, to_float64(batch))
+        if claim.theorem.statistics and jax.enable_x64.value and any(map(is_narrow, found)):
+            raise ValueError(
+                f"{claim.theorem.name} takes a difference of moments, which needs float64: let "
+                "losses and squares follow the type of their arguments, with dtype=float"
+            )
+        limits = claim.quantity.ends if claim.risk_limits == (0, 1) else claim.risk_limits
+        return Losses(
+            *floats(past_rounding(first, up=claim.side == "upper", limits=limits), second)
+        )
 
     def _expected(self, posterior: Any, batch: Any) -> Losses:
         first = _for_each_row("losses", self.losses, posterior, batch)
         if self.squares is None:
-            return Losses(first, first**2)
+            return Losses(first, floats(first)[0] ** 2)
         return Losses(first, _for_each_row("squares", self.squares, posterior, batch))
 
 
@@ -341,6 +347,10 @@ def _is_within(losses: Any, claim: Claim) -> Any:
     return (mapped >= least - _SLACK) & (mapped <= most + _SLACK) & (abs(mapped) < math.inf)
 
 
+def _has_left_range(losses: Array, claim: Claim) -> Array:
+    return jnp.any(~_is_within(losses, claim) & ~jnp.isnan(losses))
+
+
 def require_within(losses: np.ndarray, numbers: np.ndarray, claim: Claim) -> None:
     """Raise unless the losses lie in their range, and name the row of one that does not."""
     if (outside := ~_is_within(losses, claim)).any():
@@ -370,7 +380,7 @@ def _for_each_row(name: str, fn: Loss, posterior: Any, batch: Any) -> Array:
     if getattr(values, "shape", None) != (rows,):
         shape = jax.tree.map(jnp.shape, values)
         raise ValueError(f"{name} must give one number for each of {rows} rows, got shape {shape}")
-    return floats(values)[0]
+    return jnp.asarray(values)
 
 
 def _discrete_log_prob(posterior: Any) -> Callable[[Any], Any] | None:

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,10 +16,12 @@ from pbjax import bounds
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._jaxpr.programs import has_slope
 from pbjax._numerics import trees
-from pbjax._numerics.arrays import key_for, one_key
+from pbjax._numerics.arrays import key_for, one_key, past_rounding
 from pbjax._numerics.checks import KL, OPEN_UNIT, count, is_traced, scalar
-from pbjax._numerics.precision import float64, is_narrow
+from pbjax._numerics.precision import float64
 from pbjax._rows import Rows
+from pbjax._rows.repeats import with_both_cases
+from pbjax._rows.splitting import BY_CONTENT
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._calling import (
     as_function,
@@ -28,17 +30,13 @@ from pbjax.certificates._calling import (
     theorem_of,
     unwrap,
 )
-from pbjax.certificates._certify import NARROW, mapped_from, requested_quantity, with_caveat
+from pbjax.certificates._certify import mapped_from, requested_quantity
 from pbjax.certificates._claim import Claim, Measurement, Side
 from pbjax.certificates._ledger import MC_FRACTION
 from pbjax.certificates._record import is_bounded
 from pbjax.certificates._theorems import Bound
 from pbjax.optimize import Fit, minimize
-from pbjax.posteriors._protocol import (
-    assumptions_of_trust,
-    divergence,
-    require_fixed_leaves_in_prior,
-)
+from pbjax.posteriors._protocol import assumptions_of_trust, divergence
 from pbjax.problems._batches import (
     integers_from,
     map_batches,
@@ -67,7 +65,6 @@ _EXACT = "The losses given are each row's exact mean over the posterior, or on t
 _EXACT_MOMENTS = "The losses and the squares given are each row's exact means over the posterior."
 _MEAN_OF_GROUP = "Each group is one term, with the mean loss of its rows."
 _ROW_OF_GROUP = "Each group is one example. The loss is that on one of its rows, picked at random."
-_STAY_WIDE = "Let the losses and the KL follow the type of their arguments, with dtype=float."
 
 
 class Problem:
@@ -78,7 +75,8 @@ class Problem:
 
     Args:
         loss: `loss(h, row)` scores one hypothesis on one row. It is a JAX function.
-        data: A pytree of arrays with one entry for each row. A row is the same tree of entries.
+        data: A pytree of arrays with one entry for each row, or a `Rows`, such as a part of a
+            split. A row is the same tree of entries.
         prior: What the posterior's `kl` takes, or a `Mixture` of such. Neither it nor the loss may
             depend on `data`.
         delta: The total probability of failure.
@@ -90,7 +88,8 @@ class Problem:
         quantity: The name of what is bounded, such as "cost" or "error rate".
         units: Its units, such as "seconds".
         groups: For each row, the subject that it belongs to. Each group then counts once. For
-            `beta_mixing`, a group is a pair of neighbouring blocks.
+            `beta_mixing`, a group is a pair of neighbouring blocks. "independent" vouches that no
+            row is a copy of another, as in `Rows`.
         choices: The lists from which the prior or anything else here was picked with these rows,
             by name and length.
         assumptions: Sentences on what else your model needs to be true. The certificate lists them.
@@ -299,6 +298,8 @@ class Problem:
     ) -> Certificate:
         """Bound the true mean loss of a posterior, however it was trained, in float64.
 
+        If some rows may be copies, this is the looser of two bounds, as `Rows` describes.
+
         Args:
             posterior: Anything with `sample` and `kl`.
             key: The source of the draws. An exact problem needs none.
@@ -313,9 +314,12 @@ class Problem:
         """
         key, draws = self._needed(key), count("draws", draws)
         claim, loss, posterior, kl, ledger = self._prepared(self._claim, posterior, key, compared)
-        found = loss.measure_on_host(posterior, self._rows, claim, key, draws, progress)
-        certificate = claim.certify(dataclasses.replace(found.evidence, kl=kl), ledger)
-        return _with_any_caveat(certificate, kl, has_narrow_losses=found.is_narrow)
+
+        def certify(claim: Claim, rows: Rows) -> Certificate:
+            evidence = loss.measure_on_host(posterior, rows, claim, key, draws, progress)
+            return claim.certify(dataclasses.replace(evidence, kl=kl), ledger)
+
+        return self._despite_copies(certify, claim)
 
     def certify_quantile(
         self,
@@ -370,15 +374,25 @@ class Problem:
         """
         claim, draws = self._claim_for(posterior), count("draws", draws)
         source: Any = None if self._needed(key) is None else key_for("measurement", key)
-        with jax.default_matmul_precision("highest"):
-            posterior = self._loss.in_precision(posterior)
-            evidence = self._loss.measure(posterior, self._rows, claim, source, draws)
-            kl = self._kl(to_float64(posterior), to_float64(self.prior))
-            evidence = dataclasses.replace(evidence, kl=kl)
-        choices = tuple(self._choices.items())
-        leaves = jax.tree.leaves((self._prior_arrays(), self._rows.data))
-        given = tuple(jnp.ravel(leaf)[:1] for leaf in leaves if is_traced(leaf))
-        return Measurement(evidence, posterior, claim, choices, self._mc_fraction, given)
+
+        def found(posterior: Any, key: Any, draws: int = 1) -> tuple[Any, Array]:
+            with jax.default_matmul_precision("highest"):
+                pair = self._loss.measure(posterior, self._rows, claim, key, draws)
+                evidence, has_left_range = pair if isinstance(pair, tuple) else (pair, False)
+                kl = self._kl(to_float64(posterior), to_float64(self.prior))
+            return dataclasses.replace(evidence, kl=kl), has_left_range
+
+        posterior = self._loss.in_precision(posterior)
+        evidence, has_left_range = found(posterior, source, draws)
+        return Measurement(
+            evidence,
+            posterior,
+            claim,
+            tuple(self._choices.items()),
+            self._mc_fraction,
+            has_left_range,
+            lambda other: found(other, jax.random.key(0)),
+        )
 
     def __repr__(self) -> str:
         kind = "sampled" if self._loss.is_sampled else "exact"
@@ -407,7 +421,7 @@ class Problem:
                 compile_for(lambda: self._kl(to_float64(posterior), to_float64(prior)))()
             )
         scalar("the posterior's KL", kl, KL)
-        return claim, loss, posterior, kl, ledger
+        return claim, loss, posterior, past_rounding(kl, up=True), ledger
 
     def _claim_on_draws(self) -> Claim:
         """The problem's claim, if the losses of single draws can be certified in its place."""
@@ -437,9 +451,39 @@ class Problem:
     ) -> Certificate:
         key, draws = self._needed(key), count("draws", draws)
         claim, loss, posterior, kl, ledger = self._prepared(tail.claim, posterior, key, compared)
-        evidence = loss.means_on_host(tail.sums, posterior, self._rows, claim, key, draws, progress)
-        found = tail.certify(claim, dataclasses.replace(evidence, kl=kl), ledger)
-        return _with_any_caveat(found, kl, has_narrow_losses=False)
+
+        def certify(claim: Claim, rows: Rows) -> Certificate:
+            evidence = loss.means_on_host(tail.sums, posterior, rows, claim, key, draws, progress)
+            return tail.certify(claim, dataclasses.replace(evidence, kl=kl), ledger)
+
+        return self._despite_copies(certify, claim)
+
+    def _countings(self, claim: Claim) -> list[tuple[Claim, Rows]]:
+        """The claim on all rows, and on the originals too if copies would make that one false."""
+        originals = self._rows.countings[1:] if self._may_count_copies else []
+        return [
+            (claim, self._rows),
+            *((claim.but(n=c.n), self._rows.take(c.rows)) for c in originals),
+        ]
+
+    @property
+    def _may_count_copies(self) -> bool:
+        """If so, they need the second bound. A risk given the past allows for them by itself.
+
+        That fails if it must be the same at every step, or if a split gave the prior their twins.
+        """
+        drift = inspect.signature(self._claim.bound).parameters.get("drift")
+        may_drift = "given the past" in self._claim.theorem.quantity and (
+            not drift or drift.default
+        )
+        is_harmless = may_drift and BY_CONTENT not in self._rows.assumptions
+        return not is_harmless and self._rows.is_original is not None
+
+    def _despite_copies(
+        self, certify: Callable[[Claim, Rows], Certificate], claim: Claim
+    ) -> Certificate:
+        found = [certify(*counting) for counting in self._countings(claim)]
+        return with_both_cases(found, found[0].n, found[1].n) if found[1:] else found[0]
 
     def _objective(
         self, posterior: Any, key: Any = None, batch: Any = None
@@ -459,7 +503,9 @@ class Problem:
         kl, shares = self._kl(posterior, self.prior), jnp.asarray(weights, losses.first.dtype)
         delta = self._delta * (1 - self._mc_fraction * self._loss.is_sampled)
         delta /= float(Ledger.of(0.5, choices=self._choices).combinations)
-        value = bound_on(losses, shares, kl, self._claim, delta)
+        # The bound on the originals is nearly always the looser, so its n weighs the KL.
+        n = max(1, int(np.sum(self._rows.is_original))) if self._may_count_copies else self.n
+        value = bound_on(losses, shares, kl, self._claim.but(n=n), delta)
         return value, {"risk": jnp.sum(shares * losses.first), "kl": kl}
 
     def _kl(self, posterior: Any, prior: Any) -> Array:
@@ -467,10 +513,6 @@ class Problem:
         if jnp.shape(kl) != ():
             raise ValueError(f"the posterior's kl must be one number, got shape {jnp.shape(kl)}")
         return jnp.asarray(kl)
-
-    def _prior_arrays(self) -> Any:
-        """A pytree with all the arrays of the prior."""
-        return self.prior
 
     def _picked_prior(self, posterior: Any, ledger: Ledger) -> tuple[Any, Ledger]:
         """The prior to certify against, and the ledger with anything that picking it costs."""
@@ -501,15 +543,20 @@ class Problem:
         if not theorem.is_usual:
             grouped = _ROW_OF_GROUP if theorem.risk_name else _MEAN_OF_GROUP
             mapped = [mapped_from(claim.quantity)] * ((low, high) != (0, 1))
-            sampling = [theorem.sampling, *mapped, *[grouped] * (self._rows.groups is not None)]
+            # A random split keeps the prior from the bound's rows only if they are independent.
+            kept = sampling if BY_CONTENT in sampling else sampling[1:]
+            sampling = [
+                *kept,
+                theorem.sampling,
+                *mapped,
+                *[grouped] * (self._rows.groups is not None),
+            ]
         bounded = f"The loss lies in [{low!r}, {high!r}] for every hypothesis and row, seen or not."
         return [*sampling, *[bounded] * is_bounded(claim.quantity.range), _UNSEEN]
 
     def _trusted(self, posterior: Any) -> tuple[str, ...]:
         """What is assumed of the posterior's code. It raises if that is no posterior to certify."""
-        assumptions = assumptions_of_trust(posterior, self.prior, is_sampled=self._loss.is_sampled)
-        require_fixed_leaves_in_prior(posterior, self.prior)
-        return assumptions
+        return assumptions_of_trust(posterior, self.prior, is_sampled=self._loss.is_sampled)
 
     def _needed(self, key: Array | None) -> Any:
         if key is None and self._loss.is_sampled:
@@ -538,12 +585,6 @@ class Problem:
                 "the loss has no gradient with respect to the posterior, as a 0/1 loss has none: "
                 "give the problem a smooth surrogate. A discrete posterior needs log_prob."
             )
-
-
-def _with_any_caveat(found: Certificate, kl: np.ndarray, *, has_narrow_losses: bool) -> Certificate:
-    if has_narrow_losses or (is_narrow(kl) and kl):
-        return with_caveat(found, NARROW, _STAY_WIDE)
-    return found
 
 
 def _require_functions(**functions: Any) -> None:

@@ -185,10 +185,10 @@ def test_a_group_counts_once():
 
 @pytest.mark.parametrize("bad", [1.01, -0.01, np.inf])
 def test_a_loss_that_leaves_its_range_is_an_error_or_nan(bad):
-    rows = np.where(np.arange(N) == 123, bad, 0.5)
+    rows = np.arange(N) == 123
     for problem in (
-        pb.Problem(lambda h, row: row, rows, PRIOR),
-        pb.Problem.exact(lambda q, rows: rows, rows, PRIOR),
+        pb.Problem(lambda h, row: jnp.where(row, bad, 0.5), rows, PRIOR),
+        pb.Problem.exact(lambda q, rows: jnp.where(rows, bad, 0.5), rows, PRIOR),
     ):
         with pytest.raises(ValueError, match=f"the loss is {bad} in row 123, outside loss_range"):
             problem.certify(PRIOR, key=KEY, draws=N)
@@ -204,7 +204,7 @@ def test_nan_never_becomes_a_bound():
         pb.Problem(errs, {"x": [0, 1, np.nan]}, PRIOR)
 
 
-def test_float32_is_widened_and_what_stays_narrow_is_said():
+def test_float32_is_widened_and_what_stays_narrow_rounds_outward():
     seen = []
 
     def loss(w, row):
@@ -214,9 +214,10 @@ def test_float32_is_widened_and_what_stays_narrow_is_said():
     narrow = jax.tree.map(np.float32, POSTERIOR)
     found = pb.Problem(loss, (np.float32(X), Y), PRIOR).certify(narrow, key=KEY, draws=N)
     assert {*sum(seen, ())} == {np.dtype(np.float64)} and found.kl == pytest.approx(KL, rel=2e-9)
-    problem = pb.Problem.exact(lambda *a: expected_errors(*a).astype("float32"), (X, Y), PRIOR)
-    with pytest.warns(RuntimeWarning, match="float32"):
-        assert "float32" in problem.certify(POSTERIOR).assumptions[-1]
+    for side, risk in [("upper", 0.501), ("lower", 0.4999)]:  # both are 0.5 in bfloat16
+        rows = np.full(N, risk)
+        problem = pb.Problem.exact(lambda q, x: x.astype("bfloat16"), rows, PRIOR, side=side)
+        assert 1 < (problem.certify(PRIOR).empirical_risk - 0.5) / (risk - 0.5) < 50
 
 
 def test_a_posterior_cannot_hide_labels_in_the_rounding_of_a_product():
@@ -264,7 +265,7 @@ def test_an_index_that_no_kl_pays_for_must_be_in_the_prior(prior_mean):
             pb.Problem(stump, (X, Y), prior).certify,
             pb.Problem(stump, (X, Y), prior).measure,
         ):
-            with pytest.raises(ValueError, match="leaf 'column' is not floating-point"):
+            with pytest.raises(ValueError, match="leaf 'column' .*is not floating-point"):
                 method(posterior, key=KEY)
     assert pb.Problem(stump, (X, Y), same).certify(posterior, key=KEY, draws=N).kl == pytest.approx(
         2
@@ -354,6 +355,9 @@ MISUSES = {
     ).certify(PRIOR),
     "needs squares": lambda: CLOSED(TABLE, UNIFORM, bound="empirical_bernstein"),
     "needs excess": lambda: CLOSED(TABLE, UNIFORM, bound="split_kl", squares=averaged),
+    "needs float64": lambda: CLOSED(
+        TABLE, UNIFORM, bound="empirical_bernstein", squares=lambda *a: averaged(*a).astype("f4")
+    ).certify(CHOICE),
     "no expected square": lambda: CLOSED(
         TABLE, UNIFORM, bound="empirical_bernstein", squares=partial(averaged, power=3)
     ).certify(CHOICE),
