@@ -56,7 +56,7 @@ def compare(name: str, folder: Path | None, loss: str, by_group: bool) -> list[f
     power, rows = 1 + (loss == "squared"), []
     for seed in range(SPLITS):
         train = np.isin(subjects, names[datasets.split(len(names), seed)[0]])
-        groups = subjects[train] if by_group else None
+        groups = subjects[train] if by_group else "independent"
         settings = {
             "target_range": RANGES[name],
             "loss": loss,

@@ -68,6 +68,7 @@ def laplacian(A, B):
 
 
 VOTERS = [lambda x: x[:, 0] > 0, lambda x: x[:, 1] < 0, lambda x: x[:, 0] > 0.9 * x[:, 1]]
+NAMED = pd.DataFrame(X, columns=["x", "z"])
 TABLE = pd.DataFrame({"x": np.where(X[:, 1] > 1, np.nan, X[:, 0]), "kind": np.where(Y, "a", "b")})
 
 
@@ -79,6 +80,13 @@ def predictor(path, rows=X, **given):
         found["scores"] = model.decision_function(rows[:12])
     own = model.certificate_ if hasattr(model, "fit") else model.certificate
     return found | {"certificates": figures(own)}
+
+
+def uncertified(path):
+    """A regressor that had no range, and left out its column "id"."""
+    model = pb.load(path)
+    assert model.certificate_ is None
+    return {"predictions": model.predict(NAMED.assign(id=-1)[:12])}
 
 
 def process(path, rows=X):
@@ -149,13 +157,21 @@ def sweep_checkpoint(path):
     return {"values": pb.sweep(fn, **axes, checkpoint=path.parent).values}
 
 
+def steps_in(path):
+    """How far a checkpoint had got. Only those steps are promised, and not how a run goes on."""
+    with np.load(path) as arrays:
+        return int(arrays["0"])
+
+
 def minibatch_training(path):
     def objective(x, batch):
         return jnp.mean((x - batch) ** 2)
 
     options = {"steps": 60, "data": np.linspace(0, 4, 40, dtype=np.float32), "batch_size": 8}
+    done = steps_in(path)
     fit = pb.minimize(objective, 0.0, optax.adam(0.1), checkpoint=path, **options)
-    return {"params": fit.params, "trace": fit.trace}
+    assert fit.steps == steps_in(path) == 60 and fit.params == pytest.approx(2, abs=0.2)
+    return {"trace": fit.trace[:done]}
 
 
 def training_with_a_state(path):
@@ -167,8 +183,10 @@ def training_with_a_state(path):
 
     options = {"steps": 60, "data": np.linspace(0, 4, 40, dtype=np.float32), "batch_size": 8}
     options |= {"state": 0.0, "has_aux": True, "checkpoint": path}
+    done = steps_in(path)
     fit = pb.minimize(objective, 0.0, optax.adam(0.1), **options)
-    return {"params": fit.params, "state": fit.state, **fit.traces}
+    assert fit.steps == 60 and [fit.params, fit.state] == pytest.approx([2, 2], abs=0.2)
+    return {name: trace[:done] for name, trace in fit.traces.items()}
 
 
 def valley(params):
@@ -177,8 +195,10 @@ def valley(params):
 
 def exact_training(path, optimizer=None):
     start = {"a": jnp.zeros(2), "b": jnp.array([1.0, -2.0]), "count": 3}
+    done = steps_in(path)
     fit = pb.minimize(valley, start, optimizer, steps=40, checkpoint=path)
-    return {"params": [fit.params["a"], fit.params["b"]], "start": fit.trace[:5]}
+    assert fit.value < 4  # the least is 3
+    return {"start": fit.trace[: min(5, done)]}
 
 
 class Layers(NamedTuple):
@@ -247,6 +267,7 @@ OPENERS = {
     "dirichlet-vote-v1-columns.pbjax": lambda path: predictor(path, 1 * (X * [1, -1] > 0)),
     "dirichlet-vote-v1.pbjax": predictor,
     "kernel-classifier-v1.pbjax": predictor,
+    "kernel-classifier-v1-names.pbjax": lambda path: predictor(path, NAMED[["z", "x"]]),
     "kernel-ranker-v1.pbjax": lambda path: predictor(path, laplacian(X, X)),
     "kernel-regressor-v1.pbjax": lambda path: predictor(path, kernel=laplacian),
     "mincq-vote-v1.pbjax": lambda path: predictor(path, np.tanh(X)),
@@ -264,6 +285,7 @@ OPENERS = {
     "process-regressor-v1.pbjax": process,
     "regressor-v1.pbjax": regressor,
     "regressor-v2.pbjax": lambda path: process(path, TABLE),
+    "regressor-v3.pbjax": uncertified,
     "selection-v1.pbjax": selection,
     "sweep-v1.zip": saved_sweep,
     "sweep-v2.zip": static_sweep,
@@ -272,7 +294,7 @@ OPENERS = {
     "training-v1-state.zip": training_with_a_state,
     "training-v1.zip": minibatch_training,
     "vote-v1-fingerprints.pbjax": lambda path: predictor(path, model=VOTERS, X=X),
-    "vote-v1.pbjax": lambda path: predictor(path, pd.DataFrame(X, columns=["x", "z"])),
+    "vote-v1.pbjax": lambda path: predictor(path, NAMED),
 }
 
 

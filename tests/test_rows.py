@@ -142,8 +142,10 @@ def test_a_part_counts_only_the_rows_that_the_other_part_lacks():
         assert counted_by(own.with_data(np.zeros(200))) == [200, len(kept)]
 
 
-def test_a_part_that_only_repeats_the_other_is_refused_with_the_remedy():
+def test_a_part_that_only_repeats_the_other_certifies_nothing():
     _, second = pb.Rows(copied(table(n=20), 100)).split(0.5, key=KEY)
+    found = second.certified(lambda counted: pb.certify(0.1, 1.0, counted.n, 0.05))
+    assert (found.bound, found.vacuous) == (1, True) and found.verify()
     with pytest.raises(ValueError, match='groups="independent"'):
         counted_by(second)
 

@@ -1,7 +1,7 @@
-"""The public surface is a promise: it changes only on purpose, and it follows one design.
+"""The public surface changes only on purpose, and it follows one design.
 
-`python tests/test_surface.py > tests/public.txt` records additions. No line may go, or change in a
-way that breaks a call.
+`python tests/test_surface.py > tests/public.txt` records a change. One that breaks a call from the
+manual needs its upgrade step in CHANGELOG.md.
 """
 
 import argparse

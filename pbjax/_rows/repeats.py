@@ -82,6 +82,10 @@ def despite_copies(
         is_original: For each, whether it is the first of its kind and repeats none that the prior
             saw. None says that no row is suspected of being a copy.
     """
+    if is_original is not None and not is_original.any():
+        trivial = _at_its_worst(certify(every))
+        if trivial.verify().status != "failed":
+            return with_both_cases([trivial], every.n, 0)
     first, *second = countings(every, is_original)
     if not second:
         return certify(first)
@@ -91,15 +95,26 @@ def despite_copies(
 def with_both_cases(both: Iterable[Certified], rows: int, originals: int) -> Certified:
     """The looser of two certificates, on so many rows and on the originals among them."""
     looser = max(both, key=lambda found: found.bound if found.side == "upper" else -found.bound)
+    is_usual = ROWS_ASSUMPTION in looser.assumptions
+    drawn = ROWS_ASSUMPTION[:-1] if is_usual else "The rows were drawn as stated below"
     cases = (
-        "The rows are independent draws from the distribution that the predictor will meet, or "
-        "else copies of such draws, no two of which are equal, in numbers that do not depend on "
-        f"the row. Rows repeat more than shuffled columns do, so this is the looser of the bounds "
-        f"on all {rows:,} and on the {originals:,} distinct ones that repeat no row set aside. For "
-        f"the tighter one, {_REMEDY}."
+        f"{drawn}, or else are copies of such draws, no two of which are equal, in numbers that do "
+        "not depend on the row. Rows repeat more than shuffled columns do, so this is the looser "
+        f"of the bounds on all {rows:,} and on the {originals:,} distinct ones that repeat no row "
+        f"set aside. For one bound, {_REMEDY}."
     )
     others = [words for words in looser.assumptions if words != ROWS_ASSUMPTION]
     return dataclasses.replace(looser, assumptions=(cases, *others))
+
+
+def _at_its_worst(found: Certified) -> Certified:
+    """The bound that no rows at all give, as the certificate of the worst possible risk."""
+    worst = found.loss_range[found.side == "upper"]
+    unmeasured = "No row is left for the second bound, so its empirical risk is set to the worst."
+    assumptions = (*found.assumptions, unmeasured)
+    return dataclasses.replace(
+        found, bound=worst, empirical_risk=worst, vacuous=True, assumptions=assumptions
+    )
 
 
 def _columns(tables: Iterable[np.ndarray]) -> Iterator[np.ndarray]:

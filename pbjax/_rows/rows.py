@@ -167,7 +167,7 @@ class Rows:
         if len(new) != len(self):
             raise ValueError(f"data must have these {len(self):,} rows, got {len(new):,}")
         same.copies, same.is_original = self.copies, self.is_original
-        same.data, same.columns = new.data, new.columns
+        same.data, same.columns, same._may_be_copies = new.data, new.columns, False
         return same
 
     def certified(self, certify: Callable[[Counted], Certified]) -> Certified:

@@ -35,7 +35,9 @@ class Sample:
         """
         ordered = rows.with_data(rows.index).take(order)
         ordered.groups = None if ordered.groups is None else in_sequence(ordered.groups)
-        ordered.is_original = None if ordered.copies is None else firsts(ordered.copies)
+        if ordered.copies is not None:  # a row that another part of a split holds stays out
+            is_own = np.isin(ordered.copies, ordered.copies[ordered.is_original])
+            ordered.is_original = firsts(ordered.copies) & is_own
         ordered.assumptions = [*rows.assumptions, *split]
         return cls(inputs[order], labels[order], ordered)
 

@@ -41,4 +41,6 @@ def holdout(X: np.ndarray, y: np.ndarray) -> tuple[float, Pipeline]:
     half = len(y) // 2
     scaler = StandardScaler().fit(X[:half])
     model = make_pipeline(scaler, tuned_svm(scaler.transform(X[:half]), y[:half], folds=10))
-    return pb.certify_holdout(model, X[half:], y[half:], delta=DELTA).bound, model
+    return pb.certify_holdout(
+        model, X[half:], y[half:], delta=DELTA, groups="independent"
+    ).bound, model

@@ -23,7 +23,9 @@ from pbjax.estimators import PACBayesClassifier
 def _certificates(name: str, folder: Path | None, seed: int) -> dict[str, object]:
     X, y = load(name, folder)
     train, test = split(len(y), seed)
-    model = PACBayesClassifier(delta=DELTA, random_state=seed).fit(X[train], y[train])
+    model = PACBayesClassifier(delta=DELTA, random_state=seed).fit(
+        X[train], y[train], groups="independent"
+    )
     assert model.holdout_ is not None
     return {
         "set": name,

@@ -30,7 +30,9 @@ class Trial:
     def _grid(self, learner: str) -> SVMGrid:
         options = _FOR_SPEED.get(learner, {})
         rows = self.scaled[self.train], self.y[self.train]
-        return svm_grid(*rows, learner=learner, random_state=self.seed, **options)
+        return svm_grid(
+            *rows, learner=learner, groups="independent", random_state=self.seed, **options
+        )
 
     def cross_validated(self, folds: int) -> Figures:
         X = StandardScaler().fit(self.X[self.train]).transform(self.X)
@@ -58,7 +60,7 @@ class Trial:
         model = PACBayesClassifier(
             delta=DELTA, prior=prior, predictor="gibbs", random_state=self.seed
         )
-        model.fit(self.X[self.train], self.y[self.train])
+        model.fit(self.X[self.train], self.y[self.train], groups="independent")
         return {
             "bound": model.certificate_.bound,
             "error": np.mean([self._error(model.predict(self.X[self.test])) for _ in range(10)]),

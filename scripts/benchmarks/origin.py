@@ -29,7 +29,11 @@ def _one_split(X: np.ndarray, y: np.ndarray, seed: int) -> dict[str, float]:
     (train, test), figures = split(len(y), seed), {}
     for predictor in _TARGETS:
         model = PACBayesClassifier(prior="origin", predictor=predictor, delta=DELTA)
-        certificate = model.set_params(random_state=seed).fit(X[train], y[train]).certificate_
+        certificate = (
+            model.set_params(random_state=seed)
+            .fit(X[train], y[train], groups="independent")
+            .certificate_
+        )
         figures |= {predictor: certificate.bound, f"{predictor} KL": certificate.kl}
     figures["mean's error"] = 1 - model.score(X[test], y[test])
     scaled = StandardScaler().fit(X[train]).transform(X)

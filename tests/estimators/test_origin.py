@@ -8,6 +8,7 @@ from scipy.linalg import block_diag, helmert
 from scipy.spatial.distance import cdist
 
 import pbjax as pb
+from pbjax import Rows
 from pbjax.estimators import PACBayesClassifier
 from pbjax.models._encoding import Inputs
 from pbjax.models.linear import _origin
@@ -109,7 +110,7 @@ def test_more_rows_are_reserved_for_a_class_that_they_lack_and_that_is_charged(p
     usual = fit(X, y, predictor="gibbs").certificate_
     y[np.isin(X[:, 0], plans[0].sample.inputs.numbers[5:25, 0])] = 2
     settings = plans[0].settings
-    sample = _origin.Sample.of(Inputs(X, np.empty((N, 0))), y, None, np.argsort(y == 2), None)
+    sample = _origin.Sample.of(Rows(X), Inputs(X, np.empty((N, 0))), y, np.argsort(y == 2))
     assert _origin._rows_to_reserve(sample, for_classes=True) == (143, 0.1 / 2**4)
     assert _origin._rows_to_reserve(sample, for_classes=False) == (28, 1)
     assert _origin._plan(sample, settings).ledger.delta() == pytest.approx(0.05 * 0.1 / 2**4)
@@ -148,10 +149,9 @@ def test_unfit_unlabelled_rows_are_refused(prior, unlabelled, message):
 def test_rows_that_agree_by_chance_are_not_refused(levels):
     for seed in range(20):
         tables = np.random.default_rng(seed).integers(levels, size=(2, 1000, 4)).astype(float)
-        checked = PACBayesClassifier()._unlabelled(
-            tables[0], pd.DataFrame(tables[1]), np.zeros(4, bool)
-        )
-        assert len(checked) == 1000
+        model, columns = PACBayesClassifier(), (pd.DataFrame(tables[1]), np.zeros(4, bool))
+        sample = model._shuffled(*columns, np.arange(1000) % 2, None)
+        assert len(model._unlabelled(tables[0], *columns, sample)) == 1000
 
 
 @pytest.mark.slow

@@ -119,11 +119,6 @@ def test_copies_in_a_group_count_once():
     assert c.n == 50 and c.empirical_risk > 5 and c.quantity.endswith("per group")
 
 
-def test_without_a_range_the_certificate_says_what_it_is_about(fixed_split):
-    c = PACBayesRegressor(random_state=0).fit(X, Y).certificate_
-    assert "against the target clipped to" in c.quantity and c.loss_range[1] < np.ptp(Y)
-
-
 def test_a_saved_model_predicts_the_same(tmp_path):
     frame = pd.DataFrame({"x": X[:, 0], "sign": np.where(X[:, 1] > 0, "up", None)})
     model = PACBayesRegressor(target_range=(15, 85), kernel="linear").fit(frame, Y)

@@ -150,13 +150,14 @@ def test_n_counts_only_rows_that_the_prior_never_saw():
     assert told.set_params(classes=None).fit(X, y).certificate_.n == 272
 
 
-def test_copies_certify_noise_unless_they_are_grouped():
+def test_many_copies_certify_nothing_unless_they_are_grouped():
     rng = np.random.default_rng(0)
     subjects = np.repeat(np.arange(60), 8)
     X, y = rng.normal(size=(60, 8))[subjects], rng.integers(2, size=60)[subjects]
     model = PACBayesClassifier(random_state=0)
-    with pytest.warns(UserWarning, match="duplicates"):
-        assert model.fit(X, y).certificate_.bound < 0.2
+    found = model.fit(X, y).certificate_  # the prior has seen a copy of every row
+    assert found.bound == 1 and found.verify() and 'groups="independent"' in found.assumptions[0]
+    assert model.score(X, y) > 0.9
     certificate = model.fit(X, y, groups=subjects.astype(str)).certificate_
     assert certificate.bound > 0.5 and certificate.n == 30
     assert certificate.quantity == "error rate per group"

@@ -4,6 +4,7 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics.pairwise import pairwise_kernels
 from sklearn.svm import LinearSVC
 
+from pbjax import Rows
 from pbjax._rows.splitting import shuffle_by_content, shuffle_by_position
 from pbjax.models._encoding import SCALINGS, Encoder, Inputs
 from pbjax.models._sample import Sample
@@ -21,7 +22,7 @@ def sample(rows, groups=None):
     X = rng.normal(size=(rows, 3))
     y = np.argmax(X + rng.normal(size=X.shape), axis=1)
     order = shuffle_by_position(np.arange(rows) if groups is None else groups, rng)
-    return Sample.of(numeric(X), y, groups, order, None)
+    return Sample.of(Rows(X, groups=groups), numeric(X), y, order)
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -99,7 +100,7 @@ def test_encoding_ignores_units_and_survives_extremes(scaling):
 def test_a_shuffle_keeps_groups_whole_and_thinning_spreads_over_them():
     names = np.repeat(np.arange(10), np.arange(1, 11))
     order = shuffle_by_content([names], names, np.random.default_rng(0))
-    s = Sample.of(numeric(names[:, None] * 1.0), names, names, order, None)
+    s = Sample.of(Rows(names, groups=names), numeric(names[:, None] * 1.0), names, order)
     first, rest = s.draws(0, 4), s.draws(4, 10)
     assert (first.n, rest.n) == (4, 6) and not set(first.labels) & set(rest.labels)
     assert sorted(s.thinned(10).labels) == list(range(10))
