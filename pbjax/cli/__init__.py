@@ -35,7 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 keep_compiled_code()
         with warnings.catch_warnings(), _on_device(vars(arguments).get("device")):
             warnings.simplefilter("default", UserWarning)
-            warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}", sys.stderr)
+            # Nothing that leaves a certificate in doubt is only remarked on. New rows may drift.
+            kind = "Warning" if arguments.command == "predict" else "Note"
+            warnings.showwarning = lambda message, *_, **__: say(f"{kind}: {message}", sys.stderr)
             status = command.run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:

@@ -134,9 +134,9 @@ def _select(command: argparse.ArgumentParser) -> None:
     add("--single", action="store_true", help="certify the best model, and not a random choice")
     add("--json", action="store_true", help="print the certificate alone, as JSON")
     add("--weights", metavar="FILE", type=Path, help="write every model's weight here, as CSV")
-    add = command.add_mutually_exclusive_group(required=True).add_argument
+    add = command.add_mutually_exclusive_group().add_argument
     add("--scores", action="store_true", help="higher is better, and True is a right answer")
-    add("--losses", action="store_true", help="lower is better, and True is a mistake")
+    add("--losses", action="store_true", help="lower is better; one of the two is required")
     _device(command)
     _reading(command)
 

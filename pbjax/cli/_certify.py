@@ -7,6 +7,7 @@ import sys
 import numpy as np
 
 from pbjax._numerics.checks import POSITIVE, interval, scalar
+from pbjax.certificates import Certificate
 from pbjax.cli._dataset import Dataset, note_left_out, target_and_features
 from pbjax.cli._identifiers import REMEDY, repeated_identifier
 from pbjax.cli._printing import check_destination, say, still_working_if_unread
@@ -35,17 +36,20 @@ def run(arguments: argparse.Namespace) -> int:
         say(f"Read {a.file or a.example}: {'; '.join(table.notes)}.", remarks)
         say(data.summary(), remarks)
         print(file=remarks, flush=True)
-        for warning in data.warnings():
-            say(f"Warning: {warning}", sys.stderr)
+        for note in data.notes():
+            say(f"Note: {note}", sys.stderr)
 
     model.fit(data.features, data.labels, groups="independent" if a.independent else data.groups)
     note_left_out(model, data.unlabelled, "label")
     if a.save is not None:
-        model._table_layout = data.layout
+        numbering = data.features.columns[~model._is_text][list(model._left_out)]
+        model._table_layout = data.layout | {"ignored": [*data.layout["ignored"], *numbering]}
         model.save(a.save)
-    print(model.certificate_.to_json() if a.json else model.certificate_, flush=True)
+    certificate = model.certificate_
+    assert certificate is not None  # a regression has a range or a band
+    print(certificate.to_json() if a.json else certificate, flush=True)
     if isinstance(model, PACBayesRegressor):
-        advice = _regression_advice(model, data)
+        advice = _regression_advice(model, certificate, data)
     else:
         advice = _classification_advice(model, data)
     if advice:
@@ -117,8 +121,10 @@ def _regressor(a: argparse.Namespace) -> PACBayesRegressor:
     )
 
 
-def _regression_advice(model: PACBayesRegressor, data: Dataset) -> str | None:
-    certificate, band = model.certificate_, model.band
+def _regression_advice(
+    model: PACBayesRegressor, certificate: Certificate, data: Dataset
+) -> str | None:
+    band = model.band
     if band is None:
         constant = data.constant_error(POWERS[model.loss])
     elif model.loss == "band":
@@ -155,10 +161,7 @@ def _classification_advice(model: PACBayesClassifier, data: Dataset) -> str | No
             remedy += " --prior sequential makes more of those that there are."
     else:
         remedy = (
-            "The classifier itself does little better than that guess, so more informative columns "
+            "The classifier itself does little better than a constant, so more informative columns "
             "would help most. Check too that --target names the labels."
         )
-    return (
-        "This bound is no better than guessing the commonest class, which errs on "
-        f"{guessing:.1%} of these rows. {remedy}"
-    )
+    return remedy  # the certificate itself makes the comparison

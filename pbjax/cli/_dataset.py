@@ -110,7 +110,7 @@ class Dataset:
         with np.errstate(over="ignore"):
             return min(float(weights @ loss(y.to_numpy() - constant)) for constant in constants)
 
-    def warnings(self) -> Iterator[str]:
+    def notes(self) -> Iterator[str]:
         """Signs that the guarantee may not mean what the user hopes."""
         for name in self.layout["ignored"]:
             if self.features[name].isna().all():

@@ -13,6 +13,7 @@ REMEDY = (
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(u?u?id|qid|idx|hash)|index)|.*[a-z](Id|ID)")
 _EXAMPLE = re.compile(r"(.*[\W_])?(question|prompt|query|problem|item|example|input)", re.I)
 _MANY = 20  # fewer different values are more like categories
+_FEWEST_SUBJECTS = 8
 
 
 def is_identifier(name: str) -> bool:
@@ -27,8 +28,9 @@ def is_count(values: pd.Series) -> bool:
 
 
 def repeated_identifier(columns: pd.DataFrame) -> str | None:
-    """Says which column is named like an identifier, and parts the rows into many small groups."""
-    return _repeat(columns[[k for k in columns if is_identifier(k) and _is_varied(columns[k])]])
+    """Says which column is named like an identifier, and repeats among enough values to group."""
+    named = [k for k in columns if is_identifier(k) and columns[k].nunique() >= _FEWEST_SUBJECTS]
+    return _repeat(columns[named])
 
 
 def repeated_example(columns: pd.DataFrame) -> str | None:

@@ -67,7 +67,7 @@ def _features(saved: TableModel, arguments: argparse.Namespace) -> pd.DataFrame:
     every, ignored = features, layout.get("ignored", [])
     features = [name for name in every if name not in ignored]
     texts = [name for name, text in zip(every, is_text, strict=True) if text and name in features]
-    texts += layout.get("dates", {})
+    texts += [name for name in layout.get("dates", {}) if name in features]
     with reader(arguments) as read_with:
         read = functools.partial(
             read_with, expected=layout["columns"], usual_decimal=layout.get("decimal")

@@ -20,6 +20,8 @@ _SHOWN = 10
 def run(arguments: argparse.Namespace) -> int:
     """Read the losses, and print one certificate with the other beside it."""
     a, remarks = arguments, sys.stderr if arguments.json else sys.stdout
+    if not (a.scores or a.losses):
+        raise ValueError("pass --scores if higher is better, or --losses if lower is better")
     ends = interval("--range", a.range)
     if a.weights is not None:
         check_destination("--weights", a.weights, a.file)
@@ -28,13 +30,15 @@ def run(arguments: argparse.Namespace) -> int:
     names, losses = [*given.values], given.values.to_numpy(float)
     options = {k: getattr(a, k) for k in ("delta", "bound", "zero_one", "scores")}
     options["zero_one"] |= given.are_truths and ends == (0, 1)
-    found = select(losses, loss_range=ends, groups=given.groups, **options)
+    groups = "independent" if a.independent else given.groups
+    found = select(losses, loss_range=ends, groups=groups, **options)
     if a.weights is not None:
         write_csv(
             a.weights, [("model", "weight"), *zip(names, found.weights.tolist(), strict=True)]
         )
 
-    say(f"Read {a.file}: {'; '.join(table.notes)}.", remarks)
+    notes = [note for note in table.notes if "missing value" not in note]  # none is a candidate's
+    say(f"Read {a.file}: {'; '.join(notes)}.", remarks)
     row, column = ("question", "metric") if given.are_metrics else ("row", "model")
     left = "".join(f" Left out {why}: {listing(x)}." for why, x in given.left_out.items() if x)
     say(f"{counted(len(losses), row)}, {counted(len(names), column)}.{left}", remarks)

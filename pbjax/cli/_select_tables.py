@@ -46,7 +46,7 @@ def candidates(table: Table, a: argparse.Namespace, ends: tuple[float, float]) -
     if about := about_samples(frame.columns):
         aside = {*about, *table._writing.verbatim, *map(table.column, a.drop)}
         return _metrics(frame, [name for name in frame if name not in aside], groups, ends)
-    aside = {*map(table.column, a.drop), None if groups is None else groups.name}
+    aside = {*map(table.column, a.drop if groups is None else [*a.drop, a.group])}
     kept = {*map(table.column, a.keep)}
     names = [name for name in frame if name not in aside]
     identifiers = [name for name in names if is_identifier(name) and name not in kept]

@@ -110,7 +110,7 @@ TARGETS: dict[str, Callable[[Path], Target]] = {
     "predict, numbers": functools.partial(_predict_table, "regressor-v1.pbjax", _EXAMPLES),
     "predict, ratings": functools.partial(_predict_table, "clustering-v1.pbjax", _RATINGS),
     "select": functools.partial(_on_table, ["select", "FILE", "--losses"], _LOSSES),
-    "select, samples": functools.partial(_on_table, ["select", "FILE", "--scores"], _SAMPLES),
+    "select samples": functools.partial(_on_table, ["select", "FILE", "--scores"], _SAMPLES),
     "policy, log": functools.partial(_on_table, ["policy", "FILE", "--actions", 2], _LOG),
     "policy, given": _given_policy,
     "cocluster": functools.partial(_on_table, _CLUSTERING, _RATINGS),

@@ -20,7 +20,7 @@ def test_the_report_says_what_is_guaranteed(pbjax):
         "keeping the prior (weight 0.95)",
     ):
         assert phrase in run.text
-    assert "guessing" not in run.text
+    assert "a constant" not in run.text
 
 
 def test_json_is_the_estimators_certificate_and_nothing_else(pbjax, frame):
@@ -39,18 +39,23 @@ def test_an_untidy_file_gives_the_same_certificate(pbjax, frame):
     assert pbjax("certify untidy.csv --json --target 1 --drop note").out == clean
 
 
-def test_groups_are_counted_and_excuse_their_duplicates(pbjax, frame):
+def test_copies_are_grouped_vouched_for_or_discounted(pbjax, frame):
     frame.assign(subject=range(200)).loc[np.repeat(range(200), 2)].to_csv("twice.csv", index=False)
     run = pbjax("certify twice.csv --group subject --json")
-    assert json.loads(run.out)["n"] == 100 and "duplicates" not in run.err
-    assert "50% of the rows are duplicates" in pbjax("certify twice.csv --drop subject").text
+    assert json.loads(run.out)["n"] == 100
+    either, vouched = (
+        json.loads(pbjax(f"certify twice.csv --drop subject --json {flag}").out)
+        for flag in ("", "--independent")
+    )
+    assert vouched["n"] == 200 and either["n"] < 100
 
 
 def test_row_numbers_and_unlabelled_rows_are_pointed_out(pbjax, frame):
     frame.loc[:9, "label"] = None
     frame.to_csv("indexed.csv", index_label="row")
-    run = pbjax("certify indexed.csv")
-    assert "the 10 rows without one" in run.text and "'row' follows the order" in run.text
+    run = pbjax("certify indexed.csv --save model")
+    assert "the 10 rows without one" in run.text and "Note: Column 'row'" in run.text
+    assert pbjax("predict model data.csv").out == pbjax("predict model indexed.csv").out != ""
 
 
 def test_a_useless_bound_comes_with_advice(pbjax, frame):
@@ -58,7 +63,11 @@ def test_a_useless_bound_comes_with_advice(pbjax, frame):
     assert "More rows would help" in pbjax("certify few.csv").text
     frame.assign(label=np.arange(200) % 5 == 0).to_csv("noise.csv", index=False)
     text = pbjax("certify noise.csv").text
-    assert "errs on 20.0% of these rows" in text and "more informative columns" in text
+    assert (
+        text.count("of these rows") == 1
+        and "errs on 20.00%" in text
+        and "more informative columns" in text
+    )
 
 
 def test_the_sequential_prior_implies_the_gibbs_predictor(pbjax, frame):
@@ -97,12 +106,12 @@ def test_bad_input_gets_one_line(pbjax, frame, content, options, message):
 def test_spambase(pbjax, real_data):
     run = pbjax(f"certify {real_data / 'spambase.csv.gz'} --target label --json")
     certificate = Certificate.from_json(run.out)
-    assert certificate.n == 2301 and 0.04 < certificate.bound < 0.08 and certificate.verify()
+    assert 1900 < certificate.n < 2301 and 0.04 < certificate.bound < 0.08 and certificate.verify()
 
 
 def test_a_sorted_time_is_pointed_out_and_chance_repeats_are_not(pbjax, frame):
     frame.assign(time=-np.arange(200) / 4).to_csv("timed.csv", index=False)
-    assert "'time' follows the order" in pbjax("certify timed.csv --target label").text
+    assert "'time' is sorted" in pbjax("certify timed.csv --target label").text
     assert pbjax("certify data.csv --drop 1 --drop 3").err == ""
 
 

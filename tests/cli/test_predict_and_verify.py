@@ -159,7 +159,8 @@ def test_a_file_that_does_not_suit_a_command_says_why(pbjax, frozen, line, messa
 
 def test_verify_opens_every_model_without_its_code(pbjax, frozen):
     for path in [*frozen.glob("*.pbjax"), frozen / "sweep-v1.zip"]:
-        assert pbjax(f"verify {path}").status == 0, path.name
+        is_bare = path.name == "regressor-v3.pbjax"  # it was fitted without a range
+        assert pbjax(f"verify {path}").status == (2 if is_bare else 0), path.name
 
 
 def test_verify_fails_if_any_certificate_in_a_file_does(pbjax, frozen):

@@ -114,7 +114,7 @@ def test_lines_whose_keys_differ_need_their_columns_named(pbjax):
 
 
 def test_a_repeated_identifier_is_no_draw_in_any_command(pbjax):
-    users = np.arange(240) // 2
+    users = np.arange(240) // 20
     save("train.csv", user_id=users, x=X, z=NOISE, y=HIGH)
     assert "pass it to --group" in pbjax(f"{TRAIN} --drop user_id").err
     assert "so by chance" in pbjax(f"{TRAIN} --drop user_id --independent").text

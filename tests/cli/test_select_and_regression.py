@@ -49,7 +49,7 @@ def test_select_counts_groups(pbjax, losses):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("select losses.csv --range 0 5", "--scores --losses is required"),
+        ("select losses.csv --range 0 5", "pass --scores if higher is better"),
         ("select losses.csv --losses --group id --independent", "not allowed with"),
         ("select losses.csv --losses", "outside --range 0 1 (a column that is no model's"),
         ("select losses.csv --losses --range 5 0", "--range must be (low, high)"),
@@ -69,6 +69,12 @@ def test_select_counts_groups(pbjax, losses):
 def test_bad_input(pbjax, losses, frame, line, message):
     result = pbjax(line)
     assert result.status == 2 and message in result.text.replace('"', "'")
+
+
+def test_a_regressor_without_a_range_predicts_and_has_nothing_to_verify(pbjax, frame):
+    PACBayesRegressor(random_state=0).fit(frame[["code"]], frame["größe"]).save("model")
+    assert len(pbjax("predict model data.csv").out.split()) == 201
+    assert "has no certificate" in pbjax("verify model").err
 
 
 def test_regression_from_a_table_to_predictions(pbjax, frame):
