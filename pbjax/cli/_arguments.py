@@ -196,6 +196,7 @@ def _cocluster(command: argparse.ArgumentParser) -> None:
     add("--seed", type=_seed, default=0, help="of the split (0); do not shop among seeds")
     add("--json", action="store_true", help="print the certificate alone, as JSON")
     add("--save", metavar="MODEL", type=Path, help="write the model and its certificate here")
+    add("--independent", action="store_true", help="entries that recur are no copies")
     add("--assignments", metavar="FILE", type=Path, help="write each item's cluster here, as CSV")
     add("--plot", metavar="IMAGE", type=Path, help="draw the reordered table: PNG, PDF or SVG")
     _device(command)

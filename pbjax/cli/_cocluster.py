@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
         say(f"{counted(len(ratings), 'value')} of {show(names[2])}, by {sides}.", remarks)
         print(file=remarks, flush=True)
 
-    model.fit(pairs, ratings)
+    model.fit(pairs, ratings, groups="independent" if a.independent else None)
     note_left_out(model, len(table.frame) - len(frame), "value")
     written = []
     if a.save is not None:

@@ -51,7 +51,8 @@ def test_a_model_from_python_predicts_for_whole_numbers_however_written(pbjax):
 def test_entries_without_a_value_are_in_the_certificate_and_na_is_an_item(pbjax, ratings):
     ratings.loc[:2, "stars"] = None
     ratings.replace({"film": {"000": "NA"}}).to_csv("ratings.csv", index=False)
-    assert "the 3 rows without one" in json.loads(pbjax(f"{RUN} --json").out)["assumptions"][-1]
+    assumptions = json.loads(pbjax(f"{RUN} --independent --json").out)["assumptions"]
+    assert "the 3 rows without one" in assumptions[-1] and "by chance" in " ".join(assumptions)
 
 
 def test_a_useless_bound_comes_with_advice(pbjax, ratings):
