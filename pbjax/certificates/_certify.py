@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any
@@ -23,7 +22,6 @@ from pbjax.certificates._ledger import BOUND, MONTE_CARLO, Ledger
 from pbjax.certificates._record import REAL_LINE, UNIT_RANGE, is_bounded
 from pbjax.certificates._theorems import Bound
 
-NARROW = "Part of the statistics is in float32 or less, and its rounding is not covered."
 _FIXED = "The prior and the loss were fixed without those examples, but for the choices charged."
 _DRAWS = (
     "The draws are independent, were made after the posterior was fixed, and cover every example "
@@ -183,12 +181,6 @@ def users_claim(
 def mapped_from(quantity: Quantity) -> str:
     """What follows a theorem's own words on a loss in [0, 1]."""
     return "That loss is the given one, mapped from [{!r}, {!r}].".format(*quantity.range)
-
-
-def with_caveat(certificate: Certificate, caveat: str, remedy: str) -> Certificate:
-    """Warn of something that the guarantee does not cover, and list it among the assumptions."""
-    warnings.warn(f"{caveat} {remedy}", RuntimeWarning, stacklevel=3)
-    return dataclasses.replace(certificate, assumptions=(*certificate.assumptions, caveat))
 
 
 def outward(evidence: Evidence, claim: Claim, ends: tuple[float, float] = UNIT_RANGE) -> Evidence:

@@ -372,6 +372,11 @@ class Measurement:
     # Whether a loss was seen outside its range, and the same problem's evidence for any posterior.
     _has_left_range: Any = False
     _of_posterior: Callable[[Any], Any] | None = dataclasses.field(metadata=_STATIC, default=None)
+    # If some rows may be copies, the evidence on the originals, and their number.
+    _on_originals: Evidence | None = None
+    _originals: int | None = dataclasses.field(metadata=_STATIC, default=None)
+    # Rows that were traced, and so never checked, and whether any that repeat may be copies.
+    _traced_rows: tuple[Any, Any] | None = None
 
     @property
     def risk(self) -> Array:

@@ -6,14 +6,16 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from pbjax import bounds
+from pbjax._numerics.arrays import past_rounding
 from pbjax._numerics.checks import FINITE_NON_NEGATIVE, count, require
 from pbjax._numerics.precision import is_narrow
 from pbjax._numerics.rounding import confidence
 from pbjax.certificates._certificate import Certificate
-from pbjax.certificates._certify import NARROW, users_claim, with_caveat
+from pbjax.certificates._certify import users_claim
 from pbjax.certificates._claim import SUMS, Evidence, Quantity, Side, error_rate
 from pbjax.certificates._display import figure
 from pbjax.certificates._ledger import MC_FRACTION, Ledger
@@ -84,13 +86,18 @@ def certify_confusion(
         ledger = ledger.sampling(mc_fraction, compared={"ratio": 3 if classes > 2 else 6})
     hits, wrong = np.diag(shares), shares * (1 - np.eye(classes))
     misses, alarms = wrong.sum(axis=1), wrong.sum(axis=0)
+    # A share of a narrow matrix is off by the rounding of its entries, and of their total.
+    slack = 2 * float(jnp.finfo(matrix.dtype).eps) if is_narrow(matrix) else 0
+    kl = past_rounding(kl, up=True)
 
     def certified(k: int, quantity: Quantity, side: Side, mistakes: float, **options: float) -> Any:
         bound = functools.partial(bounds.confusion_ratio, **options)
         claim = users_claim(bound, n, side=side, quantity=quantity, is_sampled=sampled)
         claim = claim.but(assumptions=[*claim.assumptions, _TOGETHER], rounding=SUMS)
+        mistakes = min(1, mistakes * (1 + slack))
+        own = min(1 - mistakes, hits[k] * (1 - slack)) if slack else hits[k]
         risk = mistakes if side == "upper" else 1 - mistakes
-        return claim.certify(Evidence(risk, kl, {"hits": hits[k]}, draws), ledger)
+        return claim.certify(Evidence(risk, kl, {"hits": own}, draws), ledger)
 
     each = range(classes)
     found = [
@@ -101,9 +108,6 @@ def certify_confusion(
             for k in each
         ],
     ]
-    if (is_narrow(matrix) and np.any(counts % 1)) or (is_narrow(kl) and kl):
-        remedy = "Compute the matrix and the KL inside `with jax.enable_x64(True):`."
-        found = [[with_caveat(c, NARROW, remedy) for c in kind] for kind in found]
     return ClassCertificates(*map(tuple, found))
 
 

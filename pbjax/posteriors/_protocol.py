@@ -6,9 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from jax import Array
 
-from pbjax._numerics import trees
 from pbjax.posteriors._adapter import Adapter, distributions_in, library_of
-from pbjax.posteriors._coordinates import Coordinates, could_be_learned
 from pbjax.posteriors._correlated import ElongatedGaussian, FullGaussian, LowRankGaussian
 from pbjax.posteriors._factorised import Gaussian, Laplace
 from pbjax.posteriors._mixture import Mixture, mixture_kl
@@ -27,8 +25,6 @@ _OWN = (
     Mixture,
     Product,
 )
-
-_OVER_TREES = (ElongatedGaussian, FullGaussian, Gaussian, Laplace, LowRankGaussian)
 
 
 @runtime_checkable
@@ -84,31 +80,6 @@ def assumptions_of_trust(posterior: Any, prior: Any, *, is_sampled: bool = True)
         f"This trusts code that is not pbjax's, that of {' and '.join(families)}: the KL that it "
         "gives must be at least the true one, from the distribution that is drawn to the prior.",
     )
-
-
-def require_fixed_leaves_in_prior(posterior: Any, prior: Any) -> None:
-    """Raise if a posterior's mean holds data that stays fixed, and of which the prior says nothing.
-
-    Such an index or table costs no KL, yet may have been learned. If the prior holds other values
-    there, the KL is infinite.
-    """
-    if isinstance(prior, Mixture):
-        for component in prior.components:
-            require_fixed_leaves_in_prior(posterior, component)
-    elif isinstance(posterior, Product) and isinstance(prior, Product):
-        for name in posterior.parts.keys() & prior.parts.keys():
-            require_fixed_leaves_in_prior(posterior[name], prior[name])
-    elif isinstance(posterior, _OVER_TREES) and isinstance(prior, _OVER_TREES):
-        leaves, layout = trees.flatten(posterior.mean)
-        names, known = layout.distinct(trees.paths(posterior.mean)), trees.paths(prior.mean)
-        are_random = Coordinates(posterior.mean).are_random
-        for name, leaf, is_random in zip(names, leaves, are_random, strict=True):
-            if not is_random and could_be_learned(leaf) and name not in known:
-                raise ValueError(
-                    f"the posterior's leaf {name!r} is not floating-point, so no KL pays for it. "
-                    "If it owes nothing to these rows, put the same in the prior's mean, or let "
-                    "the loss close over it"
-                )
 
 
 def _foreign_families(distribution: Any) -> Iterator[str]:

@@ -133,7 +133,8 @@ class CellFunction:
             raise ValueError(f"side is {self.side!r}, but fn measures for the {terms.side} side")
         figures = {name: _number(f"the measurement's {name}", x) for name, x in figures.items()}
         low, high = terms.claim.quantity.ends
-        shown = figures | {"risk": low + (high - low) * figures["risk"], "n": terms.claim.n}
+        risks = {k: low + (high - low) * x for k, x in figures.items() if k.endswith("risk")}
+        shown = figures | risks | {"n": terms.claim.n}
         shown |= {"params": params, **({"draws": terms.draws} if terms.draws else {})}
         output = jax.tree.map(
             lambda x: shown if x is measurement else x, output, is_leaf=lambda x: x is measurement

@@ -19,6 +19,7 @@ from pbjax._jaxpr.floors import tag_as_increasing
 from pbjax._numerics.arrays import floats
 from pbjax._numerics.checks import AT_LEAST_ONE, KL, RISK, is_traced, require
 from pbjax._numerics.precision import is_narrow
+from pbjax._rows.repeats import with_both_cases
 from pbjax.certificates import Certificate, certify
 from pbjax.certificates._calling import evaluate, statistic_names, theorem_of, unwrap
 from pbjax.certificates._certify import WEIGHTS, loosest, outward, outward_corners
@@ -30,6 +31,7 @@ from pbjax.sweeps._grid import Entry, Grid
 
 Figures = dict[str, Any]
 USUAL = ("risk", "kl", "n")
+_ORIGINALS = "originals_"  # begins the names of the figures that leave out rows which may be copies
 # Tracing the default bound anew would take a fifth of the time of a small sweep.
 _seeger = jax.jit(bounds.seeger)
 
@@ -41,6 +43,7 @@ class PlainTerms:
     bound: Bound
     side: Side
     mc_fraction = None  # A sampled risk needs the sweep's `delta_mc`.
+    has_traced_rows = False
 
     def event(self, figures: Figures) -> tuple[Any, Figures]:
         """What two cells must share for one event to cover both: Python values, and numbers."""
@@ -121,6 +124,8 @@ class MeasuredTerms:
     Attributes:
         claim: The measurement's, without those options of its bound that are figures.
         statistics: The names of the figures that are statistics.
+        countings: For all rows, and for the originals if some may be copies: n and the number of
+            draws, by the prefix of their figures.
         choices: The lists that the measurement has charged itself.
         mc_fraction: The part of δ that goes to the sampling, unless the evidence is exact or the
             sweep has a `delta_mc`.
@@ -128,9 +133,10 @@ class MeasuredTerms:
 
     claim: Claim
     statistics: tuple[str, ...]
-    draws: int | None
+    countings: Mapping[str, tuple[Any, int | None]]
     choices: Mapping[str, int]
     mc_fraction: float | None
+    has_traced_rows: bool
 
     @classmethod
     def split(cls, measurement: Measurement, grid: Grid) -> tuple[Self, Figures]:
@@ -146,14 +152,27 @@ class MeasuredTerms:
             for name, length in measurement._choices
         }
         splits_delta = evidence.draws is not None and grid.delta_mc is None
+        parts = {"": (claim.n, evidence)}
+        if measurement._originals and measurement._on_originals:
+            parts[_ORIGINALS] = measurement._originals, measurement._on_originals
         terms = cls(
             claim=claim.but(bound=bound),
             statistics=tuple(evidence.statistics),
-            draws=evidence.draws,
+            countings={prefix: (n, part.draws) for prefix, (n, part) in parts.items()},
             choices=choices,
             mc_fraction=measurement._mc_fraction if splits_delta else None,
+            has_traced_rows=measurement._traced_rows is not None,
         )
-        return terms, {"risk": evidence.risk, "kl": evidence.kl, **evidence.statistics, **traced}
+        figures = {
+            prefix + name: x
+            for prefix, (_, part) in parts.items()
+            for name, x in {"risk": part.risk, **part.statistics}.items()
+        }
+        return terms, {**figures, "kl": evidence.kl, **traced}
+
+    @property
+    def draws(self) -> int | None:
+        return self.countings[""][1]
 
     @property
     def side(self) -> Side:
@@ -161,13 +180,13 @@ class MeasuredTerms:
 
     def event(self, figures: Figures) -> tuple[Any, Figures]:
         """What two cells must share for one event to cover both: Python values, and numbers."""
-        claim, _ = self._rebuilt(figures)
+        claim, _ = self._rebuilt(figures)[0]
         values = unwrap(claim.bound)[1], claim.n, claim.quantity, self.choices
         return values, _fixed_options(claim.bound)
 
     def sampled(self, figures: Figures) -> set[str]:
         """The figures that come from random draws."""
-        return set() if self.draws is None else {"risk", *self.statistics}
+        return set() if self.draws is None else self._means
 
     def value(self, figures: Figures, grid: Grid, entries: Sequence[Entry]) -> Array:
         """The bound of a traced cell, in the units of its loss."""
@@ -175,16 +194,20 @@ class MeasuredTerms:
         delta_mc = None if self.draws is None else grid.sampling_share(entries, amend)
         share = grid.share(entries, amend)
         kl, share = _tagged_for_screening(self.claim.bound, figures["kl"], share)
-        claim, evidence = self._rebuilt(figures | {"kl": kl})
-        return claim.value(evidence, share, delta_mc)
+        values = [c.value(x, share, delta_mc) for c, x in self._rebuilt(figures | {"kl": kl})]
+        return functools.reduce(jnp.maximum if self.side == "upper" else jnp.minimum, values)
 
     def certify(self, figures: Figures, grid: Grid, position: Sequence[int]) -> Certificate:
         """The certificate of the cell at this position."""
-        claim, evidence = self._rebuilt(figures)
-        ledger = self._amended(grid, grid.ledger(position))
-        if ledger.weights:
-            claim = claim.but(assumptions=(*claim.assumptions, WEIGHTS))
-        return loosest(claim.certify(x, ledger) for x in outward_corners(evidence, claim))
+        ledger, found = self._amended(grid, grid.ledger(position)), []
+        for claim, evidence in self._rebuilt(figures):
+            own = claim.but(assumptions=(*claim.assumptions, *[WEIGHTS] * bool(ledger.weights)))
+            found.append(loosest(own.certify(x, ledger) for x in outward_corners(evidence, own)))
+        return with_both_cases(found, found[0].n, found[1].n) if found[1:] else found[0]
+
+    @property
+    def _means(self) -> set[str]:
+        return {prefix + name for prefix in self.countings for name in ("risk", *self.statistics)}
 
     def _amended(self, grid: Grid, ledger: Ledger) -> Ledger:
         """A ledger of the sweep, with what the measurement has charged and set aside."""
@@ -193,11 +216,14 @@ class MeasuredTerms:
             return ledger
         return ledger.sampling(self.mc_fraction, compared=grid.lengths("posteriors"))
 
-    def _rebuilt(self, figures: Figures) -> tuple[Claim, Evidence]:
-        statistics = {name: figures[name] for name in self.statistics}
-        options = {k: x for k, x in figures.items() if k not in ("risk", "kl", *statistics)}
-        claim = self.claim.but(bound=_with_options(self.claim.bound, options))
-        return claim, Evidence(figures["risk"], figures["kl"], statistics, self.draws)
+    def _rebuilt(self, figures: Figures) -> list[tuple[Claim, Evidence]]:
+        options = {k: x for k, x in figures.items() if k not in ("kl", *self._means)}
+        bound, found = _with_options(self.claim.bound, options), []
+        for prefix, (n, draws) in self.countings.items():
+            statistics = {name: figures[prefix + name] for name in self.statistics}
+            evidence = Evidence(figures[prefix + "risk"], figures["kl"], statistics, draws)
+            found.append((self.claim.but(bound=bound, n=n), evidence))
+        return found
 
 
 Terms = PlainTerms | MeasuredTerms

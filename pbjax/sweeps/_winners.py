@@ -12,6 +12,7 @@ import numpy as np
 from pbjax._jaxpr.programs import Program
 from pbjax._jaxpr.replay import PARAMS_TAG, replay, widen_on_host
 from pbjax._numerics.precision import is_narrow, widening
+from pbjax._rows import Rows
 from pbjax.certificates import Certificate
 from pbjax.certificates._certify import loosest
 from pbjax.posteriors._adapter import require_buildable
@@ -34,25 +35,27 @@ class Winners(NamedTuple):
 
 
 class WideCell(NamedTuple):
-    """A cell traced in float64. The program returns its figures and its parameters."""
+    """A cell traced in float64. The program returns its figures, parameters and traced rows."""
 
     program: Program
     terms: Terms
 
 
 def trace_in_float64(function: CellFunction, cell: TracedCell) -> WideCell | Exception | None:
-    """The cell in float64, or why that failed, or None if the sweep's own figures are that wide.
+    """The cell in float64, or why that failed, or None if the sweep has all that it would give.
 
     Call it during the sweep, so that a global which changes afterwards changes nothing.
     """
-    if jax.enable_x64.value and not any(map(is_narrow, cell.analysis.column_types)):
+    is_wide = jax.enable_x64.value and not any(map(is_narrow, cell.analysis.column_types))
+    if is_wide and not (cell.terms and cell.terms.has_traced_rows):
         return None
     found: list[Any] = []
 
-    def wide(*inputs: Any) -> tuple[Figures, Any]:
+    def wide(*inputs: Any) -> tuple[Figures, Any, Any]:
         reading = function.read(cell.subgrid, *inputs)
         found.append(reading.terms)
-        return reading.figures, reading.params
+        rows = reading.measurement and reading.measurement._traced_rows
+        return reading.figures, reading.params, rows
 
     try:
         with widening():
@@ -87,7 +90,9 @@ class SubgridCertifier:
         with widening():
             inputs = widen_on_host(self._subgrid.inputs(position))
         trained = [column[row] for column in self._trained]
-        again, wide_params = replay(self._wide.program, inputs, PARAMS_TAG, trained)
+        again, wide_params, rows = replay(self._wide.program, inputs, PARAMS_TAG, trained)
+        if rows is not None:
+            _check_rows(*rows)
         if np.isnan(again["risk"]):
             raise ValueError(
                 "the best cell's risk is NaN when it is measured again in float64: does its loss "
@@ -139,6 +144,16 @@ class Certifier:
         trees = [found.get(place, next(iter(found.values()))) for place in np.ndindex(lost.shape)]
         stacked = concatenate(jax.tree.map(lambda leaf: np.asarray(leaf)[None], trees), 1)
         return Winners(certificates, take(stacked, np.arange(lost.size).reshape(lost.shape), lost))
+
+
+def _check_rows(data: Any, may_be_copies: bool) -> None:
+    """The checks that the cell's problem could not make while its rows were traced."""
+    if Rows(data, groups=None if may_be_copies else "independent").is_original is not None:
+        raise ValueError(
+            "some of the best cell's rows may be copies, which a problem cannot allow for once fn "
+            "has computed them: make rows = pbjax.Rows(data) outside fn, and give the problem "
+            "rows.with_data(features)"
+        )
 
 
 def _agree(name: str, swept: Any, again: Any) -> bool:

@@ -10,7 +10,7 @@ import mpmath
 import numpy as np
 import pytest
 
-from pbjax import bounds, certify, comparator_inverse
+from pbjax import bounds, certify, certify_confusion, comparator_inverse
 from pbjax.certificates import Ledger
 
 POINT = (0.1, 5.0, 1000, 0.05)
@@ -58,6 +58,14 @@ def test_narrow_counts_and_ends_of_the_range():
     for dtype, most in [(np.float32, 60_001), (jnp.bfloat16, 60_800)]:
         found = certify(dtype(0.60001), dtype(0), 10**5, 0.05, bound="test_set")
         assert 60_001 <= round(found.empirical_risk * 10**5) <= most and found.verify()
+
+
+def test_a_narrow_confusion_matrix_gives_no_tighter_bounds():
+    matrix = np.array([[0.4994, 0.1254], [0.0, 0.3752]])
+    true, narrow = (certify_confusion(x, 0, 10**9, 0.05) for x in (matrix, jnp.bfloat16(matrix)))
+    for k in range(2):
+        assert 0 <= narrow.error[k].bound - true.error[k].bound < 0.02
+        assert 0 <= true.precision[k].bound - narrow.precision[k].bound < 0.02
 
 
 def test_choices_add_exactly_ln_k():

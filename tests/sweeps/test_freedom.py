@@ -75,9 +75,10 @@ def test_a_width_changes_a_prior_that_is_broadcast():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("remat3")
-@pytest.mark.parametrize("is_exact", [True, False])
-def test_families_rates_steps_starts_and_surrogates_are_free(is_exact):
+@pytest.mark.parametrize(
+    ("is_exact", "remat3"), [(True, True), (False, False)], indirect=["remat3"]
+)
+def test_families_rates_steps_starts_and_surrogates_are_free(is_exact, remat3):
     rows = np.random.default_rng(0).normal(size=(5000, 2))  # more than one batch
 
     def fn(scale, is_full, rate, key, delta):

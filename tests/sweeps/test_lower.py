@@ -12,7 +12,7 @@ from pbjax import bounds, sweep
 from pbjax.sweeps import Sweep
 
 LOWER = functools.partial(bounds.seeger, side="lower", moment="n+1")
-AXES = {"priors": {"reward": [0.7, 1.5, 0.9, 0.8]}, "delta": 0.05}
+AXES = {"priors": {"reward": [0.7, np.nan, 0.9, 0.8]}, "delta": 0.05}
 
 
 def cell(reward, delta):
@@ -30,7 +30,7 @@ def test_the_largest_wins_and_nan_does_not(x64, keep, tmp_path):
     grid = Sweep.load(tmp_path / "a")
     values = {q: below(q, (2 + math.log(4 * 401 / 0.05)) / 400) for q in (0.7, 0.8, 0.9)}
     expected = [
-        values.get(q, np.nan) for q in ([0.9, 0.8, 0.7, 1.5] if keep else [0.7, 1.5, 0.9, 0.8])
+        values.get(q, np.nan) for q in ([0.9, 0.8, 0.7, None] if keep else [0.7, None, 0.9, 0.8])
     ]
     np.testing.assert_allclose(grid.values, expected, rtol=1e-11)
     c = grid.best().certificate
@@ -58,7 +58,7 @@ def test_figures_that_change_in_float64_give_the_smaller_lower_bound():
         def fn(delta, rewards=(swept, again)):
             return cell(rewards[delta.dtype == jnp.float64], delta)
 
-        with pytest.warns(RuntimeWarning, match="the smaller of the two"):
+        with pytest.warns(RuntimeWarning, match="the looser of the two"):
             c = sweep(fn, delta=0.05, side="lower").best().certificate
         assert c.empirical_risk == pytest.approx(0.6)
 

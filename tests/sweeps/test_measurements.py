@@ -137,6 +137,27 @@ def test_a_file_gives_back_each_family(tmp_path):
         jax.tree.map(np.testing.assert_allclose, loaded, given)
 
 
+def test_copied_rows_count_once_also_where_the_cell_computes_them():
+    originals = np.random.default_rng(0).random((60, 3))
+    data = np.tile(originals, (5, 1))
+
+    def best(features):
+        def fn(scale, delta):
+            errors = lambda q, x: x[:, 0].clip(0, 1)  # noqa: E731
+            problem = pb.Problem.exact(errors, features(scale), Gaussian(0.0), bound=LOOSE)
+            return problem.measure(Gaussian(0.0))
+
+        return pb.sweep(fn, choices={"scale": [0.5]}, delta=0.05).best()
+
+    found = best(lambda scale: pb.Rows(data).with_data(scale * data))
+    expected = float(exact.kl_inverse(originals[:, 0].mean() / 2, math.log(61 / 0.05) / 60))
+    assert (found.certificate.bound, found.value) == pytest.approx((expected, expected), rel=1e-5)
+    with pytest.raises(ValueError, match=r"may be copies.*with_data"):
+        _ = best(lambda scale: scale * data).certificate
+    with pytest.raises(ValueError, match="inf"):
+        _ = best(lambda scale: originals / (scale - 0.5)).certificate
+
+
 def test_a_winner_is_rebuilt_from_concrete_values():
     numpyro = pytest.importorskip("numpyro.distributions", exc_type=ImportError)
 

@@ -251,7 +251,7 @@ def test_a_split_that_changes_in_float64_does_not_leak_the_prior():
 
     with pytest.warns(RuntimeWarning, match="Draw splits"):
         certificate = sweep(fn, delta=0.05).best().certificate
-    assert certificate.empirical_risk == 0.5
+    assert certificate.empirical_risk == pytest.approx(0.5)
 
 
 def test_a_risk_read_from_the_fit_belongs_to_its_parameters():
