@@ -16,9 +16,9 @@ from pbjax.models import neural
 DELTA = 0.035
 TEST_PASSES = 5
 
-# A learned prior's settings were chosen on the prior's rows of the split with this key. Every seed
-# keeps that split, so that those rows never enter a bound.
-SPLIT_SEED, PRIOR_FRACTION = 0, 0.6
+# A learned prior's settings were chosen on the rows that this seed sets aside. Every run keeps
+# those very rows, so that they never enter a bound.
+SPLIT_SEED, PRIOR_FRACTION = (1219416915, 3122997119), 0.6
 LEARNED = {
     "fcn": {"rate": 2e-3, "prior_steps": 6000, "batch_size": 250},
     "cnn": {"rate": 3e-3, "prior_steps": 8000, "batch_size": 128},
@@ -29,7 +29,7 @@ LEARNED = {
 TUNED = {"sharpness of the surrogate": 90, "learning rate": 90, "steps": 90}
 
 
-def settings(model: str, prior: str, augment: bool, effort: float) -> dict[str, Any]:
+def settings(rows: int, model: str, prior: str, augment: bool, effort: float) -> dict[str, Any]:
     """The options of `train_and_certify`."""
 
     def scaled(amount: float) -> int:
@@ -47,9 +47,9 @@ def settings(model: str, prior: str, augment: bool, effort: float) -> dict[str, 
     own = LEARNED[model]
     steps, rate = scaled(own["prior_steps"]), own["rate"]
     schedule = optax.warmup_cosine_decay_schedule(rate / 10, rate, steps // 20, steps)
+    order = np.random.default_rng(SPLIT_SEED).permutation(rows).argsort()
     return {
-        "split_key": jax.random.key(SPLIT_SEED),
-        "prior_fraction": PRIOR_FRACTION,
+        "prior_rows": order[: round(PRIOR_FRACTION * rows)],
         "prior_optimizer": optax.adamw(schedule, weight_decay=0.1),
         "prior_steps": steps,
         "augment": distorted if augment else None,
@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> tuple[neural.CertifiedNetwork, dict[st
         delta=DELTA,
         prior=arguments.prior,
         checkpoint=arguments.checkpoint,
-        **settings(arguments.model, arguments.prior, arguments.augment, arguments.effort),
+        **settings(len(y), arguments.model, arguments.prior, arguments.augment, arguments.effort),
     )
     predictions = network.predict(np.tile(X_test, (TEST_PASSES, 1, 1)), key=test_key)
     certificate = network.certificate

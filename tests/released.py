@@ -275,7 +275,8 @@ OPENERS = {
     "model-v1-stages.pbjax": classifier,
     "model-v1.pbjax": classifier,
     "model-v2.pbjax": classifier,
-    "network-training-v1": network_training,
+    # Its posterior is unfinished, so only the rows that its prior never saw are promised.
+    "network-training-v1": lambda path: {"rows": network_training(path)["rows"]},
     "network-training-v1-notes": lambda path: network_training(path, prior_scale=None),
     "network-v1-untied.pbjax": lambda path: network(path, lambda m, x: m(x), one_layer_twice()),
     "network-v1.pbjax": network,

@@ -33,7 +33,7 @@ def test_the_demo_shows_a_bound_that_falls_and_verifies(script, capsys):
 @pytest.mark.slow
 def test_mnist_prints_a_certificate_that_verifies(script, tmp_path, capsys):
     labels = np.random.default_rng(0).integers(2, size=100)
-    images = np.zeros((100, 28, 28), np.uint8)
+    images = np.random.default_rng(1).integers(9, size=(100, 28, 28), dtype=np.uint8)
     images[labels == 0, 12:16], images[labels == 1, :, 12:16] = 255, 255
     np.savez(
         file := tmp_path / "bars.npz", x_train=images, y_train=labels, x_test=images, y_test=labels

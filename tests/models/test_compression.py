@@ -75,27 +75,74 @@ def test_the_certificate_counts_picked_and_wrong_rows_and_covers_predict(learner
     assert np.mean(found.predict(NEW) != TRUTH) < c.bound < 0.16 and c.verify()
 
 
+def repeating(seed):
+    """Rows on a grid, with chance repeats, some of which disagree on the label."""
+    rows, labels = blobs(300, seed, noise=0.1)
+    return np.round(rows / 4) + 0, labels
+
+
 @learners
-def test_rows_that_do_not_count_and_the_order_of_the_rows_change_nothing(learner, given):
-    """This is the property on which the theorem rests. Copies and noise make ties."""
-    rows, labels = blobs(150, 2, noise=0.1)
-    rows, labels = np.tile(rows, (2, 1)), np.r_[labels, labels[:100], np.roll(labels[100:], 1)]
+def test_only_rows_that_count_change_anything_alone_or_together(learner, given):
+    """This is the property on which the theorem rests."""
+    rows, labels = repeating(2)
 
     def stops(kept):
         own = _learners.learner_for(learner, rows[kept], labels[kept], *map(given.get, NETWORK))
-        found = _picking._stops(own, Ledger.of(0.05), 4, 3, 22, False)
+        found = _picking._stops(own, Ledger.of(0.05), 4, 3, 34, False)
         return [(kept[stop.picked], kept[stop.wrong]) for stop in found]
 
     def content(numbers):
         return np.c_[rows[numbers], labels[numbers]].tolist()
 
     rng, whole = np.random.default_rng(0), stops(np.arange(300))
-    assert len(whole) > 2
+    assert len(whole) > 2 and len(np.unique(content(whole[-1][0]), axis=0)) < len(whole[-1][0])
     for k, (picked, wrong) in enumerate(whole):
-        kept = rng.permutation(np.unique(np.r_[picked, wrong, rng.choice(300, 60)]))
-        again = stops(kept)[k]
-        assert content(again[0]) == content(picked)
-        assert sorted(content(again[1])) == sorted(content(wrong))
+        for others in (0, 1, 60):
+            kept = rng.permutation(np.unique(np.r_[picked, wrong, rng.choice(300, others)]))
+            again = stops(kept)[k]
+            assert content(again[0]) == content(picked)
+            assert sorted(content(again[1])) == sorted(content(wrong))
+
+
+def test_chance_repeats_are_picked_one_at_a_time():
+    rng = np.random.default_rng(0)
+    rows, between = rng.integers(4, size=(4000, 4)) / 10 + 0.3, rng.uniform(0.3, 0.6, (2000, 4))
+    found = pick_to_learn(KernelLearner(), rows, rows.sum(axis=1) > 1.85)
+    assert len(np.unique(rows[found.picked], axis=0)) == len(found.picked)
+    assert np.mean(found.predict(between) != (between.sum(axis=1) > 1.85)) < 0.15
+    assert found.certificate.n == 4000 and found.certificate.bound < 0.02
+
+
+def test_the_commoner_label_of_an_input_wins():
+    rng = np.random.default_rng(0)
+    rows = rng.integers(2, size=(600, 3))
+    found = pick_to_learn(KernelLearner(), rows, rows[:, 0] ^ (rng.random(600) < 0.05))
+    assert (found.predict(rows) == rows[:, 0]).all() and found.certificate.bound < 0.2
+
+
+@pytest.mark.parametrize("learner", [KernelLearner(), SVC(C=0.5)], ids=["kernel", "underfit"])
+def test_copies_give_the_model_and_the_bound_of_the_draws_themselves(learner):
+    (rows, labels), sizes = blobs(100, 3, noise=0.2), {"batch": 5, "max_picked": 60}
+    copies = np.random.default_rng(0).permutation(300) % 100
+    plain = pick_to_learn(learner, rows, labels, **sizes)
+    call = partial(pick_to_learn, learner, rows[copies], labels[copies], **sizes)
+    copied, vouched = call(), call(groups="independent").certificate
+    np.testing.assert_array_equal(copies[copied.picked], plain.picked)
+    assert (copied.certificate.n, copied.certificate.bound) == (100, plain.certificate.bound)
+    assert vouched.n == 300 and vouched.bound < plain.certificate.bound
+
+
+@pytest.mark.parametrize("name", ["kernel", "pipeline", "network"])
+def test_named_columns_are_matched_by_name(name, tmp_path):
+    (learner, given), table = LEARNERS[name], pd.DataFrame(X, columns=[*"abcd"])
+    found = pick_to_learn(learner, table, pd.Series(Y), **given)
+    rows = {"X": table} if name == "pipeline" else {}
+    found.save(tmp_path / "model", **rows)
+    loaded = pb.load(tmp_path / "model", **given, **(rows and rows | {"model": found.model}))
+    for model in (found, loaded):
+        assert np.mean(model.predict(table[[*"dcba"]]) != Y) < 0.05
+        with pytest.raises(ValueError, match="lacks the column 'd'"):
+            model.predict(table.rename(columns={"d": "e"}))
 
 
 def test_the_stops_share_delta():
@@ -136,6 +183,7 @@ def test_pure_noise_and_a_single_class():
         (SVC(), {"X": sparse.csr_array(X)}, "must be dense"),
         (make_pipeline(FunctionTransformer(lambda x: x - x.mean(0)), SVC()), {}, "a row alone"),
         (SVC(), {"y": Y[1:]}, "y must"),
+        (SVC(), {"groups": np.arange(600) // 2}, "one row of each group"),
         (SVC(), {"batch": 0}, "batch must"),
         (KernelLearner(), {"X": X * np.nan}, "NaN|finite"),
     ],
@@ -146,7 +194,7 @@ def test_picking_names_bad_input(learner, change, cause):
 
 
 @pytest.mark.slow
-def test_a_start_that_knows_the_rows_warns_unless_it_is_vouched_for():
+def test_a_start_that_knows_the_rows_is_refused_unless_it_is_vouched_for():
     rows, trained = np.tile(X, 3), START | {"w": np.tile(np.eye(4, 3, dtype=np.float32), (3, 1))}
     for call in (
         partial(learn_code, linear, trained, key=KEY, steps=2),
@@ -155,7 +203,7 @@ def test_a_start_that_knows_the_rows_warns_unless_it_is_vouched_for():
         ),
         partial(pick_to_learn, make_pipeline(FrozenEstimator(SVC().fit(rows, Y))), batch=99),
     ):
-        with pytest.warns(UserWarning, match="certificate is void"):
+        with pytest.raises(ValueError, match="pass held_out=True"):
             call(rows, Y)
         assert call(rows, Y, held_out=True).certificate.bound < 0.2
 
@@ -210,6 +258,14 @@ def test_a_subspace_ties_weights_and_groups_count_once():
     assert (c.n, c.theorem, c.ledger.choices) == (300, "occam", {"size": 4})
     assert c.kl < 30 * np.log(3) + np.log(256) + 5 and c.verify()
     assert np.mean(found.predict(NEW) != TRUTH) < c.bound < 0.5
+
+
+@pytest.mark.slow
+def test_a_message_counts_copies_once_and_keeps_the_names_of_columns():
+    table = pd.DataFrame(np.tile(X[:200], (3, 1)), columns=[*"abcd"])
+    found = learn_code(linear, START, table, np.tile(Y[:200], 3), key=KEY, steps=300)
+    c, errors = found.certificate, np.sum(found.predict(table[[*"dcba"]][:200]) != Y[:200])
+    assert stats.binom.logcdf(errors, 200, c.bound) == pytest.approx(np.log(0.05) - c.kl, rel=1e-6)
 
 
 @pytest.mark.parametrize("option", [{"levels": 4}, {"levels": 1}, {"dimensions": 0}, {"delta": 1}])

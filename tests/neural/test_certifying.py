@@ -169,7 +169,7 @@ BAD = {
     "classes from 0, got -1 at index": {"y": 2 * Y - 1},
     "classes from 0, got 'a'": {"y": ["a"] * N},
     "y must hold one value for each of the 500": {"y": Y[1:]},
-    "X must be finite": {"X": np.where(X > 2, np.nan, X)},
+    "X holds NaN in row": {"X": np.where(X > 2, np.nan, X)},
     "rows × classes": {"apply_fn": lambda w, x: (x @ w).sum()},
     "must be a Gaussian, as the posterior is": {"prior": Laplace(0.0)},
     "has shape": {"prior": Gaussian(np.zeros(3))},

@@ -213,7 +213,7 @@ def test_updated_running_statistics_need_vouching_for(way):
         "recursive": partial(neural.certify_recursive, nested, [q], q, **stage, **options),
         "whole": partial(run, nested, prior="init", steps=1),
     }[way]
-    with pytest.warns(UserWarning, match="running statistics in 'body/batch_stats/"):
+    with pytest.raises(ValueError, match="running statistics in 'body/batch_stats/"):
         certify(params={"body": seen})
     certify(params={"body": seen}, held_out=True)
     certify(params={"body": fresh})

@@ -11,7 +11,7 @@ import optax
 import pytest
 from scipy import stats
 
-from pbjax import bounds
+from pbjax import Rows, bounds
 from pbjax.models import neural
 from pbjax.models.neural._descent import bound_of_losses
 from pbjax.models.neural._scoring import soft_error
@@ -21,6 +21,7 @@ KEY, N = jax.random.key(0), 400
 RNG = np.random.default_rng(0)
 Y = RNG.integers(2, size=N)
 X = (RNG.normal(size=(N, 2)) + np.outer(2 * Y - 1, [1.5, 0])).astype(np.float32)
+OWN, UNSEEN = (part.index for part in Rows((X, Y)).split(0.5, key=KEY))
 START = {"w": np.float32([0.05, 0.1])}
 QUICK = {"key": KEY, "steps": 150, "prior_steps": 150, "batch_size": 50, "draws": 10_000}
 
@@ -44,11 +45,11 @@ def gibbs_risk(posterior):
 
 @pytest.fixture(scope="module")
 def learned():
-    return run()
+    return run(prior_rows=OWN)
 
 
 def test_a_learned_prior_is_certified_on_the_other_rows(learned):
-    c, (_, unseen) = learned.certificate, neural.split(N, key=KEY)
+    c, unseen = learned.certificate, UNSEEN
     assert (c.n, c.delta, c.theorem, c.draws) == (200, 0.05, "test_set", None) and c.verify()
     assert stats.binom.cdf(round(200 * c.empirical_risk), 200, c.bound) == pytest.approx(0.0475)
     assert gibbs_risk(learned.posterior) < c.bound <= learned.untrained_bound < 0.35
@@ -76,25 +77,17 @@ def test_a_posterior_that_beats_a_poor_prior_has_a_twentieth_of_every_share():
 
 
 def test_the_prior_owes_nothing_to_the_bounds_rows(learned):
-    own, unseen = neural.split(N, key=KEY)
     inputs, labels = X.copy(), Y.copy()
-    inputs[unseen], labels[unseen] = 100 * X[unseen], 1 - Y[unseen]
-    other = run(inputs, labels)
+    inputs[UNSEEN], labels[UNSEEN] = 100 * X[UNSEEN], 1 - Y[UNSEEN]
+    other = run(inputs, labels, prior_rows=OWN)
     assert jax.tree.all(jax.tree.map(np.array_equal, other.prior, learned.prior))
-    assert other.certificate.bound > 0.6 and sorted([*own, *unseen]) == [*range(N)]
+    assert other.certificate.bound > 0.6
 
 
-def test_a_split_key_keeps_the_rows_and_augmentation_reaches_only_the_prior():
-    flipped = run(key=jax.random.key(1), split_key=KEY, augment=lambda key, x: -x)
-    unseen = neural.split(N, key=KEY)[1]
-    mistakes = np.asarray(score(flipped.prior.mean, X[unseen]) > 0) != Y[unseen]
+def test_another_key_keeps_the_rows_and_augmentation_reaches_only_the_prior():
+    flipped = run(key=jax.random.key(1), prior_rows=OWN, augment=lambda key, x: -x)
+    mistakes = np.asarray(score(flipped.prior.mean, X[UNSEEN]) > 0) != Y[UNSEEN]
     assert flipped.holdout.empirical_risk == mistakes.mean() > 0.7
-
-
-def test_a_split_keeps_groups_whole():
-    groups = np.arange(N) // 7
-    own, unseen = neural.split(N, key=KEY, prior_fraction=0.25, groups=groups)
-    assert not set(groups[own]) & set(groups[unseen]) and len(set(groups[own])) == 14
 
 
 @pytest.mark.parametrize("family", ["gaussian", "laplace"])
@@ -139,9 +132,11 @@ def test_later_changes_to_the_model_do_not_reach_the_result(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_stage_owes_nothing_to_later_rows():
+def test_a_stage_owes_nothing_to_later_rows(monkeypatch):
+    # A split by content would change with the labels.
+    monkeypatch.setattr(Rows, "order", lambda rows, rng: rng.permutation(len(rows)))
     network, labels = run(prior="recursive", stages=2), Y.copy()
-    labels[neural.split(N, key=KEY)[1]] ^= 1
+    labels[network.bound_rows] ^= 1
     other, c = run(y=labels, prior="recursive", stages=2), network.certificate
     assert jax.tree.all(jax.tree.map(np.array_equal, other.prior, network.prior))
     assert [part.n for part in c.parts.values()] == [400, 200, 200, 200] and c.verify()
@@ -151,7 +146,7 @@ def test_a_stage_owes_nothing_to_later_rows():
 
 
 def test_the_steps_one_by_one():
-    own, unseen = neural.split(N, key=KEY)
+    own, unseen = OWN, UNSEEN
     settings = {"key": KEY, "steps": 150, "batch_size": 50}
     mean = neural.train_prior(score, START, X[own], Y[own], optimizer=optax.sgd(0.1), **settings)
     prior = Laplace.isotropic(mean, scale=2.0)
@@ -229,13 +224,13 @@ def test_a_head_on_a_frozen_body_trains_and_reloads(framework, request, tmp_path
     assert again == network.certificate
 
 
-def test_a_checkpoint_resumes_and_refuses_another_split(learned, tmp_path):
-    assert run(checkpoint=tmp_path).certificate == learned.certificate
+def test_a_checkpoint_resumes_and_refuses_another_split(tmp_path):
+    first = run(checkpoint=tmp_path)
     written = {file.name: file.stat().st_mtime_ns for file in tmp_path.iterdir()}
-    assert run(checkpoint=tmp_path).certificate == learned.certificate
+    assert run(checkpoint=tmp_path).certificate == first.certificate
     assert written == {name: (tmp_path / name).stat().st_mtime_ns for name in written}
     with pytest.raises(ValueError, match="differs in its data"):
-        run(checkpoint=tmp_path, split_key=jax.random.key(1))
+        run(checkpoint=tmp_path, prior_rows=OWN)
 
 
 def test_version_1_opens_whole(frozen):
@@ -271,6 +266,17 @@ BAD = {
     "prior_scale must be positive": {"prior_scale": {"w": -1.0}},
     "400 rows are too few for stages=12": {"prior": "recursive", "stages": 12},
     "prior_fraction must be": {"prior_fraction": 1},
+    "positions from 0 to 399.* got .-1": {"prior_rows": [-1, 5]},
+    "positions from 0 to 399.* got .0.5": {"prior_rows": [0.5]},
+    "positions from 0 to 399.* got array": {"prior_rows": Y == 1},
+    "positions from 0 to 399.* got Rows": {"prior_rows": Rows(X)},
+    "each only once": {"prior_rows": [3, 3]},
+    "some of the rows and not all": {"prior_rows": range(N)},
+    "must name some": {"prior_rows": []},
+    "a part of a group": {"prior_rows": OWN, "groups": np.arange(N) // 2},
+    "counts every row": {"prior_rows": OWN, "prior": "init"},
+    "200 of the 400 rows": {"prior_rows": OWN, "prior_fraction": 0.8},
+    "nothing to certify on": {"X": np.tile(X[:10], (40, 1)), "y": np.tile(Y[:10], 40)},
     "unlike tandem": {"objective": bounds.tandem},
     "prior_steps must be": {"prior_steps": 0},
     "optimizer must be like": {"optimizer": optax.adam},

@@ -18,17 +18,20 @@ from pbjax import bounds
 from pbjax._numerics.arrays import generator_for, key_for
 from pbjax._numerics.checks import count
 from pbjax._numerics.precision import float64
+from pbjax._rows import Counted
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import EXACT, SUMS, Claim, Evidence
 from pbjax.models._sample import Sample
 from pbjax.models.compression._result import CompressedModel, FixedNetwork
 from pbjax.models.compression._subspace import STEPS, Subspace, code_length, listed_step
-from pbjax.models.neural._choice import Choice, chosen_weights, warn_if_trained
+from pbjax.models.neural._choice import chosen_weights
 from pbjax.models.neural._descent import Optimizer
 from pbjax.models.neural._naming import Weights
 from pbjax.models.neural._network import Apply, Network
+from pbjax.models.neural._rows import checked_rows
 from pbjax.models.neural._scoring import Surrogate, soft_error
-from pbjax.models.neural._split import shuffled_sample
+from pbjax.models.neural._split import shuffled
+from pbjax.models.neural._start import require_fresh_start
 from pbjax.optimize import minimize
 from pbjax.problems._training import BATCH_SIZE, adam
 
@@ -51,7 +54,7 @@ def learn_code(
     delta: float = 0.05,
     dimensions: int | None = None,
     levels: int = 5,
-    only: Choice = None,
+    only: Any = None,
     surrogate: Surrogate | None = None,
     optimizer: Optimizer = None,
     steps: int = 5000,
@@ -66,7 +69,7 @@ def learn_code(
     Args:
         apply_fn: `apply_fn(params, x)` gives a batch's scores, rows × classes.
         params: Any pytree that never saw X: a fresh initialisation, or one trained on other data.
-        X: An array of rows, or a tuple or dictionary of such arrays.
+        X: An array or a table of rows, or a tuple or dictionary of those.
         y: The classes, numbered from 0.
         key: The source of the subspace and the batches.
         delta: The probability of failure.
@@ -78,7 +81,7 @@ def learn_code(
         steps: Its number of updates.
         batch_size: The rows in one update.
         groups: For each row, the subject that it belongs to. Each group then counts once.
-        held_out: Whether you vouch that trained `params` never saw these rows. Else they warn.
+        held_out: Vouches that trained `params` never saw these rows. Without it they are refused.
         choices: The lists from which the model, `key`, `dimensions`, `levels` or `only` were picked
             with these rows. The settings of training are free.
         progress: Whether a long run shows a bar.
@@ -89,10 +92,9 @@ def learn_code(
         raise ValueError(f"levels must be odd and at least 3, got {levels}")
     network = Network.of(apply_fn, params)
     start = chosen_weights(network, only)
-    sample = shuffled_sample(network, start, X, y, groups, key)
+    sample = shuffled(checked_rows(network, start, X, y, groups), key)
     if not held_out:
-        few = sample.thinned(512)
-        warn_if_trained(network, few.inputs, few.labels)
+        require_fresh_start(network, sample.inputs, sample.labels)
     subspace = Subspace.around(start, dimensions, generator_for("subspace", key))
     values = np.arange(levels) - levels // 2
 
@@ -120,7 +122,9 @@ def learn_code(
     weights = subspace.weights(numbers, jax.tree.map(listed_step, _slowed(log_steps)))
     classifier = FixedNetwork.of(network.at(weights), sample.inputs)
     certificate = _certify(classifier, _length(symbols, levels), sample, ledger)
-    return CompressedModel(certificate=certificate, _classifier=classifier)
+    return CompressedModel(
+        certificate=certificate, _classifier=classifier, _columns=sample.inputs.columns
+    )
 
 
 def _first_message(subspace: Subspace, values: np.ndarray, n: int) -> tuple[Weights, Weights]:
@@ -174,4 +178,8 @@ def _certify(
         assumptions=(*sample.rows.assumptions, _SETTLED, _MESSAGE),
         rounding=SUMS if sample.grouped else EXACT,
     )
-    return claim.certify(Evidence(sample.group_means(mistakes).mean(), length), ledger)
+
+    def certify(counted: Counted) -> Certificate:
+        return claim.but(n=counted.n).certify(Evidence(counted.mean(mistakes), length), ledger)
+
+    return sample.rows.certified(certify)

@@ -9,7 +9,7 @@ from pbjax._numerics.checks import NON_NEGATIVE, one_of
 from pbjax.models import _model_file as file
 from pbjax.models.compression._result import CompressedModel, Constant, FixedNetwork, KernelMachine
 from pbjax.models.linear._file import KERNEL
-from pbjax.models.neural._result import StoredWeights
+from pbjax.models.neural._result import TABLES, StoredWeights
 from pbjax.models.vote._ensemble import ListedVoters
 from pbjax.models.vote._file import FINGERPRINTS, Fingerprints
 
@@ -52,7 +52,9 @@ def _check(found: CompressedModel) -> None:
     certificate, picked = found.certificate, found.picked
     one_of("the certificate's predictor", certificate.predictor, ("deterministic",))
     counted = round(certificate.empirical_risk * certificate.n)
-    if picked is not None and (len(np.unique(picked)) != len(picked) or len(picked) > counted):
+    if picked is not None and (
+        len(np.unique(picked)) != len(picked) or min(len(picked), certificate.n) > counted
+    ):
         raise ValueError("its picked rows and its certificate do not match")
 
 
@@ -64,7 +66,8 @@ def _check_machine(machine: KernelMachine) -> None:
 def _for_tables(found: CompressedModel) -> file.TableModel:
     if not isinstance(found._classifier, KernelMachine):
         raise ValueError("only the compressed model of a KernelLearner predicts from a table")
-    return file.TableModel(found, len(found._classifier.centre))
+    (names,) = found._columns or (None,)
+    return file.TableModel(found, len(found._classifier.centre), names)
 
 
 _MACHINE = file.record(
@@ -93,8 +96,9 @@ _MODEL = file.record(
         "certificate": file.CERTIFICATE,
         "picked": file.optional(file.array("picked", of=int, domain=NON_NEGATIVE)),
         "classifier": file.either(_CLASSIFIERS),
+        "columns": TABLES,
     },
-    attributes={"classifier": "_classifier"},
+    attributes={"classifier": "_classifier", "columns": "_columns"},
     check=_check,
 )
 file.store_as(

@@ -4,10 +4,10 @@ A learner holds all rows, since it scores them. Its model depends on the picked 
 """
 
 import dataclasses
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
@@ -20,10 +20,10 @@ from pbjax._rows import column
 from pbjax.models._fitting import capacity, pad_to
 from pbjax.models.compression._result import Constant, FixedNetwork, KernelMachine
 from pbjax.models.linear._kernels import Kernel, as_matrix
-from pbjax.models.neural._choice import warn_if_trained
 from pbjax.models.neural._network import Apply, Network
-from pbjax.models.neural._rows import FEW_ROWS, checked_rows
+from pbjax.models.neural._rows import checked_rows
 from pbjax.models.neural._scoring import fixed_scores
+from pbjax.models.neural._start import require_fresh_start
 
 Train = Callable[[Any, Any, np.ndarray], Any]
 
@@ -45,8 +45,8 @@ class Learner(Protocol):
     def learn(self, picked: np.ndarray) -> Round:
         """Train on these rows, which begin with those of the last call."""
 
-    def warn_if_trained(self) -> None:
-        """Warn of signs that it has seen rows already."""
+    def require_fresh(self) -> None:
+        """Raise if it has seen rows already, which might be these."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -110,13 +110,12 @@ class _OfEstimator:
         self.y, self._estimator = column("y", y, len(self.X)), estimator
         self._is_checked = False
 
-    def warn_if_trained(self) -> None:
-        parts = self._estimator, *self._estimator.get_params().values()
+    def require_fresh(self) -> None:
+        parts = jax.tree.leaves([self._estimator, *self._estimator.get_params().values()])
         if any(isinstance(part, FrozenEstimator) for part in parts):
-            warnings.warn(
-                "the learner holds a FrozenEstimator. If that was fitted on any of these rows, the "
-                "certificate is void. If not, pass held_out=True.",
-                stacklevel=3,
+            raise ValueError(
+                "the learner holds a FrozenEstimator. If that was fitted on any of these rows, "
+                "unfreeze it, or use certify_holdout on new rows. If not, pass held_out=True"
             )
 
     def learn(self, picked: np.ndarray) -> Round:
@@ -161,7 +160,7 @@ class _OfKernel:
         self.y, self._known = column("y", y, len(self.X)), 0
         self._columns = np.empty((0, len(self.X)), np.float32)  # picked rows × all rows
 
-    def warn_if_trained(self) -> None:
+    def require_fresh(self) -> None:
         """It starts from nothing."""
 
     def learn(self, picked: np.ndarray) -> Round:
@@ -185,13 +184,11 @@ class _OfNetwork:
     """Each round's training goes on from the last one's parameters."""
 
     def __init__(self, train: Train, network: Network, X: Any, y: Any) -> None:
-        self._inputs, self.y = checked_rows(network, {}, X, y)
-        network.require_separate_rows({}, self._inputs[:FEW_ROWS].tree)
+        _, self._inputs, self.y = checked_rows(network, {}, X, y, None)
         self.X, self._train, self._network = self._inputs.tree, train, network
 
-    def warn_if_trained(self) -> None:
-        few = np.random.default_rng(0).permutation(len(self.y))[:512]
-        warn_if_trained(self._network, self._inputs[few], self.y[few], depth=4)
+    def require_fresh(self) -> None:
+        require_fresh_start(self._network, self._inputs, self.y)
 
     def learn(self, picked: np.ndarray) -> Round:
         params = self._train(self._network.params, self._inputs[picked].tree, self.y[picked])

@@ -3,6 +3,10 @@
 The theorem needs one thing of this loop. Given the rows that end up picked or wrong, whether one
 more row would change the outcome must be a matter of that row alone. So nothing here may look at
 the other rows together: not at their mean loss, their positions, or how many of them are wrong.
+
+A round picks one of any equal rows, and it makes no difference which. It picks a repeat of a picked
+row only where the same input was picked with two labels, so that their numbers can settle it. If no
+two draws share an input, the loop so does on copies of them what it does on the draws themselves.
 """
 
 from collections.abc import Iterator, Mapping
@@ -15,7 +19,9 @@ import pandas as pd
 from pbjax import bounds
 from pbjax._numerics.checks import count
 from pbjax._progress import progress_bar
-from pbjax._rows import ROWS_ASSUMPTION
+from pbjax._rows import Counted, Rows
+from pbjax._rows.groups import INDEPENDENT
+from pbjax._rows.repeats import firsts
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._calling import theorem_of
 from pbjax.certificates._claim import ERROR_RATE, EXACT, Claim, Evidence
@@ -24,6 +30,7 @@ from pbjax.models._fitting import rounded_size
 from pbjax.models.compression._learners import Learner, learner_for
 from pbjax.models.compression._result import CompressedModel
 from pbjax.models.neural._network import Apply
+from pbjax.models.neural._rows import columns_of
 
 _GROWTH = 32  # by default a round adds one row for each so many that are picked already
 _SETTLED = (
@@ -54,6 +61,7 @@ def pick_to_learn(
     start: int = 10,
     batch: int | None = None,
     max_picked: int | None = None,
+    groups: str | None = None,
     choices: Mapping[str, int] | None = None,
     progress: bool = True,
 ) -> CompressedModel:
@@ -69,12 +77,14 @@ def pick_to_learn(
         y: Their labels. For a network they are numbered from 0.
         apply_fn: For a network, `apply_fn(params, x)` gives a batch's scores, rows × classes.
         params: For a network, a start that never saw these rows.
-        held_out: Whether you vouch that trained `params`, or a `FrozenEstimator` in the learner,
-            never saw these rows. Else they warn.
+        held_out: Vouches that trained `params`, or a `FrozenEstimator` in the learner, never saw
+            these rows. Without it they are refused.
         delta: The probability of failure.
-        start: The number of rows in the first round, which are picked by a hash of their content.
+        start: The number of different rows in the first round, which go by a hash of their content.
         batch: The most rows that a later round adds. The default is a 32nd of those picked so far.
         max_picked: The most rows to pick. The errors that are left then count in the bound.
+        groups: "independent" vouches that rows are equal only by chance. The theorem has no room
+            for real groups: give one row of each, picked at random.
         choices: The lists from which any setting was picked with these rows, and their sizes.
         progress: Whether a long run shows a bar.
 
@@ -87,33 +97,43 @@ def pick_to_learn(
     """
     ledger, start = Ledger.of(delta, choices=choices), count("start", start)
     batch = None if batch is None else count("batch", batch)
+    if groups is not None and not (isinstance(groups, str) and groups == INDEPENDENT):
+        raise ValueError(
+            f'groups can only be "{INDEPENDENT}" here, since Pick-to-Learn counts single rows: '
+            "give it one row of each group, picked at random, or use learn_code"
+        )
     learner = learner_for(learner, X, y, apply_fn, params)
     if not (n := len(learner.y)):
         raise ValueError("y is empty: the bound needs at least one row")
     if not held_out:
-        learner.warn_if_trained()
+        learner.require_fresh()
     most = n if max_picked is None else min(n, count("max_picked", max_picked))
-    best, least = None, np.inf
+    rows, best, least = Rows.labelled(learner.X, learner.y, groups=groups), None, np.inf
     for stop in _stops(learner, ledger, min(start, most), batch, most, progress):
-        if (bound := _certify(np.union1d(stop.picked, stop.wrong), n, stop.ledger).bound) < least:
+        if (bound := _certify(rows, stop.picked, stop.wrong, stop.ledger).bound) < least:
             best, least = stop, bound
         # Every listed stop has paid, so skipping those that cannot win is free.
-        if _certify(stop.picked, n, _last(ledger)).bound >= least:
+        if _certify(rows, stop.picked, stop.picked, _last(ledger)).bound >= least:
             break
     assert best is not None
     # The rounds may score with other rounding than `predict`, whose errors must count as well.
     errors = np.flatnonzero(best.classifier.predict(learner.X) != learner.y)
-    certificate = _certify(np.unique(np.r_[best.picked, best.wrong, errors]), n, best.ledger)
-    return CompressedModel(certificate=certificate, picked=best.picked, _classifier=best.classifier)
+    return CompressedModel(
+        certificate=_certify(rows, best.picked, np.r_[best.wrong, errors], best.ledger),
+        picked=best.picked,
+        _classifier=best.classifier,
+        _columns=columns_of(X),
+    )
 
 
 def _stops(
     learner: Learner, ledger: Ledger, start: int, batch: int | None, most: int, progress: bool
 ) -> Iterator[_Stop]:
     """The last round, and before it the first round to reach each of a list of sizes."""
-    tags, sizes = _tags(learner.X, learner.y), _listed_sizes(start, most)
+    hashes, inputs = _hashes(learner.X, learner.y)
+    sizes = _listed_sizes(start, most)
     early = with_weight(ledger, "stopping early", 0.5).charging({"size": len(sizes)})
-    picked, before = np.argsort(tags)[:start], 0
+    picked, before = np.unique(hashes, return_index=True)[1][:start], 0
     with progress_bar(None, shown=progress, unit=" rows", desc="Picking") as bar:
         while True:
             classifier, wrong, leads = learner.learn(picked)
@@ -121,14 +141,18 @@ def _stops(
             wrong, leads = wrong[is_new], leads[is_new]
             bar.set_postfix(wrong=len(wrong), refresh=False)
             bar.update(len(picked) - before)
-            if not len(wrong) or len(picked) == most:
+            worst = wrong[np.lexsort((hashes[wrong], -leads))]
+            known = inputs[picked][firsts(hashes[picked])]  # an input for each of its labels
+            is_disputed = np.isin(inputs[worst], known[~firsts(known)])
+            is_open = is_disputed | ~np.isin(hashes[worst], hashes[picked])
+            worst = worst[is_open & firsts(hashes[worst])]
+            if not len(worst) or len(picked) == most:
                 yield _Stop(classifier, picked, wrong, _last(ledger))
                 return
             if any(before < size <= len(picked) for size in sizes):
                 yield _Stop(classifier, picked, wrong, early)
             more = min(batch or max(1, len(picked) // _GROWTH), most - len(picked))
-            worst = wrong[np.lexsort((tags[wrong], -leads))[:more]]
-            picked, before = np.append(picked, worst), len(picked)
+            picked, before = np.append(picked, worst[:more]), len(picked)
 
 
 def _listed_sizes(start: int, most: int) -> list[int]:
@@ -138,16 +162,20 @@ def _listed_sizes(start: int, most: int) -> list[int]:
     return sizes
 
 
-def _tags(X: Any, y: np.ndarray) -> np.ndarray:
-    """For each row a number that breaks ties. It depends on that row's content alone."""
+def _hashes(X: Any, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A number for each row and one for its input, from that row's exact content alone."""
     tables = (
         part
         if isinstance(part, pd.DataFrame | pd.Series)
         else pd.DataFrame(_plain(part).reshape(len(y), -1), copy=False)
         for part in jax.tree.leaves((X, y))
     )
-    hashes = np.column_stack([pd.util.hash_pandas_object(table, index=False) for table in tables])
-    return pd.util.hash_pandas_object(pd.DataFrame(hashes), index=False).to_numpy()
+    each = pd.DataFrame(np.column_stack([_hash(table) for table in tables]))
+    return _hash(each), _hash(each.iloc[:, :-1])
+
+
+def _hash(table: pd.DataFrame | pd.Series) -> np.ndarray:
+    return pd.util.hash_pandas_object(table, index=False).to_numpy()
 
 
 def _plain(array: np.ndarray) -> np.ndarray:
@@ -158,13 +186,20 @@ def _last(ledger: Ledger) -> Ledger:
     return with_weight(ledger, "picking to the end", 0.5)
 
 
-def _certify(counted: np.ndarray, n: int, ledger: Ledger) -> Certificate:
+def _certify(rows: Rows, picked: np.ndarray, wrong: np.ndarray, ledger: Ledger) -> Certificate:
+    """From the rows that are picked or wrong. Among the originals, equal errors count once."""
     claim = Claim(
-        n=n,
+        n=rows.n,
         bound=bounds.pick_to_learn,
         predictor="deterministic",
         quantity=ERROR_RATE,
-        assumptions=(ROWS_ASSUMPTION, _SETTLED, *theorem_of(bounds.pick_to_learn).further),
+        assumptions=(*rows.assumptions, _SETTLED, *theorem_of(bounds.pick_to_learn).further),
         rounding=EXACT,
     )
-    return claim.certify(Evidence(len(counted) / n), ledger)
+
+    def certify(counted: Counted) -> Certificate:
+        kinds = np.arange(rows.n) if rows.copies is None or counted.n == rows.n else rows.copies
+        size = len(picked) + len(np.setdiff1d(kinds[wrong], kinds[picked]))
+        return claim.but(n=counted.n).certify(Evidence(min(1, size / counted.n)), ledger)
+
+    return rows.certified(certify)

@@ -15,7 +15,7 @@ from pbjax.models._model_file import Storable
 from pbjax.models.linear._kernels import Kernel, as_matrix
 from pbjax.models.neural._network import Apply, Network
 from pbjax.models.neural._result import Probe
-from pbjax.models.neural._rows import Arrays
+from pbjax.models.neural._rows import Arrays, Columns, with_columns
 from pbjax.models.neural._scoring import fixed_classes
 
 _ROWS_PER_BLOCK = 2048
@@ -85,6 +85,7 @@ class CompressedModel(Certified, Storable):
     certificate: Certificate
     picked: np.ndarray | None = None
     _classifier: Any
+    _columns: Columns = None
 
     @property
     def model(self) -> Any:
@@ -93,8 +94,8 @@ class CompressedModel(Certified, Storable):
         return found.network.params if isinstance(found, FixedNetwork) else copy.deepcopy(found)
 
     def predict(self, X: Any) -> np.ndarray:
-        """Each row's class."""
-        return column("the prediction", self._classifier.predict(X))
+        """Each row's class. Named columns are matched by name."""
+        return column("the prediction", self._classifier.predict(with_columns(X, self._columns)))
 
     def save(self, path: FilePath, *, X: Any = None) -> None:
         """Write the model and its certificate to one file. That of a kernel holds the picked rows.

@@ -10,8 +10,7 @@ from jax import Array
 from pbjax import bounds
 from pbjax._numerics.arrays import generator_for, key_for
 from pbjax._numerics.checks import count
-from pbjax._rows import Rows, column
-from pbjax._rows.groups import number_groups
+from pbjax._rows import Counted, column
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._calling import as_function, statistic_names, theorem_of
 from pbjax.certificates._claim import EXACT, SUMS, Claim, Evidence, Quantity
@@ -20,7 +19,6 @@ from pbjax.certificates._ledger import MC_FRACTION
 from pbjax.certificates._rules import ERRS, NO_BETTER, WORSE, stage_name
 from pbjax.certificates._theorems import Bound
 from pbjax.models._sample import Sample
-from pbjax.models.neural._choice import warn_of_statistics
 from pbjax.models.neural._naming import (
     Distribution,
     Weights,
@@ -39,9 +37,10 @@ from pbjax.models.neural._priors import (
     total_kl,
 )
 from pbjax.models.neural._problem import UNSEEN, SampleProblem
-from pbjax.models.neural._rows import FEW_ROWS, Arrays
+from pbjax.models.neural._rows import FEW_ROWS, checked_rows
 from pbjax.models.neural._scoring import drawn_classes, fixed_classes
-from pbjax.models.neural._split import shuffled_sample
+from pbjax.models.neural._split import shuffled
+from pbjax.models.neural._start import require_fresh_statistics
 from pbjax.problems._draws import DRAWS, purpose_of, whole_passes
 from pbjax.problems._problem import FRESH_KEY
 
@@ -79,7 +78,8 @@ def certify_posterior(
             have been trained in any way, on any rows.
         prior: Of the same family and leaves, or a `GridPrior`.
         X: Rows that played no part in the prior, in the fixed leaves or in any preprocessing.
-        y: Their classes, numbered from 0.
+            The second part of `Rows((X, y)).split` also knows which of them repeat the first's.
+        y: Their classes, numbered from 0, or None beside a `Rows`.
         key: The source of the draws.
         params: The whole model, if the posterior covers only a part.
         delta: The total probability of failure.
@@ -90,7 +90,7 @@ def certify_posterior(
         choices: The lists from which anything that changes the prior was picked with these rows.
         compared: The lists of posteriors among whose certificates the best is kept.
         held_out: Vouches that the model's running statistics saw other rows alone. Without it, any
-            that have been updated draw a warning.
+            that have been updated are refused.
         progress: Whether a long run shows a bar.
     """
     bound = as_function(bound)
@@ -98,7 +98,7 @@ def certify_posterior(
     _require_paid_for([posterior], prior, params)
     network, posterior = _network(apply_fn, posterior, params, held_out=held_out)
     prior = named_prior(prior, posterior.mean, network.aliases)
-    sample = shuffled_sample(network, posterior.mean, X, y, groups, key)
+    sample = shuffled(checked_rows(network, posterior.mean, X, y, groups), key)
     both_by_name(posterior, prior)  # they must be of one family
     problem = SampleProblem(
         network, sample, prior, delta=delta, bound=bound, choices=choices, mc_fraction=mc_fraction
@@ -132,7 +132,7 @@ def certify_draw(
     _require_paid_for([posterior], prior, params)
     network, posterior = _network(apply_fn, posterior, params, held_out=held_out)
     prior = named_prior(prior, posterior.mean, network.aliases)
-    sample = shuffled_sample(network, posterior.mean, X, y, groups, key)
+    sample = shuffled(checked_rows(network, posterior.mean, X, y, groups), key)
     weights, certificate = certify_one_draw(network, posterior, prior, sample, ledger, key)
     return network.at(weights).params, certificate
 
@@ -172,25 +172,15 @@ def certify_recursive(
     prior = named_prior(prior, first.mean, network.aliases)
     chain = [by_name(q, "posterior", first.mean, network.aliases) for q in posteriors]
     chain = [both_by_name(posterior, prior)[0] for posterior in chain]
-    inputs = Arrays.of(X)
-    labels, stages = column("y", y, len(inputs)), column("stage_of_row", stage_of_row, len(inputs))
+    given = checked_rows(network, chain[0].mean, X, y, groups)
+    stages = column("stage_of_row", stage_of_row, len(given.rows))
     if set(stages.tolist()) != set(range(len(chain))):
         raise ValueError(f"stage_of_row must hold each of 0 to {len(chain) - 1}, and nothing else")
-    numbers = number_groups(groups, len(inputs))
-    numbers = np.arange(len(inputs)) if numbers is None else numbers
-    if np.unique([numbers, stages], axis=1).shape[1] > numbers.max() + 1:
+    if sum(given.rows.take(stages == stage).n for stage in range(len(chain))) > given.rows.n:
         raise ValueError("a group has rows in more than one stage")
-    samples = [
-        shuffled_sample(
-            network,
-            chain[0].mean,
-            inputs[k].tree,
-            labels[k],
-            None if groups is None else numbers[k],
-            key,
-        )
-        for k in (stages >= stage for stage in range(len(chain)))
-    ]
+    order = given.rows.members[0]
+    sample = Sample.of(*given, order[np.argsort(stages[order], kind="stable")])
+    samples = [sample.take(slice(np.sum(stages < stage), None)) for stage in range(len(chain))]
     return certify_stages(network, [prior, *chain], samples, ledger, key, draws, progress)
 
 
@@ -216,9 +206,12 @@ def certify_one_draw(
         rounding=SUMS if sample.grouped else EXACT,
     )
     kl, statistics = total_kl(posterior, prior), {"log_ratio": log_ratio}
-    risk = sample.weights @ mistakes if sample.grouped else mistakes.mean()
-    evidence = Evidence(risk, kl, statistics)
-    return weights, claim.certify(evidence, charge_index(ledger, prior))
+
+    def certify(counted: Counted) -> Certificate:
+        evidence = Evidence(counted.mean(mistakes), kl, statistics)
+        return claim.but(n=counted.n).certify(evidence, charge_index(ledger, prior))
+
+    return weights, sample.rows.certified(certify)
 
 
 def certify_stages(
@@ -234,8 +227,28 @@ def certify_stages(
 
     Args:
         chain: Over named weights, the first prior and then each stage's posterior.
-        samples: For each stage, its rows and those of all later ones.
+        samples: For each stage, its rows and those of all later ones, as ever shorter ends of one
+            sample. So a row that repeats one of an earlier stage is no original.
     """
+
+    def certify(counted: Counted) -> Certificate:
+        is_all = len(counted.rows) == len(samples[0].rows)
+        own = samples if is_all else [x.take(x.rows.countings[-1].rows) for x in samples]
+        return _recursion(network, chain, own, ledger, key, draws, progress)
+
+    return samples[0].rows.certified(certify)
+
+
+def _recursion(
+    network: Network,
+    chain: Sequence[Any],
+    samples: Sequence[Sample],
+    ledger: Ledger,
+    key: Array,
+    draws: int,
+    progress: bool,
+) -> Certificate:
+    """The recursive certificate that counts every row of these samples."""
 
     def mistakes(stage: int, sample: Sample, *posteriors: Distribution) -> Iterator[np.ndarray]:
         """For each posterior, whether it errs on each row of the same passes."""
@@ -244,7 +257,7 @@ def certify_stages(
             numbers, classes = drawn_classes(
                 network,
                 posterior,
-                Rows(sample.inputs.tree, groups=sample.groups if sample.grouped else None),
+                sample.rows.with_data(sample.inputs.tree),
                 key_for(f"draws {k} of {purpose}", key),
                 total=whole_passes(count("draws", draws), sample.n),
                 integers=generator_for(f"rows of {purpose}", key).integers,
@@ -272,7 +285,7 @@ def certify_stages(
             evidence = Evidence(happened.mean(), kl, draws=happened.size)
             parts[stage_name(stage, event)] = claim.certify(evidence, share)
     first = samples[0]
-    assumptions = [*first.assumptions, _UNSEEN_BY_STAGE, FRESH_KEY]
+    assumptions = [*first.rows.assumptions, _UNSEEN_BY_STAGE, FRESH_KEY]
     whole = combine(
         "recursive", parts, Ledger(ledger.shares), "gibbs", first.quantity.name, assumptions
     )
@@ -296,7 +309,7 @@ def _network(
     """The network, and the posterior over its named weights."""
     network, named = Network.around(apply_fn, posterior, "posterior", params)
     if not held_out:
-        warn_of_statistics(network)
+        require_fresh_statistics(network)
     return network, named
 
 

@@ -1,55 +1,135 @@
-"""Which leaves of a model are trained, and signs that the others are not what they should be."""
+"""Which leaves of a model are trained: by path, or by a filter of flax NNX, equinox or optax."""
 
+import contextlib
+import inspect
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from pbjax._numerics import trees
-from pbjax._numerics.checks import is_traced
 from pbjax.models.neural._naming import Weights, by_name, is_weight
 from pbjax.models.neural._network import Network
-from pbjax.models.neural._rows import Arrays
-from pbjax.models.neural._scoring import fixed_classes
 from pbjax.posteriors import Gaussian
-
-Choice = str | Collection[str] | Callable[[str], bool] | None
 
 # The classes in which libraries keep the running statistics of batch normalisation.
 _STATISTICS = (("flax", "BatchStat"), ("equinox", "State"), ("equinox", "StateIndex"))
+_FORMS = (
+    "only must be a path, a filter of flax NNX, a list of those, a tree of booleans, or a function "
+    "of a path, of a leaf or of params"
+)
 
 
-def chosen_weights(network: Network, only: Choice = None) -> Weights:
-    """The floating-point arrays, or those under the given paths.
-
-    Running statistics are left out, unless a function picks them, or a path leads into them.
-    """
+def chosen_weights(network: Network, only: Any = None) -> Weights:
+    """The floating-point arrays but for running statistics, or else those that `only` picks."""
     every = {name: leaf for name, leaf in network.leaves.items() if is_weight(leaf)}
     if not every:
         raise ValueError("params has no floating-point array to train")
-    names = [*every, *(alias for alias, name in network.aliases.items() if name in every)]
-    statistics = _statistics_paths(network.params)
-
-    def without_statistics(names: list[str], asked: str = "") -> list[str]:
-        unasked = [path for path in statistics if not _is_under(path, asked)]
-        return [name for name in names if not any(_is_under(path, name) for path in unasked)]
-
     if only is None:
-        found = {"params": without_statistics(names)}
-    elif callable(only):
-        found = {"only": [*filter(only, names)]}
+        found = [("params", every.keys() - statistics_in(network))]
     else:
-        found = {
-            repr(path): without_statistics([k for k in names if _is_under(path, k)], path)
-            for path in ([only] if isinstance(only, str) else only)
-        }
-    for choice, picked in (found or {"only": []}).items():
+        parts = [*only] if _is_union(only) else [only]
+        found = [(f"{part!r:.60}", _picked(network, every, part)) for part in parts]
+    for choice, picked in found or [("only", set())]:
         if not picked:
             raise ValueError(f"{choice} picks none of the weights, which are {[*every]!s:.400}")
-    firsts = [network.aliases.get(name, name) for picked in found.values() for name in picked]
-    return by_name(Gaussian({name: every[name] for name in firsts}), "network").mean
+    names = {network.aliases.get(name, name) for _, picked in found for name in picked}
+    return by_name(Gaussian({name: every[name] for name in sorted(names)}), "network").mean
+
+
+def _picked(network: Network, every: Weights, only: Any) -> set[str]:
+    names = [*every, *(alias for alias, name in network.aliases.items() if name in every)]
+    if isinstance(only, str):  # it leaves out running statistics, unless it leads into them
+        unasked = {path for path in _statistics_paths(network.params) if not _is_under(path, only)}
+        return _under({only}, names) - _under(unasked, names)
+    if _is_nnx_filter(only):
+        return _under(_variables(network.params, only), every)
+    if not (callable(only) and jax.tree_util.all_leaves([only])):
+        return _masked(network, every, only)
+    # A function does not say what it takes. One that makes a tree of the model is a mask of optax.
+    mask = False
+    with contextlib.suppress(Exception):
+        mask = only(network.shaped(every))
+    if mask is not None and not jax.tree_util.all_leaves([mask]):
+        return _masked(network, every, mask)
+    return _by_path_or_leaf(only, names, every)
+
+
+def _is_union(only: Any) -> bool:
+    """Whether this is a collection of paths and filters, and not a mask for a list of layers."""
+    is_listed = isinstance(only, Collection) and not isinstance(only, str | Mapping)
+    is_listed = is_listed and getattr(only, "ndim", 1) == 1
+    return is_listed and all(isinstance(part, str) or _is_nnx_filter(part) for part in only)
+
+
+def _is_nnx_filter(only: Any) -> bool:
+    """A type, `...`, or a function that needs both a path and a variable."""
+    if isinstance(only, type) or only is ...:
+        return True
+    if not jax.tree_util.all_leaves([only]):  # a mask for a module can be called too
+        return False
+    with contextlib.suppress(TypeError, ValueError):
+        taken = inspect.signature(only).parameters.values()
+        return sum(x.kind < x.VAR_POSITIONAL and x.default is x.empty for x in taken) == 2
+    return False
+
+
+def _variables(params: Any, only: Any) -> set[str]:
+    """The paths of the variables that a filter of NNX picks."""
+    found = set()
+    for path, node in jax.tree.leaves_with_path(
+        params, is_leaf=lambda node: trees.comes_from(node, "flax.nnx", "Variable")
+    ):
+        name = trees.path_name(path) or "params"
+        steps = tuple(int(step) if step.isdigit() else step for step in name.split("/"))
+        if only is ... or (isinstance(node, only) if isinstance(only, type) else only(steps, node)):
+            found.add(name)
+    return found
+
+
+def _masked(network: Network, every: Weights, mask: Any) -> set[str]:
+    """By a tree that holds a boolean, or a function of a leaf, above each weight."""
+    picked, covered = set(), statistics_in(network)
+    for path, entry in jax.tree.leaves_with_path(mask):
+        for name in _under({trees.path_name(path)}, every) if path else every:
+            covered.add(name)
+            if _flag(entry(every[name]) if callable(entry) else entry):
+                picked.add(name)
+    if missing := every.keys() - covered:
+        raise ValueError(f"{_FORMS}. As a tree, it says nothing of {min(missing)!r}")
+    return picked
+
+
+def _by_path_or_leaf(only: Callable[[Any], Any], names: list[str], every: Weights) -> set[str]:
+    """By whichever the function tells apart. A blank of each kind helps to show that."""
+    readings, failures = [], []
+    for given, blank, read in (
+        ({name: name for name in names}, "", bool),
+        (every, np.zeros((), np.float32), _flag),
+    ):
+        try:
+            flags = {name: read(only(each)) for name, each in given.items()}
+        except Exception as error:
+            failures.append(error)
+            continue
+        answers = set(flags.values())
+        with contextlib.suppress(Exception):
+            answers.add(read(only(blank)))
+        readings.append((len(answers) > 1, {name for name, flag in flags.items() if flag}))
+    if not readings:
+        raise TypeError(f"{_FORMS}, but it fails on each") from ExceptionGroup("only", failures)
+    telling = [picked for tells, picked in readings if tells]
+    if len(telling) > 1 and telling[0] != telling[1]:
+        raise ValueError("only could be a function of a path or of a leaf: list the paths instead")
+    return telling[0] if telling else set().union(*(picked for _, picked in readings))
+
+
+def _flag(entry: Any) -> bool:
+    if np.ndim(entry) or np.asarray(entry).dtype != bool:
+        raise TypeError(f"{_FORMS}, with one True or False for a whole leaf, got {entry!r:.60}")
+    return bool(entry)
 
 
 def warn_of_copies(network: Network, weights: Weights) -> None:
@@ -67,34 +147,14 @@ def warn_of_copies(network: Network, weights: Weights) -> None:
             return
 
 
-def warn_if_trained(network: Network, inputs: Arrays, labels: np.ndarray, depth: int = 3) -> None:
-    """With few inputs or few rows a random start can be good by luck, so those pass."""
-    warn_of_statistics(network)
-    if len(labels) < 50 or sum(x[0].size for x in jax.tree.leaves(inputs.tree)) < 10:
-        return
-    error = np.mean(fixed_classes(network, {}, inputs) != labels)
-    if error < (1 - np.bincount(labels).max() / len(labels)) / 3:
-        warnings.warn(
-            f"params already err on only {error:.1%} of these rows. If they were trained on any of "
-            "them, the certificate is void: start from fresh params, or use certify_holdout on new "
-            "rows. If not, pass held_out=True.",
-            stacklevel=depth,
-        )
+def statistics_in(network: Network) -> set[str]:
+    """The names of the floating-point arrays that are running statistics."""
+    weights = [name for name, leaf in network.leaves.items() if is_weight(leaf)]
+    return _under(_statistics_paths(network.params), weights)
 
 
-def warn_of_statistics(network: Network) -> None:
-    """Running statistics start as zeros and ones, so any others have seen rows."""
-    paths = _statistics_paths(network.params)
-    for name, leaf in network.leaves.items():
-        is_statistic = is_weight(leaf) and any(_is_under(path, name) for path in paths)
-        if is_statistic and not is_traced(leaf) and np.unique(leaf).tolist() not in ([0], [1], []):
-            warnings.warn(
-                f"the running statistics in {name!r} have been updated, and no KL pays for "
-                "that. If they saw any of these rows, the certificate is void: compute them on "
-                "other rows. If not, pass held_out=True.",
-                stacklevel=4,
-            )
-            return
+def _under(paths: set[str], names: Collection[str]) -> set[str]:
+    return {name for name in names if any(_is_under(path, name) for path in paths)}
 
 
 def _is_under(path: str, name: str) -> bool:

@@ -24,7 +24,7 @@ def leaves_by_path(tree: Any) -> dict[str, Any]:
     paths = trees.paths(tree)
     if len(set(paths)) < len(paths):
         raise ValueError("two leaves have the same path: rename the keys that contain a slash")
-    return dict(zip(paths, jax.tree.leaves(tree), strict=True))
+    return dict(zip(paths, jax.tree.leaves(trees.with_arrays(tree)), strict=True))
 
 
 def aliases_of(tree: Any) -> dict[str, str]:
@@ -36,7 +36,8 @@ def aliases_of(tree: Any) -> dict[str, str]:
 
 
 def is_weight(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.floating)
+    is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
+    return is_array and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
 def family_of(distribution: Any, role: str) -> type[Distribution]:
@@ -100,7 +101,7 @@ def require_fixed_in_prior(mean: Any, prior_mean: Any) -> None:
     leaves, known = leaves_by_path(mean), leaves_by_path(prior_mean)
     names = trees.flatten(mean)[1].distinct([*leaves])
     for name, is_random in zip(names, Coordinates(mean).are_random, strict=True):
-        if is_random or not could_be_learned(leaf := leaves[name]):
+        if is_random or not could_be_learned(leaf := leaves[name], name):
             continue
         is_same = np.array_equal(leaf, known[name]) if name in known else not np.ndim(leaf)
         if not is_same:

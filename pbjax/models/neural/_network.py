@@ -11,6 +11,7 @@ from jax import Array
 
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._numerics import trees
+from pbjax._numerics.checks import is_traced
 from pbjax.models.neural._naming import (
     Distribution,
     Weights,
@@ -138,6 +139,8 @@ class Network:
         def both(weights: Weights, x: Any) -> tuple[Array, Array]:
             return self.logits(weights, x), jax.vmap(self.alone, (None, 0))(weights, x)
 
+        if is_traced((self.leaves, weights, x, jnp.zeros(()))):
+            return
         if not is_close(*compile_for(both, weights, x)(weights, x)):
             raise ValueError(
                 "apply_fn gives a row other scores in a batch than alone: turn off dropout and "

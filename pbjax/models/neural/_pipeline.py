@@ -6,7 +6,7 @@ import math
 import pathlib
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax import Array
 from pbjax import bounds
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._numerics.arrays import key_for
-from pbjax._numerics.checks import POSITIVE, count, one_of, require
+from pbjax._numerics.checks import OPEN_UNIT, POSITIVE, count, one_of, require, scalar
 from pbjax._rows import Rows
 from pbjax.certificates import Ledger
 from pbjax.certificates._calling import as_function
@@ -26,7 +26,7 @@ from pbjax.certificates._theorems import PREDICTORS, Bound
 from pbjax.models._learned import for_posterior, for_prior
 from pbjax.models._sample import Sample
 from pbjax.models.neural._certifying import certify_one_draw, certify_stages
-from pbjax.models.neural._choice import Choice, chosen_weights, warn_if_trained, warn_of_copies
+from pbjax.models.neural._choice import chosen_weights, warn_of_copies
 from pbjax.models.neural._descent import (
     Augment,
     Descent,
@@ -48,8 +48,10 @@ from pbjax.models.neural._priors import (
 )
 from pbjax.models.neural._problem import SampleProblem
 from pbjax.models.neural._result import FAMILIES, CertifiedNetwork, certified_network
+from pbjax.models.neural._rows import Labelled, checked_rows
 from pbjax.models.neural._scoring import Surrogate, drawn_classes, drawn_scores, fixed_classes
-from pbjax.models.neural._split import cuts, halves, shuffled_sample
+from pbjax.models.neural._split import cuts, for_given_split, for_own_split, shuffled
+from pbjax.models.neural._start import require_fresh_start
 from pbjax.optimize._checkpoint import stored_notes
 from pbjax.problems._draws import DRAWS
 from pbjax.problems._problem import FRESH_KEY
@@ -70,9 +72,10 @@ def train_and_certify(
     prior: str = "learned",
     predictor: str = "gibbs",
     family: str = "gaussian",
-    only: Choice = None,
+    only: Any = None,
     prior_scale: Any = None,
-    prior_fraction: float = 0.5,
+    prior_fraction: float | None = None,
+    prior_rows: Any = None,
     prior_optimizer: Optimizer = None,
     prior_steps: int = STEPS,
     augment: Augment | None = None,
@@ -87,7 +90,6 @@ def train_and_certify(
     groups: Any = None,
     choices: Mapping[str, int] | None = None,
     held_out: bool = False,
-    split_key: Array | None = None,
     checkpoint: Path | None = None,
     progress: bool = True,
 ) -> CertifiedNetwork:
@@ -95,9 +97,9 @@ def train_and_certify(
 
     Args:
         apply_fn: `apply_fn(params, x)` gives a batch's scores, rows × classes.
-        params: Any pytree, freshly initialised or trained on other data. It must not have seen X:
-            certify a network that has with `pbjax.certify_holdout`, on new rows.
-        X: An array of rows, or a tuple or dictionary of such arrays.
+        params: Any pytree, freshly initialised or trained on other data. It must not have seen the
+            bound's rows: certify a network that has with `pbjax.certify_holdout`, on new rows.
+        X: An array or a table of rows, or a tuple or dictionary of those.
         y: The classes, numbered from 0.
         key: The source of the split, the batches and the draws.
         delta: The total probability of failure.
@@ -107,12 +109,16 @@ def train_and_certify(
         predictor: "gibbs" draws weights for every prediction. "deterministic" is one draw from a
             trained posterior, or a learned prior's mean.
         family: "gaussian" or "laplace".
-        only: The leaves that are trained and random: a path such as "head", a list of paths, or a
-            function of a path. The others stay as they are in `params`. So do running statistics,
-            unless they are picked by name.
+        only: The leaves that are trained and random: a path such as "head", a filter of flax NNX,
+            a list of those, a function of a path, a filter spec of equinox or a mask of optax. The
+            others stay as they are in `params`. By default only running statistics do.
         prior_scale: A number, a pytree of them, or "grid" to learn it as a `GridPrior`. The default
             is "grid", or for a learned prior a scale that hardly disturbs it on its own rows.
-        prior_fraction: A learned prior's share of the rows.
+        prior_fraction: A learned prior's share of the rows, by default a half.
+        prior_rows: The positions of the rows that no bound may count, as the `index` of the first
+            part of `Rows.split`. A learned prior trains on them, as does every stage of a
+            recursion. Give them if anything was fitted or tuned on those rows: without them, the
+            call draws another split.
         prior_optimizer: An optax optimiser for a learned prior, which sees the tree of `params`.
             The default is Adam.
         prior_steps: Its number of updates.
@@ -130,10 +136,8 @@ def train_and_certify(
         groups: For each row, the subject that it belongs to. A group stays on one side of every
             split and counts once.
         choices: The lists from which any setting was picked with the bound's rows, and their sizes.
-        held_out: Vouches that `params` were trained on other data alone. Without it, a start that
-            already classifies these rows well, or has updated running statistics, draws a warning.
-        split_key: A key for the split alone, so that runs with other keys keep the prior's rows. It
-            splits by position, so it draws a warning if the rows are not in a random order.
+        held_out: Vouches that `params` never saw the bound's rows. Without it, a start that is
+            evidently trained, or has updated running statistics, is refused.
         checkpoint: A folder from which the same call resumes.
         progress: Whether long steps show a bar.
     """
@@ -147,12 +151,16 @@ def train_and_certify(
     network = Network.of(apply_fn, params)
     start = chosen_weights(network, only)
     warn_of_copies(network, start)
-    source: Literal["key", "split_key"] = "key" if split_key is None else "split_key"
-    shuffling, split = key if split_key is None else split_key, None if prior == "init" else source
-    sample = shuffled_sample(network, start, X, y, groups, shuffling, split=split)
+    given = checked_rows(network, start, X, y, groups)
+    if prior == "init" and prior_rows is None:
+        sample, aside, ends = shuffled(given, key), 0, []
+    else:
+        split = prior_fraction, prior_rows, count("stages", stages)
+        sample, aside, ends = _split(given, key, checkpoint, prior, *split)
+    unseen = sample.draws(aside, sample.n)
+    _ = sample.draws(max([aside, *ends]), sample.n).rows.countings  # refuse before any training
     if not held_out:
-        few = sample.thinned(512)
-        warn_if_trained(network, few.inputs, few.labels)
+        require_fresh_start(network, unseen.inputs, unseen.labels)
     whole = Ledger.of(delta, choices=choices)
     ledger = whole.sampling(mc_fraction) if predictor == "gibbs" else whole
     objective = as_function(objective)
@@ -168,11 +176,11 @@ def train_and_certify(
         predictor=predictor,
     )
     if prior == "recursive":
-        result = run.recursion(centred, sample, count("stages", stages))
+        result = run.recursion(centred, sample, [aside, *ends])
     elif prior == "init":
         result = run.one_posterior(centred, sample)
     else:
-        own, unseen = halves(sample, prior_fraction)
+        own = sample.draws(0, aside)
         settings = {"optimizer": prior_optimizer, "steps": count("prior_steps", prior_steps)}
         with run.timing("prior"):
             mean = descend_prior(network, start, own, run.descent_for("prior", **settings), augment)
@@ -186,6 +194,40 @@ def train_and_certify(
         learned = _centred(FAMILIES[family], mean, prior_scale, network)
         result = run.prior_or_posterior(learned, unseen, notes)
     return dataclasses.replace(result, seconds=run.seconds)
+
+
+def _split(
+    given: Labelled,
+    key: Array,
+    folder: Path | None,
+    prior: str,
+    fraction: float | None,
+    prior_rows: Any,
+    stages: int,
+) -> tuple[Sample, int, list[int]]:
+    """The rows in order, the number of draws that no bound counts, and where later stages start."""
+    n, things = given.rows.n, "rows" if given.rows.groups is None else "groups"
+    share = 0.5 if fraction is None else scalar("prior_fraction", fraction, OPEN_UNIT)
+    doubling = [2.0**-k for k in range(stages - 1, 0, -1)] if prior == "recursive" else []
+    if prior_rows is not None:
+        if prior == "init":
+            raise ValueError('prior="init" counts every row: leave the prior_rows out of X and y')
+        sample, aside = for_given_split(given, key, prior_rows)
+        if fraction is not None and round(share * n) != aside:
+            raise ValueError(
+                f"prior_rows holds {aside} of the {n} {things}: leave out prior_fraction={fraction}"
+            )
+        ends = cuts(n - aside, doubling, things, f"stages={stages}")
+        return sample, aside, [aside + end for end in ends]
+    if prior == "recursive":
+        ends = cuts(n, doubling, things, f"stages={stages}")
+        return for_own_split(given, key, min([n, *ends]), _file(folder, "stage-1")), 0, ends
+    (aside,) = cuts(n, [share], things, f"prior_fraction={share}")
+    return for_own_split(given, key, aside, _file(folder, "prior")), aside, []
+
+
+def _file(folder: Path | None, name: str) -> pathlib.Path | None:
+    return None if folder is None else pathlib.Path(folder, f"{name}.zip")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -203,9 +245,7 @@ class _Run:
 
     def descent_for(self, name: str, **settings: Any) -> Descent:
         """A descent with a key and a checkpoint of its own."""
-        folder = self.descent.checkpoint
-        file = None if folder is None else pathlib.Path(folder, f"{name}.zip")
-        key = key_for(name, self.descent.key)
+        key, file = key_for(name, self.descent.key), _file(self.descent.checkpoint, name)
         return dataclasses.replace(self.descent, key=key, checkpoint=file, **settings)
 
     @contextlib.contextmanager
@@ -274,11 +314,10 @@ class _Run:
         return classes[np.argsort(numbers)] != sample.labels
 
     def recursion(
-        self, prior: Distribution | GridPrior, sample: Sample, stages: int
+        self, prior: Distribution | GridPrior, sample: Sample, starts: list[int]
     ) -> CertifiedNetwork:
         """Train each stage on the rows so far, for the bound on its own and the later ones."""
-        ends = cuts(sample, [2.0**-k for k in range(stages - 1, 0, -1)], f"stages={stages}")
-        rests = [sample.draws(start, sample.n) for start in ends[:-1]]
+        rests, ends = [sample.draws(start, sample.n) for start in starts], [*starts, sample.n]
         chain: list[Any] = [prior]
         with self.timing("posterior"):
             for stage, rest in enumerate(rests, 1):

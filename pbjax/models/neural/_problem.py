@@ -5,20 +5,17 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from pbjax import bounds
-from pbjax._numerics.checks import is_traced
+from pbjax._numerics import trees
 from pbjax._numerics.precision import float64
-from pbjax._rows import Rows
 from pbjax.certificates import Ledger
 from pbjax.certificates._claim import Claim
 from pbjax.certificates._ledger import MC_FRACTION
 from pbjax.certificates._theorems import Bound
 from pbjax.models._sample import Sample
-from pbjax.models.neural._choice import warn_of_statistics
 from pbjax.models.neural._network import Apply, Network, whole_model
 from pbjax.models.neural._priors import (
     GridPrior,
@@ -29,8 +26,10 @@ from pbjax.models.neural._priors import (
     nearest_index,
 )
 from pbjax.models.neural._result import CertifiedNetwork, certified_network
-from pbjax.models.neural._rows import FEW_ROWS, checked_rows
+from pbjax.models.neural._rows import checked_rows
 from pbjax.models.neural._scoring import Mistakes, Surrogate
+from pbjax.models.neural._start import require_fresh_statistics
+from pbjax.posteriors._coordinates import Coordinates
 from pbjax.posteriors._protocol import assumptions_of_trust
 from pbjax.problems import Problem
 from pbjax.problems._draws import DRAWS
@@ -55,32 +54,31 @@ class SampleProblem(Problem):
         **options: Any,
     ) -> None:
         mistakes, data = Mistakes(network, surrogate), (sample.inputs.tree, sample.labels)
-        groups = sample.groups if sample.grouped else None
-        super().__init__(mistakes.loss, data, prior, surrogate=surrogate, groups=groups, **options)
+        rows = sample.rows.with_data(data)
+        super().__init__(mistakes.loss, rows, prior, surrogate=surrogate, **options)
         self._loss, self._network, self._sample = mistakes, network, sample
         if self._claim.theorem.is_usual:
             self._claim = self._claim.but(quantity=sample.quantity)
 
     def _assumptions(self, claim: Claim) -> list[str]:
-        theorem = claim.theorem
-        return [
-            *(self._sample.rows.assumptions if theorem.is_usual else [theorem.sampling]),
-            UNSEEN,
-        ]
+        if not claim.theorem.is_usual:
+            return super()._assumptions(claim)
+        return [*self._rows.assumptions, UNSEEN]
 
     def _trusted(self, posterior: Any) -> tuple[str, ...]:
-        """A draw's fixed leaves are never read here, so the prior need not hold them."""
         is_grid = isinstance(self.prior, GridPrior)
         return assumptions_of_trust(posterior, self.prior.family(0.0) if is_grid else self.prior)
 
     def _kl(self, posterior: Any, prior: Any) -> Array:
+        """A draw's fixed leaves are never read here, so flags stand in for them at no cost."""
+        if trees.comes_from(posterior, "pbjax.posteriors") and "mean" in vars(posterior):
+            leaves, layout = trees.flatten(posterior.mean)
+            pairs = zip(leaves, Coordinates(posterior.mean).are_random, strict=True)
+            mean = layout.build([leaf if is_random else False for leaf, is_random in pairs])
+            posterior = dataclasses.replace(posterior, mean=mean)
         if isinstance(prior, GridPrior):
             return grid_kl(posterior, prior)
         return super()._kl(posterior, prior)
-
-    def _prior_arrays(self) -> Any:
-        prior = self.prior.mean if isinstance(self.prior, GridPrior) else self.prior
-        return prior, self._network.leaves
 
     def _picked_prior(self, posterior: Any, ledger: Ledger) -> tuple[Any, Ledger]:
         prior = self._with_index(posterior)
@@ -104,7 +102,8 @@ class NetworkProblem(SampleProblem):
     Args:
         apply_fn: `apply_fn(params, x)` gives a batch's scores, rows × classes.
         X: Rows that played no part in the prior, in the fixed leaves or in any preprocessing.
-        y: Their classes, numbered from 0.
+            The second part of `Rows((X, y)).split` also knows which of them repeat the first's.
+        y: Their classes, numbered from 0, or None beside a `Rows`.
         prior: A distribution over the model's leaves, or over some of them. A `GridPrior` without
             an index follows the posterior, and the certificate pays for the scale that it takes.
         params: The whole model, if the prior's mean is not that.
@@ -116,7 +115,7 @@ class NetworkProblem(SampleProblem):
         choices: The lists from which anything that changes the prior was picked with these rows.
         mc_fraction: The part of `delta` that pays for estimating the error by sampling.
         held_out: Vouches that the model's running statistics saw other rows alone. Without it, any
-            that have been updated draw a warning.
+            that have been updated are refused.
     """
 
     def __init__(
@@ -140,14 +139,11 @@ class NetworkProblem(SampleProblem):
             raise TypeError(f"a {type(prior).__name__} has no mean: give the model as params")
         network = Network.of(apply_fn, whole_model(mean, params))
         if not held_out:
-            warn_of_statistics(network)
-        inputs, labels = checked_rows(network, {}, X, y)
-        if not is_traced((network.leaves, jnp.zeros(()))):
-            network.require_separate_rows({}, inputs[:FEW_ROWS].tree)
-        rows = Rows((inputs.tree, labels), groups=groups)
+            require_fresh_statistics(network)
+        given = checked_rows(network, {}, X, y, groups)
         super().__init__(
             network,
-            Sample.of(rows, inputs, labels, rows.members[0]),
+            Sample.of(*given, given.rows.members[0]),
             prior,
             surrogate=surrogate,
             delta=delta,

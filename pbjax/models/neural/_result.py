@@ -20,16 +20,18 @@ from pbjax._rows import Rows
 from pbjax.certificates import Certificate
 from pbjax.certificates._certificate import guarantees_in, to_entry
 from pbjax.models._certified import Certified
+from pbjax.models._model_file import COLUMNS, Reader, optional, sequence
 from pbjax.models._sample import Sample
-from pbjax.models.neural._naming import Distribution, by_name
+from pbjax.models.neural._naming import Distribution, by_name, leaves_by_path
 from pbjax.models.neural._network import Apply, Network, is_close
 from pbjax.models.neural._priors import GridPrior, kl_by_leaf, shaped_like_model
-from pbjax.models.neural._rows import Arrays
+from pbjax.models.neural._rows import Arrays, Columns, with_columns
 from pbjax.models.neural._scoring import drawn_classes, fixed_classes
 from pbjax.posteriors import Gaussian, Laplace
 
 FAMILIES: dict[str, type[Distribution]] = {"gaussian": Gaussian, "laplace": Laplace}
 _FORMAT = Format("pbjax network", 1, "network")
+TABLES = optional(sequence(COLUMNS))._replace(is_required=False)  # the codec of `Columns`
 
 
 class Probe(NamedTuple):
@@ -86,7 +88,9 @@ class StoredWeights(NamedTuple):
         if self.arrays.keys() & blank.aliases.keys():  # they were certified as separate weights
             blank = Network.of(apply_fn, params, sharing="none")
         stored, blanks, leaves = self.arrays, _arrays(blank), dict(blank.leaves)
-        for name in sorted({*blanks, *stored}):
+        # A file from pbjax 0.1 lacks NumPy's scalars, which stayed as they are in `params`.
+        scalars = {k for k, x in leaves_by_path(params).items() if isinstance(x, np.floating)}
+        for name in sorted({*blanks} - scalars | {*stored}):
             shapes = [on_host(x[name]).shape if name in x else "nothing" for x in (stored, blanks)]
             if shapes[0] != shapes[1]:
                 raise ValueError(f"at {name!r}, {path} has {shapes[0]} and params has {shapes[1]}")
@@ -134,6 +138,7 @@ class CertifiedNetwork(Certified):
     _posterior: Distribution
     _prior: Distribution | GridPrior
     _probe: Probe | None
+    _columns: Columns
 
     @property
     def params(self) -> Any:
@@ -151,11 +156,11 @@ class CertifiedNetwork(Certified):
         return shaped_like_model(self._network, self._prior)
 
     def predict(self, X: Any, *, key: Array | None = None) -> np.ndarray:
-        """Each row's class, or −1 where a score is NaN.
+        """Each row's class, or −1 where a score is NaN. Named columns are matched by name.
 
         A Gibbs predictor draws fresh weights for every row and call. A `key` repeats the draws.
         """
-        inputs = Arrays.of(X)
+        inputs = Arrays.of(with_columns(X, self._columns))
         if self.certificate.predictor == "deterministic":
             return fixed_classes(self._network, {}, inputs)
         key = key_for("prediction", jax.random.key(secrets.randbits(31)) if key is None else key)
@@ -198,6 +203,7 @@ def certified_network(
         _posterior=chain[-1],
         _prior=chain[-2],
         _probe=Probe.of(network, sample.inputs.tree),
+        _columns=sample.inputs.columns,
     )
 
 
@@ -211,6 +217,7 @@ def _write(path: str | os.PathLike[str], result: CertifiedNetwork) -> None:
         "kl_by_leaf": dict(result.kl_by_leaf),
         "seconds": dict(result.seconds),
         "bound_rows": result.bound_rows,
+        "columns": TABLES.encode(result._columns),
         "family": type(result._posterior).__name__.lower(),
         **StoredWeights.of(result._network, result._probe).fields(),
         "posterior": vars(result._posterior),
@@ -251,6 +258,7 @@ def _contents(document: dict[str, Any], array: ArrayReader) -> tuple[dict[str, A
         "_posterior": distribution("posterior", random),
         "_prior": distribution("prior", random),
         "_probe": weights.probe,
+        "_columns": TABLES.decode(document.get("columns"), Reader("columns", array, {}, None)),
     }
     for name in ("kl_by_leaf", "seconds"):
         fields[name] = {key: float(value) for key, value in document[name].items()}

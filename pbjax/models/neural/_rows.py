@@ -1,54 +1,83 @@
 """A network's rows, checked against it."""
 
 import dataclasses
-from typing import Any, Self
+import functools
+from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from pbjax._numerics.checks import FINITE, array_without_mask, require
 from pbjax._numerics.reduction import count_rows
-from pbjax._rows import column
+from pbjax._rows import Rows, column, column_names, in_order, numeric
 from pbjax.models.neural._naming import Weights
 from pbjax.models.neural._network import Network
 
 FEW_ROWS = 8
 
+Columns = tuple[tuple[str, ...] | None, ...] | None  # the column names of each table in X
+
+
+def columns_of(X: Any) -> Columns:
+    """The names of each table's columns, or None if no table has any."""
+    names = tuple(map(column_names, jax.tree.leaves(X, _is_list)))
+    return names if any(names) else None
+
+
+def with_columns(X: Any, columns: Columns) -> Any:
+    """`X`, with each of its tables in the order of these names."""
+    if columns is None:
+        return X
+    tables, structure = jax.tree.flatten(X, _is_list)
+    if len(tables) != len(columns):
+        raise ValueError(f"X holds {len(tables)} arrays, and the model takes {len(columns)}")
+    return jax.tree.unflatten(structure, map(in_order, tables, columns))
+
+
+def _is_list(node: Any) -> bool:
+    return isinstance(node, list)
+
 
 @dataclasses.dataclass(frozen=True)
 class Arrays:
-    """A pytree of NumPy arrays that is indexed by row, and the numbers that its rows first had."""
+    """A pytree of NumPy arrays that is indexed by row, with its rows' first numbers and names."""
 
     tree: Any
     numbers: np.ndarray
+    columns: Columns
 
     @classmethod
     def of(cls, X: Any) -> Self:
         """A list or a table is one array; a tuple or a dictionary holds several."""
-        tree = jax.tree.map(_numeric, X, is_leaf=lambda node: isinstance(node, list))
-        return cls(tree, np.arange(count_rows(tree)))
+        tree = jax.tree.map(functools.partial(numeric, "X"), X, is_leaf=_is_list)
+        return cls(tree, np.arange(count_rows(tree)), columns_of(X))
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def __getitem__(self, rows: Any) -> "Arrays":
-        return Arrays(jax.tree.map(lambda leaf: leaf[rows], self.tree), self.numbers[rows])
+        tree = jax.tree.map(lambda leaf: leaf[rows], self.tree)
+        return Arrays(tree, self.numbers[rows], self.columns)
 
 
-def _numeric(given: Any) -> np.ndarray:
-    array = array_without_mask("X", given)
-    array = np.array(array.tolist()) if array.dtype == object else array  # a table of mixed types
-    if array.dtype.kind in "OSUMm":
-        raise TypeError("X must hold only numbers, and none may be missing")
-    if jnp.issubdtype(array.dtype, jnp.floating) and not np.isfinite(array).all():
-        require("X", array, FINITE)
-    return array
+class Labelled(NamedTuple):
+    """Checked rows in the order given, as `Sample.of` takes them."""
+
+    rows: Rows
+    inputs: Arrays
+    labels: np.ndarray
 
 
-def checked_rows(network: Network, weights: Weights, X: Any, y: Any) -> tuple[Arrays, np.ndarray]:
-    """The inputs and the labels, once those fit the network."""
+def checked_rows(network: Network, weights: Weights, X: Any, y: Any, groups: Any) -> Labelled:
+    """The rows, once their labels fit the network. `X` may be a `Rows` that holds all three."""
+    rows = X if isinstance(X, Rows) else None
+    if rows is not None:
+        is_pair = isinstance(rows.data, tuple) and len(rows.data) == 2
+        if not is_pair or y is not None or groups is not None:
+            raise ValueError("a Rows as X must hold the pair (X, y) and any groups: pass y=None")
+        X, y = rows.data
     inputs = Arrays.of(X)
+    if rows is not None and rows.columns and isinstance(X, np.ndarray):
+        inputs = dataclasses.replace(inputs, columns=(rows.columns,))
     labels = column("y", y, len(inputs))
     classes = network.count_classes(weights, inputs[:FEW_ROWS].tree)
     known = np.isin(labels, np.arange(classes))
@@ -57,4 +86,8 @@ def checked_rows(network: Network, weights: Weights, X: Any, y: Any) -> tuple[Ar
             f"y must number the network's {classes} classes from 0, got "
             f"{labels.tolist()[known.argmin()]!r} at index {known.argmin()}"
         )
-    return inputs, labels.astype(np.int32)
+    labels = labels.astype(np.int32)
+    # Sorted rows begin with equal ones, on which a mean over the batch would not show.
+    few = np.random.default_rng(0).permutation(len(labels))[:FEW_ROWS]
+    network.require_separate_rows(weights, inputs[few].tree)
+    return Labelled(rows or Rows((inputs.tree, labels), groups=groups), inputs, labels)

@@ -11,7 +11,7 @@ from pbjax._numerics.checks import OPEN_UNIT, count, scalar
 from pbjax.certificates._calling import as_function
 from pbjax.certificates._theorems import Bound
 from pbjax.models.neural import _descent
-from pbjax.models.neural._choice import Choice, chosen_weights, warn_of_copies
+from pbjax.models.neural._choice import chosen_weights, warn_of_copies
 from pbjax.models.neural._descent import Augment, Descent, Optimizer, Path
 from pbjax.models.neural._naming import Distribution
 from pbjax.models.neural._network import Apply, Network
@@ -22,8 +22,9 @@ from pbjax.models.neural._priors import (
     shaped_like_model,
     with_start_index,
 )
+from pbjax.models.neural._rows import checked_rows
 from pbjax.models.neural._scoring import Surrogate
-from pbjax.models.neural._split import shuffled_sample
+from pbjax.models.neural._split import shuffled
 from pbjax.problems._training import BATCH_SIZE, STEPS
 
 
@@ -48,7 +49,7 @@ def train_prior(
     y: Any,
     *,
     key: Array,
-    only: Choice = None,
+    only: Any = None,
     optimizer: Optimizer = None,
     steps: int = STEPS,
     batch_size: int = BATCH_SIZE,
@@ -64,7 +65,7 @@ def train_prior(
     network = Network.of(apply_fn, params)
     start = chosen_weights(network, only)
     warn_of_copies(network, start)
-    sample = shuffled_sample(network, start, X, y, None, key)
+    sample = shuffled(checked_rows(network, start, X, y, None), key)
     descent = Descent(optimizer, steps, batch_size, key_for("prior", key), checkpoint, progress)
     return network.at(_descent.descend_prior(network, start, sample, descent, augment)).params
 
@@ -99,7 +100,7 @@ def train_posterior(
     prior = with_start_index(prior)
     network, start = Network.around(apply_fn, distribution_of(prior), "prior", params)
     warn_of_copies(network, start.mean)
-    sample = shuffled_sample(network, start.mean, X, y, None, key)
+    sample = shuffled(checked_rows(network, start.mean, X, y, None), key)
     goal = _descent.Goal(as_function(objective), surrogate, scalar("delta", delta, OPEN_UNIT))
     descent = Descent(optimizer, steps, batch_size, key_for("posterior", key), checkpoint, progress)
     n = sample.n if n is None else count("n", n)

@@ -1,0 +1,87 @@
+"""Refusing a start that has evidently seen the rows, since no KL pays for what it learned."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from pbjax._jaxpr.compilation import compile_for
+from pbjax._numerics.checks import is_traced
+from pbjax.models.neural._choice import statistics_in
+from pbjax.models.neural._naming import is_weight
+from pbjax.models.neural._network import Network
+from pbjax.models.neural._rows import Arrays
+from pbjax.models.neural._scoring import predicted_class
+
+_SHUFFLES, _ROWS, _BATCH, _DEVIATIONS = 1500, 2048, 32, 3
+_LARGE_LEAF = 2**16
+
+
+def require_fresh_start(network: Network, inputs: Arrays, labels: np.ndarray) -> None:
+    """Raise if the network beats guessing, and also every one of many shuffles of its weights.
+
+    A start that is drawn independently within each leaf is as likely as any of its shuffles to be
+    the best of them. So whatever the rows are, about 1 in `_SHUFFLES` is refused at most.
+    """
+    require_fresh_statistics(network)
+    rng, size = np.random.default_rng(0), min(_BATCH, len(labels))
+    rows = rng.permutation(len(labels))[:_ROWS]
+    batches = np.resize(rows, (-(-len(rows) // size), size))  # the last is filled up
+    x, y = [inputs[batch].tree for batch in batches], labels[batches]
+    start = {name: leaf for name, leaf in network.leaves.items() if is_weight(leaf)}
+    of_batch = jax.vmap(functools.partial(predicted_class, network), (None, 0))
+    predict = compile_for(of_batch, start, x[0])
+    classes = np.array([predict(start, batch) for batch in x])
+    is_right = classes == y
+    guessing = sum(np.mean(classes == label) * np.mean(y == label) for label in np.unique(y))
+    if is_right.mean() <= guessing + _DEVIATIONS * math.sqrt(guessing * (1 - guessing) / y.size):
+        return
+
+    def does_as_well(weights: Any) -> bool:
+        """It is given up once it lies further behind than the order of the rows could explain."""
+        behind = differing = 0
+        for batch, truth, own in zip(x, y, is_right, strict=True):
+            other = np.asarray(predict(weights, batch)) == truth
+            behind, differing = behind + own.sum() - other.sum(), differing + np.sum(own != other)
+            if behind > _DEVIATIONS * math.sqrt(differing):
+                return False
+        return behind <= 0
+
+    start, shuffled = jax.device_get(start), functools.partial(_shuffled, rng)
+    if not any(
+        does_as_well(jax.device_put(jax.tree.map(shuffled, start))) for _ in range(_SHUFFLES)
+    ):
+        raise ValueError(
+            f"params are trained: they err on {1 - is_right.mean():.1%} of these rows, fewer than "
+            f"{_SHUFFLES:,} shuffles of their weights do. If they saw any of the rows, start from "
+            "fresh params, or use certify_holdout on new rows. If not, pass held_out=True"
+        )
+
+
+def _shuffled(rng: np.random.Generator, leaf: np.ndarray) -> np.ndarray:
+    """A large leaf is rotated, which is far quicker and leaves its law as much alone."""
+    if leaf.size > _LARGE_LEAF:
+        return np.roll(leaf, rng.integers(leaf.size))
+    return rng.permutation(leaf.ravel()).reshape(leaf.shape)
+
+
+def require_fresh_statistics(network: Network) -> None:
+    """Running statistics start as zeros or ones, so any others have seen rows."""
+    for name in sorted(statistics_in(network)):
+        leaf = network.leaves[name]
+        if is_traced(leaf) or not (
+            np.unique(leaf).tolist() in ([0], [1], []) or _is_spectral(name, leaf)
+        ):
+            raise ValueError(
+                f"the running statistics in {name!r} are not known to be fresh, and no KL pays for "
+                "them. If they saw any of these rows, compute them on others. If not, pass "
+                "held_out=True"
+            )
+
+
+def _is_spectral(name: str, leaf: Any) -> bool:
+    """Spectral normalisation keeps random vectors there, which flax names and equinox scales."""
+    is_named = name.removesuffix("/value").endswith(("/u", "/sigma", "'u')", "'sigma')"))
+    return is_named or math.isclose(np.linalg.norm(np.asarray(leaf, float)), 1, abs_tol=1e-6)
