@@ -26,13 +26,16 @@ from jax.extend import core
 from pbjax._jaxpr import programs
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._jaxpr.programs import Program, Step, type_of
+from pbjax._numerics.arrays import floats
 from pbjax._numerics.devices import on_accelerator
 from pbjax._numerics.special import safe_sqrt
 
 _REARRANGEMENTS = ("copy", "reshape", "squeeze", "transpose")
+_PRODUCTS = ("conv_general_dilated", "dot_general")
 _LOG_SCALES = (-18, 9)  # of the scales whose squares float32 can multiply and add
 _HIGHEST = lax.Precision.HIGHEST
 _MOST_ROUNDING = 2.0**-7  # of a product, in standard deviations of its noise
+_MOST_NOISE = 40  # which no standard draw in float64 exceeds
 
 
 class Weight(NamedTuple):
@@ -106,13 +109,21 @@ class RowProgram:
         return compile_for(test, mean, log_scale)(mean, log_scale)
 
     def run(
-        self, rows: Any, key: Array, standard: Callable[..., Array], *, shared: bool = False
+        self,
+        rows: Any,
+        key: Array,
+        standard: Callable[..., Array],
+        *,
+        shared: bool = False,
+        checked: bool = False,
     ) -> Array:
         """The function's result for each row of a batch.
 
         Args:
             standard: Draws the weights' noise, as `jax.random.normal` does.
             shared: Whether the rows share the real draws, which is good only for training.
+            checked: Whether the result is NaN where a draw or a product has overflowed. A
+                comparison would otherwise hide that, and could score it as no loss.
         """
         means, scales = [w.mean for w in self.weights], [jnp.exp(w.log_scale) for w in self.weights]
         real = {k: mean for k, mean in enumerate(means) if k not in self.local}
@@ -127,7 +138,12 @@ class RowProgram:
             weights: dict[int, Any] = {k: _Undrawn(means[k], scales[k] ** 2) for k in self.local}
             weights |= {k: means[k] + scales[k] * noise[k] for k in real}
             arguments = [*(weights[k] for k in sorted(weights)), *jax.tree.leaves(row)]
-            return self._run(arguments, noise, row_by_row)
+            result, is_sound = self._run(arguments, noise, row_by_row, checked)
+            if not checked:
+                return result
+            reaches = (abs(m) + _MOST_NOISE * s for m, s in zip(means, scales, strict=True))
+            is_sound += [jnp.isfinite(reach).all() for reach in reaches]
+            return jnp.where(jnp.array(is_sound, bool).all(), floats(result)[0], jnp.nan)
 
         return jax.vmap(one)(rows, noises[1])
 
@@ -148,7 +164,11 @@ class RowProgram:
         sources = programs.find_sources(self.jaxpr.eqns, dict.fromkeys(rows, frozenset([0])))
         return self.real_draws + max(1, *(programs.size(v) // 4 for v in sources if sources[v]))
 
-    def _run(self, arguments: list[Any], noise: dict[Any, Array], row_by_row: bool) -> Array:
+    def _run(
+        self, arguments: list[Any], noise: dict[Any, Array], row_by_row: bool, checked: bool
+    ) -> tuple[Array, list[Array]]:
+        """The result, and if `checked`, whether each product is one that a loss can be given."""
+        is_sound = []
         values = dict(zip(self.jaxpr.invars, [*self.constants, *arguments], strict=True))
         for step in self.jaxpr.eqns:
             inputs = programs.variables(step.invars)
@@ -162,9 +182,26 @@ class RowProgram:
                 results = [_product(run, given, noise[step.outvars[0]])]
             else:
                 results = [_Undrawn(*(run(moment)[0] for moment in given[0]))]
+            if checked and step.primitive.name in _PRODUCTS:
+                is_lost = (
+                    ~jnp.isfinite(results[0]) if step.outvars[0] in noise else jnp.isnan(results[0])
+                )
+                is_sound.append(~is_lost.any())
             values.update(zip(step.outvars, results, strict=True))
         (result,) = self.jaxpr.outvars
-        return jnp.asarray(result.val) if isinstance(result, core.Literal) else values[result]
+        value = jnp.asarray(result.val) if isinstance(result, core.Literal) else values[result]
+        return value, is_sound
+
+
+def without_slope(fn: Callable[[list[Any]], list[Array]], leaves: list[Any]) -> set[int]:
+    """The leaves on which some result depends only in steps, as a discrete draw does on logits."""
+    program = Program.of(lambda x, t: jax.jvp(fn, (x,), (t,)), leaves, leaves)
+    jaxpr, count = programs.inline_calls(program.jaxpr)[0], len(leaves)
+    marks = {v: frozenset([k]) for k, v in enumerate(jaxpr.invars[-2 * count :])}
+    sources = programs.find_sources(jaxpr.eqns, marks)
+    read = [sources.get(v, ()) if isinstance(v, core.Var) else () for v in jaxpr.outvars]
+    pairs = zip(read[: len(read) // 2], read[len(read) // 2 :], strict=True)
+    return {k for value, slope in pairs for k in value if k < count and k + count not in slope}
 
 
 def _product(dot: Callable[..., list[Array]], operands: list[Any], noise: Array) -> Array:

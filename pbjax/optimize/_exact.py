@@ -112,7 +112,9 @@ class ExactRun:
         stalled = state.code == Code.STALLED
         blocked, saturated = probe_end(self.f, params, state.best_value, ahead, stalled)
         code = jnp.where(blocked, Code.NAN, state.code)
-        code = jnp.where((code != Code.NAN) & self._is_stationary(state), Code.CONVERGED, code)
+        code = jnp.where(
+            (code != Code.NAN) & self._is_stationary(state, jnp.inf), Code.CONVERGED, code
+        )
         code = jnp.where((code != Code.NAN) & saturated, Code.SATURATED, code)
         return Fit(params, state.best_value, state.step, state.trace, code, traces=state.traces)
 
@@ -198,7 +200,7 @@ class ExactRun:
         code = jnp.select(
             [
                 ~all_finite((value, gradient, state.params)),
-                (fallen & self._is_stationary(state)) | (stuck & level),
+                (fallen & self._is_stationary(state, 1.0)) | (stuck & level),
                 stuck,
             ],
             [Code.NAN, Code.CONVERGED, Code.STALLED],
@@ -206,12 +208,13 @@ class ExactRun:
         )
         return code.astype(jnp.int32)
 
-    def _is_stationary(self, state: RunState) -> Array:
+    def _is_stationary(self, state: RunState, most: float) -> Array:
+        """The start counts as at most `most`. Beside a huge one, any bound would pass for 0."""
         value, gradient, _, _, first_slope, *_ = state.memory
         eps = jnp.finfo(value.dtype).eps
         tol = jnp.sqrt(eps) if self.tol is None else self.tol
         # A minimum of 0 leaves no value to compare with, so there the start serves.
-        vanished = abs(value) <= tol**2 * abs(state.trace[0])
+        vanished = abs(value) <= tol**2 * jnp.minimum(abs(state.trace[0]), most)
         vanished &= optax.tree.norm(gradient) <= tol * first_slope
         at_best = value <= state.best_value + (tol**2 + 8 * eps) * abs(state.best_value)
         return at_best & ((_gain(state) <= tol * abs(value)) | vanished)

@@ -19,6 +19,7 @@ from pbjax._jaxpr.compilation import compile_for
 from pbjax._jaxpr.digests import digest
 from pbjax._jaxpr.drawing import RowProgram, Weight
 from pbjax._numerics import trees
+from pbjax._numerics.arrays import floats, is_key
 from pbjax._numerics.devices import on_accelerator
 from pbjax._progress import progress_bar
 from pbjax._rows import Rows
@@ -42,16 +43,23 @@ class Draws:
         fn: It returns one array.
         posterior: Only its `sample` is used, unless it is exactly a `Gaussian` or a `Laplace`.
         like: A batch of rows, for their shapes and types.
+        checked: Whether a result is NaN where a draw or a product has overflowed.
     """
 
-    def __init__(self, fn: Callable[[Any, Any], Array], posterior: Any, like: Any) -> None:
-        self._fn, self._posterior = fn, posterior
+    def __init__(
+        self, fn: Callable[[Any, Any], Array], posterior: Any, like: Any, *, checked: bool = False
+    ) -> None:
+        self._fn, self._posterior, self._checked = fn, posterior, checked
         self._noise = _NOISES.get(type(posterior))
         row = jax.tree.map(lambda leaf: jnp.asarray(leaf[0]), like)
         if self._noise is None:
 
             def with_key(_: Any, given: tuple[Any, Array]) -> Array:
-                return fn(posterior.sample(given[1]), given[0])
+                result = fn(hypothesis := posterior.sample(given[1]), given[0])
+                if not checked:
+                    return result
+                is_finite = [jnp.isfinite(x).all() for x in numbers_in(hypothesis)]
+                return jnp.where(jnp.array(is_finite, bool).all(), floats(result)[0], jnp.nan)
 
             self.program = RowProgram.of(with_key, [], (row, jax.random.key(0)), is_gaussian=False)
             return
@@ -68,25 +76,26 @@ class Draws:
     def __call__(self, rows: Any, key: Array, *, shared: bool = False) -> Array:
         """With `shared`, which is only for training, the rows share what is really drawn."""
         if self._noise is not None:
-            return self.program.run(rows, key, self._noise, shared=shared)
+            return self.program.run(rows, key, self._noise, shared=shared, checked=self._checked)
         if shared:
             hypothesis = self._posterior.sample(key)
             return jax.vmap(lambda row: self._fn(hypothesis, row))(rows)
         keys = jax.random.split(key, len(jax.tree.leaves(rows)[0]))
-        return self.program.run((rows, keys), key, jax.random.normal)
+        return self.program.run((rows, keys), key, jax.random.normal, checked=self._checked)
 
     @property
     def real_draws(self) -> int:
         """About how many numbers are really drawn for one hypothesis."""
         if self._noise is not None:
             return self.program.real_draws
-        return sum(math.prod(leaf.shape) for leaf in shapes_of_draw(self._posterior))
+        drawn = jax.eval_shape(lambda k: numbers_in(self._posterior.sample(k)), jax.random.key(0))
+        return sum(math.prod(leaf.shape) for leaf in drawn)
 
     @property
     def batch_size(self) -> int:
         """How many rows fit in a fixed amount of memory."""
-        floats, rows = _ACCELERATOR_BATCH if on_accelerator() else _CPU_BATCH
-        return int(np.clip(floats // self.program.floats_per_row, 1, rows))
+        most, rows = _ACCELERATOR_BATCH if on_accelerator() else _CPU_BATCH
+        return int(np.clip(most // self.program.floats_per_row, 1, rows))
 
     @property
     def local_names(self) -> dict[int, str]:
@@ -118,13 +127,9 @@ class Draws:
         return faithful
 
 
-def shapes_of_draw(posterior: Any) -> list[Any]:
-    """The shapes and types of the arrays in one hypothesis."""
-
-    def arrays(key: Array) -> list[Array]:
-        return [x for x in jax.tree.leaves(posterior.sample(key)) if isinstance(x, Array)]
-
-    return jax.eval_shape(arrays, jax.random.key(0))
+def numbers_in(hypothesis: Any) -> list[Array]:
+    """The arrays of numbers in one draw."""
+    return [x for x in jax.tree.leaves(hypothesis) if isinstance(x, Array) and not is_key(x)]
 
 
 def purpose_of(name: str, *posteriors: Any) -> str:

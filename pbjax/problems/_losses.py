@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from pbjax._jaxpr.compilation import compile_for
+from pbjax._jaxpr.programs import Program
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import floats, generator_for, key_for, past_rounding, poison
 from pbjax._numerics.checks import is_traced
@@ -24,14 +25,15 @@ from pbjax._numerics.reduction import blocks
 from pbjax._rows import Rows
 from pbjax.certificates._calling import unwrap
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, Rounding
-from pbjax.posteriors import Product
 from pbjax.problems._batches import Integers, integers_from, map_batches, one_of_each, others, take
-from pbjax.problems._draws import Draws, in_passes, purpose_of, shapes_of_draw, whole_passes
+from pbjax.problems._discrete import with_score_gradient
+from pbjax.problems._draws import Draws, in_passes, purpose_of, whole_passes
 
 Loss = Callable[[Any, Any], Any]
 Measured = tuple[Evidence, Array]  # without the KL, and whether a loss was seen outside its range
 
 ROWS_AT_ONCE = 4096
+OVERFLOW = "keep the draws, their products with the row and each step of the loss finite"
 _SLACK = 1e-6  # the share of its range by which rounding may take a loss outside it
 _CHEAP_TO_DRAW = 1024  # numbers. In training, a larger hypothesis is drawn once for a batch.
 
@@ -73,6 +75,7 @@ class DrawnLoss:
     """`loss(hypothesis, row)`, and what is trained on in its place."""
 
     is_sampled = True
+    hides_nan = True  # whether NaN among its inputs can come out as no loss
     rounding = PRODUCTS._replace(absolute=0)
     assumptions: tuple[str, ...] = ()
 
@@ -86,8 +89,19 @@ class DrawnLoss:
                 like = to_float64(take(rows, np.zeros(1, int)))
                 Draws(_one_number("loss", self.loss), to_float64(posterior), like)
         except TypeError:  # one that has another cause comes again in float32
+            with jax.enable_x64(False):
+                Rows(rows.data)  # what was checked with 64-bit types may overflow without them
             return _NarrowLoss(self.loss)
         return self
+
+    def program(self, posterior: Any, rows: Rows) -> Program:
+        """The loss on one row, with any hypothesis as an argument."""
+        row, found = self.in_precision(take(rows, 0)), []
+        jax.eval_shape(
+            lambda key: found.append(_program(self.loss, posterior.sample(key), row)),
+            jax.random.key(0),
+        )
+        return found[0]
 
     def precision(self) -> contextlib.AbstractContextManager:
         """The scope in which a certificate's losses are computed."""
@@ -100,9 +114,7 @@ class DrawnLoss:
     def for_training(self, posterior: Any, batch: Any, key: Array) -> Losses:
         """One draw's surrogate loss on each row, with a gradient whose mean is the true one."""
         fn = _one_number("surrogate" if self.surrogate else "loss", self.surrogate or self.loss)
-        if log_prob := _discrete_log_prob(posterior):
-            losses = _with_score_gradient(fn, log_prob, posterior, batch, key)
-        else:
+        if (losses := with_score_gradient(fn, posterior, batch, key)) is None:
             draws = Draws(fn, posterior, batch)
             is_costly = draws.real_draws > _CHEAP_TO_DRAW or draws.program.has_convolution
             (losses,) = floats(draws(batch, key, shared=is_costly))
@@ -120,7 +132,7 @@ class DrawnLoss:
             examples = (first + jnp.arange(size)) % rows.n
             numbers = _rows_for(examples, rows, claim, *map(integers_from, keys[:3]))
             (losses,) = floats(draws(self.in_precision(take(rows, numbers)), keys[3]))
-            terms = _terms(poison(losses, _is_within(losses, claim)), claim)
+            terms = _terms(jnp.where(_is_within(losses, claim), losses, jnp.nan), claim)
             counts = jnp.arange(size) < jnp.where(number == batches - 1, last, size)
             sums = jax.tree.map(lambda s, x: s + jnp.sum(x, where=counts, dtype=float), sums, terms)
             return (first + size) % rows.n, sums, has_left | _has_left_range(losses, claim)
@@ -177,9 +189,12 @@ class DrawnLoss:
         """Of the loss, or of one hypothesis's losses on a pair of rows."""
         fn, first = _one_number("loss", self.loss), np.zeros((1, 2) if _needs_pairs(claim) else 1)
         like = self.in_precision(take(rows, first.astype(int)))
-        if _needs_pairs(claim):
-            return Draws(lambda h, pair: jax.vmap(lambda row: fn(h, row))(pair), posterior, like)
-        return Draws(fn, posterior, like)
+
+        def of_pair(hypothesis: Any, pair: Any) -> Array:
+            return jax.vmap(lambda row: fn(hypothesis, row))(pair)
+
+        scored = of_pair if _needs_pairs(claim) else fn
+        return Draws(scored, posterior, like, checked=self.hides_nan)
 
 
 class _NarrowLoss(DrawnLoss):
@@ -236,6 +251,15 @@ class ExpectedLoss:
         """A closed form is certified in float64, or not at all."""
         return self
 
+    def program(self, posterior: Any, rows: Rows) -> Program:
+        """The losses and squares of a batch, with the posterior's arrays as arguments."""
+        batch = to_float64(take(rows, np.arange(min(len(rows), ROWS_AT_ONCE))))
+        return _program(self._expected, posterior, batch)
+
+    def precision(self) -> contextlib.AbstractContextManager:
+        """The scope in which a certificate's losses are computed."""
+        return float64()
+
     def in_precision(self, tree: Any) -> Any:
         """A posterior or a batch, as it is for a certificate."""
         return to_float64(tree)
@@ -250,7 +274,9 @@ class ExpectedLoss:
     def measure(self, posterior: Any, rows: Rows, claim: Claim, *_: Any) -> Measured:
         """A loss that leaves its range makes the evidence NaN."""
         found = map_batches(rows, lambda x, _: self._safe(posterior, x, claim), ROWS_AT_ONCE)
-        within = found._replace(first=poison(found.first, _is_within(found.first, claim)))
+        within = found._replace(
+            first=jnp.where(_is_within(found.first, claim), found.first, jnp.nan)
+        )
         evidence = _exact_evidence(within, jnp.asarray(rows.weights), claim)
         return evidence, _has_left_range(found.first, claim)
 
@@ -289,6 +315,18 @@ class ExpectedLoss:
         if self.squares is None:
             return Losses(first, floats(first)[0] ** 2)
         return Losses(first, _for_each_row("squares", self.squares, posterior, batch))
+
+
+def _program(fn: Loss, tree: Any, rows: Any) -> Program:
+    """`fn(tree, rows)`, in which the tree's floating-point and traced arrays are arguments too."""
+    leaves, layout = trees.flatten(tree)
+    free = {k: x for k, x in enumerate(leaves) if _is_float(x) or is_traced(x)}
+    shapes = {k: jax.ShapeDtypeStruct(x.shape, x.dtype) for k, x in free.items()}
+
+    def with_arrays(arrays: dict[int, Array], rows: Any) -> Any:
+        return fn(layout.build([arrays.get(k, x) for k, x in enumerate(leaves)]), rows)
+
+    return Program.of(with_arrays, shapes, rows)
 
 
 def _exact_evidence(losses: Losses, weights: Any, claim: Claim) -> Evidence:
@@ -356,9 +394,7 @@ def require_within(losses: np.ndarray, numbers: np.ndarray, claim: Claim) -> Non
     if (outside := ~_is_within(losses, claim)).any():
         value, row = losses[outside][0], numbers[: len(losses)][outside][0]
         low, high = claim.quantity.ends if claim.risk_limits == (0, 1) else claim.risk_limits
-        remedy = (
-            "clip it, or widen the range" if math.isfinite(value) else "is the posterior finite?"
-        )
+        remedy = OVERFLOW if math.isnan(value) else "clip it, or widen the range"
         raise ValueError(
             f"the loss is {value} in row {row}, outside loss_range, [{low}, {high}]: {remedy}"
         )
@@ -381,27 +417,3 @@ def _for_each_row(name: str, fn: Loss, posterior: Any, batch: Any) -> Array:
         shape = jax.tree.map(jnp.shape, values)
         raise ValueError(f"{name} must give one number for each of {rows} rows, got shape {shape}")
     return jnp.asarray(values)
-
-
-def _discrete_log_prob(posterior: Any) -> Callable[[Any], Any] | None:
-    """The log probability of a draw that is discrete, or of a product's parts that are."""
-    if isinstance(posterior, Product):
-        found = {name: _discrete_log_prob(part) for name, part in posterior.parts.items()}
-        parts = {name: fn for name, fn in found.items() if fn}
-        return (lambda h: sum(fn(h[name]) for name, fn in parts.items())) if parts else None
-    is_real = any(jnp.issubdtype(x.dtype, jnp.inexact) for x in shapes_of_draw(posterior))
-    return None if is_real else getattr(posterior, "log_prob", None)
-
-
-def _with_score_gradient(
-    fn: Callable[..., Array], log_prob: Callable[[Any], Any], posterior: Any, batch: Any, key: Array
-) -> Array:
-    """A discrete draw has no slope, so the gradient comes through its log probability."""
-
-    def with_log_prob(hypothesis: Any, row: Any) -> Array:
-        return jnp.stack(floats(fn(hypothesis, row), log_prob(hypothesis)))
-
-    losses, log_probs = Draws(with_log_prob, posterior, batch)(batch, key).T
-    # Less the other rows' mean, which cuts the noise and leaves the gradient's mean as it is.
-    advantage = losses - (losses.sum() - losses) / max(1, len(losses) - 1)
-    return losses + lax.stop_gradient(advantage) * (log_probs - lax.stop_gradient(log_probs))

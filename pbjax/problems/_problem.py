@@ -20,7 +20,6 @@ from pbjax._numerics.arrays import key_for, one_key, past_rounding
 from pbjax._numerics.checks import KL, OPEN_UNIT, count, is_traced, scalar
 from pbjax._numerics.precision import float64
 from pbjax._rows import Rows
-from pbjax._rows.repeats import with_both_cases
 from pbjax._rows.splitting import BY_CONTENT
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._calling import (
@@ -45,6 +44,7 @@ from pbjax.problems._batches import (
     take,
 )
 from pbjax.problems._draws import DRAWS
+from pbjax.problems._leaks import require_unseen
 from pbjax.problems._losses import ROWS_AT_ONCE, DrawnLoss, ExpectedLoss, Loss, to_float64
 from pbjax.problems._tails import Tail
 from pbjax.problems._training import (
@@ -53,7 +53,6 @@ from pbjax.problems._training import (
     bound_on,
     default_optimizer,
     in_prior_units,
-    warn_if_out_of_range,
 )
 
 FRESH_KEY = "The key was not picked for its result, and the posterior was fixed before the draws."
@@ -284,7 +283,6 @@ class Problem:
             start, restored = in_prior_units(posterior, self.prior)
             fit = minimize(lambda x: self._objective(restored(x)), start, has_aux=True, **options)
             fit = dataclasses.replace(fit, params=restored(fit.params))
-        warn_if_out_of_range(fit, self._claim)
         return fit
 
     def certify(
@@ -310,7 +308,7 @@ class Problem:
             progress: Whether a long run shows a bar.
 
         Raises:
-            ValueError: If a loss leaves `loss_range`.
+            ValueError: If a loss leaves `loss_range`, or closes over the problem's own rows.
         """
         key, draws = self._needed(key), count("draws", draws)
         claim, loss, posterior, kl, ledger = self._prepared(self._claim, posterior, key, compared)
@@ -374,24 +372,29 @@ class Problem:
         """
         claim, draws = self._claim_for(posterior), count("draws", draws)
         source: Any = None if self._needed(key) is None else key_for("measurement", key)
+        countings, data = self._countings(claim), self._rows.data
 
-        def found(posterior: Any, key: Any, draws: int = 1) -> tuple[Any, Array]:
+        def found(posterior: Any, key: Any, draws: int = 1) -> tuple[list[Any], Any]:
             with jax.default_matmul_precision("highest"):
-                pair = self._loss.measure(posterior, self._rows, claim, key, draws)
-                evidence, has_left_range = pair if isinstance(pair, tuple) else (pair, False)
                 kl = self._kl(to_float64(posterior), to_float64(self.prior))
-            return dataclasses.replace(evidence, kl=kl), has_left_range
+                each = [self._loss.measure(posterior, rows, c, key, draws) for c, rows in countings]
+            has_left_range = jnp.array([left for _, left in each]).any()
+            return [dataclasses.replace(evidence, kl=kl) for evidence, _ in each], has_left_range
 
         posterior = self._loss.in_precision(posterior)
-        evidence, has_left_range = found(posterior, source, draws)
+        self._require_unseen(self._loss, posterior)
+        (evidence, *on_originals), has_left_range = found(posterior, source, draws)
         return Measurement(
             evidence,
             posterior,
             claim,
             tuple(self._choices.items()),
             self._mc_fraction,
-            has_left_range,
-            lambda other: found(other, jax.random.key(0)),
+            _has_left_range=has_left_range,
+            _of_posterior=lambda other: found(other, jax.random.key(0)),
+            _on_originals=on_originals[0] if on_originals else None,
+            _originals=countings[1][0].n if on_originals else None,
+            _traced_rows=(data, self._rows._may_be_copies) if is_traced(data) else None,
         )
 
     def __repr__(self) -> str:
@@ -415,6 +418,8 @@ class Problem:
         loss = self._loss.certifiable(posterior, self._rows)
         claim = claim.but(assumptions=[*claim.assumptions, *loss.assumptions])
         posterior = loss.in_precision(posterior)
+        with loss.precision():
+            self._require_unseen(loss, posterior)
         prior, ledger = self._picked_prior(posterior, ledger)
         with float64():
             kl = np.asarray(
@@ -482,8 +487,9 @@ class Problem:
     def _despite_copies(
         self, certify: Callable[[Claim, Rows], Certificate], claim: Claim
     ) -> Certificate:
-        found = [certify(*counting) for counting in self._countings(claim)]
-        return with_both_cases(found, found[0].n, found[1].n) if found[1:] else found[0]
+        if not self._may_count_copies:
+            return certify(claim, self._rows)
+        return self._rows.certified(lambda c: certify(claim.but(n=c.n), self._rows.take(c.rows)))
 
     def _objective(
         self, posterior: Any, key: Any = None, batch: Any = None
@@ -558,6 +564,11 @@ class Problem:
         """What is assumed of the posterior's code. It raises if that is no posterior to certify."""
         return assumptions_of_trust(posterior, self.prior, is_sampled=self._loss.is_sampled)
 
+    def _require_unseen(self, loss: DrawnLoss | ExpectedLoss, posterior: Any) -> None:
+        """Only a bound on sample compression pays for hypotheses that are built from the rows."""
+        if self._claim.theorem.is_custom or not unwrap(self._claim.bound)[2].get("size"):
+            require_unseen(loss.program(posterior, self._rows), self._rows)
+
     def _needed(self, key: Array | None) -> Any:
         if key is None and self._loss.is_sampled:
             raise TypeError("this problem draws hypotheses, so it needs a key: jax.random.key(0)")
@@ -583,7 +594,7 @@ class Problem:
         if not has_slope(losses, [jnp.asarray(leaves[k]) for k in chosen]):
             raise ValueError(
                 "the loss has no gradient with respect to the posterior, as a 0/1 loss has none: "
-                "give the problem a smooth surrogate. A discrete posterior needs log_prob."
+                "give the problem a smooth surrogate"
             )
 
 

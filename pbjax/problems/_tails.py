@@ -15,7 +15,7 @@ from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import Claim, Evidence, Quantity
 from pbjax.certificates._ledger import MONTE_CARLO
 from pbjax.certificates._record import REAL_LINE
-from pbjax.problems._losses import require_within
+from pbjax.problems._losses import OVERFLOW, require_within
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Tail:
 
         def exceeds(losses: np.ndarray, numbers: np.ndarray) -> np.ndarray:
             if (missing := np.isnan(losses)).any():
-                raise ValueError(f"the loss is NaN in row {numbers[missing.argmax()]}")
+                raise ValueError(f"the loss is NaN in row {numbers[missing.argmax()]}: {OVERFLOW}")
             return losses[:, None] > listed
 
         name = f"{confidence(tail)} quantile of the {_noun(of_mean)}"

@@ -1,7 +1,6 @@
 """What a problem minimises, and an optimiser for it that needs no tuning."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from pbjax._numerics.checks import is_traced
 from pbjax.certificates._calling import unwrap
 from pbjax.certificates._claim import Claim, Evidence
-from pbjax.optimize import Fit
 from pbjax.posteriors import FullGaussian, Gaussian, Laplace, LowRankGaussian
 from pbjax.posteriors._coordinates import Coordinates
 from pbjax.problems._losses import Losses, shortfall, squared_shortfall
@@ -22,13 +19,15 @@ STEPS, BATCH_SIZE = 1000, 250
 RATE = 3e-2  # Adam's highest rate for a posterior, in units of the prior's scale
 _WITH_SCALES = (FullGaussian, Gaussian, Laplace, LowRankGaussian)
 _BELOW_ONE = 1 - 1e-5  # the kl objective is infinite at a risk of 1
+_ROOM = 0.1  # between the risk and 1, below which a surrogate's excess weighs more
 
 
 def bound_on(losses: Losses, weights: Any, kl: Array, claim: Claim, delta: Any) -> Array:
     """The claim's objective for these training losses, with each row's weight in their mean.
 
     A surrogate may pass the worst end of the range. The excess is added outside the bound, so
-    that the rows which are most wrong keep their gradient.
+    that the rows which are most wrong keep their gradient. Near a risk of 1, the KL's weight grows
+    as 1/(1 − risk). So does the excess's, or the KL would hold a training at its prior.
     """
     if claim.risk_limits != (0, 1):
         return claim.objective(Evidence(jnp.sum(weights * losses.first), kl), delta)
@@ -45,21 +44,8 @@ def bound_on(losses: Losses, weights: Any, kl: Array, claim: Claim, delta: Any) 
             terms = statistic.term(clipped, clipped, unwrap(claim.bound)[2])
             statistics[name] = jnp.sum(weights * terms)
     evidence = Evidence(mean if claim.side == "upper" else 1 - mean, kl, statistics)
-    return claim.objective(evidence, delta) + jnp.sum(weights * jax.nn.relu(unclipped - 1))
-
-
-def warn_if_out_of_range(fit: Fit, claim: Claim) -> None:
-    """Beyond the range the KL outweighs the loss, so a training can settle there, at its prior."""
-    if claim.risk_limits != (0, 1) or is_traced((fit.aux, jnp.zeros(()))) or fit.status == "nan":
-        return
-    if shortfall(risk := float(fit.aux["risk"]), claim) > 1:
-        warnings.warn(
-            f"the training ended at a mean of {risk:.4g}, outside loss_range, "
-            f"{list(claim.quantity.ends)}, where the bound says nothing: widen the range, scale "
-            "the surrogate down, or start from a posterior that fits better",
-            RuntimeWarning,
-            stacklevel=3,
-        )
+    excess, room = jnp.sum(weights * jax.nn.relu(unclipped - 1)), jnp.sum(weights * (1 - clipped))
+    return claim.objective(evidence, delta) + excess * _ROOM / jnp.minimum(room, _ROOM)
 
 
 def adam(rate: float, steps: int, **options: float) -> optax.GradientTransformationExtraArgs:

@@ -15,7 +15,7 @@ from jax.scipy.special import ndtr
 from scipy import stats
 
 import pbjax as pb
-from pbjax.posteriors import Categorical, Gaussian, Laplace, Mixture
+from pbjax.posteriors import Categorical, FullGaussian, Gaussian, Laplace, Mixture
 
 KEY, N = jax.random.key(0), 300
 RNG = np.random.default_rng(0)
@@ -204,6 +204,32 @@ def test_nan_never_becomes_a_bound():
         pb.Problem(errs, {"x": [0, 1, np.nan]}, PRIOR)
 
 
+WIDE = Gaussian(np.zeros(3), np.full(3, 800.0))  # whose scale is infinite
+OVERFLOWS = {
+    "a local product": (lambda w, x: jnp.exp(1e3 * x[:1]) @ w[0] <= 0, Gaussian([np.ones(1)])),
+    "a real product": (lambda w, x: jnp.exp(1e3 * x) @ w <= 0, Laplace(np.zeros(3))),
+    "a scale": (lambda w, x: (x * w).sum() <= 0, WIDE),
+    "a correlated scale": (lambda w, x: (x * w).sum() <= 0, FullGaussian.from_gaussian(WIDE)),
+}
+
+
+@pytest.mark.parametrize("name", OVERFLOWS)
+def test_an_overflow_is_never_scored_as_no_loss(name):
+    loss, prior = OVERFLOWS[name]
+    problem = pb.Problem(loss, X, prior)
+    with pytest.raises(ValueError, match=r"the loss is nan in row \d+.*finite"):
+        problem.certify(prior, key=KEY, draws=N)
+    assert np.isnan(problem.measure(prior, key=KEY, draws=N).risk)
+
+
+def test_rows_that_overflow_a_float32_loss_are_refused():
+    def loss(w, x):
+        return jax.lax.scan(lambda s, term: (s + term, None), np.float32(0), w * x)[0] <= 0
+
+    with jax.enable_x64(True), pytest.raises(ValueError, match="overflows float32"):
+        pb.Problem(loss, 1e39 * X, PRIOR).certify(POSTERIOR, key=KEY, draws=N)
+
+
 def test_float32_is_widened_and_what_stays_narrow_rounds_outward():
     seen = []
 
@@ -265,7 +291,7 @@ def test_an_index_that_no_kl_pays_for_must_be_in_the_prior(prior_mean):
             pb.Problem(stump, (X, Y), prior).certify,
             pb.Problem(stump, (X, Y), prior).measure,
         ):
-            with pytest.raises(ValueError, match="leaf 'column' .*is not floating-point"):
+            with pytest.raises(ValueError, match=r"leaf 'column' .*is not floating-point"):
                 method(posterior, key=KEY)
     assert pb.Problem(stump, (X, Y), same).certify(posterior, key=KEY, draws=N).kl == pytest.approx(
         2

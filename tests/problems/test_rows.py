@@ -10,7 +10,7 @@ import pytest
 from jax.scipy.special import ndtr
 
 import pbjax as pb
-from pbjax.posteriors import Gaussian
+from pbjax.posteriors import Categorical, Gaussian
 
 KEY, N, PRIOR = jax.random.key(0), 200, Gaussian(0.0)
 RNG = np.random.default_rng(0)
@@ -100,3 +100,94 @@ def test_columns_of_other_libraries_are_read(kind):
     problem = pb.Problem(lambda h, row: row[0][row[1]], (X, column), PRIOR)
     found = problem.certify(PRIOR, key=KEY, draws=N)
     assert found.empirical_risk == pytest.approx(X[np.arange(N), labels].mean())
+
+
+def reading(array, data):
+    """A problem whose loss reads this array, and whose risk is a half."""
+    return pb.Problem(lambda h, row: (h * jnp.asarray(array)).sum() > 0, data, PRIOR)
+
+
+PIXELS = RNG.integers(4, size=(N, 5, 5)).astype(np.uint8)
+SEEN, UNSEEN = pb.Rows((X, Y)).split(0.5, key=KEY)
+SHORT = RNG.choice(10, N) / 10  # so few values that any two samples share them all
+OWN = {
+    "the array": (X, (X, Y)),
+    "a transposed copy": (jnp.array(X.T), (X, Y)),
+    "a cast": (X.astype(jnp.bfloat16), (X, Y)),
+    "one column": (X[:, 2], (X, Y)),
+    "the labels": (Y > 0, (X, Y)),
+    "sorted labels": (np.sort(Y), (X, np.sort(Y))),
+    "standardised columns": ((X - X.mean(0)) / X.std(0), (X, Y)),
+    "landmarks": (X[::20, :3], (X, Y)),
+    "landmarks among images": (PIXELS[5:35].reshape(30, -1), PIXELS),
+    "the table of a part": (X, UNSEEN),
+    "the labels of that table": (Y, UNSEEN),
+    "the table of a slice": (X, X[50:]),
+    "copied rows": (THRICE, THRICE),
+}
+OTHERS = {
+    "the other part": (np.c_[SEEN.data], UNSEEN),
+    "the other part's copies": (THRICE[:300], THRICE[300:]),
+    "other draws of few values": (SHORT[:100], SHORT[100:]),
+    "other images": (PIXELS[:100], PIXELS[100:]),
+    "as many numbers": (RNG.uniform(size=N), (X, Y)),
+    "a grid beside a time": (np.linspace(0, 1, N), (np.arange(N), np.sort(X[:, 0]))),
+    "a list of all outputs": (np.eye(1000), np.eye(1000)[RNG.choice(1000, N)]),
+}
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_a_loss_that_closes_over_its_rows_is_refused(name):
+    with pytest.raises(ValueError, match="holds the problem's own rows"):
+        reading(*OWN[name]).certify(PRIOR, key=KEY)
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_a_loss_may_close_over_other_arrays(name):
+    found = reading(*OTHERS[name]).certify(PRIOR, key=KEY, draws=1000)
+    assert found.empirical_risk == pytest.approx(0.5, abs=0.06)
+
+
+def test_rows_are_found_in_nested_calls_and_by_every_way_to_a_certificate():
+    inner = jax.jit(lambda x: ndtr(x @ X.T @ Y))
+
+    def nested(_, x):
+        return jax.lax.scan(lambda c, _: (c, inner(x)), 0, length=1)[1][0]
+
+    drawn, closed = pb.Problem(nested, X, PRIOR), pb.Problem.exact(nested, X, PRIOR)
+    for call in (
+        lambda: closed.certify(PRIOR),
+        lambda: drawn.certify_cvar(PRIOR, [0.5], tail=0.5, key=KEY),
+        lambda: jax.jit(drawn.measure)(PRIOR, key=KEY),
+        lambda: jax.jit(lambda x: reading(x, x).measure(PRIOR, key=KEY))(X),
+    ):
+        with pytest.raises(ValueError, match="holds the problem's own rows"):
+            call()
+
+
+def test_a_posterior_or_a_compression_may_hold_the_rows():
+    dual = Gaussian(Y / 10)
+    for build, loss in [
+        (pb.Problem.exact, lambda q, x: firsts(q, x) + 0 * q.mean.sum()),
+        (pb.Problem, lambda h, x: first(h, x) + 0 * h.sum()),
+    ]:
+        assert build(loss, np.c_[X, Y], PRIOR).certify(dual, key=KEY, draws=N).kl == pytest.approx(
+            1
+        )
+    bound, prior = partial(pb.bounds.sample_compression, size=1), Categorical.uniform(N)
+    problem = pb.Problem(lambda h, x: x[0] < jnp.asarray(X)[h, 0], X, prior, bound=bound)
+    assert problem.certify(prior, key=KEY, draws=2000).empirical_risk == pytest.approx(
+        0.5, abs=0.05
+    )
+
+
+def test_row_numbers_do_not_stand_in_for_rows_but_drawn_identifiers_may():
+    def problem(numbers):
+        return pb.Problem(lambda h, i: jnp.asarray(X)[i, 0], numbers, PRIOR)
+
+    for numbers in (np.arange(N), np.arange(20), RNG.permutation(N)[:150]):
+        with pytest.raises(ValueError, match=r"row numbers.*data=\(X, y\)"):
+            problem(numbers).certify(PRIOR, key=KEY)
+    drawn = RNG.choice(N, N)
+    found = problem(drawn).certify(PRIOR, key=KEY, draws=N)
+    assert found.empirical_risk == pytest.approx(X[drawn, 0].mean())

@@ -88,11 +88,10 @@ def test_an_exact_problem_trains_on_a_loss_without_a_limit():
         pb.Problem(lambda h, x: h, POINTS, PRIOR, bound=bound).certify(PRIOR, key=KEY)
 
 
-def test_float32_losses_without_a_limit_get_their_caveat():
-    bound = partial(pb.bounds.sub_gamma, variance=1)
-    problem = pb.Problem.exact(lambda q, x: (x + 50).astype("float32"), POINTS, PRIOR, bound=bound)
-    with pytest.warns(RuntimeWarning, match="float32"):
-        assert 50 < problem.certify(PRIOR).bound < 50.1
+def test_float32_losses_without_a_limit_round_upward():
+    bound, rows = partial(pb.bounds.sub_gamma, variance=1), np.full(100, 50 + 1e-6)
+    problem = pb.Problem.exact(lambda q, x: x.astype("float32"), rows, PRIOR, bound=bound)
+    assert rows[0] < problem.certify(PRIOR).empirical_risk < 50.001
 
 
 @pytest.mark.parametrize(

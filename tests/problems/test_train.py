@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax.scipy.special import ndtr
 from scipy import optimize, special
 
 import pbjax as pb
-from pbjax.posteriors import Categorical, Gaussian
+from pbjax.posteriors import Adapter, Categorical, Gaussian, Product
 
 KEY, N = jax.random.key(0), 400
 RNG = np.random.default_rng(0)
@@ -108,14 +109,81 @@ def test_other_bounds_train(bound):
     assert bound_at((end.mean, end.log_scale)) < 1.05 * BEST.fun
 
 
-def test_a_training_that_settles_outside_the_range_says_so():
+@pytest.mark.parametrize("is_exact", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_a_training_leaves_a_prior_at_which_every_row_is_beyond_the_range(is_exact):
     def squares(q, x):
         return (q.mean - x) ** 2 + jnp.exp(2 * q.log_scale)
 
-    problem = partial(pb.Problem.exact, squares, 10 * (POINTS - 2), Gaussian(0.0))
-    with pytest.warns(RuntimeWarning, match=r"outside loss_range, \[0.0, 1.0\]"):
-        problem().train(Gaussian(0.0))
-    assert 8 < problem(loss_range=(0, 200)).train(Gaussian(0.0)).aux["risk"] < 11
+    points, prior = POINTS + 28, Gaussian(0.0, math.log(10))
+    if is_exact:
+        problem = pb.Problem.exact(squares, points, prior)
+    else:
+        problem = pb.Problem(lambda h, x: abs(h - x), points, prior)
+    end = problem.train(prior, key=KEY).params
+    assert end.mean == pytest.approx(points.mean(), abs=0.1) and end.log_scale < math.log(0.2)
+
+
+class Gated(NamedTuple):
+    """A spike and a slab, whose one drawn array has a slope in `w` and none in `on`."""
+
+    w: jax.Array
+    on: jax.Array
+
+    def sample(self, key):
+        gates = jax.random.bernoulli(key, jax.nn.sigmoid(self.on))
+        return gates * (self.w + jax.random.normal(jax.random.fold_in(key, 1), (1,)))
+
+    def log_prob(self, h):
+        slab = jax.nn.log_sigmoid(self.on) + jax.scipy.stats.norm.logpdf(h, self.w)
+        return jnp.where(h == 0, jax.nn.log_sigmoid(-self.on), slab).sum()
+
+    def kl(self, prior):
+        return 0.0
+
+
+def gated(kind, w, on):
+    if kind == "own":
+        return Gated(w, on), lambda h: h
+    if kind == "product":
+        parts = {"w": Gaussian(w), "on": Categorical(jnp.r_[0, on])}
+        return Product(parts), lambda h: h["w"] * h["on"]
+    distrax = pytest.importorskip("distrax")
+
+    def build(p):
+        gates = distrax.Bernoulli(logits=p["on"], dtype=float if kind == "floats" else int)
+        return {"w": distrax.Normal(p["w"], 1.0), "on": gates}
+
+    return Adapter({"w": w, "on": on}, build=build), lambda h: h["w"] * h["on"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_smooth"), [("own", True), ("adapter", True), ("floats", True), ("product", False)]
+)
+def test_the_real_and_the_discrete_parts_both_get_their_gradients(kind, is_smooth):
+    def closed(w, on):  # of a score that is 0, or else normal about w
+        weight, wrong = jax.nn.sigmoid(on[0]), ndtr((1 - w[0]) / (2**0.5 if is_smooth else 1))
+        risk = weight * wrong + (1 - weight) * (ndtr(1.0) if is_smooth else 1)
+        return pb.bounds.seeger_objective(risk, gated(kind, w, on)[0].kl(prior), N, 0.04)
+
+    def sampled(w, on):
+        return problem.objective(gated(kind, w, on)[0], KEY, np.ones(100_000))
+
+    start = jnp.array([1.5]), jnp.array([0.3])
+    prior, score = gated(kind, *start)
+    wrong = ndtr if is_smooth else lambda gap: gap > 0
+    problem = pb.Problem(lambda h, x: wrong(x - score(h)), POINTS, prior)
+    slopes = [jax.jit(jax.grad(fn, (0, 1)))(*start) for fn in (sampled, closed)]
+    np.testing.assert_allclose(*slopes, rtol=0.05)
+
+
+def test_a_discrete_part_without_a_log_probability_is_refused():
+    class Mute(NamedTuple):
+        w: jax.Array
+        on: jax.Array
+        sample, kl = Gated.sample, Gated.kl
+
+    with pytest.raises(ValueError, match=r"Mute gets no gradient.*log_prob"):
+        pb.Problem(miss, POINTS, None).train(Mute(jnp.ones(1), jnp.ones(1)), key=KEY)
 
 
 def test_a_surrogate_trains_even_from_outside_the_range_and_never_certifies():
