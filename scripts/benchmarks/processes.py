@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,6 +23,8 @@ from pbjax.models.gp._grid import Steps
 _BAND, _TARGET, _RESERVED = 10.0, 0.28, 41
 _ESTIMATOR = "PACBayesRegressor(predictor='gibbs')"
 _NO_WARPS = ("length", "lengths", "amplitude", "mean")
+_CHANCE = "independent"  # the table's few repeats are taken as chance
+_GIVEN: dict[str, Any] = {"delta": datasets.DELTA, "groups": _CHANCE}
 
 # A method's name, its certificate, and its predictions for the test rows.
 Results = Iterator[tuple[str, pb.Certificate, np.ndarray]]
@@ -56,14 +59,14 @@ def concrete(folder: Path | None) -> None:
 def _absolute_error(X: np.ndarray, y: np.ndarray, prior: str, seed: int) -> tuple[float, float]:
     train, test = datasets.split(len(y), seed)
     model = PACBayesRegressor(prior=prior, target_range=(0, 100), delta=datasets.DELTA)
-    model.fit(X[train], y[train])
+    model.fit(X[train], y[train], groups=_CHANCE)
     return model.certificate_.bound, abs(model.predict(X[test]) - y[test]).mean()
 
 
 def _estimators(X: np.ndarray, y: np.ndarray, new: np.ndarray) -> Results:
     for predictor in ("gibbs", "deterministic"):
         options = {"loss": "band", "band": _BAND, "delta": datasets.DELTA, "predictor": predictor}
-        model = PACBayesRegressor(prior="origin", **options).fit(X, y)
+        model = PACBayesRegressor(prior="origin", **options).fit(X, y, groups=_CHANCE)
         yield f"PACBayesRegressor({predictor=})", model.certificate_, model.predict(new)
 
 
@@ -77,7 +80,7 @@ def _on_the_same_rows(X: np.ndarray, y: np.ndarray, new: np.ndarray) -> Results:
         "The bound, exact": {"inducing": len(y)},
         "The bound, 16 inducing points": {"inducing": 16},
     }.items():
-        model = fit_regressor(X, y, band=_BAND, prior=prior, delta=datasets.DELTA, **options)
+        model = fit_regressor(X, y, band=_BAND, prior=prior, **_GIVEN, **options)
         yield name, model.certificate, model.predict(new)
     for name, lengths in {"one length": 1.0, "a length for each": np.ones(X.shape[1])}.items():
         posterior, certificate = _marginal_likelihood(X, y, prior, lengths)
@@ -104,7 +107,7 @@ def _marginal_likelihood(
         return sum(ndtr((sign * (rows[1] - mean) - _BAND) / deviation) for sign in (1, -1))
 
     prior, choices = steps.prior(centre), {"prior": math.ceil(1 / weight)}
-    problem = pb.Problem.exact(misses, (X, y), prior, delta=datasets.DELTA, choices=choices)
+    problem = pb.Problem.exact(misses, (X, y), prior, **_GIVEN, choices=choices)
     with jax.enable_x64(True):
         start = SparsePosterior.at(prior, X, jitter=1e-6)
         posterior = start.conditioned(X, y, noise=found.k2.noise_level**0.5)

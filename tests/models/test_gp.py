@@ -204,14 +204,14 @@ def test_the_bounds_rows_reach_neither_the_scales_nor_the_range(fixed_split, mon
     def prepared(X, y):
         """The targets of the bound, and all that was settled before its training."""
         training = mock.Mock(return_value=(None, None))
-        monkeypatch.setattr(_tables, "train_and_certify", training)
+        monkeypatch.setattr(_tables, "train", training)
         encoder = PACBayesRegressor(prior="origin").fit(X, y)._trained.encoder
         _, targets, _, settings = training.call_args.args
         return targets, (vars(encoder), settings)
 
     y = np.arange(232.0) % 29 + np.arange(232) / 1000
     targets, settled = prepared(MORE, y)
-    assert len(targets) == 200 and "against the target clipped" in settled[1].quantity.name
+    assert len(targets) == 200
     is_inside = (y > targets.min()) & (y < targets.max())  # the others may have been clipped
     for rows, changes in [(np.isin(y, targets), False), (~np.isin(y, targets), True)]:
         scale = np.where(rows & is_inside, 100, 1)
@@ -301,3 +301,39 @@ def test_marginals_outside_a_transformation_are_those_that_are_certified():
         posterior = posterior.conditioned(times, np.arange(9.0), noise=0.1)
         expected = jax.device_get(jax.jit(posterior.marginals)(times + 50))
     np.testing.assert_allclose(posterior.marginals(times + 50), expected, rtol=1e-9)
+
+
+@pytest.mark.slow
+def test_copied_rows_count_once():
+    twice = np.arange(200) % 100
+    model = fit_regressor(X[twice], Y[twice], band=5, prior=CENTRE)
+    means, deviations, kl = moments_and_kl(model.posterior, X[:100])
+    hits = np.diff(stats.norm.cdf([Y[:100] - 5, Y[:100] + 5], means, deviations), axis=0)
+    expected = kl_bound(1 - hits.mean(), kl, 100, model.certificate.ledger.delta())
+    assert model.certificate.bound == pytest.approx(expected, rel=1e-3)
+    # Of 116 rows, one is counted only if neither it nor its copy gave the scales.
+    reserving = banded().fit(np.tile(X[:116], (2, 1)), np.tile(Y[:116], 2)).certificate_
+    assert 116 - RESERVED <= reserving.n <= 116 - RESERVED // 2 and reserving.verify()
+
+
+def test_named_columns_are_matched_by_name(tmp_path):
+    frame = pd.DataFrame(X, columns=["a", "b"])
+    fit_regressor(frame, Y, band=5, predictor="deterministic").save(tmp_path / "model")
+    model = pb.load(tmp_path / "model")
+    assert abs(model.predict(frame[["b", "a"]]) - Y).mean() < 3
+    with pytest.raises(ValueError, match="lacks the column 'b'"):
+        model.predict(frame[["a"]])
+
+
+@pytest.mark.slow
+def test_without_a_range_a_mean_loss_has_no_certificate(tmp_path):
+    PACBayesRegressor(prior="origin").fit(MORE, MORE_Y).save(tmp_path / "model")
+    model = pb.load(tmp_path / "model")
+    assert model.certificate_ is None and abs(model.predict(NEW) - NEW_Y).mean() < 2.5
+
+
+@pytest.mark.slow
+def test_idle_columns_do_not_leave_the_function_linear():
+    """The best line misses the band in a fifth of the rows."""
+    X = np.random.default_rng(1).normal(size=(500, 5))
+    assert fit_regressor(X, np.sin(X[:, 0]), band=0.2, inducing=32).certificate.bound < 0.11

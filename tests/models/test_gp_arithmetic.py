@@ -177,6 +177,7 @@ def test_a_problem_trains_the_inducing_points_in_float32():
         (lambda: SparsePosterior.at(Process(), X, jitter=0), "jitter"),
         (lambda: SparsePosterior.at(Process(), X).marginals(X[:, :1]), "2 columns"),
         (lambda: SparsePosterior.at(Process(), X).conditioned(X, Y[1:], noise=1), "y must"),
+        (lambda: SparsePosterior.at(Process(), X).conditioned(X, Y, noise=[1, 1]), "noise must"),
         # One entry that broadcast would move every point, and be charged once.
         (lambda: SparsePosterior(Process(), X, Y[:1], Y, np.eye(12)).kl(Process()), "do not fit"),
     ],
@@ -184,3 +185,21 @@ def test_a_problem_trains_the_inducing_points_in_float32():
 def test_bad_input_is_named(call, cause):
     with pytest.raises(ValueError, match=cause):
         call()
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_conditioning_bears_a_tiny_noise_in_float32(is_compiled):
+    X, Z = np.random.default_rng(0).uniform(-2, 2, (400, 1)), np.linspace(-2, 2, 40)[:, None]
+
+    def fit(noise):
+        return SparsePosterior.at(Process(), Z).conditioned(X, np.sin(2 * X[:, 0]), noise=noise)
+
+    posterior = jax.jit(fit)(1e-4) if is_compiled else fit(1e-9)
+    np.testing.assert_allclose(posterior.marginals(X)[0], np.sin(2 * X[:, 0]), atol=0.02)
+
+
+def test_each_row_may_have_its_own_noise_in_a_column():
+    noise, gram = np.geomspace(0.2, 2, 12), kernels.RBF(0.4)(X)
+    prior = SparsePosterior.at(Process(length=0.4), X, jitter=1e-6)
+    means = prior.conditioned(X, Y, noise=noise[:, None]).marginals(X)[0]
+    np.testing.assert_allclose(means, gram @ np.linalg.solve(gram + np.diag(noise**2), Y), 1e-3)

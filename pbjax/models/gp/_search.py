@@ -152,7 +152,11 @@ def search(
     fixed: list[str] = []
     best = shared = descend(_start(task, learned), [name for name in _OWN if name in free])
     if free & set(_OWN):
-        best = descend(descend(shared[1], fixed)[1], fixed)
+        # Idle columns drive the shared length up, to where the function is nearly linear and has
+        # no slope back. So once the columns have their own lengths, all else starts again too.
+        apart = descend(shared[1], fixed)[1]
+        starts = [apart, *[_start(task, learned, apart.lengths)] * ("lengths" in free)]
+        best = min((descend(start, fixed) for start in starts), key=_value)
     for name in (name for name in _OWN if name in free):
         fixed.append(name)
         rounded = [best[1]._replace(**{name: k}) for k in _roundings(getattr(best[1], name))]
@@ -221,9 +225,9 @@ def _centre_and_spread(y: np.ndarray, loss: Loss) -> tuple[float, float]:
     return centre, max(float(np.quantile(abs(y - centre), 0.68, method="lower")), loss.width)
 
 
-def _start(task: _Task, learned: Collection[str]) -> _Point:
-    """A prior of the size of the data, as far as it may be learned."""
-    relative = np.minimum(task.units / task.kernel.length, 1e100)
+def _start(task: _Task, learned: Collection[str], lengths: Any = 0.0) -> _Point:
+    """A prior of the size of the data, as far as it may be learned, with these own lengths."""
+    relative = np.minimum(task.units / (task.kernel.length * 2.0**lengths), 1e100)
     size = float(np.linalg.norm(relative)) or 1.0
     moved = {
         "length": 2 * math.log2(size),
@@ -231,7 +235,7 @@ def _start(task: _Task, learned: Collection[str]) -> _Point:
     }
     return _Point(
         **{name: value if name in learned else 0.0 for name, value in moved.items()},
-        lengths=np.zeros(len(task.units)),
+        lengths=lengths + np.zeros(len(task.units)),
         warps=np.zeros(len(task.units)),
         level=0.0 if "mean" in learned else (task.mean - task.centre) / task.spread,
         moves=np.zeros_like(task.inducing),

@@ -75,12 +75,11 @@ def train(
 ) -> tuple[SparsePosterior, Ledger]:
     """The posterior that minimises the bound, and the ledger that has paid for its prior.
 
-    With suspected copies that is the bound on the originals, which is the looser. But where those
-    are very few, they would leave a constant function.
+    With suspected copies that is the bound on the originals, which is the looser.
     """
     ledger = Ledger.of(settings.delta, choices=settings.choices)
     ledger = ledger.charging({"bound": len(settings.theorems)})
-    n = rows.n if rows.is_original is None else max(1 + rows.n // 10, int(rows.is_original.sum()))
+    n = rows.countings[-1].n
     found = search(
         X,
         y,
@@ -96,7 +95,7 @@ def train(
         if name in settings.learned or np.any(getattr(found.steps, name)):
             ledger = with_weight(ledger, f"prior's {name}", found.steps.weight(name))
     prior = found.steps.prior(settings.prior)
-    return _trained(prior, found, X, y, rows, n, settings.loss, ledger), ledger
+    return _trained(prior, found, X, y, rows, settings.loss, ledger), ledger
 
 
 def _searched_size(n: int, predictor: str) -> float:
@@ -124,13 +123,13 @@ class _Moves(NamedTuple):
         scaled = features * jnp.exp(self.log_scale)
         return scaled + jnp.pad(mixed, [(0, 0), (0, len(self.mean) - len(self.lower))])
 
-    def kl(self, prior: tuple[Array, ...]) -> Array:
-        """With the ledger's charge in nats, and times the number of rows for each that counts."""
-        mean, precisions, charge, copies = prior
+    def kl(self, prior: tuple[Array, Array, Array]) -> Array:
+        """With the ledger's charge in nats, which weighs on the bound as a KL does."""
+        mean, precisions, charge = prior
         squares = (self.mean - mean) ** 2 + jnp.exp(2 * self.log_scale)
         mixed = precisions[: len(self.lower)] @ jnp.sum(jnp.tril(self.lower, -1) ** 2, axis=1)
         own = precisions * squares - 1 - jnp.log(precisions) - 2 * self.log_scale
-        return copies * ((jnp.sum(own) + mixed) / 2 + charge)
+        return (jnp.sum(own) + mixed) / 2 + charge
 
 
 def _trained(
@@ -139,7 +138,6 @@ def _trained(
     X: np.ndarray,
     y: np.ndarray,
     rows: Rows,
-    n: int,
     loss: Loss,
     ledger: Ledger,
 ) -> SparsePosterior:
@@ -157,22 +155,15 @@ def _trained(
 
     with float64():
         axes, centre, moved_prior, features, centres = _whitened(
-            projection, found.start, n * rows.weights
+            projection, found.start, rows.countings[-1].n * rows.weights
         )
-        data = _part(rows, (features, centres, projection.residual, y), np.arange(len(y)))
-        charged = *moved_prior, jnp.log(ledger.total / ledger.delta()), jnp.asarray(rows.n / n)
+        data = rows.with_data((features, centres, projection.residual, y))
+        charged = *moved_prior, jnp.log(ledger.total / ledger.delta())
         problem = Problem.exact(losses, data, charged, delta=ledger.total)
         unmoved = _Moves(np.zeros(p), np.zeros(p), np.zeros((min(p, _CORRELATED),) * 2))
         moves = problem.train(unmoved, steps=_STEPS, progress=False).params
         mean, log_scale, lower = map(np.asarray, _law(axes, centre, moves))
     return SparsePosterior(prior, inducing, mean, log_scale, lower, LEAST_JITTER)
-
-
-def _part(rows: Rows, data: Any, positions: np.ndarray) -> Rows:
-    """Some of the examples as other arrays, for a problem that is to count every one of them."""
-    part = rows.with_data(data).take(positions)
-    part.copies = part.is_original = None
-    return part
 
 
 def _as_arrays(loss: Loss) -> Loss:
@@ -223,9 +214,11 @@ def _certificate(
 
     def certify(counted: Counted) -> Certificate:
         with float64():
+            part = rows.with_data((*marginals, y)).take(counted.rows)
+            part.copies = part.is_original = None  # so that the problem counts every one
             problem = Problem.exact(
                 lambda _, rows: highest * sizes.expected(*rows),
-                _part(rows, (*marginals, y), counted.rows),
+                part,
                 posterior.prior,
                 loss_range=quantity.range,
                 squares=None if settings.theorems[-1] is bounds.seeger else squares,
