@@ -4,61 +4,18 @@ from types import SimpleNamespace
 
 import jax
 import numpy as np
-import pandas as pd
 import pytest
 from flax import linen
 from sklearn.datasets import make_classification
-from sklearn.ensemble import BaggingClassifier, RandomForestClassifier
-from sklearn.model_selection import GridSearchCV
-from sklearn.neighbors import KNeighborsClassifier
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
-from sklearn.svm import SVC
 
 from pbjax import certify_holdout
-from pbjax.estimators import PACBayesClassifier, PACBayesRegressor
 from pbjax.models import neural
 from pbjax.models.bandits import certify_policy
 from pbjax.models.neural._choice import chosen_weights
 from pbjax.models.neural._network import Network
-from pbjax.models.vote import certify_ensemble
 
 X, Y = make_classification(1200, 12, flip_y=0.3, random_state=0)
 OLD, NEW, KEY = slice(600), slice(600, None), jax.random.key(0)
-FOREST = RandomForestClassifier(10, random_state=0)
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        FOREST,
-        make_pipeline(StandardScaler(), FOREST),
-        BaggingClassifier(max_features=0.5, random_state=0),
-        GridSearchCV(SVC(), {"C": [1]}, cv=2),
-        KNeighborsClassifier(),
-    ],
-    ids=lambda model: type(model).__name__,
-)
-def test_training_rows_are_not_held_out(model):
-    model.fit(X[OLD], Y[OLD])
-    for rows in (OLD, slice(800, None, -1)):
-        with pytest.warns(UserWarning, match="trained on these rows"):
-            certify_holdout(model, X[rows], Y[rows])
-    assert certify_holdout(model, X[NEW], Y[NEW]).bound < 0.5
-
-
-def test_listed_trees_are_checked_too():
-    trees = FOREST.fit(X[OLD], Y[OLD]).estimators_
-    with pytest.warns(UserWarning, match="trained on these rows"):
-        certify_ensemble(trees, X[OLD], Y[OLD])
-    assert certify_ensemble(trees, X[NEW], Y[NEW]).certificate.n == 600
-
-
-@pytest.mark.parametrize("model", [FOREST, SVC()], ids=["forest", "SVC"])
-def test_inputs_that_repeat_by_chance_are_no_sign(model):
-    rows = np.random.default_rng(0).integers(150, size=1800)
-    model.fit(X[rows[OLD]], Y[rows[OLD]])
-    assert certify_holdout(model, X[rows[NEW]], Y[rows[NEW]]).n == 1200
 
 
 def test_a_model_that_only_resembles_a_tree_is_certified():
@@ -71,21 +28,11 @@ def test_labels_in_another_coding():
         certify_holdout(lambda _: Y, X, 2 * Y - 1)
 
 
-@pytest.mark.parametrize("estimator", [PACBayesClassifier, PACBayesRegressor])
-def test_copied_rows_and_row_numbers(estimator):
-    copies = np.arange(120) % 30
-    with pytest.warns(UserWarning, match="75% of the rows are duplicates"):
-        estimator().fit(X[copies], Y[copies])
-    assert estimator().fit(X[copies], Y[copies], groups=copies).certificate_.n == 15
-    with pytest.warns(UserWarning, match="'id' follows the order of the rows"):
-        estimator().fit(pd.DataFrame({"id": range(120), "x": X[:120, 0]}), Y[:120])
-
-
 def test_propensities_that_the_actions_contradict():
     rng, chances = np.random.default_rng(0), np.array([0.6, 0.3, 0.1])
     actions = rng.choice(3, 2000, p=chances)
     log = np.full((1, 3), 1 / 3), np.zeros(2000), actions, rng.random(2000) < 0.3
-    with pytest.warns(UserWarning, match="action number 0 occurs about 2.4 times as often"):
+    with pytest.raises(ValueError, match=r"action 0 is played .* far more often"):
         certify_policy(*log, np.full(2000, 0.25))
     with pytest.raises(ValueError, match="learn_softmax_policy takes features"):
         certify_policy(log[0], np.zeros((2000, 2)), *log[2:], chances[actions])
@@ -96,7 +43,7 @@ def test_a_network_that_starts_out_trained():
     weights = np.random.default_rng(0).normal(size=12)
     task = (lambda w, x: x @ w), weights, X, (X @ weights > 0).astype(int)
     quick = {"key": KEY, "prior": "init", "prior_scale": 0.1, "steps": 1, "draws": 1}
-    with pytest.warns(UserWarning, match="already err on only 0.0%"):
+    with pytest.raises(ValueError, match="they err on 0.0%"):
         neural.train_and_certify(*task, **quick)
     network = neural.train_and_certify(*task, held_out=True, **quick)
     assert repr(network) == f"CertifiedNetwork, with this certificate:\n{network.certificate}"

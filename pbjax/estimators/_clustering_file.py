@@ -29,7 +29,7 @@ def register_classes(*classes: type[Any]) -> None:
 
     def for_tables(path: FilePath) -> TableModel:
         model, layout = read(classes, path)
-        return TableModel(model, layout=layout, takes_identifiers=True)
+        return TableModel(model, names=model._names, layout=layout, takes_identifiers=True)
 
     register(
         Kind(
@@ -48,7 +48,7 @@ def write(model: Any, path: FilePath, table: Mapping[str, Any] | None = None) ->
     document = {
         "settings": settings_of(model),
         "items": [items.tolist() for items in model.items_],
-        "names": model._names,
+        "names": list(model._names or ()),
         "assignments": trained.predictor.assignments,
         "cells": trained.predictor.cells,
         "labels": trained.predictor.scale.labels,
@@ -73,7 +73,7 @@ def read(classes: Sequence[type[Model]], path: FilePath) -> tuple[Model, dict[st
             raise ValueError(f"its settings are not those of a {classes[0].__name__}")
         items = tuple(map(_items, document["items"]))
         trained = _trained(document, array, [len(known) for known in items])
-        names = [str(name) for name in document.get("names", [])]
+        names = tuple(map(str, document.get("names", []))) or None
         if (table := document["table"]) is not None:
             check_table(table, table["used"])
         return fitting[0].set_params(**settings)._adopt(trained, items, names), table

@@ -11,20 +11,15 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from pbjax._numerics.checks import OPEN_UNIT, POSITIVE, count, one_of, scalar
-from pbjax._rows import column
+from pbjax._rows import column, column_names, in_order
 from pbjax.certificates import Ledger
 from pbjax.estimators import _clustering_file
-from pbjax.estimators._identifiers import (
-    column_names,
-    distinct_items,
-    identifier_columns,
-    item_positions,
-)
+from pbjax.estimators._identifiers import distinct_items, identifier_columns, item_positions
 from pbjax.models.coclustering import Ratings
 from pbjax.models.coclustering._clustering import competing_bounds, require_predictor
 from pbjax.models.coclustering._estimator import ClusterSettings, FittedClustering, train
 from pbjax.models.coclustering._initial_clusterings import cell_shape
-from pbjax.models.coclustering._ratings import Scale, check_sampling, checked_sizes
+from pbjax.models.coclustering._ratings import Scale, checked_sizes
 
 _UNDECLARED = 10**9
 _TENTHS = tuple(k / 10 for k in range(11))
@@ -49,12 +44,14 @@ class _Clusterer(BaseEstimator):
         """The numbers of clusters, the declared shape, and the kind of graph if it is one."""
         raise NotImplementedError
 
-    def fit(self, pairs: Any, ratings: Any) -> Self:
+    def fit(self, pairs: Any, ratings: Any, *, groups: str | None = None) -> Self:
         """Train the posterior and certify it.
 
         Args:
             pairs: An array or DataFrame with each entry's identifiers: whole numbers or text.
             ratings: Each entry's value. With a numerical loss it may lie between two labels.
+            groups: Only "independent", which vouches that equal entries are chance. Otherwise
+                entries that seem to hold copies get the looser of two bounds.
         """
         clusters, shape, graph = self._layout()
         settings = self._checked_settings(clusters, shape)
@@ -63,9 +60,8 @@ class _Clusterer(BaseEstimator):
         seen = [len(known) for known in items] * (2 if graph else 1)
         if any(map(int.__gt__, seen, shape)):
             raise ValueError(f"pairs has {tuple(seen)} different items, but {shape} are declared")
-        scale: dict[str, Any] = {"labels": self.labels, "loss": self.loss}
-        entries = Ratings(item_positions(columns, items), ratings, shape=seen, graph=graph, **scale)
-        check_sampling(entries)
+        given: dict[str, Any] = {"labels": self.labels, "loss": self.loss, "groups": groups}
+        entries = Ratings(item_positions(columns, items), ratings, shape=seen, graph=graph, **given)
         rng = np.random.default_rng(check_random_state(self.random_state).randint(2**31, size=4))
         return self._adopt(train(entries, settings, rng), items, column_names(pairs))
 
@@ -103,10 +99,7 @@ class _Clusterer(BaseEstimator):
     def _places(self, pairs: Any) -> tuple[np.ndarray, np.ndarray | None]:
         """Each item's row, or −1, and for a graph which entries join a node to itself."""
         check_is_fitted(self)
-        names = column_names(pairs)
-        if names and self._names and names != self._names and set(names) & set(self._names):
-            raise ValueError(f"pairs has the columns {names}, but fit had {self._names}")
-        columns = identifier_columns(pairs, self.cells_.ndim - 1)
+        columns = identifier_columns(in_order(pairs, self._names), self.cells_.ndim - 1)
         found = item_positions(columns, self.items_)
         return found, columns[0] == columns[1] if len(self.items_) == 1 else None
 
@@ -138,7 +131,7 @@ class _Clusterer(BaseEstimator):
         )
 
     def _adopt(
-        self, trained: FittedClustering, items: tuple[np.ndarray, ...], names: list[str]
+        self, trained: FittedClustering, items: tuple[np.ndarray, ...], names: Sequence[str] | None
     ) -> Self:
         self._names = names
         self._trained, self.items_, self.beta_ = trained, items, trained.beta

@@ -20,12 +20,6 @@ def identifier_columns(pairs: Any, axes: int) -> list[np.ndarray]:
     return [_as_integers_or_text(np.asarray(by_place[:, axis]), axis) for axis in range(axes)]
 
 
-def column_names(pairs: Any) -> list[str]:
-    """Those of a DataFrame, if they are text."""
-    names = list(pairs.columns) if isinstance(pairs, pd.DataFrame) else []
-    return names if all(isinstance(name, str) for name in names) else []
-
-
 def _as_integers_or_text(values: np.ndarray, axis: int) -> np.ndarray:
     if (missing := pd.isna(values)).any():
         raise ValueError(f"column {axis} of pairs is missing (NaN) at index {missing.argmax()}")

@@ -1,5 +1,6 @@
 import pickle
 
+import jax
 import numpy as np
 import pandas as pd
 import planted
@@ -9,7 +10,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.metrics import adjusted_rand_score
 
 from pbjax.estimators import CoClustering, GraphClustering, PACBayesClassifier
-from pbjax.models.coclustering import Ratings, _estimator, _ratings
+from pbjax.models.coclustering import Ratings, _estimator, certify_clustering, initial_clusterings
 
 PAIRS, RATINGS = planted.sample()
 BAYES = planted.true_error(planted.BLOCKS[planted.GRID[:, 0] % 3, planted.GRID[:, 1] % 2])
@@ -200,23 +201,55 @@ def test_copied_entries_are_refused(copies):
         estimator().fit(np.tile(PAIRS, (copies, 1)), np.tile(RATINGS, copies))
 
 
-def test_mirrored_edges_are_refused_and_a_list_of_existing_ones_is_warned_of():
-    edges = np.argwhere(np.random.default_rng(0).random((40, 40)) < 0.1)
-    with pytest.warns(match="only the edges that exist"), pytest.raises(ValueError, match="either"):
-        GraphClustering().fit(np.r_[edges, edges[:, ::-1]], np.ones(2 * len(edges)))
+@pytest.mark.parametrize("prior", ["combinatorial", "learned"])
+def test_copies_in_a_sparse_table_prove_nothing(prior):
+    """The ratings are coin tosses, so every predictor's mean error is 2."""
+    rng = np.random.default_rng(0)
+    pairs, ratings = rng.integers(60, size=(150, 2)), rng.choice([1, 5], 150)
+    copies = np.repeat(np.arange(150), rng.integers(1, 4 if prior == "learned" else 30, 150))
+    model = estimator(shape=(60, 60), prior=prior, restarts=1, beta="bound")
+    found = model.fit(pairs[copies], ratings[copies]).certificate_
+    assert found.bound > 2 and found.n <= (38 if prior == "learned" else 150) and found.verify()
+    vouched = model.fit(pairs[copies], ratings[copies], groups="independent").certificate_
+    assert vouched.n >= len(copies) / 4 and vouched.bound < found.bound
 
 
-@pytest.mark.parametrize("n", [30, 300, 1000, 3000, 30_000])
-def test_chance_repeats_pass(n):
-    pairs = np.random.default_rng(n).integers(20, size=(n, 2))
-    entries = Ratings(pairs, np.ones(n), shape=(20, 20), labels=(1, 2))
-    assert _ratings.check_sampling(entries) is None
+def certified_graph(pairs, weights, labels=(0, 0.5, 1)):
+    entries = Ratings(pairs, weights, shape=(40, 40), labels=labels, graph="undirected")
+    (start,) = initial_clusterings(entries, (1, 1), restarts=1, key=jax.random.key(0))
+    return certify_clustering(start, entries)
 
 
-def test_named_columns_keep_their_order_even_after_loading(learned, named, tmp_path):
+def test_a_mirrored_edge_counts_once():
+    pairs = np.random.default_rng(0).permutation(np.argwhere(np.tri(40, k=-1)))[:200]
+    weights = np.arange(200) % 2
+    assert certified_graph(np.r_[pairs, pairs[:, ::-1]], np.r_[weights, weights]).n == 200
+
+
+def test_a_graph_of_edges_only_is_refused():
+    every = np.random.default_rng(0).permutation(np.argwhere(np.tri(40, k=-1)))
+    weights = np.linspace(0.2, 1, len(every))
+    with pytest.raises(ValueError, match="whatever their weight"):
+        GraphClustering().fit(every[:200], weights[:200])
+    with pytest.raises(ValueError, match="whatever their weight"):
+        certified_graph(every[:200], np.ones(200), labels=(-1, 1))
+    assert certified_graph(every[:200], weights[:200], labels=(0.1, 0.5, 1)).n == 200
+    assert certified_graph(every, weights).n == len(every)
+
+
+@pytest.mark.parametrize("n", [200, 1000, 30_000])
+def test_chance_repeats_keep_their_one_bound(n):
+    pairs = np.sort(np.random.default_rng(n).integers(40, size=(n, 2)), axis=1)
+    found = certified_graph(pairs, (pairs.prod(axis=1) / 39**2) ** 0.5)
+    assert found.n == n and "looser" not in " ".join(found.assumptions)
+
+
+def test_named_columns_are_matched_by_name_even_after_loading(learned, named, tmp_path):
     learned.save(tmp_path / "model")
-    with pytest.raises(ValueError, match=r"but fit had \['user', 'film'\]"):
-        CoClustering.load(tmp_path / "model").predict(named[["film", "user"]])
+    model = CoClustering.load(tmp_path / "model")
+    assert abs(model.predict(named[["film", "user"]]) - RATINGS).mean() < BAYES + 0.1
+    with pytest.raises(ValueError, match="lacks the column 'film'"):
+        model.predict(named.rename(columns={"film": "book"}))
 
 
 @pytest.mark.slow

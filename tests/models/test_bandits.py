@@ -238,3 +238,13 @@ def test_a_narrow_index_does_not_wrap(kind):
     action, propensity = act(KEY, bandit, kind(3))
     after = update(bandit, kind(3), kind(action), 1, propensity)
     assert propensity == pytest.approx(0.5) and np.isfinite(after.policy).all()
+
+
+def test_a_constant_in_place_of_the_propensities_is_refused():
+    def play(bandit, key):
+        action, _ = act(key, bandit, 0)
+        return update(bandit, 0, action, 0.2 + 0.7 * (action == 0), 0.2), None
+
+    keys = jax.random.split(jax.random.key(0), 1000)
+    with pytest.raises(ValueError, match="far more often than their propensities allow"):
+        certify_regret(jax.lax.scan(play, init(n_states=1, n_actions=5), keys)[0])

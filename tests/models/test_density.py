@@ -3,6 +3,7 @@ from functools import partial
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import integrate, optimize, stats
 from scipy.special import rel_entr
@@ -120,3 +121,40 @@ def test_bad_arguments_are_named():
         pb.bounds.finite_alphabet([0.5, 0.25], [0, 1], 0, 9, 0.1, symbols=2)
     with pytest.raises(ValueError, match="outside the shape"):
         fit_grid_density([[0, 2]], shape=(2, 2), n_clusters=(1, 1), key=jax.random.key(0))
+
+
+def test_copied_points_prove_no_more_than_the_distinct_ones():
+    X = np.random.default_rng(0).normal(size=(60, 2))
+    copied = np.tile(X, (9, 1))
+    for options in ({}, {"centres": np.eye(2)}):
+        certify = partial(certify_kde, bandwidth=0.3, width=1, **options)
+        assert certify(copied).bound == pytest.approx(certify(X).bound) and certify(copied).verify()
+        assert certify(copied, groups="independent").n == 540
+
+
+def test_the_estimate_from_uneven_copies_is_the_one_that_is_certified():
+    X = np.random.default_rng(0).normal(size=(60, 2))
+    copied = np.r_[X, np.tile(X[0], (300, 1))]
+    gram = np.exp(-np.sum((X[:, None] - X) ** 2, axis=-1) / 2)
+    gap = (np.ones(60) + 300 * np.eye(60)[0]) / 360 - 1 / 60
+    found = certify_kde(copied, 0, width=1)
+    assert found.n == 60 and found.empirical_risk == pytest.approx(np.sqrt(gap @ gram @ gap))
+
+
+def test_a_grid_matches_axes_by_name(tmp_path):
+    words = np.random.default_rng(0).geometric(0.5, 500).clip(max=6) - 1
+    frame = pd.DataFrame({"word": words, "page": 5 - words})
+    found = fit_grid_density(frame, shape=(6, 6), n_clusters=(1, 1), key=jax.random.key(0))
+    found.save(tmp_path / "density")
+    logs = pb.load(tmp_path / "density").log_prob(frame[["page", "word"]])
+    np.testing.assert_array_equal(logs, found.log_prob(frame.to_numpy()))
+
+
+def test_a_grid_refuses_a_copied_sample_and_items_that_were_read_off_it():
+    pairs = np.random.default_rng(0).integers((1000, 2), size=(1000, 2))
+    fit = partial(fit_grid_density, n_clusters=(1, 1), key=jax.random.key(0))
+    with pytest.raises(ValueError, match="most pairs come in 2 copies"):
+        fit(np.r_[pairs, pairs], shape=(1000, 2))
+    seen, pairs[:, 0] = np.unique(pairs[:, 0], return_inverse=True)
+    with pytest.raises(ValueError, match="items of axis 0 occur just once"):
+        fit(pairs, shape=(len(seen), 2))

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from scipy import special
 
-from pbjax import Certificate
+from pbjax import Certificate, load
 from pbjax.models.bandits import certify_policy, learn_policy, learn_softmax_policy
 
 MEANS = np.where(np.arange(10)[:, None] % 5 == np.arange(5), 0.8, 0.4)
@@ -58,7 +58,7 @@ def test_a_masked_action_is_harmless_unless_the_floor_is_called_exact(is_masked)
     log = [x[kept] for x in (states, actions, rewards, propensities + 0.05 * is_masked(states))]
     found = learn_policy(*log, **SIZES, floor=0.15)
     assert found.certificate.bound < value(found.policy)
-    with pytest.raises(ValueError, match="action 4 is far rarer"):
+    with pytest.raises(ValueError, match="action 4 is played.* far less often"):
         learn_policy(*log, **SIZES, floor=0.15, exact_floor=True)
 
 
@@ -225,11 +225,83 @@ def test_a_uniform_log_proves_something_of_uniform_play(real_data):
 
 def test_impossible_propensities_are_refused():
     *log, propensities = logged(0)
-    with (
-        pytest.raises(ValueError, match="above the highest reward"),
-        pytest.warns(match="as often as"),
-    ):
+    with pytest.raises(ValueError, match="far more often than the propensities allow"):
         learn_policy(*log, propensities / 2, **SIZES, floor=0.1)
     propensities[7] = 0.3
     with pytest.raises(ValueError, match=r"at most the 0\.2 .* at index 7"):
         learn_policy(*log, propensities, **SIZES, floor=0.2)
+
+
+def leaning(rng, favourites):
+    """Rounds whose logger plays its favourite of two actions 9 times in 10, and the true chances."""
+    actions = favourites ^ (rng.random(len(favourites)) < 0.1)
+    return actions, rng.random(len(actions)) < 0.5, np.where(actions == favourites, 0.9, 0.1)
+
+
+def test_propensities_that_are_false_in_one_state_alone_are_refused():
+    states, actions, rewards, propensities = logged(0)
+    actions[(states == 7) & (actions == 1)] = 2
+    with pytest.raises(ValueError, match="action 2 is played in state 7 far more often"):
+        certify_policy(BEST, states, actions, rewards, propensities, held_out=True)
+
+
+def test_false_propensities_show_in_states_that_are_each_too_rare_to_tell():
+    rng = np.random.default_rng(0)
+    states = rng.integers(1000, size=6000)
+    *log, true = np.eye(2)[np.arange(1000) % 2], states, *leaning(rng, states % 2)
+    assert 0.2 < certify_policy(*log, true).certificate.bound < 0.5
+    with pytest.raises(ValueError, match="this policy prefers are played far more often"):
+        certify_policy(*log, np.full(6000, 0.5))
+
+
+@pytest.mark.parametrize(("columns", "cause"), [(2, "values of feature 0"), (100, "this policy")])
+def test_false_propensities_on_features_are_refused(columns, cause):
+    """The logger follows the sum of the features, which none of 100 shows by itself."""
+    rng, given = np.random.default_rng(0), {"n_actions": 2, "key": jax.random.key(0), "floor": 0.1}
+    features = rng.normal(size=(3000, columns))
+    actions, rewards, _ = leaning(rng, features.sum(axis=1) > 0)
+    with pytest.raises(ValueError, match=cause):
+        learn_softmax_policy(features, actions, rewards, np.full(3000, 0.5), passes=1, **given)
+
+
+def test_states_that_were_read_off_the_log_are_not_listed():
+    rng = np.random.default_rng(0)
+    users, log = rng.integers(1000, size=1000), leaning(rng, np.zeros(1000, bool))
+    seen, states = np.unique(users, return_inverse=True)
+    policy = np.tile([1.0, 0.0], (1000, 1))
+    with pytest.raises(ValueError, match=r"occur just once.*listed=False"):
+        certify_policy(policy[: len(seen)], states, *log)
+    assert certify_policy(policy[: len(seen)], states, *log, listed=False).certificate.bound < 0.2
+    assert 0.4 < certify_policy(policy, users, *log).certificate.bound < 0.5
+
+
+def test_a_table_log_that_was_copied_as_a_whole_is_refused():
+    with pytest.raises(ValueError, match="most rounds come in 3 copies"):
+        certify_policy(BEST, *(np.tile(column, 3) for column in logged(0, 500)))
+
+
+@pytest.mark.slow
+def test_copied_rounds_count_once_and_recurring_features_do_not():
+    rng, given = np.random.default_rng(0), {"n_actions": 2, "key": jax.random.key(0), "floor": 0.5}
+    features, actions = rng.normal(size=(300, 2)), rng.integers(2, size=900)
+    log = features, actions[:300], rng.random(300) < 0.5, np.full(300, 0.5)
+    once = learn_softmax_policy(*log, compare=True, **given)
+    copies = np.r_[:300, rng.integers(300, size=600)]
+    found = learn_softmax_policy(*(column[copies] for column in log), compare=True, **given)
+    assert found.certificate.n == found.gain.parts["logging value"].n == 300
+    assert found.gain.bound == pytest.approx(once.gain.bound, abs=0.005) and verifies(found.gain)
+    fresh = features[copies], actions, rng.random(900) < 0.5, np.full(900, 0.5)
+    assert learn_softmax_policy(*fresh, **given).certificate.n == 900
+    with pytest.raises(ValueError, match="groups can only be 'independent'"):
+        learn_softmax_policy(*fresh, groups=copies, **given)
+
+
+def test_a_softmax_policy_matches_features_by_name(tmp_path):
+    rng, key = np.random.default_rng(0), jax.random.key(0)
+    frame, actions = pd.DataFrame(rng.normal(size=(300, 2)), columns=["a", "b"]), np.arange(300) % 2
+    log = frame, actions, (frame.a > 0) == actions, np.full(300, 0.5)
+    learn_softmax_policy(*log, n_actions=2, key=key, floor=0.5).save(tmp_path / "policy")
+    policy = load(tmp_path / "policy").policy
+    assert np.mean(np.asarray(policy.act(key, frame[["b", "a"]])) == (frame.a > 0)) > 0.75
+    with pytest.raises(ValueError, match="lacks the column 'a'"):
+        policy.act(key, frame[["b"]])

@@ -8,13 +8,11 @@ adaptive or not. A log has a list of estimators, and the choice among them is ch
 
 import dataclasses
 import math
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.special import rel_entr
 
 from pbjax._numerics.checks import (
     POSITIVE_UNIT,
@@ -29,16 +27,19 @@ from pbjax._numerics.checks import (
 )
 from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import float_below
-from pbjax._rows import column
+from pbjax._rows import Counted, column
+from pbjax._rows.repeats import despite_copies
+from pbjax._rows.splitting import row_hashes
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import SUMS, Claim, Evidence, Quantity, Rounding
 from pbjax.certificates._composite import combine
 from pbjax.certificates._display import figure
 from pbjax.certificates._ledger import BOUND
-from pbjax.divergences import kl_inverse
 from pbjax.models._certified import Certified
+from pbjax.models._counts import require_uncopied
 from pbjax.models._model_file import Storable
 from pbjax.models.bandits._estimators import Clipping, Costs, Estimator, drifting_kl, smoothings
+from pbjax.models.bandits._propensities import Bets
 
 _ASSUMPTIONS = (
     "The states are independent draws from one distribution, and each reward has a law that "
@@ -103,6 +104,7 @@ class Log:
     actions: np.ndarray
     rewards: np.ndarray
     propensities: np.ndarray
+    n_actions: int
     reward_range: tuple[float, float]
     estimators: tuple[Estimator, ...]
     whole_ledger: Ledger
@@ -148,12 +150,23 @@ class Log:
             estimators = smoothings(rewards, propensities, anytime=anytime)
         else:
             estimators = tuple(map(Clipping, _clip_levels(floor, clip, n_actions, propensities)))
-        _check_frequencies(actions, propensities, n_actions)
-        return cls(actions, rewards, propensities, ends, estimators, ledger, compare, anytime)
+        rounds = actions, rewards, propensities
+        return cls(*rounds, n_actions, ends, estimators, ledger, compare, anytime)
 
     @property
     def n(self) -> int:
         return len(self.actions)
+
+    @property
+    def bets(self) -> Bets:
+        """What tests the propensities."""
+        bets = Bets(self.actions, self.propensities, self.n_actions)
+        return bets.with_floor(self.of_costs.level) if self.of_costs else bets
+
+    @property
+    def chosen(self) -> float:
+        """What the caller's choices cost, in nats."""
+        return math.log(self.whole_ledger.combinations)
 
     @property
     def all_estimators(self) -> tuple[Estimator, ...]:
@@ -167,27 +180,25 @@ class Log:
             {self.estimators[0].name: len(self.estimators), "estimate": 2 if self.of_costs else 1}
         )
 
-    def with_costs(self, floor: float | None, states: np.ndarray, shape: tuple[int, ...]) -> Self:
-        """The log whose costs are estimated too. An action that is not tried would seem free.
+    def in_states(self, states: np.ndarray, floor: float | None, *, exact_floor: bool) -> Self:
+        """The log, tested in each state. Under an exact floor its costs are estimated too.
 
-        Under the floor, level/propensity on the rounds of one action, and 0 on the others, lies in
-        [0, 1] and has the mean `level`. Chernoff's bound tests that, in each state and in all.
+        An action that is not tried would then seem free, so one that is too rare is refused.
         """
-        if floor is None:
-            raise ValueError("exact_floor needs a floor")
-        level, sums = float(floor) * (1 - _SLACK), np.zeros((shape[0] + 1, shape[1]))
-        np.add.at(sums, (states, self.actions), level / self.propensities)
-        sums[-1], rounds = sums.sum(axis=0), np.r_[np.bincount(states, None, shape[0]), self.n]
-        expected, rounds = level * rounds[:, None], rounds[:, None]
-        nats = rel_entr(sums, expected) + rel_entr(rounds - sums, rounds - expected)
-        if (is_rare := (sums < expected) & (nats > np.log(1e6 * sums.size))).any():
-            state, action = np.argwhere(is_rare)[-1]
-            where = f" in state {state}" if state < shape[0] else ""
-            raise ValueError(
-                f"action {action} is far rarer{where} than the floor allows. If it could not be "
-                "taken in every round, the floor is not exact: leave out exact_floor"
-            )
-        return dataclasses.replace(self, of_costs=Costs(level))
+        log = self
+        if exact_floor:
+            if floor is None:
+                raise ValueError("exact_floor needs a floor")
+            log = dataclasses.replace(self, of_costs=Costs(float(floor) * (1 - _SLACK)))
+        require_uncopied(row_hashes([states, self.actions, self.rewards]), "rounds")
+        log.bets.require_in_states(states, " in state {}", tests=2)
+        log.bets.require_in_states(0 * states, "", tests=2)
+        return log
+
+    def take(self, rounds: np.ndarray | slice) -> Self:
+        """Some of the rounds, with the same list of estimators."""
+        columns = ("actions", "rewards", "propensities")
+        return dataclasses.replace(self, **{name: getattr(self, name)[rounds] for name in columns})
 
     def terms(self, estimator: Estimator, chances: Any = 1.0) -> np.ndarray:
         """Each round's term, for one fixed policy with these chances of the logged actions."""
@@ -207,10 +218,20 @@ class Log:
             return max(candidates, key=rank)
 
     def certify(
-        self, estimate: PolicyEstimate, assumptions: Sequence[str], rounding: Rounding = SUMS
+        self,
+        policy: Any,
+        estimator: Estimator,
+        measure: Callable[[Counted], Evidence],
+        assumptions: Sequence[str],
+        rounding: Rounding = SUMS,
+        is_original: np.ndarray | None = None,
     ) -> CertifiedPolicy:
-        """Bound the policy's value, and with `compare` its gain over the logging policy."""
-        estimator, (low, high) = estimate.estimator, map(Fraction, self.reward_range)
+        """Bound the policy's value, and with `compare` its gain over the logging policy.
+
+        `measure` gives the policy's evidence on some of the rounds: on all, and if `is_original`
+        says that some may be copies, also on the others.
+        """
+        every, (low, high) = Counted.all(self.n), map(Fraction, self.reward_range)
         start, length = estimator.span
         ends = (float_below(low + (high - low) * x) for x in (start, start + length))
         stopping = _STOPPING[self.anytime]
@@ -223,29 +244,34 @@ class Log:
             assumptions=(*_ASSUMPTIONS, *estimator.assumptions, stopping, *assumptions),
             rounding=rounding,
         )
-        value = claim.certify(estimate.evidence, self.ledger)
+        value = despite_copies(
+            lambda counted: claim.but(n=counted.n).certify(measure(counted), self.ledger),
+            every,
+            is_original,
+        )
         if value.bound > high:
             raise ValueError(
                 f"the log gives a value above the highest reward, {float(high):g}: are the "
                 "propensities the probabilities of the actions given the state?"
             )
         if not self.compare:
-            return CertifiedPolicy(estimate.policy, value)
+            return CertifiedPolicy(policy, value)
+        logging = despite_copies(self._certify_logging_value, every, is_original)
         gain = combine(
             "difference",
-            {"value": value, "logging value": self._certify_logging_value()},
+            {"value": value, "logging value": logging},
             Ledger(self.whole_ledger.shares),
             predictor="policy",
             quantity="gain in value",
-            assumptions=claim.assumptions,
+            assumptions=value.assumptions,
             units=self._units,
         )
-        return CertifiedPolicy(estimate.policy, value, gain)
+        return CertifiedPolicy(policy, value, gain)
 
-    def _certify_logging_value(self) -> Certificate:
+    def _certify_logging_value(self, counted: Counted) -> Certificate:
         """The upper bound on what the logging policy earned. Nothing in it is sampled."""
         claim = Claim(
-            n=self.n,
+            n=counted.n,
             bound=drifting_kl("upper", anytime=self.anytime),
             predictor="policy",
             quantity=Quantity("average value while logging", self._units, self.reward_range),
@@ -253,7 +279,7 @@ class Log:
         )
         half = self.whole_ledger.divided(2)
         ledger = Ledger.of(half.shares[BOUND], choices=half.choices)
-        return claim.certify(Evidence(self.rewards.mean()), ledger)
+        return claim.certify(Evidence(counted.mean(self.rewards)), ledger)
 
     @property
     def _units(self) -> str:
@@ -296,23 +322,6 @@ def _number_column(name: str, values: Any, rows: int | None, domain: Domain) -> 
         )
     require(name, array, domain)
     return array.astype(np.float64)
-
-
-def _check_frequencies(actions: np.ndarray, propensities: np.ndarray, n_actions: int) -> None:
-    """Warn if an action occurs more often than its propensities allow.
-
-    With true ones, 1[action]·min(1, level/propensity) has an expectation of at most the level.
-    """
-    level, n = 1 / (2 * n_actions), len(actions)
-    means = np.bincount(actions, np.minimum(1, level / propensities)) / n
-    with float64():
-        limit = float(kl_inverse(1.1 * level, math.log(1e9 * n_actions) / n))
-    if means.max() > limit + 1e-9:
-        warnings.warn(
-            f"action number {means.argmax()} occurs about {means.max() / level:.2g} times as often "
-            "as its propensities say. Unless they are the true ones, the certificate is void.",
-            stacklevel=4,
-        )
 
 
 def _clip_levels(floor: Any, clip: Any, n_actions: int, propensities: np.ndarray) -> np.ndarray:

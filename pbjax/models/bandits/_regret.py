@@ -21,6 +21,7 @@ from pbjax._numerics.precision import float64
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import EXACT, Claim, Evidence, Quantity
 from pbjax.certificates._ledger import with_weight
+from pbjax.models._counts import FALSE_ALARM
 from pbjax.models.bandits._bandit import (
     SQUARE_UNIT,
     TALLY_STEP,
@@ -62,8 +63,22 @@ def certify_regret(bandit: Bandit, *, delta: float = 0.05, policy: Any = None) -
     policy = checked_policy(bandit.policy if policy is None else policy, shape)
     regret = measure_regret(bandit, policy, ledger.delta())
     if regret.stake is not None:
+        _require_possible(bandit, regret.largest)
         ledger = with_weight(ledger, "stake", float(regret.weight))
     return regret.claim.certify(regret.evidence, ledger)
+
+
+def _require_possible(bandit: Bandit, largest: Any) -> None:
+    """Raise if the same bound shows that some policy's mean reward is outside [0, 1]."""
+    n, sums = bandit.rounds, abs(tally_as_float64(bandit._sums))
+    squares = tally_as_float64(bandit._squares) * SQUARE_UNIT
+    for stake, weight, price in zip(*_stakes(largest), strict=True):
+        excess = (sums - price * squares).max(axis=1).sum() - 0.501 * n
+        if stake * excess > len(sums) * np.log(2 * sums.shape[1]) - np.log(FALSE_ALARM * weight):
+            raise ValueError(
+                "some actions were played far more often than their propensities allow: give "
+                "update the propensity that act returned with each action"
+            )
 
 
 class Regret(NamedTuple):
@@ -127,9 +142,7 @@ def measure_regret(bandit: Bandit, policy: np.ndarray, delta: float) -> Regret:
         )
     own = (policy * squares).sum(axis=-1, keepdims=True)
     spreads = ((1 - 2 * policy) * squares + own).clip(0)
-    stakes, weights = _stakes(last / 2)
-    prices = -np.log1p(-stakes * last / 2) - stakes * last / 2
-    prices /= stakes * (last / 2) ** 2
+    stakes, weights, prices = _stakes(last / 2)
     moments = np.array(
         [(spreads - shortfalls / p[..., None, None]).max(axis=-1).sum(axis=-1) for p in prices]
     )
@@ -141,14 +154,16 @@ def measure_regret(bandit: Bandit, policy: np.ndarray, delta: float) -> Regret:
     return Regret(Evidence(regret, kl, {"second_moment": moment}), n, last / 2, stake, weight)
 
 
-def _stakes(largest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first few λ that are allowed, along a new first axis, and their shares of δ.
+def _stakes(largest: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The first few allowed λ along a new first axis, their shares of δ, and a square's price.
 
     The whole list is 2^(−j/2) for j = 1, 2, …, with the shares 1/(j(j + 1)).
     """
     first = np.maximum(1, np.floor(2 * np.log2(largest) + 1e-6) + 1)
     places = np.add.outer(np.arange(_STAKES_TRIED), first)
-    return 2 ** (-places / 2), (1 - 2.0**-50) / (places * (places + 1))
+    stakes = 2 ** (-places / 2)
+    prices = (-np.log1p(-stakes * largest) - stakes * largest) / (stakes * largest**2)
+    return stakes, (1 - 2.0**-50) / (places * (places + 1)), prices
 
 
 def _largest_weights(

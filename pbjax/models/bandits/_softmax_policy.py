@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pbjax._numerics.arrays import floats, one_key
+from pbjax._numerics.arrays import floats, key_for, one_key
 from pbjax._numerics.checks import (
     FINITE,
     POSITIVE,
@@ -21,10 +21,13 @@ from pbjax._numerics.checks import (
 )
 from pbjax._numerics.precision import float64
 from pbjax._numerics.special import unit_vector
+from pbjax._rows import Counted, Rows, column_names, in_order
+from pbjax._rows.splitting import row_hashes
 from pbjax.certificates import Ledger
 from pbjax.certificates._claim import PRODUCTS, Evidence
 from pbjax.certificates._ledger import MC_FRACTION
 from pbjax.models import _model_file as file
+from pbjax.models._counts import require_uncopied, without_groups
 from pbjax.models._fitting import capacity
 from pbjax.models.bandits._estimators import Estimator
 from pbjax.models.bandits._log import CertifiedPolicy, Log, PolicyEstimate
@@ -35,6 +38,7 @@ _ASSUMPTIONS = (
     "The actions, the features with their scaling, and prior_scale were fixed without the log.",
     "The policy draws its weights afresh in every round.",
 )
+_TESTING_DRAWS = 16  # for each round, in the test of the propensities
 
 
 @jax.tree_util.register_dataclass
@@ -47,9 +51,11 @@ class SoftmaxPolicy:
 
     Attributes:
         posterior: Isotropic, with a mean of shape (features + 1) × actions.
+        columns: The names that the features had, by which a new table's are matched, or None.
     """
 
     posterior: Gaussian
+    columns: tuple[str, ...] | None = dataclasses.field(default=None, metadata={"static": True})
 
     def act(self, key: Array, features: Any) -> Array:
         """One action for each row of features, with weights of its own."""
@@ -61,7 +67,7 @@ class SoftmaxPolicy:
         return _mean_softmax(self, key, self._scores(features), count("draws", draws))
 
     def _scores(self, features: Any) -> Array:
-        require("features", features, FINITE)
+        require("features", features := in_order(features, self.columns), FINITE)
         features, mean = floats(features, self.posterior.mean)
         if features.shape[-1:] != (len(mean) - 1,):
             raise ValueError(f"each row needs {len(mean) - 1} features, got shape {features.shape}")
@@ -77,6 +83,8 @@ def _check_loaded(found: CertifiedPolicy) -> None:
         file.require_distributions("probabilities", found.policy)
     elif not found.policy.posterior.mean.size:
         raise ValueError("its policy has no weights")
+    elif found.policy.columns and len(found.policy.columns) != len(found.policy.posterior.mean) - 1:
+        raise ValueError("its features and their names do not match")
     if found.gain is not None and found.certificate not in found.gain.parts.values():
         raise ValueError("its gain is not about its policy's value")
 
@@ -84,9 +92,10 @@ def _check_loaded(found: CertifiedPolicy) -> None:
 _POSTERIOR = file.record(
     Gaussian, {"mean": file.array("features", "actions"), "log_scale": file.array()}
 )
+_SOFTMAX = file.record(SoftmaxPolicy, {"posterior": _POSTERIOR, "columns": file.COLUMNS})
 _POLICIES = {
     "table": (np.ndarray, file.array("states", "actions", domain=UNIT)),
-    "softmax": (SoftmaxPolicy, file.record(SoftmaxPolicy, {"posterior": _POSTERIOR})),
+    "softmax": (SoftmaxPolicy, _SOFTMAX),
 }
 _STORED = {
     "policy": file.either(_POLICIES),
@@ -118,6 +127,7 @@ def learn_softmax_policy(
     prior_scale: float = 10.0,
     reward_range: tuple[float, float] = (0.0, 1.0),
     compare: bool = False,
+    groups: str | None = None,
     choices: Mapping[str, int] | None = None,
 ) -> CertifiedPolicy:
     """`learn_policy` for states that are rows of features. The policy is a `SoftmaxPolicy`.
@@ -131,39 +141,88 @@ def learn_softmax_policy(
         mc_fraction: The part of `delta` that pays for those draws.
         passes: The number of draws for each round.
         prior_scale: Each weight's standard deviation, in the prior at 0 and in the posterior.
+        groups: Only "independent", which vouches that equal rounds are chance. Otherwise a log that
+            seems to hold copies gets the looser of the bounds on all rounds and on distinct ones.
     """
     ledger = Ledger.of(delta, choices=choices).sampling(mc_fraction)
     passes, scale = count("passes", passes), scalar("prior_scale", prior_scale, POSITIVE)
     n_actions, key = count("n_actions", n_actions), one_key(key)
     options = {"floor": floor, "clip": clip, "reward_range": reward_range, "compare": compare}
     log = Log.of(actions, rewards, propensities, n_actions, ledger, estimator=estimator, **options)
-    features = array_without_mask("features", features)
+    columns, features = column_names(features), array_without_mask("features", features)
     if features.ndim != 2 or len(features) != log.n:
         raise ValueError(f"features needs a row for each of {log.n} rounds, got {features.shape}")
     require("features", features, FINITE)
+    rows = Rows.labelled(features, log.actions, groups=without_groups(groups, "round"))
+    is_original = _originals(rows, features, log)
+    originals = slice(None) if is_original is None else is_original
+    own, own_features = log.take(originals), features[originals]
+    _require_in_quarters(own, own_features)
 
-    # A round without reward adds nothing to any policy's estimate.
-    # Some are kept all the same, so that logs of about one size share their compiled code.
-    kept = capacity(int(np.count_nonzero(log.rewards)), 1)
-    paid = np.argsort(log.rewards == 0, kind="stable")[:kept]
-    features, taken = features[paid].astype(np.float64), log.actions[paid]
+    paid = _paid(own)
     start = np.zeros((features.shape[1] + 1, n_actions))
+    rewarded = own_features[paid].astype(np.float64), own.actions[paid]
 
     def train(one: Estimator) -> PolicyEstimate:
-        terms = log.terms(one)[paid]
-        shift, rough = _train(
-            start, features, taken, terms, one, scale, float(log.n), log.ledger.delta()
-        )
-        policy = SoftmaxPolicy(Gaussian(scale * np.asarray(shift), np.log(scale)))
-        return PolicyEstimate(policy, one, rough)
+        terms = own.terms(one)[paid]
+        shift, rough = _train(start, *rewarded, terms, one, scale, float(own.n), log.ledger.delta())
+        posterior = Gaussian(scale * np.asarray(shift), np.log(scale))
+        return PolicyEstimate(SoftmaxPolicy(posterior, columns), one, rough)
+
+    def chances(rounds: np.ndarray, key: Array, draws: int) -> np.ndarray:
+        with float64():
+            found = policy.probabilities(key, features[rounds].astype(np.float64), draws=draws)
+        return np.asarray(found)[np.arange(len(rounds)), log.actions[rounds]]
 
     with float64():
-        policy, best, _ = log.best(map(train, log.estimators))
+        policy, best, _ = own.best(map(train, log.estimators))
         kl = float(policy.posterior.kl(Gaussian(0.0, np.log(scale))))
-        chances = np.asarray(policy.probabilities(key, features, draws=passes))
-    mean = np.sum(chances[np.arange(len(paid)), taken] * log.terms(best)[paid]) / log.n
-    evidence = Evidence(mean, kl, draws=log.n * passes)
-    return log.certify(PolicyEstimate(policy, best, evidence), _ASSUMPTIONS, PRODUCTS)
+    tested = np.resize(np.arange(log.n)[originals], capacity(own.n, 1))
+    estimates = chances(tested, key_for("propensities", key), _TESTING_DRAWS)[: own.n]
+    own.bets.require_for_policy(estimates, kl + log.chosen, _TESTING_DRAWS)
+
+    terms, paid = np.zeros(log.n), _paid(log)
+    terms[paid] = chances(paid, key, passes) * log.terms(best)[paid]
+
+    def measure(counted: Counted) -> Evidence:
+        return Evidence(counted.mean(terms), kl, draws=counted.n * passes)
+
+    assumptions = *_ASSUMPTIONS, *rows.assumptions[1:]
+    return log.certify(policy, best, measure, assumptions, PRODUCTS, is_original)
+
+
+def _originals(rows: Rows, features: np.ndarray, log: Log) -> np.ndarray | None:
+    """The rounds that are the first of their kind, or None if no copies are suspected.
+
+    Features that recur by chance draw their actions and rewards afresh, and copies do not.
+    """
+    rounds = row_hashes([features, log.actions, log.rewards])
+    if rows.copies is not None:
+        contexts = row_hashes([features])
+        if len(np.unique(rounds)) == len(np.unique(contexts)) or log.bets.show_copies(contexts):
+            return rows.is_original
+    require_uncopied(rounds, "rounds")
+    return None
+
+
+def _require_in_quarters(log: Log, features: np.ndarray) -> None:
+    """Test the propensities in all rounds, and in those in each quarter of each feature."""
+    tests = 1 + features.shape[1]
+    log.bets.require_in_states(np.zeros(log.n, int), "", tests=tests)
+    for number, values in enumerate(features.T):
+        distinct = np.unique(values)  # so that a rare flag stands apart
+        edges = distinct[np.arange(1, 4) * (len(distinct) - 1) // 4]
+        where = f" for some values of feature {number}"
+        log.bets.require_in_states(np.searchsorted(edges, values), where, tests=tests)
+
+
+def _paid(log: Log) -> np.ndarray:
+    """The rounds with a reward, since the others add nothing to any policy's estimate.
+
+    Some are kept all the same, so that logs of about one size share their compiled code.
+    """
+    kept = capacity(int(np.count_nonzero(log.rewards)), 1)
+    return np.argsort(log.rewards == 0, kind="stable")[:kept]
 
 
 def _directions(features: Array) -> Array:

@@ -17,6 +17,7 @@ from pbjax.certificates import Ledger
 from pbjax.certificates._claim import Evidence
 from pbjax.divergences._clustering import clustering_kl
 from pbjax.divergences._families import categorical_kl
+from pbjax.models._counts import require_listed
 from pbjax.models.bandits._estimators import Estimator
 from pbjax.models.bandits._log import (
     CertifiedPolicy,
@@ -60,7 +61,8 @@ def learn_policy(
         states: Each round's state, from 0 to `n_states` − 1.
         actions: The action taken, from 0 to `n_actions` − 1.
         rewards: What it paid.
-        propensities: The true probability with which it was taken. Estimates are not covered.
+        propensities: The true probability with which it was taken. Estimates are not covered, and
+            ones that the logged actions contradict are refused.
         n_states: The number of states.
         n_actions: The number of actions, known beforehand.
         estimator: How a reward divided by a small propensity is tamed: by logarithmic "smoothing",
@@ -76,7 +78,8 @@ def learn_policy(
         compare: Whether to spend half of δ on an upper bound for the logging policy.
         anytime: Whether the log may be grown until the bound is large enough.
         listed: Whether the states were known beforehand. Pass False if they were read off the log.
-            States then share nothing, and an unknown one must get equal probabilities.
+            States then share nothing, and an unknown one must get equal probabilities. True is
+            refused if so many states occur just once that others must be missing.
         choices: Anything else that was picked with this log, such as `{"states": 3}`.
     """
     ledger = Ledger.of(delta, choices=choices)
@@ -85,7 +88,8 @@ def learn_policy(
     shape = count("n_states", n_states), count("n_actions", n_actions)
     log = Log.of(actions, rewards, propensities, shape[1], ledger, **options)
     states = checked_states(states, shape[0], log.n)
-    log = log.with_costs(floor, states, shape) if exact_floor else log
+    log = log.in_states(states, floor, exact_floor=exact_floor)
+    listing = _listing(states, shape[0], listed=listed)
     cells = states * shape[1] + log.actions
 
     def totals(terms: np.ndarray) -> np.ndarray:
@@ -103,7 +107,7 @@ def learn_policy(
             estimates += _estimates(
                 np.asarray(policy), states, log, dict.fromkeys([one, log.of_costs or one]), listed
             )
-    return log.certify(log.best(estimates), [LISTED if listed else _UNLISTED])
+    return _certify_best(estimates, states, log, listing)
 
 
 def certify_policy(
@@ -137,11 +141,27 @@ def certify_policy(
     options |= {"estimator": estimator, "compare": compare}
     log = Log.of(actions, rewards, propensities, policy.shape[1], ledger, **options)
     states = checked_states(states, len(policy), log.n)
-    log = log.with_costs(floor, states, policy.shape) if exact_floor else log
+    log = log.in_states(states, floor, exact_floor=exact_floor)
     if held_out:
-        return log.certify(log.best(_held_out_estimates(policy, states, log)), [_HELD_OUT])
+        return _certify_best(_held_out_estimates(policy, states, log), states, log, _HELD_OUT)
     estimates = _estimates(policy, states, log, log.all_estimators, listed)
-    return log.certify(log.best(estimates), [LISTED if listed else _UNLISTED])
+    return _certify_best(estimates, states, log, _listing(states, len(policy), listed=listed))
+
+
+def _listing(states: np.ndarray, n_states: int, *, listed: bool) -> str:
+    """What the certificate assumes of the list of states. It raises if the log contradicts that."""
+    if not listed:
+        return _UNLISTED
+    require_listed(states, n_states, "states", "list every state, or pass listed=False")
+    return LISTED
+
+
+def _certify_best(
+    estimates: Iterable[PolicyEstimate], states: np.ndarray, log: Log, assumption: str
+) -> CertifiedPolicy:
+    policy, estimator, evidence = log.best(estimates)
+    log.bets.require_for_policy(policy[states, log.actions], evidence.kl + log.chosen)
+    return log.certify(policy, estimator, lambda _: evidence, [assumption])
 
 
 def _estimates(

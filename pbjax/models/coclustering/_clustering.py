@@ -31,7 +31,7 @@ from pbjax.certificates._claim import (
 from pbjax.certificates._theorems import Bound
 from pbjax.divergences._clustering import clustering_kl
 from pbjax.divergences._families import categorical_kl
-from pbjax.models.coclustering._ratings import Ratings, Scale, checked_sizes
+from pbjax.models.coclustering._ratings import SAMPLING, Ratings, Scale, checked_sizes
 from pbjax.models.coclustering._tallies import WEIGHT_UNIT, EntryLayout, masses
 
 _BOUNDS = {bound.__name__: bound for bound in (bounds.seeger, bounds.empirical_bernstein)}
@@ -49,7 +49,6 @@ _COVERS: dict[str, dict[str, Any]] = {
     "median": {"factor": 2.0},
     "mode": {"factor": 2.0},
 }
-SAMPLING = "The entries are independent draws from the distribution that the predictor will meet."
 UNSEEN = "The prior never saw the entries."
 _OR_SUBSET = " Or they are a uniformly random subset of the table that error is averaged over."
 _FIXED = (
@@ -209,26 +208,31 @@ def certify_with(
     require_predictor(predictor, ratings._scale)
     rivals, ledger = competing_bounds(bound, ratings._scale, ledger)
     shape = ratings.shape if shape is None else checked_sizes("shape", shape, len(ratings.shape))
-    with float64():
-        posterior, prior = jax.tree.map(lambda x: np.asarray(x, np.float64), (posterior, prior))
-        evidence = jax.tree.map(float, measure(posterior, prior, ratings, shape))
-    if np.isnan([evidence.risk, evidence.kl]).any():
-        raise ValueError("the posterior or the prior holds NaN, or a logit of +∞")
     size = f"The table is at most {' × '.join(f'{n:,}' for n in shape)}."
 
-    def claim(bound: Bound) -> Claim:
-        sampling = SAMPLING + _OR_SUBSET if prior is None and theorem_of(bound).subset else SAMPLING
-        return Claim(
-            n=ratings.n,
-            bound=bound,
-            predictor=predictor,
-            quantity=error_quantity(ratings._scale),
-            assumptions=(sampling, _FIXED, size if prior is None else UNSEEN),
-            rounding=_ROUNDING,
-            **_COVERS[predictor],
-        )
+    def certify(counted: Ratings, sampling: list[str]) -> Certificate:
+        with float64():
+            wide = jax.tree.map(lambda x: np.asarray(x, np.float64), (posterior, prior))
+            evidence = jax.tree.map(float, measure(*wide, counted, shape))
+        if np.isnan([evidence.risk, evidence.kl]).any():
+            raise ValueError("the posterior or the prior holds NaN, or a logit of +∞")
 
-    return certify_tightest([claim(bound) for bound in rivals], evidence, ledger)
+        def claim(bound: Bound) -> Claim:
+            or_subset = _OR_SUBSET * (prior is None and theorem_of(bound).subset)
+            drawn = (words + or_subset * (words == SAMPLING) for words in sampling)
+            return Claim(
+                n=counted.n,
+                bound=bound,
+                predictor=predictor,
+                quantity=error_quantity(ratings._scale),
+                assumptions=(*drawn, _FIXED, size if prior is None else UNSEEN),
+                rounding=_ROUNDING,
+                **_COVERS[predictor],
+            )
+
+        return certify_tightest([claim(bound) for bound in rivals], evidence, ledger)
+
+    return ratings._certified(certify)
 
 
 def require_predictor(predictor: str, scale: Scale) -> None:

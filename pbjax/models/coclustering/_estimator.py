@@ -22,7 +22,6 @@ from pbjax.certificates._theorems import Bound
 from pbjax.models._learned import best_stake, certify_bet, for_posterior, for_prior
 from pbjax.models.coclustering._block_updates import block_updates
 from pbjax.models.coclustering._clustering import (
-    SAMPLING,
     UNSEEN,
     Clustering,
     certify_with,
@@ -158,6 +157,7 @@ def train(
     ratings: Ratings, settings: ClusterSettings, rng: np.random.Generator
 ) -> FittedClustering:
     """Fit and certify. `ratings` has a row for each item that occurs, whatever is declared."""
+    _ = ratings._rows  # which refuses unsound entries before the long search
     if not settings.learns_prior:
         posterior, beta = _search(ratings, settings, rng)
         certificate = _certify(posterior, ratings, settings)
@@ -193,7 +193,7 @@ def _split(ratings: Ratings, size: int, rng: np.random.Generator) -> tuple[Ratin
     if size >= ratings.n:
         raise ValueError("there are too few entries to set some aside")
     first, second = split_at_random(ratings.n, size, rng)
-    return ratings._subset(first), ratings._subset(second)
+    return ratings._subset(first, second), ratings._subset(second, first)
 
 
 def _learn_prior(
@@ -206,7 +206,7 @@ def _learn_prior(
     ends = [ratings._pairs] if ratings.graph else list(ratings._pairs.T)
     items, places = zip(*(np.unique(end, return_inverse=True) for end in ends), strict=True)
     shape = [len(present) for present in items] * (2 if ratings.graph else 1)
-    own = ratings._with_entries(np.column_stack(places), ratings._ratings, shape)
+    own = ratings._moved(np.column_stack(places), ratings._ratings, shape)
     fitted, _ = _search(own, dataclasses.replace(settings, beta="validation"), rng)
     sides, other_items = [], []
     for logits, present, n in zip(fitted.assignments, items, ratings.shape, strict=False):
@@ -279,6 +279,9 @@ def _betas(ratings: Ratings, multiples: Iterable[float]) -> list[float]:
 
 
 def _score_by_validation(validation: Ratings, settings: ClusterSettings) -> _Score:
+    if (is_new := validation._rows.is_original) is not None and is_new.any():
+        validation = validation._countings[-1]  # copies would reward learning by heart
+
     def score(posterior: Clustering, _: float) -> float:
         predictor = ClusterPredictor.of(posterior, validation._scale)
         return predictor.losses(settings.predictor, validation._pairs, validation._values).mean()
@@ -303,8 +306,8 @@ def _score_by_bound(
     delta = max(ledger.delta(), 1e-30)
 
     def score(posterior: Clustering, _: float) -> float:
-        evidence = measure(posterior, prior, ratings, settings.shape)
-        return float(_least_bound(evidence, float(ratings.n), delta, rivals))
+        found = [(measure(posterior, prior, c, settings.shape), c.n) for c in ratings._countings]
+        return float(np.max([_least_bound(each, float(n), delta, rivals) for each, n in found]))
 
     return score
 
@@ -330,18 +333,19 @@ def _test_set(
     prior: ClusterPredictor, block: Ratings, seen: Ratings, settings: ClusterSettings
 ) -> Callable[[str, Ledger], Certificate]:
     """What certifies the prior's predictor on entries that it never saw, given a name for it."""
-    losses, expected = (
-        np.clip(prior.losses(settings.predictor, some._pairs, some._values), 0, 1)
-        for some in (block, seen._subset(np.arange(min(seen.n, _MOST_VALIDATION))))
-    )
-    stake = best_stake(expected, block.n, settings.delta)
 
-    def certify(predictor: str, ledger: Ledger) -> Certificate:
-        quantity, assumptions = error_quantity(block._scale), (SAMPLING, UNSEEN)
-        claim = Claim(n=block.n, predictor=predictor, quantity=quantity, assumptions=assumptions)
+    def losses(some: Ratings) -> np.ndarray:
+        return np.clip(prior.losses(settings.predictor, some._pairs, some._values), 0, 1)
+
+    expected = losses(seen._subset(np.arange(min(seen.n, _MOST_VALIDATION))))
+
+    def certify(predictor: str, ledger: Ledger, counted: Ratings, drawn: list[str]) -> Certificate:
+        quantity, assumptions = error_quantity(block._scale), (*drawn, UNSEEN)
+        claim = Claim(n=counted.n, predictor=predictor, quantity=quantity, assumptions=assumptions)
         if settings.predictor == "mode":
             claim = claim.but(bound=bounds.test_set, rounding=EXACT)
-            return claim.certify(Evidence(losses.mean()), ledger)
-        return certify_bet(claim.but(rounding=PRODUCTS), losses, stake, ledger)
+            return claim.certify(Evidence(losses(counted).mean()), ledger)
+        stake = best_stake(expected, counted.n, settings.delta)
+        return certify_bet(claim.but(rounding=PRODUCTS), losses(counted), stake, ledger)
 
-    return certify
+    return lambda predictor, ledger: block._certified(functools.partial(certify, predictor, ledger))

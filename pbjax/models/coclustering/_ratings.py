@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import math
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -19,13 +17,17 @@ from pbjax._numerics.checks import (
     require,
     within,
 )
-from pbjax._rows import column
+from pbjax._rows import Rows, column
+from pbjax._rows.repeats import with_both_cases
+from pbjax.certificates import Certificate
+from pbjax.models._counts import without_groups
+from pbjax.models.coclustering._sampling import checked_rows, require_absent_edges
 from pbjax.models.coclustering._tallies import EntryLayout
 
 _POWERS = {"absolute": 1, "squared": 2, "zero_one": 0}
 _GRAPHS = ("directed", "undirected")
 _MOST_LABELS = 256
-_ENTRIES_READ = 200_000  # in the search for copies
+SAMPLING = "The entries are independent draws from the distribution that the predictor will meet."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +110,8 @@ class Ratings:
         labels: The ratings that a cell may predict, known beforehand. They span all ratings.
         loss: "absolute", "squared" or "zero_one".
         graph: "directed" or "undirected", if both axes are the same nodes and share clusters.
+        groups: Only "independent", which vouches that equal entries are chance. Otherwise entries
+            that seem to hold copies get the looser of the bounds on all and on distinct ones.
 
     Example:
         >>> Ratings([[0, 1], [2, 0]], [5, 3.5], shape=(3, 2), labels=range(1, 6)).n
@@ -123,7 +127,9 @@ class Ratings:
         labels: Any,
         loss: str = "absolute",
         graph: str | None = None,
+        groups: str | None = None,
     ) -> None:
+        self._groups = without_groups(groups, "entry")
         self.shape, self.graph = checked_sizes("shape", shape), graph
         if graph is not None:
             one_of("graph", graph, _GRAPHS)
@@ -140,15 +146,39 @@ class Ratings:
         """The number of entries."""
         return len(self._pairs)
 
-    def _subset(self, rows: np.ndarray) -> "Ratings":
-        return self._with_entries(self._pairs[rows], self._ratings[rows], self.shape)
+    @functools.cached_property
+    def _rows(self) -> Rows:
+        """Which entries may be copies. It raises if they were evidently not drawn at random."""
+        if self.graph:
+            require_absent_edges(self._pairs, self._ratings, self._scale.labels[0], self.graph)
+        return checked_rows(self._pairs, self._values, self.graph == "undirected", self._groups)
 
-    def _with_entries(
-        self, pairs: np.ndarray, ratings: np.ndarray, shape: Sequence[int]
-    ) -> "Ratings":
-        """Other entries, on the same scale."""
+    @functools.cached_property
+    def _countings(self) -> tuple["Ratings", ...]:
+        """These entries, and then the originals alone if some are suspected of being copies."""
+        return self, *(self._subset(counted.rows) for counted in self._rows.countings[1:])
+
+    def _certified(self, certify: Callable[["Ratings", list[str]], Certificate]) -> Certificate:
+        """The looser of their certificates. `certify` is also told what to assume of the draws."""
+        if len(self._countings) == 1:
+            return certify(self, [SAMPLING, *self._rows.assumptions[1:]])
+        both = [certify(counted, []) for counted in self._countings]
+        return with_both_cases(both, self.n, self._countings[1].n)
+
+    def _subset(self, own: np.ndarray, other: np.ndarray | None = None) -> "Ratings":
+        """Some entries. Any that repeat one of the `other` entries count as copies."""
+        part = self._moved(self._pairs[own], self._ratings[own], self.shape)
+        part._rows = self._rows.take(own)
+        if other is not None:
+            part._rows.is_original = self._rows._part(own, other).is_original
+        return part
+
+    def _moved(self, pairs: np.ndarray, ratings: np.ndarray, shape: Sequence[int]) -> "Ratings":
+        """The same examples, at other positions."""
         labels, loss = self._scale.labels, self._scale.loss
-        return Ratings(pairs, ratings, shape=shape, labels=labels, loss=loss, graph=self.graph)
+        moved = Ratings(pairs, ratings, shape=shape, labels=labels, loss=loss, graph=self.graph)
+        moved._rows = self._rows
+        return moved
 
     @functools.cached_property
     def _layout(self) -> EntryLayout:
@@ -185,28 +215,3 @@ def checked_pairs(pairs: Any, shape: tuple[int, ...]) -> np.ndarray:
         first = outside.argmax()
         raise ValueError(f"pairs[{first}] is {pairs[first].tolist()}, outside the shape {shape}")
     return pairs.astype(np.int32)
-
-
-def check_sampling(ratings: Ratings) -> None:
-    """Refuse entries that were copied or mirrored, and warn of a list of existing edges.
-
-    Among independent draws, an entry that occurs at all is less likely to occur a multiple of k
-    times than not, for any k > 1.
-    """
-    pairs, values = ratings._pairs, ratings._values
-    if ratings.graph and np.all(values > 0):
-        warnings.warn(
-            "no pair has the lowest weight: if these are only the edges that exist, the "
-            "certificate is about those alone, so add sampled pairs that have no edge",
-            stacklevel=3,
-        )
-    read = pairs.sum(axis=1) % (1 + len(pairs) // _ENTRIES_READ) == 0  # copies stay together
-    ends = np.sort(pairs[read], axis=1) if ratings.graph == "undirected" else pairs[read]
-    counts = np.unique(np.column_stack([ends, values[read]]), axis=0, return_counts=True)[1]
-    for k in (2, 3, 5):
-        if 2 * np.sum(counts % k == 0) - len(counts) > 5 * math.sqrt(len(counts)):
-            mirrored = ", in either direction" * (ratings.graph == "undirected")
-            raise ValueError(
-                f"most entries come in {k} copies, so they are not independent draws: give each "
-                f"observation once{mirrored}"
-            )

@@ -23,12 +23,15 @@ from pbjax import bounds
 from pbjax._numerics.arrays import on_host, one_key
 from pbjax._numerics.checks import POSITIVE, UNIT, count
 from pbjax._numerics.precision import float64
+from pbjax._rows import column_names, in_order
+from pbjax._rows.splitting import row_hashes
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import Claim, Evidence, Quantity
 from pbjax.certificates._composite import combine
 from pbjax.divergences._clustering import clustering_kl
 from pbjax.models import _model_file as file
 from pbjax.models._certified import Certified
+from pbjax.models._counts import require_listed, require_uncopied
 from pbjax.models.coclustering._block_updates import LEAST_PROBABILITY, floored_softmax
 from pbjax.models.coclustering._estimator import expected_cells
 from pbjax.models.coclustering._initial_clusterings import cell_shape, k_means, spectral_embedding
@@ -54,16 +57,18 @@ class GridDensity(Certified, file.Storable):
         assignments: For each axis, each item's probability of each cluster.
         lift: For each cell, how much likelier it is than if the axes were independent.
         certificate: The bound on the true mean of −`log_prob`, in nats.
+        columns: The names that the axes had, by which a new table's are matched, or None.
     """
 
     marginals: tuple[np.ndarray, ...]
     assignments: tuple[np.ndarray, ...]
     lift: np.ndarray
     certificate: Certificate
+    columns: tuple[str, ...] | None = None
 
     def log_prob(self, pairs: Any) -> np.ndarray:
         """The log of the probability of each row of positions."""
-        pairs = checked_pairs(pairs, tuple(map(len, self.marginals)))
+        pairs = checked_pairs(in_order(pairs, self.columns), tuple(map(len, self.marginals)))
         lift = expected_cells(self.assignments, self.lift[..., None], pairs)[:, 0]
         return np.log(lift) + sum(
             np.log(p[x]) for p, x in zip(self.marginals, pairs.T, strict=True)
@@ -73,7 +78,7 @@ class GridDensity(Certified, file.Storable):
 def _check_loaded(density: GridDensity) -> None:
     shapes = list(zip(map(len, density.marginals), density.lift.shape, strict=False))
     if shapes != [side.shape for side in density.assignments] or not (
-        len(density.marginals) == density.lift.ndim == len(shapes)
+        len(density.marginals) == density.lift.ndim == len(shapes) == len(density.columns or shapes)
     ):
         raise ValueError("its items, clusters and cells do not match")
     for rows in (*density.marginals, *density.assignments):
@@ -85,6 +90,7 @@ _STORED = {
     "assignments": file.sequence(file.array("items", "clusters", domain=UNIT)),
     "lift": file.array("clusters", domain=POSITIVE, more_axes=True),
     "certificate": file.CERTIFICATE,
+    "columns": file.COLUMNS,
 }
 file.store_as(GridDensity, "pbjax density", file.record(GridDensity, _STORED, check=_check_loaded))
 
@@ -115,7 +121,12 @@ def fit_grid_density(
     shape = checked_sizes("shape", shape)
     if max(shape) > _MOST_ITEMS:
         raise ValueError(f"shape {shape} is past the limit of {_MOST_ITEMS:,} items on an axis")
-    clusters, pairs = cell_shape(n_clusters, len(shape)), checked_pairs(pairs, shape)
+    columns, clusters = column_names(pairs), cell_shape(n_clusters, len(shape))
+    pairs = checked_pairs(pairs, shape)
+    require_uncopied(row_hashes([pairs]), "pairs")
+    for axis, size in enumerate(shape):
+        remedy = "let shape count every possible item, or list them from other data"
+        require_listed(pairs[:, axis], size, f"items of axis {axis}", remedy)
     restarts, steps, n = count("restarts", restarts), count("steps", steps), len(pairs)
     whole = Ledger.of(delta)
     ledger = Ledger.of(delta, choices=choices).divided(len(shape) + 1)
@@ -155,7 +166,7 @@ def fit_grid_density(
         units="nats",
     )
     ratios = tuple(term.ratio for term in marginals)
-    return GridDensity(ratios, tuple(rows), cells.ratio.reshape(clusters), certificate)
+    return GridDensity(ratios, tuple(rows), cells.ratio.reshape(clusters), certificate, columns)
 
 
 class _Term(NamedTuple):

@@ -1,0 +1,53 @@
+"""What counts alone show of how a sample was drawn, where equal rows are ordinary."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pbjax._rows.groups import INDEPENDENT
+
+FALSE_ALARM = 1e-6  # about the most often that a check refuses a sound sample
+
+
+def without_groups(groups: Any, thing: str) -> Any:
+    """The `groups` argument of a model whose bound cannot count a group as one draw."""
+    if groups is None or (isinstance(groups, str) and groups == INDEPENDENT):
+        return groups
+    raise ValueError(
+        f"groups can only be {INDEPENDENT!r} here, since the bound counts each {thing} as a draw: "
+        f"if some share a subject, keep one {thing} of each, picked at random"
+    )
+
+
+def require_uncopied(identities: np.ndarray, things: str, remedy: str = "") -> None:
+    """Refuse a sample that was copied as a whole, given a number that its equal rows share.
+
+    Among independent draws, a row that occurs at all is less likely to occur a multiple of k times
+    than not, for any k > 1.
+    """
+    counts = np.unique(identities, return_counts=True)[1]
+    for k in (2, 3, 5):
+        if 2 * np.sum(counts % k == 0) - len(counts) > 5 * math.sqrt(len(counts)):
+            raise ValueError(
+                f"most {things} come in {k} copies, so they are not independent draws: give each "
+                f"observation once{remedy}"
+            )
+
+
+def require_listed(items: np.ndarray, size: int, things: str, remedy: str) -> None:
+    """Refuse a list of `size` items that was evidently read off these draws from it.
+
+    Where many items occur just once, others must be missing. Score an item a, b or c if it occurs
+    0, 1 or 2 times, and 1 otherwise. With (b − 1)² = 2(1 − a)(1 − c), a Poisson count of any mean
+    scores at most 1 on average, and so does the product over items. An event is at most e√n times
+    as likely in exactly n draws.
+    """
+    none, once, twice = np.bincount(np.bincount(items, minlength=size), minlength=3)[:3]
+    a, c = np.meshgrid(*[[1e-3, 0.3, 0.6, 0.9, 0.99]] * 2)
+    nats = none * np.log(a) + once * np.log1p(np.sqrt(2 * (1 - a) * (1 - c))) + twice * np.log(c)
+    if nats.max() > math.log(nats.size * math.e * math.sqrt(len(items)) / FALSE_ALARM):
+        raise ValueError(
+            f"{once:,} of the {size:,} {things} occur just once, and yet only {none:,} never do. "
+            f"So their list was read off the data, and new ones will occur: {remedy}"
+        )

@@ -1,0 +1,48 @@
+"""Checks of how the entries of a table, or the edges of a graph, were drawn."""
+
+from typing import Any
+
+import numpy as np
+
+from pbjax._rows import Rows
+from pbjax._rows.repeats import suspected_copies
+from pbjax.models._counts import require_uncopied
+
+_ENTRIES_READ = 200_000  # in the search for a table that was copied as a whole
+
+
+def checked_rows(pairs: np.ndarray, values: np.ndarray, is_undirected: bool, groups: Any) -> Rows:
+    """The entries as rows that know their copies. An edge in the other direction is one."""
+    ends = np.sort(pairs, axis=1) if is_undirected else pairs
+    if is_undirected:  # sorted ends would repeat more than shuffled columns do
+        pairs = np.random.default_rng(0).permuted(ends, axis=1)
+    rows = Rows.labelled(pairs, values, groups=groups)
+    if rows.copies is not None:
+        rows.copies = _numbered(ends, values)
+        # If a pair's rating never varies, then it is no surprise that it recurs with the pair.
+        if rows.copies.max() > _numbered(ends).max() or suspected_copies([pairs]) is not None:
+            return rows
+        rows.copies = None
+    # Where the table is so full that chance repeats hide any copies, there is no second bound.
+    read = ends.sum(axis=1) % (1 + len(ends) // _ENTRIES_READ) == 0  # copies stay together
+    mirrored = ", in either direction" * is_undirected
+    require_uncopied(_numbered(ends[read], values[read]), "entries", mirrored)
+    return rows
+
+
+def _numbered(*columns: np.ndarray) -> np.ndarray:
+    return np.unique(np.column_stack(columns), axis=0, return_inverse=True)[1].ravel()
+
+
+def require_absent_edges(pairs: np.ndarray, weights: np.ndarray, lowest: Any, graph: str) -> None:
+    """Refuse a list of the edges that exist, on which a bound says nothing of other pairs."""
+    if np.any(weights == 0) or not (lowest == 0 or np.all(weights == weights[0])):
+        return
+    ends = np.sort(pairs, axis=1) if graph == "undirected" else pairs
+    nodes, edges = len(np.unique(ends)), len(np.unique(ends[ends[:, 0] != ends[:, 1]], axis=0))
+    if edges * (1 + (graph == "undirected")) < nodes * (nodes - 1):
+        raise ValueError(
+            "every pair that is listed has an edge, so a bound would say nothing of other pairs. "
+            "Sample the pairs whatever their weight, or list them all, with the weight 0 where "
+            "there is no edge. If no pair at all has the weight 0, start the labels above it"
+        )
