@@ -2,13 +2,8 @@
 
 import numpy as np
 import pytest
-from sklearn.decomposition import PCA
 from sklearn.ensemble import BaggingClassifier, RandomForestClassifier
-from sklearn.frozen import FrozenEstimator
-from sklearn.neighbors import KNeighborsClassifier
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import Normalizer, RobustScaler, StandardScaler
-from sklearn.svm import SVC, LinearSVC
+from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 
 from pbjax import certify_holdout
@@ -32,7 +27,7 @@ def forest(kind=RandomForestClassifier, **options):
         (forest, "_n_samples", certify_ensemble),
         (forest, "n_outputs_", certify_ensemble),
         (lambda: SVC(gamma=1).fit(X, Y), "_gamma", certify_svm),
-        (lambda: KNeighborsClassifier().fit(X, Y), "_fit_X", certify_holdout),
+        (forest, "_n_samples", certify_holdout),
     ],
 )
 def test_a_renamed_attribute_is_refused(model, name, certify):
@@ -100,20 +95,7 @@ def test_such_a_forest_is_certified_on_new_rows_and_only_there():
     np.testing.assert_array_equal(
         np.mean([*vote._voters.votes(NEW)], 0), model.predict_proba(NEW)[:, 1]
     )
-    with pytest.raises(ValueError, match="these are the ensemble's training rows"):
+    with pytest.raises(ValueError, match="trained on these rows"):
         certify_ensemble(model, X, Y, held_out=True)
-    with pytest.warns(UserWarning, match="trained on these rows"):
+    with pytest.raises(ValueError, match="trained on these rows"):
         certify_holdout(model, X, Y)
-
-
-def behind(step):
-    return make_pipeline(FrozenEstimator(step), LinearSVC()).fit(X, Y)
-
-
-def test_frozen_steps_that_saw_the_rows_are_found_wherever_they_keep_their_count():
-    with pytest.raises(ValueError, match="learns from the same rows"):
-        certify_svm(behind(make_pipeline(StandardScaler(), PCA(2)).fit(X)), X, Y)
-    with pytest.warns(UserWarning, match="RobustScaler seems to have been fitted on these"):
-        certify_svm(behind(RobustScaler().fit(X)), X, Y)
-    for innocent in (RobustScaler().fit(NEW), Normalizer().fit(X)):
-        assert certify_svm(behind(innocent), X, Y).verify()

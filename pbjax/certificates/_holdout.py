@@ -10,7 +10,7 @@ from pbjax import bounds
 from pbjax._rows import Counted, Rows, column
 from pbjax.certificates._certificate import Certificate
 from pbjax.certificates._claim import ERROR_RATE, EXACT, SUMS, Claim, Evidence, error_rate
-from pbjax.certificates._leaks import warn_if_trained_on
+from pbjax.certificates._leaks import as_new_to
 from pbjax.certificates._ledger import Ledger
 
 _UNSEEN = (
@@ -38,8 +38,12 @@ def certify_holdout(
         y: Their labels.
         delta: The probability of failure.
         groups: For each row, the subject that it belongs to. Each group then counts once, and no
-            group may have rows among those that the model saw.
+            group may have rows among those that the model saw. "independent" vouches instead that
+            rows are equal only by chance.
         choices: If this is the best of several models on these rows, how many: `{"model": 3}`.
+
+    Raises:
+        ValueError: The model shows that it was trained on these rows.
 
     Example:
         >>> labels = np.arange(1000) % 10 > 0
@@ -55,9 +59,8 @@ def certify_holdout(
         raise ValueError("y is empty: the bound needs at least one row")
     predictions = column("the prediction", predict(X), len(y))
     require_labels(predictions, y)
-    warn_if_trained_on([model], X)
     predictor = getattr(getattr(model, "certificate_", None), "predictor", "deterministic")
-    rows = Rows.labelled(X, y, groups=groups)
+    rows = as_new_to([model], X, y, Rows.labelled(X, y, groups=groups))
     return holdout(predictions != y, rows, ledger, predictor, _AT_RANDOM)
 
 

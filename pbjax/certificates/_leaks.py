@@ -1,139 +1,218 @@
-"""Signs that a scikit-learn model was trained on rows that are said to be new to it.
+"""Signs that a fitted model was trained on rows that are said to be new to it.
 
-Only models that keep a trace of single rows can be checked: deep trees, SVMs and neighbours.
-The guards read a fitted model's internals, and import nothing of scikit-learn.
+A model may keep rows, their means, or how many reached each leaf. Each sign is a match with the
+given rows that independent rows would hardly make, on a discrete table either.
 """
 
+import copy
+import itertools
+import math
 import warnings
-from collections.abc import Iterator, Sequence
-from importlib import metadata
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import linalg, sparse, special
 
-from pbjax._numerics.trees import comes_from
+from pbjax._rows import Rows
+from pbjax._rows.repeats import suspected_copies
+from pbjax._rows.splitting import row_hashes
+from pbjax.certificates._fitted import Part, as_numbers
 
-BY_PREDICT = "pass its predict method in its place, which skips the check"
-_HOLD_OUT = "certify it on new rows with pbjax.certify_holdout"
-_TREES_READ, _LEAST_SINGLE_LEAVES, _LEAST_STORED = 10, 100, 20
+_UNLIKELY, _TOLERANCE = 1e-6, 1e-5
+_MOST_SUMS, _MOST_SPARSE_COLUMNS, _LEAST_FULL_LEAVES = 64, 200, 25
+_NEW_ROWS = "Pass only rows that it never saw, and split them off before any fitting"
+_COPIES_TOGETHER = (
+    "If rows were copied, the model saw no copy of one that counts. Only those that it stores "
+    "could be left out, so keep copies on one side of the split."
+)
 
 
-def read_internal(model: Any, name: str, remedy: str = _HOLD_OUT) -> Any:
-    """An attribute that a guard needs. A default in its place would switch the guard off."""
-    if not hasattr(model, name):
-        raise ValueError(
-            f"this {type(model).__name__} of scikit-learn {metadata.version('scikit-learn')} has "
-            f"no {name}, without which pbjax cannot check that a certificate would be valid. Fit "
-            f"it again, upgrade pbjax, or {remedy}"
+def as_new_to(
+    models: Sequence[Any], X: Any, y: np.ndarray, rows: Rows, remedy: str = _NEW_ROWS
+) -> Rows:
+    """The rows, of which those that a model stores are no originals. Its training rows raise."""
+    inspection = _Inspection(y, rows, remedy)
+    with warnings.catch_warnings(action="ignore"):  # predicting has given them already
+        inspection.of(Part(model, X, np.arange(len(y))) for model in models)
+    rows = copy.copy(rows)
+    if rows._may_be_copies and inspection.is_stored.any():
+        rows.is_original = inspection.is_original & ~inspection.is_stored
+    if rows.is_original is not None:
+        rows.assumptions = [*dict.fromkeys([*rows.assumptions, _COPIES_TOGETHER])]
+    return rows
+
+
+class _Tree(NamedTuple):
+    """What `Part.leaves` gives, with how many more rows each leaf gets than it was grown from."""
+
+    positions: np.ndarray
+    ends: np.ndarray
+    grown: np.ndarray
+    heights: np.ndarray
+    surplus: np.ndarray
+
+
+class _Inspection:
+    """A walk through models, which raises at the first sign, and notes copies of stored rows."""
+
+    def __init__(self, y: np.ndarray, rows: Rows, remedy: str) -> None:
+        self._y, self._remedy = y, remedy
+        self.is_stored = np.zeros(len(y), bool)
+        self.is_original = ~self.is_stored if rows.is_original is None else rows.is_original
+
+    def of(self, parts: Iterable[Part], outer: tuple[int, ...] = ()) -> list[_Tree | None]:
+        """Inspect parts singly and together, and give their trees: None for one that rows clear."""
+        trees, model = [], None
+        for part in filter(None, map(Part.read, parts)):
+            if id(part.model) in outer:  # it refers to itself
+                continue
+            own, model = [_tree(part.positions, *leaves) for leaves in part.leaves()], part.model
+            self._arrays(part)
+            self._trees(own, model)
+            within = (self.of(each, (*outer, id(model))) for each in part.inside())
+            trees += itertools.chain(own, *within)
+        self._trees(trees, model)
+        return trees
+
+    def _refuse_if(self, is_evident: Any, model: Any, sign: str) -> None:
+        if is_evident:
+            raise ValueError(
+                f"the model was trained on these rows, or on many of them, which voids the "
+                f"certificate: its {type(model).__name__} {sign}. {self._remedy}"
+            )
+
+    def _trees(self, found: list[_Tree | None], model: Any) -> None:
+        if found and len(trees := [tree for tree in found if tree]) == len(found):
+            is_evident = _are_counts_equal(trees, len(self._y)) or _are_leaves_full(trees)
+            self._refuse_if(is_evident, model, "has leaves that were grown from them")
+
+    def _arrays(self, part: Part) -> None:
+        if not (arrays := part.arrays()) or (X := as_numbers(part.X)) is None:
+            return
+        if part.get("kernel") == "precomputed" and X.shape[0] == X.shape[1] > 5:
+            is_symmetric = abs(X - X.T).max() < _TOLERANCE * (X.max() - X.min())
+            self._refuse_if(is_symmetric, part.model, "is given their own kernel matrix")
+        if not (arrays := [x for x in arrays if x.shape[-1] == X.shape[1] and x.shape[0]]):
+            return
+        columns: Any = slice(None)
+        if sparse.issparse(X):
+            columns = np.argsort(-X.getnnz(axis=0))[:_MOST_SPARSE_COLUMNS]
+        X, labels = _dense(X, columns), self._y[part.positions]
+        for kept in (_dense(array, columns) for array in arrays):
+            self._refuse_if(_are_means(kept, X, labels), part.model, "holds their means")
+            if len(kept) > 1:
+                self._stored(kept, X, part)
+
+    def _stored(self, kept: np.ndarray, X: np.ndarray, part: Part) -> None:
+        """Compare rows that a model may have stored with the given ones."""
+        both = np.vstack([kept, X])
+        hashes, kinds = np.unique(row_hashes([both]), return_inverse=True)
+        old, new = (np.bincount(k, None, kinds.max() + 1) for k in np.split(kinds, [len(kept)]))
+        given = kinds[len(kept) :]
+        if not (is_match := old[given] > 0).any():
+            return
+        is_same = np.array_equal(old, new) and _is_unlikely(_indicators(given, old))
+        self._refuse_if(is_same, part.model, "stores them")
+        # Of the rows that occur just twice, chance or a random split parts no more than about
+        # half. But an SVM may keep only one of two copies, so a few matches must be more lopsided.
+        parted, twice = np.sum((old == 1) & (new == 1)), np.sum(old + new == 2)
+        share = 0.5 if parted > 0.4 * min(len(kept), len(X)) else 0.9
+        is_lopsided = parted and special.bdtrc(parted - 1, twice, share) < _UNLIKELY
+        # Matches are no copies where different draws meet, or where shuffled columns match too.
+        shuffled = row_hashes([np.random.default_rng(0).permuted(X, axis=0)])
+        is_news = (
+            np.count_nonzero(new) > 0.9 * self.is_original[part.positions].sum()
+            and (X.shape[1] == 1 or is_match.sum() > 4 * np.isin(shuffled, hashes[old > 0]).sum())
+            and not self.is_stored[part.positions[is_match]].all()
         )
-    return getattr(model, name)
+        if (is_lopsided or is_news) and suspected_copies([both]) is not None:
+            self._refuse_if(is_lopsided, part.model, f"stores {is_match.sum():,} of them")
+            self.is_stored[part.positions[is_match]] = True
 
 
-def has_categories(model: Any) -> bool:
-    """Whether a tree or forest encodes categorical columns itself, as it can since version 1.10."""
-    is_asked = model.get_params(deep=False).get("categorical_features") is not None
-    return is_asked and read_internal(model, "is_categorical_") is not None
+def _tree(positions: np.ndarray, ends: np.ndarray, grown: np.ndarray, heights: Any) -> _Tree | None:
+    """None unless the rows could include the tree's own, or be among them."""
+    surplus = np.bincount(ends, None, len(grown)) - grown
+    is_mixed = surplus.min() < 0 < surplus.max()
+    return None if is_mixed else _Tree(positions, ends, grown, heights, surplus)
 
 
-def encode_categories(model: Any, X: Any) -> Any:
-    """The rows as the nodes of such a tree or forest read them."""
-    return read_internal(model, "_preprocess_X", BY_PREDICT)(X, reset=False)
-
-
-def warn_if_trained_on(models: Sequence[Any], X: Any) -> None:
-    """Warn if these models, or what they wrap, evidently saw rows of `X`."""
-    found = _suspect_rows(models[:_TREES_READ], X)
-    # Where inputs repeat anyway, new rows can look like old ones.
-    if found is not None and len(np.unique(found, axis=0)) > 0.9 * len(found):
-        warnings.warn(
-            "the model seems to have been trained on these rows, or on many of them, which voids "
-            "the certificate: pass only rows that it never saw",
-            stacklevel=3,
-        )
-
-
-def _suspect_rows(models: Sequence[Any], X: Any) -> np.ndarray | None:
-    """The rows as a model sees them, if it bears their trace."""
-    singles = 0
-    for model, rows in (pair for outer in models for pair in _inside(outer, X)):
-        if _is_tree(model):
-            if (filled := _single_leaves_filled(model.tree_, rows)) is None:
-                return None
-            singles += filled
-        if singles >= _LEAST_SINGLE_LEAVES or _stores(model, rows):
-            return rows
-    return None
-
-
-def _inside(model: Any, X: Any) -> Iterator[tuple[Any, np.ndarray]]:
-    """The models within searches, pipelines and ensembles, each with its dense inputs."""
-    is_bagged = any(comes_from(model, "sklearn", kind) for kind in ("BaseForest", "BaseBagging"))
-    if (is_bagged or _is_tree(model)) and has_categories(model):
-        X = encode_categories(model, X)
-    if comes_from(model, "sklearn", "FrozenEstimator"):
-        yield from _inside(model.estimator, X)
-    elif hasattr(model, "best_estimator_"):
-        yield from _inside(model.best_estimator_, X)
-    elif comes_from(model, "sklearn", "Pipeline"):
-        # A step that resamples the training rows has no transform, and is skipped in predicting.
-        for _, step in model.steps[:-1]:
-            X = step.transform(X) if hasattr(step, "transform") else X
-        yield from _inside(model.steps[-1][1], X)
-    elif is_bagged and (rows := _read_by(model, X)) is not None:
-        voters = model.estimators_[:_TREES_READ]
-        if comes_from(model, "sklearn", "BaseBagging"):
-            for voter, own in zip(voters, model.estimators_features_, strict=False):
-                yield from _inside(voter, rows[:, own])
-        else:
-            yield from ((tree, rows) for tree in voters if _is_tree(tree))
-    elif (_is_tree(model) or _stored_rows(model)) and (rows := _read_by(model, X)) is not None:
-        yield model, rows
-
-
-def _read_by(model: Any, X: Any) -> np.ndarray | None:
-    """The dense rows, unless a subclass of the model makes other columns of them first."""
-    rows = _dense(X)
-    return rows if rows is not None and rows.shape[1] == model.n_features_in_ else None
-
-
-def _is_tree(model: Any) -> bool:
-    return comes_from(model, "sklearn", "BaseDecisionTree")
-
-
-def _stored_rows(model: Any) -> str | None:
-    """The attribute in which a model keeps training rows. An SVM with its own kernel keeps none."""
-    if comes_from(model, "sklearn", "BaseLibSVM"):
-        return None if callable(model.kernel) else "support_vectors_"
-    return "_fit_X" if comes_from(model, "sklearn", "NeighborsBase") else None
-
-
-def _dense(X: Any) -> np.ndarray | None:
-    """The rows in the trees' float32, or None if they are sparse or hold text."""
-    try:
-        with np.errstate(over="ignore"):
-            rows = np.asarray(X, np.float32)
-    except (TypeError, ValueError):
-        return None
-    return rows if rows.ndim == 2 else None
-
-
-def _stores(model: Any, rows: np.ndarray) -> bool:
-    """Whether most of the training rows that the model keeps are among these."""
-    name = _stored_rows(model)
-    kept = _dense(read_internal(model, name, BY_PREDICT)) if name else None
-    if kept is None or len(kept) < _LEAST_STORED:
+def _are_counts_equal(trees: list[_Tree], rows: int) -> bool:
+    """Whether each leaf gets as many rows as it was grown from, and that is no luck."""
+    if any(tree.surplus.any() for tree in trees):
         return False
-    own = {row.tobytes() for row in kept}
-    return 2 * len(own.intersection(row.tobytes() for row in rows)) > len(own)
+    terms = np.zeros((rows, 0))
+    for tree in trees:
+        if terms.shape[1] < _MOST_SUMS:
+            own = _indicators(tree.ends, tree.grown)
+            terms = np.hstack([terms, np.zeros((rows, own.shape[1]))])
+            np.add.at(terms[:, -own.shape[1] :], tree.positions, own - own.mean(axis=0))
+    return _is_unlikely(terms, math.prod({_chance_of_midpoint(tree.heights) for tree in trees}))
 
 
-def _single_leaves_filled(tree: Any, rows: np.ndarray) -> int | None:
-    """How many leaves were grown from one row, or None if these rows cannot hold the tree's own.
+def _chance_of_midpoint(heights: np.ndarray) -> float:
+    """That of new rows, if a split lies just halfway between two single rows, and else 1."""
+    values, counts = np.unique(heights[np.isfinite(heights)], return_counts=True)
+    near = np.argsort(abs(values))[:2]
+    if len(near) < 2 or values[near].sum() or counts[near].max() > 1:
+        return 1
+    return float(np.diff(values).min() / np.ptp(values[near]))
 
-    Up to twice as many new rows as the tree was given would miss many of those leaves.
+
+def _are_leaves_full(trees: list[_Tree]) -> bool:
+    """Whether many leaves get nearly their own count, yet none gets fewer, or else none more.
+
+    New rows would cross that count about as often as they come within a deviation of it, but less
+    often the more their number differs from the tree's. Leaves that begin with one row count once.
     """
-    if len(rows) > 2 * tree.weighted_n_node_samples[0]:
-        return None
-    is_leaf = tree.children_left < 0
-    held, grown = np.bincount(tree.apply(rows), None, len(is_leaf)), tree.n_node_samples
-    return int(np.sum(grown[is_leaf] == 1)) if (held >= grown)[is_leaf].all() else None
+    firsts, ratios = set(), []
+    for tree in trees:
+        leaves, first = np.unique(tree.ends, return_index=True)
+        is_near = tree.surplus[leaves] ** 2 < tree.grown[leaves]
+        firsts.update(tree.positions[first[is_near]].tolist())
+        ratios.append(len(tree.ends) / tree.grown.sum())
+    return len(firsts) >= _LEAST_FULL_LEAVES * max(*ratios, 1 / min(ratios) ** 2)
+
+
+def _are_means(kept: np.ndarray, X: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether an array holds the means or sums of the rows, or of each class, and not by luck."""
+    classes = np.zeros(len(X)) if len(kept) == 1 else labels
+    if len(names := sorted(set(classes.tolist()), key=lambda x: (isinstance(x, str), x))) != len(
+        kept
+    ):
+        return False
+    terms = []
+    for values, name in zip(kept, names, strict=True):
+        own = X[classes == name]
+        means, slack = np.nanmean(own, axis=0), _TOLERANCE * np.nansum(abs(own), axis=0) / len(own)
+        if not any(np.allclose(x, means, 0, slack, True) for x in (values, values / len(own))):
+            return False
+        # A sum moves in steps of the gaps between values. A mean of 0 may have been made so.
+        for k in np.flatnonzero(abs(means) > 10 * slack)[:_MOST_SUMS]:
+            gaps = np.diff(np.unique(own[:, k][np.isfinite(own[:, k])]))
+            step = max(np.median(gaps) if len(gaps) else math.inf, 2 * len(own) * slack[k])
+            if len(terms) < _MOST_SUMS and step < math.inf:
+                terms.append(np.where(classes == name, np.nan_to_num(X[:, k] - means[k]) / step, 0))
+    return bool(terms) and _is_unlikely(np.column_stack(terms))
+
+
+def _is_unlikely(terms: np.ndarray, chance: float = 1) -> bool:
+    """Whether independent rows would hardly give each column a total that was named beforehand.
+
+    Totals are in whole steps, and nearly normal, with the spread that the other columns leave.
+    `chance` is that of any other sign.
+    """
+    spreads = np.diag(linalg.qr(terms - terms.mean(axis=0), mode="raw", pivoting=True)[1])
+    return chance * np.prod(1 / np.maximum(1, math.sqrt(2 * math.pi) * abs(spreads))) < _UNLIKELY
+
+
+def _indicators(cells: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Rows × the largest cells: 1 where the row lies."""
+    return 1.0 * (cells[:, None] == np.argsort(-sizes)[: min(_MOST_SUMS, np.count_nonzero(sizes))])
+
+
+def _dense(array: Any, columns: Any) -> np.ndarray:
+    if sparse.issparse(array):
+        return sparse.csr_matrix(array)[:, columns].toarray()
+    return np.atleast_2d(np.asarray(array, float))[:, columns]

@@ -12,12 +12,12 @@ from sklearn.utils.metaestimators import available_if
 from pbjax import bounds
 from pbjax._numerics.checks import POSITIVE, check_list, one_of, scalar
 from pbjax._numerics.reduction import blocks
-from pbjax._rows.splitting import BY_CONTENT
+from pbjax._rows import Counted
 from pbjax.bounds._margins import GAMMA
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence
 from pbjax.certificates._theorems import ALIGNED, Bound
-from pbjax.estimators._base import TableEstimator, check_sampling
+from pbjax.estimators._base import TableEstimator
 from pbjax.estimators._columns import as_frame, encode_labels, text_columns
 from pbjax.models._encoding import Encoder
 from pbjax.models._sample import Sample
@@ -61,12 +61,11 @@ class _VoteClassifier(ClassifierMixin, TableEstimator):
         ledger = Ledger.of(self.delta)
         frame = as_frame(X)
         is_text, (classes, labels) = text_columns(frame), _two_classes(y, len(frame))
-        check_sampling(frame, is_text, groups)
         sample = self._shuffled(frame, is_text, 2 * labels - 1, groups)
         candidates = self._candidates(sample, ledger)
         # Among vacuous bounds, the fit to the rows decides.
         best = min(candidates, key=lambda c: (c.certificate.bound, c.certificate.empirical_risk))
-        self._note_columns(X, frame, is_text)
+        self._note_columns(X, frame, is_text, sample)
         self.certificate_, self._voters, self.weights_ = best
         self.classes_ = classes
         return self
@@ -138,9 +137,8 @@ class DirichletStumpsClassifier(_VoteClassifier):
         ledger, lists = Ledger.of(self.delta), Lists.checked(self.predictor, None, None)
         frame = as_frame(X)
         is_text, (classes, labels) = text_columns(frame), _two_classes(y, len(frame))
-        check_sampling(frame, is_text, groups)
         sample = self._shuffled(frame, is_text, labels, groups)
-        if (seen := self._unlabelled(unlabelled, frame, is_text)) is None:
+        if (seen := self._unlabelled(unlabelled, frame, is_text, sample)) is None:
             reserved, sample = _reserve_rows(sample)
             seen = reserved.inputs
         stumps = Stumps.learn(seen)
@@ -148,13 +146,13 @@ class DirichletStumpsClassifier(_VoteClassifier):
         posterior, certificate, _ = Training(
             votes=np.c_[says_second, ~says_second],
             y=sample.labels,
-            groups=sample.groups if sample.grouped else None,
+            rows=sample.rows,
             n_classes=2,
             lists=lists,
             ledger=ledger,
-            assumptions=[BY_CONTENT if unlabelled is None else _APART, _TWO_CLASSES, SCHEMA],
+            assumptions=[*[_APART] * (unlabelled is not None), _TWO_CLASSES, SCHEMA],
         ).run()
-        self._note_columns(X, frame, is_text)
+        self._note_columns(X, frame, is_text, sample)
         self._adopt(certificate, classes, stumps, posterior)
         return self
 
@@ -231,8 +229,8 @@ class KLBoostClassifier(_VoteClassifier):
         for loss in (MarginLoss(self.loss, gamma) for gamma in gammas):
             weights, kl = boost(signed, sample.n * sample.weights, loss, ledger.delta(), c)
             claim = _claim(loss.bound, sample, assumptions)
-            evidence = Evidence(sample.weights @ loss(signed @ weights), kl)
-            yield _Candidate(claim.certify(evidence, ledger), voters, weights)
+            found = _certified(claim, sample, ledger, kl, loss(signed @ weights))
+            yield _Candidate(found, voters, weights)
 
 
 class MinCqClassifier(_VoteClassifier):
@@ -274,13 +272,10 @@ class MinCqClassifier(_VoteClassifier):
             found = map(aligned.with_margin, [scalar("margin", self.margin, POSITIVE)])
         claim = _claim(bounds.aligned_c_bound, sample, [*assumptions, ALIGNED])
         for weights in found:
-            margins = signed @ weights
-            evidence = Evidence(
-                risk=(1 - sample.weights @ margins) / 2,
-                kl=aligned.kl(weights),
-                statistics={"disagreement": (1 - sample.weights @ margins**2) / 2},
-            )
-            yield _Candidate(claim.certify(evidence, ledger), voters, weights)
+            margins, kl = signed @ weights, aligned.kl(weights)
+            risks, splits = (1 - margins) / 2, (1 - margins**2) / 2
+            certificate = _certified(claim, sample, ledger, kl, risks, disagreement=splits)
+            yield _Candidate(certificate, voters, weights)
 
 
 class SampleCompressionClassifier(_VoteClassifier):
@@ -319,7 +314,8 @@ class SampleCompressionClassifier(_VoteClassifier):
         assumptions = [f"{ALIGNED} So no KL is charged."] if self.aligned else []
         ledger = ledger.charging({"width": len(_WIDTHS), "gamma": len(gammas)})
         encoder = Encoder.learn(seen.inputs, "log")
-        # The prior is uniform on these positions: one row from each of the first groups.
+        # The prior is uniform on these positions: one row from each of the first groups. A copy
+        # among them is one of the originals, or a reserved row, so their bound covers it too.
         firsts = np.searchsorted(sample.groups, np.arange(min(sample.n, _LANDMARKS)))
         landmarks, shares = encoder(sample.inputs[firsts]), sample.n * sample.weights
         for width in _WIDTHS:
@@ -333,8 +329,8 @@ class SampleCompressionClassifier(_VoteClassifier):
                 else:
                     weights, kl = boost(signed, shares, loss, ledger.delta(), None)
                 claim = _claim(loss.bound, sample, assumptions)
-                evidence = Evidence(sample.weights @ loss(signed @ weights), kl)
-                yield _Candidate(claim.certify(evidence, ledger), voters, weights)
+                found = _certified(claim, sample, ledger, kl, loss(signed @ weights))
+                yield _Candidate(found, voters, weights)
 
 
 def _two_classes(y: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -358,7 +354,21 @@ def _fixed_voters(kind: str, sample: Sample) -> tuple[Voters, np.ndarray, Sample
         voters, assumptions = Stumps.learn(seen.inputs), []
     else:
         voters, assumptions = Precomputed(), [_UNSEEN]
+        sample.rows.copies = sample.rows.is_original = None  # equal votes are no equal rows
     return voters, sample.labels[:, None] * voters(sample.inputs), sample, assumptions
+
+
+def _certified(
+    claim: Claim, sample: Sample, ledger: Ledger, kl: float, losses: np.ndarray, **terms: np.ndarray
+) -> Certificate:
+    """From each row's loss, and its term in any statistic."""
+
+    def certify(counted: Counted) -> Certificate:
+        statistics = {name: counted.mean(values) for name, values in terms.items()}
+        evidence = Evidence(counted.mean(losses), kl, statistics)
+        return claim.but(n=counted.n).certify(evidence, ledger)
+
+    return sample.rows.certified(certify)
 
 
 def _claim(bound: Bound, sample: Sample, further: list[str]) -> Claim:

@@ -107,10 +107,24 @@ def test_boosting_minimises_its_regularised_loss():
     assert c.empirical_risk == pytest.approx(np.exp(-signed @ model.weights_ / 0.5).mean())
 
 
-@pytest.mark.parametrize("model", [DirichletStumpsClassifier(), MinCqClassifier()])
-def test_copied_rows_draw_a_warning(model):
-    with pytest.raises(UserWarning, match="duplicates of others"):
-        model.fit(np.tile(X[:20], (30, 1)), np.tile(Y[:20], 30))
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model",
+    [
+        DirichletStumpsClassifier(predictor="gibbs"),
+        KLBoostClassifier(gamma=1),
+        SampleCompressionClassifier(gamma=1),
+    ],
+)
+def test_a_copied_row_counts_once_and_not_if_it_was_reserved(model):
+    found = model.fit(np.tile(X[:200], (3, 1)), np.tile(Y[:200], 3)).certificate_
+    assert 140 <= found.n <= 180 and found.verify()  # 60 rows were reserved
+
+
+def test_mincq_counts_copied_rows_once_but_not_equal_votes():
+    rows, y = np.tile(OUTPUTS, (2, 1)), np.tile(Y, 2)
+    assert 400 <= MinCqClassifier().fit(rows, y).certificate_.n <= 450  # 100 were reserved
+    assert MinCqClassifier(voters="precomputed").fit(rows, y).certificate_.n == 1000
 
 
 def test_mincq_solves_its_quadratic_program():

@@ -4,12 +4,23 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse, stats
+from sklearn.decomposition import PCA
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.feature_selection import SelectKBest
 from sklearn.frozen import FrozenEstimator
+from sklearn.kernel_approximation import Nystroem
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics.pairwise import polynomial_kernel, rbf_kernel
 from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, Normalizer, StandardScaler, scale
+from sklearn.preprocessing import (
+    FunctionTransformer,
+    MinMaxScaler,
+    Normalizer,
+    RobustScaler,
+    StandardScaler,
+    scale,
+)
 from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
@@ -112,6 +123,40 @@ def test_copies_in_a_group_count_once():
     grouped = certify_svm(model, X[rows], Y[rows], groups=rows)
     assert grouped.n == 400
     assert grouped.bound == pytest.approx(certify_svm(model, X, Y).bound, rel=2e-3)
+
+
+def test_copies_count_once_and_columns_go_by_name():
+    frame, rows = pd.DataFrame(X, columns=[*"abcd"]), np.arange(1200) % 400
+    model = LinearSVC().fit(frame, Y)
+    copied = certify_svm(model, frame.iloc[rows, ::-1], Y[rows])
+    assert (copied.n, copied.bound) == (400, pytest.approx(certify_svm(model, frame, Y).bound))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        LinearDiscriminantAnalysis(),
+        SelectKBest(k=2),
+        RobustScaler(),
+        MinMaxScaler(),
+        Nystroem(n_components=50),
+        make_pipeline(StandardScaler(), PCA(2)),
+    ],
+    ids=lambda step: type(step).__name__,
+)
+def test_a_frozen_step_may_not_have_seen_the_rows(step):
+    def behind(*rows):
+        return make_pipeline(FrozenEstimator(step.fit(*rows)), LinearSVC()).fit(X, Y)
+
+    with pytest.raises(ValueError, match="Fit that step on other rows"):
+        certify_svm(behind(X, Y), X, Y)
+    assert certify_svm(behind(*data(400, 1)), X, Y).n == 400
+
+
+def test_a_frozen_step_that_any_rows_would_give_is_no_sign():
+    old, new = np.random.default_rng(0).integers(5, size=(2, 400, 4))
+    model = make_pipeline(FrozenEstimator(MinMaxScaler().fit(old)), LinearSVC()).fit(new, Y)
+    assert certify_svm(model, new, Y).n == 400
 
 
 def test_a_label_that_the_model_lacks_is_an_error():

@@ -112,6 +112,20 @@ def test_a_group_counts_once():
     assert c.empirical_risk == pytest.approx(misses(vote, VOTES[:200], Y[:200], 0.1).mean())
 
 
+def test_copies_show_in_the_rows_and_not_in_their_votes():
+    rows = np.tile(np.c_[VOTES[:200], np.random.default_rng(0).random(200)], (3, 1))
+    voters, y = [lambda x, k=k: x[:, k] for k in range(6)], np.tile(Y[:200], 3)
+    vote = certify_dirichlet(voters, rows, y, concentration=16, margin=0.1)
+    alpha, risk = alpha_of(vote), misses(vote, VOTES[:200], Y[:200], 0.1).mean()
+    expected = seeger(risk, kl_by_entropy(alpha, 16), 200, 0.05)
+    expected /= special.betainc(alpha.sum() / 2, alpha.sum() / 2, 0.6)
+    assert (vote.certificate.n, vote.certificate.bound) == (200, pytest.approx(expected, rel=1e-5))
+    votes = pd.DataFrame(rows[:, :6], columns=[*"abcdef"])
+    vote = certify_dirichlet("precomputed", votes, y, concentration=16, margin=0.1)
+    assert vote.certificate.n == 600
+    np.testing.assert_array_equal(vote.predict(votes[[*"fedcba"]]), vote.predict(votes))
+
+
 def test_known_classes_let_rivals_be_met_singly_at_a_charge():
     names, (votes, y), (new, truth) = np.array([*"abcde"]), draw(600, 0, 5), draw(20_000, 1, 5)
     pooled = certify_dirichlet("precomputed", names[votes], names[y], **SHORT)
@@ -136,7 +150,7 @@ def test_a_forest_is_certified_on_new_rows_only_and_saved_with_its_trees(tmp_pat
     np.testing.assert_array_equal(pb.load(path).predict(VOTES), vote.predict(VOTES))
     with pytest.raises(ValueError, match="can name 0, which is not among the classes"):
         certify_dirichlet(forest, np.ones((9, 6)), np.ones(9, int), classes=[1, 2])
-    with pytest.raises(ValueError, match="a Dirichlet vote needs rows that the ensemble never saw"):
+    with pytest.raises(ValueError, match="trained on these rows"):
         certify_dirichlet(forest, old + np.arange(300)[:, None] / 1e3, labels)
 
 

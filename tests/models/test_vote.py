@@ -17,7 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 
-from pbjax import bounds, kl_inverse, kl_inverse_lower
+from pbjax import bounds, kl_inverse, kl_inverse_lower, load
 from pbjax.models.vote import Moments, certify_ensemble
 
 
@@ -204,8 +204,8 @@ def flipped(y):
             {},
             "fitted again",
         ),
-        (forest(), (X, Y), {"held_out": True}, "these are the ensemble's training rows"),
-        (forest(class_weight="balanced"), (X, Y), {"held_out": True}, "these are the ensemble's"),
+        (forest(), (X, Y), {"held_out": True}, "trained on these rows"),
+        (forest(class_weight="balanced"), (X, Y), {"held_out": True}, "trained on these rows"),
         (forest(), draw(99, 1, 3), {"held_out": True, "bound": "c_bound"}, "for two classes"),
     ],
 )
@@ -231,8 +231,52 @@ def test_weighted_rows_are_refused():
 def test_new_rows_as_many_as_the_training_rows_are_not_refused():
     assert certify_ensemble(forest().fit(X, Y), *draw(1500, 5), held_out=True).certificate.n == 1500
     model = BaggingClassifier(SVC(), 8, max_samples=0.1).fit(X, Y)
-    with pytest.warns(UserWarning, match="as many rows as the training set"):
-        certify_ensemble(model, *draw(1500, 5), held_out=True)
+    assert certify_ensemble(model, *draw(1500, 5), held_out=True).certificate.n == 1500
+
+
+def test_a_list_with_one_voter_that_saw_the_rows_is_refused():
+    trees = forest(max_depth=2).fit(*draw(300, 1)).estimators_ * 2
+    with pytest.raises(ValueError, match="trained on these rows"):
+        certify_ensemble([*trees, SVC().fit(X, Y == "a").predict], X, Y == "a")
+
+
+def test_a_copied_row_is_out_of_a_bag_only_with_all_its_copies():
+    draws = np.random.default_rng(0).permutation(np.arange(1500) % 750)
+    rows, noise = X[draws], np.random.default_rng(1).integers(2, size=750)[draws]
+    model = forest(max_samples=0.5).fit(rows, noise)
+    vote = certify_ensemble(model, rows, noise, bound="first_order")
+    outside = [np.setdiff1d(draws, draws[bag]) for bag in model.estimators_samples_]
+    wrong = [tree.predict(rows) != noise for tree in model.estimators_]
+    risks = [w[np.isin(draws, own)].mean() for w, own in zip(wrong, outside, strict=True)]
+    c = vote.certificate
+    assert (c.n, c.empirical_risk) == (min(map(len, outside)), pytest.approx(vote.weights @ risks))
+    assert c.vacuous and "750 distinct" in c.assumptions[0]
+    vouched = certify_ensemble(model, rows, noise, bound="first_order", groups="independent")
+    assert vouched.certificate.bound < 0.95
+    with pytest.raises(ValueError, match="no row whose copies are all outside"):
+        certify_ensemble(forest().fit(X[draws % 50], Y[draws % 50]), X[draws % 50], Y[draws % 50])
+
+
+def test_copies_of_new_rows_earn_nothing():
+    voters, (rows, labels) = [SVC().fit(X, Y), LogisticRegression().fit(X, Y)], draw(200, 5)
+    once = certify_ensemble(voters, rows, labels).certificate
+    copied = certify_ensemble(voters, np.tile(rows, (3, 1)), np.tile(labels, 3)).certificate
+    assert (copied.n, copied.bound) == (200, pytest.approx(once.bound, rel=1e-4))
+
+
+@pytest.mark.filterwarnings("ignore:X has feature names")
+@pytest.mark.parametrize("kind", ["forest", "list", "fitted on an array"])
+def test_columns_are_matched_by_name(kind, tmp_path):
+    old, new = (pd.DataFrame(x, columns=[*"pqrs"]) for x in (X, draw(300, 5)[0]))
+    model = forest().fit(X if kind == "fitted on an array" else old, Y)
+    model = [DecisionTreeClassifier().fit(old, Y)] if kind == "list" else model
+    given, labels = new if kind == "fitted on an array" else new[[*"srqp"]], draw(300, 5)[1]
+    vote = certify_ensemble(model, given, labels, held_out=True)
+    vote.save(tmp_path / "vote")
+    for each in (vote, load(tmp_path / "vote")):
+        assert np.mean(each.predict(new[[*"qpsr"]]) != labels) < 0.05
+        with pytest.raises(ValueError, match="lacks the column 'p'"):
+            each.predict(new.rename(columns={"p": "t"}))
 
 
 def test_metadata_routing_changes_what_a_voter_is_shown():

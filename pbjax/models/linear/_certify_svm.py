@@ -10,7 +10,7 @@ from jax import Array
 
 from pbjax import bounds
 from pbjax._numerics.precision import float64
-from pbjax._rows import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, Rows, column
+from pbjax._rows import Counted, Rows, column, in_order
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, error_rate
 from pbjax.models.linear._losses import margin_risk, row_losses
@@ -58,6 +58,7 @@ def certify_svm(
         predictor: "deterministic" for the model itself. "gibbs" is for the model with noise added
             to its scores; the certificate's last assumption says how much.
         groups: For each row, the subject that it belongs to. Each group then counts once.
+            "independent" vouches instead that rows are equal only by chance.
         choices: The length of each list from which you picked a kernel or a preprocessing by hand.
 
     Raises:
@@ -71,18 +72,19 @@ def certify_svm(
         0.4
     """
     thetas, outside = margins(predictor), Ledger.of(delta, choices=choices)
-    found = Unwrapped(model, X).bare()
-    figures = figures_of(found.model, found.X)
-    labels = _class_numbers(column("y", y, len(figures.scores)), found.model.classes_)
-    rows = Rows.labelled(X, labels, groups=groups)
-    shares, n = rows.weights, rows.n
+    X = in_order(X, getattr(model, "feature_names_in_", None))
+    y = column("y", y, np.shape(X)[0])
+    found = Unwrapped(model, X, y, Rows.labelled(X, y, groups=groups)).bare()
+    figures, rows = figures_of(found.model, found.X), found.rows
+    labels = _class_numbers(y, found.model.classes_)
     outside = outside.charging({"grid": found.grid})
 
-    # Any cell would be valid, so the search may look at a weighted draw of the rows.
-    few = np.arange(len(labels))
-    if groups is not None or figures.scores.size > _SEARCH_SCORES:
+    # Any cell would be valid, so the search may look at a weighted draw of the fewer rows.
+    fewer = rows.countings[-1]
+    few, n = fewer.rows, fewer.n
+    if rows.groups is not None or len(few) * figures.scores.shape[1] > _SEARCH_SCORES:
         size = max(512, _SEARCH_SCORES // figures.scores.shape[1])
-        few = np.searchsorted(np.cumsum(shares), (np.arange(size) + 0.5) / size)
+        few = few[np.searchsorted(np.cumsum(fewer.weights), (np.arange(size) + 0.5) / size)]
 
     def bound(intercept: Array, margin: Array, mu: Array, delta: Array) -> Array:
         units = _unit_scores(figures, intercept)[0][few]
@@ -97,23 +99,27 @@ def certify_svm(
             raise refusal("its scores are larger than its weights allow", "Fit it again")
     losses = row_losses(at["mu"] * np.asarray(scores), labels, at["margin"])
 
-    assumptions = [ROWS_ASSUMPTION if groups is None else GROUPS_ASSUMPTION, *_BY_HAND]
-    assumptions += [*found.assumptions, *figures.assumptions]
+    assumptions = [*rows.assumptions, *_BY_HAND, *found.assumptions, *figures.assumptions]
     if predictor == "gibbs":
         assumptions.append(
             "For each row, the Gibbs predictor adds to each column of the decision function "
             f"independent normal noise with standard deviation {float(norm) / at['mu']!r}·"
             f"√(κ(x, x) + {at['intercept'] ** 2!r}). It breaks a tie at random."
         )
-    claim = Claim(
-        n=n,
-        predictor=predictor,
-        quantity=error_rate("" if groups is None else "per group"),
-        assumptions=assumptions,
-        margin=claimed_margin(at["margin"], predictor),
-        rounding=PRODUCTS,
-    )
-    return claim.certify(Evidence(shares @ losses, at["mu"] ** 2 / 2), search.ledger(outside))
+
+    def certify(counted: Counted) -> Certificate:
+        claim = Claim(
+            n=counted.n,
+            predictor=predictor,
+            quantity=error_rate("" if rows.groups is None else "per group"),
+            assumptions=assumptions,
+            margin=claimed_margin(at["margin"], predictor),
+            rounding=PRODUCTS,
+        )
+        evidence = Evidence(counted.mean(losses), at["mu"] ** 2 / 2)
+        return claim.certify(evidence, search.ledger(outside))
+
+    return rows.certified(certify)
 
 
 def _class_numbers(y: np.ndarray, classes: np.ndarray) -> np.ndarray:

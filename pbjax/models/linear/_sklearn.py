@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from sklearn import linear_model, preprocessing, svm
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.pipeline import Pipeline
@@ -21,7 +21,9 @@ from sklearn.utils import _safe_indexing, check_array
 from sklearn.utils.extmath import row_norms
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from pbjax.certificates._leaks import read_internal
+from pbjax._rows import Rows
+from pbjax.certificates._fitted import as_numbers, read_internal
+from pbjax.certificates._leaks import as_new_to
 from pbjax.models.linear._expansion import Expansion
 from pbjax.models.linear._kernels import SEMIDEFINITE, Kernel, users_kernel
 
@@ -50,7 +52,8 @@ _FREE = {
     "solver",
     "tol",
 }
-_ROW_COUNTS = ("n_samples_seen_", "n_samples_")
+_HALVES = 16
+_OTHER_ROWS = "Fit that step on other rows and wrap it in sklearn.frozen.FrozenEstimator"
 _SEARCHES = (GridSearchCV, RandomizedSearchCV)
 _BLIND = (preprocessing.Binarizer, preprocessing.Normalizer, preprocessing.PolynomialFeatures)
 
@@ -69,6 +72,8 @@ class Unwrapped:
 
     model: Any
     X: Any
+    y: np.ndarray
+    rows: Rows
     grid: int = 1
     assumptions: tuple[str, ...] = ()
 
@@ -96,60 +101,70 @@ class Unwrapped:
         return dataclasses.replace(self, model=search.best_estimator_, grid=self.grid * len(kinds))
 
     def _last_step(self) -> "Unwrapped":
-        X, assumptions = self.X, self.assumptions
+        X, rows, assumptions = self.X, self.rows, self.assumptions
         for name, step in self.model.steps[:-1]:
             if step is None or isinstance(step, str):
                 continue
             is_opaque = type(step) in (FrozenEstimator, preprocessing.FunctionTransformer)
-            if is_opaque and not _has_seen(step, X):
+            if is_opaque and not (_joins_rows(step, X) or _is_fitted_on(step, X, self.y)):
+                rows = as_new_to([step], X, self.y, rows, _OTHER_ROWS)
                 assumptions += (f"The step {name!r} treats each row alone, and never saw these.",)
             elif type(step) not in _BLIND:
                 raise refusal(
                     f"the pipeline's step {name!r}, a {type(step).__name__}, learns from the "
                     "same rows, so the features depend on the sample",
-                    "Fit that step on other rows and wrap it in sklearn.frozen.FrozenEstimator",
+                    _OTHER_ROWS,
                 )
             X = step.transform(X)
-        return Unwrapped(self.model.steps[-1][1], X, self.grid, assumptions)
+        return Unwrapped(self.model.steps[-1][1], X, self.y, rows, self.grid, assumptions)
 
 
-def _has_seen(step: Any, X: Any) -> bool:
-    """Whether a step plainly treats rows together, or was fitted on these very ones."""
-    rows, some = np.shape(X)[0], _safe_indexing(X, slice(2))
-    output = _safe_indexing(step.transform(X), slice(2))
-    if not _same(output, step.transform(some)):
-        return True
+def _joins_rows(step: Any, X: Any) -> bool:
+    """Whether a step's output for a row plainly depends on the other rows."""
+    first = slice(2)
+    return not _same(
+        _safe_indexing(step.transform(X), first), step.transform(_safe_indexing(X, first))
+    )
+
+
+def _is_fitted_on(step: Any, X: Any, y: np.ndarray) -> bool:
+    """Whether fitting a frozen step on these rows gives it again, as other rows hardly would.
+
+    A step that learns little, such as a list of categories, comes out alike on any rows. So it must
+    come out differently on every half of them, or hold a value from a column without ties.
+    """
     if type(step) is not FrozenEstimator or not hasattr(step.estimator, "get_params"):
         return False
     parts = [step.estimator, *step.estimator.get_params().values()]  # a pipeline lists its steps
-    counts = [getattr(x, k) for x in parts for k in _ROW_COUNTS if hasattr(x, k)]
-    if counts:
-        is_as_many = any(np.max(count) == rows for count in counts)
-        return is_as_many and _refits_alike(step, X, some, output)
-    if not all(_is_quick_to_refit(x) for x in parts):
+    # Another library's step may be a whole pretrained network.
+    if any(hasattr(x, "fit") and not type(x).__module__.startswith("sklearn.") for x in parts):
         return False
-    # With no count to go by, a step that these rows reproduce may still be one that learns little.
-    fewer = _safe_indexing(X, slice(rows - max(1, rows // 10)))
-    if _refits_alike(step, X, some, output) and not _refits_alike(step, fewer, some, output):
-        warnings.warn(
-            f"the frozen {type(step.estimator).__name__} seems to have been fitted on these very "
-            "rows, which voids the certificate: fit it on other rows",
-            stacklevel=2,
-        )
-    return False
 
+    def refitted(rows: Any) -> np.ndarray:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return _learned(clone(step.estimator).fit(_safe_indexing(X, rows), y[rows]))
+        except (TypeError, ValueError):  # these rows did not make it
+            return np.empty(0)
 
-def _is_quick_to_refit(part: Any) -> bool:
-    """Another library's step may be a whole pretrained network."""
-    return not hasattr(part, "fit") or type(part).__module__.startswith("sklearn.")
-
-
-def _refits_alike(step: Any, X: Any, some: Any, output: Any) -> bool:
-    """Whether a frozen step, fitted again on `X`, gives `output` for `some` rows."""
-    try:
-        return _same(output, clone(step.estimator).fit(X).transform(some))
-    except (TypeError, ValueError):  # it needs labels, or other rows: these did not make it
+    if not _same(learned := _learned(step.estimator), refitted(slice(None))):
         return False
+    if isinstance(table := as_numbers(X), np.ndarray):
+        fine = [values for values in table.T if len(np.unique(values)) == len(values) > 20]
+        if np.isin(learned[learned % 1 != 0], fine).any():
+            return True
+    rng = np.random.default_rng(0)
+    halves = (rng.permutation(len(y))[: len(y) // 2] for _ in range(_HALVES))
+    return len({refitted(np.sort(half)).tobytes() for half in halves}) == _HALVES
+
+
+def _learned(step: Any) -> np.ndarray:
+    """All the floats in the arrays of a fitted step and of the steps within it."""
+    if isinstance(step, list | tuple):
+        return np.concatenate([[], *map(_learned, step)])
+    if isinstance(step, np.ndarray) and step.dtype.kind == "f":
+        return step.ravel()
+    return _learned([*vars(step).values()] if isinstance(step, BaseEstimator) else [])
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -10,14 +10,12 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
 from pbjax._numerics.checks import array_without_mask, one_of
-from pbjax._rows import column
-from pbjax._rows.groups import number_groups
+from pbjax._rows import Rows, column, column_names, in_order
 from pbjax.certificates import Ledger
 from pbjax.certificates._holdout import require_labels
-from pbjax.certificates._leaks import warn_if_trained_on
+from pbjax.certificates._leaks import as_new_to
 from pbjax.models.vote._dirichlet_training import Lists, Training
-from pbjax.models.vote._ensemble import HELD_OUT, Vote, rows_of, voters_of
-from pbjax.models.vote._ensemble_members import Members
+from pbjax.models.vote._ensemble import HELD_OUT, Vote, columns_of, rows_of, voters_of
 from pbjax.posteriors import Dirichlet
 
 _MOST_CLASSES = 1000
@@ -38,15 +36,14 @@ class VoteColumns(BaseEstimator):
 
     @classmethod
     def of(cls, X: Any) -> Self:
-        matrix, names = _matrix(X), tuple(getattr(X, "columns", ()))
-        are_named = names and all(isinstance(name, str) for name in names)
-        return cls(matrix.shape[1], names if are_named else None, isinstance(matrix[0, 0], str))
+        matrix = _matrix(X)
+        return cls(matrix.shape[1], column_names(X), isinstance(matrix[0, 0], str))
 
     def __len__(self) -> int:
         return self.n_features_in_
 
     def votes(self, X: Any) -> Iterator[np.ndarray]:
-        matrix = _matrix(X)
+        matrix = _matrix(X := in_order(X, self.feature_names_in_))
         validate_data(self, X, reset=False, skip_check_array=True)
         for k, labels in enumerate(matrix.T):
             labels = column(f"the vote of voter {k}", labels)
@@ -136,7 +133,8 @@ def certify_dirichlet(
             bound picks, which is charged. By default it is the powers of 4 from 1 to 65,536.
         margin: The same for the deterministic vote's margin γ: by default 16 from 0.0022 to 0.4.
         groups: For each row, the subject that it belongs to. Each group then counts once, and no
-            voter may have seen any of its rows.
+            voter may have seen any of its rows. "independent" vouches instead that rows are equal
+            only by chance.
         choices: Whatever else was picked with these rows, such as `{"predictor": 2}`.
 
     Example:
@@ -155,19 +153,20 @@ def certify_dirichlet(
     voters = VoteColumns.of(X) if isinstance(model, str) else voters_of(model)
     if not len(y := column("y", y, rows_of(X))):
         raise ValueError("y is empty: the bound needs at least one row")
-    groups = None if groups is None else number_groups(groups, len(y))
+    X = in_order(X, columns := columns_of(model, X))
     known = _classes_of(model)
     classes = known if classes is None else _declared(classes)
     require_among([] if known is None else known.tolist(), classes)
-    if isinstance(voters, Members):
-        voters.require_new(X, len(y), "a Dirichlet vote")
     votes, truth = _numbered(voters.votes(X), y, classes)
-    if not isinstance(model, str):
-        warn_if_trained_on([model] if isinstance(voters, Members) else model, X)
+    if isinstance(model, str):  # equal votes are no equal rows
+        rows = Rows(np.arange(len(y)), groups=groups)
+    else:
+        models = model if isinstance(model, list | tuple) else [model]
+        rows = as_new_to(models, X, y, Rows.labelled(X, y, groups=groups))
     posterior, certificate, untrained = Training(
         votes=votes,
         y=truth,
-        groups=groups,
+        rows=rows,
         n_classes=None if classes is None else len(classes),
         lists=lists,
         ledger=ledger,
@@ -179,6 +178,7 @@ def certify_dirichlet(
         untrained_bound=untrained,
         _voters=voters,
         _classes=classes,
+        columns=columns,
     )
 
 

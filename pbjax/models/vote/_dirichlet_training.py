@@ -14,7 +14,7 @@ from pbjax import bounds
 from pbjax._numerics.checks import Domain, check_list, one_of
 from pbjax._numerics.precision import float64
 from pbjax._numerics.special import normal_tail
-from pbjax._rows import GROUPS_ASSUMPTION, ROWS_ASSUMPTION
+from pbjax._rows import Counted, Rows
 from pbjax.bounds._votes import MARGIN
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, error_rate
@@ -87,7 +87,7 @@ class Training:
     Attributes:
         votes: Rows × voters: the classes, numbered from 0.
         y: Each row's class.
-        groups: Each row's group, or None.
+        rows: Their groups and copies, which the votes cannot show.
         n_classes: The number of classes that the voters can name on any row, if that is known
             without these rows.
         ledger: With the caller's own choices.
@@ -96,7 +96,7 @@ class Training:
 
     votes: np.ndarray
     y: np.ndarray
-    groups: np.ndarray | None
+    rows: Rows
     n_classes: int | None
     lists: Lists
     ledger: Ledger
@@ -163,31 +163,38 @@ class _Search:
         return _Candidate(prior, total, _nearest(lists.margins, 2.5 * float(self._unit(prior))))
 
     def certified(self, candidate: _Candidate) -> tuple[Dirichlet, Certificate]:
+        certify = functools.partial(self._certificate, candidate)
+        return candidate.posterior, self.training.rows.certified(certify)
+
+    def _certificate(self, candidate: _Candidate, counted: Counted) -> Certificate:
         posterior, concentration, margin = candidate
         training = self.training
-        problem = self._problem(self._prior(concentration), margin, (training.votes, training.y))
+        data = training.votes[counted.rows], training.y[counted.rows]
+        problem = self._problem(self._prior(concentration), margin, data, counted.rows)
         gibbs = problem.certify(posterior)
         if training.lists.predictor == "gibbs":
-            return posterior, gibbs
+            return gibbs
         claim = Claim(
             n=problem.n,
             bound=functools.partial(bounds.dirichlet_margin, margin=margin, classes=self.classes),
             predictor="vote",
-            quantity=error_rate("" if training.groups is None else "per group"),
+            quantity=error_rate("" if training.rows.groups is None else "per group"),
             rounding=PRODUCTS,
         )
-        drawn = ROWS_ASSUMPTION if training.groups is None else GROUPS_ASSUMPTION
-        claim = claim.but(assumptions=[drawn, *training.assumptions, *claim.theorem.further])
+        assumptions = [*training.rows.assumptions, *training.assumptions, *claim.theorem.further]
         statistics = {"concentration": posterior.concentration.sum()}
         evidence = Evidence(gibbs.empirical_risk, gibbs.kl, statistics)
-        return posterior, claim.certify(evidence, gibbs.ledger)
+        return claim.but(assumptions=assumptions).certify(evidence, gibbs.ledger)
 
     def _prior(self, concentration: float) -> Dirichlet:
         voters = self.training.votes.shape[1]
         return Dirichlet(np.full(voters, np.log(concentration / voters)))
 
-    def _problem(self, prior: Dirichlet, margin: Any, rows: Any) -> Problem:
+    def _problem(self, prior: Dirichlet, margin: Any, data: Any, counted: Any) -> Problem:
+        """The problem of one bound, on the votes and labels of the rows at these positions."""
         training = self.training
+        rows = training.rows.take(counted).with_data(data)
+        rows.copies = rows.is_original = None
         n_classes = None if self.classes == 2 else training.labels
         margin = jnp.reshape(margin, 1)  # as an array, it shares the compiled code
         return Problem.exact(
@@ -197,8 +204,7 @@ class _Search:
             rows,
             prior,
             delta=self.ledger.total,
-            quantity=error_rate("" if training.groups is None else "per group").name,
-            groups=training.groups,
+            quantity=error_rate("" if training.rows.groups is None else "per group").name,
             choices=self.ledger.choices,
             assumptions=training.assumptions,
         )
@@ -238,14 +244,15 @@ class _Search:
     def _objective(self) -> Callable[..., Array]:
         """Of a posterior and the logarithm of its margin in `_unit`. It is traced only once."""
         # One batch is quicker than blocks, but counts all rows alike.
-        is_one_batch = self.training.groups is None and self.training.votes.size <= _MOST_AT_ONCE
+        training = self.training
+        is_one_batch = training.rows.groups is None and training.votes.size <= _MOST_AT_ONCE
 
         @jax.jit
         def objective(params: Any, data: Any) -> Array:
             (posterior, log_units), (prior, ends, rows) = params, data
             unit = self._unit(posterior)
             margin = jnp.clip(jnp.exp(log_units) * unit, *ends)
-            problem = self._problem(prior, margin, rows)
+            problem = self._problem(prior, margin, rows, slice(None))
             value = problem.objective(posterior, batch=rows if is_one_batch else None)
             # The bound's divisor is near this normal tail, which is far quicker to compile.
             return value / normal_tail(-margin / unit)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from sklearn.base import BaseEstimator
@@ -14,13 +15,13 @@ from sklearn.utils import _safe_indexing
 from pbjax._archive import FilePath
 from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import blocks
-from pbjax._rows import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, column
+from pbjax._rows import Counted, Rows, column, column_names, in_order
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._calling import name_among
-from pbjax.certificates._claim import PRODUCTS, Evidence, error_rate
+from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, error_rate
 from pbjax.certificates._holdout import require_labels
-from pbjax.certificates._leaks import warn_if_trained_on
-from pbjax.certificates._theorems import Bound
+from pbjax.certificates._leaks import as_new_to
+from pbjax.certificates._theorems import THEOREMS, Bound
 from pbjax.models._certified import Certified
 from pbjax.models._model_file import Storable
 from pbjax.models.vote._ensemble_members import KINDS, Members, PlainTree, is_tree_on_numbers
@@ -33,6 +34,14 @@ _OUT_OF_BAG = (
     "Each voter depends on its own bag alone. The ensemble's settings, its seed and any "
     "preprocessing were fixed without these rows, but for the choices charged. The bags go by "
     "position, so the rows are in a random order, or the seed was drawn at random."
+)
+_NONE_OUTSIDE = (
+    "some voters have no row outside their bags: fit with bootstrap=True or a smaller "
+    "max_samples, or pass rows that they never saw, with held_out=True"
+)
+_NO_COPIES_OUTSIDE = (
+    "rows repeat as if they were copied, and some voters have no row whose copies are all outside "
+    'their bags: fit on one copy of each, or pass groups="independent" if there are no copies'
 )
 HELD_OUT = (
     "No voter was trained, tuned or put on the list with these rows, but for the choices charged, "
@@ -58,7 +67,9 @@ class ListedVoters:
         return len(self._predictors)
 
     def votes(self, X: Any) -> Iterator[np.ndarray]:
-        return (column("a prediction", predict(X), rows_of(X)) for predict in self._predictors)
+        for predict in self._predictors:
+            names = getattr(getattr(predict, "__self__", None), "feature_names_in_", None)
+            yield column("a prediction", predict(in_order(X, names)), rows_of(X))
 
     def plain_trees(self) -> list[PlainTree]:
         """The voters, if all are decision trees with the same columns and type of label."""
@@ -80,12 +91,14 @@ class Vote(Certified, Storable):
         weights: Those of the voters, in their order. They total 1.
         certificate: The guarantee about `predict`.
         untrained_bound: The bound that equal weights would have had.
+        columns: The names of the columns, by which `predict` matches them, or None.
     """
 
     weights: np.ndarray
     certificate: Certificate
     untrained_bound: float
     _voters: Members | ListedVoters
+    columns: tuple[str, ...] | None = dataclasses.field(default=None, kw_only=True)
 
     def _remarks(self) -> Iterator[str]:
         if _OUT_OF_BAG in self.certificate.assumptions:
@@ -96,6 +109,7 @@ class Vote(Certified, Storable):
 
     def predict(self, X: Any) -> np.ndarray:
         """The class with the most weight. A forest's own `predict` averages probabilities."""
+        X = in_order(X, self.columns)
         if rows_of(X) <= _ROWS_PER_BLOCK:
             return self._winners(X)
         parts = blocks(rows_of(X), _ROWS_PER_BLOCK)
@@ -151,7 +165,8 @@ def certify_ensemble(
             `pbjax.bounds` or by name.
         held_out: Whether the rows are new to all voters. If not, each is measured out of its bag.
         groups: For each row, the subject that it belongs to. Each group then counts once. It needs
-            `held_out`, and groups that no voter saw a row of.
+            `held_out`, and groups that no voter saw a row of. "independent" vouches instead that
+            rows are equal only by chance, and needs neither.
         choices: Whatever was picked with these rows, such as `{"max_depth": 5, "bound": 2}`.
 
     Example:
@@ -165,9 +180,11 @@ def certify_ensemble(
     bound = name_among(bound, BOUNDS)
     ledger = Ledger.of(delta, choices=choices)
     voters = voters_of(model)
-    y = column("y", y, rows_of(X))
+    y, columns = column("y", y, rows_of(X)), columns_of(model, X)
+    X = in_order(X, columns)
+    rows = Rows.labelled(X, y, groups=groups)
     if isinstance(voters, Members) and not held_out:
-        if groups is not None:
+        if rows.groups is not None:
             raise ValueError(
                 "the bags were drawn row by row, so they part the rows of a group: pass groups "
                 "that the ensemble never saw, with held_out=True"
@@ -176,39 +193,68 @@ def certify_ensemble(
         mistakes = votes != np.searchsorted(voters.classes, y)[:, None]
     else:
         (mistakes, votes, classes), unseen, origin = _on_new_rows(voters, X, y), None, HELD_OUT
-        warn_if_trained_on([model] if isinstance(voters, Members) else model, X)
-    moments = Moments.of(
-        mistakes, unseen=unseen, votes=votes if classes > 2 else None, groups=groups
-    )
-    claim = moments._claim(bound)
-    theorem = claim.theorem
-    if not (moments.pairs if theorem.statistics else claim.n):
-        raise ValueError(
-            "some voters have no row outside their bags: fit with bootstrap=True or a smaller "
-            "max_samples, or pass rows that they never saw, with held_out=True"
-        )
+        rows = as_new_to(model if isinstance(model, list | tuple) else [model], X, y, rows)
+    theorem = THEOREMS[bound]
     if "disagreement" in theorem.statistics and classes > 2:
         raise ValueError(f"{bound} is for two classes, and there are {classes}")
-    drawn = ROWS_ASSUMPTION if groups is None else GROUPS_ASSUMPTION
-    claim = claim.but(assumptions=(drawn, origin, *theorem.further))
-    if groups is not None:
-        claim = claim.but(quantity=error_rate("per group"), rounding=PRODUCTS)
-    # Training is smooth without the grid.
-    final = claim.but(bound=partial(claim.bound, grid=True)) if "grid" in theorem.fixed else claim
 
-    def measure(posterior: Categorical) -> Evidence:
+    def measured(counted: Counted) -> tuple[Claim, Moments]:
+        own = counted.rows
+        moments = Moments.of(
+            mistakes[own],
+            unseen=None if unseen is None else _outside_bags(unseen, rows, counted),
+            votes=votes[own] if classes > 2 else None,
+            groups=counted.groups,
+        )
+        claim = moments._claim(bound).but(assumptions=(*rows.assumptions, origin, *theorem.further))
+        if not (moments.pairs if theorem.statistics else claim.n):
+            raise ValueError(_NONE_OUTSIDE if len(own) == len(rows) else _NO_COPIES_OUTSIDE)
+        if counted.groups is not None:
+            claim = claim.but(quantity=error_rate("per group"), rounding=PRODUCTS)
+        return claim, moments
+
+    cases = {counted.n: measured(counted) for counted in rows.countings}
+
+    def evidence(moments: Moments, posterior: Categorical) -> Evidence:
         return moments._evidence(theorem, posterior.weights, posterior.kl(prior))
 
     def objective(posterior: Categorical) -> Array:
-        return claim.objective(measure(posterior), ledger.delta())
+        pairs, delta = cases.values(), ledger.delta()
+        return jnp.array([c.objective(evidence(each, posterior), delta) for c, each in pairs]).max()
+
+    def certify(posterior: Categorical, counted: Counted) -> Certificate:
+        claim, moments = cases[counted.n]
+        if "grid" in theorem.fixed:  # training is smooth without it
+            claim = claim.but(bound=partial(claim.bound, grid=True))
+        return claim.certify(evidence(moments, posterior), ledger)
 
     with float64():
         prior = Categorical.uniform(len(voters))
         posterior = minimize(objective, prior, steps=300, tol=1e-5).params
-        trained, untrained = (final.certify(measure(each), ledger) for each in (posterior, prior))
+        trained, untrained = (rows.certified(partial(certify, each)) for each in (posterior, prior))
         if untrained.bound < trained.bound:
             posterior, trained = prior, untrained
-        return Vote(np.asarray(posterior.weights), trained, untrained.bound, voters)
+        weights = np.asarray(posterior.weights)
+    return Vote(weights, trained, untrained.bound, voters, columns=columns)
+
+
+def _outside_bags(unseen: np.ndarray, rows: Rows, counted: Counted) -> np.ndarray:
+    """Counted rows × voters. An original is outside a bag only if all of its copies are.
+
+    Bags go by position, so if the number of copies does not depend on a draw, neither does this.
+    """
+    if rows.copies is None or counted.n == len(rows):
+        return unseen
+    draws = np.unique(rows.copies, return_inverse=True)[1]
+    outside = np.ones((counted.n, unseen.shape[1]), bool)
+    np.logical_and.at(outside, draws, unseen)
+    return outside[draws[counted.rows]]
+
+
+def columns_of(model: Any, X: Any) -> tuple[str, ...] | None:
+    """The names of the columns that an ensemble was fitted on, or else those of `X`."""
+    names = getattr(model, "feature_names_in_", None)
+    return column_names(X) if names is None else tuple(names)
 
 
 def voters_of(model: Any) -> Members | ListedVoters:
@@ -226,8 +272,6 @@ def _on_new_rows(
     voters: Members | ListedVoters, X: Any, y: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, int]:
     """Rows × voters of mistakes and of numbered votes, and how many classes occur or are named."""
-    if isinstance(voters, Members):
-        voters.require_new(X, len(y), "held_out=True")
     mistakes = np.empty((len(voters), len(y)), bool)
     votes, numbers = np.empty(mistakes.shape, np.int32), dict[Any, int]()
     for k, labels in enumerate(voters.votes(X)):

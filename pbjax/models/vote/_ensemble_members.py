@@ -15,7 +15,8 @@ from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.metadata_routing import get_routing_for_object
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter, validate_data
 
-from pbjax.certificates._leaks import encode_categories, has_categories, read_internal
+from pbjax._rows import in_order
+from pbjax.certificates._fitted import encode_categories, has_categories, read_internal
 
 KINDS = (RandomForestClassifier, ExtraTreesClassifier, BaggingClassifier)
 _AFTER_FITTING = {"decision_function", "predict", "predict_log_proba", "predict_proba", "score"}
@@ -111,29 +112,10 @@ class Members:
             votes[k], unseen[k] = predicted, counts == 0
         return votes.T, unseen.T
 
-    def require_new(self, X: Any, rows: int, caller: str) -> None:
-        """Refuse rows that are evidently the training rows, and warn of those that may be."""
-        if rows != read_internal(self._model, "_n_samples"):
-            return
-        remedy = f"{caller} needs rows that the ensemble never saw"
-        if not self._are_trees:
-            warnings.warn(f"X has as many rows as the training set: {remedy}", stacklevel=4)
-            return
-        matches = []
-        pairs = zip(self._with_inputs(X), self._model.estimators_samples_[:10], strict=False)
-        for (tree, inputs), bag in pairs:
-            nodes = tree.tree_
-            leaves = (nodes if self._has_categories else tree).apply(inputs)
-            is_leaf = nodes.children_left < 0
-            if nodes.node_count > 1:
-                sizes = (np.bincount(leaves[k], None, len(is_leaf)) for k in (bag, np.unique(bag)))
-                matches.append(any((x == nodes.n_node_samples)[is_leaf].all() for x in sizes))
-        if matches and all(matches):
-            raise ValueError(f"these are the ensemble's training rows: {remedy}")
-
     def _with_inputs(self, X: Any) -> Iterator[tuple[Any, Any]]:
         """Each voter, with the columns of X that it reads."""
         options = {"accept_sparse": "csr", "ensure_all_finite": False, "reset": False}
+        X = in_order(X, getattr(self._model, "feature_names_in_", None))
         if self._has_categories:
             X = np.asarray(encode_categories(self._model, X), np.float32)
         else:

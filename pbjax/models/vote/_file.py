@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
 from pbjax._numerics.checks import NON_NEGATIVE, UNIT, Domain, one_of
+from pbjax._rows import in_order
 from pbjax.certificates import Certificate
 from pbjax.models import _model_file as file
 from pbjax.models.vote._dirichlet import DirichletVote, VoteColumns, require_among
@@ -70,7 +71,7 @@ class StoredTrees(BaseEstimator):
     def votes(self, X: Any) -> Iterator[np.ndarray]:
         """Each tree's label for every row."""
         options = {"accept_sparse": "csr", "dtype": np.float32, "ensure_all_finite": "allow-nan"}
-        X = validate_data(self, X, reset=False, **options)
+        X = validate_data(self, in_order(X, self.feature_names_in_), reset=False, **options)
         for root in self.roots:
             places, rows = np.full(X.shape[0], root), np.arange(X.shape[0])
             while len(rows := rows[self.children[places[rows], 0] >= 0]):
@@ -113,6 +114,7 @@ def _detach(vote: Any, X: Any) -> Vote:
     voters = vote._voters
     if isinstance(voters, StoredTrees | VoteColumns):
         return vote
+    X = in_order(X, vote.columns)
     if trees := voters.plain_trees():
         stored: Any = StoredTrees.of(trees)
     elif X is None:
@@ -137,7 +139,7 @@ def _attach(vote: Any, model: Any, X: Any) -> Vote:
             "it does not hold its voters: in Python, pass load the model= that was certified, and "
             "the rows X= that were given to save"
         )
-    voters = voters_of(model)
+    voters, X = voters_of(model), in_order(X, vote.columns)
     if len(voters) != len(stored):
         raise ValueError(f"it has {len(stored)} voters, and model has {len(voters)}")
     is_same = np.equal(Fingerprints.of(voters, X).digests, stored.digests)
@@ -158,7 +160,8 @@ def _check(vote: Any) -> None:
 def _for_tables(vote: Any) -> file.TableModel:
     voters = vote._voters
     is_text = np.full(len(voters), voters.is_text) if isinstance(voters, VoteColumns) else None
-    return file.TableModel(vote, voters.n_features_in_, voters.feature_names_in_, is_text)
+    names = voters.feature_names_in_ or vote.columns
+    return file.TableModel(vote, voters.n_features_in_, names, is_text)
 
 
 def _check_columns(voters: VoteColumns) -> None:
@@ -210,6 +213,7 @@ _VOTE = file.record(
         "untrained_bound": file.BOUND,
         "weights": file.array("voters", domain=UNIT),
         "voters": file.either(_VOTERS),
+        "columns": file.COLUMNS,
     },
     attributes={"voters": "_voters"},
     check=_check,
@@ -236,6 +240,7 @@ _DIRICHLET_VOTE = file.record(
         "posterior": DIRICHLET,
         "classes": file.optional(file.labels()),
         "voters": file.either(_VOTERS | {"precomputed": (VoteColumns, _COLUMNS)}),
+        "columns": file.COLUMNS,
     },
     attributes={"classes": "_classes", "voters": "_voters"},
     check=_check_dirichlet,
