@@ -58,7 +58,7 @@ def test_a_masked_action_is_harmless_unless_the_floor_is_called_exact(is_masked)
     log = [x[kept] for x in (states, actions, rewards, propensities + 0.05 * is_masked(states))]
     found = learn_policy(*log, **SIZES, floor=0.15)
     assert found.certificate.bound < value(found.policy)
-    with pytest.raises(ValueError, match="action 4 is played.* far less often"):
+    with pytest.raises(ValueError, match=r"action 4 is played.* far less often"):
         learn_policy(*log, **SIZES, floor=0.15, exact_floor=True)
 
 
@@ -233,7 +233,7 @@ def test_impossible_propensities_are_refused():
 
 
 def leaning(rng, favourites):
-    """Rounds whose logger plays its favourite of two actions 9 times in 10, and the true chances."""
+    """Rounds whose logger plays its favourite of two actions 9 times in 10."""
     actions = favourites ^ (rng.random(len(favourites)) < 0.1)
     return actions, rng.random(len(actions)) < 0.5, np.where(actions == favourites, 0.9, 0.1)
 
