@@ -14,8 +14,8 @@ _tag = core.Primitive("pbjax_tag")
 _tag.def_impl(lambda x, *, name: x)
 _tag.def_abstract_eval(lambda x, *, name: x)
 mlir.register_lowering(_tag, lambda _, x, *, name: [x])
-ad.primitive_jvps[_tag] = lambda xs, slopes, *, name: (tagged(*xs, name), slopes[0])
-batching.primitive_batchers[_tag] = lambda xs, axes, *, name: (tagged(*xs, name), axes[0])
+ad.primitive_jvps[_tag] = lambda xs, slopes, *, name: (tagged(xs[0], name), slopes[0])
+batching.primitive_batchers[_tag] = lambda xs, axes, *, name: (tagged(xs[0], name), axes[0])
 
 
 def tagged(x: Any, name: str) -> Array:

@@ -142,4 +142,5 @@ def _require_representable(name: str, value: Any, domain: Domain, dtype: np.dtyp
 @jax.jit
 def poison(result: Array, valid: Array) -> Array:
     """NaN where `valid` is false, in the gradient too, which a plain `where` would leave at 0."""
-    return result * jnp.where(valid, 1, jnp.nan).astype(result.dtype)
+    factor = jnp.where(valid, 1, jnp.nan).astype(result.dtype)
+    return result * factor - (factor - 1)  # XLA takes a cast False times NaN to be 0
