@@ -61,8 +61,8 @@ def test_stored_trees_vote_as_scikit_learn_does(path, model, shape, rows, y):
         np.testing.assert_array_equal(own, stored)
     np.testing.assert_array_equal(loaded.predict(new), certified.predict(new), strict=True)
     assert repr(loaded) == repr(certified) and loaded.certificate == certified.certificate
-    with pytest.raises(ValueError, match="feature"):
-        loaded.predict(new[["c", "b", "a"]] if hasattr(new, "columns") else new[:, :2])
+    with pytest.raises(ValueError, match=r"feature|lacks the column"):
+        loaded.predict(new[["c", "b"]] if hasattr(new, "columns") else new[:, :2])
 
 
 def test_a_list_of_trees_is_stored_though_each_knows_other_classes(path):

@@ -64,7 +64,7 @@ class Part(NamedTuple):
             X = in_order(X, getattr(model, "columns", None))
         elif not comes_from(model, "sklearn"):
             return None
-        elif len(shape := getattr(X, "shape", ())) == 2 and part._width() not in (None, shape[1]):
+        elif getattr(X, "ndim", 0) == 2 and part._width() not in (None, X.shape[1]):
             return None  # a subclass, or a wrapper such as a stack, makes other columns first
         elif part._is("BaseDecisionTree", "BaseForest") and part._width() and has_categories(model):
             X = encode_categories(model, X)

@@ -63,7 +63,8 @@ class _Inspection:
 
     def of(self, parts: Iterable[Part], outer: tuple[int, ...] = ()) -> list[_Tree | None]:
         """Inspect parts singly and together, and give their trees: None for one that rows clear."""
-        trees, model = [], None
+        trees: list[_Tree | None] = []
+        model = None
         for part in filter(None, map(Part.read, parts)):
             if id(part.model) in outer:  # it refers to itself
                 continue
@@ -182,7 +183,7 @@ def _are_means(kept: np.ndarray, X: np.ndarray, labels: np.ndarray) -> bool:
         kept
     ):
         return False
-    terms = []
+    terms: list[np.ndarray] = []
     for values, name in zip(kept, names, strict=True):
         own = X[classes == name]
         means, slack = np.nanmean(own, axis=0), _TOLERANCE * np.nansum(abs(own), axis=0) / len(own)

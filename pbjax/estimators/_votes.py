@@ -57,7 +57,10 @@ class _VoteClassifier(ClassifierMixin, TableEstimator):
     delta: float
 
     def fit(self, X: Any, y: Any, *, groups: Any = None) -> Self:
-        """Weight the voters, and certify their vote. Each of the rows' `groups` counts once."""
+        """Weight the voters, and certify their vote. Each of the rows' `groups` counts once.
+
+        `groups="independent"` vouches instead that rows are equal only by chance.
+        """
         ledger = Ledger.of(self.delta)
         frame = as_frame(X)
         is_text, (classes, labels) = text_columns(frame), _two_classes(y, len(frame))
@@ -131,6 +134,7 @@ class DirichletStumpsClassifier(_VoteClassifier):
             X: A table of numbers and text, with gaps.
             y: Its labels, of two classes.
             groups: For each row, the subject that it belongs to. Each group then counts once.
+                "independent" vouches instead that rows are equal only by chance.
             unlabelled: The inputs of other rows, and of other groups. The stumps are cut on them,
                 and the bound then counts every row of X.
         """

@@ -19,6 +19,7 @@ from pbjax.estimators import (
 from pbjax.models.vote import certify_dirichlet, certify_ensemble
 
 _TARGETS = {"spambase": 0.295, "optdigits": 0.285, "letter": 0.295}
+_CHANCE = {"groups": "independent"}  # repeats count as draws, as in the published figures
 
 
 def forests(folder: Path | None) -> None:
@@ -32,11 +33,12 @@ def forests(folder: Path | None) -> None:
             found = {"forest's test error": np.mean(forest.predict(X[test]) != y[test])}
             for bound in ("tandem", "chebyshev_cantelli", "first_order", "c_bound"):
                 if bound != "c_bound" or len(forest.classes_) == 2:
-                    vote = certify_ensemble(forest, X[train], y[train], bound=bound)
+                    vote = certify_ensemble(forest, X[train], y[train], bound=bound, **_CHANCE)
                     found[bound] = vote.certificate.bound
                     found[f"{bound}, equal weights"] = vote.untrained_bound
                     found[f"{bound}, test error"] = np.mean(vote.predict(X[test]) != y[test])
-            found["forest's hold-out bound"] = pb.certify_holdout(forest, X[test], y[test]).bound
+            holdout = pb.certify_holdout(forest, X[test], y[test], **_CHANCE)
+            found["forest's hold-out bound"] = holdout.bound
             for label, value in found.items():
                 rows.setdefault(label, []).append(value)
         means = {label: np.mean(values) for label, values in rows.items()}
@@ -70,12 +72,12 @@ def new_rows(folder: Path | None) -> None:
         forest = RandomForestClassifier(100, random_state=seed).fit(X[seen], y[seen])
         given = forest, X[new], y[new]
         votes = {
-            "Dirichlet, gibbs": certify_dirichlet(*given, predictor="gibbs"),
-            "Dirichlet, deterministic": certify_dirichlet(*given),
-            "tandem": certify_ensemble(*given, held_out=True),
+            "Dirichlet, gibbs": certify_dirichlet(*given, predictor="gibbs", **_CHANCE),
+            "Dirichlet, deterministic": certify_dirichlet(*given, **_CHANCE),
+            "tandem": certify_ensemble(*given, held_out=True, **_CHANCE),
         }
         rows = {name: (vote.certificate, vote) for name, vote in votes.items()}
-        rows["the forest's hold-out bound"] = pb.certify_holdout(*given), forest
+        rows["the forest's hold-out bound"] = pb.certify_holdout(*given, **_CHANCE), forest
         for name, (certificate, model) in rows.items():
             error = np.mean(model.predict(X[test]) != y[test])
             found.setdefault(name, []).append((certificate.bound, error))
@@ -100,7 +102,7 @@ def learners(folder: Path | None) -> None:
             SampleCompressionClassifier(),
         ):
             label = f"{name}, {model}"
-            bound = model.set_params(random_state=0).fit(X[train], y[train]).certificate_.bound
+            bound = model.fit(X[train], y[train], **_CHANCE).certificate_.bound
             print(f"{label}: {bound:.3f}, {1 - model.score(X[test], y[test]):.3f}", flush=True)
 
 
