@@ -110,6 +110,12 @@ def stored_notes(path: str | os.PathLike[str] | None) -> dict[str, float]:
     return _FORMAT.read(path, _contents).notes if path and Path(path).exists() else {}
 
 
+def was_trained_on(path: str | os.PathLike[str], data: Any) -> bool:
+    """Whether the checkpoint at `path` is of a run on exactly these arrays."""
+    arrays = map(jax.numpy.asarray, jax.tree.leaves(data))
+    return _FORMAT.read(path, _contents).identity.get("data") == digest(arrays)
+
+
 def _contents(document: dict[str, Any], array: ArrayReader) -> _Contents:
     step, code, *_ = arrays = [*map(array, document["state"])]
     if not 0 <= step.item() < 2**31 or code.item() not in list(Code):

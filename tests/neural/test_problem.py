@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 
 import pbjax as pb
 from pbjax.models import neural
-from pbjax.posteriors import FullGaussian, Gaussian, Laplace, Mixture
+from pbjax.posteriors import Adapter, FullGaussian, Gaussian, Laplace, Mixture
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -93,9 +93,9 @@ def test_any_family_trains_under_a_mixture():
 
 def test_what_no_kl_pays_for_comes_from_the_prior():
     def lookup(params, x):
-        return (2 * jnp.take(params["table"], x[:, 0].astype(int)) - 1) * jnp.exp(params["w"])
+        return (2 * x @ params["table"] - 1) * jnp.exp(params["w"])
 
-    rows, w = np.arange(300.0)[:, None], np.zeros((), np.float32)
+    rows, w = np.eye(300), np.zeros((), np.float32)
     model = {"table": np.zeros(300, np.int32), "w": w}
     problem = neural.NetworkProblem(
         lookup, rows, Y, Gaussian({"table": None, "w": w}), params=model
@@ -121,3 +121,18 @@ def test_a_sweep_certifies_the_best_network():
     assert (best.at["scale"], found.delta, found.ledger.choices) == (1, 0.05, {"scale": 2})
     assert found.bound == pytest.approx(best.value, abs=0.01) and found.bound < 0.3
     assert found.quantity == "error rate" and found.verify()
+
+
+@pytest.mark.slow
+def test_a_gate_trains_beside_the_weights():
+    distrax = pytest.importorskip("distrax", exc_type=ImportError)
+
+    def build(p):
+        return {"w": distrax.Normal(p["w"], 0.3), "on": distrax.Bernoulli(p["on"], dtype="float32")}
+
+    start, y = {"w": jnp.full(2, 0.3), "on": jnp.zeros(2)}, 1 * (X[:, 0] > 0)
+    problem = neural.NetworkProblem(
+        lambda h, x: x @ (h["w"] * h["on"]), X, y, Adapter(build(start)), params=start
+    )
+    found = problem.train(Adapter(start, build=build), key=KEY, steps=150, batch_size=50)
+    assert found.params.params["on"][0] > 1 and found.params.params["w"][0] > 0.5

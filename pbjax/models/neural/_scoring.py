@@ -18,6 +18,7 @@ from pbjax.models.neural._network import Network
 from pbjax.models.neural._priors import ROUNDING
 from pbjax.models.neural._rows import Arrays
 from pbjax.problems._batches import Integers, one_of_each, take
+from pbjax.problems._discrete import with_score_gradient
 from pbjax.problems._draws import Draws, in_passes
 from pbjax.problems._losses import DrawnLoss, Losses
 
@@ -58,6 +59,7 @@ class Mistakes(DrawnLoss):
     """
 
     rounding = ROUNDING
+    hides_nan = False
 
     def __init__(self, network: Network, surrogate: Surrogate | None) -> None:
         super().__init__(lambda h, row: predicted_class(network, h, row[0]) != row[1])
@@ -86,6 +88,15 @@ class Mistakes(DrawnLoss):
         losses = self._of_scores(scores, labels)
         if jnp.shape(losses) != labels.shape:
             raise ValueError(f"surrogate must give one loss for each row, got {jnp.shape(losses)}")
+
+        def among_the_batch(hypothesis: Any, row: Any) -> Array:
+            """A surrogate may take its scale from the batch, as the default does."""
+            own = self._network.alone(self._network.weights_in(hypothesis), row[0])
+            every = jnp.vstack([own, lax.stop_gradient(scores)])
+            return self._of_scores(every, jnp.append(row[1], labels))[0]
+
+        if (scored := with_score_gradient(among_the_batch, posterior, batch, key)) is not None:
+            losses = scored
         return Losses(losses, losses**2)
 
 

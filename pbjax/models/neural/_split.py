@@ -5,18 +5,15 @@ import pathlib
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pbjax._jaxpr.digests import digest
 from pbjax._numerics.arrays import generator_for
 from pbjax._numerics.checks import array_without_mask
 from pbjax._rows.splitting import BY_CONTENT, shuffle_by_position
 from pbjax.models._sample import Sample
 from pbjax.models.neural._rows import Labelled
-from pbjax.optimize._checkpoint import _FORMAT, _contents
+from pbjax.optimize._checkpoint import was_trained_on
 
 _OWN_SPLIT = (
     "No prior_rows were given, and this split is not that of Rows.split. So nothing was fitted or "
@@ -48,13 +45,11 @@ def for_own_split(
             A training resumes on no other rows than its own, so it never sees the bound's.
     """
     if checkpoint is not None and checkpoint.exists():
-        trained_on = _FORMAT.read(checkpoint, _contents).identity.get("data")
         by_position = shuffled(given, key).inputs.numbers
         for order in (by_position, given.rows.order(generator_for("split", key))):
             sample = Sample.of(*given, order, _GIVEN_SPLIT)
             first = sample.draws(0, size)
-            arrays = jax.tree.leaves((first.inputs.tree, first.labels))
-            if digest(map(jnp.asarray, arrays)) == trained_on:
+            if was_trained_on(checkpoint, (first.inputs.tree, first.labels)):
                 return sample
     order = given.rows.order(generator_for("a network's own split", key))
     return Sample.of(*given, order, BY_CONTENT, _OWN_SPLIT)

@@ -15,7 +15,7 @@ from pbjax.models.neural._network import Network
 from pbjax.models.neural._rows import Arrays
 from pbjax.models.neural._scoring import predicted_class
 
-_SHUFFLES, _ROWS, _BATCH, _DEVIATIONS = 1500, 2048, 32, 3
+_SHUFFLES, _ROWS, _BATCH, _DEVIATIONS = 3000, 2048, 32, 3
 _LARGE_LEAF = 2**16
 
 
@@ -61,7 +61,7 @@ def require_fresh_start(network: Network, inputs: Arrays, labels: np.ndarray) ->
 
 
 def _shuffled(rng: np.random.Generator, leaf: np.ndarray) -> np.ndarray:
-    """A large leaf is rotated, which is far quicker and leaves its law as much alone."""
+    """A large leaf is rotated, which is far quicker and changes its law no more."""
     if leaf.size > _LARGE_LEAF:
         return np.roll(leaf, rng.integers(leaf.size))
     return rng.permutation(leaf.ravel()).reshape(leaf.shape)
