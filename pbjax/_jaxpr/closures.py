@@ -19,8 +19,8 @@ def closed_over(program: Program) -> list[Any]:
             yield from (x.val for x in step.invars if isinstance(x, core.Literal))
             for value in jax.tree.leaves(step.params):
                 if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-                    yield from getattr(value, "consts", ())
-                    yield from within(getattr(value, "jaxpr", value))
+                    inner: Any = getattr(value, "jaxpr", value)
+                    yield from (*getattr(value, "consts", ()), *within(inner))
 
     arrays = program.constants[: len(program.constants) - program.vectors]
     return [x for x in (*arrays, *within(program.jaxpr)) if jnp.ndim(x)]

@@ -31,7 +31,7 @@ from pbjax._numerics.devices import on_accelerator
 from pbjax._numerics.special import safe_sqrt
 
 _REARRANGEMENTS = ("copy", "reshape", "squeeze", "transpose")
-_PRODUCTS = ("conv_general_dilated", "dot_general")
+_PRODUCTS = (lax.conv_general_dilated_p, lax.dot_general_p)
 _LOG_SCALES = (-18, 9)  # of the scales whose squares float32 can multiply and add
 _HIGHEST = lax.Precision.HIGHEST
 _MOST_ROUNDING = 2.0**-7  # of a product, in standard deviations of its noise
@@ -182,11 +182,10 @@ class RowProgram:
                 results = [_product(run, given, noise[step.outvars[0]])]
             else:
                 results = [_Undrawn(*(run(moment)[0] for moment in given[0]))]
-            if checked and step.primitive.name in _PRODUCTS:
-                is_lost = (
-                    ~jnp.isfinite(results[0]) if step.outvars[0] in noise else jnp.isnan(results[0])
-                )
-                is_sound.append(~is_lost.any())
+            if checked and any(product in noise for product in step.outvars):
+                is_sound.append(jnp.isfinite(results[0]).all())
+            elif checked and step.primitive in _PRODUCTS:
+                is_sound.append(~jnp.isnan(results[0]).any())
             values.update(zip(step.outvars, results, strict=True))
         (result,) = self.jaxpr.outvars
         value = jnp.asarray(result.val) if isinstance(result, core.Literal) else values[result]

@@ -5,6 +5,7 @@ part of a split, match about once in a million times.
 """
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -73,13 +74,15 @@ def _sharing_a_column(
     own = _steps(leaf[picks])
     own = own[:, ~_agree(own, _steps(np.c_[picks, index[picks]])).any(axis=1)]  # no mere counters
     for array in arrays:
-        for view in (np.moveaxis(array, axis, 0) for axis in range(array.ndim)):
-            for theirs in (
-                _steps(view[at]) for at in (picks, index[picks]) if at.max() < len(view)
-            ):
-                some = own[:, :: 1 + own.shape[1] * theirs.shape[1] // _MOST_PAIRS]
-                if _agree(some, theirs).any():
-                    yield array
+        views = [np.moveaxis(array, axis, 0) for axis in range(array.ndim)]
+        places = itertools.product(views, (picks, index[picks]))
+        for theirs in (view[at] for view, at in places if at.max() < len(view)):
+            some = own[:, :: 1 + own.shape[1] * theirs[0].size // _MOST_PAIRS]
+            # Columns that are too short or too sparse to tell singly may still all be equal.
+            held, given = (_rounded(x, np.float32).ravel() for x in (theirs, leaf[picks]))
+            is_same = abs(own).sum() >= _LEAST_STEPS and np.array_equal(held, given)
+            if is_same or _agree(some, _steps(theirs)).any():
+                yield array
 
 
 def _steps(rows: np.ndarray) -> np.ndarray:
@@ -104,7 +107,7 @@ def _sharing_rows(arrays: list[np.ndarray], leaf: np.ndarray) -> Iterator[np.nda
         return values[counts == 1], min(1, 4 * (np.sum(counts == 2) + 5) / max(1, counts.sum()))
 
     for array in arrays:
-        tables = [(_fractions, array.flat[:: 1 + array.size // _MOST_HELD])] * (
+        tables: list[Any] = [(_fractions, array.flat[:: 1 + array.size // _MOST_HELD])] * (
             leaf.size <= _MOST_VALUES
         )
         if width > 1 and width in (array[0].size, array[..., 0].size, array.shape[-1]):

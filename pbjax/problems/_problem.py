@@ -510,7 +510,11 @@ class Problem:
         delta = self._delta * (1 - self._mc_fraction * self._loss.is_sampled)
         delta /= float(Ledger.of(0.5, choices=self._choices).combinations)
         # The bound on the originals is nearly always the looser, so its n weighs the KL.
-        n = max(1, int(np.sum(self._rows.is_original))) if self._may_count_copies else self.n
+        n = (
+            max(1, int(np.sum(np.asarray(self._rows.is_original))))
+            if self._may_count_copies
+            else self.n
+        )
         value = bound_on(losses, shares, kl, self._claim.but(n=n), delta)
         return value, {"risk": jnp.sum(shares * losses.first), "kl": kl}
 

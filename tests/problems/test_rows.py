@@ -123,6 +123,7 @@ OWN = {
     "the table of a part": (X, UNSEEN),
     "the labels of that table": (Y, UNSEEN),
     "the table of a slice": (X, X[50:]),
+    "a short table": (np.round(X[:20], 1), np.round(X[:20], 1)),
     "copied rows": (THRICE, THRICE),
 }
 OTHERS = {
