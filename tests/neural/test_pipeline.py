@@ -234,7 +234,9 @@ def test_a_checkpoint_resumes_and_refuses_another_split(tmp_path):
 
 
 def test_version_1_opens_whole(frozen):
-    network = neural.CertifiedNetwork.load(frozen / "network-v1.pbjax", score, START)
+    params = START | {"b": np.float32(3)}  # such a leaf was not stored then
+    network = neural.CertifiedNetwork.load(frozen / "network-v1.pbjax", score, params)
+    assert network.params["b"] == 3
     c = network.certificate
     assert c.verify() and network.holdout.verify() and c.bound <= network.untrained_bound
     assert neural.kl_by_leaf(network.posterior, network.prior) == pytest.approx(network.kl_by_leaf)

@@ -152,11 +152,8 @@ def train_and_certify(
     start = chosen_weights(network, only)
     warn_of_copies(network, start)
     given = checked_rows(network, start, X, y, groups)
-    if prior == "init" and prior_rows is None:
-        sample, aside, ends = shuffled(given, key), 0, []
-    else:
-        split = prior_fraction, prior_rows, count("stages", stages)
-        sample, aside, ends = _split(given, key, checkpoint, prior, *split)
+    split = prior_fraction, prior_rows, count("stages", stages)
+    sample, aside, ends = _split(given, key, checkpoint, prior, *split)
     unseen = sample.draws(aside, sample.n)
     _ = sample.draws(max([aside, *ends]), sample.n).rows.countings  # refuse before any training
     if not held_out:
@@ -209,9 +206,11 @@ def _split(
     n, things = given.rows.n, "rows" if given.rows.groups is None else "groups"
     share = 0.5 if fraction is None else scalar("prior_fraction", fraction, OPEN_UNIT)
     doubling = [2.0**-k for k in range(stages - 1, 0, -1)] if prior == "recursive" else []
-    if prior_rows is not None:
-        if prior == "init":
+    if prior == "init":
+        if prior_rows is not None:
             raise ValueError('prior="init" counts every row: leave the prior_rows out of X and y')
+        return shuffled(given, key), 0, []
+    if prior_rows is not None:
         sample, aside = for_given_split(given, key, prior_rows)
         if fraction is not None and round(share * n) != aside:
             raise ValueError(
