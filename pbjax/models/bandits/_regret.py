@@ -62,14 +62,16 @@ def certify_regret(bandit: Bandit, *, delta: float = 0.05, policy: Any = None) -
     shape = bandit._sums.shape[:2]
     policy = checked_policy(bandit.policy if policy is None else policy, shape)
     regret = measure_regret(bandit, policy, ledger.delta())
+    _require_possible(bandit, regret.largest)
     if regret.stake is not None:
-        _require_possible(bandit, regret.largest)
         ledger = with_weight(ledger, "stake", float(regret.weight))
     return regret.claim.certify(regret.evidence, ledger)
 
 
 def _require_possible(bandit: Bandit, largest: Any) -> None:
     """Raise if the same bound shows that some policy's mean reward is outside [0, 1]."""
+    if bandit._squares is None:
+        return
     n, sums = bandit.rounds, abs(tally_as_float64(bandit._sums))
     squares = tally_as_float64(bandit._squares) * SQUARE_UNIT
     for stake, weight, price in zip(*_stakes(largest), strict=True):

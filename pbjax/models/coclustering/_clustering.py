@@ -213,7 +213,7 @@ def certify_with(
     def certify(counted: Ratings, sampling: list[str]) -> Certificate:
         with float64():
             wide = jax.tree.map(lambda x: np.asarray(x, np.float64), (posterior, prior))
-            evidence = jax.tree.map(float, measure(*wide, counted, shape))
+            evidence = jax.tree.map(float, measure(wide[0], wide[1], counted, shape))
         if np.isnan([evidence.risk, evidence.kl]).any():
             raise ValueError("the posterior or the prior holds NaN, or a logit of +∞")
 

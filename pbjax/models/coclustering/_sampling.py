@@ -1,5 +1,6 @@
 """Checks of how the entries of a table, or the edges of a graph, were drawn."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from pbjax._rows import Rows
 from pbjax._rows.repeats import suspected_copies
 from pbjax.models._counts import require_uncopied
 
-_ENTRIES_READ = 200_000  # in the search for a table that was copied as a whole
+_ENTRIES_READ = 300_000  # in the search for copies
 
 
 def checked_rows(pairs: np.ndarray, values: np.ndarray, is_undirected: bool, groups: Any) -> Rows:
@@ -17,17 +18,27 @@ def checked_rows(pairs: np.ndarray, values: np.ndarray, is_undirected: bool, gro
     if is_undirected:  # sorted ends would repeat more than shuffled columns do
         pairs = np.random.default_rng(0).permuted(ends, axis=1)
     rows = Rows.labelled(pairs, values, groups=groups)
-    if rows.copies is not None:
+    rows.copies = None
+    if groups is None and _seem_copied(pairs, values):
         rows.copies = _numbered(ends, values)
-        # If a pair's rating never varies, then it is no surprise that it recurs with the pair.
-        if rows.copies.max() > _numbered(ends).max() or suspected_copies([pairs]) is not None:
-            return rows
-        rows.copies = None
+        return rows
     # Where the table is so full that chance repeats hide any copies, there is no second bound.
     read = ends.sum(axis=1) % (1 + len(ends) // _ENTRIES_READ) == 0  # copies stay together
     mirrored = ", in either direction" * is_undirected
     require_uncopied(_numbered(ends[read], values[read]), "entries", mirrored)
     return rows
+
+
+def _seem_copied(pairs: np.ndarray, values: np.ndarray) -> bool:
+    """Whether entries repeat more than chance explains. Of a large table, a subtable is read."""
+    stride = math.ceil((len(pairs) / _ENTRIES_READ) ** (1 / pairs.shape[1]))
+    read = ~np.any((pairs - pairs[0]) % stride, axis=1)
+    pairs, values = pairs[read], values[read]
+    if (entries := suspected_copies([pairs, values])) is None:
+        return False
+    # If a pair's rating never varies, then it is no surprise that it recurs with the pair.
+    varies = len(np.unique(entries)) > len(np.unique(pairs, axis=0))
+    return varies or suspected_copies([pairs]) is not None
 
 
 def _numbered(*columns: np.ndarray) -> np.ndarray:

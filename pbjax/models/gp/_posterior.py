@@ -132,12 +132,12 @@ class SparsePosterior:
         if np.shape(noise) not in ((), (1,), n, (*n, 1)):
             raise ValueError(f"noise must be one number or have shape {n}, got {np.shape(noise)}")
         if is_traced((self, X, y, noise, jnp.zeros(()))):
-            mean, root = self._given(X, y, noise)
+            law = self._given(X, y, noise)
         else:
             with float64():
                 wide = (np.asarray(array, np.float64) for array in (X, y, noise))
-                mean, root = map(np.asarray, jax.tree.map(np.float64, self)._given(*wide))
-        mean, root = (jnp.asarray(array, floats(self.mean)[0].dtype) for array in (mean, root))
+                law = jax.device_get(jax.tree.map(np.float64, self)._given(*wide))
+        mean, root = (jnp.asarray(array, floats(self.mean)[0].dtype) for array in law)
         return dataclasses.replace(self, mean=mean, log_scale=jnp.log(jnp.diag(root)), lower=root)
 
     def _given(self, X: Any, y: Any, noise: Any) -> tuple[Array, Array]:
