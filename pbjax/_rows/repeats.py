@@ -19,7 +19,7 @@ from pbjax._rows.groups import INDEPENDENT, ROWS_ASSUMPTION, Counted
 
 Certified = TypeVar("Certified", bound=Any)  # a certificate, whose class lies in a higher layer
 
-_REMEDY = f'name the copies with groups=, or pass groups="{INDEPENDENT}" if there are none'
+_REMEDY = f'pass groups="{INDEPENDENT}" if no row is a copy, or else group the copies or drop them'
 _SHUFFLES, _DEVIATIONS = 3, 4
 _LEAST_READINGS, _FINE = 50, 20
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)

@@ -8,6 +8,7 @@ import numpy as np
 
 from pbjax import bounds
 from pbjax._rows import Counted, Rows, column
+from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._certificate import Certificate
 from pbjax.certificates._claim import ERROR_RATE, EXACT, SUMS, Claim, Evidence, error_rate
 from pbjax.certificates._leaks import as_new_to
@@ -61,7 +62,8 @@ def certify_holdout(
     require_labels(predictions, y)
     predictor = getattr(getattr(model, "certificate_", None), "predictor", "deterministic")
     rows = as_new_to([model], X, y, Rows.labelled(X, y, groups=groups))
-    return holdout(predictions != y, rows, ledger, predictor, _AT_RANDOM)
+    found = holdout(predictions != y, rows, ledger, predictor, _AT_RANDOM)
+    return beside_constant(found, y, rows.weights)
 
 
 def holdout(

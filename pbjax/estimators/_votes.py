@@ -15,6 +15,7 @@ from pbjax._numerics.reduction import blocks
 from pbjax._rows import Counted
 from pbjax.bounds._margins import GAMMA
 from pbjax.certificates import Certificate, Ledger
+from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence
 from pbjax.certificates._theorems import ALIGNED, Bound
 from pbjax.estimators._base import TableEstimator
@@ -69,7 +70,8 @@ class _VoteClassifier(ClassifierMixin, TableEstimator):
         # Among vacuous bounds, the fit to the rows decides.
         best = min(candidates, key=lambda c: (c.certificate.bound, c.certificate.empirical_risk))
         self._note_columns(X, frame, is_text, sample)
-        self.certificate_, self._voters, self.weights_ = best
+        self.certificate_ = beside_constant(best.certificate, sample.labels, sample.weights)
+        self._voters, self.weights_ = best.voters, best.weights
         self.classes_ = classes
         return self
 
@@ -157,6 +159,7 @@ class DirichletStumpsClassifier(_VoteClassifier):
             assumptions=[*[_APART] * (unlabelled is not None), _TWO_CLASSES, SCHEMA],
         ).run()
         self._note_columns(X, frame, is_text, sample)
+        certificate = beside_constant(certificate, sample.labels, sample.weights)
         self._adopt(certificate, classes, stumps, posterior)
         return self
 

@@ -20,6 +20,7 @@ from pbjax._numerics.checks import count
 from pbjax._numerics.precision import float64
 from pbjax._rows import Counted
 from pbjax.certificates import Certificate, Ledger
+from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._claim import EXACT, SUMS, Claim, Evidence
 from pbjax.models._sample import Sample
 from pbjax.models.compression._result import CompressedModel, FixedNetwork
@@ -122,6 +123,7 @@ def learn_code(
     weights = subspace.weights(numbers, jax.tree.map(listed_step, _slowed(log_steps)))
     classifier = FixedNetwork.of(network.at(weights), sample.inputs)
     certificate = _certify(classifier, _length(symbols, levels), sample, ledger)
+    certificate = beside_constant(certificate, sample.labels, sample.weights)
     return CompressedModel(
         certificate=certificate, _classifier=classifier, _columns=sample.inputs.columns
     )

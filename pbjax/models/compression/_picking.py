@@ -23,6 +23,7 @@ from pbjax._rows import Counted, Rows
 from pbjax._rows.groups import INDEPENDENT
 from pbjax._rows.repeats import firsts
 from pbjax.certificates import Certificate, Ledger
+from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._calling import theorem_of
 from pbjax.certificates._claim import ERROR_RATE, EXACT, Claim, Evidence
 from pbjax.certificates._ledger import with_weight
@@ -118,8 +119,9 @@ def pick_to_learn(
     assert best is not None
     # The rounds may score with other rounding than `predict`, whose errors must count as well.
     errors = np.flatnonzero(best.classifier.predict(learner.X) != learner.y)
+    certificate = _certify(rows, best.picked, np.r_[best.wrong, errors], best.ledger)
     return CompressedModel(
-        certificate=_certify(rows, best.picked, np.r_[best.wrong, errors], best.ledger),
+        certificate=beside_constant(certificate, learner.y, rows.weights),
         picked=best.picked,
         _classifier=best.classifier,
         _columns=columns_of(X),

@@ -7,6 +7,7 @@ import numpy as np
 
 from pbjax._numerics.checks import FINITE, Domain, interval, one_of, require, scalar, within
 from pbjax._rows import Rows, column, column_names
+from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._theorems import Bound
 from pbjax.models.gp._grid import HYPERPARAMETERS
 from pbjax.models.gp._losses import REGRESSION_LOSSES, SIGN, Loss
@@ -120,6 +121,7 @@ def fit_classifier(
     )
     rows = Rows.labelled(X, signs, groups=groups)
     posterior, certificate = train_and_certify(X, signs, rows, settings)
+    certificate = beside_constant(certificate, signs, rows.weights)
     return ProcessClassifier(certificate, posterior, classes, columns=columns)
 
 

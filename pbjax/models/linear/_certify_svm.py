@@ -12,6 +12,7 @@ from pbjax import bounds
 from pbjax._numerics.precision import float64
 from pbjax._rows import Counted, Rows, column, in_order
 from pbjax.certificates import Certificate, Ledger
+from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, error_rate
 from pbjax.models.linear._losses import margin_risk, row_losses
 from pbjax.models.linear._selection import (
@@ -56,7 +57,7 @@ def certify_svm(
         y: Their labels.
         delta: The probability of failure.
         predictor: "deterministic" for the model itself. "gibbs" is for the model with noise added
-            to its scores; the certificate's last assumption says how much.
+            to its scores; the certificate's assumptions say how much.
         groups: For each row, the subject that it belongs to. Each group then counts once.
             "independent" vouches instead that rows are equal only by chance.
         choices: The length of each list from which you picked a kernel or a preprocessing by hand.
@@ -119,7 +120,7 @@ def certify_svm(
         evidence = Evidence(counted.mean(losses), at["mu"] ** 2 / 2)
         return claim.certify(evidence, search.ledger(outside))
 
-    return rows.certified(certify)
+    return beside_constant(rows.certified(certify), y, rows.weights)
 
 
 def _class_numbers(y: np.ndarray, classes: np.ndarray) -> np.ndarray:

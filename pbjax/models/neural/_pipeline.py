@@ -19,6 +19,7 @@ from pbjax._numerics.arrays import key_for
 from pbjax._numerics.checks import OPEN_UNIT, POSITIVE, count, one_of, require, scalar
 from pbjax._rows import Rows
 from pbjax.certificates import Ledger
+from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._calling import as_function
 from pbjax.certificates._holdout import holdout
 from pbjax.certificates._ledger import MC_FRACTION
@@ -190,7 +191,8 @@ def train_and_certify(
                 )
         learned = _centred(FAMILIES[family], mean, prior_scale, network)
         result = run.prior_or_posterior(learned, unseen, notes)
-    return dataclasses.replace(result, seconds=run.seconds)
+    certificate = beside_constant(result.certificate, sample.labels, sample.weights)
+    return dataclasses.replace(result, certificate=certificate, seconds=run.seconds)
 
 
 def _split(

@@ -12,6 +12,7 @@ from sklearn.utils.validation import validate_data
 from pbjax._numerics.checks import array_without_mask, one_of
 from pbjax._rows import Rows, column, column_names, in_order
 from pbjax.certificates import Ledger
+from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._holdout import require_labels
 from pbjax.certificates._leaks import as_new_to
 from pbjax.models.vote._dirichlet_training import Lists, Training
@@ -174,7 +175,7 @@ def certify_dirichlet(
     ).run()
     return DirichletVote._of(
         posterior=posterior,
-        certificate=certificate,
+        certificate=beside_constant(certificate, y, rows.weights),
         untrained_bound=untrained,
         _voters=voters,
         _classes=classes,

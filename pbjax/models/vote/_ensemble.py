@@ -17,6 +17,7 @@ from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import blocks
 from pbjax._rows import Counted, Rows, column, column_names, in_order
 from pbjax.certificates import Certificate, Ledger
+from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._calling import name_among
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, error_rate
 from pbjax.certificates._holdout import require_labels
@@ -235,6 +236,7 @@ def certify_ensemble(
         if untrained.bound < trained.bound:
             posterior, trained = prior, untrained
         weights = np.asarray(posterior.weights)
+    trained = beside_constant(trained, y, rows.weights)
     return Vote(weights, trained, untrained.bound, voters, columns=columns)
 
 
