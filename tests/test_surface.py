@@ -64,7 +64,10 @@ def surface():
             yield path, None if is_result and name not in BUILT_BY_USERS else thing
             for member in members(thing) if is_class else ():
                 found = getattr(thing, member, None)
-                yield f"{path}.{member}", found if inspect.isroutine(found) else None
+                yield (
+                    f"{path}.{member}",
+                    found if inspect.isroutine(found) and callable(found) else None,
+                )
 
 
 def parameters(thing):
