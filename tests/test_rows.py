@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse, stats
+from sklearn.ensemble import RandomForestClassifier
 
 import pbjax as pb
 
@@ -177,3 +178,27 @@ def test_one_common_row_that_the_model_misses_keeps_its_weight():
     found = pb.certify_holdout(lambda X: np.zeros(len(X), int), X, 1 * ~X.any(axis=1))
     assert found.n == 600 and found.bound == pytest.approx(binomial_tail(300, 600))
     assert "the 301 distinct" in found.assumptions[0]
+
+
+@pytest.mark.parametrize(
+    "certify",
+    [
+        pb.certify_holdout,
+        lambda forest, *rows: (
+            pb.models.vote.certify_ensemble(forest.estimators_, *rows).certificate
+        ),
+    ],
+)
+def test_a_part_of_a_split_tells_which_rows_a_forest_saw_a_copy_of(certify):
+    seen, unseen = pb.Rows(copied(table(n=300), 2)).split(0.7, key=KEY)
+    found = certify(RandomForestClassifier(10, random_state=0).fit(*seen.data), unseen, None)
+    assert found.bound > 0.5 and found.n == len(set(unseen.data[0][:, 0]) - set(seen.data[0][:, 0]))
+
+
+def test_copied_losses_count_once_unless_they_are_simple_fractions():
+    (losses,) = copied([np.random.default_rng(0).random((60, 200))], 50)
+    found = pb.models.finite.select(losses)  # every model's true mean loss is a half
+    for certificate in (found.certificate, found.best_certificate):
+        assert certificate.n == 60 and certificate.bound > 0.5
+    thirds = np.random.default_rng(0).integers(4, size=(3000, 1)).repeat(200, axis=1) / 3
+    assert pb.models.finite.select(thirds).certificate.n == 3000

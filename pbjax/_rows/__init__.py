@@ -2,7 +2,7 @@
 
 from pbjax._rows.columns import column, column_names, in_order, numeric
 from pbjax._rows.groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, Counted, row_weights
-from pbjax._rows.rows import Rows
+from pbjax._rows.rows import Rows, of_outputs, unpacked
 
 __all__ = [
     "GROUPS_ASSUMPTION",
@@ -13,5 +13,7 @@ __all__ = [
     "column_names",
     "in_order",
     "numeric",
+    "of_outputs",
     "row_weights",
+    "unpacked",
 ]

@@ -52,6 +52,19 @@ def suspected_copies(arrays: Sequence[np.ndarray]) -> np.ndarray | None:
     return identities if distinct < expected - _DEVIATIONS * spread else None
 
 
+def are_fine_rows_copied(table: np.ndarray) -> bool:
+    """Whether copies are suspected among the rows that hold a number which is no simple fraction.
+
+    Losses and votes such as 0, 1 or ⅔ agree wherever models do, so those rows show nothing.
+    """
+    values = np.unique(table).astype(np.float64)
+    for denominator in (*range(51, 101), 1000):
+        multiples = values * denominator
+        values = values[abs(multiples - multiples.round()) > 2e-7 * denominator]
+    fine = table[np.isin(table, values).any(axis=1)]
+    return bool(len(fine)) and suspected_copies([fine]) is not None
+
+
 def firsts(identities: np.ndarray) -> np.ndarray:
     """For each row, whether no earlier one equals it."""
     is_first = np.zeros(len(identities), bool)

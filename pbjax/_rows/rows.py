@@ -16,7 +16,14 @@ from pbjax._numerics.checks import OPEN_UNIT, is_traced, scalar
 from pbjax._numerics.reduction import count_rows
 from pbjax._rows.columns import column_names, numeric
 from pbjax._rows.groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, Counted, number_groups
-from pbjax._rows.repeats import Certified, countings, despite_copies, firsts, suspected_copies
+from pbjax._rows.repeats import (
+    Certified,
+    are_fine_rows_copied,
+    countings,
+    despite_copies,
+    firsts,
+    suspected_copies,
+)
 from pbjax._rows.splitting import BY_CONTENT, in_sequence, shuffle_by_content
 
 _VOUCHED = "No row is a copy of another: any that are equal are so by chance."
@@ -146,21 +153,6 @@ class Rows:
             raise TypeError("a split reads the rows, so make it outside jit, vmap and sweep")
         return shuffle_by_content(self._arrays(), self.groups, rng)
 
-    def take(self, positions: np.ndarray | slice) -> Self:
-        """Some of the rows. Pick them without looking at their content."""
-        part = copy.copy(self)
-        for name in ("n", "members"):
-            vars(part).pop(name, None)
-        part.data = jax.tree.map(lambda leaf: leaf[positions], self.data)
-        part.index = self.index[positions]
-        if self.groups is not None:
-            part.groups = np.unique(self.groups[positions], return_inverse=True)[1]
-        if self.copies is None or self.is_original is None:
-            part.copies = part.is_original = None
-        else:
-            part.copies, part.is_original = self.copies[positions], self.is_original[positions]
-        return part
-
     def with_data(self, data: Any) -> Self:
         """The same examples as other arrays, such as features that the prior's rows have fixed."""
         new, same = Rows(data), copy.copy(self)
@@ -180,8 +172,23 @@ class Rows:
         """
         return despite_copies(certify, Counted.all(len(self), self.groups), self.is_original)
 
+    def _take(self, positions: np.ndarray | slice) -> Self:
+        """Some of the rows, each once. An original stays one, though its copies lie elsewhere."""
+        part = copy.copy(self)
+        for name in ("n", "members"):
+            vars(part).pop(name, None)
+        part.data = jax.tree.map(lambda leaf: leaf[positions], self.data)
+        part.index = self.index[positions]
+        if self.groups is not None:
+            part.groups = np.unique(self.groups[positions], return_inverse=True)[1]
+        if self.copies is None or self.is_original is None:
+            part.copies = part.is_original = None
+        else:
+            part.copies, part.is_original = self.copies[positions], self.is_original[positions]
+        return part
+
     def _part(self, own: np.ndarray, other: np.ndarray) -> Self:
-        part = self.take(own)
+        part = self._take(own)
         part.assumptions = [*dict.fromkeys([*self.assumptions, BY_CONTENT])]
         if self.copies is not None:
             part.is_original = part.is_original & ~np.isin(self.copies[own], self.copies[other])
@@ -189,6 +196,23 @@ class Rows:
 
     def _arrays(self) -> list[np.ndarray]:
         return [on_host(leaf) for leaf in jax.tree.leaves(self.data)]
+
+
+def unpacked(X: Any, y: Any, groups: Any) -> tuple[Any, Any, Rows | None]:
+    """The inputs and labels, and `X` itself if it is a `Rows` that holds them and their groups."""
+    if not isinstance(X, Rows):
+        return X, y, None
+    if not (isinstance(X.data, tuple) and len(X.data) == 2 and y is None and groups is None):
+        raise ValueError("a Rows as X must hold the pair (X, y) and any groups: pass y=None")
+    return X.data[0], X.data[1], X
+
+
+def of_outputs(rows: Rows, outputs: np.ndarray) -> Rows:
+    """The same rows of models' losses or votes, which can show copies only where they are fine."""
+    same = copy.copy(rows)
+    if rows.copies is not None and not are_fine_rows_copied(outputs):
+        same.copies = same.is_original = None
+    return same
 
 
 def _is_list_of_numbers(node: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pbjax import bounds
-from pbjax._rows import Counted, Rows, column
+from pbjax._rows import Counted, Rows, column, unpacked
 from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._certificate import Certificate
 from pbjax.certificates._claim import ERROR_RATE, EXACT, SUMS, Claim, Evidence, error_rate
@@ -36,7 +36,8 @@ def certify_holdout(
         model: An object with `predict`, or a function, that gives one label for each row of `X`.
         X: Rows that played no part in training, tuning or preprocessing. Split them off at random,
             without stratifying.
-        y: Their labels.
+        y: Their labels. It is None if `X` is a `Rows` of both, such as a part of a split, which
+            knows the rows that the other part repeats.
         delta: The probability of failure.
         groups: For each row, the subject that it belongs to. Each group then counts once, and no
             group may have rows among those that the model saw. "independent" vouches instead that
@@ -55,13 +56,14 @@ def certify_holdout(
     predict = getattr(model, "predict", model)
     if not callable(predict):
         raise TypeError(f"model must have predict or be a function, got {type(model).__name__}")
+    X, y, rows = unpacked(X, y, groups)
     y = column("y", y)
     if not len(y):
         raise ValueError("y is empty: the bound needs at least one row")
     predictions = column("the prediction", predict(X), len(y))
     require_labels(predictions, y)
     predictor = getattr(getattr(model, "certificate_", None), "predictor", "deterministic")
-    rows = as_new_to([model], X, y, Rows.labelled(X, y, groups=groups))
+    rows = as_new_to([model], X, y, rows or Rows.labelled(X, y, groups=groups))
     found = holdout(predictions != y, rows, ledger, predictor, _AT_RANDOM)
     return beside_constant(found, y, rows.weights)
 

@@ -16,7 +16,7 @@ from scipy import linalg, sparse, special
 
 from pbjax._rows import Rows
 from pbjax._rows.repeats import suspected_copies
-from pbjax._rows.splitting import row_hashes
+from pbjax._rows.splitting import BY_CONTENT, row_hashes
 from pbjax.certificates._fitted import Part, as_numbers
 
 _UNLIKELY, _TOLERANCE = 1e-6, 1e-5
@@ -24,7 +24,7 @@ _MOST_SUMS, _MOST_SPARSE_COLUMNS, _LEAST_FULL_LEAVES = 64, 200, 25
 _NEW_ROWS = "Pass only rows that it never saw, and split them off before any fitting"
 _COPIES_TOGETHER = (
     "If rows were copied, the model saw no copy of one that counts. Only those that it stores "
-    "could be left out, so keep copies on one side of the split."
+    "could be left out, so pass a part of Rows.split, which knows the others."
 )
 
 
@@ -38,7 +38,7 @@ def as_new_to(
     rows = copy.copy(rows)
     if rows._may_be_copies and inspection.is_stored.any():
         rows.is_original = inspection.is_original & ~inspection.is_stored
-    if rows.is_original is not None:
+    if rows.is_original is not None and BY_CONTENT not in rows.assumptions:
         rows.assumptions = [*dict.fromkeys([*rows.assumptions, _COPIES_TOGETHER])]
     return rows
 

@@ -1,5 +1,6 @@
 """Votes of simple voters, for two classes: Dirichlet, boosting, MinCq and sample compression."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
@@ -12,7 +13,7 @@ from sklearn.utils.metaestimators import available_if
 from pbjax import bounds
 from pbjax._numerics.checks import POSITIVE, check_list, one_of, scalar
 from pbjax._numerics.reduction import blocks
-from pbjax._rows import Counted
+from pbjax._rows import Counted, of_outputs
 from pbjax.bounds._margins import GAMMA
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._baseline import beside_constant
@@ -361,7 +362,7 @@ def _fixed_voters(kind: str, sample: Sample) -> tuple[Voters, np.ndarray, Sample
         voters, assumptions = Stumps.learn(seen.inputs), []
     else:
         voters, assumptions = Precomputed(), [_UNSEEN]
-        sample.rows.copies = sample.rows.is_original = None  # equal votes are no equal rows
+        sample = dataclasses.replace(sample, rows=of_outputs(sample.rows, voters(sample.inputs)))
     return voters, sample.labels[:, None] * voters(sample.inputs), sample, assumptions
 
 

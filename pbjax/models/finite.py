@@ -25,7 +25,7 @@ from pbjax._numerics.checks import (
 from pbjax._numerics.devices import local_devices
 from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import float_below
-from pbjax._rows import Rows
+from pbjax._rows import Rows, of_outputs
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._calling import as_function, name_among, theorem_of, unwrap
 from pbjax.certificates._claim import EXACT, Claim, Evidence, Quantity
@@ -138,13 +138,17 @@ def select(
     loss_range = interval("loss_range", loss_range)
     given, bound = losses, _upper_bound(bound)
     rows = Rows(_unit_losses(given, loss_range), groups=groups)
-    groups = rows.groups  # equal losses are no sign of copied rows, so only these can show any
-    losses = _of_each_draw(rows)
+    rows, groups, losses = of_outputs(rows, rows.data), rows.groups, _of_each_draw(rows)
     losses = 1 - losses if scores else losses
     is_counted = _is_zero_one(given, loss_range, zero_one) and groups is None
     theorem = theorem_of(bound)
     if gamma is not None and theorem.kl_argument != "gamma":
         raise ValueError("gamma belongs to the bound 'lever'")
+    if theorem.kl_argument == "gamma" and len(rows.countings) > 1:
+        raise ValueError(
+            "rows of losses repeat as copies would, and lever's posterior is tied to the rows that "
+            'it counts: take another bound, or pass groups="independent" if no row is a copy'
+        )
     ledger = Ledger.of(delta, choices=choices)
     claim = Claim(
         n=len(losses),
@@ -156,7 +160,14 @@ def select(
         assumptions=(*rows.assumptions, _UNSEEN),
     )
     with float64():
-        models = _Models(losses, _prior(prior, losses.shape[1]), bound)
+        over_models = _prior(prior, losses.shape[1])
+        cases = {
+            counted.n: _Models(
+                losses if rows.is_original is None else losses[counted.rows], over_models, bound
+            )
+            for counted in rows.countings
+        }
+        models = cases[min(cases)]  # the searches follow the fewer rows
         if theorem.kl_argument == "gamma":
             posterior, kl, charged = models.best_localised(gamma, ledger)
         else:
@@ -165,8 +176,13 @@ def select(
         weights = np.asarray(posterior.weights)
         further = theorem.assumptions(unwrap(bound)[2], is_sampled=False)
         of_posterior = claim.but(bound=bound, assumptions=(*claim.assumptions, *further))
-        certificate = of_posterior.certify(models.measure(weights, kl), charged)
-        best, best_certificate = models.best_single(claim, ledger, is_counted)
+        certificate = rows.certified(
+            lambda c: of_posterior.but(n=c.n).certify(cases[c.n].measure(weights, kl), charged)
+        )
+        best, _ = models.best_single(claim, ledger, is_counted)
+        best_certificate = rows.certified(
+            lambda c: cases[c.n].best_single(claim, ledger, is_counted, best)[1]
+        )
     if scores:
         certificate, best_certificate = _on_scores(certificate), _on_scores(best_certificate)
     return Selection(weights, certificate, best, best_certificate)
@@ -261,9 +277,10 @@ class _Models:
         return posterior(best), best, ledger.charging(grid.choices)
 
     def best_single(
-        self, claim: Claim, ledger: Ledger, is_counted: bool
+        self, claim: Claim, ledger: Ledger, is_counted: bool, best: int | None = None
     ) -> tuple[int, Certificate]:
-        """The model with the smallest bound of its own, certified in the words of `claim`."""
+        """The model with the smallest bound, or else `best`, certified in the words of `claim`."""
+        claim = claim.but(n=self._n)
         if is_counted and not self._claim.theorem.anytime:
             return self._best_by_count(claim, ledger)
         if self._claim.theorem.anytime:  # this certificate must survive stopping too
@@ -272,7 +289,8 @@ class _Models:
         else:
             claim = claim.but(bound=bounds.occam, predictor="deterministic")
         risks, kls = self._each.risk, abs(np.asarray(jax.nn.log_softmax(self.prior.logits)))
-        best = int(np.argmin(claim.objective(Evidence(risks, kls), ledger.delta())))
+        if best is None:
+            best = int(np.argmin(claim.objective(Evidence(risks, kls), ledger.delta())))
         return best, claim.certify(Evidence(risks[best], kls[best]), ledger)
 
     def _best_by_count(self, claim: Claim, ledger: Ledger) -> tuple[int, Certificate]:

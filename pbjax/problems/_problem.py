@@ -468,7 +468,7 @@ class Problem:
         originals = self._rows.countings[1:] if self._may_count_copies else []
         return [
             (claim, self._rows),
-            *((claim.but(n=c.n), self._rows.take(c.rows)) for c in originals),
+            *((claim.but(n=c.n), self._rows._take(c.rows)) for c in originals),
         ]
 
     @property
@@ -489,7 +489,7 @@ class Problem:
     ) -> Certificate:
         if not self._may_count_copies:
             return certify(claim, self._rows)
-        return self._rows.certified(lambda c: certify(claim.but(n=c.n), self._rows.take(c.rows)))
+        return self._rows.certified(lambda c: certify(claim.but(n=c.n), self._rows._take(c.rows)))
 
     def _objective(
         self, posterior: Any, key: Any = None, batch: Any = None

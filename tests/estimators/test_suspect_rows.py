@@ -4,9 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from sklearn.metrics.pairwise import rbf_kernel
 
 import pbjax as pb
-from pbjax.estimators import PACBayesClassifier, PACBayesRegressor
+from pbjax.estimators import KLBoostClassifier, PACBayesClassifier, PACBayesRegressor
 from pbjax.models import linear
 
 
@@ -175,3 +176,21 @@ def test_a_kernel_machine_matches_columns_by_name(fit, tmp_path):
     np.testing.assert_array_equal(model.predict(X[["b", "a"]]), model.predict(X.to_numpy()))
     with pytest.raises(ValueError, match="lacks the column 'a'"):
         model.predict(X.rename(columns={"a": "c"}))
+
+
+def test_a_precomputed_kernel_shows_copies_despite_its_rounding():
+    X, y = noise(45, copies=3)
+    grid = linear.svm_grid(rbf_kernel(X), y, kernel="precomputed", C=100)
+    assert grid.select(predictor="gibbs").certificate.n == 45
+
+
+def test_copied_real_votes_count_once():
+    X, y = noise(20, 50, copies=200)
+    found = KLBoostClassifier(voters="precomputed").fit(np.tanh(X), y).certificate_
+    assert found.bound > 0.5 and "on the 20 distinct" in " ".join(found.assumptions)
+
+
+def test_copies_cost_a_sequential_prior_little():
+    X, _ = noise(600, 2, copies=2)
+    found = PACBayesClassifier(prior="sequential", predictor="gibbs").fit(X, X[:, 0] > 0)
+    assert found.certificate_.bound < 0.1 and found.certificate_.verify()

@@ -214,7 +214,7 @@ def _certificate(
 
     def certify(counted: Counted) -> Certificate:
         with float64():
-            part = rows.with_data((*marginals, y)).take(counted.rows)
+            part = rows.with_data((*marginals, y))._take(counted.rows)
             part.copies = part.is_original = None  # so that the problem counts every one
             problem = Problem.exact(
                 lambda _, rows: highest * sizes.expected(*rows),

@@ -177,6 +177,10 @@ def train_sequential(sample: Sample, settings: ClassifierSettings) -> Classifica
         cuts.append(cut)
     certified, ledger = sample.draws(cuts[0], sample.n), Ledger.of(settings.delta)
     length, margin = _LENGTH_AND_MARGIN[settings.predictor]
+    fewer = certified.rows.countings[-1]
+    shares = np.histogram(
+        cuts[0] + certified.groups[fewer.rows], [*cuts, sample.n], weights=fewer.weights
+    )[0]
     blocks: list[_Block] = []
     tuned_at, setting = 0, None
     for start, stop in itertools.pairwise([*cuts, sample.n]):
@@ -186,19 +190,16 @@ def train_sequential(sample: Sample, settings: ClassifierSettings) -> Classifica
         if not blocks:  # C may depend on the first block alone
             c = _catoni_c(errors.left_out, certified.n, ledger.delta())
         rows = sample.draws(start, stop).numbered_by(classes)
-        prior = Component(mean.times(length), classes, share=rows.n / certified.n)
+        prior = Component(mean.times(length), classes, share=float(shares[len(blocks)]))
         blocks.append(_train_block(prior, rows, _Goal(rows.n, ledger.delta(), margin, c)))
     claim = settings.claim(functools.partial(bounds.catoni, c=c), certified, margin)
-
-    stages = np.concatenate([np.full(len(b.before), k) for k, b in enumerate(blocks)])
 
     def certify(losses: list[np.ndarray], kl: float) -> Certificate:
         def on(counted: Counted) -> Certificate:
             own = claim.but(n=counted.n)
-            if len(counted.rows) < len(stages):
-                # These rows certify a mixture with other shares, and the largest ratio covers ours.
-                shares = np.bincount(stages[counted.rows], minlength=len(blocks)) / counted.n
-                ratios = [b.prior.share for b in blocks] / np.maximum(shares, 1e-100)
+            if counted.n > fewer.n:
+                # All rows certify a mixture with other shares, and the largest ratio covers ours.
+                ratios = shares * counted.n / np.diff([*cuts, sample.n])
                 own = own.but(factor=float(ratios.max()) * (1 + PRODUCTS.relative))
             return own.certify(Evidence(counted.mean(np.concatenate(losses)), kl), ledger)
 
@@ -209,7 +210,8 @@ def train_sequential(sample: Sample, settings: ClassifierSettings) -> Classifica
     untrained = certify([b.before for b in blocks], 0)
     if untrained.bound < certificate.bound:  # the gain was smaller than the rounding
         components, certificate = [b.prior for b in blocks], untrained
-    return Classification(components, certificate, untrained.bound, holdout=None)
+    used = [component for component in components if component.share]
+    return Classification(used, certificate, untrained.bound, holdout=None)
 
 
 def _prior_and_cut(sample: Sample, settings: ClassifierSettings) -> tuple[int, _Prior]:

@@ -163,9 +163,14 @@ class KernelList:
 
     def rows(self, y: np.ndarray, groups: Any) -> Rows:
         """The labelled rows, each of which counts as a draw."""
-        # The rows of a precomputed kernel depend on the order of the others, and their sums do not.
-        is_precomputed = self.points is not self.X
-        rows = Rows.labelled(self.X.sum(axis=1) if is_precomputed else self.X, y, groups=groups)
+        if self.points is self.X:
+            rows = Rows.labelled(self.X, y, groups=groups)
+        else:
+            # A precomputed kernel's rows depend on the order of the others, and their sums do not.
+            rows = Rows.labelled(self.X.sum(axis=1), y, groups=groups)
+            if groups is None:  # it has no columns to shuffle, so any repeat may be a copy
+                pairs = np.c_[_first_equal_points(self.X), y]
+                rows.copies = np.unique(pairs, axis=0, return_inverse=True)[1].ravel()
         if rows.groups is not None:
             raise ValueError(
                 'this model counts every row, so groups can only be "independent": for rows that '
@@ -189,6 +194,15 @@ class KernelList:
 
     def __iter__(self) -> Iterator[AnyKernel]:
         return iter(self.by_width.values())
+
+
+def _first_equal_points(matrix: np.ndarray) -> np.ndarray:
+    """For each point of a kernel's matrix, the first that only rounding could set apart from it."""
+    diagonal, firsts = np.diag(matrix), []
+    for rows in blocks(len(matrix), 512):
+        sums = diagonal[rows, None] + diagonal
+        firsts.append(np.argmax(sums - 2 * matrix[rows] <= 1e-9 * sums, axis=1))
+    return np.concatenate(firsts)
 
 
 def users_kernel(X: np.ndarray, function: str | KernelFunction) -> tuple[np.ndarray, AnyKernel]:

@@ -269,7 +269,7 @@ class GridBound:
     def _rows(self) -> Rows:
         """The last rows of the sample, which the prior never saw."""
         start = self.learner.cut if self.prior == "learned" else 0
-        return self.learner.sample.rows.take(slice(start, None))
+        return self.learner.sample.rows._take(slice(start, None))
 
     @property
     def _theorem(self) -> Bound:

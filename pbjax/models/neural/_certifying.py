@@ -176,7 +176,7 @@ def certify_recursive(
     stages = column("stage_of_row", stage_of_row, len(given.rows))
     if set(stages.tolist()) != set(range(len(chain))):
         raise ValueError(f"stage_of_row must hold each of 0 to {len(chain) - 1}, and nothing else")
-    if sum(given.rows.take(stages == stage).n for stage in range(len(chain))) > given.rows.n:
+    if sum(given.rows._take(stages == stage).n for stage in range(len(chain))) > given.rows.n:
         raise ValueError("a group has rows in more than one stage")
     order = given.rows.members[0]
     sample = Sample.of(*given, order[np.argsort(stages[order], kind="stable")])

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from pbjax._numerics.reduction import count_rows
-from pbjax._rows import Rows, column, column_names, in_order, numeric
+from pbjax._rows import Rows, column, column_names, in_order, numeric, unpacked
 from pbjax.models.neural._naming import Weights
 from pbjax.models.neural._network import Network
 
@@ -69,12 +69,7 @@ class Labelled(NamedTuple):
 
 def checked_rows(network: Network, weights: Weights, X: Any, y: Any, groups: Any) -> Labelled:
     """The rows, once their labels fit the network. `X` may be a `Rows` that holds all three."""
-    rows = X if isinstance(X, Rows) else None
-    if rows is not None:
-        is_pair = isinstance(rows.data, tuple) and len(rows.data) == 2
-        if not is_pair or y is not None or groups is not None:
-            raise ValueError("a Rows as X must hold the pair (X, y) and any groups: pass y=None")
-        X, y = rows.data
+    X, y, rows = unpacked(X, y, groups)
     inputs = Arrays.of(X)
     if rows is not None and rows.columns and isinstance(X, np.ndarray):
         inputs = dataclasses.replace(inputs, columns=(rows.columns,))

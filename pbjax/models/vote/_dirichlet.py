@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
 from pbjax._numerics.checks import array_without_mask, one_of
-from pbjax._rows import Rows, column, column_names, in_order
+from pbjax._rows import Rows, column, column_names, in_order, unpacked
 from pbjax.certificates import Ledger
 from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._holdout import require_labels
@@ -123,7 +123,7 @@ def certify_dirichlet(
             list of any fitted classifiers or functions, or "precomputed" if each column of X is
             one voter's predictions.
         X: Rows that no voter saw.
-        y: Their labels, of two classes or many.
+        y: Their labels, of two classes or many. It is None if `X` is a `Rows` of both.
         predictor: "deterministic" votes with the posterior's mean. "gibbs" draws new weights for
             each row, and has the smaller bound.
         delta: The probability of failure.
@@ -149,6 +149,7 @@ def certify_dirichlet(
         Ledger.of(delta, choices=choices),
         Lists.checked(predictor, concentration, margin),
     )
+    X, y, given = unpacked(X, y, groups)
     if isinstance(model, str):
         one_of("model", model, ["precomputed"])
     voters = VoteColumns.of(X) if isinstance(model, str) else voters_of(model)
@@ -160,10 +161,10 @@ def certify_dirichlet(
     require_among([] if known is None else known.tolist(), classes)
     votes, truth = _numbered(voters.votes(X), y, classes)
     if isinstance(model, str):  # equal votes are no equal rows
-        rows = Rows(np.arange(len(y)), groups=groups)
+        rows = given or Rows(np.arange(len(y)), groups=groups)
     else:
         models = model if isinstance(model, list | tuple) else [model]
-        rows = as_new_to(models, X, y, Rows.labelled(X, y, groups=groups))
+        rows = as_new_to(models, X, y, given or Rows.labelled(X, y, groups=groups))
     posterior, certificate, untrained = Training(
         votes=votes,
         y=truth,

@@ -193,7 +193,7 @@ class _Search:
     def _problem(self, prior: Dirichlet, margin: Any, data: Any, counted: Any) -> Problem:
         """The problem of one bound, on the votes and labels of the rows at these positions."""
         training = self.training
-        rows = training.rows.take(counted).with_data(data)
+        rows = training.rows._take(counted).with_data(data)
         rows.copies = rows.is_original = None
         n_classes = None if self.classes == 2 else training.labels
         margin = jnp.reshape(margin, 1)  # as an array, it shares the compiled code

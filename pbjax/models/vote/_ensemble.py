@@ -15,7 +15,7 @@ from sklearn.utils import _safe_indexing
 from pbjax._archive import FilePath
 from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import blocks
-from pbjax._rows import Counted, Rows, column, column_names, in_order
+from pbjax._rows import Counted, Rows, column, column_names, in_order, unpacked
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._calling import name_among
@@ -160,7 +160,7 @@ def certify_ensemble(
         model: A fitted `RandomForestClassifier`, `ExtraTreesClassifier` or `BaggingClassifier`. Or
             a list of any fitted classifiers or functions, which implies `held_out`.
         X: The ensemble's training rows in their order, or with `held_out` rows that it never saw.
-        y: Their labels, of two classes or many.
+        y: Their labels, of two classes or many. It is None if `X` is a `Rows` of both.
         delta: The probability of failure.
         bound: `tandem`, `chebyshev_cantelli`, `first_order`, or for two classes `c_bound`, from
             `pbjax.bounds` or by name.
@@ -181,9 +181,10 @@ def certify_ensemble(
     bound = name_among(bound, BOUNDS)
     ledger = Ledger.of(delta, choices=choices)
     voters = voters_of(model)
+    X, y, given = unpacked(X, y, groups)
     y, columns = column("y", y, rows_of(X)), columns_of(model, X)
     X = in_order(X, columns)
-    rows = Rows.labelled(X, y, groups=groups)
+    rows = given or Rows.labelled(X, y, groups=groups)
     if isinstance(voters, Members) and not held_out:
         if rows.groups is not None:
             raise ValueError(
