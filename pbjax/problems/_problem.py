@@ -419,7 +419,7 @@ class Problem:
         claim = claim.but(assumptions=[*claim.assumptions, *loss.assumptions])
         posterior = loss.in_precision(posterior)
         with loss.precision():
-            self._require_unseen(loss, posterior)
+            self._require_unseen(loss, loss.in_precision(posterior))
         prior, ledger = self._picked_prior(posterior, ledger)
         with float64():
             kl = np.asarray(
