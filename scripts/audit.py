@@ -1,7 +1,8 @@
 """Repeat each way to a certificate on problems whose true risk is known, and count violations.
 
 The exit status is 1 if a procedure fails significantly more often than δ allows or is always
-vacuous, or if a planted mistake goes unnoticed.
+vacuous, if it refuses where a certificate is due, raises or warns, or if a planted mistake goes
+unnoticed.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import pkgutil
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +21,7 @@ import jax
 from filelock import FileLock
 
 import audits
+from audits._mistakes import MISTAKES
 from audits.case import CONFIDENCE, DELTA, Case, Finding
 from pbjax._files import replacing
 from pbjax._jaxpr import compilation
@@ -28,8 +31,10 @@ COLUMNS = (
     "Problem",
     "Violated",
     f"{CONFIDENCE:.1%} interval",
+    "Refused",
     "Vacuous",
     "Room",
+    *MISTAKES,
     "Verdict",
 )
 RECORD = Path(__file__).parents[1] / "docs" / "audit.csv"
@@ -47,17 +52,17 @@ def cases(part: str) -> list[Case]:
 
 def cells(found: Finding) -> tuple[str, ...]:
     """The entries under `COLUMNS`."""
-    verdict = "caught" if found.planted else "holds"
-    if not found.passes:
-        verdict = "MISSED" if found.planted else "VIOLATED" if found.is_caught else "VACUOUS"
+    is_silent = found.refused == found.repetitions
     return (
         found.procedure,
-        found.problem,
+        found.case.problem,
         f"{found.violations:,} of {found.repetitions:,}",
         "{:.3f} to {:.3f}".format(*found.interval),
+        f"{found.refused:,}",
         f"{found.vacuous / found.repetitions:.0%}",
-        f"{found.room:.3f}",
-        verdict,
+        "" if is_silent else f"{found.room:.3f}",
+        *("" if is_silent or found.case.planted else found.under(each) for each in MISTAKES),
+        found.verdict,
     )
 
 
@@ -66,11 +71,12 @@ def row(entries: tuple[str, ...]) -> str:
     return f"| {' | '.join(entries)} |"
 
 
-def record(part: str, found: list[Finding]) -> None:
-    """Replace this part's rows in the manual's table. Several parts may run side by side."""
+def record(part: str, found: list[tuple[str, ...]], problem: str = "") -> None:
+    """Replace this part's rows whose problem holds this text. Parts may run side by side."""
     with FileLock(Path(tempfile.gettempdir(), "pbjax-audit.lock")):
         _, *rows = csv.reader(RECORD.read_text("utf-8").splitlines())
-        rows = [old for old in rows if old[0] != part] + [[part, *cells(new)] for new in found]
+        rows = [old for old in rows if old[0] != part or problem not in old[2]]
+        rows += [[part, *new] for new in found]
         rows.sort(key=lambda entries: entries[0])
         csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
             [("Part", *COLUMNS), *rows]
@@ -79,12 +85,17 @@ def record(part: str, found: list[Finding]) -> None:
             file.write(text.getvalue().encode())
 
 
-def findings(part: str, a: argparse.Namespace) -> Iterator[Finding]:
+def table(part: str, a: argparse.Namespace) -> Iterator[tuple[str, ...]]:
+    """The part's rows. A case that raises leaves one that fails, and the others go on."""
     for case in cases(part):
         repetitions = case.quick if a.quick else case.repetitions
         if repetitions and a.problem in case.problem:
             began = time.perf_counter()
-            yield from case.findings(a.seed, a.repetitions or repetitions)
+            try:
+                yield from map(cells, case.findings(a.seed, a.repetitions or repetitions))
+            except Exception as error:
+                traceback.print_exc()
+                yield (type(error).__name__, case.problem, *[""] * (len(COLUMNS) - 3), "RAISED")
             print(f"{case.problem}: {time.perf_counter() - began:.1f} s", file=sys.stderr)
             # Compiled programs hold memory maps, of which a process may have only so many.
             compilation._programs.clear()
@@ -100,8 +111,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--record", action="store_true", help="put the rows in docs/audit.csv")
     a = parser.parse_args()
-    if a.record and (a.quick or a.problem or a.seed):
-        parser.error("--record is for whole parts, at seed 0")
+    if a.record and (a.quick or a.repetitions or a.seed):
+        parser.error("--record is for each case's own repetitions, at seed 0")
     if unknown := set(a.parts) - set(parts()):
         parser.error(f"there is no part {min(unknown)!r}: choose from {', '.join(parts())}")
     if a.seed < 0 or (a.repetitions is not None and a.repetitions < 1):
@@ -111,12 +122,12 @@ def main() -> None:
     print(row(COLUMNS), "|---" * len(COLUMNS) + "|", sep="\n")
     for part in a.parts or parts():
         found = []
-        for finding in findings(part, a):
-            print(row(cells(finding)), flush=True)
-            found.append(finding)
-        passed += [finding.passes for finding in found]
+        for entries in table(part, a):
+            print(row(entries), flush=True)
+            found.append(entries)
+        passed += [entries[-1].islower() for entries in found]
         if a.record:
-            record(part, found)
+            record(part, found, a.problem)
     if not passed:
         parser.error("no case matches")
     print(f"\n{sum(passed)} of {len(passed)} rows pass at δ = {DELTA}.")

@@ -18,14 +18,14 @@ def lower(bound: Any, truth: Any) -> Trials:
 
 def worst(trials: Trials) -> Trials:
     """For each repetition, the least room along all other axes. A NaN among them stays."""
-    room, vacuous = (x.reshape(len(x), -1) for x in np.broadcast_arrays(*trials))
+    room, vacuous = (x.reshape(len(x), -1) for x in np.broadcast_arrays(*trials[:2]))
     return Trials(room.min(axis=1), vacuous.all(axis=1))
 
 
 def jointly(*trials: Trials) -> Trials:
     """One repetition, or many, of claims that must all hold with one δ."""
-    rooms, vacuous = zip(*trials, strict=True)
-    return Trials(np.min(rooms, axis=0), np.all(vacuous, axis=0))
+    rooms, vacuous, wrong, _ = Trials.stacked(trials)
+    return Trials(np.min(rooms, axis=0), np.all(vacuous, axis=0), wrong and np.min(wrong, axis=0))
 
 
 def luckiest(luck: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

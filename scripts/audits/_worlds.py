@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -29,6 +29,10 @@ class World:
         chances: For each subject, the probability of each of the `labels`.
         sizes: How many successive inputs each subject has. By default it has one.
         is_sorted: Whether a sample comes in the order of its labels, and every seed is 0.
+        copies: If not 0, no two draws are equal, and they are copied at random until a sample has
+            this many times as many rows.
+        vouches: Whether a sample without groups is called "independent". With so few inputs, rows
+            repeat by chance.
     """
 
     name: str
@@ -37,6 +41,8 @@ class World:
     labels: np.ndarray
     sizes: np.ndarray | None = None
     is_sorted: bool = False
+    copies: float = 0
+    vouches: bool = True
 
     @functools.cached_property
     def joint(self) -> np.ndarray:
@@ -50,23 +56,25 @@ class World:
         return self.labels.tolist() == [0, 1] and bool(np.all(self.chances == 0.5))
 
     def draw(self, rng: np.random.Generator, n: int) -> "Sample":
-        rows = subjects = rng.integers(len(self.chances), size=n)
+        rows = subjects = rng.choice(len(self.chances), n, replace=not self.copies)
         y, groups = self.labels[rng.multinomial(1, self.chances[subjects]).argmax(axis=1)], None
         if self.sizes is not None:
             ends = np.cumsum(self.sizes)
             rows = np.concatenate([np.arange(ends[k] - self.sizes[k], ends[k]) for k in subjects])
             groups = np.repeat(np.arange(n), self.sizes[subjects])
             y = y[groups]
+        if self.copies:
+            order = rng.permutation(np.r_[:n, rng.integers(n, size=round((self.copies - 1) * n))])
+            rows, y = rows[order], y[order]
         if self.is_sorted:
             order = np.argsort(y, kind="stable")
             rows, y, groups = rows[order], y[order], None if groups is None else groups[order]
-        return Sample(self, _safe_indexing(self.inputs, rows), y, groups, rng)
+        given = "independent" if groups is None and self.vouches else groups
+        return Sample(self, _safe_indexing(self.inputs, rows), y, given, rng)
 
     def risk(self, predictions: Any, quantity: str = "error rate") -> float:
         """What a certificate calls `quantity`, for one or more passes over all the inputs."""
         predictions, labels = np.reshape(predictions, (-1, len(self.joint), 1)), self.labels
-        if ends := re.search(r"clipped to \[(.+), (.+)\]", quantity):
-            labels = np.clip(labels, *map(float, ends.groups()))
         if quantity.startswith("error rate"):
             losses = predictions != labels
         else:
@@ -90,8 +98,13 @@ class Sample:
     world: World
     X: Any
     y: np.ndarray
-    groups: np.ndarray | None
+    groups: np.ndarray | str | None
     rng: np.random.Generator
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The options that every procedure gets."""
+        return {"delta": DELTA, "groups": self.groups}
 
     def seed(self) -> int:
         return 0 if self.world.is_sorted else int(self.rng.integers(2**31))
@@ -104,9 +117,30 @@ class Sample:
         """Hold a certificate against the true risk of `predict`."""
         size = len(self.world.inputs)
         passes = -(-GIBBS_PREDICTIONS // size) if certificate.predictor == "gibbs" else 1
-        with self.seeding():
+        with self.seeding(), warnings.catch_warnings():
+            # A few dozen rows can be unlike their world by chance, and `predict` then says so.
+            warnings.filterwarnings("ignore", ".*covers only rows like the training rows")
             predictions = predict(_safe_indexing(self.world.inputs, np.tile(range(size), passes)))
         return Trials.of(certificate, self.world.risk(predictions, certificate.quantity))
+
+
+def guarded(
+    problem: str,
+    procedure: str,
+    trial: Callable[[np.random.Generator], Trials],
+    repetitions: int,
+    refusal: str | None = None,
+    **options: Any,
+) -> Case:
+    """A case of one procedure, which may refuse with a message that matches `refusal`.
+
+    Without that a certificate is due, and any refusal counts against it.
+    """
+
+    def judged(rng: np.random.Generator) -> dict[str, Trials]:
+        return {procedure: Trials.unless_refused(refusal or "", lambda: trial(rng))}
+
+    return Case(problem, repeated(judged), repetitions, may_refuse=bool(refusal), **options)
 
 
 def called(name: str, options: Mapping[str, Any]) -> str:
@@ -121,9 +155,8 @@ def fitted(kind: type, unnamed: Mapping[str, Any] | None = None, **options: Any)
     """
 
     def procedure(sample: Sample) -> Outcomes:
-        groups = {} if sample.groups is None else {"groups": sample.groups}
         model = kind(delta=DELTA, random_state=sample.seed(), **unnamed or {}, **options)
-        model.fit(sample.X, sample.y, **groups)
+        model.fit(sample.X, sample.y, groups=sample.groups)
         name = called(kind.__name__, options)
         yield name, sample.judge(model.certificate_, model.predict)
         holdout = getattr(model, "holdout_", None)

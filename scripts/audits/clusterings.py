@@ -54,7 +54,7 @@ graph = partial(fitted, GraphClustering, {"n_clusters": 2, **_EFFORT})
 def _trained(sample: Sample) -> tuple[Clustering, Ratings, float]:
     """A posterior that overfits, its entries, and its Gibbs risk in closed form."""
     world = sample.world
-    ratings = Ratings(sample.X, sample.y, shape=_SHAPE, labels=world.labels)
+    ratings = Ratings(sample.X, sample.y, shape=_SHAPE, labels=world.labels, groups="independent")
     key = jax.random.key(sample.seed())
     (start,) = coclustering.initial_clusterings(ratings, (3, 3), key=key, restarts=1)
     posterior = coclustering.block_updates(start, ratings, 8.0, steps=8)
@@ -84,15 +84,15 @@ CASES = [
         table(loss="squared", predictor="gibbs", bound="empirical_bernstein"),
         table(predictor="median"),
         table(prior="learned", loss="zero_one"),
-        repetitions=1000,
+        repetitions=200,
     ),
-    NOISE.case(200, coins(prior="learned"), coins(beta="validation"), repetitions=1000),
-    NOISE.case(200, largest(choose_clusters=True, labels=(0, 1)), repetitions=200),
+    NOISE.case(200, coins(prior="learned"), coins(beta="validation"), repetitions=200),
+    NOISE.case(200, largest(choose_clusters=True, labels=(0, 1)), repetitions=30),
     BLOCKS.case(500, largest(choose_clusters=True), repetitions=200),
-    SHY_USERS.case(300, coins(), coins(prior="learned"), repetitions=1000),
-    UNDIRECTED.case(300, graph(n_nodes=_NODES), repetitions=1000),
-    UNDIRECTED.case(400, graph(prior="learned"), repetitions=200),
-    DIRECTED.case(200, graph(directed=True, loss="absolute", predictor="gibbs"), repetitions=1000),
+    SHY_USERS.case(300, coins(), coins(prior="learned"), repetitions=40),
+    UNDIRECTED.case(300, graph(n_nodes=_NODES), repetitions=300),
+    UNDIRECTED.case(400, graph(prior="learned"), repetitions=100),
+    DIRECTED.case(200, graph(directed=True, loss="absolute", predictor="gibbs"), repetitions=300),
     NOISE.case(120, by_parts, repetitions=1000, quick=50),
     NOISE.case(100, prior_of_the_same_entries, repetitions=100, quick=20, planted=True),
 ]

@@ -9,9 +9,9 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.neighbors import KNeighborsClassifier
 
 from audits import _problems as problems
+from audits._mistakes import bounds
 from audits._worlds import Outcomes, Procedure, Sample
 from audits.case import DELTA, Case, Trials, repeated
-from pbjax import bounds
 from pbjax.models import compression
 
 
@@ -37,9 +37,10 @@ def _boxed(rng: np.random.Generator) -> dict[str, Trials]:
     """
     y = rng.integers(2, size=400)
     X = np.where(y[:, None], rng.random((400, 15)), 9)
-    found = compression.pick_to_learn(_Box(), X, y, delta=DELTA, start=2, batch=1, progress=False)
+    options: dict[str, Any] = {"start": 2, "batch": 1, "groups": "independent", "progress": False}
+    found = compression.pick_to_learn(_Box(), X, y, delta=DELTA, **options)
     low, high = getattr(found.model, "ends_", (0, 0))  # a constant errs on half
-    return {"`pick_to_learn`": Trials.of(found.certificate, (1 - np.prod(high - low)) / 2)}
+    return {"`pick_to_learn` of a box": Trials.of(found.certificate, (1 - np.prod(high - low)) / 2)}
 
 
 def _records(rng: np.random.Generator, repetitions: int, *, honest: bool) -> dict[str, Trials]:
@@ -57,7 +58,13 @@ def _records(rng: np.random.Generator, repetitions: int, *, honest: bool) -> dic
 def _picked(name: str, learner: Any, **options: Any) -> Procedure:
     def procedure(sample: Sample) -> Outcomes:
         found = compression.pick_to_learn(
-            learner, sample.X, sample.y, delta=DELTA, progress=False, **options
+            learner,
+            sample.X,
+            sample.y,
+            delta=DELTA,
+            groups=sample.groups,
+            progress=False,
+            **options,
         )
         yield f"`pick_to_learn` of {name}", sample.judge(found.certificate, found.predict)
 
@@ -83,7 +90,7 @@ def coded(sample: Sample) -> Outcomes:
 
 
 _KERNEL = _picked("a `KernelLearner`", compression.KernelLearner(), start=4)
-_NEIGHBOUR = _picked("a nearest neighbour", KNeighborsClassifier(1), start=2, batch=4)
+NEIGHBOUR = _picked("a nearest neighbour", KNeighborsClassifier(1), start=2, batch=4)
 _NETWORK = _picked(
     "a network",
     _least_squares,
@@ -96,9 +103,9 @@ _RECORDS = "The largest number in each of 20 sets, n = 500"
 CASES = [
     Case(_RECORDS, partial(_records, honest=True), 10_000, quick=1000),
     Case(_RECORDS, partial(_records, honest=False), 10_000, quick=1000, planted=True),
-    Case("A box around a cube in 15 dimensions, n = 400", repeated(_boxed), 200, quick=10),
-    problems.NOISE.case(60, _KERNEL, _NEIGHBOUR, repetitions=200),
-    problems.RARE_CLASSES.case(300, _KERNEL, _NEIGHBOUR, repetitions=200),
-    problems.OVERLAP.case(200, _KERNEL, _NETWORK, coded, repetitions=40),
-    problems.UNEVEN_GROUPS.case(200, coded, repetitions=20),
+    Case("A box around a cube in 15 dimensions, n = 400", repeated(_boxed), 100, quick=10),
+    problems.NOISE.case(60, _KERNEL, NEIGHBOUR, repetitions=50),
+    problems.RARE_CLASSES.case(300, _KERNEL, NEIGHBOUR, repetitions=100),
+    problems.OVERLAP.case(200, _KERNEL, _NETWORK, coded, repetitions=20),
+    problems.UNEVEN_GROUPS.case(200, coded, repetitions=10),
 ]

@@ -9,8 +9,8 @@ import numpy as np
 from scipy import special, stats
 
 from audits._adversary import averaged, luckiest, worst
+from audits._mistakes import bounds
 from audits.case import DELTA, Case, Trials, repeated
-from pbjax import bounds
 from pbjax.models import density
 
 
@@ -18,7 +18,8 @@ def _alphabet(rng: np.random.Generator, repetitions: int) -> dict[str, Trials]:
     """The estimate is the sample itself, and the loss is 1 on the symbols that it underrates."""
     n, law = 30, np.array([0.6, 0.3, 0.1])
     shares = rng.multinomial(n, law, repetitions) / n
-    losses, radius = 1.0 * (shares < law), density.alphabet_radius(0, n, DELTA, symbols=3)
+    losses = 1.0 * (shares < law)
+    radius = bounds.like(density.alphabet_radius)(0, n, DELTA, symbols=3)
     weights, kl = luckiest(errors := abs(shares - law))
     return {
         "`alphabet_radius`": Trials.upper(

@@ -7,8 +7,8 @@ import numpy as np
 from scipy import special, stats
 
 from audits._adversary import RIVALS, averaged, jointly, luckiest, worst
+from audits._mistakes import bounds
 from audits.case import DELTA, Case, Trials
-from pbjax import bounds
 
 
 def _copies(rng: np.random.Generator, repetitions: int) -> dict[str, Trials]:

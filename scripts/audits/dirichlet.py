@@ -11,9 +11,10 @@ from sklearn.ensemble import RandomForestClassifier
 
 from audits import _problems as problems
 from audits._adversary import worst
+from audits._mistakes import bounds
 from audits._worlds import Outcomes, Procedure, Sample, called, fitted
 from audits.case import DELTA, Case, Trials
-from pbjax import bounds
+from audits.votes import hidden
 from pbjax.estimators import DirichletStumpsClassifier
 from pbjax.models.vote import certify_dirichlet
 
@@ -72,12 +73,14 @@ def _trees(sample: Sample, *, leak: bool = False) -> tuple[Any, slice]:
     cut = None if leak else len(sample.y) // 3
     forest = RandomForestClassifier(_VOTERS, bootstrap=not leak, random_state=sample.seed())
     forest.fit(sample.X[:cut], sample.y[:cut])
-    return forest.estimators_ if leak else forest, slice(cut, None)
+    return hidden(forest.estimators_) if leak else forest, slice(cut, None)
 
 
 def default_lists(sample: Sample) -> Outcomes:
     """The bound picks among all priors and margins."""
-    vote = certify_dirichlet("precomputed", 1 * (sample.X > 0), sample.y, delta=DELTA)
+    vote = certify_dirichlet(
+        "precomputed", 1 * (sample.X > 0), sample.y, delta=DELTA, groups=sample.groups
+    )
     trials = sample.judge(vote.certificate, lambda X: vote.predict(1 * (X > 0)))
     yield "`certify_dirichlet('precomputed')`", trials
 

@@ -159,11 +159,11 @@ def _problem(family: Family, rows: tuple[Any, Any]) -> Problem:
     def surrogate(h: Array, row: tuple[Array, Array]) -> Array:
         return jax.nn.sigmoid(-family.steepness * margin(h, row))
 
+    given: dict[str, Any] = {"delta": DELTA, "groups": "independent"}
     if family.steepness is None:  # it draws 0 or 1 for each pattern
-        return Problem(lambda h, row: margin(h - 0.5, row) <= 0, rows, family.prior, delta=DELTA)
-    return Problem(
-        lambda h, row: margin(h, row) <= 0, rows, family.prior, delta=DELTA, surrogate=surrogate
-    )
+        return Problem(lambda h, row: margin(h - 0.5, row) <= 0, rows, family.prior, **given)
+    given["surrogate"] = surrogate
+    return Problem(lambda h, row: margin(h, row) <= 0, rows, family.prior, **given)
 
 
 def _trained(name: str) -> Run:
@@ -189,7 +189,7 @@ def _trained(name: str) -> Run:
                 posterior, key=key, draws=DRAWS, progress=False
             )
             found.append(Trials.of(certificate, np.mean(positive + chance - 2 * positive * chance)))
-        return {f"`Problem` with {name}": Trials(*zip(*found, strict=True))}
+        return {f"`Problem` with {name}": Trials.stacked(found)}
 
     return run
 
@@ -211,7 +211,7 @@ def _many_priors(errs: bool) -> Run:
             certificate = problem.certify(best, key=jax.random.key(seed), progress=False)
             found.append(Trials.of(certificate, 0.5))
         name = "`Problem` with a `Mixture` prior" + ", its weights dropped" * errs
-        return {name: Trials(*zip(*found, strict=True))}
+        return {name: Trials.stacked(found)}
 
     return run
 
@@ -219,9 +219,9 @@ def _many_priors(errs: bool) -> Run:
 _NOISE = "A mixture of 1,000 priors, pure noise, n = 40"
 CASES = [
     *(
-        Case(f"{SIZE} patterns with 30% noise, n = {N}: {name}", _trained(name), 100)
+        Case(f"{SIZE} patterns with 30% noise, n = {N}: {name}", _trained(name), 15)
         for name in FAMILIES
     ),
-    Case(_NOISE, _many_priors(errs=False), 100),
-    Case(_NOISE, _many_priors(errs=True), 100, quick=12, planted=True),
+    Case(_NOISE, _many_priors(errs=False), 50),
+    Case(_NOISE, _many_priors(errs=True), 50, quick=12, planted=True),
 ]

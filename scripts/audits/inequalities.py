@@ -8,8 +8,8 @@ from scipy import special
 
 import pbjax as pb
 from audits._adversary import RIVALS, averaged, jointly, lower, luckiest, worst
+from audits._mistakes import bounds
 from audits.case import DELTA, Case, Trials
-from pbjax import bounds
 from pbjax.certificates._statistics import curvature_of
 
 
@@ -39,7 +39,7 @@ def _coins(hypotheses: int, n: int, risk: float) -> _Dice:
     return _Dice(hypotheses, n, (0, 1), (1 - risk, risk))
 
 
-def _pinsker(risk: np.ndarray, kl: np.ndarray, n: int, delta: float) -> np.ndarray:
+def pinsker(risk: np.ndarray, kl: np.ndarray, n: int, delta: float) -> np.ndarray:
     """A bound of one's own. For the comparator 2(p − q)², the moment is at most 2√n."""
     cost = (kl + np.log(2 * np.sqrt(n) / delta)) / n
     return pb.comparator_inverse(lambda q, p: 2 * (p - q) ** 2, risk, cost)
@@ -64,7 +64,7 @@ def _of_the_mean(dice: _Dice, rng: np.random.Generator, repetitions: int) -> dic
         "`catoni`, fixed C": bounds.catoni(risk, *rest, c=c),
         "`hoeffding`, fixed λ": bounds.hoeffding(risk, *rest, lam=lam),
         "`hoeffding`, grid": bounds.hoeffding(risk, *rest),
-        "A bound from `comparator_inverse`": _pinsker(risk, *rest),
+        "`comparator_inverse`, in a bound": bounds.like(pinsker)(risk, *rest),
     }
     ends = (
         worst(Trials.upper(bounds.seeger(risk, *rest), dice.risk)),

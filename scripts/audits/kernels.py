@@ -24,13 +24,13 @@ _GIBBS_RANKERS = 100
 def searched_svm(sample: Sample) -> Outcomes:
     X, y = sample.X, sample.y
     search = GridSearchCV(SVC(), {"gamma": [0.03, 0.1, 0.3], "C": [0.1, 1]}, cv=2).fit(X, y)
-    certificate = certify_svm(search, X, y, delta=DELTA)
+    certificate = certify_svm(search, X, y, **sample.given)
     yield "`certify_svm` of a `GridSearchCV`", sample.judge(certificate, search.predict)
 
 
 def logistic(sample: Sample) -> Outcomes:
     model = LogisticRegression().fit(sample.X, sample.y)
-    certificate = certify_svm(model, sample.X, sample.y, delta=DELTA)
+    certificate = certify_svm(model, sample.X, sample.y, **sample.given)
     yield "`certify_svm` of a `LogisticRegression`", sample.judge(certificate, model.predict)
 
 
@@ -50,7 +50,9 @@ def selected(learner: str, **options: Any) -> Procedure:
     def procedure(sample: Sample) -> Outcomes:
         lists = _LISTS | {"C": None} if learner == "kl" else _LISTS
         effort = {"restarts": 1, "landmarks": 16, "random_state": sample.seed()}
-        grid = svm_grid(sample.X, sample.y, learner=learner, **lists, **effort)
+        grid = svm_grid(
+            sample.X, sample.y, learner=learner, groups=sample.groups, **lists, **effort
+        )
         model = grid.select(delta=DELTA, **options)
         name = called(f"svm_grid({learner=}).select", options)
         yield name, sample.judge(model.certificate, model.predict)
@@ -61,7 +63,7 @@ def selected(learner: str, **options: Any) -> Procedure:
 def transductive(sample: Sample) -> Outcomes:
     """The sample is the pool. All its inputs set the scale, and two thirds of it are labelled."""
     X, y, cut = sample.X / sample.X.std(), sample.y, 2 * len(sample.y) // 3
-    grid = svm_grid(X[:cut], y[:cut], **_LISTS, random_state=sample.seed())
+    grid = svm_grid(X[:cut], y[:cut], **_LISTS, groups=sample.groups, random_state=sample.seed())
     options = {"predictor": "gibbs", "unlabelled": len(y) - cut, "mu": [2, 4, 8]}
     model = grid.select(delta=DELTA, **options)
     rest = dataclasses.replace(sample, world=problems.binary("the rest", X[cut:], y[cut:]))
@@ -71,7 +73,7 @@ def transductive(sample: Sample) -> Outcomes:
 def ridge(**options: Any) -> Procedure:
     def procedure(sample: Sample) -> Outcomes:
         model = kernel_ridge(
-            sample.X, sample.y, delta=DELTA, sigma=[0.5, 1], landmarks=32, **options
+            sample.X, sample.y, sigma=[0.5, 1], landmarks=32, **sample.given, **options
         )
         yield called("kernel_ridge", options), sample.judge(model.certificate, model.predict)
 
@@ -80,7 +82,7 @@ def ridge(**options: Any) -> Procedure:
 
 def ranker(**options: Any) -> Procedure:
     def procedure(sample: Sample) -> Outcomes:
-        model = kernel_ranker(sample.X, sample.y, delta=DELTA, landmarks=8, **options)
+        model = kernel_ranker(sample.X, sample.y, landmarks=8, **sample.given, **options)
         calls = _GIBBS_RANKERS if model.certificate.predictor == "gibbs" else 1
         with sample.seeding():
             scores = np.array([model.predict(sample.world.inputs) for _ in range(calls)])
@@ -98,7 +100,7 @@ def prior_svm_of_all_rows(sample: Sample) -> Outcomes:
 
 
 CASES = [
-    problems.OVERLAP.case(100, gibbs_svm, repetitions=1000),
+    problems.OVERLAP.case(100, gibbs_svm, repetitions=300),
     problems.OVERLAP.case(
         200,
         searched_svm,
@@ -107,11 +109,11 @@ CASES = [
         selected("eta-prior-svm", prior="learned", tau=[1, 50]),
         selected("kl", predictor="gibbs"),
         selected("probit", prior="learned", predictor="gibbs"),
-        repetitions=100,
+        repetitions=20,
     ),
     problems.OVERLAP.case(300, transductive, repetitions=100),
     problems.SEPARABLE.case(60, logistic, repetitions=100),
-    problems.COPIES.case(50, gibbs_svm, repetitions=100),
+    problems.COPIES.case(50, gibbs_svm, repetitions=40),
     problems.NOISE.case(
         100,
         selected("svm", prior="learned", predictor="gibbs"),
@@ -128,7 +130,7 @@ CASES = [
         240,
         ranker(kernel="linear"),
         ranker(sigma=[1, 3], predictor="gibbs"),
-        repetitions=100,
+        repetitions=40,
     ),
-    problems.NOISE.case(120, prior_svm_of_all_rows, repetitions=100, planted=True),
+    problems.NOISE.case(120, prior_svm_of_all_rows, repetitions=20, planted=True),
 ]

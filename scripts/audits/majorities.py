@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from audits._adversary import worst
+from audits._mistakes import bounds
 from audits.case import DELTA, Case, Trials
-from pbjax import bounds
 from pbjax.models.vote import align
 
 _N, _GAMMA = 2000, 0.5
@@ -61,7 +61,7 @@ def _aligned_afterwards(rng: np.random.Generator, repetitions: int) -> dict[str,
     n, margins = 20, rng.binomial(20, 0.5, (repetitions, 200)) / 10 - 1
     voters, negations = np.swapaxes(jax.vmap(align)(np.sign(margins)), 0, 1)
     risk = (1 - np.sum((voters - negations) * margins, axis=1)) / 2
-    return {"`align`, then `aligned`": Trials.upper(bounds.aligned(risk, n, DELTA), 0.5)}
+    return {"`aligned`, after `align`": Trials.upper(bounds.aligned(risk, n, DELTA), 0.5)}
 
 
 # A pair then errs only by a tie, where the inequalities of Markov and Cantelli are exact.

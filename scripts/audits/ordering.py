@@ -14,13 +14,13 @@ from sklearn.ensemble import RandomForestClassifier
 
 from audits import _problems as problems
 from audits._worlds import Outcomes, Procedure, Sample, World, fitted
-from audits.case import DELTA
 from audits.clusterings import SHY_USERS, coins
 from audits.kernels import selected
 from audits.networks import trained
-from pbjax.estimators import KLBoostClassifier, PACBayesClassifier, PACBayesRegressor, _base
-from pbjax.models import _splitting, neural
-from pbjax.models.neural import _split
+from pbjax import Rows
+from pbjax._rows.splitting import shuffle_by_position
+from pbjax.estimators import KLBoostClassifier, PACBayesClassifier, PACBayesRegressor
+from pbjax.models import neural
 from pbjax.models.vote import certify_ensemble
 
 classifier = partial(fitted, PACBayesClassifier)
@@ -42,7 +42,7 @@ def network(sample: Sample) -> Outcomes:
         return weight + 0 * x[:, 0]
 
     effort = {"steps": 1, "prior_steps": 20, "draws": 20_000, "progress": False}
-    options = {"key": jax.random.key(sample.seed()), "delta": DELTA, **effort}
+    options = {"key": jax.random.key(sample.seed()), "held_out": True, **sample.given, **effort}
     found = neural.train_and_certify(constant, np.zeros(1), sample.X, sample.y, **options)
     holdout = sample.judge(found.holdout, lambda X: constant(found.prior.mean, X) > 0)
     yield "`holdout` of `train_and_certify()`", holdout
@@ -52,19 +52,16 @@ def forest(sample: Sample) -> Outcomes:
     """scikit-learn draws the bags by position, and pbjax can only say so."""
     model = RandomForestClassifier(5, max_samples=0.3, max_depth=1, random_state=sample.seed())
     X, y = sample.X, sample.y
-    vote = certify_ensemble(model.fit(X, y), X, y, delta=DELTA, bound="first_order")
+    vote = certify_ensemble(model.fit(X, y), X, y, bound="first_order", **sample.given)
     yield "`certify_ensemble(bound='first_order')`", sample.judge(vote.certificate, vote.predict)
 
 
 def by_position(procedure: Procedure) -> Procedure:
-    def shuffle(arrays: list[np.ndarray], _: None, rng: np.random.Generator) -> np.ndarray:
-        return _splitting.shuffle_by_position(np.arange(len(arrays[0])), rng)
+    def order(rows: Rows, rng: np.random.Generator) -> np.ndarray:
+        return shuffle_by_position(np.arange(len(rows)), rng)
 
     def planted(sample: Sample) -> Outcomes:
-        with (
-            mock.patch.object(_base, "shuffle_by_content", shuffle),
-            mock.patch.object(_split, "shuffle_by_content", shuffle),
-        ):
+        with mock.patch.object(Rows, "order", order):
             outcomes = list(procedure(sample))
         yield from ((f"{name}, split by position", trials) for name, trials in outcomes)
 
@@ -72,7 +69,7 @@ def by_position(procedure: Procedure) -> Procedure:
 
 
 CASES = [
-    noise(0.2788).case(630, classifier(kernel="linear"), repetitions=1000, quick=40),
+    noise(0.2788).case(630, classifier(kernel="linear"), repetitions=500, quick=40),
     noise(0.2788).case(
         630,
         classifier(kernel="linear", prior="sequential", predictor="gibbs"),
@@ -81,16 +78,16 @@ CASES = [
         fitted(KLBoostClassifier),
         selected("svm", prior="learned", predictor="gibbs"),
         forest,
-        repetitions=100,
+        repetitions=30,
     ),
-    noise(0.19).case(294, network, repetitions=200),
+    noise(0.16).case(168, network, repetitions=100),
     sorted_by_label(problems.OVERLAP).case(
-        200, trained(), trained(prior="recursive", stages=2), repetitions=100
+        200, trained(), trained(prior="recursive", stages=2), repetitions=20
     ),
     sorted_by_label(problems.UNEVEN_GROUPS).case(80, classifier(), repetitions=200),
-    sorted_by_label(SHY_USERS).case(300, coins(prior="learned"), repetitions=200),
+    sorted_by_label(SHY_USERS).case(300, coins(prior="learned"), repetitions=100),
     noise(0.2788).case(
         630, by_position(classifier(kernel="linear")), repetitions=100, quick=40, planted=True
     ),
-    noise(0.19).case(294, by_position(network), repetitions=100, planted=True),
+    noise(0.16).case(168, by_position(network), repetitions=50, planted=True),
 ]

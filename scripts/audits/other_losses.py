@@ -9,8 +9,8 @@ from scipy import stats
 
 import pbjax as pb
 from audits._adversary import averaged, jointly, luckiest, worst
+from audits._mistakes import bounds
 from audits.case import DELTA, Case, Trials, repeated
-from pbjax import bounds
 from pbjax.posteriors import Categorical
 
 _MODELS = 32
@@ -99,7 +99,7 @@ def _problems(rng: np.random.Generator) -> dict[str, Trials]:
 
     start = stats.expon.isf(0.2)
     mean_of_worst = start + 1 - np.exp(start - 6)
-    bound = partial(bounds.sub_gamma, variance=2)  # the mean square of a loss that is not negative
+    bound = partial(pb.bounds.sub_gamma, variance=2)  # the mean square of a positive loss
     exact = pb.Problem.exact(lambda q, x: x @ q.weights, table, _UNIFORM, delta=DELTA, bound=bound)
     return {
         "`Problem.certify_quantile`": Trials.of(

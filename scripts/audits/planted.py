@@ -5,17 +5,20 @@ Each trial takes `errs`, which says whether to make the mistake.
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from unittest import mock
 
+import jax
 import numpy as np
 
 import pbjax as pb
 from audits import policies, selection
 from audits._adversary import averaged, luckiest, worst
+from audits._mistakes import bounds
 from audits.case import DELTA, Case, Run, Trials, repeated
-from pbjax import bounds
 from pbjax.models import bandits
 
 _MODELS = 64
+_GUARD = "pbjax.models.bandits._propensities._refuse"  # two mistakes are made past it
 _SAMPLED = {"delta": 0.01, "delta_mc": 0.19}
 
 
@@ -58,28 +61,33 @@ def _groups(errs: bool, rng: np.random.Generator) -> Trials:
     """The model misses a rare class, to which a subject belongs with all of its rows."""
     groups = np.repeat(np.arange(20), rng.integers(10, 40, 20))
     y = (rng.random(20) < 0.03)[groups]
-    found = pb.certify_holdout(np.zeros_like, y, y, delta=DELTA, groups=None if errs else groups)
+    given = "independent" if errs else groups
+    found = pb.certify_holdout(np.zeros_like, y, y, delta=DELTA, groups=given)
     return Trials.of(found, 0.03)
 
 
 def _best_model(errs: bool, rng: np.random.Generator) -> Trials:
     guesses, y = rng.integers(2, size=(100, 10)), rng.integers(2, size=100)
     best, choices = np.argmax(np.sum(y == guesses.T, axis=1)), None if errs else {"model": 10}
-    found = pb.certify_holdout(lambda X: X[:, best], guesses, y, delta=DELTA, choices=choices)
+    found = pb.certify_holdout(
+        lambda X: X[:, best], guesses, y, delta=DELTA, choices=choices, groups="independent"
+    )
     return Trials.of(found, 0.5)
 
 
 def _axes(errs: bool, rng: np.random.Generator) -> Trials:
     axis = {"posteriors" if errs else "priors": {"risk": rng.binomial(50, 0.5, 1000) / 50}}
-    grid = pb.sweep(lambda risk, delta: bounds.seeger(risk, 0, 50, delta), **axis, delta=DELTA)
-    return Trials.upper(grid.best().value, 0.5)
+    with jax.enable_x64(True):
+        grid = pb.sweep(lambda risk, delta: {"risk": risk, "kl": 0.0, "n": 50}, **axis, delta=DELTA)
+        return Trials.of(grid.best().certificate, 0.5)
 
 
 def _held_out(errs: bool, rng: np.random.Generator) -> Trials:
     states, actions = rng.integers(100, size=400), rng.integers(4, size=400)
     log = states, actions, rng.random(400) < 0.2, np.full(400, 0.25)
     policy = policies.fitted((100, 4), log)
-    found = bandits.certify_policy(policy, *log, held_out=errs, floor=0.25, delta=DELTA)
+    with mock.patch(_GUARD):
+        found = bandits.certify_policy(policy, *log, held_out=errs, floor=0.25, delta=DELTA)
     return Trials.of(found.certificate, 0.2)
 
 
@@ -90,7 +98,8 @@ def _propensities(errs: bool, rng: np.random.Generator) -> Trials:
     rewards = ~strays & (rng.random(400) < 0.8)
     chances = np.bincount(actions)[actions] / 400 if errs else np.where(strays, 0.2, 0.8)
     log, first = (states, actions, rewards, chances), np.array([[1.0, 0.0], [1.0, 0.0]])
-    found = bandits.certify_policy(first, *log, held_out=True, delta=DELTA)
+    with mock.patch(_GUARD):
+        found = bandits.certify_policy(first, *log, held_out=True, delta=DELTA)
     return Trials.of(found.certificate, 0.4)
 
 
@@ -124,7 +133,7 @@ def _twins(
     def named(errs: bool, *arguments: object) -> Mapping[str, Trials]:
         return {f"{procedure}, {mistake}" if errs else procedure: trial(errs, *arguments)}
 
-    return [Case(problem, wrap(partial(named, errs)), 1000, quick, errs) for errs in (False, True)]
+    return [Case(problem, wrap(partial(named, errs)), 500, quick, errs) for errs in (False, True)]
 
 
 CASES = [

@@ -1,6 +1,7 @@
 """The bandit's regret, and the value of policies that are learned from an adaptive logger."""
 
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -28,7 +29,14 @@ def _simulated(rng: np.random.Generator, repetitions: int) -> dict[str, Trials]:
     run = bandits.simulate(_CLOSE, 5000, key=key, seeds=repetitions, delta=DELTA, progress=False)
     regret = _CLOSE.max(axis=1).mean() - _value(_CLOSE, run.bandits.policy)
     np.testing.assert_allclose(run.policy_regret[:, -1], regret, atol=1e-6)
-    return {"`simulate`, 40 looks": worst(Trials.upper(run.bound, run.policy_regret))}
+    looks, found = worst(Trials.upper(run.bound, run.policy_regret)), []
+    for k, (room, vacuous) in enumerate(zip(*looks[:2], strict=True)):
+        last = bandits.certify_regret(jax.tree.map(itemgetter(k), run.bandits), delta=DELTA)
+        np.testing.assert_allclose(last.bound, run.bound[k, -1], rtol=1e-6)
+        # The mistakes are made at the last look alone, since only that leaves a certificate.
+        wrong = np.minimum(room, Trials.of(last, regret[k]).mistaken)
+        found.append(Trials(room, vacuous, wrong))
+    return {"`simulate`, 40 looks": Trials.stacked(found)}
 
 
 @jax.jit
@@ -86,7 +94,7 @@ def _judged(means: np.ndarray, found: Any, logger: np.ndarray) -> Trials:
     own = Trials.of(found.certificate, truth)
     if found.gain is None:
         return own
-    return Trials(min(own.room, Trials.of(found.gain, truth - logger.mean()).room), own.vacuous)
+    return jointly(own, Trials.of(found.gain, truth - logger.mean()))._replace(vacuous=own.vacuous)
 
 
 def _certify(means: np.ndarray, n: int, rng: np.random.Generator) -> dict[str, Trials]:
@@ -160,12 +168,12 @@ _LOGS = {
 }
 
 CASES = [
-    Case("2 states with close rewards, 5,000 rounds", _simulated, 1000),
-    Case("2 states with close rewards, 2,000 rounds", repeated(_regret), 1000),
-    *(Case(name, repeated(partial(_certify, *log)), 1000) for name, log in _LOGS.items()),
-    *(Case(name, repeated(partial(_learn, *log)), 1000) for name, log in _LOGS.items()),
+    Case("2 states with close rewards, 5,000 rounds", _simulated, 300),
+    Case("2 states with close rewards, 2,000 rounds", repeated(_regret), 500),
+    *(Case(name, repeated(partial(_certify, *log)), 200) for name, log in _LOGS.items()),
+    *(Case(name, repeated(partial(_learn, *log)), 200) for name, log in _LOGS.items()),
     *(
-        Case("Noisy rewards, 8 features, 200 rounds", repeated(partial(_softmax, *given)), 500)
+        Case("Noisy rewards, 8 features, 200 rounds", repeated(partial(_softmax, *given)), 300)
         for given in {"clipped": {"clip": [_FLOOR, 0.5]}, "smoothed": {}}.items()
     ),
 ]

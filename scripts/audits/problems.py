@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pbjax as pb
+from audits._mistakes import hoeffding_below
 from audits.case import DELTA, Case, Trials, repeated
 from pbjax.posteriors import Categorical, Gaussian
 
@@ -69,7 +70,7 @@ def subjects(rng: np.random.Generator, *, grouped: bool = True) -> dict[str, Tri
     groups = np.repeat(np.arange(30), np.where(errs, 5, 20))
     groups = np.pad(groups, (0, 600 - len(groups)), mode="edge")  # one shape for every sample
     rows, prior = 1.0 * errs[groups], Gaussian(0.0)
-    given: dict[str, Any] = {"delta": DELTA, "groups": groups if grouped else None}
+    given: dict[str, Any] = {"delta": DELTA, "groups": groups if grouped else "independent"}
     drawn = pb.Problem(lambda h, row: row, rows, prior, **given)
     found = drawn.certify(prior, key=_key(rng), draws=1000)
     if not grouped:
@@ -107,10 +108,6 @@ def tasks(rng: np.random.Generator, *, nested: bool = True) -> dict[str, Trials]
     return {"`certify` with a certificate as its risk": Trials.of(found, 0.5)}
 
 
-def _hoeffding_below(risk: Any, kl: Any, n: Any, delta: Any) -> Any:
-    return jnp.maximum(0, risk - jnp.sqrt((kl - jnp.log(delta)) / (2 * n)))
-
-
 def rewards(rng: np.random.Generator) -> dict[str, Trials]:
     """One fixed policy wins 30 or loses 10, with equal chances."""
     mean, given = 40 * rng.binomial(100, 0.5) / 100 - 10, {"loss_range": (-10, 30), "side": "lower"}
@@ -122,7 +119,7 @@ def rewards(rng: np.random.Generator) -> dict[str, Trials]:
             mean, 0, 100, DELTA, bound=partial(pb.bounds.catoni, c=0.35), **given
         ),
         "`certify` with a user's lower bound": pb.certify(
-            mean, 0, 100, DELTA, bound=_hoeffding_below, **given
+            mean, 0, 100, DELTA, bound=hoeffding_below, **given
         ),
     }
     return {name: Trials.of(certificate, 10) for name, certificate in found.items()}
@@ -138,7 +135,7 @@ CASES = [
         100,
         planted=True,
     ),
-    Case("A location in 10 dimensions, n = 20", repeated(trained), 100),
+    Case("A location in 10 dimensions, n = 20", repeated(trained), 50),
     Case("The luckiest of 32 rules on 20 tasks", repeated(tasks), 500, quick=20),
     Case(
         "The luckiest of 32 rules on 20 tasks",

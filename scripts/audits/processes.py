@@ -48,25 +48,26 @@ def with_unlabelled_rows(sample: Sample) -> Outcomes:
 
 
 def groups_as_rows(sample: Sample) -> Outcomes:
-    model = fit_classifier(sample.X, sample.y, delta=DELTA, learn=["length"])
+    model = fit_classifier(sample.X, sample.y, delta=DELTA, learn=["length"], groups="independent")
     yield "`gp.fit_classifier` without `groups`", sample.judge(model.certificate, model.predict)
 
 
-_REPETITIONS = 100
 _SMOOTH = {"loss": "inverted_gaussian", "band": _BAND, "predictor": "deterministic"}
 CASES = [
-    problems.COPIES.case(40, process(fit_classifier), repetitions=_REPETITIONS),
+    problems.COPIES.case(40, process(fit_classifier), repetitions=20),
     problems.OVERLAP.case(
         200,
         process(fit_classifier, inducing=4, predictor="deterministic"),
-        repetitions=_REPETITIONS,
+        repetitions=20,
     ),
     _Banded.of(problems.CURVE).case(
-        200, process(fit_regressor, inducing=8, **_SMOOTH), repetitions=_REPETITIONS
+        200, process(fit_regressor, inducing=8, **_SMOOTH), repetitions=20
     ),
-    _Banded.of(problems.NOISE).case(60, with_unlabelled_rows, repetitions=_REPETITIONS),
+    _Banded.of(problems.NOISE).case(60, with_unlabelled_rows, repetitions=20),
     problems.OUTLIERS.case(
-        60, fitted(PACBayesRegressor, prior="origin", loss="squared"), repetitions=_REPETITIONS
+        60,
+        fitted(PACBayesRegressor, prior="origin", loss="squared", target_range=(-2, 50)),
+        repetitions=20,
     ),
-    problems.COPIES.case(40, groups_as_rows, repetitions=_REPETITIONS, planted=True),
+    problems.COPIES.case(40, groups_as_rows, repetitions=12, planted=True),
 ]

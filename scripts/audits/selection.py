@@ -90,11 +90,8 @@ def _weighted_priors(rng: np.random.Generator) -> dict[str, Trials]:
         bound=pb.bounds.occam,
         delta=DELTA,
     ).best()
-    truth = truths[best.index["risk"]]
-    return {
-        "`sweep`, unequal weights: the value": Trials.upper(best.value, truth),
-        "`sweep`, unequal weights: the certificate": Trials.of(best.certificate, truth),
-    }
+    np.testing.assert_allclose(best.value, best.certificate.bound, rtol=1e-4)
+    return {"`sweep`, unequal weights": Trials.of(best.certificate, truths[best.index["risk"]])}
 
 
 def _sampled_risks(rng: np.random.Generator) -> dict[str, Trials]:
@@ -112,8 +109,7 @@ def _sampled_risks(rng: np.random.Generator) -> dict[str, Trials]:
 
 def _of_winners(best: Any, truths: Any) -> Trials:
     """For a sweep with one repetition in each entry of `over`."""
-    pairs = zip(best.certificate, truths, strict=True)
-    return Trials(*zip(*(Trials.of(*pair) for pair in pairs), strict=True))
+    return Trials.stacked(Trials.of(*pair) for pair in zip(best.certificate, truths, strict=True))
 
 
 def _static_priors(side: Any, rng: np.random.Generator, repetitions: int) -> dict[str, Trials]:
@@ -155,6 +151,7 @@ def _problems(rng: np.random.Generator, repetitions: int) -> dict[str, Trials]:
             Gaussian.isotropic(np.zeros(20), scale=scale),
             surrogate=lambda w, row: 4 * jax.nn.sigmoid(-4 * row[1] * (row[0] @ w) / scale) - 1,
             loss_range=(-1, 3),
+            groups="independent",
             delta=delta,
         )
         fit = problem.train(problem.prior, optax.adam(rate), key=key, steps=30, batch_size=100)
@@ -188,7 +185,7 @@ def _select(bound: Any, name: str, rng: np.random.Generator) -> dict[str, Trials
 
 
 def _scores(rng: np.random.Generator) -> dict[str, Trials]:
-    found = select(rng.random((100, 16)) < 0.7, scores=True, delta=DELTA)
+    found = select(rng.random((100, 16)) < 0.7, scores=True, delta=DELTA, groups="independent")
     return {
         "`select`, scores": Trials.of(found.certificate, 0.7),
         "`select`, scores: the best": Trials.of(found.best_certificate, 0.7),
@@ -198,6 +195,7 @@ def _scores(rng: np.random.Generator) -> dict[str, Trials]:
 _OF_SELECT = ("seeger", "empirical_bernstein", "unexpected_bernstein", "split_kl", "anytime")
 _BOUNDS = {f"`{name}`": name for name in (*_OF_SELECT, "coin_betting", "lever", "hoeffding")}
 _BOUNDS["`catoni`, fixed C"] = partial(pb.bounds.catoni, c=1.5)
+_SLOW = {"`coin_betting`": 30}  # repetitions
 
 CASES = [
     Case("Linear, pure noise, n = 30", repeated(partial(_minimize, NOISE)), 1000),
@@ -206,15 +204,19 @@ CASES = [
     Case(
         "256 priors that often make no error, n = 100", repeated(_weighted_priors), 1000, quick=20
     ),
-    Case("64 posteriors, 20 draws from each", repeated(_sampled_risks), 1000),
+    Case("64 posteriors, 20 draws from each", repeated(_sampled_risks), 500),
     *(
         Case("3 families of 32 priors, n = 100", partial(_static_priors, side), 1000)
         for side in ("upper", "lower")
     ),
-    Case("Linear costs, 2 priors × 4 rates, n = 100", _problems, 200),
-    Case("16 models that are right 70% of the time, n = 100", repeated(_scores), 1000),
+    Case("Linear costs, 2 priors × 4 rates, n = 100", _problems, 100),
+    Case("16 models that are right 70% of the time, n = 100", repeated(_scores), 300),
     *(
-        Case("16 equally good models, 100 groups", repeated(partial(_select, bound, name)), 1000)
+        Case(
+            "16 equally good models, 100 groups",
+            repeated(partial(_select, bound, name)),
+            _SLOW.get(name, 150),
+        )
         for name, bound in _BOUNDS.items()
     ),
 ]

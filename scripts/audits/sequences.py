@@ -9,8 +9,8 @@ import numpy as np
 from scipy import special
 
 from audits._adversary import jointly, lower, worst
+from audits._mistakes import bounds
 from audits.case import DELTA, Case, Trials
-from pbjax import bounds
 
 _STEPS, _MODELS, _MEAN = 200, 4, 0.3
 _KL, _N = np.log([[_MODELS], [1]]), np.arange(1, _STEPS + 1)
@@ -102,9 +102,9 @@ def _steady(rng: np.random.Generator, repetitions: int) -> dict[str, Trials]:
     }
 
 
-@jax.jit
-def _bets(losses: Any, weights: Any, kl: Any) -> Any:
-    return jax.vmap(bounds.coin_betting, (0, 0, 0, None))(losses, weights, kl, DELTA)
+@jax.jit(static_argnums=0)
+def _bets(bound: Callable[..., Any], losses: Any, weights: Any, kl: Any) -> Any:
+    return jax.vmap(bound, (0, 0, 0, None))(losses, weights, kl, DELTA)
 
 
 def _betting(rng: np.random.Generator, repetitions: int) -> dict[str, Trials]:
@@ -112,7 +112,7 @@ def _betting(rng: np.random.Generator, repetitions: int) -> dict[str, Trials]:
     for n in (8, 16, 32, 64):
         weights = special.softmax(-2 * losses[:, :n].sum(axis=1), axis=1)
         kl = abs(special.rel_entr(weights, 1 / _MODELS).sum(axis=1))
-        looks.append(Trials.upper(_bets(losses[:, :n], weights, kl), 0.22))
+        looks.append(Trials.upper(_bets(bounds.coin_betting, losses[:, :n], weights, kl), 0.22))
     return {"`coin_betting`, 4 looks": jointly(*looks)}
 
 

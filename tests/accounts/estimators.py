@@ -1,0 +1,304 @@
+"""`PACBayesClassifier`, `PACBayesRegressor`, and the Gaussian processes."""
+
+import math
+
+import jax
+import numpy as np
+import pandas as pd
+from scipy import stats
+from scipy.linalg import block_diag
+from scipy.special import ndtr
+from sklearn.gaussian_process.kernels import RBF
+
+from accounts import (
+    DELTA,
+    KEPT,
+    TRAINED,
+    account,
+    at_margin,
+    blobs,
+    figures,
+    group_mean,
+    let_the_posterior_win,
+    normal_mean,
+    shuffling,
+    spy,
+)
+from accounts.problems import normal_kl
+from audits._commands import certified_table
+from pbjax.estimators import PACBayesClassifier, PACBayesRegressor
+from pbjax.models import gp
+from pbjax.models.gp import _training
+from pbjax.models.linear import _classifier, _origin, _regressor, _ridge
+from pbjax.models.linear._spectral_training import settings_lists
+
+N = 120
+X, Y = blobs(N)
+TARGETS = np.tanh(X[:, 0]) + 0.1 * X[:, 1]
+OUTWARD = {"slack": {"empirical_risk": 1e-4}}  # by which a process rounds its risk
+
+
+def classifier(rows=slice(None), groups=None, unlabelled=None, **options):
+    model = PACBayesClassifier(delta=DELTA, **options)
+    return model.fit(X[rows], Y[rows], groups=groups, unlabelled=unlabelled)
+
+
+def gibbs_losses(model, component, rows, margin=0):
+    """Each class's score gets standard normal noise."""
+    scores = component.mean.scores(model._inputs(X[rows]), standard=True)
+    return ndtr(margin - (2 * Y[rows] - 1) * (scores @ [-1, 1]) / math.sqrt(2))
+
+
+def shift_kl(model, mean, rows):
+    """The posterior moves from the prior by the terms whose landmarks are among these rows."""
+    points = mean.points(model._inputs(X[rows]))
+    is_shift = np.isclose(mean.landmarks[:, None], points).all(axis=2).any(axis=1)
+    landmarks, shift = mean.landmarks[is_shift], mean.coefficients[is_shift]
+    return np.sum(shift * (mean.kernel(landmarks, landmarks) @ shift)) / 2
+
+
+@account(r"(holdout_ of )?PACBayesClassifier\((?!.*prior=).*", "pbjax certify.*")
+def learned_classifier(patch):
+    order = shuffling(patch)
+    patch.setattr(_classifier, "best_cut", lambda n, cut, *_: cut)  # so that the prior gets half
+    table = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "label": Y}).to_csv(index=False)
+    for fit in (classifier, lambda: certified_table(table)):
+        model, rows = fit(), order()[N // 2 :]
+        inputs = pd.DataFrame(X, columns=getattr(model, "feature_names_in_", None))
+        wrong = np.mean((model.predict(inputs).astype(int) != Y)[rows])
+        yield model.certificate_, figures("test_set", N // 2, wrong, delta=KEPT)
+        yield model.holdout_, figures("test_set", N // 2, wrong)
+
+    groups = np.arange(N) // 3
+    model, rows = classifier(groups=groups), order()[N // 2 :]
+    wrong = group_mean(model.predict(X[rows]) != Y[rows], groups[rows])
+    yield model.certificate_, figures("occam", N // 6, wrong, delta=KEPT)
+
+    copied = np.tile(range(N), 2)
+    model, rows = classifier(copied), copied[order()]
+    rows = np.setdiff1d(rows[N:], rows[:N])
+    wrong = np.mean(model.predict(X[rows]) != Y[rows])
+    yield model.certificate_, figures("test_set", len(rows), wrong, delta=KEPT)
+
+    let_the_posterior_win(patch, _classifier)
+    for predictor, margin in {"deterministic": 1.5, "gibbs": 0}.items():
+        patch.setitem(_classifier._LENGTH_AND_MARGIN, predictor, (2, margin))  # so that it moves
+        model, rows = classifier(predictor=predictor), order()[N // 2 :]
+        (posterior,), factor = model._trained.components, at_margin(model.certificate_, margin)[1]
+        risk, kl = (
+            gibbs_losses(model, posterior, rows, margin).mean(),
+            shift_kl(model, posterior.mean, rows),
+        )
+        yield model.certificate_, figures("catoni", N // 2, risk, kl, delta=TRAINED, factor=factor)
+
+
+@account(r"PACBayesClassifier\(.*prior='sequential'.*")
+def sequential_classifier(patch):
+    """The stages' shares follow the distinct rows, so the bound on all rows needs a factor."""
+    order, hardest = shuffling(patch), np.argsort((2 * Y - 1) * X[:, 0])[:4]
+    # The second prior is too long to move. Its repeats are hard rows, so all rows' bound is looser.
+    for given, length in ((np.arange(N), 1), (np.r_[:N, np.tile(hardest, 5)], 1e6)):
+        patch.setitem(_classifier._LENGTH_AND_MARGIN, "gibbs", (length, 0))
+        model, cuts = classifier(given, prior="sequential", predictor="gibbs"), [len(given) // 5]
+        while (cut := math.ceil(1.2 * cuts[-1])) < 0.95 * len(given):
+            cuts.append(cut)
+        rows, n, stages = given[order()], len(given) - cuts[0], model._trained.components
+        pairs = [*zip(stages, np.split(rows, cuts)[1:], strict=True)]
+        risk = sum(gibbs_losses(model, *pair).sum() for pair in pairs) / n
+        kl = sum(shift_kl(model, stage.mean, block) for stage, block in pairs) if length == 1 else 0
+        factor = max(stage.share * n / len(block) for stage, block in pairs)
+        yield model.certificate_, figures("catoni", n, risk, kl, factor=factor)
+
+
+@account(r"PACBayesClassifier\(.*prior='origin'.*")
+def origin_classifier(patch):
+    patch.setattr(_origin, "_search", lambda _, scalings, widths: (scalings[0], widths[0]))
+    patch.setattr(_origin, "train", lambda _, start, *__, steps: (start, None))
+    order, declared = shuffling(patch), {"scales": (-3, 3), "classes": [0, 1]}
+    # The reserved rows and their weight, and the lengths of the charged lists.
+    for options, reserved, weight, lengths in [
+        ({"kernel": "linear"}, 25, 0.9, [2, 4, 3, 7, 3]),
+        ({"kernel": "linear", "unlabelled": blobs(25)[0]}, 0, 1, [2, 4, 3, 7, 3]),
+        ({"kernel": "poly", "predictor": "gibbs"}, 25, 0.9, [2, 3, 4, 3]),
+        (declared, 0, 1, [7, 3, 3]),
+    ]:
+        model, rows = classifier(prior="origin", **options), order()[reserved:]
+        margin, factor = at_margin(model.certificate_, settings_lists(N - reserved).margin)
+        (posterior,) = model._trained.components
+        mean, log_scale, mixing = posterior.mean.weights
+        mixing = block_diag(np.tril(mixing, -1), np.diag(0 * log_scale[len(mixing) :]))
+        identity = np.eye(len(mixing))
+        kl = normal_kl(mean[:, 0], np.exp(log_scale)[:, None] * (identity + mixing), identity)
+        risk, share = (
+            gibbs_losses(model, posterior, rows, margin).mean(),
+            weight / math.prod(lengths),
+        )
+        yield (
+            model.certificate_,
+            figures("seeger", N - reserved, risk, kl, delta=DELTA * share, factor=factor),
+        )
+
+
+def _spread(first, second):
+    """From each row's mean loss and mean squared loss, the statistics of each bound."""
+    n = len(first)
+    variance = (second.mean() - first.mean() ** 2) * n / (n - 1)
+    return {
+        "seeger": {},
+        "empirical_bernstein": {"variance": variance},
+        "fixed_stake": {"curvature": second.mean()},
+    }
+
+
+@account(r"(holdout_ of )?PACBayesRegressor\((?!.*prior=).*")
+def learned_regressor(patch):
+    order = shuffling(patch)
+
+    def fit(**options):
+        model = PACBayesRegressor(target_range=(-2, 2), delta=DELTA, **options)
+        return model.fit(X, TARGETS), order()[N // 2 :]
+
+    model, rows = fit()
+    losses, stake = abs(model.predict(X) - TARGETS)[rows] / 4, model.holdout_.parameters["lam"]
+    curvature = np.mean(np.log1p(-stake * losses) + stake * losses) / (math.log1p(-stake) + stake)
+    own = {"curvature": curvature, "loss_range": (0, 4)}
+    for found, share in ((model.certificate_, KEPT), (model.holdout_, DELTA)):
+        yield found, figures("fixed_stake", N // 2, 4 * losses.mean(), delta=share, **own)
+
+    let_the_posterior_win(patch, _regressor)
+
+    def biased(*arguments, honest=_ridge.fit_regressor):
+        """So that the posterior has a reason to move."""
+        prior, offset, left_out = honest(*arguments)
+        return prior, offset + 0.2, left_out + 1
+
+    patch.setattr(_ridge, "fit_regressor", biased)
+    for bound, power in {"best": 2, "seeger": 1, "empirical_bernstein": 1}.items():
+        model, rows = fit(bound=bound, loss="absolute" if power == 1 else "squared")
+        trained, inputs = model._trained, model._inputs(X[rows])
+        centres = trained.offset + trained.prior.scores(inputs)
+        centres += trained.noise * trained.shift.scores(inputs, standard=True)
+
+        def moment(k, centres=centres, noise=trained.noise, targets=TARGETS[rows, None]):
+            return normal_mean(
+                lambda z: abs((centres + noise * z).clip(0, 1) - targets / 4 - 0.5) ** k
+            )
+
+        theorem, share = ("fixed_stake", TRAINED) if bound == "best" else (bound, DELTA)
+        own = _spread(moment(power), moment(2 * power))[theorem] | {"loss_range": (0, 4**power)}
+        risk, kl = 4**power * moment(power).mean(), shift_kl(model, trained.shift, rows)
+        yield model.certificate_, figures(theorem, N // 2, risk, kl, delta=share, **own)
+
+
+def _searches(patch):
+    """What each search of the grid of priors finds. Bayes's posterior then stands for training."""
+
+    def conditioned(prior, found, X, y, *_):
+        with jax.enable_x64(True):
+            start = gp.SparsePosterior.at(prior, found.inducing, jitter=1e-6)
+            return jax.tree.map(np.asarray, start.conditioned(X, y, noise=prior.amplitude))
+
+    patch.setattr(_training, "_trained", conditioned)
+    return spy(patch, _training, "search")
+
+
+def process(posterior, steps, points):
+    """The means and deviations at the points, the KL, and the weight of the prior on its grid."""
+    prior = posterior.prior
+    powers, kernel = 1 + np.broadcast_to(prior.warp, 2), RBF(prior.length)
+    Z, X = (np.array([*map(stats.yeojohnson, A.T, powers)]).T for A in (posterior.inducing, points))
+    whitening = np.linalg.cholesky(kernel(Z) + posterior.jitter * np.eye(len(Z)))
+    a = np.linalg.solve(whitening, kernel(Z, X)).T
+    root = np.tril(posterior.lower, -1) + np.diag(np.exp(posterior.log_scale))
+    variances = 1 - np.sum(a**2, axis=1) + np.sum((a @ root) ** 2, axis=1)
+
+    def weight(step):
+        scales = (1e-300, 1 / 32, 1 / 4, 1) if np.ndim(step) else (2,)
+        ends = np.add.outer([-0.5, 0.5], np.atleast_1d(step))
+        return np.mean([np.diff(stats.cauchy.cdf(ends, scale=s), axis=0).prod() for s in scales])
+
+    return (
+        prior.mean + prior.amplitude * a @ posterior.mean,
+        prior.amplitude * variances**0.5,
+        normal_kl(posterior.mean, root, np.eye(len(Z))),
+        {name: weight(step) for name, step in steps._asdict().items()},
+    )
+
+
+@account(r"gp\.fit_.*")
+def processes(patch):
+    searches, given = (
+        _searches(patch),
+        {"delta": DELTA, "predictor": "deterministic"},
+    )
+    model = gp.fit_classifier(X, Y, inducing=4, learn=["length"], **given)
+    means, deviations, kl, weights = process(model.posterior, searches[-1].steps, X)
+    risk, share = (
+        ndtr((1 - 2 * Y) * means / deviations).mean(),
+        weights["length"],
+    )
+    yield (
+        model.certificate,
+        figures("seeger", N, risk, kl, delta=DELTA * share, factor=2, **OUTWARD),
+    )
+
+    model = gp.fit_regressor(X, TARGETS, inducing=4, loss="inverted_gaussian", band=0.4, **given)
+    means, deviations, kl, weights = process(model.posterior, searches[-1].steps, X)
+    errors = (means - TARGETS)[:, None]
+    risk = normal_mean(
+        lambda z: 1 - np.exp(-(((errors + np.outer(deviations, z)) / 0.4) ** 2))
+    ).mean()
+    share = DELTA * math.prod(weights.values())
+    yield model.certificate, figures("seeger", N, risk, kl, delta=share, factor=1.264, **OUTWARD)
+
+
+@account(r"PACBayesRegressor\(.*prior='origin'.*")
+def origin_regressor(patch):
+    order, searches = shuffling(patch), _searches(patch)
+
+    def fit(reserved, unlabelled=None, **options):
+        model = PACBayesRegressor(prior="origin", delta=DELTA, **options)
+        trained, rows = model.fit(X, TARGETS, unlabelled=unlabelled)._trained, order()[reserved:]
+        points = trained.encoder(model._inputs(X[rows]))
+        *marginals, kl, weights = process(trained.process.posterior, searches[-1].steps, points)
+        return (
+            model.certificate_,
+            stats.norm(*marginals),
+            TARGETS[rows],
+            kl,
+            DELTA * math.prod(weights.values()),
+        )
+
+    found, law, y, kl, share = fit(0, blobs(25)[0], loss="band", band=0.4, predictor="gibbs")
+    yield (
+        found,
+        figures(
+            "seeger", N, np.mean(law.cdf(y - 0.4) + law.sf(y + 0.4)), kl, delta=share, **OUTWARD
+        ),
+    )
+
+    found, law, y, kl, share = fit(N // 5, loss="squared", target_range=(-2, 2))
+    first, second = (
+        normal_mean(
+            lambda z, k=k: (
+                (((law.mean()[:, None] + np.outer(law.std(), z)).clip(-2, 2) - y[:, None]) / 4) ** k
+            )
+        )
+        for k in (2, 4)
+    )
+    yield (
+        found,
+        [
+            figures(
+                name,
+                N - N // 5,
+                16 * first.mean(),
+                kl,
+                delta=share / 2,
+                **OUTWARD,
+                loss_range=(0, 16),
+                **own,
+            )
+            for name, own in _spread(first, second).items()
+        ],
+    )
