@@ -1,6 +1,6 @@
 """The arrays that a traced function holds, and did not get as arguments."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -24,6 +24,14 @@ def closed_over(program: Program) -> list[Any]:
 
     arrays = program.constants[: len(program.constants) - program.vectors]
     return [x for x in (*arrays, *within(program.jaxpr)) if jnp.ndim(x)]
+
+
+def opened(program: Program) -> tuple[list[Any], Callable[..., list[Any]]]:
+    """All that it holds, and itself as a function of those and then of its arguments' leaves."""
+    jaxpr, held = programs.inline_calls(program.jaxpr)
+    arrays = len(program.constants) - program.vectors
+    held += [*program.constants[:arrays], *(x for v in program.constants[arrays:] for x in v)]
+    return held, programs.evaluator(jaxpr, jaxpr.eqns, jaxpr.invars, jaxpr.outvars)
 
 
 def longest_axis_read_at(program: Program, position: int) -> int:

@@ -32,6 +32,8 @@ from pbjax._numerics.special import safe_sqrt
 
 _REARRANGEMENTS = ("copy", "reshape", "squeeze", "transpose")
 _PRODUCTS = (lax.conv_general_dilated_p, lax.dot_general_p)
+_DECISIONS = (lax.argmax_p, lax.argmin_p)
+_COMPARISONS = (lax.ge_p, lax.gt_p, lax.le_p, lax.lt_p)
 _LOG_SCALES = (-18, 9)  # of the scales whose squares float32 can multiply and add
 _HIGHEST = lax.Precision.HIGHEST
 _MOST_ROUNDING = 2.0**-7  # of a product, in standard deviations of its noise
@@ -167,7 +169,7 @@ class RowProgram:
     def _run(
         self, arguments: list[Any], noise: dict[Any, Array], row_by_row: bool, checked: bool
     ) -> tuple[Array, list[Array]]:
-        """The result, and if `checked`, whether each product is one that a loss can be given."""
+        """The result, and if `checked`, whether each product and decision is free of NaN."""
         is_sound = []
         values = dict(zip(self.jaxpr.invars, [*self.constants, *arguments], strict=True))
         for step in self.jaxpr.eqns:
@@ -186,6 +188,11 @@ class RowProgram:
                 is_sound.append(jnp.isfinite(results[0]).all())
             elif checked and step.primitive in _PRODUCTS:
                 is_sound.append(~jnp.isnan(results[0]).any())
+            elif checked and (
+                step.primitive in _DECISIONS
+                or (step.primitive in _COMPARISONS and results[0].size == 1)
+            ):
+                is_sound += [~jnp.isnan(x).any() for x in given]
             values.update(zip(step.outvars, results, strict=True))
         (result,) = self.jaxpr.outvars
         value = jnp.asarray(result.val) if isinstance(result, core.Literal) else values[result]

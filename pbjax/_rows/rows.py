@@ -190,7 +190,7 @@ class Rows:
     def _part(self, own: np.ndarray, other: np.ndarray) -> Self:
         part = self._take(own)
         part.assumptions = [*dict.fromkeys([*self.assumptions, BY_CONTENT])]
-        if self.copies is not None:
+        if self.copies is not None and part.is_original is not None:
             part.is_original = part.is_original & ~np.isin(self.copies[own], self.copies[other])
         return part
 

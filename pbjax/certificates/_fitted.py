@@ -4,6 +4,7 @@ import contextlib
 import copy
 from collections.abc import Iterable, Iterator
 from importlib import metadata
+from operator import gt, le
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from pbjax._rows import in_order
 
 _HOLD_OUT = "certify it on new rows with pbjax.certify_holdout"
 _BY_FUNCTION = "pass lambda X: model.predict(X) in its place, which is not checked"
-_MOST_MEMBERS, _MOST_BAGS = 100, 10
+_MOST_MEMBERS, _MOST_BAGS, _MOST_SPLITS = 100, 10, 200
 
 
 def read_internal(model: Any, name: str, remedy: str = _HOLD_OUT) -> Any:
@@ -102,6 +103,28 @@ class Part(NamedTuple):
                 ends = read_internal(alone, "_raw_predict", _BY_FUNCTION)(self.X)[:, 0]
                 grown = tree.nodes["count"].astype(int) * tree.nodes["is_leaf"]
                 yield ends.astype(int), grown, np.empty(0)
+
+    def splits(self, rows: np.ndarray) -> Iterator[tuple[bool, float]]:
+        """For a tree's splits on columns with hardly a tie, among the rows that this mask marks.
+
+        Each gives whether it lies just halfway between the rows nearest to it, as it would between
+        training rows, and the chance of that for new ones.
+        """
+        if not (self._is("BaseDecisionTree") and self._width()):
+            return
+        X, tree = as_numbers(self.X, np.float32), self.model.tree_
+        if X is None or sparse.issparse(X) or X.shape[1] != tree.n_features or rows.sum() < 2:
+            return
+        X = np.ascontiguousarray(X[rows])
+        paths, gaps = tree.decision_path(X).tocsc(), {}
+        for node in np.flatnonzero(tree.children_left >= 0)[:_MOST_SPLITS]:
+            if (k := tree.feature[node]) not in gaps:
+                gaps[k] = np.diff(np.unique(X[np.isfinite(X[:, k]), k]).astype(float))
+            values = X[paths.indices[paths.indptr[node] : paths.indptr[node + 1]], k].astype(float)
+            below, above = (values[test(values, tree.threshold[node])] for test in (le, gt))
+            if len(gaps[k]) > 0.95 * len(X) and len(below) and len(above):
+                low, high = below.max(), above.min()
+                yield low / 2 + high / 2 == tree.threshold[node], gaps[k].min() / (high - low)
 
     def inside(self) -> Iterator[Iterable["Part"]]:
         """The parts within, in lists that may have been fitted on the same rows."""

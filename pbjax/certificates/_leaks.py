@@ -21,6 +21,7 @@ from pbjax.certificates._fitted import Part, as_numbers
 
 _UNLIKELY, _TOLERANCE = 1e-6, 1e-5
 _MOST_SUMS, _MOST_SPARSE_COLUMNS, _LEAST_FULL_LEAVES = 64, 200, 25
+_MOST_SPLITS, _COPIED_SPLITS = 3000, 0.02
 _NEW_ROWS = "Pass only rows that it never saw, and split them off before any fitting"
 _COPIES_TOGETHER = (
     "If rows were copied, the model saw no copy of one that counts. Only those that it stores "
@@ -58,6 +59,7 @@ class _Inspection:
 
     def __init__(self, y: np.ndarray, rows: Rows, remedy: str) -> None:
         self._y, self._remedy = y, remedy
+        self._splits: set[tuple[bool, float]] = set()  # trees that share a split count it once
         self.is_stored = np.zeros(len(y), bool)
         self.is_original = ~self.is_stored if rows.is_original is None else rows.is_original
 
@@ -70,6 +72,7 @@ class _Inspection:
                 continue
             own, model = [_tree(part.positions, *leaves) for leaves in part.leaves()], part.model
             self._arrays(part)
+            self._midpoints(part)
             self._trees(own, model)
             within = (self.of(each, (*outer, id(model))) for each in part.inside())
             trees += itertools.chain(own, *within)
@@ -87,6 +90,17 @@ class _Inspection:
         if found and len(trees := [tree for tree in found if tree]) == len(found):
             is_evident = _are_counts_equal(trees, len(self._y)) or _are_leaves_full(trees)
             self._refuse_if(is_evident, model, "has leaves that were grown from them")
+
+    def _midpoints(self, part: Part) -> None:
+        """These show even a small part of the training rows, which no count of a leaf does."""
+        if len(self._splits) >= _MOST_SPLITS:
+            return
+        self._splits.update(part.splits(self.is_original[part.positions]))
+        hits = sum(is_hit for is_hit, _ in self._splits)
+        # Copies across a split give a few hits too.
+        expected = 1 + sum(2 * chance + _COPIED_SPLITS for _, chance in self._splits)
+        is_evident = hits and special.pdtrc(hits - 1, expected) < _UNLIKELY
+        self._refuse_if(is_evident, part.model, "has splits that lie halfway between them")
 
     def _arrays(self, part: Part) -> None:
         if not (arrays := part.arrays()) or (X := as_numbers(part.X)) is None:

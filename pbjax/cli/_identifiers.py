@@ -5,20 +5,17 @@ import re
 import pandas as pd
 
 from pbjax.data._errors import show
+from pbjax.estimators._numbering import is_identifier
 
 REMEDY = (
     "pass it to --group, so that each counts once, or pass --independent if the rows are separate "
     "draws all the same"
 )
-_IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(u?u?id|qid|idx|hash)|index)|.*[a-z](Id|ID)")
-_EXAMPLE = re.compile(r"(.*[\W_])?(question|prompt|query|problem|item|example|input)", re.I)
+_EXAMPLE = re.compile(
+    r"(.*[\W_])?(question|prompt|query|problem|item|example|input)([\W_]text)?", re.I
+)
 _MANY = 20  # fewer different values are more like categories
 _FEWEST_SUBJECTS = 8
-
-
-def is_identifier(name: str) -> bool:
-    """Whether a column is named like id, doc_id or userId."""
-    return bool(_IDENTIFIER.fullmatch(name))
 
 
 def is_count(values: pd.Series) -> bool:
@@ -36,8 +33,11 @@ def repeated_identifier(columns: pd.DataFrame) -> str | None:
 def repeated_example(columns: pd.DataFrame) -> str | None:
     """The same beside losses, where nothing else can show a copy, so that any name may do."""
     named = [k for k in columns if is_identifier(k) or _EXAMPLE.fullmatch(k)]
-    named = [k for k in named if columns[k].nunique() > 2]
-    even = [k for k in columns if _are_even(columns[k].value_counts())]
+    # Beside a column that tells all rows apart, one of few values is a category.
+    least = _FEWEST_SUBJECTS if any(columns[k].is_unique for k in named) else 3
+    named = [k for k in named if columns[k].nunique() >= least]
+    is_asked_once = any(_EXAMPLE.fullmatch(k) and columns[k].is_unique for k in named)
+    even = [k for k in columns if _are_even(columns[k].value_counts()) and not is_asked_once]
     return _repeat(columns[[*(named or (k for k in columns if _is_varied(columns[k]))), *even]])
 
 
@@ -46,7 +46,8 @@ def _are_even(counts: pd.Series) -> bool:
 
 
 def _is_varied(values: pd.Series) -> bool:
-    return values.nunique() >= max(_MANY, len(values) ** 0.5)
+    is_measured = values.dtype.kind == "f" and bool((values.dropna() % 1).any())
+    return not is_measured and values.nunique() >= max(_MANY, len(values) ** 0.5)
 
 
 def _repeat(columns: pd.DataFrame) -> str | None:

@@ -10,7 +10,6 @@ from pbjax.cli._dataset import within_range, without_gaps
 from pbjax.cli._identifiers import (
     REMEDY,
     is_count,
-    is_identifier,
     repeated_example,
 )
 from pbjax.cli._reading import require_fractions, truths_as_numbers
@@ -18,6 +17,7 @@ from pbjax.data import DataError, Table
 from pbjax.data._errors import listing, show
 from pbjax.data._json_lines import about_samples
 from pbjax.data._numbers import is_number
+from pbjax.estimators._numbering import is_identifier
 
 _FAILED = "give a model that failed the worst value, and delete only rows that are no examples"
 

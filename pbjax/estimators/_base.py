@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from pbjax._rows import Rows
+from pbjax._rows import Rows, column_names, in_order
 from pbjax._rows.groups import number_groups
 from pbjax._rows.splitting import row_hashes, shuffle_by_content
 from pbjax.estimators._columns import ABOUT_SINGLES, as_frame, as_inputs, share_of_singles
@@ -87,6 +87,9 @@ class TableEstimator(Storable, BaseEstimator):
 
     def _inputs(self, X: Any) -> Inputs:
         check_is_fitted(self)
+        names = getattr(self, "feature_names_in_", ())
+        if len(names) and set(names) == set(column_names(X) or ()):
+            X = in_order(X, names)
         frame = as_frame(X)
         named = X if hasattr(X, "columns") else frame
         validate_data(self, named, skip_check_array=True, reset=False)

@@ -1,16 +1,23 @@
 """Columns that number a table's rows. Where the file is sorted, they give its labels away."""
 
+import re
 import warnings
 
 import numpy as np
 import pandas as pd
+from scipy.special import pdtr
 
 from pbjax._rows.repeats import firsts
 from pbjax._rows.splitting import row_hashes
 from pbjax.models._encoding import Inputs
 
 _FEW_VALUES = 20
-_EXPECTED_TIES = 14  # independent draws then have none with a chance below 1e-6
+_IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(u?u?id|qid|idx|hash)|index)|.*[a-z](Id|ID)")
+
+
+def is_identifier(name: object) -> bool:
+    """Whether a column is named like id, doc_id or userId."""
+    return isinstance(name, str) and bool(_IDENTIFIER.fullmatch(name))
 
 
 def numbering_columns(
@@ -18,23 +25,28 @@ def numbering_columns(
 ) -> list[int]:
     """The positions of such columns among the numeric ones. Each is named in a warning.
 
-    One holds whole numbers that lie too close together never to tie, in any order. Or it is sorted,
-    in a table that is sorted by label too. A group or a copied row counts once. A table's only
-    column has nothing to tell a copy from a tie, so it must be sorted and never repeat.
+    One holds whole numbers that are named like an id and vary widely, or that lie too close
+    together to tie so seldom. Or it is sorted, in a table that is sorted by label too. A group or a
+    copied row counts once. An only column cannot tell a copy from a tie, so it must be sorted.
     """
     if is_alone := inputs.numbers.shape[1] + inputs.texts.shape[1] == 1:
         once = np.full(len(labels), _is_sorted(inputs.numbers.ravel()))
     else:
-        once = firsts(row_hashes([inputs.numbers, inputs.texts]) if groups is None else groups)
+        arrays = [inputs.numbers, inputs.texts, labels]
+        once = firsts(row_hashes(arrays) if groups is None else groups)
+        once |= groups is None and once.mean() < 1 / 4  # so few different rows are categories
     by_label = not is_alone and (_is_sorted(labels) or _is_in_blocks(labels))
     found = []
     for k, column in enumerate(inputs.numbers.T):
         values = column[once & ~np.isnan(column)]
         if len(values) <= _FEW_VALUES:
             continue
-        if _is_serial(values) or (by_label and _ascends(values)):
+        is_named = is_identifier(names[k]) and not np.any(values % 1)
+        is_named = is_named and len(np.unique(values)) > max(_FEW_VALUES, len(values) / 10)
+        if is_named or _is_serial(values) or (by_label and _ascends(values)):
             found.append(k)
             verdict = "numbers the rows, so it could give their labels away. It is left out"
+            verdict += ". To keep a measurement, give it as fractions, in shuffled rows"
         elif _ascends(values) and not is_alone:
             verdict = "is sorted. It is used as a measurement: if it is a time, leave it out"
         else:
@@ -44,10 +56,14 @@ def numbering_columns(
 
 
 def _is_serial(values: np.ndarray) -> bool:
-    if np.any(values % 1) or len(distinct := np.unique(values)) < len(values):
+    """Whether whole numbers tie far less than draws would that are even over their range."""
+    if np.any(values % 1) or len((found := np.unique_counts(values)).values) < 2:
         return False
-    places = (distinct[-1] / 2 - distinct[0] / 2) / np.diff(distinct / 2).min() + 1
-    return bool(len(values) * (len(values) - 1) / 2 / _EXPECTED_TIES > places)
+    distinct, ties = np.sort(found.values) / 2, np.sum(found.counts * (found.counts - 1)) / 2
+    expected = (
+        len(values) * (len(values) - 1) / 2 / (np.ptp(distinct) / np.diff(distinct).min() + 1)
+    )
+    return bool(ties < expected / 10 and pdtr(ties, expected) < 1e-6)
 
 
 def _ascends(values: np.ndarray) -> bool:
@@ -61,4 +77,6 @@ def _is_sorted(values: np.ndarray) -> bool:
 
 def _is_in_blocks(labels: np.ndarray) -> bool:
     runs = 1 + np.count_nonzero(labels[1:] != labels[:-1])
-    return runs == len(np.unique(labels)) <= len(labels) / 10
+    sizes = np.unique(labels, return_counts=True)[1]
+    by_chance = len(labels) - np.sum(sizes**2) / len(labels)
+    return len(sizes) <= len(labels) / 10 and runs <= len(sizes) + by_chance / 20

@@ -133,3 +133,18 @@ def test_percentages_have_one_scale_and_a_workbook_keeps_its_empty_rows(pbjax):
     sheet.insert_rows(5)
     book.save("book")
     assert "is missing in data row 4" in pbjax("select book --losses").err
+
+
+def test_a_row_number_hides_no_repeated_question(pbjax):
+    texts = [f"What is {k}?" for k in np.random.default_rng(0).integers(60, size=120)]
+    RIGHT.assign(id=range(120), question_text=texts).to_csv("table", index=False)
+    assert "'question_text' looks like an identifier" in pbjax(SELECT).err
+
+
+def test_other_losses_and_categories_are_no_identifiers(pbjax):
+    other = np.random.default_rng(0).random(120).round(2)
+    RIGHT.assign(c=other).to_csv("table", index=False)
+    assert certificate(pbjax(f"{SELECT} --drop c")).n == 120
+    texts = {"question": [f"q{k}" for k in range(120)], "topic": [f"t{k % 30}" for k in range(120)]}
+    RIGHT.assign(**texts, category_id=np.arange(120) % 4).to_csv("table", index=False)
+    assert certificate(pbjax(SELECT)).n == 120

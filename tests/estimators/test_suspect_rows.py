@@ -145,6 +145,12 @@ def test_whole_numbers_that_were_drawn_are_used():
     assert PACBayesClassifier().fit(prices, prices[:, 0] > 50_000).certificate_.bound < 0.1
 
 
+def test_every_age_may_occur():
+    ages = np.random.default_rng(0).integers(80, size=600)
+    model = PACBayesClassifier().fit(np.c_[ages, ages**2], ages > 40, groups="independent")
+    assert model.certificate_.bound < 0.1
+
+
 def test_a_regressor_without_a_range_predicts_and_bounds_nothing(tmp_path):
     X, _ = noise(columns=1)
     PACBayesRegressor().fit(X, np.sin(X[:, 0])).save(tmp_path / "model")
@@ -194,3 +200,19 @@ def test_copies_cost_a_sequential_prior_little():
     X, _ = noise(600, 2, copies=2)
     found = PACBayesClassifier(prior="sequential", predictor="gibbs").fit(X, X[:, 0] > 0)
     assert found.certificate_.bound < 0.1 and found.certificate_.verify()
+
+
+@pytest.mark.parametrize(
+    "columns", [{"id": NUMBERS["with gaps"]}, {"id": np.arange(300) // 3}, {"k": [0, *range(299)]}]
+)
+def test_a_row_number_shows_by_its_name_or_despite_a_tie(columns):
+    (X, y), order = sorted_table(0), np.random.default_rng(0).permutation(300)
+    with pytest.warns(UserWarning, match="numbers the rows"):
+        model = PACBayesClassifier().fit(X.assign(**columns).iloc[order], y[order])
+    assert model.certificate_.bound > 0.5
+
+
+def test_an_estimator_matches_columns_by_name():
+    X = pd.DataFrame(noise(columns=2)[0], columns=["a", "b"])
+    model = PACBayesClassifier().fit(X, X["a"] > 0)
+    np.testing.assert_array_equal(model.predict(X[["b", "a"]]), model.predict(X))

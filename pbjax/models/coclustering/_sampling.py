@@ -47,13 +47,14 @@ def _numbered(*columns: np.ndarray) -> np.ndarray:
 
 def require_absent_edges(pairs: np.ndarray, weights: np.ndarray, lowest: Any, graph: str) -> None:
     """Refuse a list of the edges that exist, on which a bound says nothing of other pairs."""
-    if np.any(weights == 0) or not (lowest == 0 or np.all(weights == weights[0])):
+    has_gaps = np.mean(weights == 0) > 0.002  # scaling to the range gives a list a stray 0
+    if has_gaps or not (lowest == 0 or np.all(weights == weights[0])):
         return
     ends = np.sort(pairs, axis=1) if graph == "undirected" else pairs
     nodes, edges = len(np.unique(ends)), len(np.unique(ends[ends[:, 0] != ends[:, 1]], axis=0))
     if edges * (1 + (graph == "undirected")) < nodes * (nodes - 1):
         raise ValueError(
-            "every pair that is listed has an edge, so a bound would say nothing of other pairs. "
+            "every pair, or nearly, has an edge, so a bound would say nothing of other pairs. "
             "Sample the pairs whatever their weight, or list them all, with the weight 0 where "
             "there is no edge. If no pair at all has the weight 0, start the labels above it"
         )

@@ -32,7 +32,7 @@ from pbjax.models.neural._network import Apply, Network
 from pbjax.models.neural._rows import checked_rows
 from pbjax.models.neural._scoring import Surrogate, soft_error
 from pbjax.models.neural._split import shuffled
-from pbjax.models.neural._start import require_fresh_start
+from pbjax.models.neural._start import require_fresh_start, require_rows_outside
 from pbjax.optimize import minimize
 from pbjax.problems._training import BATCH_SIZE, adam
 
@@ -94,6 +94,7 @@ def learn_code(
     network = Network.of(apply_fn, params)
     start = chosen_weights(network, only)
     sample = shuffled(checked_rows(network, start, X, y, groups), key)
+    require_rows_outside(network, sample.rows, sample.inputs, sample.labels)
     if not held_out:
         require_fresh_start(network, sample.inputs, sample.labels)
     subspace = Subspace.around(start, dimensions, generator_for("subspace", key))

@@ -23,7 +23,7 @@ from pbjax.models.linear._kernels import Kernel, as_matrix
 from pbjax.models.neural._network import Apply, Network
 from pbjax.models.neural._rows import checked_rows
 from pbjax.models.neural._scoring import fixed_scores
-from pbjax.models.neural._start import require_fresh_start
+from pbjax.models.neural._start import require_fresh_start, require_rows_outside
 
 Train = Callable[[Any, Any, np.ndarray], Any]
 
@@ -184,7 +184,8 @@ class _OfNetwork:
     """Each round's training goes on from the last one's parameters."""
 
     def __init__(self, train: Train, network: Network, X: Any, y: Any) -> None:
-        _, self._inputs, self.y = checked_rows(network, {}, X, y, None)
+        rows, self._inputs, self.y = checked_rows(network, {}, X, y, None)
+        require_rows_outside(network, rows, self._inputs, self.y)
         self.X, self._train, self._network = self._inputs.tree, train, network
 
     def require_fresh(self) -> None:

@@ -40,7 +40,7 @@ from pbjax.models.neural._problem import UNSEEN, SampleProblem
 from pbjax.models.neural._rows import FEW_ROWS, checked_rows
 from pbjax.models.neural._scoring import drawn_classes, fixed_classes
 from pbjax.models.neural._split import shuffled
-from pbjax.models.neural._start import require_fresh_statistics
+from pbjax.models.neural._start import require_fresh_statistics, require_rows_outside
 from pbjax.problems._draws import DRAWS, purpose_of, whole_passes
 from pbjax.problems._problem import FRESH_KEY
 
@@ -133,6 +133,7 @@ def certify_draw(
     network, posterior = _network(apply_fn, posterior, params, held_out=held_out)
     prior = named_prior(prior, posterior.mean, network.aliases)
     sample = shuffled(checked_rows(network, posterior.mean, X, y, groups), key)
+    require_rows_outside(network, sample.rows, sample.inputs, sample.labels)
     weights, certificate = certify_one_draw(network, posterior, prior, sample, ledger, key)
     return network.at(weights).params, certificate
 
@@ -173,6 +174,7 @@ def certify_recursive(
     chain = [by_name(q, "posterior", first.mean, network.aliases) for q in posteriors]
     chain = [both_by_name(posterior, prior)[0] for posterior in chain]
     given = checked_rows(network, chain[0].mean, X, y, groups)
+    require_rows_outside(network, *given)
     stages = column("stage_of_row", stage_of_row, len(given.rows))
     if set(stages.tolist()) != set(range(len(chain))):
         raise ValueError(f"stage_of_row must hold each of 0 to {len(chain) - 1}, and nothing else")

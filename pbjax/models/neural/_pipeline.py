@@ -52,7 +52,7 @@ from pbjax.models.neural._result import FAMILIES, CertifiedNetwork, certified_ne
 from pbjax.models.neural._rows import Labelled, checked_rows
 from pbjax.models.neural._scoring import Surrogate, drawn_classes, drawn_scores, fixed_classes
 from pbjax.models.neural._split import cuts, for_given_split, for_own_split, shuffled
-from pbjax.models.neural._start import require_fresh_start
+from pbjax.models.neural._start import require_fresh_start, require_rows_outside
 from pbjax.optimize._checkpoint import stored_notes
 from pbjax.problems._draws import DRAWS
 from pbjax.problems._problem import FRESH_KEY
@@ -157,6 +157,7 @@ def train_and_certify(
     sample, aside, ends = _split(given, key, checkpoint, prior, *split)
     unseen = sample.draws(aside, sample.n)
     _ = sample.draws(max([aside, *ends]), sample.n).rows.countings  # refuse before any training
+    require_rows_outside(network, unseen.rows, unseen.inputs, unseen.labels)
     if not held_out:
         require_fresh_start(network, unseen.inputs, unseen.labels)
     whole = Ledger.of(delta, choices=choices)

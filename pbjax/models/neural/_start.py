@@ -1,4 +1,4 @@
-"""Refusing a start that has evidently seen the rows, since no KL pays for what it learned."""
+"""Refusing a network that has evidently seen the rows, since no KL pays for what it learned."""
 
 import functools
 import math
@@ -7,23 +7,30 @@ from typing import Any
 import jax
 import numpy as np
 
+from pbjax._jaxpr.closures import opened
 from pbjax._jaxpr.compilation import compile_for
+from pbjax._jaxpr.programs import Program
+from pbjax._numerics.arrays import is_key
 from pbjax._numerics.checks import is_traced
+from pbjax._rows import Rows
 from pbjax.models.neural._choice import statistics_in
 from pbjax.models.neural._naming import is_weight
 from pbjax.models.neural._network import Network
 from pbjax.models.neural._rows import Arrays
 from pbjax.models.neural._scoring import predicted_class
+from pbjax.problems._leaks import require_unseen
 
 _SHUFFLES, _ROWS, _BATCH, _DEVIATIONS = 3000, 2048, 32, 3
-_LARGE_LEAF = 2**16
+_LARGE_LEAF, _TRIALS = 2**16, 20
 
 
 def require_fresh_start(network: Network, inputs: Arrays, labels: np.ndarray) -> None:
     """Raise if the network beats guessing, and also every one of many shuffles of its weights.
 
     A start that is drawn independently within each leaf is as likely as any of its shuffles to be
-    the best of them. So whatever the rows are, about 1 in `_SHUFFLES` is refused at most.
+    the best of them. So whatever the rows are, about 1 in `_SHUFFLES` is refused at most. If
+    it beats guessing however its weights are shuffled, the arrays that it holds otherwise, such as
+    a base that `apply_fn` closes over, are shuffled with them.
     """
     require_fresh_statistics(network)
     rng, size = np.random.default_rng(0), min(_BATCH, len(labels))
@@ -32,27 +39,37 @@ def require_fresh_start(network: Network, inputs: Arrays, labels: np.ndarray) ->
     x, y = [inputs[batch].tree for batch in batches], labels[batches]
     start = {name: leaf for name, leaf in network.leaves.items() if is_weight(leaf)}
     of_batch = jax.vmap(functools.partial(predicted_class, network), (None, 0))
-    predict = compile_for(of_batch, start, x[0])
-    classes = np.array([predict(start, batch) for batch in x])
-    is_right = classes == y
-    guessing = sum(np.mean(classes == label) * np.mean(y == label) for label in np.unique(y))
-    if is_right.mean() <= guessing + _DEVIATIONS * math.sqrt(guessing * (1 - guessing) / y.size):
-        return
+    held, run = opened(Program.of(of_batch, start, x[0]))
+    whole = jax.device_get(start), [each if is_key(each) else np.asarray(each) for each in held]
+    compiled = compile_for(
+        lambda arrays, batch: run(*arrays[1], *jax.tree.leaves((arrays[0], batch)))[0], whole, x[0]
+    )
 
-    def does_as_well(weights: Any) -> bool:
+    def beats_guessing(arrays: Any) -> bool:
+        classes = np.array([compiled(arrays, batch) for batch in x])
+        chance = sum(np.mean(classes == label) * np.mean(y == label) for label in np.unique(y))
+        spread = math.sqrt(max(0, chance * (1 - chance)) / y.size)
+        return bool(np.mean(classes == y) > chance + _DEVIATIONS * spread)
+
+    def does_as_well(arrays: Any) -> bool:
         """It is given up once it lies further behind than the order of the rows could explain."""
         behind = differing = 0
         for batch, truth, own in zip(x, y, is_right, strict=True):
-            other = np.asarray(predict(weights, batch)) == truth
+            other = np.asarray(compiled(arrays, batch)) == truth
             behind, differing = behind + own.sum() - other.sum(), differing + np.sum(own != other)
             if behind > _DEVIATIONS * math.sqrt(differing):
                 return False
         return behind <= 0
 
-    start, shuffled = jax.device_get(start), functools.partial(_shuffled, rng)
-    if not any(
-        does_as_well(jax.device_put(jax.tree.map(shuffled, start))) for _ in range(_SHUFFLES)
-    ):
+    def shuffle(*, with_held: bool) -> Any:
+        moved = functools.partial(jax.tree.map, functools.partial(_shuffled, rng))
+        return jax.device_put((moved(whole[0]), moved(whole[1]) if with_held else given[1]))
+
+    if not beats_guessing(given := jax.device_put(whole)):
+        return
+    is_right = np.array([compiled(given, batch) for batch in x]) == y
+    lies_elsewhere = all(beats_guessing(shuffle(with_held=False)) for _ in range(_TRIALS))
+    if not any(does_as_well(shuffle(with_held=lies_elsewhere)) for _ in range(_SHUFFLES)):
         raise ValueError(
             f"params are trained: they err on {1 - is_right.mean():.1%} of these rows, fewer than "
             f"{_SHUFFLES:,} shuffles of their weights do. If they saw any of the rows, start from "
@@ -60,8 +77,18 @@ def require_fresh_start(network: Network, inputs: Arrays, labels: np.ndarray) ->
         )
 
 
+def require_rows_outside(network: Network, rows: Rows, inputs: Arrays, labels: np.ndarray) -> None:
+    """Raise if `apply_fn` closes over these rows, which its certificate is to count."""
+    weights = {name: leaf for name, leaf in network.leaves.items() if is_weight(leaf)}
+    first = jax.tree.map(lambda leaf: leaf[0], data := (inputs.tree, labels))
+    program = Program.of(lambda own, row: network.alone(own, row[0]), weights, first)
+    require_unseen(program, rows.with_data(data))
+
+
 def _shuffled(rng: np.random.Generator, leaf: np.ndarray) -> np.ndarray:
     """A large leaf is rotated, which is far quicker and changes its law no more."""
+    if is_key(leaf):
+        return leaf
     if leaf.size > _LARGE_LEAF:
         return np.roll(leaf, rng.integers(leaf.size))
     return rng.permutation(leaf.ravel()).reshape(leaf.shape)
