@@ -39,7 +39,7 @@ def gibbs_svm(sample: Sample) -> Outcomes:
     model = SVC(gamma=0.3).fit(sample.X, sample.y)
     options = {"delta": DELTA, "predictor": "gibbs", "groups": sample.groups}
     certificate = certify_svm(model, sample.X, sample.y, **options)
-    noise = re.search(r"deviation (.+)·√\(κ\(x, x\) \+ (.+)\)", certificate.assumptions[-1])
+    noise = re.search(r"deviation (\S+)·√\(κ\(x, x\) \+ (\S+)\)", " ".join(certificate.assumptions))
     spread = float(noise[1]) * np.sqrt(1 + float(noise[2]))
     scores = model.decision_function(sample.world.inputs) / spread
     truth = np.vdot(sample.world.joint, ndtr(np.outer(scores, [1, -1])))
