@@ -58,7 +58,7 @@ def are_fine_rows_copied(table: np.ndarray) -> bool:
     Losses and votes such as 0, 1 or ⅔ agree wherever models do, so those rows show nothing.
     """
     values = np.unique(table).astype(np.float64)
-    for denominator in (*range(51, 101), 1000):
+    for denominator in (*range(51, 101), 10_000):
         multiples = values * denominator
         values = values[abs(multiples - multiples.round()) > 2e-7 * denominator]
     fine = table[np.isin(table, values).any(axis=1)]

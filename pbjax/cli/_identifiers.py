@@ -46,7 +46,7 @@ def _are_even(counts: pd.Series) -> bool:
 
 
 def _is_varied(values: pd.Series) -> bool:
-    is_measured = values.dtype.kind == "f" and bool((values.dropna() % 1).any())
+    is_measured = (pd.to_numeric(values, errors="coerce") % 1 > 0).any()
     return not is_measured and values.nunique() >= max(_MANY, len(values) ** 0.5)
 
 
