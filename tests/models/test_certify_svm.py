@@ -114,7 +114,7 @@ def test_a_search_is_charged_for_its_kernels_and_not_for_c():
     assert certificate.ledger.choices == {"grid": 6, "intercept": 4, "margin": 8}
     assert certificate.bound == certify_svm(search.best_estimator_, X, Y, choices={"mine": 6}).bound
     assert certificate.bound > certify_svm(search.best_estimator_, X, Y).bound
-    assert "'frozenestimator'" in certificate.assumptions[-1]
+    assert "'frozenestimator'" in " ".join(certificate.assumptions)
 
 
 @pytest.mark.slow

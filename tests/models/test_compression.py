@@ -195,7 +195,7 @@ def test_picking_names_bad_input(learner, change, cause):
 
 @pytest.mark.slow
 def test_a_start_that_knows_the_rows_is_refused_unless_it_is_vouched_for():
-    rows, trained = np.tile(X, 3), START | {"w": np.tile(np.eye(4, 3, dtype=np.float32), (3, 1))}
+    rows, trained = np.tile(X, 8), START | {"w": np.tile(np.eye(4, 3, dtype=np.float32), (8, 1))}
     for call in (
         partial(learn_code, linear, trained, key=KEY, steps=2),
         partial(
