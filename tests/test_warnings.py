@@ -43,7 +43,7 @@ def test_a_network_that_starts_out_trained():
     weights = np.random.default_rng(0).normal(size=12)
     task = (lambda w, x: x @ w), weights, X, (X @ weights > 0).astype(int)
     quick = {"key": KEY, "prior": "init", "prior_scale": 0.1, "steps": 1, "draws": 1}
-    with pytest.raises(ValueError, match="they err on 0.0%"):
+    with pytest.raises(ValueError, match=r"they err on 0\.0%"):
         neural.train_and_certify(*task, **quick)
     network = neural.train_and_certify(*task, held_out=True, **quick)
     assert repr(network) == f"CertifiedNetwork, with this certificate:\n{network.certificate}"
