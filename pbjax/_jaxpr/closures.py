@@ -29,8 +29,7 @@ def closed_over(program: Program) -> list[Any]:
 def opened(program: Program) -> tuple[list[Any], Callable[..., list[Any]]]:
     """All that it holds, and itself as a function of those and then of its arguments' leaves."""
     jaxpr, held = programs.inline_calls(program.jaxpr)
-    arrays = len(program.constants) - program.vectors
-    held += [*program.constants[:arrays], *(x for v in program.constants[arrays:] for x in v)]
+    held += program.one_by_one
     return held, programs.evaluator(jaxpr, jaxpr.eqns, jaxpr.invars, jaxpr.outvars)
 
 
@@ -40,8 +39,7 @@ def longest_axis_read_at(program: Program, position: int) -> int:
     `position` is that argument's place among the leaves, counted back from the last as −1.
     """
     jaxpr, held = programs.inline_calls(program.jaxpr)
-    arrays = len(program.constants) - program.vectors
-    first = len(held) + arrays + sum(map(len, program.constants[arrays:]))
+    first = len(held) + len(program.one_by_one)
     marks = {v: frozenset([v is jaxpr.invars[position]]) for v in jaxpr.invars[first:]}
     sources, lengths = programs.find_sources(jaxpr.eqns, marks), [0]
     for operands in (programs.operands([step]) for step in jaxpr.eqns):

@@ -8,22 +8,33 @@ closes over become arguments, and executables are remembered by the program's st
 
 import dataclasses
 import functools
+import gc
+import math
 import threading
+import time
 import weakref
 from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
 from pbjax._jaxpr.convolutions import with_fast_convolutions
-from pbjax._jaxpr.programs import Program, with_steps
+from pbjax._jaxpr.programs import Program
+from pbjax._jaxpr.tags import is_staging
+from pbjax._numerics import sharing
 from pbjax._numerics.arrays import on_host
 from pbjax._numerics.checks import is_traced
+from pbjax._numerics.devices import on_accelerator
 
 Built = TypeVar("Built")
+
+# Work of up to about a second, in operations on one number. These options halve the time that it
+# takes to compile, and can make it run half as long again.
+BRIEF = 4e9
+_QUICKLY = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
 
 _CAPACITY = 128
 _programs: dict[Hashable, Any] = {}  # least recently used first
@@ -31,47 +42,67 @@ _lock = threading.Lock()
 _structures: "weakref.WeakKeyDictionary[core.Jaxpr, Structure]" = weakref.WeakKeyDictionary()
 
 
-def compile_for(fn: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
+def compile_for(
+    fn: Callable[..., Any], *examples: Any, work: float = math.inf
+) -> Callable[..., Any]:
     """`fn`, compiled for arguments shaped like `examples`. Under a transformation it is inline."""
-    closed, result = jax.make_jaxpr(fn, return_shape=True)(*examples)
-    constants = [jnp.asarray(constant) for constant in closed.consts]
-    # A newer JAX keeps the constants in the program. Remembered, its float32 copy of a NumPy array
-    # would stand in for that array in float64 too.
-    whole, arguments = closed.jaxpr, jax.tree.leaves(examples)
-    jaxpr = with_steps(whole, [*whole.constvars, *whole.invars], whole.eqns, whole.outvars)
-
-    def program(constants: list[Any], arguments: list[Any]) -> list[Any]:
-        return jax.core.eval_jaxpr(with_fast_convolutions(jaxpr), [], *constants, *arguments)
-
-    run = jitted = jax.jit(program, keep_unused=True)
-    if not is_traced((constants, arguments, jnp.zeros(()))):
-        run = recall_or_build(Structure(jaxpr), lambda: jitted)
-
-    def call(*values: Any) -> Any:
-        leaves = run(constants, jax.tree.leaves(values))
-        return jax.tree.unflatten(jax.tree.structure(result), leaves)
-
-    return call
+    program = Program.of(fn, *examples)
+    if is_traced((program.constants, examples)) or is_staging():
+        return dataclasses.replace(program, jaxpr=with_fast_convolutions(program.jaxpr))
+    return jit_by_structure(Program.__call__, program, work=work)
 
 
-def jit_by_structure(fn: Callable[..., Any], program: Program, key: Hashable) -> Callable[..., Any]:
-    """`fn` with `program` as its first argument, traced only once for programs of one structure.
+def jit_by_structure(
+    fn: Callable[..., Any], program: Program, *settings: Hashable, work: float = math.inf
+) -> Callable[..., Any]:
+    """`fn(program, *settings, ...)`, compiled only once for programs of one structure.
 
-    `key` must determine everything else that `fn` depends on.
+    Args:
+        fn: It depends on nothing but its arguments.
+        work: What all its calls will cost, as `programs.work` counts. If that is little, it is
+            compiled in haste. Leave it out for a certificate, whose rounding is tested without.
     """
     blank = dataclasses.replace(program, constants=[])
+    is_inner = is_traced(program.constants) or is_staging()
+    options, mesh = (None, None) if is_inner else (options_for(work), sharing.mesh())
 
-    def call(constants: list[Any], *arguments: Any) -> Any:
-        return fn(dataclasses.replace(blank, constants=constants), *arguments)
+    def build() -> Callable[..., Any]:
+        fast = with_fast_convolutions(blank.jaxpr)
+
+        def call(constants: list[Any], *arguments: Any) -> Any:
+            own = dataclasses.replace(blank, jaxpr=fast, constants=constants)
+            return fn(own, *settings, *arguments)
+
+        on_mesh: Any = {"out_shardings": sharing.whole()} if mesh else {}
+        return jax.jit(call, keep_unused=True, compiler_options=options, **on_mesh)
 
     structure = _structure_of(blank.jaxpr), blank.vectors, jax.tree.structure(blank.result)
-    jitted = recall_or_build((key, structure), lambda: jax.jit(call))
-    return functools.partial(jitted, [jnp.asarray(constant) for constant in program.constants])
+    key = fn, settings, structure, bool(options), mesh, on_accelerator()
+    jitted, constants = recall_or_build(key, build), program.constants
+    constants = constants if is_inner else sharing.placed(constants)
+    if mesh is None:
+        return functools.partial(jitted, constants)
+    return lambda *arguments: jitted(constants, *sharing.placed(arguments))
+
+
+def options_for(work: float) -> dict[str, Any] | None:
+    """The compiler's options for an outermost `jit` that will do so much work."""
+    return _QUICKLY if work < BRIEF and not on_accelerator() and _knows_options() else None
+
+
+@functools.cache
+def _knows_options() -> bool:
+    try:
+        jax.jit(lambda: None).lower().compile(_QUICKLY)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def recall_or_build(key: Hashable, build: Callable[[], Built]) -> Built:
     """What `build` returned for an equal key lately, or else what it returns now."""
     with _lock:
+        _maps.make_room()
         first = _programs.pop(key, None)
     first = build() if first is None else first
     with _lock:
@@ -79,6 +110,30 @@ def recall_or_build(key: Hashable, build: Callable[[], Built]) -> Built:
         if len(_programs) > _CAPACITY:
             del _programs[next(iter(_programs))]
     return first
+
+
+class _MemoryMaps:
+    """Each compiled kernel holds memory maps, and Linux aborts a process that has too many."""
+
+    def __init__(self) -> None:
+        self._next_look, self._kept = 0.0, 0
+
+    def make_room(self) -> None:
+        """Forget all compiled code if the limit is near, unless that has just failed to help."""
+        if time.monotonic() < self._next_look or not _MOST_MAPS.exists():
+            return
+        if self._count() > max(0.7 * int(_MOST_MAPS.read_text()), self._kept + 1000):
+            _programs.clear()
+            jax.clear_caches()
+            gc.collect()
+            self._kept = self._count()
+        self._next_look = time.monotonic() + 2
+
+    def _count(self) -> int:
+        return Path("/proc/self/maps").read_bytes().count(b"\n")
+
+
+_MOST_MAPS, _maps = Path("/proc/sys/vm/max_map_count"), _MemoryMaps()
 
 
 class Structure:

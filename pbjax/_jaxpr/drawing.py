@@ -73,7 +73,7 @@ class RowProgram:
         program = Program.of(fn, [weight.mean for weight in weights], row)
         jaxpr, held = programs.inline_calls(program.jaxpr)
         jaxpr = jaxpr.replace(eqns=programs.steps_needed_for(jaxpr.outvars, jaxpr.eqns))
-        constants = [*held, *programs.unpack_constants(program.constants, program.vectors)]
+        constants = [*held, *program.one_by_one]
         inputs = jaxpr.invars[len(constants) :][: len(weights)]
         return cls(jaxpr, constants, weights, _dense(jaxpr, inputs) if is_gaussian else {})
 
@@ -158,6 +158,11 @@ class RowProgram:
     def real_draws(self) -> int:
         """How many numbers are really drawn for one set of weights."""
         return sum(w.mean.size for k, w in enumerate(self.weights) if k not in self.local)
+
+    @property
+    def local_draws(self) -> int:
+        """How many weights are never drawn."""
+        return sum(self.weights[k].mean.size for k in self.local)
 
     @property
     def floats_per_row(self) -> int:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from pbjax._jaxpr import programs, stretches
+from pbjax._jaxpr import programs
 from pbjax._jaxpr.compilation import Structure, recall_or_build
 from pbjax._jaxpr.memory import peak_bytes
 from pbjax._jaxpr.programs import Program, Step
@@ -129,15 +129,9 @@ class CellProgram:
         return {dimensions: size for dimensions, size in peaks.items() if dimensions}
 
     @functools.cached_property
-    def long_loops(self) -> int:
-        """How many of its trainings can run in stretches."""
-        return len(stretches.long_loops(self._jaxpr, self._steps))
-
-    def asking(self, listener: stretches.Listener) -> "CellProgram":
-        """The same program, whose long loops run in the stretches that `listener` decides."""
-        return dataclasses.replace(
-            self, _steps=stretches.in_stretches(self._jaxpr, self._steps, listener)
-        )
+    def work(self) -> float:
+        """About how many operations a cell takes, as `programs.work` counts them."""
+        return programs.work(self._steps)
 
     def shared_work(self, dimension: int | None) -> SharedWork:
         """The steps that depend on exactly this dimension, or with None on no dimension."""

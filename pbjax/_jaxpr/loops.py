@@ -26,6 +26,7 @@ Leaves = list[Array]
 
 CPU_GROUP, ACCELERATOR_GROUP = 32, 1024  # runs that step together
 _LARGE = 2**14  # numbers in a matrix that is better shared than copied for every run
+_COSTLY = 1000  # operations
 
 
 def while_loop(
@@ -57,21 +58,25 @@ def while_loop(
 def _hoist_constants(fn: Callable[[Any], Any], state: Any) -> tuple[Callable[..., Leaves], Leaves]:
     """`fn` as a function of constants and the state's leaves, and those constants.
 
-    They include what it computes without looking at the state.
+    They include the costly steps that it makes without looking at the state. A cheap one costs
+    nothing inside the loop, and a kernel of its own outside it.
     """
     closed = jax.make_jaxpr(fn)(state)
     jaxpr, fixed = with_fast_convolutions(closed.jaxpr), set(closed.jaxpr.constvars)
-    before, within = [], []
+    costly, within = [*jaxpr.constvars], []
     for step in jaxpr.eqns:
-        # A broadcast costs nothing inside the loop, and memory outside it.
+        # A broadcast would cost memory outside the loop.
         grows = sum(map(programs.size, step.outvars)) > sum(map(programs.size, step.invars))
         if fixed.issuperset(programs.operands([step])) and not grows and not step.effects:
-            before.append(step)
             fixed.update(step.outvars)
-        else:
-            within.append(step)
+            if programs.work([step]) > _COSTLY:
+                costly += step.outvars
+                continue
+        within.append(step)
+    within = programs.steps_needed_for(jaxpr.outvars, within)
     used = programs.variables([*programs.operands(within), *jaxpr.outvars])
-    handed = [v for v in used if v in fixed]
+    handed = [v for v in used if v in set(costly)]
+    before = programs.steps_needed_for(handed, [s for s in jaxpr.eqns if not s.effects])
     constants = programs.evaluator(jaxpr, before, jaxpr.constvars, handed)(*closed.consts)
     return programs.evaluator(jaxpr, within, [*handed, *jaxpr.invars], jaxpr.outvars), constants
 

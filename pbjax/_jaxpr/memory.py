@@ -3,9 +3,7 @@
 import collections
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
-import jax
 from jax.extend import core
 
 from pbjax._jaxpr import programs
@@ -41,12 +39,10 @@ def _programs_within(step: Step, dimensions: Dependence) -> Iterator[tuple[core.
     whole = programs.sources_of(step, dimensions)
     own = [dimensions.get(x) if isinstance(x, core.Var) else None for x in step.invars]
     given = [whole if x.aval in carried else d for x, d in zip(step.invars, own, strict=True)]
-    for inner in jax.tree.leaves(list(step.params.values())):
-        if isinstance(inner, core.Jaxpr | core.ClosedJaxpr):
-            jaxpr: Any = getattr(inner, "jaxpr", inner)
-            # A branch's index or a loop's condition comes first, so the last operands match.
-            pairs = zip(reversed(jaxpr.invars), reversed(given), strict=False)
-            yield jaxpr, _dependence(jaxpr.eqns, {v: spanned for v, spanned in pairs if spanned})
+    for jaxpr in programs.programs_in(step):
+        # A branch's index or a loop's condition comes first, so the last operands match.
+        pairs = zip(reversed(jaxpr.invars), reversed(given), strict=False)
+        yield jaxpr, _dependence(jaxpr.eqns, {v: spanned for v, spanned in pairs if spanned})
 
 
 def _dependence(steps: Sequence[Step], inputs: Dependence) -> Dependence:

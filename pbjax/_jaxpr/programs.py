@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -15,8 +15,12 @@ Step = core.JaxprEqn
 # Which inputs a variable depends on, by numbers that the caller gives them.
 Sources = frozenset[int]
 
-# Numbers that belong to a formula rather than to its data. The compiler simplifies around them.
-_FORMULAIC = (0, 0.5, 1, 2, math.inf)
+# The steps in which even 0 or a whole number may be a user's setting. Elsewhere they give shapes
+# and places, around which the compiler simplifies.
+_ARITHMETIC = {"add", "sub", "mul", "div", "min", "max", "lt", "le", "gt", "ge", "jit"}
+_COPIES = {"broadcast_in_dim", "reshape", "split", "squeeze", "unstack"}  # which cost nothing
+_LOOKUPS = {"dynamic_slice", "gather", "slice"}  # which read only what they return
+_FACTORISATIONS = {"cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,25 +45,33 @@ class Program:
         closed, result = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*examples)
         numbers: dict[np.dtype, dict[core.Var, Any]] = {}
 
-        def as_input(x: Any) -> Any:
-            if not isinstance(x, core.Literal) or not _is_datum(np.asarray(x.val)):
+        def as_input(x: Any, is_setting: bool = False) -> Any:
+            if not isinstance(x, core.Literal) or not _is_datum(np.asarray(x.val), is_setting):
                 return x
             numbers.setdefault(type_of(x).dtype, {})[variable := core.Var(x.aval)] = x.val
             return variable
 
-        steps = [
-            step
-            if step.primitive.name == "pow"
-            else step.replace(invars=[*map(as_input, step.invars)])
-            for step in closed.jaxpr.eqns
-        ]
-        outputs = [*map(as_input, closed.jaxpr.outvars)]
-        variables = [*closed.jaxpr.constvars, *(v for group in numbers.values() for v in group)]
+        def with_inputs(step: Step) -> Step:
+            name = step.primitive.name
+            if name == "pow" or all(isinstance(x, core.Var) for x in step.invars):
+                return step
+            is_setting = name in _ARITHMETIC and bool(operands([step]))
+            return step.replace(invars=[as_input(x, is_setting) for x in step.invars])
+
+        steps, outputs = [*map(with_inputs, closed.jaxpr.eqns)], closed.jaxpr.outvars
+        outputs = [*map(as_input, outputs)]
+        inputs = [*closed.jaxpr.constvars, *(v for group in numbers.values() for v in group)]
         vectors = [np.array([*group.values()], dtype) for dtype, group in numbers.items()]
-        jaxpr = with_steps(closed.jaxpr, [*variables, *closed.jaxpr.invars], steps, outputs)
-        # While JAX's own copy of a NumPy array lives, JAX uses it for that array in any precision.
-        arrays = [np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
+        jaxpr = with_steps(closed.jaxpr, [*inputs, *closed.jaxpr.invars], steps, outputs)
+        # While JAX's own view of a NumPy array lives, JAX uses it for that array in any precision.
+        arrays = [np.asarray(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
         return cls(jaxpr, [*arrays, *vectors], len(vectors), result)
+
+    @property
+    def one_by_one(self) -> list[Any]:
+        """The constants with each number apart, as the program's first inputs take them."""
+        arrays = len(self.constants) - self.vectors
+        return [*self.constants[:arrays], *(x for v in self.constants[arrays:] for x in v)]
 
     def part(self, results: slice) -> tuple[core.Jaxpr, list[Any], list[int]]:
         """The steps behind some leaves of the result, and nothing else.
@@ -69,8 +81,7 @@ class Program:
             among the arguments' leaves of its other inputs.
         """
         jaxpr, held = inline_calls(self.jaxpr)
-        arrays, outputs = len(self.constants) - self.vectors, jaxpr.outvars[results]
-        held += [*self.constants[:arrays], *(x for v in self.constants[arrays:] for x in v)]
+        held, outputs = [*held, *self.one_by_one], jaxpr.outvars[results]
         constants = dict(zip(jaxpr.invars, held, strict=False))
         arguments = {v: k for k, v in enumerate(jaxpr.invars[len(held) :])}
         steps = steps_needed_for(outputs, jaxpr.eqns, set(jaxpr.invars))
@@ -91,8 +102,10 @@ class Program:
         return jax.tree.unflatten(jax.tree.structure(self.result), leaves)
 
 
-def _is_datum(x: np.ndarray) -> bool:
-    return x.dtype.kind == "f" and x.ndim == 0 and x == x and abs(x) not in _FORMULAIC
+def _is_datum(x: np.ndarray, is_setting: bool) -> bool:
+    if x.ndim or x.dtype.kind not in "fi":
+        return False
+    return math.isfinite(x) and (is_setting or (x.dtype.kind == "f" and bool(x)))
 
 
 def unpack_constants(constants: Sequence[Any], vectors: int) -> list[Any]:
@@ -198,6 +211,33 @@ def type_of(x: Any) -> Any:
 def size(x: Any) -> int:
     """The bytes that an operand takes."""
     return math.prod(x.aval.shape) * x.aval.dtype.itemsize if hasattr(x.aval, "dtype") else 0
+
+
+def work(steps: Iterable[Step]) -> float:
+    """About how many operations on one number the steps make. A product's count a tenth."""
+    total = 0.0
+    for step in steps:
+        sizes = [math.prod(getattr(x.aval, "shape", ())) for x in (*step.invars, *step.outvars)]
+        if inner := [*programs_in(step)]:
+            rounds = step.params.get("length", 10 if step.primitive.name == "while" else 1)
+            total += rounds * sum(work(jaxpr.eqns) for jaxpr in inner)
+        elif step.primitive.name == "conv_general_dilated":
+            outputs = type_of(step.invars[1]).shape[step.params["dimension_numbers"].rhs_spec[0]]
+            total += sizes[2] * sizes[1] / max(1, outputs) / 10
+        elif step.primitive.name == "dot_general":
+            total += math.sqrt(math.prod(sizes)) / 10 + sum(sizes)
+        elif step.primitive.name in _FACTORISATIONS:
+            total += sizes[0] ** 1.5
+        elif step.primitive.name not in _COPIES:
+            total += max(sizes[-1:] if step.primitive.name in _LOOKUPS else sizes, default=0)
+    return total
+
+
+def programs_in(step: Step) -> Iterator[core.Jaxpr]:
+    """The bodies of a loop, a branch or a call."""
+    for value in jax.tree.leaves(list(step.params.values())):
+        if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+            yield getattr(value, "jaxpr", value)
 
 
 def has_slope(fn: Callable[[list[Any]], Any], leaves: list[Any]) -> bool:

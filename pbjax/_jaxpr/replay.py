@@ -57,7 +57,7 @@ def replay(program: Program, arguments: Any, tag: str, trained: Sequence[np.ndar
     with widening():
         dtypes = [programs.type_of(v).dtype for v in given]
         inputs = [*jax.tree.leaves(arguments), *map(np.asarray, trained, dtypes)]
-        constants += programs.unpack_constants(program.constants, program.vectors)
+        constants += program.one_by_one
         try:
             run = compile_for(evaluate, *constants, *inputs)
         except TypeError:  # A jitted helper has kept its float32 copy of a float64 array.

@@ -6,9 +6,12 @@ The primitive is pbjax's own. What JAX's `checkpoint_name` leaves in a program d
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
+
+from pbjax._numerics.checks import is_traced
 
 _tag = core.Primitive("pbjax_tag")
 _tag.def_impl(lambda x, *, name: x)
@@ -21,6 +24,11 @@ batching.primitive_batchers[_tag] = lambda xs, axes, *, name: (tagged(xs[0], nam
 def tagged(x: Any, name: str) -> Array:
     """The array `x`, under this name."""
     return _tag.bind(jnp.asarray(x), name=name)
+
+
+def is_staging() -> bool:
+    """Whether a step would now be recorded in a program, as under `jit`, and not run."""
+    return is_traced(_tag.bind(np.False_, name=""))
 
 
 def variables_with_tag(jaxpr: core.Jaxpr, name: str) -> list[core.Var]:

@@ -54,6 +54,15 @@ def key_for(purpose: str, key: Any) -> Array:
     return jax.random.fold_in(one_key(key), zlib.crc32(purpose.encode()))
 
 
+def nth_key(key: Array, number: Array) -> Array:
+    """One of many keys from one that `key_for` gave. Unlike `fold_in`, it is quick to compile.
+
+    A counter-based generator gives independent streams for keys that differ in any way.
+    """
+    bits = jax.random.key_data(key)
+    return jax.random.wrap_key_data(bits + number.astype(bits.dtype), impl=jax.random.key_impl(key))
+
+
 def generator_for(purpose: str, key: Array) -> np.random.Generator:
     """A NumPy generator of its own for each purpose, from one key."""
     return np.random.default_rng(on_host(key_for(purpose, key)))

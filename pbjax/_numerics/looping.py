@@ -1,14 +1,14 @@
-"""Loops and branches that seldom make an accelerator wait for the host.
+"""Loops that seldom make an accelerator wait for the host.
 
-A GPU copies the condition of every `while_loop` and `cond` to the host, and waits for the answer. A
-loop of a fixed length needs no answer. On a CPU these are the plain loops and branches.
+A GPU copies the condition of every `while_loop` to the host, and waits for the answer. A loop of a
+fixed length needs no answer. On a CPU these are the plain loops.
 """
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from pbjax._numerics.devices import on_accelerator
@@ -24,19 +24,15 @@ def blocked_while(
     state: Carry,
     *,
     block: int = BLOCK,
-    after_block: Callable[[Carry], Carry] = lambda state: state,
 ) -> Carry:
-    """`lax.while_loop`, where `after_block` follows every `block` steps, or on a CPU every step."""
+    """`lax.while_loop`, which an accelerator runs `block` steps at a time."""
     if not on_accelerator():
-        return lax.while_loop(going, lambda state: after_block(step(state)), state)
+        return lax.while_loop(going, step, state)
 
     def step_unless_done(_: Array, state: Carry) -> Carry:
-        return _select(going(state), step(state), state)
+        return optax.tree.where(going(state), step(state), state)
 
-    def whole_block(state: Carry) -> Carry:
-        return after_block(lax.fori_loop(0, block, step_unless_done, state))
-
-    return lax.while_loop(going, whole_block, state)
+    return lax.while_loop(going, lambda s: lax.fori_loop(0, block, step_unless_done, s), state)
 
 
 def blocked_fori(
@@ -58,12 +54,6 @@ def blocked_fori(
     )[1]
 
 
-def either(condition: Array, if_true: Callable[[], Carry], if_false: Callable[[], Carry]) -> Carry:
-    """`lax.cond`, for branches so cheap that an accelerator had better compute both."""
-    if on_accelerator():
-        return _select(condition, if_true(), if_false())
-    return lax.cond(condition, if_true, if_false)
-
-
-def _select(condition: Array, chosen: Carry, other: Carry) -> Carry:
-    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), chosen, other)
+def computed_once(flag: Array) -> Array:
+    """The same flag. XLA copies cheap steps into each kernel that reads them, but never a root."""
+    return jnp.sqrt(flag.astype(jnp.float32)) > 0.5

@@ -5,10 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from pbjax._numerics.arrays import floats
-from pbjax._numerics.checks import count
+from pbjax._numerics.arrays import floats, is_key
+from pbjax._numerics.checks import count, is_traced
+
+_LEAST_ROOM, _MOST_PADDED = 2**20, 2**25  # bytes
 
 
 def mean_loss(loss: Callable[[Any], Array], data: Any, *, batch_size: int = 4096) -> Array:
@@ -49,6 +52,16 @@ def mean_loss(loss: Callable[[Any], Array], data: Any, *, batch_size: int = 4096
 def blocks(rows: int, size: int) -> Iterator[slice]:
     """Slices that cover the rows."""
     return (slice(start, start + size) for start in range(0, rows, size))
+
+
+def padded(leaf: Any) -> Any:
+    """The rows of an array with unused ones after them, so that a like number compile nothing."""
+    if is_traced(leaf) or is_key(leaf) or not 0 < leaf.nbytes <= _MOST_PADDED:
+        return leaf
+    room = max(_LEAST_ROOM * len(leaf) // leaf.nbytes, 1 << (len(leaf) - 1).bit_length())
+    whole = np.zeros((room, *leaf.shape[1:]), leaf.dtype)
+    whole[: len(leaf)] = leaf
+    return whole
 
 
 def count_rows(data: Any) -> int:

@@ -46,6 +46,7 @@ def log_growth(base: Array, step: Array) -> Array:
     return jnp.where(near, jnp.log1p(ratio), jnp.log(base + step) - jnp.log(base))
 
 
+@jax.custom_jvp
 def exp_remainder(x: Array) -> Array:
     """e^x − 1 − x, which is never negative, without its cancellation near 0."""
     near = abs(x) < 0.25
@@ -54,6 +55,9 @@ def exp_remainder(x: Array) -> Array:
     for k in range(13, 2, -1):
         series = 1 + series * y / k
     return jnp.where(near, series * y * y / 2, jnp.exp(x) - 1 - x)
+
+
+exp_remainder.defjvps(lambda tangent, value, x: (value + x) * tangent)
 
 
 def log_remainder(x: Array) -> Array:

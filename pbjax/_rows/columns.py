@@ -9,6 +9,9 @@ import numpy as np
 from pbjax._numerics.arrays import is_key
 from pbjax._numerics.checks import array_without_mask, is_traced
 from pbjax._numerics.precision import is_narrow
+from pbjax._numerics.reduction import blocks
+
+_AT_ONCE = 2**20  # numbers
 
 
 def column(name: str, values: Any, rows: int | None = None) -> np.ndarray:
@@ -62,11 +65,14 @@ def numeric(name: str, given: Any) -> Any:
                 "exact float: number identifiers from 0, and give times in a coarser unit"
             )
         return array.astype(np.float64)
-    with np.errstate(over="ignore"):
-        is_finite = np.isfinite(array.astype(narrow, copy=False))
-    if is_finite.all():
+    for block in blocks(len(array), max(1, _AT_ONCE // array[0].size)):  # it may be on disk
+        with np.errstate(over="ignore"):
+            is_finite = np.isfinite(array[block].astype(narrow, copy=False))
+        if not is_finite.all():
+            break
+    else:
         return array
-    row, value = np.argwhere(~is_finite)[0, 0], array[~is_finite][0]
+    row, value = block.start + np.argwhere(~is_finite)[0, 0], array[block][~is_finite][0]
     if np.isfinite(value):
         raise ValueError(f"{name} holds {value} in row {row}, which overflows {narrow}: rescale it")
     raise ValueError(

@@ -215,11 +215,10 @@ class Claim:
             call = SUMMARIES[theorem.summary](call) if theorem.summary else call
             statistics = self._recorded(call.statistics)
             evidence = Evidence(call.risk, call.kl, statistics, evidence.draws)
-            wide = jax.tree.map(jnp.float64, evidence)
+            wide = jax.device_put(jax.tree.map(np.float64, evidence))
             wide = self._corrected(wide, evidence.draws and ledger.delta(MONTE_CARLO))
-            result = self.but(n=jnp.float64(float(n)))._evaluate(
-                call.function, wide, jnp.float64(call.delta)
-            )
+            size, delta = jax.device_put((np.float64(n), np.float64(call.delta)))
+            result = self.but(n=size)._evaluate(call.function, wide, delta)
             if theorem.is_custom and self.side == "lower":
                 result = jnp.maximum(result, 0)
             least, most = self.quantity.limits
@@ -307,7 +306,8 @@ class Claim:
                 f"{theorem.name} needs exact statistics: only a risk in [0, 1] may be sampled"
             )
         figures = 1 + len(evidence.statistics)
-        radius = (math.log(figures) - jnp.log(delta_mc)) / float(evidence.draws)
+        log: Any = math.log if isinstance(delta_mc, float) else jnp.log
+        radius = (math.log(figures) - log(delta_mc)) / float(evidence.draws)
         if not (evidence.statistics and theorem.correction):
             inverse = kl_inverse if self.side == "upper" else kl_inverse_lower
             return Evidence(inverse(evidence.risk, radius), evidence.kl)

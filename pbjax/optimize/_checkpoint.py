@@ -1,7 +1,7 @@
 """The file from which a run of `minimize` resumes."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,16 +10,21 @@ import numpy as np
 
 from pbjax._archive import ArrayReader, Format, Kind, register
 from pbjax._jaxpr.digests import digest, program_digest, software
-from pbjax._jaxpr.programs import Program
-from pbjax._numerics.arrays import on_host
+from pbjax._numerics.arrays import on_host, one_key
 from pbjax._numerics.checks import FINITE, scalar
+from pbjax._numerics.sharing import spans_processes
 from pbjax._numerics.trees import from_storable, to_storable
+from pbjax.optimize import _migration
+from pbjax.optimize._execution import Loop
+from pbjax.optimize._noisy import NoisyRun
+from pbjax.optimize._objective import Leaves, as_argument
 from pbjax.optimize._result import Code
-from pbjax.optimize._run import RunState
+from pbjax.optimize._views import Optimizer, use_of_paths
 
-_FORMAT = Format("pbjax training", 1, "training")
+_FORMAT = Format("pbjax training", 2, "training")
 register(Kind(_FORMAT, opener="minimize(checkpoint=its path)"))
 _PROGRAM = "objective or optimiser"
+_RETRACED = 3  # steps
 
 
 class Call(NamedTuple):
@@ -37,15 +42,17 @@ class _Contents(NamedTuple):
     software: str
     identity: dict[str, str]
     state: list[np.ndarray]
+    log: np.ndarray | None  # version 1 has its traces in the state
     saw_paths: bool
     notes: dict[str, float]
 
 
 class Checkpoint:
-    """A run's whole state, with digests of the arguments that say which run it is.
+    """A run's whole state and its log, with digests of the arguments that say which run it is.
 
     Args:
-        reads_paths: Tells whether the optimiser depends on the paths of the leaves.
+        views: The user's optimisers, each with its view of `leaves`, from which the run starts.
+        run: None for an exact run.
         notes: Numbers that the run was built from, for `stored_notes` to give back.
     """
 
@@ -53,50 +60,84 @@ class Checkpoint:
         self,
         path: str | os.PathLike[str],
         call: Call,
-        *,
-        reads_paths: Callable[[], bool],
+        views: list[tuple[Optimizer, Any]],
+        leaves: Leaves,
+        run: NoisyRun | None,
         notes: Mapping[str, float] | None = None,
     ) -> None:
-        self._path, self._arguments = Path(path), call._asdict()
-        if call.state is None:
-            del self._arguments["state"]
-        self._reads_paths, self._notes = reads_paths, dict(notes or {})
+        if isinstance(call.data, range):  # its numbers, as often as they fit in a batch
+            repeats = max(1, (call.batch_size or 0) // len(call.data))
+            call = call._replace(data=np.tile(call.data, repeats))
+        self._call = call._replace(data=jax.tree.map(as_argument, call.data))
+        self._path, self._views, self._leaves, self._run = Path(path), views, leaves, run
+        self._notes = dict(notes or {})
         self._identity: dict[str, str] = {}
 
-    def resume(self, advance: Callable[..., RunState], start: RunState) -> RunState:
-        """The stored state if there is one. Otherwise `start` is stored, to fail early."""
-        self._identity = {name: digest(jax.tree.leaves(x)) for name, x in self._arguments.items()}
-        self._identity[_PROGRAM] = program_digest(Program.of(advance, start, np.int32(0)))
+    def resume(self, loop: Loop, start: Any, log: np.ndarray) -> tuple[Any, np.ndarray]:
+        """The stored state and log if there are any. Otherwise these are stored, to fail early."""
+        arguments = self._call._asdict()
+        if self._call.state is None:
+            del arguments["state"]
+        self._identity = {name: digest(jax.tree.leaves(x)) for name, x in arguments.items()}
+        self._identity[_PROGRAM] = program_digest(loop.program)
         if not self._path.exists():
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self.write(start)
-            return start
+            self.write(start, log)
+            return start, log
         stored = _FORMAT.read(self._path, _contents)
         is_foreign = stored.software != software()
         for part, expected in self._identity.items():
             if stored.identity.get(part) != expected and not (is_foreign and part == _PROGRAM):
                 raise self._refusal(part)
-        if not stored.saw_paths and self._reads_paths():
+        uses = (use_of_paths(*view, self._leaves) for view in self._views)
+        if not stored.saw_paths and any(use != "blind" for use in uses):
             raise ValueError(
                 f"{self._path} was written by a pbjax that hid the paths of the leaves from the "
                 "optimiser, so its masks or labels had no effect: delete it, and train again"
             )
+        try:
+            arrays, found = self._in_todays_layout(stored, start, log)
+        except (ValueError, StopIteration):
+            raise self._refusal(_PROGRAM) from None
         blanks, structure = jax.tree.flatten(start)
-        if [x.shape for x in stored.state] != [on_host(blank).shape for blank in blanks]:
+        if [*map(np.shape, [*arrays, found])] != [on_host(x).shape for x in [*blanks, log]]:
             raise self._refusal(_PROGRAM)
-        state = jax.tree.unflatten(structure, map(from_storable, stored.state, blanks))
-        if is_foreign:  # it cannot recognise the program, so it retraces the first steps
-            again, steps = start, max(0, min(3, int(state.step)))
-            for stop in range(1, steps + 1):
-                again = advance(again, np.int32(stop))
-            if not np.allclose(again.trace[:steps], state.trace[:steps], 1e-3, 0, equal_nan=True):
-                raise self._refusal(_PROGRAM)
-        return state
+        state = jax.tree.unflatten(structure, map(from_storable, arrays, blanks))
+        if is_foreign and not self._begins_as(found[:, 0], loop, start, stored.log is None):
+            raise self._refusal(_PROGRAM)
+        return state, found
 
-    def write(self, state: RunState) -> None:
+    def write(self, state: Any, log: np.ndarray) -> None:
+        if spans_processes() and jax.process_index():
+            return
         leaves = [*map(to_storable, jax.tree.leaves(state))]
-        fields = {"software": software(), "identity": self._identity, "state": leaves}
+        fields = {"software": software(), "identity": self._identity, "state": leaves, "log": log}
         _FORMAT.write(self._path, fields | {"saw_paths": True, "notes": self._notes})
+
+    def _in_todays_layout(self, stored: _Contents, start: Any, log: np.ndarray) -> tuple[Any, Any]:
+        if stored.log is not None:
+            return stored.state, stored.log
+        given = stored.state, start, log
+        if self._run:
+            state, log = _migration.noisy_from_version_1(*given, self._run.stream)
+        else:
+            state, log = _migration.exact_from_version_1(*given, len(self._leaves), not self._views)
+        return [*map(to_storable, jax.tree.leaves(state))], log
+
+    def _begins_as(self, trace: np.ndarray, loop: Loop, start: Any, is_version_1: bool) -> bool:
+        """Other software cannot recognise the program, so it retraces the first steps."""
+        values = trace[int(start.step) + 1 :][:_RETRACED]
+        if not (steps := np.isfinite(values).sum()):
+            return True
+        if self._run and is_version_1:
+            key = jax.random.key(0) if self._call.key is None else one_key(self._call.key)
+            rows = len(jax.tree.leaves(self._call.data)[0]) if self._run.stream.size else 1
+            again = _migration.noisy_beginnings(self._run, self._leaves, key, rows, steps)
+        else:
+            again = loop.stretch(start, int(start.step) + steps)[1].T[:1]
+        values, again = values[: min(steps, again.shape[1])], again[:, :steps]
+        room = 1e-3 * abs(values) + 8 * again.std(axis=0)
+        return bool(np.all(abs(again.mean(axis=0) - values) <= room))
 
     def _refusal(self, part: str) -> ValueError:
         return ValueError(
@@ -112,18 +153,19 @@ def stored_notes(path: str | os.PathLike[str] | None) -> dict[str, float]:
 
 def was_trained_on(path: str | os.PathLike[str], data: Any) -> bool:
     """Whether the checkpoint at `path` is of a run on exactly these arrays."""
-    arrays = map(jax.numpy.asarray, jax.tree.leaves(data))
+    arrays = map(as_argument, jax.tree.leaves(data))
     return _FORMAT.read(path, _contents).identity.get("data") == digest(arrays)
 
 
 def _contents(document: dict[str, Any], array: ArrayReader) -> _Contents:
     step, code, *_ = arrays = [*map(array, document["state"])]
-    if not 0 <= step.item() < 2**31 or code.item() not in list(Code):
+    if not -1 <= step.item() < 2**31 or code.item() not in list(Code):
         raise ValueError("its step or its status is impossible")
     return _Contents(
         software=document["software"],
         identity=dict(document["identity"]),
         state=arrays,
+        log=array(document["log"]) if document["version"] > 1 else None,
         saw_paths=document.get("saw_paths") is True,
         notes={name: scalar(name, x, FINITE) for name, x in document.get("notes", {}).items()},
     )

@@ -10,8 +10,8 @@ import numpy as np
 import optax
 from jax import Array
 
+from pbjax.optimize._objective import Leaves
 from pbjax.optimize._result import Fit
-from pbjax.optimize._run import Leaves
 
 # An objective for one step, and a point at which it may have failed.
 Suspect = tuple[Callable[[Leaves], Array], Leaves]

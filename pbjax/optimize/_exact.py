@@ -1,15 +1,11 @@
 """Runs on an objective that is the same at every step: L-BFGS, or the caller's optimiser.
 
-L-BFGS takes its direction from optax. Its line search, for the weak Wolfe conditions by doubling
-and then bracketing, is written here.
-
-optax's searches call the objective inside `lax.cond`. Under `vmap` that copies all data for every
-run, and the runs no longer share matrix products. They are loops of their own too, so all runs wait
-for the longest search. This one is a state that advances by one call of the objective. It also
-follows the slope where rounding has made the value flat, as it is for a bound near 1.
+A run is one loop that calls the objective once in each round, so the objective is compiled once.
+The first round looks at the start, and the last few probe around the end.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,273 +13,259 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
 from pbjax._jaxpr import loops
-from pbjax._numerics.looping import either
+from pbjax._jaxpr.compilation import compile_for, jit_by_structure
+from pbjax._jaxpr.programs import Program, work
+from pbjax._numerics.looping import computed_once
 from pbjax._numerics.special import unit_vector
 from pbjax._numerics.trees import strongly_typed
+from pbjax.optimize._curvature import Curvature
 from pbjax.optimize._diagnosis import Suspect
-from pbjax.optimize._direction import lbfgs_direction, repeating_last_step
-from pbjax.optimize._objective import Extras
-from pbjax.optimize._result import Code, Fit
-from pbjax.optimize._run import (
-    Leaves,
-    RunState,
-    all_finite,
-    blank_traces,
-    probe_end,
-    record,
-    zero_frozen,
-)
+from pbjax.optimize._execution import Loop, logging
+from pbjax.optimize._line_search import Point, Search
+from pbjax.optimize._objective import Leaves, Objective
+from pbjax.optimize._result import ASIDE, Code, has_risen, scattered
+from pbjax.optimize._views import Optimizer
 
 _PATIENCE = 3  # line searches in a row that gain nothing
-_DECREASE, _CURVATURE = 1e-4, 0.9  # of the Wolfe conditions
-_MOST_TRIALS = 30
+_USUAL_STEPS = 200  # of L-BFGS
 
 
-class _Point(NamedTuple):
-    """Parameters, with the objective, its gradient and the scalars of its aux there."""
+class ExactState(NamedTuple):
+    """An exact run in progress.
 
-    params: Leaves
-    value: Array
-    gradient: Leaves
-    scalars: Leaves
+    Attributes:
+        best: The best parameters so far, whose figures are `lowest`.
+        is_fresh: Whether the objective has yet to be called at `here`.
+        idle: The line searches in a row that have gained nothing.
+        probes: Those still to be made around the end.
+        first: The value and the length of the gradient at the start.
+        method: The optimiser's state, or L-BFGS's search and curvature.
+    """
 
+    step: Array
+    code: Array
+    here: Point
+    best: Array
+    lowest: Array
+    is_fresh: Array
+    idle: Array
+    probes: Array
+    first: Array
+    method: Any
 
-class _Search(NamedTuple):
-    """A search along a downhill direction. `best` is a lower point, or else the start."""
-
-    direction: Leaves
-    trials: Array
-    done: Array
-    length: Array  # to try next
-    short: Array  # the longest that was too short, which leads to `best`
-    long: Array  # the shortest that was too long
-    best: _Point
-
-
-class _Memory(NamedTuple):
-    value: Array
-    gradient: Leaves
-    optimizer: Any
-    idle: Array  # line searches in a row that have gained nothing
-    first_slope: Array
-    scalars: Leaves
-    search: _Search | None = None
+    @property
+    def best_value(self) -> Array:
+        return self.lowest[0].astype(self.best.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
 class ExactRun:
-    """Descend until the gradient is small beside the value, and keep the best point."""
+    """Descend until the gradient is small beside the value, and keep the best point.
 
-    f: Callable[[Leaves], Array]
-    with_gradient: Callable[[Leaves], tuple[tuple[Array, Extras], Leaves]]
-    optimizer: optax.GradientTransformationExtraArgs | None
-    steps: int
-    tol: float | None
-    frozen: tuple[bool, ...] = ()
-    warm_start: bool = False
+    Attributes:
+        point_at: The objective, for a vector of parameters.
+        update: From a point and the optimiser's state, the next parameters and state. None stands
+            for L-BFGS.
+        is_free: For each parameter, whether it can move. A frozen one's slope never vanishes.
+    """
 
-    def start(self, params: Leaves) -> RunState:
-        zero = jnp.zeros((), jnp.int32)
-        optimizer = strongly_typed((self.optimizer or optax.scale_by_lbfgs()).init(params))
-        shapes = jax.eval_shape(self.with_gradient, params)
-        (nothing, (scalars, _)), flat = optax.tree.zeros_like(shapes)
-        memory = _Memory(nothing + jnp.inf, flat, optimizer, zero, optax.tree.norm(flat), scalars)
-        trace, *traces = blank_traces([nothing, *scalars], self.steps)
-        before = RunState(zero - 1, zero, params, params, memory.value, trace, memory, traces)
-        if self.optimizer:
-            return self._move_to(before, self._point_at(params), searches=False)
-        # The start is the loop's first trial, so that the objective is compiled only there.
-        search = _search_in_place(_point(before))
-        return before._replace(memory=memory._replace(search=search))
+    point_at: Callable[[Array], Point]
+    steps: Any
+    tol: Any
+    update: Callable[[Point, Any], tuple[Array, Any]] | None = None
+    is_free: Any = True
 
-    def advance(self, state: RunState, stop: Array) -> RunState:
-        def going(state: RunState) -> Array:
-            return (state.step < stop) & (state.code == Code.STEP_LIMIT)
+    def step(self, state: ExactState) -> tuple[ExactState, Array]:
+        """The state after one more call of the objective, and the figures where it then is."""
+        here, is_probing = state.here, state.probes > 0
+        if self.update:
+            trial, method = self.update(here, state.method)
+            method = optax.tree.where(state.is_fresh | is_probing, state.method, method)
+            searches = bool(optax.tree.get_all_with_path(method, "num_linesearch_steps"))
+        else:
+            (search, curvature), searches = state.method, True
+            trial = search.trial(here)
+        trial = jnp.where(state.is_fresh, here.params, trial)
+        found = target = self.point_at(jnp.where(is_probing, self.probe(state), trial))
+        arrives = ~is_probing
+        if not self.update:
+            search, has_ended = search.after(here, found, state.is_fresh)
+            target, arrives = search.best, computed_once(arrives & has_ended)
+            move, change = target.params - here.params, target.gradient - here.gradient
+            curvature = curvature.after(move, change, arrives & ~state.is_fresh)
+            anew = Search.along(_downhill(curvature, target.gradient), target)
+            method = optax.tree.where(arrives, anew, search), curvature
+        both = self._moved(state, target, searches), _probed(state, found.value)
+        state = optax.tree.where(arrives, *both)._replace(method=method)
+        return state, state.here.figures
 
-        step = self._update if self.optimizer else self._try_step
-        return loops.while_loop(going, step, state, inherit=_inherit if self.warm_start else None)
+    def probe(self, state: ExactState) -> Array:
+        """A step aside from the best point, or first of all for a stalled run, just downhill.
 
-    def finish(self, state: RunState) -> Fit:
-        state = self._without_frozen_slopes(state)
-        params, ahead = state.best_params, _just_ahead(state)
-        stalled = state.code == Code.STALLED
-        blocked, saturated = probe_end(self.f, params, state.best_value, ahead, stalled)
-        code = jnp.where(blocked, Code.NAN, state.code)
-        code = jnp.where(
-            (code != Code.NAN) & self._is_stationary(state, jnp.inf), Code.CONVERGED, code
-        )
-        code = jnp.where((code != Code.NAN) & saturated, Code.SATURATED, code)
-        return Fit(params, state.best_value, state.step, state.trace, code, traces=state.traces)
+        A line search backs away from NaN, and so comes to rest against it.
+        """
+        length = jnp.asarray(ASIDE, state.best.dtype)[len(ASIDE) - state.probes]
+        aside = length * scattered(jnp, state.best)
+        return state.best + jnp.where(state.probes > len(ASIDE), self.ahead(state), aside)
 
-    def _point_at(self, params: Leaves) -> _Point:
-        (value, extras), gradient = self.with_gradient(params)
-        return _Point(params, value, gradient, extras.scalars)
+    def ahead(self, state: ExactState) -> Array:
+        """A short step downhill."""
+        gradient = jnp.where(self.is_free, state.here.gradient, 0)
+        return -1e-3 * jnp.maximum(1, _norm(state.here.params)) / _norm(gradient) * gradient
 
-    def _update(self, state: RunState) -> RunState:
-        """One step of the caller's optimiser."""
-        assert self.optimizer is not None
-        value, gradient, before = state.memory[:3]
-        updates, after = self.optimizer.update(
-            gradient, before, state.params, value=value, grad=gradient, value_fn=self.f
-        )
-        params = optax.apply_updates(state.params, updates)
-        memory = state.memory._replace(optimizer=optax.tree.cast_like(after, before))
-        searches = bool(optax.tree.get_all_with_path(after, "num_linesearch_steps"))
-        point = self._point_at(params)
-        return self._move_to(state._replace(memory=memory), point, searches)
-
-    def _try_step(self, state: RunState) -> RunState:
-        """One trial of L-BFGS's line search, and the step that follows if it was the last."""
-        search = _next_trial(self._point_at, _point(state), state.memory.search)
-        return either(
-            search.done,
-            lambda: self._with_new_search(self._move_to(state, search.best, searches=True)),
-            lambda: state._replace(memory=state.memory._replace(search=search)),
-        )
-
-    def _with_new_search(self, state: RunState) -> RunState:
-        """The state with a new line search, along L-BFGS's direction."""
-        gradient, before = state.memory.gradient, state.memory.optimizer
-        has_curvature = state.step > 0
-        if self.warm_start:
-            is_inherited = (state.step == 0) & (before.count > 1)
-            before = optax.tree.where(
-                is_inherited, repeating_last_step(before, gradient, state.params), before
-            )
-            has_curvature |= is_inherited
-        uphill, after = lbfgs_direction(gradient, before, state.params)
-        # Bounds have small slopes. With no curvature to go by, the first try has length 1.
-        informed = has_curvature & all_finite(uphill) & (optax.tree.vdot(uphill, gradient) > 0)
-        flat, unravel = ravel_pytree(gradient)
-        direction = [
-            -leaf for leaf in optax.tree.where(informed, uphill, unravel(unit_vector(flat)))
-        ]
-        search = _begin_search(_point(state), direction)
-        optimizer = optax.tree.cast_like(after, before)
-        return state._replace(memory=state.memory._replace(optimizer=optimizer, search=search))
-
-    def _move_to(self, state: RunState, point: _Point, searches: bool) -> RunState:
+    def _moved(self, state: ExactState, point: Point, searches: bool) -> ExactState:
         """The state after a step to `point`. `searches` says whether a line search found it."""
-        params, value, gradient, scalars = point
-        idle = jnp.where(searches & (value >= state.best_value), state.memory.idle + 1, 0)
-        is_start = state.step < 0
-        slope = optax.tree.norm(zero_frozen(gradient, self.frozen))
-        # Before the start this is 0, unless the run has inherited a neighbour's.
-        earlier = state.memory.first_slope
-        slope = jnp.where(is_start, jnp.maximum(slope, earlier), earlier)
-        memory = state.memory._replace(
-            value=value, gradient=gradient, idle=idle, first_slope=slope, scalars=scalars
+        value, slope = point.value, _norm(jnp.where(self.is_free, point.gradient, 0))
+        is_start, step = state.step < 0, state.step + 1
+        idle = jnp.where(searches & (value >= state.best_value), state.idle + 1, 0)
+        # Before the start the slope is 0, unless the run has inherited a neighbour's.
+        first = jnp.stack([value, jnp.maximum(slope, state.first[1])])
+        first = jnp.where(is_start, first, state.first)
+        is_better = computed_once(is_start | ((value <= state.best_value) & point.is_finite))
+        best = jnp.where(is_better, point.params, state.best)
+        lowest = jnp.where(is_better, point.figures, state.lowest)
+
+        eps, least = jnp.finfo(value.dtype).eps, lowest[0]
+        gain = slope * jnp.maximum(1, _norm(point.params))  # of a move as long as the parameters
+        is_at_best = value <= least + (self.tol**2 + 8 * eps) * abs(least)
+
+        def is_stationary(start: Array) -> Array:
+            # A minimum of 0 leaves no value to compare with, so there the start serves.
+            has_vanished = (abs(value) <= self.tol**2 * start) & (slope <= self.tol * first[1])
+            return is_at_best & ((gain <= self.tol * abs(value)) | has_vanished)
+
+        # A small slope ends the run only once it has fallen: a saturated start has one too. And
+        # beside a huge start, any bound would pass for 0.
+        is_early = (slope <= first[1] / 10) & is_stationary(jnp.minimum(abs(first[0]), 1))
+        is_stuck = idle >= _PATIENCE
+        is_level = is_stuck & (gain <= eps**0.125 * abs(value))  # rounding hides what is left
+        has_failed = ~point.is_finite
+        has_ended = has_failed | is_early | is_stuck | (step >= self.steps)
+        has_converged = is_level | (has_ended & is_stationary(abs(first[0])))
+        code = jnp.where(is_stuck, Code.STALLED, Code.STEP_LIMIT)
+        code = jnp.where(has_failed, Code.NAN, jnp.where(has_converged, Code.CONVERGED, code))
+        probes = jnp.where(has_ended & ~has_failed, len(ASIDE) + (is_stuck & ~is_level), 0)
+        code, idle, probes = (jnp.int32(x) for x in (code, idle, probes))
+        is_fresh = jnp.array(False)
+        return ExactState(
+            step, code, point, best, lowest, is_fresh, idle, probes, first, state.method
         )
-        better = is_start | ((value <= state.best_value) & all_finite((value, params)))
-        best = optax.tree.where(better, (params, value), (state.best_params, state.best_value))
-        trace, *traces = record([state.trace, *state.traces], state.step + 1, [value, *scalars])
-        after = RunState(
-            state.step + 1, state.code, params, best[0], best[1], trace, memory, traces
+
+
+def exact_loop(
+    f: Objective,
+    start: Leaves,
+    optimizer: Optimizer | None,
+    frozen: tuple[bool, ...],
+    *,
+    steps: int,
+    tol: float | None,
+    warm_start: bool,
+) -> tuple[Loop, ExactState]:
+    """A compiled run from these parameters, and its first state."""
+    x = jax.ShapeDtypeStruct((sum(leaf.size for leaf in start),), f.dtype)
+    point_at = Program.of(functools.partial(_point_at, f, start), x)
+    tol = float(jnp.finfo(f.dtype).eps) ** 0.5 if tol is None else tol
+    figures, each = point_at.result.figures, work(point_at.jaxpr.eqns) + 100 * x.size
+    if optimizer is None:  # its loop is traced only once for objectives of one structure
+        total = each * min(steps, _USUAL_STEPS)
+        state = jit_by_structure(_first_state, point_at, work=0)(start)
+        advance = jit_by_structure(_advance_lbfgs, point_at, warm_start, work=total)
+        return Loop(functools.partial(advance, steps, tol), figures, point_at), state
+
+    def update(here: Point, before: Any) -> tuple[Array, Any]:
+        params, gradient = (as_leaves(vector, start) for vector in here[:2])
+        updates, after = optimizer.update(
+            gradient, before, params, value=here.value, grad=gradient, value_fn=f.value
         )
-        return after._replace(code=self._verdict(self._without_frozen_slopes(after)))
+        return as_vector(optax.apply_updates(params, updates)), optax.tree.cast_like(after, before)
 
-    def _without_frozen_slopes(self, state: RunState) -> RunState:
-        """The slope in a frozen leaf never vanishes, and must not keep a run from converging."""
-        gradient = zero_frozen(state.memory.gradient, self.frozen)
-        return state._replace(memory=state.memory._replace(gradient=gradient))
+    def begin(start: Leaves) -> ExactState:
+        return _first_state(point_at, start)._replace(method=strongly_typed(optimizer.init(start)))
 
-    def _verdict(self, state: RunState) -> Array:
-        value, gradient, _, idle, first_slope, *_ = state.memory
-        # A small slope ends the run only once it has fallen: a saturated start has one too.
-        fallen = optax.tree.norm(gradient) <= first_slope / 10
-        stuck = idle >= _PATIENCE
-        # Rounding hides what little a stuck run has left to gain.
-        level = _gain(state) <= jnp.finfo(value.dtype).eps ** 0.125 * abs(value)
-        code = jnp.select(
-            [
-                ~all_finite((value, gradient, state.params)),
-                (fallen & self._is_stationary(state, 1.0)) | (stuck & level),
-                stuck,
-            ],
-            [Code.NAN, Code.CONVERGED, Code.STALLED],
-            Code.STEP_LIMIT,
-        )
-        return code.astype(jnp.int32)
+    def step(state: ExactState) -> tuple[ExactState, Array]:
+        flags = [jnp.full(x.shape, not held) for x, held in zip(start, frozen, strict=True)]
+        is_free = as_vector(flags) if any(frozen) else True
+        return ExactRun(point_at, steps, tol, update, is_free).step(state)
 
-    def _is_stationary(self, state: RunState, most: float) -> Array:
-        """The start counts as at most `most`. Beside a huge one, any bound would pass for 0."""
-        value, gradient, _, _, first_slope, *_ = state.memory
-        eps = jnp.finfo(value.dtype).eps
-        tol = jnp.sqrt(eps) if self.tol is None else self.tol
-        # A minimum of 0 leaves no value to compare with, so there the start serves.
-        vanished = abs(value) <= tol**2 * jnp.minimum(abs(state.trace[0]), most)
-        vanished &= optax.tree.norm(gradient) <= tol * first_slope
-        at_best = value <= state.best_value + (tol**2 + 8 * eps) * abs(state.best_value)
-        return at_best & ((_gain(state) <= tol * abs(value)) | vanished)
+    state = compile_for(begin, start, work=0)(start)
+    program = Program.of(step, state)
+    return Loop(jit_by_structure(_advance, program, work=each * steps), figures, program), state
 
 
-def exact_suspects(f: Callable[[Leaves], Array], state: RunState) -> list[Suspect]:
+def exact_suspects(f: Objective, state: ExactState, like: Leaves) -> list[Suspect]:
     """Where a run that ended in NaN may have met it."""
-    return [(f, state.params), (f, _just_ahead(state))]
+    ahead = state.best + ExactRun(NotImplemented, 0, 0).ahead(state)
+    return [(f.value, as_leaves(x, like)) for x in (state.here.params, ahead)]
 
 
-def _just_ahead(state: RunState) -> Leaves:
-    """A short step downhill. A line search backs away from NaN, and so comes to rest against it."""
-    params, gradient = state.best_params, state.memory.gradient
-    reach = jnp.maximum(1, optax.tree.norm(params)) / optax.tree.norm(gradient)
-    return optax.apply_updates(params, [-1e-3 * reach * slope for slope in gradient])
+def as_vector(leaves: Leaves) -> Array:
+    return jnp.concatenate([leaf.ravel() for leaf in leaves])
 
 
-def _point(state: RunState) -> _Point:
-    return _Point(state.params, state.memory.value, state.memory.gradient, state.memory.scalars)
+def as_leaves(vector: Any, like: Leaves) -> Leaves:
+    """The inverse of `as_vector`, in NumPy or in JAX."""
+    leaves, start = [], 0
+    for leaf in like:
+        part = vector[start : (start := start + leaf.size)]
+        leaves.append(part.reshape(leaf.shape).astype(leaf.dtype))
+    return leaves
 
 
-def _inherit(run: RunState, neighbour: RunState) -> RunState:
+def _point_at(f: Objective, like: Leaves, x: Array) -> Point:
+    slope, (figures, _) = jax.grad(lambda x: f(as_leaves(x, like)), has_aux=True)(x)
+    return Point(x, slope, figures)
+
+
+def _first_state(point_at: Program, start: Leaves) -> ExactState:
+    zero, x, figures = jnp.zeros((), jnp.int32), as_vector(start), point_at.result.figures
+    here = Point(x, jnp.zeros_like(x), jnp.full(figures.shape, jnp.inf, figures.dtype))
+    method = Search.along(here.gradient, here), Curvature.unknown(x)
+    first = jnp.zeros(2, x.dtype)
+    return ExactState(zero - 1, zero, here, x, here.figures, zero == 0, zero, zero, first, method)
+
+
+def _advance_lbfgs(point_at: Program, warm_start: bool, steps: Any, tol: Any, *rest: Any) -> Any:
+    return _advance(ExactRun(point_at, steps, tol).step, *rest, inherits=warm_start)
+
+
+def _advance(
+    step: Callable[..., Any], state: ExactState, log: Array, stop: Array, *, inherits: bool = False
+) -> Any:
+    def going(both: tuple[ExactState, Array]) -> Array:
+        state = both[0]
+        return (state.probes > 0) | ((state.step < stop) & (state.code == Code.STEP_LIMIT))
+
+    inherit = _inherit if inherits else None
+    return loops.while_loop(going, logging(step), (state, log), inherit=inherit)
+
+
+def _inherit(own: tuple[ExactState, Array], neighbour: tuple[ExactState, Array]) -> Any:
     """A run that has not begun starts where its neighbour converged, with its curvature."""
-    theirs = neighbour.memory
-    memory = run.memory._replace(optimizer=theirs.optimizer, first_slope=theirs.first_slope)
-    heir = run._replace(params=neighbour.best_params, memory=memory)
-    return optax.tree.where((run.step < 0) & (neighbour.code == Code.CONVERGED), heir, run)
+    (state, log), (theirs, _) = own, neighbour
+    here, method = state.here._replace(params=theirs.best), (state.method[0], theirs.method[1])
+    heir = state._replace(here=here, first=theirs.first, method=method)
+    return optax.tree.where((state.step < 0) & (theirs.code == Code.CONVERGED), heir, state), log
 
 
-def _gain(state: RunState) -> Array:
-    """What a move as long as the parameters themselves would gain, to first order."""
-    return optax.tree.norm(state.memory.gradient) * jnp.maximum(1, optax.tree.norm(state.params))
+def _probed(state: ExactState, value: Array) -> ExactState:
+    """The state after a probe, if it was one. Away from a minimum the value rises at once."""
+    is_ahead = state.probes > len(ASIDE)
+    is_blocked = is_ahead & jnp.isnan(value)
+    is_clear = ~is_ahead & has_risen(value, state.best_value)
+    code = jnp.where((state.probes == 1) & ~is_clear, Code.SATURATED, state.code)
+    probes = jnp.where(is_blocked | is_clear, 0, jnp.maximum(0, state.probes - 1))
+    return state._replace(code=jnp.int32(jnp.where(is_blocked, Code.NAN, code)), probes=probes)
 
 
-def _begin_search(start: _Point, direction: Leaves) -> _Search:
-    """A search whose first try is the whole of `direction`."""
-    zero = jnp.zeros_like(start.value)
-    trials, done = jnp.zeros((), jnp.int32), jnp.array(False)
-    return _Search(direction, trials, done, zero + 1, zero, zero + jnp.inf, start)
+def _downhill(curvature: Curvature, gradient: Array) -> Array:
+    """Bounds have small slopes. So with no curvature to go by, the first try has length 1."""
+    uphill = curvature.uphill(gradient)
+    along = jnp.sum(uphill * gradient)
+    return -jnp.where((along > 0) & (along < jnp.inf), uphill, unit_vector(gradient))
 
 
-def _search_in_place(start: _Point) -> _Search:
-    """A search whose one trial is the start itself, and is taken whatever it finds."""
-    return _begin_search(start, optax.tree.zeros_like(start.gradient))._replace(
-        done=jnp.array(True)
-    )
-
-
-def _next_trial(point_at: Callable[[Leaves], _Point], start: _Point, s: _Search) -> _Search:
-    """The search after one more call of the objective."""
-    params = optax.apply_updates(start.params, [s.length * d for d in s.direction])
-    point = point_at(params)
-    first_slope, slope = _slope(start, s.direction), _slope(point, s.direction)
-    rise = point.value - start.value
-    noise = 4 * jnp.finfo(rise.dtype).eps * abs(start.value)
-    lower = rise < jnp.minimum(_DECREASE * s.length * first_slope, -noise)
-    level = (rise <= noise) & (slope <= -_CURVATURE * first_slope)
-    fine = ((lower | level) & all_finite((params, point.value, point.gradient))) | s.done
-
-    short, long = jnp.where(fine, s.length, s.short), jnp.where(fine, s.long, s.length)
-    # The first steps back go to the lowest point of a parabola, within reason.
-    share = jnp.clip(jnp.nan_to_num(0.5 / (1 - rise / (s.length * first_slope))), 0.1, 0.5)
-    between = jnp.where(short > 0, (short + long) / 2, share * long)
-    length = jnp.where(long < jnp.inf, between, 2 * short).astype(rise.dtype)
-    done = (fine & (slope >= _CURVATURE * first_slope)) | (s.trials + 1 >= _MOST_TRIALS) | s.done
-    return _Search(
-        s.direction, s.trials + 1, done, length, short, long, optax.tree.where(fine, point, s.best)
-    )
-
-
-def _slope(point: _Point, direction: Leaves) -> Array:
-    return optax.tree.vdot(point.gradient, direction).astype(point.value.dtype)
+def _norm(x: Array) -> Array:
+    return jnp.sqrt(jnp.sum(x * x))

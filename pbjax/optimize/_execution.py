@@ -1,108 +1,110 @@
-"""Compiling a run, and driving it from the host."""
+"""Driving a compiled run from the host, in stretches between which it is watched and saved."""
 
 import collections
-import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
-from pbjax._jaxpr.compilation import compile_for, jit_by_structure
 from pbjax._jaxpr.programs import Program
 from pbjax._numerics.checks import is_traced
 from pbjax._numerics.devices import on_accelerator
+from pbjax._numerics.sharing import spans_processes
 from pbjax._progress import progress_bar
-from pbjax.optimize._checkpoint import Checkpoint
-from pbjax.optimize._exact import ExactRun
-from pbjax.optimize._noisy import NoisyRun
-from pbjax.optimize._result import Code, Fit
-from pbjax.optimize._run import Leaves, RunState
+from pbjax.optimize._result import Code
 
 _SECONDS_PER_STRETCH = 0.3
 _SECONDS_PER_CHECKPOINT = 30.0
+_WINDOW = 1024  # the most steps in one compiled call. So the code is the same for any `steps`.
+_SHARED_STRETCH = 32  # among processes, which cannot go by their own clocks
 
 
-class CompiledRun(NamedTuple):
-    """A run in three pure functions, so that the host can look at it between calls.
+class Loop(NamedTuple):
+    """The compiled loop of a run, whose state has a `step`, a `code` and its `lowest` value.
 
     Attributes:
-        start: From the parameters to the first state.
-        advance: From a state and the number of the step to stop at, to the state there.
-        finish: From the last state to the result.
+        advance: From a state, a log and the step to stop at, to the state and the log there.
+        figures: The shape and type of a row of the log: the value, and the scalars of the aux.
+        program: What the loop computes.
     """
 
-    start: Callable[..., RunState]
-    advance: Callable[..., RunState]
-    finish: Callable[..., Fit]
+    advance: Callable[[Any, Any, Any], tuple[Any, Array]]
+    figures: Any
+    program: Program
+
+    def blank(self, steps: int, xp: Any = np) -> Any:
+        """A log with a row for the start, and for each of so many steps."""
+        return xp.full((steps + 1, *self.figures.shape), np.nan, self.figures.dtype)
+
+    def stretch(self, state: Any, stop: int) -> tuple[Any, np.ndarray]:
+        """A concrete state at most `_WINDOW` steps on, and the rows of the steps that it made."""
+        after, log = self.advance(state, self.blank(_WINDOW), np.int32(stop))
+        log = np.asarray(log)
+        return after, log[np.arange(int(state.step) + 1, int(after.step) + 1) % len(log)]
 
 
-def compile_run(
-    run: ExactRun | NoisyRun, params: Leaves, finish: Callable[[RunState], Fit] | None = None
-) -> CompiledRun:
-    """Any run, with its own `finish` unless one is given.
+def logging(step: Callable[[Any], tuple[Any, Array]]) -> Callable[[Any], Any]:
+    """A loop's body, which enters a step's figures in a log that starts over when it is full."""
 
-    Its optimiser may close over anything, so it is traced afresh.
-    """
-    start = compile_for(run.start, params)
-    state = jax.eval_shape(start, params)
-    advance = compile_for(run.advance, state, np.int32(0))
-    return CompiledRun(start, advance, finish or compile_for(run.finish, state))
+    def body(both: tuple[Any, Array]) -> tuple[Any, Array]:
+        (state, figures), log = step(both[0]), both[1]
+        place = lax.rem(state.step, np.int32(len(log)))
+        return state, lax.dynamic_update_index_in_dim(log, figures, place, 0)
 
-
-def compile_lbfgs(
-    with_gradient: Program, steps: int, tol: float | None, warm_start: bool
-) -> CompiledRun:
-    """The default run, whose loop is traced only once for objectives of one structure."""
-
-    def call_method(name: str, f: Program, *arguments: Any) -> Any:
-        run = ExactRun(lambda x: f(x)[0][0], f, None, steps, tol, warm_start=warm_start)
-        return getattr(run, name)(*arguments)
-
-    def method(name: str) -> Callable[..., Any]:
-        key = "lbfgs", name, steps, tol, warm_start, on_accelerator()
-        return jit_by_structure(functools.partial(call_method, name), with_gradient, key)
-
-    return CompiledRun(*map(method, CompiledRun._fields))
+    return body
 
 
 def execute(
-    run: CompiledRun, params: Leaves, steps: int, progress: bool, checkpoint: Checkpoint | None
-) -> RunState:
-    """Take a run from `params` to its last state."""
-    state = run.start(params)
-    if is_traced(state) or is_traced(run.advance(state, np.int32(-1))):
+    loop: Loop, state: Any, steps: int, progress: bool, checkpoint: Any, *, beyond: int = 0
+) -> tuple[Any, Any]:
+    """The state and the log after `steps`, and so many more that are neither shown nor saved."""
+    if is_traced((state, loop.program.constants)):
         if checkpoint:
             raise TypeError("checkpoint needs a concrete run: call minimize outside jit and vmap")
-        return run.advance(state, np.int32(steps))
+        state, log = loop.advance(state, loop.blank(steps + beyond, jnp), np.int32(steps + beyond))
+        return state, log[: steps + 1]
+    log = loop.blank(steps)
     if checkpoint is None:
-        return collections.deque(_stretches(run.advance, state, steps, progress), 1).pop()
-    state = saved = checkpoint.resume(run.advance, state)
-    last_write = time.monotonic()
-    try:
-        for state in _stretches(run.advance, saved, steps, progress):
-            if time.monotonic() - last_write > _SECONDS_PER_CHECKPOINT:
-                checkpoint.write(saved := state)
-                last_write = time.monotonic()
-    finally:
-        if state is not saved:
-            checkpoint.write(state)
-    return state
+        state = collections.deque(_stretches(loop, state, log, progress), 1).pop()
+    else:
+        state, log = checkpoint.resume(loop, state, log)
+        saved, last_write = state, time.monotonic()
+        try:
+            for state in _stretches(loop, saved, log, progress):
+                if time.monotonic() - last_write > _SECONDS_PER_CHECKPOINT:
+                    checkpoint.write(saved := state, log)
+                    last_write = time.monotonic()
+        finally:
+            if state is not saved:
+                checkpoint.write(state, log)
+    if beyond and int(state.code) != Code.NAN:
+        state, _ = loop.stretch(state, steps + beyond)
+    return jax.tree.map(_to_host, state), log
 
 
-def _stretches(
-    advance: Callable[..., RunState], state: RunState, steps: int, progress: bool
-) -> Iterator[RunState]:
+def _stretches(loop: Loop, state: Any, log: np.ndarray, progress: bool) -> Iterator[Any]:
     """Advance in short stretches, between which the bar moves and Ctrl-C is heard."""
-    stretch = 16 if on_accelerator() else 1  # there, a shorter one would take a whole block's time
+    steps, is_shared = len(log) - 1, spans_processes()
+    # On an accelerator, a shorter stretch would take a whole block's time.
+    stretch = _SHARED_STRETCH if is_shared else 16 if on_accelerator() else 1
     yield state
-    with progress_bar(steps, shown=progress, initial=max(0, int(state.step))) as bar:
+    shown = progress and not (is_shared and jax.process_index())
+    with progress_bar(steps, shown=shown, initial=max(0, int(state.step))) as bar:
         while (done := int(state.step)) < steps and int(state.code) == Code.STEP_LIMIT:
             began = time.perf_counter()
-            state = jax.block_until_ready(advance(state, np.int32(min(steps, done + stretch))))
-            if time.perf_counter() - began < _SECONDS_PER_STRETCH:
-                stretch = min(steps, 4 * stretch)
-            bar.set_postfix_str(f"best {float(state.best_value):.5g}", refresh=False)
+            state, rows = loop.stretch(state, min(steps, done + stretch))
+            log[done + 1 : done + 1 + len(rows)] = rows
+            if time.perf_counter() - began < _SECONDS_PER_STRETCH and not is_shared:
+                stretch = min(_WINDOW, 4 * stretch)
+            best = np.asarray(state.lowest).flat[0]
+            bar.set_postfix_str(f"best {best:.5g}", refresh=False)
             bar.update(int(state.step) - max(0, done))
             yield state
+
+
+def _to_host(x: Array) -> Any:
+    return x if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else np.asarray(x)

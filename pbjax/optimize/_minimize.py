@@ -1,35 +1,30 @@
 """`minimize`: check the arguments, and pick the kind of run."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
-from pbjax._jaxpr.programs import Program
 from pbjax._jaxpr.replay import tag_training
-from pbjax._numerics import trees
+from pbjax._numerics.arrays import key_for, one_key
 from pbjax._numerics.checks import NON_NEGATIVE, count, is_traced, scalar
+from pbjax._numerics.reduction import count_rows
+from pbjax.optimize._assessment import assess, draws_for
 from pbjax.optimize._checkpoint import Call, Checkpoint
 from pbjax.optimize._diagnosis import warn_if_unmoved, warn_of_nan
-from pbjax.optimize._exact import ExactRun, exact_suspects
-from pbjax.optimize._execution import CompiledRun, compile_lbfgs, compile_run, execute
+from pbjax.optimize._exact import as_leaves, exact_loop, exact_suspects
+from pbjax.optimize._execution import execute
 from pbjax.optimize._noisy import STATE_IN_LINE_SEARCH, NoisyRun
 from pbjax.optimize._objective import Objective, Trainable
-from pbjax.optimize._result import Fit, cut_traces
-from pbjax.optimize._run import Leaves
-from pbjax.optimize._views import (
-    Optimizer,
-    checked_optimizer,
-    frozen_leaves,
-    on_views,
-    use_of_paths,
-)
+from pbjax.optimize._result import Code, Fit
+from pbjax.optimize._stream import Stream
+from pbjax.optimize._views import Optimizer, checked_optimizer, frozen_leaves, on_views
 
 
 def minimize(
@@ -97,122 +92,101 @@ def minimize(
     given, trainable = checked_optimizer(optimizer), Trainable(params)
     # Half precision would round most updates away, so the run keeps those leaves in float32.
     leaves = [leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32)) for leaf in trainable.start]
-    optimizer = given and on_views((given, trainable.view))
-    frozen = frozen_leaves(optimizer, leaves) if optimizer else ()
-    f = Objective(
-        objective,
-        trainable.tree,
-        jnp.result_type(jnp.float32, *leaves),
-        data=data,
-        takes_key=key is not None,
-        has_aux=has_aux,
-        state=state,
-    )
+    views = [(given, trainable.view)] if given else []
+    frozen = frozen_leaves(on_views(*views), leaves) if given else (False,) * len(leaves)
+    call = Call(trainable.start, data, key, steps, batch_size)
+    f = _objective(objective, trainable, leaves, call, has_aux=has_aux, state=state)
     is_exact = batch_size is None and key is None
-    if is_exact and f.has_state and optimizer is None:
+    if is_exact and f.has_state and given is None:
         raise ValueError(STATE_IN_LINE_SEARCH)
-    if warm_start and not (is_exact and optimizer is None):
+    if warm_start and not (is_exact and given is None):
         raise ValueError(
             "warm_start is for the default L-BFGS: give no optimizer, batch_size or key"
         )
-    noisy = None
-    if is_exact and not f.has_state:
-        run = _compile_exact(f, leaves, optimizer, steps, tol, frozen, warm_start)
-    else:
-        noisy = NoisyRun.of(
-            f,
-            leaves,
-            optimizer,
-            steps=steps,
-            tol=tol,
-            batch_size=batch_size,
-            key=key,
-            frozen=frozen,
-        )
-        run = compile_run(noisy, leaves)
+    run = None if is_exact and not f.has_state else _noisy_run(f, views, call)
+    call = call._replace(state=f.first_state or None)
+    file = None if checkpoint is None else Checkpoint(checkpoint, call, views, leaves, run)
 
-    file = None
-    if checkpoint is not None:
-        call = Call(trainable.start, f.data, key, steps, batch_size, f.first_state or None)
-        views = [(given, trainable.view)] if given else []
-        file = Checkpoint(checkpoint, call, reads_paths=lambda: _reads_paths(views, leaves))
-    last = execute(run, leaves, steps, progress, file)
-    fit = run.finish(last)
-    end = trainable.in_own_types(fit.params)
-    if is_traced(fit):
-        (end, model_state), code = tag_training((end, fit.state), fit._code)
-        fit = dataclasses.replace(fit, params=end, state=model_state, _code=code)
+    if run is None:
+        options: Any = {"steps": steps, "tol": tol, "warm_start": warm_start}
+        loop, first = exact_loop(f, leaves, on_views(*views) if given else None, frozen, **options)
+        last, log = execute(loop, first, steps, progress, file)
+        end, model_state, draw = as_leaves(last.best, leaves), [], ()
+        figures, code, made = last.lowest, last.code, last.step
+        suspects = lambda: exact_suspects(f, last, leaves)  # noqa: E731
     else:
+        loop, first = run.compiled(leaves)
+        last, log = execute(loop, first, steps, progress, file, beyond=draws_for(steps))
+        options = {"origin": leaves, "frozen": frozen, "tol": 1e-3 if tol is None else tol}
+        end, model_state, figures, code = assess(run, loop, last, log[1:, 0], **options)
+        xp: Any = jnp if is_traced(log) else np
+        made, stream = xp.isfinite(log[:, 0]).sum(dtype=np.int32), run.stream
+        log = xp.vstack([log[1:], xp.where(code == Code.NAN, np.nan, figures)], dtype=log.dtype)
+        draw = np.arange(stream.size) % stream.n if stream.size else None, stream.key
+        suspects = lambda: run.suspects(last, int(made))  # noqa: E731
+
+    aux, end = f.aux(figures, end, model_state, *draw), trainable.in_own_types(end)
+    if is_traced(log):
+        (end, model_state), code = tag_training((end, model_state), code)
+    else:
+        log = log[: int(made) + 1]
+    value, trace = figures[0].astype(f.dtype), log[:, 0].astype(f.dtype)
+    fit = Fit(end, value, made, trace, code, aux, f.traces(log), f.state_of(model_state))
+    if not is_traced(log):
+        fit = jax.device_put(fit)
         if fit.status == "nan":
-            suspects = noisy.suspects(last) if noisy else exact_suspects(f.value, last)
-            warn_of_nan(fit, suspects, trainable.names)
+            warn_of_nan(fit, suspects(), trainable.names)
         elif given:
             warn_if_unmoved(fit, trainable.start, end)
-        fit = cut_traces(fit, int(fit.steps) + 1)
-    return f.in_user_trees(fit, *noisy.fixed_draw()) if noisy else f.in_user_trees(fit)
+    return dataclasses.replace(fit, params=trainable.tree(fit.params))
 
 
 def minimize_by_steps(
     objective: Callable[[Any, Any, Array], Any],
-    params: Any,
-    optimizers: list[tuple[Optimizer, Any]],
+    call: Call,
+    views: list[tuple[Optimizer, Any]],
     *,
-    steps: int,
-    data: Any,
-    batch_size: int,
-    key: Array,
     checkpoint: str | os.PathLike[str] | None,
     notes: Mapping[str, float],
     progress: bool,
-    has_aux: bool = False,
-) -> Fit:
-    """The steps of `minimize` over minibatches, for a large model with floating-point `params`.
-
-    The end is not assessed, which would compile the objective several more times. So the status is
-    "step limit" or "nan", the value is the best running mean, the traces stop before the last
-    point, and the aux is that of the first `batch_size` rows.
+) -> tuple[Any, Array]:
+    """The last parameters of a run over minibatches, and its trace. The end is not assessed.
 
     Args:
-        optimizers: Each with its view of the leaves of `params`, as `on_views` takes them.
+        views: Optimisers, each with its view of the leaves of the start, as `on_views` takes them.
         notes: Numbers to keep in the checkpoint.
     """
-    structure: Any
-    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, params))
+    leaves = (trainable := Trainable(call.start)).start
+    run = _noisy_run(_objective(objective, trainable, leaves, call), views, call)
+    file = None if checkpoint is None else Checkpoint(checkpoint, call, views, leaves, run, notes)
+    last, log = execute(*run.compiled(leaves), call.steps, progress, file)
+    trace = log[1:, 0][np.isfinite(log[1:, 0])]
+    if has_failed := last.code == Code.NAN:
+        fit = Fit(None, last.lowest, jnp.int32(len(trace)), trace, last.code)
+        warn_of_nan(fit, run.suspects(last, len(trace)), trainable.names)
+    return jax.device_put((trainable.tree(last.best[0] if has_failed else last.params), trace))
+
+
+def _objective(
+    fn: Callable[..., Any], trainable: Trainable, leaves: list[Any], call: Call, **options: Any
+) -> Objective:
+    in_batches = call.batch_size is not None
+    if in_batches and not isinstance(call.data, range):
+        count_rows(call.data)
     dtype = jnp.result_type(jnp.float32, *leaves)
-    f = Objective(objective, structure.unflatten, dtype, data=data, takes_key=True, has_aux=has_aux)
-    optimizer = on_views(*optimizers)
-    noisy = NoisyRun.of(f, leaves, optimizer, steps=steps, tol=0, batch_size=batch_size, key=key)
-    run = compile_run(noisy, leaves, noisy.finish_unassessed)
-    file = None
-    if checkpoint is not None:
-        call = Call(leaves, f.data, key, steps, batch_size)
-        reads_paths = functools.partial(_reads_paths, optimizers, leaves)
-        file = Checkpoint(checkpoint, call, reads_paths=reads_paths, notes=notes)
-    last = execute(run, leaves, steps, progress, file)
-    fit = run.finish(last)
-    if fit.status == "nan":
-        warn_of_nan(fit, noisy.suspects(last), trees.paths(params))
-    return f.in_user_trees(cut_traces(fit, int(fit.steps)), *noisy.fixed_draw())
+    options = {"has_aux": False, "in_batches": in_batches} | options
+    return Objective(
+        fn, trainable.tree, dtype, data=call.data, takes_key=call.key is not None, **options
+    )
 
 
-def _compile_exact(
-    f: Objective,
-    leaves: Leaves,
-    optimizer: Optimizer | None,
-    steps: int,
-    tol: float | None,
-    frozen: tuple[bool, ...],
-    warm_start: bool,
-) -> CompiledRun:
-    if optimizer is None:
-        return compile_lbfgs(
-            Program.of(jax.value_and_grad(f, has_aux=True), leaves), steps, tol, warm_start
-        )
-    program = Program.of(f, leaves)
-    with_gradient = jax.value_and_grad(program, has_aux=True)
-    run = ExactRun(lambda x: program(x)[0], with_gradient, optimizer, steps, tol, frozen)
-    return compile_run(run, leaves)
-
-
-def _reads_paths(optimizers: list[tuple[Optimizer, Any]], leaves: Leaves) -> bool:
-    return any(use_of_paths(optimizer, view, leaves) != "blind" for optimizer, view in optimizers)
+def _noisy_run(f: Objective, views: list[tuple[Optimizer, Any]], call: Call) -> NoisyRun:
+    """The run for these arguments of `minimize`, with the defaults for those that are None."""
+    stream = Stream(key_for("steps", jax.random.key(0) if call.key is None else one_key(call.key)))
+    if call.batch_size is not None:
+        size = count("batch_size", call.batch_size)
+        n = len(call.data) if isinstance(call.data, range) else count_rows(call.data)
+        stream = Stream(stream.key, n, size if isinstance(call.data, range) else min(n, size))
+    adam = optax.adam(optax.cosine_decay_schedule(0.05, call.steps))
+    optimizer = on_views(*views) if views else optax.with_extra_args_support(adam)
+    return NoisyRun(f, optimizer, stream, call.steps)

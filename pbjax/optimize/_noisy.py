@@ -1,44 +1,28 @@
 """Runs on an objective that changes from step to step, with the batch, the key or a state."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
+from jax import Array
 
-from pbjax._jaxpr.stretches import tag_last_step
-from pbjax._numerics.arrays import one_key
-from pbjax._numerics.checks import count
-from pbjax._numerics.looping import blocked_while
-from pbjax._numerics.reduction import count_rows
+from pbjax._jaxpr.compilation import compile_for, jit_by_structure
+from pbjax._jaxpr.programs import Program, work
+from pbjax._numerics.looping import blocked_while, computed_once
+from pbjax._numerics.trees import strongly_typed
 from pbjax.optimize._diagnosis import Suspect
-from pbjax.optimize._objective import Objective
-from pbjax.optimize._result import Code, Fit
-from pbjax.optimize._run import (
-    Leaves,
-    RunState,
-    all_finite,
-    blank_traces,
-    probe_end,
-    record,
-    zero_frozen,
-)
+from pbjax.optimize._execution import Loop, logging
+from pbjax.optimize._objective import Leaves, Objective
+from pbjax.optimize._result import Code
+from pbjax.optimize._stream import Stream
+from pbjax.optimize._views import Optimizer
 
 _BLOCK = 16  # the most steps between two waits of an accelerator
 _SMOOTHING = 0.9
-_FINAL_DRAWS = 32
-# Further steps to try. One part is downhill, as a share of the parameters' size, and may be
-# negative since noise can turn the gradient round. The other is onward, as a share of the way made.
-_PROBES = (
-    *((downhill, 0) for downhill in (0, 1e-3, 1e-2, -1e-2, 1e-1, -1e-1, 1)),
-    *((0, onward) for onward in (0.03, 0.3)),
-)
-_RESOLUTION = 30  # in units of tol: noise that could hide a larger gain is too much to tell
 
 STATE_IN_LINE_SEARCH = (
     "state is updated once in each step, but a line search, as in L-BFGS, calls the objective many "
@@ -46,59 +30,26 @@ STATE_IN_LINE_SEARCH = (
 )
 
 
-class Stream(NamedTuple):
-    """The rows of this pass and the next, and how far they have been read."""
+class NoisyState(NamedTuple):
+    """A noisy run in progress.
 
-    order: Array
-    position: Array
-    passes: Array
-
-
-@dataclasses.dataclass(frozen=True)
-class Batches:
-    """Batches of `size` from `n` rows, where `size` is at most `n`.
-
-    They are cut from an endless stream of shuffled passes through the data, and one may straddle
-    two passes. None is short, and so every example weighs the same.
+    Attributes:
+        best: The parameters and the model's state at which `smoothed` was `lowest`. A run needs
+            them only if it fails, so past `last` the sum of the gradients takes the former's place.
+        smoothed: A running mean of the values.
+        last: The step from which on the parameters are held still, so that they can be assessed.
     """
 
-    n: int
-    size: int
-    key: Array
-
-    def start(self) -> Stream:
-        zero = jnp.zeros((), jnp.int32)
-        return Stream(jnp.concatenate([self._shuffle(0), self._shuffle(1)]), zero, zero + 2)
-
-    def next(self, stream: Stream) -> tuple[Array, Stream]:
-        """The rows of the next batch, and the stream after it. `refill` it at least once a pass."""
-        rows = lax.dynamic_slice_in_dim(stream.order, stream.position, self.size)
-        return rows, stream._replace(position=stream.position + self.size)
-
-    def refill(self, stream: Stream) -> Stream:
-        """The stream with a new pass at its end, if its first has been read."""
-        return lax.cond(stream.position >= self.n, self._with_new_pass, lambda s: s, stream)
-
-    def at(self, step: int) -> Array:
-        """The rows of one step's batch, without reading the stream up to it."""
-        passes, position = divmod(step * self.size, self.n)
-        order = jnp.concatenate([self._shuffle(passes), self._shuffle(passes + 1)])
-        return order[position : position + self.size]
-
-    def _with_new_pass(self, stream: Stream) -> Stream:
-        order = jnp.concatenate([stream.order[self.n :], self._shuffle(stream.passes)])
-        return Stream(order, stream.position - self.n, stream.passes + 1)
-
-    def _shuffle(self, number: Array | int) -> Array:
-        return jax.random.permutation(jax.random.fold_in(self.key, number), self.n)
-
-
-class _Memory(NamedTuple):
-    optimizer: Any
-    stream: Stream | None
-    smoothed: Array  # a running mean of the values, by which the best point is chosen
+    step: Any
+    code: Any
+    params: Leaves
     model_state: Leaves
-    best_model_state: Leaves
+    best: tuple[Leaves, Leaves]
+    lowest: Any
+    smoothed: Any
+    optimizer: Any
+    cursor: Any
+    last: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,204 +57,69 @@ class NoisyRun:
     """Take every step allowed. One value is too noisy to rank points by, so return the last."""
 
     objective: Objective
-    optimizer: optax.GradientTransformationExtraArgs
+    optimizer: Optimizer
+    stream: Stream
     steps: int
-    tol: float
-    key: Array
-    batches: Batches | None
-    origin: Leaves
-    frozen: tuple[bool, ...]
 
-    @classmethod
-    def of(
-        cls,
-        objective: Objective,
-        start: Leaves,
-        optimizer: optax.GradientTransformationExtraArgs | None,
-        *,
-        steps: int,
-        tol: float | None,
-        batch_size: int | None,
-        key: Array | None,
-        frozen: tuple[bool, ...] = (),
-    ) -> Self:
-        """The run for these arguments of `minimize`, with the defaults for those that are None."""
-        key, shuffle_key = jax.random.split(jax.random.key(0) if key is None else one_key(key))
-        batches = None
-        if batch_size is not None:
-            n = count_rows(objective.data)
-            batches = Batches(n, min(n, count("batch_size", batch_size)), shuffle_key)
-        adam = optax.with_extra_args_support(optax.adam(optax.cosine_decay_schedule(0.05, steps)))
-        tol = 1e-3 if tol is None else tol
-        return cls(objective, optimizer or adam, steps, tol, key, batches, start, frozen)
-
-    def start(self, params: Leaves) -> RunState:
-        zero = jnp.zeros((), jnp.int32)
-        model_state = self.objective.first_state
-        value, extras = jax.eval_shape(self.objective, params, model_state, *self.fixed_draw())
-        nan = jnp.full((), jnp.nan, value.dtype)
-        stream = self.batches.start() if self.batches else None
-        memory = _Memory(self.optimizer.init(params), stream, nan, model_state, model_state)
-        trace, *traces = blank_traces([value, *extras.scalars], self.steps)
-        return RunState(zero, zero, params, params, nan, trace, memory, traces)
-
-    def advance(self, state: RunState, stop: Array) -> RunState:
-        # A run that has met NaN idles to the end, so that under vmap all runs share one stream.
-        stop = tag_last_step(stop)
-        block = min(_BLOCK, self.batches.n // self.batches.size if self.batches else _BLOCK)
-        return blocked_while(
-            lambda state: state.step < stop,
-            self._step,
-            state,
-            block=block,
-            after_block=self._refill,
+    def compiled(self, params: Leaves) -> tuple[Loop, NoisyState]:
+        """The run's loop, and its first state."""
+        init = compile_for(lambda x: strongly_typed(self.optimizer.init(x)), params, work=0)
+        zero, nan = np.int32(0), np.full((), np.nan, self.objective.dtype)
+        start, cursor = (params, self.objective.first_state), self.stream.cursor(0)
+        state = NoisyState(
+            zero, zero, *start, start, nan, nan, init(params), cursor, np.int32(self.steps)
         )
+        step = Program.of(self._step, state)
+        advance = jit_by_structure(_advance, step, work=self.steps * work(step.jaxpr.eqns))
+        return Loop(advance, step.result[1], step), state
 
-    def _refill(self, state: RunState) -> RunState:
-        stream = self.batches and self.batches.refill(state.memory.stream)
-        return state._replace(memory=state.memory._replace(stream=stream))
-
-    def finish(self, state: RunState) -> Fit:
-        last = self.objective.value(state.params, state.memory.model_state, *self.fixed_draw())
-        failed = (state.code == Code.NAN) | ~jnp.isfinite(last)
-        best = state.best_params, state.memory.best_model_state
-        params, model_state = optax.tree.where(
-            failed, best, (state.params, state.memory.model_state)
-        )
-        value, *scalars = self._average(params, model_state)
-        failed |= ~jnp.isfinite(value)
-        sample = self._at_draw(model_state, *self.fixed_draw())
-        _, saturated = probe_end(sample, params, last, params, jnp.array(False))
-        # A minimum of 0 leaves no value to compare with, so there the start serves.
-        negligible = self.tol * (abs(value) + self.tol * abs(state.trace[0]))
-        settled = self._is_level(state.trace[:-1]) & self._is_flat(params, model_state, negligible)
-        code = jnp.select(
-            [failed, saturated, settled],
-            [Code.NAN, Code.SATURATED, Code.CONVERGED],
-            Code.STEP_LIMIT,
-        )
-        steps = jnp.isfinite(state.trace).sum()
-        trace, *traces = record([state.trace, *state.traces], -1, [value, *scalars], ~failed)
-        return Fit(params, value, steps, trace, code, aux=scalars, traces=traces, state=model_state)
-
-    def finish_unassessed(self, state: RunState) -> Fit:
-        """The end of a concrete run as it stands, without another call of the objective."""
-        params = state.best_params if state.code == Code.NAN else state.params
-        steps = jnp.asarray(np.isfinite(state.trace).sum(), jnp.int32)
-        return Fit(params, state.best_value, steps, state.trace, state.code, traces=state.traces)
-
-    def _step(self, state: RunState) -> RunState:
-        optimizer, stream, smoothed, model_state, best_model_state = state.memory
-        rows, stream = self.batches.next(stream) if self.batches else (None, None)
-        draw = rows, jax.random.fold_in(self.key, state.step)
-        with_gradient = jax.value_and_grad(self.objective, has_aux=True)
-        (value, extras), gradient = with_gradient(state.params, model_state, *draw)
-        f = _refuse_line_search if self.objective.has_state else self._at_draw(model_state, *draw)
-        updates, optimizer = self.optimizer.update(
-            gradient, optimizer, state.params, value=value, grad=gradient, value_fn=f
-        )
-        params = optax.apply_updates(state.params, updates)
-
-        seen = (state.code != Code.NAN) & jnp.isfinite(value)
-        smoothed = jnp.where(state.step == 0, value, value + _SMOOTHING * (smoothed - value))
-        better = seen & ~(smoothed > state.best_value)
-        best = optax.tree.where(
-            better, (state.params, smoothed), (state.best_params, state.best_value)
-        )
-        best_model_state = optax.tree.where(better, model_state, best_model_state)
-        is_fine = seen & all_finite(params)
-        code = jnp.where(is_fine, state.code, Code.NAN).astype(jnp.int32)
-        # A run that has failed stays where it was, since `suspects` needs that point.
-        params = optax.tree.where(is_fine, params, state.params)
-        model_state = optax.tree.where(is_fine, extras.model_state, model_state)
-        scalars = [value, *extras.scalars]
-        trace, *traces = record([state.trace, *state.traces], state.step, scalars, seen)
-        optimizer = optax.tree.cast_like(optimizer, state.memory.optimizer)
-        memory = _Memory(optimizer, stream, smoothed, model_state, best_model_state)
-        return RunState(state.step + 1, code, params, best[0], best[1], trace, memory, traces)
-
-    def suspects(self, state: RunState) -> Iterator[Suspect]:
+    def suspects(self, state: NoisyState, steps: int) -> Iterator[Suspect]:
         """The steps in which a run that ended in NaN may have met it: in a slope, or in a value."""
-        steps = int(jnp.isfinite(state.trace).sum())
         for step in range(max(0, steps - 1), steps + 1):
-            rows = self.batches.at(step) if self.batches else None
-            key = jax.random.fold_in(self.key, step)
-            yield self._at_draw(state.memory.model_state, rows, key), state.params
+            *draw, _ = self.stream.read(jnp.asarray(self.stream.cursor(step)))
+            yield self._at_draw(state.model_state, *draw), [*map(jnp.asarray, state.params)]
 
-    def fixed_draw(self) -> tuple[Array | None, Array]:
-        """The first rows of the data as a batch, and a key that is always the same."""
-        return jnp.arange(self.batches.size) if self.batches else None, self.key
+    def _step(self, state: NoisyState) -> tuple[NoisyState, Array]:
+        rows, key, cursor = self.stream.read(state.cursor)
+        with_gradient = jax.value_and_grad(self.objective, has_aux=True)
+        now = state.params, state.model_state
+        (value, (figures, model_state)), gradient = with_gradient(*now, rows, key)
+        f = _refuse_line_search if self.objective.has_state else self._at_draw([], rows, key)
+        updates, optimizer = self.optimizer.update(
+            gradient, state.optimizer, state.params, value=value, grad=gradient, value_fn=f
+        )
+        params: Any = optax.apply_updates(state.params, updates)
 
-    def _at_draw(
-        self, model_state: Leaves, rows: Array | None, key: Array
-    ) -> Callable[[Leaves], Array]:
+        is_held, is_seen = state.step >= state.last, (state.code != Code.NAN) & jnp.isfinite(value)
+        smoothed = jnp.where(state.step == 0, value, value + _SMOOTHING * (state.smoothed - value))
+        is_better = computed_once(is_seen & ~is_held & ~(smoothed > state.lowest))
+        best, lowest = optax.tree.where(is_better, (now, smoothed), (state.best, state.lowest))
+        total = optax.tree.where(state.step > state.last, best[0], optax.tree.zeros_like(params))
+        total = optax.tree.add(total, gradient)
+        best = optax.tree.where(computed_once(is_seen & is_held), total, best[0]), best[1]
+        # A run that has failed stays where it was, since `suspects` needs that point.
+        moves = computed_once(is_seen & ~is_held & jnp.isfinite(sum(map(_zero_if_finite, params))))
+        now = optax.tree.where(moves, (params, model_state), now)
+        is_fine = moves | (is_seen & is_held) | (state.step > state.last)
+        code = jnp.int32(jnp.where(is_fine, state.code, Code.NAN))
+        optimizer = optax.tree.cast_like(optimizer, state.optimizer)
+        after = NoisyState(
+            state.step + 1, code, *now, best, lowest, smoothed, optimizer, cursor, state.last
+        )
+        return after, jnp.where(is_seen | is_held, figures, jnp.nan)
+
+    def _at_draw(self, model_state: Leaves, *draw: Any) -> Callable[[Leaves], Array]:
         """The objective as a function of the parameters alone."""
-        return lambda params: self.objective.value(params, model_state, rows, key)
+        return lambda params: self.objective.value(params, model_state, *draw)
 
-    def _average(self, params: Leaves, model_state: Leaves) -> Leaves:
-        """The value and the aux's scalars, over fresh keys and a pass that has each row once."""
 
-        def scalars(rows: Array | None, key: Array) -> Leaves:
-            value, extras = self.objective(params, model_state, rows, key)
-            return [value, *extras.scalars]
+def _advance(step: Program, state: NoisyState, log: Array, stop: Array) -> Any:
+    # A run that has met NaN idles to the end, so that under vmap all runs share one stream.
+    return blocked_while(lambda x: x[0].step < stop, logging(step), (state, log), block=_BLOCK)
 
-        key = jax.random.fold_in(self.key, self.steps)
-        if self.batches is None:
-            keys = jax.random.split(key, _FINAL_DRAWS)
-            return [x.mean() for x in lax.map(lambda key: scalars(None, key), keys)]
-        n, size = self.batches.n, self.batches.size
-        full, rest = divmod(n, size)
-        order, keys = self.batches.start().order[:n], jax.random.split(key, full + 1)
-        batches = (order[: n - rest].reshape(full, size), keys[1:])
-        totals = [size * x.sum() for x in lax.map(lambda batch: scalars(*batch), batches)]
-        if rest:
-            totals = optax.tree.add_scale(totals, rest, scalars(order[-rest:], keys[0]))
-        return [total / n for total in totals]
 
-    def _is_level(self, values: Array) -> Array:
-        """Whether the last two quarters of the trace differ by no more than its noise."""
-        quarter = len(values) // 4
-        if quarter < 5:
-            return jnp.array(False)
-        before, after = values[-2 * quarter :].reshape(2, quarter)
-        error = jnp.sqrt(jnp.mean(jnp.diff(after) ** 2) / quarter)
-        return abs(before.mean() - after.mean()) <= 3 * error + self.tol * abs(after.mean())
-
-    def _is_flat(self, params: Leaves, model_state: Leaves, negligible: Array) -> Array:
-        """Whether further steps gain nothing, with little enough noise to be sure.
-
-        A trace is also level when noise hides its fall, or when the learning rate is tiny. Here
-        every step meets the same batches and keys, so most of the noise cancels.
-        """
-        draws = min(_FINAL_DRAWS, max(8, self.steps // 16))
-        order = self.batches.start().order if self.batches else None
-
-        def f(params: Leaves, draw: Array) -> Array:
-            rows = None
-            if self.batches and order is not None:
-                places = draw * self.batches.size + jnp.arange(self.batches.size)
-                rows = jnp.take(order, places, mode="wrap")
-            key = jax.random.fold_in(self.key, self.steps + 1 + draw)
-            return self.objective.value(params, model_state, rows, key)
-
-        def add_gradient(draw: Array, total: Leaves) -> Leaves:
-            return optax.tree.add(total, zero_frozen(jax.grad(f)(params, draw), self.frozen))
-
-        uphill = lax.fori_loop(draws, 2 * draws, add_gradient, optax.tree.zeros_like(params))
-        slope = optax.tree.norm(uphill)
-        reach = jnp.maximum(1, optax.tree.norm(params)) / jnp.where(slope > 0, slope, 1)
-
-        def values(probe: Array) -> Array:
-            (downhill, onward), ways = probe, zip(uphill, params, self.origin, strict=True)
-            step = [onward * (x - start) - downhill * reach * up for up, x, start in ways]
-            point = optax.apply_updates(params, step)
-            return lax.map(functools.partial(f, point), jnp.arange(draws))
-
-        here, *further = lax.map(values, jnp.array(_PROBES))
-        gains = here - jnp.stack(further)
-        gain, doubt = gains.mean(axis=1), 2 * gains.std(axis=1, ddof=1) / draws**0.5
-        # A step that leaves the objective's domain gives NaN, which is no gain.
-        return ~jnp.any((gain - doubt > negligible) | (gain + doubt > _RESOLUTION * negligible))
+def _zero_if_finite(x: Array) -> Array:
+    return jnp.sum(0 * x)
 
 
 def _refuse_line_search(params: Leaves) -> Array:

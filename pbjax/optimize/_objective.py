@@ -1,10 +1,8 @@
 """The user's objective and parameters, as a function of plain lists of arrays."""
 
-import dataclasses
-import itertools
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +13,10 @@ from pbjax._jaxpr.compilation import compile_for
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import is_key
 from pbjax._numerics.precision import is_widening
-from pbjax.optimize._result import Fit
-from pbjax.optimize._run import Leaves
+from pbjax._numerics.reduction import padded
+from pbjax._numerics.sharing import by_rows, placed
+
+Leaves = list[Any]
 
 # What the objective returns, by whether it has a state and whether it has an aux.
 _RETURNS = {
@@ -62,19 +62,13 @@ class Trainable:
         return self._layout.build([new.get(k, leaf) for k, leaf in enumerate(self._leaves)])
 
 
-class Extras(NamedTuple):
-    """What a run keeps from a call of the objective, beside the value. Either list may be empty."""
-
-    scalars: Leaves  # the scalar leaves of the aux, as floating-point numbers
-    model_state: Leaves
-
-
 class Objective:
     """Calls the user's function with the arguments that it takes, and checks what it returns.
 
     Args:
         to_params: Builds the user's parameters from the run's list.
         dtype: The type of the value.
+        data: A pytree of arrays, or a `range`, whose batches are the rows' own numbers.
 
     Attributes:
         first_state: The leaves of the user's `state`, which the runs call the model's state.
@@ -87,14 +81,18 @@ class Objective:
         dtype: np.dtype,
         *,
         data: Any,
+        in_batches: bool,
         takes_key: bool,
         has_aux: bool,
         state: Any = None,
     ) -> None:
-        self._fn, self._to_params, self._dtype = fn, to_params, dtype
+        self._fn, self._to_params, self.dtype = fn, to_params, dtype
         self._takes_key, self._has_aux = takes_key, has_aux
-        self.data = jax.tree.map(jnp.asarray, data)
-        self._are_scalars: list[bool] = []
+        self._data = data
+        if not (in_batches and isinstance(data, range)):
+            arrays = jax.tree.map(as_argument, data)
+            self._data = placed(by_rows(jax.tree.map(padded, arrays)) if in_batches else arrays)
+        self._aux: Any = None  # its shapes and types
         self.has_state = state is not None
         self._state_structure: Any = jax.tree.structure(state)
         self.first_state = [*map(_first_value, _array_leaves("state", state))]
@@ -105,45 +103,55 @@ class Objective:
         model_state: Leaves | None = None,
         rows: Array | None = None,
         key: Array | None = None,
-    ) -> tuple[Array, Extras]:
-        """The value on some rows of the data, or on all of it."""
+    ) -> tuple[Array, tuple[Array, Leaves]]:
+        """The value on some rows of the data or on all, its figures, and the model's next state.
+
+        The *figures* are one vector of the value and the scalars of the aux.
+        """
         value, model_state, aux = self._evaluate(params, model_state or [], rows, key)
-        leaves = _array_leaves("aux", aux)
-        # The first call decides, since a last batch of one row may squeeze more leaves to scalars.
-        self._are_scalars = self._are_scalars or [*map(_is_scalar, leaves)]
-        scalars = [*itertools.compress(leaves, self._are_scalars)]
-        scalars = [jnp.asarray(x, jnp.result_type(x, self._dtype)) for x in scalars]
-        return value, Extras(scalars, model_state)
+        scalars = [*filter(_is_scalar, _array_leaves("aux", aux))]
+        self._aux = jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), _type(x)), aux)
+        return value, (jnp.stack([value, *scalars]), model_state)
 
     def value(self, params: Leaves, *others: Any) -> Array:
         return self(params, *others)[0]
 
-    def in_user_trees(self, fit: Fit, rows: Array | None = None, key: Array | None = None) -> Fit:
-        """A run's result with the user's trees in place of its lists.
+    def state_of(self, model_state: Leaves) -> Any:
+        """The user's tree of these leaves."""
+        return self._state_structure.unflatten(model_state)
 
-        A noisy run has averaged the scalars of the aux. The rest comes from one more call.
+    def traces(self, log: Any) -> Any:
+        """The aux with each scalar's column of a log of figures, and None for its other leaves."""
+        return _with_scalars(self._aux, log.T[1:], lambda leaf: None)
+
+    def aux(self, figures: Any, params: Leaves, model_state: Leaves, *draw: Any) -> Any:
+        """The aux at a point. What its figures do not hold comes from one more call.
+
+        A noisy run gives a draw for that call, and its figures are means.
         """
-        aux, traces, model_state = None, None, fit.state or []
-        if self._has_aux:
 
-            def whole_aux(params: Leaves, model_state: Leaves) -> Any:
-                return jax.tree.map(jnp.asarray, self._evaluate(params, model_state, rows, key)[2])
+        def whole(params: Leaves, model_state: Leaves) -> Any:
+            rows, key = draw or (None, None)
+            return jax.tree.map(jnp.asarray, self._evaluate(params, model_state, rows, key)[2])
 
-            aux = compile_for(whole_aux, fit.params, model_state)(fit.params, model_state)
-            traces = _with_scalars(aux, fit.traces, lambda leaf: None)
-            if fit.aux:
-                aux = _with_scalars(aux, fit.aux, lambda leaf: leaf)
-        params, state = self._to_params(fit.params), self._state_structure.unflatten(model_state)
-        return dataclasses.replace(fit, params=params, aux=aux, traces=traces, state=state)
+        leaves, aux = jax.tree.leaves(self._aux), self._aux
+        if not all(_is_scalar(x) and (draw or x.dtype == figures.dtype) for x in leaves):
+            aux = compile_for(whole, params, model_state)(params, model_state)
+            if not draw:
+                return aux
+        return _with_scalars(aux, figures[1:], lambda leaf: leaf)
 
     def _evaluate(
         self, params: Leaves, model_state: Leaves, rows: Array | None, key: Array | None
     ) -> tuple[Array, Leaves, Any]:
         arguments = [self._to_params(params)]
         if self.has_state:
-            arguments.append(self._state_structure.unflatten(model_state))
-        if self.data is not None:
-            arguments.append(jax.tree.map(lambda x: x if rows is None else x[rows], self.data))
+            arguments.append(self.state_of(model_state))
+        if isinstance(self._data, range):
+            arguments.append(rows)
+        elif self._data is not None:
+            batch = self._data if rows is None else jax.tree.map(lambda x: x[rows], self._data)
+            arguments.append(batch)
         if self._takes_key:
             arguments.append(key)
         value, aux = self._fn(*arguments), None
@@ -152,7 +160,7 @@ class Objective:
         if self.has_state:
             state, aux = self._pair(aux) if self._has_aux else (aux, None)
             model_state = self._next_state(state)
-        return _one_number(value).astype(self._dtype), model_state, aux
+        return _one_number(value).astype(self.dtype), model_state, aux
 
     def _pair(self, result: Any) -> tuple[Any, Any]:
         if not isinstance(result, tuple | list) or len(result) != 2:
@@ -183,10 +191,22 @@ class Objective:
         return leaves
 
 
+def as_argument(leaf: Any) -> Any:
+    """An array in the type that JAX gives it. Unlike `jnp.asarray`, this compiles nothing."""
+    if isinstance(leaf, Array):
+        return leaf
+    array = np.asarray(leaf)
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+
+
 def _first_value(leaf: Any) -> Array:
     """A leaf as a run starts from it, which inside `widening` is in float64."""
-    array = trees.strongly_typed(jnp.asarray(leaf))
+    array = trees.strongly_typed(as_argument(leaf))
     return array.astype(jnp.float64) if is_widening() and trees.is_floating(array) else array
+
+
+def _type(leaf: Any) -> Any:
+    return leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
 
 
 def _array_leaves(name: str, tree: Any) -> list[Any]:
@@ -198,10 +218,10 @@ def _array_leaves(name: str, tree: Any) -> list[Any]:
 
 
 def _is_scalar(leaf: Any) -> bool:
-    return jnp.shape(leaf) == () and not is_key(leaf)
+    return np.shape(leaf) == () and not is_key(leaf) and _type(leaf).kind != "c"
 
 
-def _with_scalars(aux: Any, scalars: Leaves, other: Callable[[Array], Any]) -> Any:
+def _with_scalars(aux: Any, scalars: Any, other: Callable[[Array], Any]) -> Any:
     """`aux` with these in place of its scalar leaves, and `other` applied to the rest."""
     remaining = iter(scalars)
     return jax.tree.map(lambda leaf: next(remaining) if _is_scalar(leaf) else other(leaf), aux)

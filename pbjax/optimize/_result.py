@@ -1,4 +1,4 @@
-"""What `minimize` returns."""
+"""What `minimize` returns, and the test that tells a minimum from a ceiling."""
 
 import dataclasses
 import enum
@@ -22,6 +22,7 @@ class Code(enum.IntEnum):
 
 
 NAMES = np.array(["step limit", "converged", "stalled", "saturated", "nan"])
+ASIDE = [sign * length for length in (1, 10, 0.1, 100, 0.01) for sign in (1, -1)]  # to probe by
 
 
 @jax.tree_util.register_dataclass
@@ -76,8 +77,12 @@ class Fit:
         return f"Fit({status}value={self.value}, steps={self.steps})"
 
 
-def cut_traces(fit: Fit, length: int) -> Fit:
-    """A concrete result without the padding of its traces."""
-    both = fit.trace, fit.traces
-    trace, traces = jax.tree.map(lambda x: jax.device_put(np.asarray(x)[:length]), both)
-    return dataclasses.replace(fit, trace=trace, traces=traces)
+def scattered(xp: Any, x: Any) -> Any:
+    """A step aside from `x` that favours no coordinate, in NumPy or in JAX."""
+    bits = (xp.arange(1, x.size + 1, dtype=np.uint32) * np.uint32(0x9E3779B9)).astype(np.int32)
+    return bits.reshape(x.shape).astype(x.dtype) * 2.0**-31 * xp.maximum(1, abs(x))
+
+
+def has_risen(value: Any, lowest: Any) -> Any:
+    """Whether a probe is clearly higher. If none is, the objective is at its ceiling."""
+    return value > lowest + 1e-4 * abs(lowest)

@@ -18,7 +18,7 @@ from jax import Array
 
 from pbjax._jaxpr.digests import program_digest
 from pbjax._jaxpr.programs import Program, constant_results
-from pbjax.optimize._run import Leaves
+from pbjax.optimize._objective import Leaves
 
 Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
 

@@ -11,7 +11,7 @@ from pbjax._jaxpr.drawing import without_slope
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import floats
 from pbjax.posteriors import Gaussian, Laplace, Product
-from pbjax.problems._draws import Draws, numbers_in
+from pbjax.problems._draws import CORRELATED, Draws, numbers_in
 
 
 def with_score_gradient(
@@ -22,7 +22,7 @@ def with_score_gradient(
     Each array of the posterior gets one of two gradients, either of which has the right mean: that
     through the draw if it can, and else the score function's.
     """
-    if type(posterior) in (Gaussian, Laplace):
+    if type(posterior) in (Gaussian, Laplace, *CORRELATED):
         return None
     leaves, layout = trees.flatten(posterior)
     floating = {k: leaves[k] for k, is_float in enumerate(layout.are_floating(leaves)) if is_float}

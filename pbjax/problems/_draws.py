@@ -19,21 +19,26 @@ from pbjax._jaxpr.compilation import compile_for
 from pbjax._jaxpr.digests import digest
 from pbjax._jaxpr.drawing import RowProgram, Weight
 from pbjax._numerics import trees
-from pbjax._numerics.arrays import floats, is_key
+from pbjax._numerics.arrays import floats, is_key, nth_key
 from pbjax._numerics.devices import on_accelerator
+from pbjax._numerics.sharing import by_rows
 from pbjax._progress import progress_bar
 from pbjax._rows import Rows
-from pbjax.posteriors import Gaussian, Laplace
+from pbjax.posteriors import FullGaussian, Gaussian, Laplace, LowRankGaussian
 from pbjax.posteriors._coordinates import Coordinates
+from pbjax.problems._batches import take
 
 DRAWS = 150_000
+CORRELATED = (FullGaussian, LowRankGaussian)
 _NOISES: dict[type, Callable[..., Array]] = {
     Gaussian: jax.random.normal,
     Laplace: jax.random.laplace,
 }
 # The most floats and the most rows in one batch. A CPU wants them in its cache.
 _CPU_BATCH, _ACCELERATOR_BATCH = (2**22, 500), (2**28, 2**15)
-_SLOW_TO_DRAW = 2**16  # weights
+_NARROW_BATCH = 2**16, 4096  # the same for a CPU, where rows are so narrow that more fit
+_SLOW_TO_DRAW, _WORTH_SHARING = 2**16, 2**14  # weights
+_MOST_SHARED = 6  # passes
 
 
 class Draws:
@@ -41,7 +46,7 @@ class Draws:
 
     Args:
         fn: It returns one array.
-        posterior: Only its `sample` is used, unless it is exactly a `Gaussian` or a `Laplace`.
+        posterior: Only its `sample` is used, unless it is of a built-in family.
         like: A batch of rows, for their shapes and types.
         checked: Whether a result is NaN where a draw or a product has overflowed.
     """
@@ -51,15 +56,30 @@ class Draws:
     ) -> None:
         self._fn, self._posterior, self._checked = fn, posterior, checked
         self._noise = _NOISES.get(type(posterior))
-        row = jax.tree.map(lambda leaf: jnp.asarray(leaf[0]), like)
+        row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], jax.typeof(x).dtype), like)
+
+        def of_draw(hypothesis: Any, row: Any) -> Array:
+            result = fn(hypothesis, row)
+            if not checked:
+                return result
+            is_finite = [jnp.isfinite(x).all() for x in numbers_in(hypothesis)]
+            return jnp.where(jnp.array(is_finite, bool).all(), floats(result)[0], jnp.nan)
+
+        if type(posterior) in CORRELATED:  # one array of noise compiles faster than many keys
+            coordinates, self._noise = Coordinates(posterior.mean), jax.random.normal
+
+            def of_noise(noise: list[Array], row: Any) -> Array:
+                drawn = posterior._normal(coordinates).from_noise(*noise)
+                return of_draw(coordinates.tree(coordinates.split(drawn)), row)
+
+            blank = jax.eval_shape(lambda: posterior._normal(coordinates).mean)
+            standard = Weight(*np.zeros((2, blank.size), blank.dtype))
+            self.program = RowProgram.of(of_noise, [standard], row, is_gaussian=False)
+            return
         if self._noise is None:
 
             def with_key(_: Any, given: tuple[Any, Array]) -> Array:
-                result = fn(hypothesis := posterior.sample(given[1]), given[0])
-                if not checked:
-                    return result
-                is_finite = [jnp.isfinite(x).all() for x in numbers_in(hypothesis)]
-                return jnp.where(jnp.array(is_finite, bool).all(), floats(result)[0], jnp.nan)
+                return of_draw(posterior.sample(given[1]), given[0])
 
             self.program = RowProgram.of(with_key, [], (row, jax.random.key(0)), is_gaussian=False)
             return
@@ -95,7 +115,8 @@ class Draws:
     def batch_size(self) -> int:
         """How many rows fit in a fixed amount of memory."""
         most, rows = _ACCELERATOR_BATCH if on_accelerator() else _CPU_BATCH
-        return int(np.clip(most // self.program.floats_per_row, 1, rows))
+        width = self.program.floats_per_row
+        return max(1, min(most // width, rows), min(_NARROW_BATCH[0] // width, _NARROW_BATCH[1]))
 
     @property
     def local_names(self) -> dict[int, str]:
@@ -146,29 +167,41 @@ def whole_passes(draws: int, n: int) -> int:
 
 def in_passes(
     draws: Draws,
-    take: Callable[[np.ndarray], Any],
     rows: Rows,
     total: int,
     key: Array,
     progress: bool,
-) -> Iterator[np.ndarray]:
-    """The results of `total` draws that go through the examples in turn, a batch at a time.
+    *,
+    rows_for: Callable[[np.ndarray], np.ndarray] | None = None,
+    convert: Callable[[Any], Any] = lambda batch: batch,
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The rows' numbers and the results of `total` draws in whole passes, a batch at a time.
 
     Call it at the highest matrix precision. The rows stay on the host but for one batch.
 
     Args:
-        take: Gives the batch for an array of the examples' numbers.
+        key: From `key_for`.
+        rows_for: Picks the rows for some examples, if an example is not simply its row.
+        convert: Makes a batch of the data into one for `draws`.
     """
-    draws = draws.made_faithful()
-    size, run = min(draws.batch_size, total), None
+    draws, passes = draws.made_faithful(), total // rows.n
+    # Draws that meet one row share the products of that row with the first weights.
+    shares = rows_for is None and draws.program.local_draws > _WORTH_SHARING
+    rounds = -(-passes // _MOST_SHARED) if shares else passes
+    together, run = -(-passes // rounds), None
+    size = min(max(1, draws.batch_size // min(2, together)), rounds * rows.n)
 
-    def results(batch: Any, number: Array) -> Array:
-        return draws(batch, jax.random.fold_in(key, number))
+    def results(batch: Any, numbers: Array) -> Array:
+        return jax.vmap(lambda k: draws(by_rows(batch), nth_key(key, k)))(numbers)
 
     with progress_bar(total, shown=progress, unit="draw", unit_scale=True) as bar:
-        for number, start in enumerate(range(0, total, size)):
-            # The last batch is filled up, and cut below.
-            batch = take(np.arange(start, start + size) % rows.n), np.uint32(number)
-            run = run or compile_for(results, *batch)
-            yield (found := np.asarray(run(*batch))[: total - start])
-            bar.update(len(found))
+        for number, start in enumerate(range(0, rounds * rows.n, size)):
+            # The last batch and the last round are filled up, and cut below.
+            done, examples = np.divmod(np.arange(start, start + size), rows.n)
+            picked = rows_for(examples) if rows_for else examples
+            own = np.arange(together, dtype=np.uint32)
+            given = convert(take(rows, picked)), own + np.uint32(number * together)
+            run = run or compile_for(results, *given)
+            counts = done * together + own[:, None] < passes
+            yield np.stack([picked] * together)[counts], np.asarray(run(*given))[counts]
+            bar.update(int(counts.sum()))

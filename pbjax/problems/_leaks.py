@@ -18,6 +18,7 @@ from pbjax._jaxpr.closures import closed_over, longest_axis_read_at
 from pbjax._jaxpr.programs import Program
 from pbjax._numerics.arrays import is_key
 from pbjax._numerics.checks import is_traced
+from pbjax._numerics.reduction import blocks
 from pbjax._rows import Rows
 
 _STEPS, _LEAST_STEPS, _AGREEMENT = 1024, 32, 0.98
@@ -122,7 +123,9 @@ def _sharing_rows(arrays: list[np.ndarray], leaf: np.ndarray) -> Iterator[np.nda
 
 def _hashes(table: np.ndarray, dtype: Any) -> np.ndarray:
     weights = np.random.default_rng(0).integers(2**64, size=table.shape[1], dtype=np.uint64)
-    return np.einsum("ij,j", _rounded(table, dtype).view(np.uint32), weights)
+    parts = (table[block] for block in blocks(len(table), max(1, _MOST_VALUES // len(weights))))
+    hashes = [np.einsum("ij,j", _rounded(x, dtype).view(np.uint32), weights) for x in parts]
+    return np.concatenate(hashes)
 
 
 def _fractions(table: np.ndarray, dtype: Any) -> np.ndarray:

@@ -4,6 +4,7 @@ Each gives a batch's losses for training, and the evidence for a certificate. Ev
 ways: `measure` may be traced, and `measure_on_host` names the row that is at fault.
 """
 
+import collections
 import contextlib
 import dataclasses
 import math
@@ -17,11 +18,12 @@ from jax import Array, lax
 
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._jaxpr.programs import Program
+from pbjax._jaxpr.tags import is_staging
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import floats, generator_for, key_for, past_rounding, poison
 from pbjax._numerics.checks import is_traced
 from pbjax._numerics.precision import float64, is_narrow
-from pbjax._numerics.reduction import blocks
+from pbjax._numerics.sharing import by_rows
 from pbjax._rows import Rows
 from pbjax.certificates._calling import unwrap
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, Rounding
@@ -50,8 +52,14 @@ def to_float64(tree: Any) -> Any:
     if not jax.enable_x64.value:
         return tree
     leaves, layout = trees.flatten(tree)
-    # NumPy's float64 is copied too, or JAX could use a float32 copy that it kept from a training.
-    return layout.build([x.astype(np.float64) if _is_float(x) else x for x in leaves])
+    return layout.build([_widened(x) if _is_float(x) else x for x in leaves])
+
+
+def _widened(x: Any) -> Any:
+    """NumPy's float64 is copied too, or JAX could use a float32 copy kept from a training."""
+    if isinstance(x, Array) and not is_traced(x) and not is_staging():
+        return jax.device_put(np.asarray(x, np.float64))  # which compiles nothing
+    return x.astype(np.float64)
 
 
 def _is_float(x: Any) -> bool:
@@ -98,8 +106,7 @@ class DrawnLoss:
         """The loss on one row, with any hypothesis as an argument."""
         row, found = self.in_precision(take(rows, 0)), []
         jax.eval_shape(
-            lambda key: found.append(_program(self.loss, posterior.sample(key), row)),
-            jax.random.key(0),
+            lambda: found.append(_program(self.loss, posterior.sample(jax.random.key(0)), row))
         )
         return found[0]
 
@@ -168,20 +175,18 @@ class DrawnLoss:
     ) -> Evidence:
         """The same from a function of a batch's losses and row numbers, which gives its sums."""
         purpose, total = purpose_of("the posterior", posterior), whole_passes(least, rows.n)
-        integers, numbers = generator_for(f"rows of {purpose}", key).integers, np.zeros(0, int)
-        key = key_for(f"draws 0 of {purpose}", key)
+        integers = generator_for(f"rows of {purpose}", key).integers
+        key, sums = key_for(f"draws 0 of {purpose}", key), collections.Counter[str]()
 
-        def batch_of(examples: np.ndarray) -> Any:
-            nonlocal numbers
-            numbers = _rows_for(examples, rows, claim, integers, integers, integers)
-            return self.in_precision(take(rows, numbers))
+        def rows_for(examples: np.ndarray) -> np.ndarray:
+            return _rows_for(examples, rows, claim, integers, integers, integers)
 
-        sums = dict.fromkeys(("risk", *claim.theorem.statistics), 0.0)
+        is_random = rows.groups is not None or _needs_pairs(claim)
+        options: Any = {"rows_for": rows_for if is_random else None, "convert": self.in_precision}
         with self.precision():
             draws = self._draws(self.in_precision(posterior), rows, claim)
-            for found in in_passes(draws, batch_of, rows, total, key, progress):
-                more = sums_of(found.astype(np.float64), rows.index[numbers])
-                sums = {name: sums[name] + more[name] for name in sums}
+            for numbers, found in in_passes(draws, rows, total, key, progress, **options):
+                sums.update(sums_of(found.astype(np.float64), rows.index[numbers]))
         means = {name: x / total for name, x in sums.items()}
         return Evidence(means.pop("risk"), statistics=means, draws=total)
 
@@ -273,7 +278,7 @@ class ExpectedLoss:
 
     def measure(self, posterior: Any, rows: Rows, claim: Claim, *_: Any) -> Measured:
         """A loss that leaves its range makes the evidence NaN."""
-        found = map_batches(rows, lambda x, _: self._safe(posterior, x, claim), ROWS_AT_ONCE)
+        found = map_batches(rows.data, lambda x, _: self._safe(posterior, x, claim), ROWS_AT_ONCE)
         within = found._replace(
             first=jnp.where(_is_within(found.first, claim), found.first, jnp.nan)
         )
@@ -283,12 +288,16 @@ class ExpectedLoss:
     def measure_on_host(self, posterior: Any, rows: Rows, claim: Claim, *_: Any) -> Evidence:
         """A loss that leaves its range raises."""
         with float64():
-            posterior, parts = to_float64(posterior), []
-            for block in blocks(len(rows), ROWS_AT_ONCE):
-                batch = to_float64(take(rows, np.arange(*block.indices(len(rows)))))
-                run = compile_for(lambda batch: self._safe(posterior, batch, claim), batch)
-                parts.append(jax.tree.map(np.asarray, run(batch)))
-            found = Losses(*(np.concatenate(x, dtype=np.float64) for x in zip(*parts, strict=True)))
+            # The last block is filled up, so that all have one shape, as have like tables.
+            size = min(ROWS_AT_ONCE, 1 << (len(rows) - 1).bit_length())
+            starts, posterior = range(0, len(rows), size), to_float64(posterior)
+
+            def block(start: int) -> Any:
+                return to_float64(take(rows, np.arange(start, start + size) % len(rows)))
+
+            run = compile_for(lambda x: self._safe(posterior, by_rows(x), claim), block(0))
+            parts = zip(*(jax.device_get(run(block(start))) for start in starts), strict=True)
+            found = Losses(*(np.concatenate(x, dtype=np.float64)[: len(rows)] for x in parts))
             require_within(found.first, rows.index, claim)
             if self.squares and (short := ~_could_be_square(found, claim)).any():
                 raise ValueError(
@@ -392,7 +401,7 @@ def _has_left_range(losses: Array, claim: Claim) -> Array:
 def require_within(losses: np.ndarray, numbers: np.ndarray, claim: Claim) -> None:
     """Raise unless the losses lie in their range, and name the row of one that does not."""
     if (outside := ~_is_within(losses, claim)).any():
-        value, row = losses[outside][0], numbers[: len(losses)][outside][0]
+        value, row = losses[outside][0], numbers[outside][0]
         low, high = claim.quantity.ends if claim.risk_limits == (0, 1) else claim.risk_limits
         remedy = OVERFLOW if math.isnan(value) else "clip it, or widen the range"
         raise ValueError(

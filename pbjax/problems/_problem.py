@@ -1,6 +1,7 @@
 """`Problem`: the objective, the training and the certificate of any posterior."""
 
 import dataclasses
+import functools
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -15,10 +16,12 @@ from jax import Array
 from pbjax import bounds
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._jaxpr.programs import has_slope
+from pbjax._jaxpr.tags import is_staging
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import key_for, one_key, past_rounding
 from pbjax._numerics.checks import KL, OPEN_UNIT, count, is_traced, scalar
 from pbjax._numerics.precision import float64
+from pbjax._numerics.sharing import among, by_rows
 from pbjax._rows import Rows
 from pbjax._rows.splitting import BY_CONTENT
 from pbjax.certificates import Certificate, Ledger
@@ -37,6 +40,8 @@ from pbjax.certificates._theorems import Bound
 from pbjax.optimize import Fit, minimize
 from pbjax.posteriors._protocol import assumptions_of_trust, divergence
 from pbjax.problems._batches import (
+    filled_up,
+    for_gathering,
     integers_from,
     map_batches,
     one_of_each,
@@ -54,6 +59,8 @@ from pbjax.problems._training import (
     default_optimizer,
     in_prior_units,
 )
+
+Devices = str | Sequence[Any] | None
 
 FRESH_KEY = "The key was not picked for its result, and the posterior was fixed before the draws."
 _UNSEEN = (
@@ -223,7 +230,8 @@ class Problem:
             key: The source of the draws. An exact problem needs none.
             batch: Some rows of the data. By default all are used, a bounded number at a time.
         """
-        return self._objective(posterior, self._needed(key), batch)[0]
+        rows = (self._rows.data, self._rows.weights) if batch is None else (batch, None)
+        return self._objective(posterior, self._needed(key), *rows)[0]
 
     def train(
         self,
@@ -233,6 +241,7 @@ class Problem:
         key: Array | None = None,
         steps: int = STEPS,
         batch_size: int | None = None,
+        devices: Devices = None,
         checkpoint: str | os.PathLike[str] | None = None,
         progress: bool = True,
     ) -> Fit:
@@ -246,6 +255,8 @@ class Problem:
             key: The source of the draws and the batches. `certify` may be given the same one.
             steps: The most updates to make.
             batch_size: The examples in one update: by default 250, or all for an exact problem.
+            devices: "cpu", "gpu" or a list of JAX devices, which share the rows of each step. By
+                default one does. With devices of several processes, each makes the same call.
             checkpoint: A file from which the same call resumes.
             progress: Whether a long run shows a bar.
 
@@ -256,34 +267,30 @@ class Problem:
         self._trusted(posterior)
         key, steps = self._needed(key), count("steps", steps)
         self._require_slope(posterior)
-        options: dict[str, Any] = {"steps": steps, "checkpoint": checkpoint, "progress": progress}
-
-        def on_examples(posterior: Any, examples: Array, key: Array) -> tuple[Array, Any]:
-            picks, draws = jax.random.split(key)
-            rows = one_of_each(self._rows, examples, integers_from(picks))
-            return self._objective(posterior, draws, take(self._rows, rows))
-
-        if batch_size is not None or self._loss.is_sampled:
-            size = BATCH_SIZE if batch_size is None else count("batch_size", batch_size)
-            # A small sample is repeated, since more draws in a step still cut the gradient's noise.
-            repeats = max(1, size // self.n) if self._loss.is_sampled else 1
-            fit = minimize(
-                on_examples,
-                posterior,
-                optimizer or default_optimizer(posterior, self.prior, steps),
-                data=np.tile(np.arange(self.n), repeats),
-                batch_size=size,
-                key=key_for("training", jax.random.key(0) if key is None else key),
-                has_aux=True,
-                **options,
+        is_inner = is_staging() or is_traced((posterior, self.prior, self._rows.data, self._delta))
+        if devices is not None and is_inner:
+            raise TypeError("devices is for a training outside jit and vmap: sweep takes its own")
+        options: Any = {"steps": steps, "checkpoint": checkpoint, "progress": progress}
+        with among(devices):
+            if batch_size is not None or self._loss.is_sampled:
+                size = BATCH_SIZE if batch_size is None else count("batch_size", batch_size)
+                # A small sample is repeated, since more draws still cut the gradient's noise.
+                options["batch_size"] = size if self._loss.is_sampled else min(size, self.n)
+                options["key"] = key_for("training", jax.random.key(0) if key is None else key)
+                optimizer = optimizer or default_optimizer(posterior, self.prior, steps)
+                on_batch = functools.partial(self._on_examples, for_gathering(self._rows))
+                options["data"] = range(self.n)
+                return minimize(on_batch, posterior, optimizer, has_aux=True, **options)
+            rows = (self._rows.data, self._rows.weights) if is_inner else filled_up(self._rows)
+            start, restored = (
+                (posterior, lambda x: x) if optimizer else in_prior_units(posterior, self.prior)
             )
-        elif optimizer is not None:
-            fit = minimize(self._objective, posterior, optimizer, has_aux=True, **options)
-        else:
-            start, restored = in_prior_units(posterior, self.prior)
-            fit = minimize(lambda x: self._objective(restored(x)), start, has_aux=True, **options)
-            fit = dataclasses.replace(fit, params=restored(fit.params))
-        return fit
+
+            def on_all(point: Any) -> tuple[Array, Any]:
+                return self._objective(restored(point), None, *rows)
+
+            fit = minimize(on_all, start, optimizer, has_aux=True, **options)
+            return dataclasses.replace(fit, params=restored(fit.params))
 
     def certify(
         self,
@@ -292,11 +299,13 @@ class Problem:
         key: Array | None = None,
         draws: int = DRAWS,
         compared: Mapping[str, int] | None = None,
+        devices: Devices = None,
         progress: bool = True,
     ) -> Certificate:
         """Bound the true mean loss of a posterior, however it was trained, in float64.
 
-        If some rows may be copies, this is the looser of two bounds, as `Rows` describes.
+        If some rows may be copies, this is the looser of two bounds, as `Rows` describes. The rows
+        are read a block at a time, so they may be memory-mapped.
 
         Args:
             posterior: Anything with `sample` and `kl`.
@@ -305,6 +314,7 @@ class Problem:
                 a new hypothesis for each.
             compared: If the best of several sampled certificates is kept, the names and lengths of
                 the lists of their posteriors.
+            devices: As in `train`. They make the same draws as one device does.
             progress: Whether a long run shows a bar.
 
         Raises:
@@ -314,7 +324,8 @@ class Problem:
         claim, loss, posterior, kl, ledger = self._prepared(self._claim, posterior, key, compared)
 
         def certify(claim: Claim, rows: Rows) -> Certificate:
-            evidence = loss.measure_on_host(posterior, rows, claim, key, draws, progress)
+            with among(devices):
+                evidence = loss.measure_on_host(posterior, rows, claim, key, draws, progress)
             return claim.certify(dataclasses.replace(evidence, kl=kl), ledger)
 
         return self._despite_copies(certify, claim)
@@ -491,21 +502,27 @@ class Problem:
             return certify(claim, self._rows)
         return self._rows.certified(lambda c: certify(claim.but(n=c.n), self._rows._take(c.rows)))
 
+    def _on_examples(self, rows: Rows, posterior: Any, examples: Array, key: Array) -> Any:
+        """The objective on one row of each of these examples."""
+        if rows.groups is not None:
+            picks, key = jax.random.split(key)
+            examples = one_of_each(rows, examples, integers_from(picks))
+        return self._objective(posterior, key, by_rows(take(rows, examples)))
+
     def _objective(
-        self, posterior: Any, key: Any = None, batch: Any = None
+        self, posterior: Any, key: Any, data: Any, weights: Any = None
     ) -> tuple[Array, dict[str, Array]]:
-        """The objective, with the figures that a training traces."""
-        if batch is None:
+        """The objective on a batch or on weighted rows, with the figures that a training traces."""
+        if weights is None:
+            losses = self._loss.for_training(posterior, jax.tree.map(jnp.asarray, data), key)
+            weights = np.array(1 / len(losses.first))
+        else:
 
             def part(rows: Any, number: Array) -> Any:
                 own: Any = None if key is None else jax.random.fold_in(key, number)
                 return self._loss.for_training(posterior, rows, own)
 
-            size = BATCH_SIZE if self._loss.is_sampled else ROWS_AT_ONCE
-            losses, weights = map_batches(self._rows, part, size), self._rows.weights
-        else:
-            losses = self._loss.for_training(posterior, jax.tree.map(jnp.asarray, batch), key)
-            weights = np.array(1 / len(losses.first))
+            losses = map_batches(data, part, BATCH_SIZE if self._loss.is_sampled else ROWS_AT_ONCE)
         kl, shares = self._kl(posterior, self.prior), jnp.asarray(weights, losses.first.dtype)
         delta = self._delta * (1 - self._mc_fraction * self._loss.is_sampled)
         delta /= float(Ledger.of(0.5, choices=self._choices).combinations)
@@ -595,7 +612,7 @@ class Problem:
             rows = jax.tree.map(jnp.asarray, take(self._rows, np.arange(min(2, len(self._rows)))))
             return self._loss.for_training(point, rows, jax.random.key(0)).first
 
-        if not has_slope(losses, [jnp.asarray(leaves[k]) for k in chosen]):
+        if not has_slope(losses, [leaves[k] for k in chosen]):
             raise ValueError(
                 "the loss has no gradient with respect to the posterior, as a 0/1 loss has none: "
                 "give the problem a smooth surrogate"

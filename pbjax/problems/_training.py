@@ -50,7 +50,9 @@ def bound_on(losses: Losses, weights: Any, kl: Array, claim: Claim, delta: Any) 
 
 def adam(rate: float, steps: int, **options: float) -> optax.GradientTransformationExtraArgs:
     """Adam with a rate that warms up to this one, and then decays to 0."""
-    schedule = optax.warmup_cosine_decay_schedule(rate / 10, rate, steps // 20, steps)
+    schedule = optax.warmup_cosine_decay_schedule(
+        rate / 10, rate, max(1, steps // 20), max(2, steps)
+    )
     return optax.with_extra_args_support(optax.adam(schedule, **options))
 
 

@@ -1,8 +1,6 @@
 """Sending the chunks of one subgrid to the devices, and waiting for them."""
 
-import functools
 import math
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -48,15 +46,8 @@ class ChunkLoop:
     ) -> None:
         self._subgrid, self._chunking, self._bar = cell.subgrid, chunking, bar
         budget = _chunks.memory_budget(first_local(devices))
-        # Only the main thread hears Ctrl-C, and so no two threads share a watched function.
-        is_watched = (
-            program.long_loops > 0
-            and [device.platform for device in devices] == ["cpu"]
-            and threading.current_thread() is threading.main_thread()
-        )
         competing = tuple(cell.subgrid.grid.competing)
-        settings = program, chunking, tuple(devices), competing, keep, is_watched
-        self._shown: dict[Box, int] = {}  # what the bar has counted of each watched chunk
+        settings = program, chunking, tuple(devices), competing, keep
         self._function = function = recall_or_build(settings, lambda: ChunkFunction(*settings))
         self._padded = [b * s for b, s in zip(chunking.block, chunking.split, strict=True)]
         self._constants = function.place([*cell.analysis.constants, *cell.program.constants])
@@ -86,19 +77,15 @@ class ChunkLoop:
         yield self._finished(*running[0])
 
     def _finished(self, box: Box, record: Any) -> tuple[Box, Record]:
-        if self._function.watch is None and self._function.trains:
+        if self._function.trains:
             _wait_for(record["value"])
         record = self._function.on_host(record)
-        self._show(box, 1)
+        self._count(box)
         return box, record
 
-    def _show(self, box: Box, share: float) -> None:
-        """Move the bar to the whole cells that this share of a chunk stands for."""
-        cells = int(share * math.prod(map(len, box)))
+    def _count(self, box: Box) -> None:
         if self._bar is not None:
-            self._bar.update(max(0, cells - self._shown.get(box, 0)))
-        if share < 1:
-            self._shown[box] = max(cells, self._shown.get(box, 0))
+            self._bar.update(math.prod(map(len, box)))
 
     def resume(self, stored: StoredChunks) -> Iterator[tuple[Box, Record]]:
         """Every chunk. One is on disk before the next starts, so that a kill loses only one."""
@@ -107,7 +94,7 @@ class ChunkLoop:
         for box in self._chunking.boxes(self._order):
             if (record := stored.read(box)) is None:
                 stored.write(box, record := self._evaluate(box))
-            self._show(box, 1)
+            self._count(box)
             yield box, record
 
     def _evaluate(self, box: Box) -> Record:
@@ -125,9 +112,7 @@ class ChunkLoop:
         cached = [cache.get(span) for cache, span in zip(self._caches, spans, strict=True)]
         earlier = [x or latest for x, latest in zip(cached, self._latest, strict=True)]
         missing = np.array([x is None for x in cached], bool)
-        call = functools.partial(function, self._constants, inputs, earlier, missing)
-        show = functools.partial(self._show, box)
-        record, self._latest = function.watch.run(call, show) if function.watch else call()
+        record, self._latest = function(self._constants, inputs, earlier, missing)
         for work, cache, span, results in zip(
             works, self._caches, spans, self._latest, strict=True
         ):

@@ -12,12 +12,12 @@ from jax import Array, lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as Spec
 
+from pbjax._jaxpr.compilation import options_for
 from pbjax._jaxpr.grids import CellProgram
-from pbjax._numerics.arrays import is_key, on_host
+from pbjax._numerics.sharing import put
 from pbjax.sweeps._chunks import Chunking
 from pbjax.sweeps._grid import Entry
 from pbjax.sweeps._tables import FAILED, OUT_OF_RANGE, STATUSES, worst_status
-from pbjax.sweeps._watching import Watch
 
 _SMALL_BYTES = 2**12
 _GROUP = 64  # cells that are ruled out together before a sort
@@ -30,7 +30,6 @@ class ChunkFunction:
     Args:
         competing: The dimensions along which cells compete.
         keep: How many cells of each slice a block hands back, or None for all.
-        is_watched: Whether calls go through `watch`.
 
     Attributes:
         shared_work: The work that several chunks have in common, so that one can hand it on.
@@ -43,11 +42,11 @@ class ChunkFunction:
         devices: Sequence[Any],
         competing: Sequence[int],
         keep: int | None,
-        is_watched: bool,
     ) -> None:
         self.trains = cell.trains
-        self.watch = Watch(cell.long_loops) if is_watched else None
-        cell = cell.asking(self.watch) if self.watch else cell
+        # Cells in float32 only pick the winner, which is measured again.
+        is_search = cell.trains and not jax.enable_x64.value
+        self._options = options_for(cell.work * math.prod(chunking.shape)) if is_search else None
         self._cell, self._block = cell, chunking.block
         self._dimensions = range(len(chunking.shape))
         self._competing = list(competing)
@@ -84,17 +83,7 @@ class ChunkFunction:
                 tree,
             )
         sharding = NamedSharding(self._mesh, _spec(dimension))
-
-        def put(x: Any) -> Array:
-            if sharding.is_fully_addressable:
-                return jax.device_put(x, sharding)
-            whole = on_host(x)
-            array = jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
-            return (
-                jax.random.wrap_key_data(array, impl=jax.random.key_impl(x)) if is_key(x) else array
-            )
-
-        return jax.tree.map(put, tree)
+        return jax.tree.map(lambda x: put(x, sharding), tree)
 
     def on_host(self, record: dict[str, Array]) -> dict[str, np.ndarray]:
         """A record in NumPy, with its dimensions in the order of the grid."""
@@ -106,7 +95,7 @@ class ChunkFunction:
 
     def _jitted(self) -> Callable[..., Any]:
         if self._mesh is None:
-            return jax.jit(self._evaluate, keep_unused=True)
+            return jax.jit(self._evaluate, keep_unused=True, compiler_options=self._options)
         inputs = [_spec(k) for k in self._dimensions], Spec()
         shared = [_spec(work.dimension) for work in self.shared_work]
         record = Spec(*map(str, self._order))

@@ -59,7 +59,9 @@ def trace_in_float64(function: CellFunction, cell: TracedCell) -> WideCell | Exc
 
     try:
         with widening():
-            return WideCell(Program.of(wide, *widen_on_host(cell.subgrid.inputs())), *found)
+            program = Program.of(wide, *widen_on_host(cell.subgrid.inputs()))
+        kept = [x.copy() if isinstance(x, np.ndarray) else x for x in program.constants]
+        return WideCell(dataclasses.replace(program, constants=kept), *found)
     except Exception as error:  # The sweep's results must outlive a fault in this part of fn.
         return error
 

@@ -5,7 +5,6 @@ import optax
 import pytest
 
 import pbjax as pb
-from pbjax.optimize._minimize import minimize_by_steps
 
 DATA = np.linspace(0, 4, 42, dtype=np.float32)
 KINDS = {
@@ -60,19 +59,6 @@ def test_a_last_batch_of_one_row_may_squeeze_a_leaf():
 
     fit = train(objective, batch_size=41, has_aux=True)
     assert fit.traces["gaps"] is None and fit.aux["mean"] == pytest.approx(2, 1e-6)
-
-
-def test_the_steps_alone_are_those_of_minimize():
-    def objective(x, rows, key):
-        return parts(x + 0.1 * jax.random.normal(key), rows)
-
-    adam = optax.with_extra_args_support(optax.adam(0.3))
-    options = {"batch_size": 8, "key": jax.random.key(1), "has_aux": True, "progress": False}
-    whole = train(objective, optimizer=adam, **options)
-    options |= {"steps": 30, "data": DATA, "checkpoint": None, "notes": {}}
-    fit = minimize_by_steps(objective, np.float32(0), [(adam, 0)], **options)
-    np.testing.assert_array_equal(fit.traces["risk"], whole.traces["risk"][:-1])
-    np.testing.assert_array_equal(fit.aux["gaps"], whole.aux["gaps"])
 
 
 @pytest.mark.slow

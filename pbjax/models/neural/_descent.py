@@ -22,7 +22,8 @@ from pbjax.models.neural._naming import Distribution, Weights, by_name
 from pbjax.models.neural._network import Network
 from pbjax.models.neural._priors import LOG_STEP, GridPrior, distribution_of
 from pbjax.models.neural._scoring import Mistakes, Surrogate
-from pbjax.optimize import Fit, _views
+from pbjax.optimize import _views
+from pbjax.optimize._checkpoint import Call
 from pbjax.optimize._minimize import minimize_by_steps
 from pbjax.optimize._views import checked_optimizer, use_of_paths
 from pbjax.problems._training import RATE, adam
@@ -62,20 +63,12 @@ class Descent:
 
     def run(
         self, loss: Callable[..., Array], start: Any, sample: Sample, optimizers: _Optimizers
-    ) -> Fit:
-        """Minimise `loss(params, (x, labels), key)`."""
-        return minimize_by_steps(
-            loss,
-            start,
-            optimizers,
-            steps=self.steps,
-            data=(sample.inputs.tree, sample.labels),
-            batch_size=self.batch_size,
-            key=self.key,
-            checkpoint=self.checkpoint,
-            notes=self.notes,
-            progress=self.progress,
-        )
+    ) -> tuple[Any, Array]:
+        """The parameters that minimise `loss(params, (x, labels), key)`, and the trace."""
+        data = sample.inputs.tree, sample.labels
+        call = Call(start, data, self.key, self.steps, self.batch_size)
+        options: Any = {"checkpoint": self.checkpoint, "progress": self.progress}
+        return minimize_by_steps(loss, call, optimizers, notes=self.notes, **options)
 
 
 def descend_prior(
@@ -89,7 +82,7 @@ def descend_prior(
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
     optimizer = checked_optimizer(descent.optimizer) or adam(_PRIOR_RATE, descent.steps)
-    return descent.run(loss, start, sample, [(optimizer, network.view(_places(start)))]).params
+    return descent.run(loss, start, sample, [(optimizer, network.view(_places(start)))])[0]
 
 
 def descend_posterior(
@@ -124,13 +117,13 @@ def descend_posterior(
         return bound(mistakes.for_training(drawn, batch, key).first, kl)
 
     start = jax.tree.map(jnp.zeros_like, base), jnp.zeros((), jnp.float32)
-    fit = descent.run(loss, start, sample, _posterior_optimizers(network, start, descent))
-    offset, widening = fit.params
+    optimizers = _posterior_optimizers(network, start, descent)
+    (offset, widening), trace = descent.run(loss, start, sample, optimizers)
     if not isinstance(prior, GridPrior) or index is None:
-        return _at_offset_on_host(base, offset, 0), prior, fit.trace
+        return _at_offset_on_host(base, offset, 0), prior, trace
     final = max(1, round(index - float(widening) / LOG_STEP))
     prior = dataclasses.replace(prior, index=final)
-    return _at_offset_on_host(base, offset, LOG_STEP * (index - final)), prior, fit.trace
+    return _at_offset_on_host(base, offset, LOG_STEP * (index - final)), prior, trace
 
 
 def bound_of_losses(objective: Bound, n: int, delta: float) -> Callable[[Array, Array], Array]:

@@ -312,8 +312,7 @@ class _Run:
     def _one_pass(self, prior: Distribution, sample: Sample) -> np.ndarray:
         """Whether fresh weights err on each row. These are as independent as the rows are."""
         rows, key = Rows(sample.inputs.tree), key_for("the prior's pass", self.descent.key)
-        numbers, classes = drawn_classes(self.network, prior, rows, key, total=len(rows))
-        return classes[np.argsort(numbers)] != sample.labels
+        return drawn_classes(self.network, prior, rows, key, total=len(rows))[1] != sample.labels
 
     def recursion(
         self, prior: Distribution | GridPrior, sample: Sample, starts: list[int]

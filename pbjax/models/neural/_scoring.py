@@ -110,17 +110,15 @@ def drawn_classes(
     integers: Integers = np.zeros_like,
     progress: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers of `total` rows in whole passes, and a fresh draw's prediction for each."""
-    numbers = []
-
-    def batch_of(examples: np.ndarray) -> Any:
-        numbers.append(one_of_each(inputs, examples, integers))
-        return take(inputs, numbers[-1])
-
+    """The numbers of `total` rows in whole passes, sorted, and a new draw's class for each."""
+    rows_for = functools.partial(one_of_each, inputs, integers=integers)
+    options: Any = {} if inputs.groups is None else {"rows_for": rows_for}
     with jax.default_matmul_precision("highest"):
         draws = Draws(functools.partial(predicted_class, network), posterior, take(inputs, [0]))
-        classes = np.concatenate([*in_passes(draws, batch_of, inputs, total, key, progress)])
-    return np.concatenate(numbers)[:total], classes
+        found = zip(*in_passes(draws, inputs, total, key, progress, **options), strict=True)
+    numbers, classes = map(np.concatenate, found)
+    order = np.argsort(numbers, kind="stable")  # so that two posteriors' draws pair up
+    return numbers[order], classes[order]
 
 
 def fixed_classes(network: Network, weights: Weights, inputs: Arrays) -> np.ndarray:
