@@ -13,7 +13,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,7 +22,7 @@ import numpy as np
 from jax.extend import core
 
 from pbjax._jaxpr.convolutions import with_fast_convolutions
-from pbjax._jaxpr.programs import Program
+from pbjax._jaxpr.programs import Program, programs_in
 from pbjax._jaxpr.tags import is_staging
 from pbjax._numerics import sharing
 from pbjax._numerics.arrays import on_host
@@ -34,7 +34,7 @@ Built = TypeVar("Built")
 # Work of up to about a second, in operations on one number. These options halve the time that it
 # takes to compile, and can make it run half as long again.
 BRIEF = 4e9
-_QUICKLY = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+_HASTILY = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
 
 _CAPACITY = 128
 _programs: dict[Hashable, Any] = {}  # least recently used first
@@ -85,15 +85,62 @@ def jit_by_structure(
     return lambda *arguments: jitted(constants, *sharing.placed(arguments))
 
 
+def transformed(fn: Callable[..., Any], program: Program, *examples: Any) -> Program:
+    """The program of `fn(program, ...)`, which may differentiate it. That is traced only once.
+
+    A structure omits the rules for derivatives. Those within a jitted function are known by that
+    function, and a program with any other is traced afresh.
+    """
+    calls = [*_calls_in(program.jaxpr)]
+    if None in calls:
+        return Program.of(functools.partial(fn, program), *examples)
+    blank = dataclasses.replace(program, constants=[])
+
+    def call(constants: list[Any], *arguments: Any) -> Any:
+        return fn(dataclasses.replace(blank, constants=constants), *arguments)
+
+    structure = _structure_of(blank.jaxpr), blank.vectors, jax.tree.structure(blank.result)
+    jitted = recall_or_build((fn, structure, *calls), lambda: jax.jit(call))
+    return Program.of(functools.partial(jitted, program.constants), *examples)
+
+
+def _calls_in(jaxpr: core.Jaxpr) -> Iterator[core.Jaxpr | None]:
+    """The jitted functions that a program calls, and None for each rule outside them."""
+    for step in jaxpr.eqns:
+        if step.primitive.name == "jit":
+            yield from programs_in(step)
+        elif step.primitive.name.startswith("custom") or any(map(_is_object, step.params.values())):
+            yield None
+        else:
+            yield from (call for inner in programs_in(step) for call in _calls_in(inner))
+
+
+def jit_by_size(rounds: float, **options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """`jax.jit` for training code, in haste if so many rounds over its arguments are brief."""
+
+    def decorate(fn: Callable[..., Any]) -> Any:
+        plain, hasty = jax.jit(fn, **options), jax.jit(fn, compiler_options=_HASTILY, **options)
+
+        @functools.wraps(fn)
+        def call(*arguments: Any, **named: Any) -> Any:
+            work = rounds * sum(map(np.size, jax.tree.leaves(arguments)))
+            is_brief = not (is_traced(arguments) or is_staging()) and options_for(work)
+            return (hasty if is_brief else plain)(*arguments, **named)
+
+        return call
+
+    return decorate
+
+
 def options_for(work: float) -> dict[str, Any] | None:
     """The compiler's options for an outermost `jit` that will do so much work."""
-    return _QUICKLY if work < BRIEF and not on_accelerator() and _knows_options() else None
+    return _HASTILY if work < BRIEF and not on_accelerator() and _knows_options() else None
 
 
 @functools.cache
 def _knows_options() -> bool:
     try:
-        jax.jit(lambda: None).lower().compile(_QUICKLY)
+        jax.jit(lambda: None).lower().compile(_HASTILY)
     except jax.errors.JaxRuntimeError:
         return False
     return True
@@ -206,6 +253,11 @@ def _parameter(value: Any) -> Hashable:
     if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
         jaxpr: Any = getattr(value, "jaxpr", value)
         return _structure_of(jaxpr), *(on_host(x).tobytes() for x in getattr(value, "consts", ()))
-    if hasattr(value, "in_avals") and hasattr(value, "params"):  # an operation in an object
+    if _is_object(value):
         return type(value), *map(_parameter, value.params.items())
     return tuple(map(_parameter, value)) if isinstance(value, tuple | list) else value
+
+
+def _is_object(value: Any) -> bool:
+    """Whether a step's parameter is an operation of its own, as a newer JAX's rules are."""
+    return hasattr(value, "in_avals") and hasattr(value, "params")

@@ -23,6 +23,7 @@ from pbjax._numerics.looping import blocked_while
 
 Carry = TypeVar("Carry")
 Leaves = list[Array]
+_Packed = dict[str, Array]
 
 CPU_GROUP, ACCELERATOR_GROUP = 32, 1024  # runs that step together
 _LARGE = 2**14  # numbers in a matrix that is better shared than copied for every run
@@ -141,43 +142,60 @@ class _Loop:
         going, step = jax.vmap(self.going, (axes, 0)), jax.vmap(self.step, (axes, 0))
         keep = jax.vmap(optax.tree.where)
 
-        def step_one_group(pool: tuple[Leaves, Array]) -> tuple[Leaves, Array]:
-            """Step the first unfinished runs until enough have ended to be worth replacing."""
-            state, unfinished = pool
-            chosen, part = self._next_group(state, unfinished, group, math.prod(shape[1:]))
+        def step_group(chosen: Array, part: Leaves, fewest: Any) -> tuple[Leaves, Array]:
+            """Step these runs until at most `fewest` are unfinished, and tell which those are."""
             place = jnp.unravel_index(chosen, shape)
             own = [
                 x[tuple(k for k, h in zip(place, has, strict=True) if h)] if any(has) else x
                 for x, has in zip(constants, flags, strict=True)
             ]
-            fewest = jnp.where(unfinished.sum() > group, group - 1 - group // 16, 0)
             part = blocked_while(
                 lambda part: going(own, part).sum() > fewest,
                 lambda part: keep(going(own, part), step(own, part), part),
                 part,
             )
-            state = [x.at[chosen].set(y) for x, y in zip(state, part, strict=True)]
-            return state, unfinished.at[chosen].set(going(own, part))
+            return part, going(own, part)
+
+        def step_next_group(pool: tuple[_Packed, Array]) -> tuple[_Packed, Array]:
+            """Step the first unfinished runs until enough have ended to be worth replacing."""
+            packed, unfinished = pool
+            stride, priority = math.prod(shape[1:]), ~unfinished
+            if self.inherit:  # a run whose neighbour has not ended waits if it can
+                is_early = jnp.pad(unfinished[:-stride], (stride, 0))
+                priority = jnp.where(unfinished, is_early, 2)
+            chosen = jnp.argsort(priority, stable=True)[:group]
+            part = _unpacked(packed, flat, chosen)
+            if self.inherit:
+                neighbours = jnp.where(chosen >= stride, chosen - stride, chosen)
+                part = jax.vmap(self.inherit)(part, _unpacked(packed, flat, neighbours))
+            fewest = jnp.where(unfinished.sum() > group, group - 1 - group // 16, 0)
+            part, is_left = step_group(chosen, part, fewest)
+            after = _packed(part), is_left
+            return jax.tree.map(lambda x, y: x.at[chosen].set(y), pool, after)
 
         if not runs:
             return state
-        pool = [x.reshape(runs, *x.shape[len(shape) :]) for x in state], jnp.ones(runs, bool)
-        flat, _ = (
-            step_one_group(pool)
-            if group == runs
-            else lax.while_loop(lambda p: p[1].any(), step_one_group, pool)
-        )
-        return [x.reshape(y.shape) for x, y in zip(flat, state, strict=True)]
+        flat = [x.reshape(runs, *x.shape[len(shape) :]) for x in state]
+        if group == runs:
+            last, _ = step_group(jnp.arange(runs), flat, 0)
+        else:
+            pool = _packed(flat), jnp.ones(runs, bool)
+            pool = lax.while_loop(lambda pool: pool[1].any(), step_next_group, pool)
+            last = _unpacked(pool[0], flat, slice(None))
+        return [x.reshape(y.shape) for x, y in zip(last, state, strict=True)]
 
-    def _next_group(
-        self, state: Leaves, unfinished: Array, size: int, stride: int
-    ) -> tuple[Array, Leaves]:
-        """The runs to step next, and their states. Neighbours are `stride` places apart."""
-        if self.inherit is None or size == len(unfinished):
-            chosen = jnp.argsort(~unfinished, stable=True)[:size]
-            return chosen, [x[chosen] for x in state]
-        is_early = jnp.pad(unfinished[:-stride], (stride, 0))  # its neighbour has not ended
-        chosen = jnp.argsort(jnp.where(unfinished, is_early, 2), stable=True)[:size]
-        neighbours = jnp.where(chosen >= stride, chosen - stride, chosen)
-        own, theirs = ([x[runs] for x in state] for runs in (chosen, neighbours))
-        return chosen, jax.vmap(self.inherit)(own, theirs)
+
+def _packed(state: Leaves) -> _Packed:
+    """One matrix for each type, with a row for each run. Each costs kernels to read and write."""
+    rows = [x.reshape(len(x), -1) for x in state]
+    names = {str(x.dtype) for x in rows}
+    return {name: jnp.concatenate([x for x in rows if str(x.dtype) == name], 1) for name in names}
+
+
+def _unpacked(packed: _Packed, like: Leaves, runs: Any) -> Leaves:
+    """The states of some runs."""
+    rest, state = {name: x[runs] for name, x in packed.items()}, []
+    for x in like:
+        own, rest[str(x.dtype)] = jnp.split(rest[str(x.dtype)], [math.prod(x.shape[1:])], axis=1)
+        state.append(own.reshape(len(own), *x.shape[1:]))
+    return state

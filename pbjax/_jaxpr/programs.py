@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -21,6 +22,7 @@ _ARITHMETIC = {"add", "sub", "mul", "div", "min", "max", "lt", "le", "gt", "ge",
 _COPIES = {"broadcast_in_dim", "reshape", "split", "squeeze", "unstack"}  # which cost nothing
 _LOOKUPS = {"dynamic_slice", "gather", "slice"}  # which read only what they return
 _FACTORISATIONS = {"cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"}
+_works: "weakref.WeakKeyDictionary[core.Jaxpr, float]" = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +92,11 @@ class Program:
         part = with_steps(jaxpr, [*fixed, *given], steps, outputs)
         return part, [constants[v] for v in fixed], [arguments[v] for v in given]
 
+    def inlined(self) -> Self:
+        """The same program with its `jit` calls written out, so that a loop can take it apart."""
+        jaxpr, held = inline_calls(self.jaxpr, depth=1)
+        return dataclasses.replace(self, jaxpr=jaxpr, constants=[*held, *self.constants])
+
     def first(self) -> Self:
         """The program for the first part of a result that is a tuple."""
         outputs = self.jaxpr.outvars[: len(jax.tree.leaves(self.result[0]))]
@@ -115,30 +122,30 @@ def unpack_constants(constants: Sequence[Any], vectors: int) -> list[Any]:
     return [*constants[:arrays], *numbers]
 
 
-def inline_calls(whole: core.Jaxpr) -> tuple[core.Jaxpr, list[Any]]:
-    """The program with every `jit` call written out, and their constants, which now come first."""
+def inline_calls(whole: core.Jaxpr, depth: float = math.inf) -> tuple[core.Jaxpr, list[Any]]:
+    """The program with `jit` calls written out, and their constants, which now come first."""
     steps: list[Step] = []
     found: dict[core.Var, Any] = {}
 
-    def expand(jaxpr: core.Jaxpr, arguments: Sequence[Any]) -> list[Any]:
+    def expand(jaxpr: core.Jaxpr, arguments: Sequence[Any], depth: float) -> list[Any]:
         names = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
 
         def read(xs: Iterable[Any]) -> list[Any]:
             return [x if isinstance(x, core.Literal) else names[x] for x in xs]
 
         for step in jaxpr.eqns:
-            if step.primitive.name == "jit":
+            if step.primitive.name == "jit" and depth:
                 inner = step.params["jaxpr"]
                 held = [core.Var(v.aval) for v in inner.jaxpr.constvars]
                 found.update(zip(held, inner.consts, strict=True))
-                outputs = expand(inner.jaxpr, [*held, *read(step.invars)])
+                outputs = expand(inner.jaxpr, [*held, *read(step.invars)], depth - 1)
             else:
                 outputs = [core.Var(v.aval) for v in step.outvars]
                 steps.append(step.replace(invars=read(step.invars), outvars=outputs))
             names.update(zip(step.outvars, outputs, strict=True))
         return read(jaxpr.outvars)
 
-    outputs = expand(whole, whole.invars)
+    outputs = expand(whole, whole.invars, depth)
     flat = with_steps(whole, [*found, *whole.invars], steps, outputs)
     return flat, [*found.values()]
 
@@ -220,7 +227,7 @@ def work(steps: Iterable[Step]) -> float:
         sizes = [math.prod(getattr(x.aval, "shape", ())) for x in (*step.invars, *step.outvars)]
         if inner := [*programs_in(step)]:
             rounds = step.params.get("length", 10 if step.primitive.name == "while" else 1)
-            total += rounds * sum(work(jaxpr.eqns) for jaxpr in inner)
+            total += rounds * sum(map(_work_of, inner))
         elif step.primitive.name == "conv_general_dilated":
             outputs = type_of(step.invars[1]).shape[step.params["dimension_numbers"].rhs_spec[0]]
             total += sizes[2] * sizes[1] / max(1, outputs) / 10
@@ -231,6 +238,13 @@ def work(steps: Iterable[Step]) -> float:
         elif step.primitive.name not in _COPIES:
             total += max(sizes[-1:] if step.primitive.name in _LOOKUPS else sizes, default=0)
     return total
+
+
+def _work_of(jaxpr: core.Jaxpr) -> float:
+    """Worked out once for each program, since JAX reuses the programs of jitted functions."""
+    if jaxpr not in _works:
+        _works[jaxpr] = work(jaxpr.eqns)
+    return _works[jaxpr]
 
 
 def programs_in(step: Step) -> Iterator[core.Jaxpr]:

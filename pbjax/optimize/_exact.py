@@ -15,7 +15,7 @@ import optax
 from jax import Array
 
 from pbjax._jaxpr import loops
-from pbjax._jaxpr.compilation import compile_for, jit_by_structure
+from pbjax._jaxpr.compilation import compile_for, jit_by_structure, transformed
 from pbjax._jaxpr.programs import Program, work
 from pbjax._numerics.looping import computed_once
 from pbjax._numerics.special import unit_vector
@@ -166,9 +166,10 @@ def exact_loop(
 ) -> tuple[Loop, ExactState]:
     """A compiled run from these parameters, and its first state."""
     x = jax.ShapeDtypeStruct((sum(leaf.size for leaf in start),), f.dtype)
-    point_at = Program.of(functools.partial(_point_at, f, start), x)
+    value_at = Program.of(lambda x: f(as_leaves(x, start)), x)
+    point_at = transformed(_point_at, value_at, x)
     tol = float(jnp.finfo(f.dtype).eps) ** 0.5 if tol is None else tol
-    figures, each = point_at.result.figures, work(point_at.jaxpr.eqns) + 100 * x.size
+    figures, each = point_at.result.figures, 3 * work(value_at.jaxpr.eqns) + 100 * x.size
     if optimizer is None:  # its loop is traced only once for objectives of one structure
         total = each * min(steps, _USUAL_STEPS)
         state = jit_by_structure(_first_state, point_at, work=0)(start)
@@ -188,7 +189,7 @@ def exact_loop(
     def step(state: ExactState) -> tuple[ExactState, Array]:
         flags = [jnp.full(x.shape, not held) for x, held in zip(start, frozen, strict=True)]
         is_free = as_vector(flags) if any(frozen) else True
-        return ExactRun(point_at, steps, tol, update, is_free).step(state)
+        return ExactRun(point_at.inlined(), steps, tol, update, is_free).step(state)
 
     state = compile_for(begin, start, work=0)(start)
     program = Program.of(step, state)
@@ -214,8 +215,8 @@ def as_leaves(vector: Any, like: Leaves) -> Leaves:
     return leaves
 
 
-def _point_at(f: Objective, like: Leaves, x: Array) -> Point:
-    slope, (figures, _) = jax.grad(lambda x: f(as_leaves(x, like)), has_aux=True)(x)
+def _point_at(value_at: Program, x: Array) -> Point:
+    slope, (figures, _) = jax.grad(value_at, has_aux=True)(x)
     return Point(x, slope, figures)
 
 
@@ -228,7 +229,7 @@ def _first_state(point_at: Program, start: Leaves) -> ExactState:
 
 
 def _advance_lbfgs(point_at: Program, warm_start: bool, steps: Any, tol: Any, *rest: Any) -> Any:
-    return _advance(ExactRun(point_at, steps, tol).step, *rest, inherits=warm_start)
+    return _advance(ExactRun(point_at.inlined(), steps, tol).step, *rest, inherits=warm_start)
 
 
 def _advance(

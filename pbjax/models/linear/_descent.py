@@ -1,6 +1,5 @@
 """Moving a Gaussian posterior's mean downhill on a bound, in Nyström coordinates."""
 
-import functools
 from collections.abc import Mapping
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from pbjax._jaxpr.compilation import jit_by_size
 from pbjax.models.linear._expansion import Basis, Expansion
 from pbjax.optimize import minimize
 
@@ -49,7 +49,7 @@ def descend(
     return basis.expansion(by_coordinate, settings.get("intercept")), np.asarray(values)
 
 
-@functools.partial(jax.jit, static_argnames=("steps", "tol", "together"))
+@jit_by_size(10_000, static_argnames=("steps", "tol", "together"))
 def _descend(
     objective: Partial,
     features: Array,

@@ -1,11 +1,12 @@
 """`PACBayesClassifier(prior="origin")`: the prior learns from no label, and the posterior from all.
 
-A few rows' inputs give the scales and a spectrum. One sweep of trainings picks the scaling and the
+A few rows' inputs give the scales and a spectrum. Small trainings pick the scaling and the
 kernel's width. The winner is trained again at full size, and certified in float64.
 """
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,7 +16,6 @@ import numpy as np
 from jax import Array
 
 from pbjax import bounds
-from pbjax._numerics.devices import local_devices
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._ledger import with_weight
@@ -47,7 +47,6 @@ from pbjax.models.linear._spectrum import (
     spectrum_of,
     unscaled,
 )
-from pbjax.sweeps import sweep
 
 _UNLABELLED = "The unlabelled rows are other rows than these, and independent of them."
 _KNOWN_CLASSES = "The list of classes in y was known beforehand: any sample would give the same."
@@ -65,6 +64,7 @@ class _Size(NamedTuple):
 
 _SEARCH = _Size(landmarks=512, features=128, rows=6000, scores=1 << 15, steps=60)
 _FINAL = _Size(landmarks=2048, features=512, rows=1 << 16, scores=1 << 21, steps=200)
+_SMALL = 2048  # examples
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,24 +88,30 @@ class _Plan:
     def is_round(self) -> bool:
         return self.seen is None
 
-    def spectrum(self, scaling: Scaling, width: Width, size: _Size, dtype: type) -> Spectrum:
+    def spectrum(self, scaling: Scaling, width: Width, size: _Size) -> Spectrum:
         landmarks = self.seen
         if landmarks is None:
             landmarks = self.encoder(self.sample.thinned(size.landmarks).inputs)
-        return spectrum_of(
-            *_as_type((landmarks[: size.landmarks], scaling, width), dtype),
-            kernel=self.settings.kernel,
-            size=min(size.features, rounded_size(max(64, 2 * math.isqrt(self.sample.n)))),
-            is_round=self.is_round,
-        )
+        with float64():
+            found = spectrum_of(
+                *_as_type((landmarks[: size.landmarks], scaling, width), np.float64),
+                kernel=self.settings.kernel,
+                size=min(size.features, rounded_size(max(64, 2 * math.isqrt(self.sample.n)))),
+                is_round=self.is_round,
+            )
+            return jax.device_get(found)
 
     def rows(self, size: _Size) -> Sample:
         return self.sample.thinned(min(size.rows, max(2048, size.scores // len(self.classes))))
 
-    def task(self, rows: Sample, features: tuple[Any, Any], levels: Any) -> Task:
-        labels, weights = (pad_to(x, len(features[0])) for x in (rows.labels, rows.weights))
+    def task(self, rows: Sample, spectrum: Spectrum) -> Task:
+        """With some rows repeated at no weight, so that like samples share their compiled code."""
+        padded = rows.inputs[np.arange(rounded_size(len(rows.inputs))) % len(rows.inputs)]
+        features = in_blocks(functools.partial(_features, spectrum), self.encoder, padded)
+        labels, weights = (pad_to(x, len(padded)) for x in (rows.labels, rows.weights))
         n, delta = float(self.sample.n), max(1e-30, self.ledger.delta())  # within float32
-        return _as_type(Task(*features, labels, weights, levels, n, delta), np.float32)
+        task = Task(*features, labels, weights, spectrum.levels, n, delta)
+        return jax.device_put(_as_type(task, np.float32))
 
     def gibbs_start(self) -> tuple[Settings, Freedom]:
         """The round prior has the kernel's own decay."""
@@ -133,9 +139,7 @@ def train_from_origin(sample: Sample, settings: ClassifierSettings) -> Classific
     charged |= {name: len(entries) for name, entries in lists.items()}
     plan = dataclasses.replace(plan, ledger=plan.ledger.charging(charged))
 
-    scaling, width = _search(plan, scalings, widths)
-    with float64():
-        spectrum = jax.device_get(plan.spectrum(scaling, width, _FINAL, np.float64))
+    spectrum = plan.spectrum(*_search(plan, scalings, widths), _FINAL)
     found = [_assess(plan, spectrum, v) for v in _trainings(plan, spectrum, lists)]
     # A mean can buy a slightly smaller bound with much accuracy, so its error counts too.
     best = min(found, key=lambda candidate: candidate.certificate.bound + candidate.error)
@@ -202,33 +206,26 @@ def _search(plan: _Plan, scalings: list[Scaling], widths: list[Width]) -> tuple[
     if len(scalings) == len(widths) == 1:
         return scalings[0], widths[0]
     rows, (settings, free) = plan.rows(_SEARCH), plan.gibbs_start()
-    encoded = _as_type(plan.encoder(_padded(rows.inputs)), np.float32)
+    # A small table's search is as large as its last training, whose compiled code it then shares.
+    steps = (_FINAL if plan.sample.n <= _SMALL else _SEARCH).steps
 
-    def cell(scaling: Scaling, width: Width, delta: Array) -> Array:
-        spectrum = plan.spectrum(scaling, width, _SEARCH, np.float32)
-        task = plan.task(rows, spectrum(encoded), spectrum.levels)
-        start = first_guess(task, settings, len(plan.classes))
-        return train(task, start, free, steps=_SEARCH.steps)[1]
+    def bound(pair: tuple[Scaling, Width]) -> float:
+        task = plan.task(rows, plan.spectrum(*pair, _SEARCH))
+        start = jax.device_get(first_guess(task, settings, len(plan.classes)))
+        return float(np.nan_to_num(train(task, start, free, steps=steps)[1], nan=np.inf))
 
-    # Trainings that advance in step would all take as long as the slowest.
-    options: dict[str, Any] = {"batch_size": 1, "devices": local_devices(), "progress": False}
-    choices = {"scaling": scalings, "width": widths}
-    best = sweep(cell, choices=choices, delta=plan.settings.delta, **options).best()
-    return scalings[best.index["scaling"]], widths[best.index["width"]]
+    return min(itertools.product(scalings, widths), key=bound)
 
 
 def _trainings(
     plan: _Plan, spectrum: Spectrum, lists: dict[str, np.ndarray]
 ) -> Iterator[Variables]:
     """The Gibbs posterior, and for a deterministic predictor two that have a margin."""
-    rows = plan.rows(_FINAL)
-    features = in_blocks(functools.partial(_features, spectrum), plan.encoder, _padded(rows.inputs))
-    task = jax.device_put(plan.task(rows, features, spectrum.levels))
-    del features
+    task = plan.task(plan.rows(_FINAL), spectrum)
 
     def trained(settings: Settings, free: Freedom) -> Variables:
         settings, free = _as_type((settings, free), np.float32)
-        start = first_guess(task, settings, len(plan.classes))
+        start = jax.device_get(first_guess(task, settings, len(plan.classes)))
         end = jax.device_get(train(task, start, free, steps=_FINAL.steps)[0])
         listed = _nearest(end.settings, lists if settings.margin else _of_prior(lists))
         fixed = free._replace(settings=_as_type(Settings(), np.float32))
@@ -244,11 +241,6 @@ def _trainings(
     start = gibbs.settings._replace(precision=precision, margin=2.0)
     for decay in sorted({0.0, shaped}):
         yield trained(start, Freedom(Settings(decay, 1.0, shaped, 1.0), variances=0.0))
-
-
-def _padded(rows: Inputs) -> Inputs:
-    """With some rows repeated, so that samples of about one size share their compiled code."""
-    return rows[np.arange(rounded_size(len(rows))) % len(rows)]
 
 
 @jax.jit

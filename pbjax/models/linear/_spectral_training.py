@@ -19,6 +19,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from pbjax import bounds
+from pbjax._jaxpr.compilation import jit_by_size
 from pbjax._numerics.special import at_most, normal_tail, one_minus_exp
 from pbjax.models.linear._losses import margin_losses
 from pbjax.models.linear._spectral_posterior import ClassWeights, class_contrasts
@@ -111,7 +112,7 @@ class Task(NamedTuple):
     delta: Any
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jit_by_size(100, static_argnums=2)
 def first_guess(task: Task, settings: Settings, classes: int) -> Variables:
     """A mean along the classes' correlations with the features. At 0 the loss would be flat."""
     features, size = task.features, task.features.shape[1]
@@ -128,7 +129,7 @@ def first_guess(task: Task, settings: Settings, classes: int) -> Variables:
     return guess._replace(signal=guess.signal * length / (task.shares @ lengths + 1e-6))
 
 
-@functools.partial(jax.jit, static_argnames="steps")
+@jit_by_size(10_000, static_argnames="steps")
 def train(task: Task, start: Variables, free: Freedom, *, steps: int) -> tuple[Variables, Array]:
     """The variables with the least bound, and that bound. A margin of 0 stands for Gibbs."""
     # What all classes share has more slope, and a setting, which all weights share, has most.
