@@ -88,7 +88,7 @@ def test_only_rows_that_count_change_anything_alone_or_together(learner, given):
 
     def stops(kept):
         own = _learners.learner_for(learner, rows[kept], labels[kept], *map(given.get, NETWORK))
-        found = _picking._stops(own, Ledger.of(0.05), 4, 3, 34, False)
+        found = _picking._stops(own, Ledger.of(0.05), 4, 3, 34, False, lambda _: True)
         return [(kept[stop.picked], kept[stop.wrong]) for stop in found]
 
     def content(numbers):
@@ -154,6 +154,19 @@ def test_the_stops_share_delta():
     for c, share in ((noisy, 0.5 / 3 / len(sizes)), (clean, 0.5)):
         limit = pb.bounds.pick_to_learn(round(600 * c.empirical_risk), 600, 0.05 * share)
         assert c.bound == pytest.approx(float(limit), rel=1e-5)
+
+
+def test_picking_goes_on_for_just_as_long_as_a_later_stop_can_win():
+    sizes = []
+
+    class Recording(KNeighborsClassifier):
+        def fit(self, X, y):
+            sizes.append(len(y))
+            return super().fit(X, y)
+
+    c = pick_to_learn(Recording(1), *blobs(600, 0, 0.3), batch=2).certificate
+    without_errors = pb.bounds.pick_to_learn(max(sizes) + np.array([0, 2]), 600, 0.05 / 2)
+    assert without_errors[0] < c.bound <= without_errors[1]
 
 
 def test_the_kernel_learner_is_kernel_ridge_on_the_picked_rows():

@@ -53,8 +53,9 @@ class Learner(Protocol):
 class KernelLearner:
     """For `pick_to_learn`, kernel ridge regression on the classes, with 1 + an RBF kernel.
 
-    It keeps the kernel's values between rounds, which takes 4 bytes × rows × picked rows. The
-    columns are not rescaled, so they should be alike, as those of an embedding are.
+    It keeps the kernel's values between rounds, which takes 4 bytes × rows × picked rows, and a
+    Cholesky factor, which takes 8 bytes × picked rows². The columns are not rescaled, so they
+    should be alike, as those of an embedding are.
 
     Attributes:
         sigma: The width in exp(−‖x − z‖²/2σ²). The default is the root mean square distance of the
@@ -159,6 +160,7 @@ class _OfKernel:
         self.X, self._settings = as_matrix(X), settings
         self.y, self._known = column("y", y, len(self.X)), 0
         self._columns = np.empty((0, len(self.X)), np.float32)  # picked rows × all rows
+        self._factor = np.empty((0, 0))  # of the picked rows' kernel matrix, with the ridge
 
     def require_fresh(self) -> None:
         """It starts from nothing."""
@@ -173,11 +175,21 @@ class _OfKernel:
             self._columns = pad_to(self._columns, min(capacity(len(picked), 64), len(self.X)))
         landmarks, columns = self._points[picked], self._columns[: len(picked)]
         columns[self._known :] = self._kernel(landmarks[self._known :], self._points)
+        self._extend_factor(landmarks)
         self._known, classes = len(picked), np.unique(self.y[picked])
-        gram = self._kernel(landmarks, landmarks) + self._settings.ridge * np.eye(len(picked))
-        weights = linalg.solve(gram, 1.0 * (self.y[picked, None] == classes), assume_a="pos")
+        targets = 1.0 * (self.y[picked, None] == classes)
+        weights = linalg.cho_solve((self._factor.T, False), targets, check_finite=False)
         machine = KernelMachine(self._kernel, self._centre, landmarks, weights, classes)
         return _judged(machine, (weights.T.astype(np.float32) @ columns).T, classes, self.y)
+
+    def _extend_factor(self, landmarks: np.ndarray) -> None:
+        """Give the Cholesky factor a row for each landmark that is new in this round."""
+        old, new = np.hsplit(self._kernel(landmarks[self._known :], landmarks), [self._known])
+        left = linalg.solve_triangular(self._factor, old.T, lower=True, check_finite=False).T
+        rest = new + self._settings.ridge * np.eye(len(new)) - left @ left.T
+        corner = linalg.cholesky(rest, lower=True)
+        self._factor = pad_to(self._factor, len(landmarks), len(landmarks))
+        self._factor[self._known :] = np.hstack([left, corner])
 
 
 class _OfNetwork:

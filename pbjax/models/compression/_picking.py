@@ -9,7 +9,7 @@ row only where the same input was picked with two labels, so that their numbers 
 two draws share an input, the loop so does on copies of them what it does on the draws themselves.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -83,7 +83,8 @@ def pick_to_learn(
         delta: The probability of failure.
         start: The number of different rows in the first round, which go by a hash of their content.
         batch: The most rows that a later round adds. The default is a 32nd of those picked so far.
-        max_picked: The most rows to pick. The errors that are left then count in the bound.
+        max_picked: The most rows to pick. The errors that are left then count in the bound. Noisy
+            labels make the loop pick a share of all rows, so set this to limit time and memory.
         groups: "independent" vouches that rows are equal only by chance. The theorem has no room
             for real groups: give one row of each, picked at random.
         choices: The lists from which any setting was picked with these rows, and their sizes.
@@ -109,13 +110,16 @@ def pick_to_learn(
     if not held_out:
         learner.require_fresh()
     most = n if max_picked is None else min(n, count("max_picked", max_picked))
-    rows, best, least = Rows.labelled(learner.X, learner.y, groups=groups), None, np.inf
-    for stop in _stops(learner, ledger, min(start, most), batch, most, progress):
-        if (bound := _certify(rows, stop.picked, stop.wrong, stop.ledger).bound) < least:
-            best, least = stop, bound
-        # Every listed stop has paid, so skipping those that cannot win is free.
-        if _certify(rows, stop.picked, stop.picked, _last(ledger)).bound >= least:
-            break
+    rows = Rows.labelled(learner.X, learner.y, groups=groups)
+    best, least, counted = None, np.inf, np.inf
+
+    def can_win(picked: np.ndarray) -> bool:
+        """No later stop counts fewer rows than these, or has more of δ than the last round."""
+        return len(picked) < counted or _certify(rows, picked, picked, _last(ledger)).bound < least
+
+    for stop in _stops(learner, ledger, min(start, most), batch, most, progress, can_win):
+        if (found := _certify(rows, stop.picked, stop.wrong, stop.ledger)).bound < least:
+            best, least, counted = stop, found.bound, found.n * found.empirical_risk
     assert best is not None
     # The rounds may score with other rounding than `predict`, whose errors must count as well.
     errors = np.flatnonzero(best.classifier.predict(learner.X) != learner.y)
@@ -129,15 +133,25 @@ def pick_to_learn(
 
 
 def _stops(
-    learner: Learner, ledger: Ledger, start: int, batch: int | None, most: int, progress: bool
+    learner: Learner,
+    ledger: Ledger,
+    start: int,
+    batch: int | None,
+    most: int,
+    progress: bool,
+    can_win: Callable[[np.ndarray], bool],
 ) -> Iterator[_Stop]:
-    """The last round, and before it the first round to reach each of a list of sizes."""
+    """The last round, and before it the first round to reach each of a list of sizes.
+
+    It gives up at the first picks that `can_win` rejects. That may look at all rows, since it
+    changes no stop: each has its own share of δ, whether or not it is reached.
+    """
     hashes, inputs = _hashes(learner.X, learner.y)
     sizes = _listed_sizes(start, most)
     early = with_weight(ledger, "stopping early", 0.5).charging({"size": len(sizes)})
     picked, before = np.unique(hashes, return_index=True)[1][:start], 0
     with progress_bar(None, shown=progress, unit=" rows", desc="Picking") as bar:
-        while True:
+        while can_win(picked):
             classifier, wrong, leads = learner.learn(picked)
             is_new = ~np.isin(wrong, picked)
             wrong, leads = wrong[is_new], leads[is_new]
