@@ -1,5 +1,8 @@
 """What a GPU needs. The compiled code is checked anywhere, and the results where there is one."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -46,6 +49,28 @@ def test_a_sweep_multiplies_at_full_precision_whatever_the_default():
     with jax.default_matmul_precision("tensorfloat32"):
         pb.sweep(fn, posteriors={"mu": np.eye(2) / 2}, delta=0.05)
     assert seen and all("HIGHEST" in program for program in seen)
+
+
+WHERE_A_BOUND_IS_COMPUTED = """
+import jax, pbjax as pb
+from pbjax._numerics import devices
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_default_device", jax.devices("cpu")[1])  # it stands for the accelerator
+def bound(risk, kl, n, delta):
+    found = pb.bounds.seeger(risk, kl, n, delta)
+    if not isinstance(found, jax.core.Tracer):
+        seen.add((found.device.id, found.dtype.name))
+    return found
+for platform in ("gpu", "tpu", "METAL"):
+    devices._platform, seen = lambda: platform, set()
+    pb.certify(jax.numpy.float32(0.125), 5.0, 1000, 0.05, bound=bound)
+    print(*seen)
+"""
+
+
+def test_a_device_without_float64_leaves_certificates_to_the_cpu():
+    seen = subprocess.check_output([sys.executable, "-c", WHERE_A_BOUND_IS_COMPUTED], text=True)
+    assert seen.splitlines() == ["(1, 'float64')", "(0, 'float64')", "(0, 'float64')"]
 
 
 def swept():

@@ -31,6 +31,11 @@ def on_accelerator() -> bool:
     return _platform() != "cpu"
 
 
+def float64_device() -> Any:
+    """For `jax.default_device`: the CPU in place of a TPU or Metal, which lack float64."""
+    return "cpu" if _platform().lower() in ("tpu", "metal") else jax.default_device.value
+
+
 def _platform() -> str:
     return local_devices()[0].platform
 

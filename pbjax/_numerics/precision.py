@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pbjax._numerics.devices import float64_device
+
 _widening = contextvars.ContextVar("widening", default=False)
 
 
@@ -18,8 +20,10 @@ def float64() -> Iterator[None]:
     """Enable float64 and full-precision matrix products for the length of the block.
 
     Enter it outside any transformation, and let only NumPy arrays and Python floats leave it.
+    Where the default device lacks float64, the block runs on the CPU.
     """
-    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+    device = jax.default_device(float64_device())
+    with device, jax.enable_x64(True), jax.default_matmul_precision("highest"):
         yield
 
 
