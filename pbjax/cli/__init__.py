@@ -31,13 +31,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if is_program:
             hear_every_interrupt()
-            if vars(arguments).get("cache"):
-                keep_compiled_code()
-        with warnings.catch_warnings(), _on_device(vars(arguments).get("device")):
+        with warnings.catch_warnings(), _on_device(vars(arguments).get("device"), is_program):
             warnings.simplefilter("default", UserWarning)
             # Nothing that leaves a certificate in doubt is only remarked on. New rows may drift.
             kind = "Warning" if arguments.command == "predict" else "Note"
             warnings.showwarning = lambda message, *_, **__: say(f"{kind}: {message}", sys.stderr)
+            if is_program and vars(arguments).get("cache"):
+                keep_compiled_code()
             status = command.run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _on_device(name: tuple[str, int] | None) -> contextlib.AbstractContextManager:
+def _on_device(name: tuple[str, int] | None, is_program: bool) -> contextlib.AbstractContextManager:
     if name is None:
         return contextlib.nullcontext()
     import jax
@@ -61,6 +61,8 @@ def _on_device(name: tuple[str, int] | None) -> contextlib.AbstractContextManage
     from pbjax._numerics.devices import named_devices
 
     kind, number = name
+    if is_program and kind == "cpu":  # or else JAX starts every backend, and raises if one fails
+        jax.config.update("jax_platforms", "cpu")
     if number >= len(devices := named_devices(kind)):
         raise ValueError(f"there is no {kind}:{number}: the last is {kind}:{len(devices) - 1}")
     return jax.default_device(devices[number])

@@ -33,17 +33,84 @@ def test_help_and_verify_load_no_jax(tmp_path):
         assert done.returncode == 0 and done.stdout.split()[-1] == "False"
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems have other cache folders")
-def test_compiled_code_is_cached_unless_that_is_turned_off(tmp_path):
+@pytest.fixture
+def select(tmp_path):
+    """Runs a small command that compiles, with its cache in `tmp_path`, and gives its output."""
     (table := tmp_path / "losses.csv").write_text("a,b\n" + "0,1\n1,0\n0,0\n" * 9)
-    line, home = ["select", table, "--losses", "--json"], {"XDG_CACHE_HOME": str(tmp_path)}
-    plain = run(*line, "--no-cache", **home)
-    assert plain.returncode == 0 and not (tmp_path / "pbjax").exists()
-    assert run(*line, **home).stdout == plain.stdout
-    stored = sorted((tmp_path / "pbjax" / "compiled").iterdir())
-    assert run(*line, **home).stdout == plain.stdout
-    assert len(stored) > 2 and stored == sorted((tmp_path / "pbjax" / "compiled").iterdir())
+
+    def command(*flags, before=""):
+        line = ["select", table, "--losses", "--json", *flags]
+        done = run(*line, before=before, XDG_CACHE_HOME=str(tmp_path))
+        assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+        return done.stdout, done.stderr
+
+    return command
+
+
+@pytest.fixture
+def cache(tmp_path):
+    if sys.platform != "linux":
+        pytest.skip("other systems have other cache folders")
+    return tmp_path / "pbjax" / "compiled"
+
+
+def written(folder):
+    return {file.name: file.stat().st_mtime_ns for file in folder.iterdir()}
+
+
+@pytest.mark.slow
+def test_compiled_code_is_cached_unless_that_is_turned_off(select, cache):
+    plain = select("--no-cache")
+    assert not cache.parent.exists()
+    assert select() == plain and cache.stat().st_mode & 0o777 == 0o700
+    stored = written(cache)
+    assert select() == plain and len(stored) > 2 and written(cache) == stored
+
+
+@pytest.mark.slow
+def test_a_damaged_cache_is_mended_in_silence(select, cache):
+    plain, names = select(), written(cache).keys()
+    for file in cache.iterdir():
+        os.truncate(file, 100)
+    assert select() == plain and written(cache).keys() == names
+    assert all(file.stat().st_size > 100 for file in cache.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("files", "size"), [(2001, 0), (1, 2**28 + 1)])
+def test_a_full_cache_is_emptied(select, cache, files, size):
+    cache.mkdir(0o700, parents=True)
+    for k in range(files):
+        (cache / f"old-{k}").touch()
+        os.truncate(cache / f"old-{k}", size)
+    select()
+    assert written(cache) and not any(cache.glob("old-*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("risk", ["open", "group", "open parent", "link", "owner"])
+def test_a_cache_that_another_user_could_fill_is_not_used(select, cache, tmp_path, risk):
+    cache.mkdir(0o700, parents=True)
+    cache.chmod({"open": 0o707, "group": 0o770}.get(risk, 0o700))
+    cache.parent.chmod(0o777 if risk == "open parent" else 0o700)
+    if risk == "link":
+        cache.symlink_to(cache.rename(tmp_path / "elsewhere"))
+    select(before=f"import os; os.getuid = lambda: {os.getuid() + (risk == 'owner')}")
+    assert not written(cache)
+
+
+GPU_THAT_CANNOT_START = """
+from jax.extend.backend import register_backend_factory
+def start():
+    raise RuntimeError("out of memory")
+register_backend_factory("broken", start, priority=500, fail_quietly=False)
+"""
+
+
+@pytest.mark.slow
+def test_the_cpu_works_beside_a_gpu_that_cannot_start(select, monkeypatch):
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    assert select("--device", "cpu", before=GPU_THAT_CANNOT_START) == select("--device", "cpu")
 
 
 SWALLOWED_IN_AN_IMPORT = """
