@@ -6,7 +6,9 @@ Each function draws on `ax`, or on a new figure, and returns the axes.
 import importlib.util
 
 if importlib.util.find_spec("matplotlib") is None:
-    raise ImportError("pbjax.plot needs matplotlib: install it, or pbjax's plot extra")
+    raise ModuleNotFoundError(
+        "pbjax.plot needs matplotlib: install it, or pbjax's plot extra", name="matplotlib"
+    )
 
 from pbjax.plot._clustering import reordered
 from pbjax.plot._results import certificate, trace

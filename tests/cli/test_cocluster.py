@@ -22,6 +22,7 @@ RUN = "cocluster ratings.csv --row user --column film --value stars --clusters 3
 
 
 def test_a_run_saves_what_predict_and_verify_read(pbjax, ratings):
+    pytest.importorskip("matplotlib")  # the command turns a failed import into its exit status
     run = pbjax(f"{RUN} --json --save model.pbjax --assignments clusters.csv --plot blocks.png")
     assert run.status == 0 and 0.3 < json.loads(run.out)["bound"] < 0.7
     assert "likeliest clusters number 3 × 2" in run.text

@@ -24,7 +24,6 @@ def npz(**arrays):
 
 
 def parquet(frame):
-    pytest.importorskip("pyarrow")
     return frame.to_parquet()
 
 
@@ -93,7 +92,6 @@ def test_parquet_named_index_comes_first(columns, index):
 
 
 def test_parquet_checksums_are_checked_where_the_writer_left_them(read):
-    pytest.importorskip("pyarrow")
     options = {"compression": None, "write_statistics": False, "write_page_checksum": True}
     content = pd.DataFrame({"class": ["spam", "ham"]}).to_parquet(**options)
     with pytest.raises(DataError, match=r"damaged.*checksum"):
