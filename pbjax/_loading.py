@@ -9,6 +9,7 @@ from pbjax._files import require_regular
 from pbjax.certificates import Certificate
 
 _MOST_BYTES = 1 << 20
+_HOMES = ("pbjax.sweeps", "pbjax.estimators", "pbjax.models")
 
 
 def load(path: FilePath, **given: Any) -> Any:
@@ -57,10 +58,11 @@ def kind_of(path: FilePath, noun: str = "file") -> Kind:
         except Exception as error:  # damage can make zipfile raise almost anything
             message = f"{path} is not a pbjax {noun}, or is damaged ({one_line(error)})"
             raise ValueError(message) from error
-    # A kind is registered beside its model, and the core does not import the models.
-    for package in ("pbjax.sweeps", "pbjax.models", "pbjax.estimators"):
-        if name not in KINDS:
-            importlib.import_module(package)
-    if name not in KINDS:
-        raise ValueError(f"{path} has the unknown format {name!r:.60}: a newer pbjax may read it")
-    return KINDS[name]
+    # A kind is registered beside its model, which is imported when its name is first used.
+    for package in map(importlib.import_module, _HOMES):
+        for public in package.__all__:
+            if name not in KINDS:
+                getattr(package, public)
+        if name in KINDS:
+            return KINDS[name]
+    raise ValueError(f"{path} has the unknown format {name!r:.60}: a newer pbjax may read it")

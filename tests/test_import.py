@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import sys, jax
 before = dict(jax.config.values)
@@ -24,3 +26,21 @@ def test_the_core_loads_alone_changes_no_jax_setting_and_leads_to_the_rest(froze
         "certify_svm",
         "PACBayesClassifier",
     ]
+
+
+EVERY_FILE = """
+import sys, pbjax
+for path in sys.argv[1:]:
+    try:
+        print(type(pbjax.load(path)).__name__)
+    except (TypeError, ValueError) as error:  # some files need code, or another opener
+        print(error)
+"""
+
+
+@pytest.mark.slow
+def test_load_finds_every_format_although_no_model_was_imported(frozen):
+    files = [*frozen.glob("*.pbjax"), *frozen.glob("*.zip")]
+    found = subprocess.check_output([sys.executable, "-c", EVERY_FILE, *files], text=True)
+    assert "unknown format" not in found
+    assert {"Bandit", "CoClustering", "GridDensity", "MinCqClassifier"} <= {*found.splitlines()}

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from pbjax.cli._arguments import parser
-from pbjax.cli._process import exit_at_once_on_interrupt, hear_every_interrupt, keep_compiled_code
+from pbjax.cli._process import hear_every_interrupt, keep_compiled_code, loading_libraries
 
 __all__ = ["main"]
 
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             encoding = stream.encoding if stream.isatty() else "utf-8"
             stream.reconfigure(encoding=encoding, errors="backslashreplace")
     arguments, is_program = parser().parse_args(argv), argv is None
-    with exit_at_once_on_interrupt() if is_program else contextlib.nullcontext():
+    with loading_libraries() if is_program else contextlib.nullcontext():
         command = importlib.import_module(f"pbjax.cli._{arguments.command}")
         from pbjax.cli._printing import say
     try:

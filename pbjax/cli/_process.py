@@ -1,6 +1,7 @@
-"""What the command sets for its whole process: how Ctrl-C ends it, and a cache of compiled code."""
+"""What the command sets for its whole process: a quick start, Ctrl-C, and a cache of code."""
 
 import contextlib
+import gc
 import os
 import signal
 import stat
@@ -15,8 +16,14 @@ _CACHE_FILES, _CACHE_BYTES = 2000, 2**28
 
 
 @contextlib.contextmanager
-def exit_at_once_on_interrupt() -> Iterator[None]:
-    """For imports, which have nothing to clean up, and some of which swallow KeyboardInterrupt."""
+def loading_libraries() -> Iterator[None]:
+    """For the program's imports. Ctrl-C exits at once, since some swallow KeyboardInterrupt.
+
+    What they create lasts until the end, so the garbage collector never looks at it.
+    """
+    # OpenBLAS's idle threads then spin for 2^20 cycles, instead of a tenth of a second.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
+    gc.disable()
     before = signal.getsignal(signal.SIGINT)
     if before is signal.default_int_handler:
         signal.signal(signal.SIGINT, lambda *_: os._exit(_INTERRUPTED))
@@ -24,6 +31,8 @@ def exit_at_once_on_interrupt() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, before)
+        gc.freeze()
+        gc.enable()
 
 
 def hear_every_interrupt() -> None:

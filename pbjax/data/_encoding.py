@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from functools import partial
 from typing import IO
 
-from bs4 import UnicodeDammit
-
 from pbjax.data._errors import DataError
 from pbjax.data._limits import MAX_LINE_LENGTH, check_line
 from pbjax.data._source import CHUNK, peek
@@ -73,6 +71,8 @@ def _encoding_of(file: IO[bytes]) -> str:
         return "UTF-16-LE" if odd > even else "UTF-16-BE"
     if all(chunk.isascii() for chunk in iter(partial(file.read, CHUNK), b"")):
         return "UTF-8"  # and a large table of numbers is never held whole
+    from bs4 import UnicodeDammit  # it is slow to load, and most tables are ASCII
+
     file.seek(0)
     content = file.read()
     found = str(UnicodeDammit(content, user_encodings=_ENCODINGS).original_encoding)

@@ -1,15 +1,19 @@
 """scikit-learn estimators that own the data flow, so that the easy way is the valid way."""
 
-from pbjax.estimators import _storage  # noqa: F401  (it registers the files)
-from pbjax.estimators._classifier import PACBayesClassifier
-from pbjax.estimators._coclustering import CoClustering, GraphClustering
-from pbjax.estimators._regressor import PACBayesRegressor
-from pbjax.estimators._votes import (
-    DirichletStumpsClassifier,
-    KLBoostClassifier,
-    MinCqClassifier,
-    SampleCompressionClassifier,
-)
+from typing import TYPE_CHECKING
+
+from pbjax._lazy import on_first_use
+
+if TYPE_CHECKING:
+    from pbjax.estimators._classifier import PACBayesClassifier
+    from pbjax.estimators._coclustering import CoClustering, GraphClustering
+    from pbjax.estimators._regressor import PACBayesRegressor
+    from pbjax.estimators._votes import (
+        DirichletStumpsClassifier,
+        KLBoostClassifier,
+        MinCqClassifier,
+        SampleCompressionClassifier,
+    )
 
 __all__ = [
     "CoClustering",
@@ -21,3 +25,10 @@ __all__ = [
     "PACBayesRegressor",
     "SampleCompressionClassifier",
 ]
+
+__getattr__, __dir__ = on_first_use(
+    __name__,
+    dict.fromkeys(__all__, "_votes")
+    | dict.fromkeys(("CoClustering", "GraphClustering"), "_coclustering")
+    | {"PACBayesClassifier": "_classifier", "PACBayesRegressor": "_regressor"},
+)

@@ -14,6 +14,7 @@ from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._theorems import PREDICTORS
 from pbjax.estimators._base import TableEstimator
 from pbjax.estimators._columns import as_frame, encode_labels, text_columns
+from pbjax.estimators._storage import store_classifier
 from pbjax.models._encoding import Encoder
 from pbjax.models.linear._classifier import (
     Classification,
@@ -185,3 +186,6 @@ def _ranges(scales: Any, is_text: np.ndarray) -> tuple[np.ndarray, np.ndarray] |
     if not np.all(high / 2 > low / 2):
         raise ValueError(f"scales has high ≤ low for the column at index {np.argmin(high > low)}")
     return low, high
+
+
+store_classifier(PACBayesClassifier)

@@ -79,4 +79,4 @@ def _is_in_blocks(labels: np.ndarray) -> bool:
     runs = 1 + np.count_nonzero(labels[1:] != labels[:-1])
     sizes = np.unique(labels, return_counts=True)[1]
     by_chance = len(labels) - np.sum(sizes**2) / len(labels)
-    return len(sizes) <= len(labels) / 10 and runs <= len(sizes) + by_chance / 20
+    return bool(len(sizes) <= len(labels) / 10 and runs <= len(sizes) + by_chance / 20)

@@ -11,6 +11,7 @@ from pbjax._numerics.checks import FINITE, OPEN_UNIT, interval, one_of, require,
 from pbjax.certificates._theorems import PREDICTORS
 from pbjax.estimators._base import TableEstimator
 from pbjax.estimators._columns import as_frame, one_column, text_columns
+from pbjax.estimators._storage import store_regressor
 from pbjax.models._encoding import Encoder
 from pbjax.models.gp._losses import REGRESSION_LOSSES
 from pbjax.models.gp._tables import TableProcess, train_process
@@ -157,3 +158,6 @@ class PACBayesRegressor(RegressorMixin, TableEstimator):
     def _encoder(self) -> Encoder | None:
         trained = self._trained
         return trained.encoder if isinstance(trained, TableProcess) else trained.prior.encoder
+
+
+store_regressor(PACBayesRegressor)

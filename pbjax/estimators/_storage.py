@@ -6,27 +6,16 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from pbjax._numerics.checks import one_of, require
-from pbjax.estimators import _fields, _stumps_file
+from pbjax.estimators import _fields
 from pbjax.estimators._base import TableEstimator
-from pbjax.estimators._classifier import PACBayesClassifier
-from pbjax.estimators._regressor import PACBayesRegressor
-from pbjax.estimators._votes import (
-    DirichletStumpsClassifier,
-    KLBoostClassifier,
-    MinCqClassifier,
-    SampleCompressionClassifier,
-)
 from pbjax.models import _model_file as file
 from pbjax.models._encoding import Inputs
 from pbjax.models.gp._tables import TableProcess
-from pbjax.models.linear._file import KERNEL
-from pbjax.models.vote._classifiers import Precomputed, Similarities, Stumps
 
 Document = dict[str, Any]
 
 
-def _store_estimator(
+def store_estimator(
     cls: type[TableEstimator],
     name: str,
     learned: Callable[[Any], Document],
@@ -90,7 +79,7 @@ def _column_names(model: Any) -> list[str] | None:
     return model.feature_names_in_.tolist() if hasattr(model, "feature_names_in_") else None
 
 
-def _of_classifier(model: PACBayesClassifier) -> Document:
+def _of_classifier(model: Any) -> Document:
     return {
         "trained": _fields.of_classifier(model._trained),
         "classes": model.classes_.tolist(),
@@ -103,7 +92,7 @@ def _restore_classifier(model: Any, document: Document, reader: file.Reader, bla
     model._adopt(_fields.classifier(document["trained"], reader.array, blank, classes), classes)
 
 
-def _of_regressor(model: PACBayesRegressor) -> Document:
+def _of_regressor(model: Any) -> Document:
     if isinstance(model._trained, TableProcess):
         return {"origin": _fields.of_process(model._trained)}
     return {"trained": _fields.of_regressor(model._trained)}
@@ -116,62 +105,14 @@ def _restore_regressor(model: Any, document: Document, reader: file.Reader, blan
         model._adopt(_fields.regressor(document["trained"], reader.array, blank))
 
 
-def _check_similarities(voters: Similarities) -> None:
-    one_of("kernel", voters.kernel.name, ["rbf"])
-    require("gamma", voters.kernel.gamma, file.MODERATE)
+def store_classifier(cls: type[TableEstimator]) -> None:
+    """Give `PACBayesClassifier` its file."""
+    store_estimator(cls, "pbjax classifier", _of_classifier, _restore_classifier, version=2)
 
 
-_SIMILARITIES = {
-    "encoder": file.ENCODER,
-    "kernel": KERNEL,
-    "landmarks": file.array("landmarks", "columns", domain=file.MODERATE),
-}
-_VOTERS = {
-    "precomputed": (Precomputed, file.record(Precomputed, {})),
-    "stumps": (Stumps, _stumps_file.STUMPS),
-    "similarities": (
-        Similarities,
-        file.record(Similarities, _SIMILARITIES, check=_check_similarities),
-    ),
-}
-_VOTE = file.record(
-    dict,
-    {
-        "certificate": file.CERTIFICATE,
-        "classes": file.labels(2),
-        "voters": file.either(_VOTERS),
-        "weights": file.array("voters"),
-    },
-    attributes={
-        "certificate": "certificate_",
-        "classes": "classes_",
-        "voters": "_voters",
-        "weights": "weights_",
-    },
-)
-
-
-def _restore_vote(model: Any, document: Document, reader: file.Reader, blank: Inputs) -> None:
-    vars(model).update(_VOTE.decode(document, reader))
-    if model._voters(blank).shape != (1, len(model.weights_)):
-        raise ValueError("its columns, voters and weights do not match")
-    if abs(model.weights_).sum() > 1 + 1e-6:
-        raise ValueError("its weights total more than 1")
-
-
-_store_estimator(
-    DirichletStumpsClassifier,
-    "pbjax dirichlet stumps",
-    _stumps_file.VOTE.encode,
-    _stumps_file.restore,
-)
-_store_estimator(KLBoostClassifier, "pbjax boosted vote", _VOTE.encode, _restore_vote)
-_store_estimator(MinCqClassifier, "pbjax mincq vote", _VOTE.encode, _restore_vote)
-_store_estimator(SampleCompressionClassifier, "pbjax compression vote", _VOTE.encode, _restore_vote)
-_store_estimator(
-    PACBayesClassifier, "pbjax classifier", _of_classifier, _restore_classifier, version=2
-)
-_store_estimator(PACBayesRegressor, "pbjax regressor", _of_regressor, _restore_regressor, version=3)
+def store_regressor(cls: type[TableEstimator]) -> None:
+    """Give `PACBayesRegressor` its file."""
+    store_estimator(cls, "pbjax regressor", _of_regressor, _restore_regressor, version=3)
 
 
 def settings_of(model: Any) -> Document:

@@ -21,6 +21,7 @@ from pbjax.certificates._claim import PRODUCTS, Claim, Evidence
 from pbjax.certificates._theorems import ALIGNED, Bound
 from pbjax.estimators._base import TableEstimator
 from pbjax.estimators._columns import as_frame, encode_labels, text_columns
+from pbjax.estimators._votes_file import store_dirichlet, store_weighted
 from pbjax.models._encoding import Encoder
 from pbjax.models._sample import Sample
 from pbjax.models.linear._kernels import SCHEMA, Kernel
@@ -388,3 +389,9 @@ def _claim(bound: Bound, sample: Sample, further: list[str]) -> Claim:
         assumptions=(*sample.rows.assumptions, _TWO_CLASSES, SCHEMA, *further),
         rounding=PRODUCTS,
     )
+
+
+store_dirichlet(DirichletStumpsClassifier)
+store_weighted(KLBoostClassifier, "pbjax boosted vote")
+store_weighted(MinCqClassifier, "pbjax mincq vote")
+store_weighted(SampleCompressionClassifier, "pbjax compression vote")

@@ -33,6 +33,18 @@ def test_help_and_verify_load_no_jax(tmp_path):
         assert done.returncode == 0 and done.stdout.split()[-1] == "False"
 
 
+@pytest.mark.slow
+def test_certify_loads_no_other_model_and_collects_only_its_own_garbage(tmp_path):
+    (table := tmp_path / "t.csv").write_text("".join(f"{k * k % 61},{k % 2}\n" for k in range(30)))
+    report = "gc.isenabled(), gc.get_freeze_count() > 0, *sys.modules"
+    done = run(
+        "certify", table, before=f"import atexit, gc; atexit.register(lambda: print({report}))"
+    )
+    is_collecting, is_frozen, *loaded = done.stdout.splitlines()[-1].split()
+    assert done.returncode == 0 and is_collecting == is_frozen == "True" and "sklearn" in loaded
+    assert not {"bs4", "sklearn.cluster", "sklearn.ensemble", "pbjax.models.neural"} & {*loaded}
+
+
 @pytest.fixture
 def select(tmp_path):
     """Runs a small command that compiles, with its cache in `tmp_path`, and gives its output."""
