@@ -17,14 +17,12 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-import jax
 from filelock import FileLock
 
 import audits
 from audits._mistakes import MISTAKES
 from audits.case import CONFIDENCE, DELTA, Case, Finding
 from pbjax._files import replacing
-from pbjax._jaxpr import compilation
 
 COLUMNS = (
     "Procedure",
@@ -97,9 +95,6 @@ def table(part: str, a: argparse.Namespace) -> Iterator[tuple[str, ...]]:
                 traceback.print_exc()
                 yield (type(error).__name__, case.problem, *[""] * (len(COLUMNS) - 3), "RAISED")
             print(f"{case.problem}: {time.perf_counter() - began:.1f} s", file=sys.stderr)
-            # Compiled programs hold memory maps, of which a process may have only so many.
-            compilation._programs.clear()
-            jax.clear_caches()
 
 
 def main() -> None:

@@ -1,21 +1,8 @@
-import gc
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-
-from pbjax._jaxpr import compilation
-
-
-@pytest.fixture(autouse=True, scope="module")
-def room_for_compiled_code():
-    """Each executable holds memory maps. Past Linux's 65,530, the compiler crashes."""
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
-        compilation._programs.clear()
-        jax.clear_caches()
-        gc.collect()
 
 
 @pytest.fixture

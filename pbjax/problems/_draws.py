@@ -19,7 +19,7 @@ from pbjax._jaxpr.compilation import compile_for
 from pbjax._jaxpr.digests import digest
 from pbjax._jaxpr.drawing import RowProgram, Weight
 from pbjax._numerics import trees
-from pbjax._numerics.arrays import floats, is_key, nth_key
+from pbjax._numerics.arrays import floats, is_key, nth_key, standard_normals
 from pbjax._numerics.devices import on_accelerator
 from pbjax._numerics.sharing import by_rows
 from pbjax._progress import progress_bar
@@ -31,7 +31,7 @@ from pbjax.problems._batches import take
 DRAWS = 150_000
 CORRELATED = (FullGaussian, LowRankGaussian)
 _NOISES: dict[type, Callable[..., Array]] = {
-    Gaussian: jax.random.normal,
+    Gaussian: standard_normals,
     Laplace: jax.random.laplace,
 }
 # The most floats and the most rows in one batch. A CPU wants them in its cache.
@@ -66,7 +66,7 @@ class Draws:
             return jnp.where(jnp.array(is_finite, bool).all(), floats(result)[0], jnp.nan)
 
         if type(posterior) in CORRELATED:  # one array of noise compiles faster than many keys
-            coordinates, self._noise = Coordinates(posterior.mean), jax.random.normal
+            coordinates, self._noise = Coordinates(posterior.mean), standard_normals
 
             def of_noise(noise: list[Array], row: Any) -> Array:
                 drawn = posterior._normal(coordinates).from_noise(*noise)
@@ -189,7 +189,7 @@ def in_passes(
     shares = rows_for is None and draws.program.local_draws > _WORTH_SHARING
     rounds = -(-passes // _MOST_SHARED) if shares else passes
     together, run = -(-passes // rounds), None
-    size = min(max(1, draws.batch_size // min(2, together)), rounds * rows.n)
+    size = min(max(1, draws.batch_size // together), rounds * rows.n)
 
     def results(batch: Any, numbers: Array) -> Array:
         return jax.vmap(lambda k: draws(by_rows(batch), nth_key(key, k)))(numbers)

@@ -340,11 +340,15 @@ def test_memory_does_not_grow_with_the_draws_or_the_rows():
     assert needed(100_000, 10**7) < needed(1000, 1000) + 100_000 * 100
     problem = pb.Problem(lambda h, x: h > 0, X, PRIOR)
     problem.certify(PRIOR, key=KEY, draws=1000)
-    tracemalloc.start()
-    problem.certify(PRIOR, key=KEY, draws=500_000, progress=False)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 500_000 * 4  # not even a float32 for each. The garbage levels off at 1.4 MB.
+
+    def peak(draws):
+        tracemalloc.start()
+        problem.certify(PRIOR, key=KEY, draws=draws, progress=False)
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    assert peak(1_000_000) < peak(250_000) + 750_000  # not even a byte for each further draw
 
 
 SAMPLED, CLOSED = partial(pb.Problem, errs, (X, Y), PRIOR), partial(pb.Problem.exact, averaged)
