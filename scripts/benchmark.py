@@ -1,7 +1,6 @@
 """Measure pbjax against its targets. Run it on an idle machine.
 
-Speeds are ratios within this run, of warm calls. What a first call takes beyond a warm one is
-reported as compile time.
+Speeds are ratios within this run. They are of warm calls, unless a part says that it times a first.
 """
 
 import argparse
@@ -34,6 +33,10 @@ PARTS = {
     "agreement": sweeps.agreement,
     "screening": release.screening,
     "small-sweep": release.small_sweep,
+    "first-problem": release.first_problem,
+    "first-origin": release.first_origin,
+    "readme": release.readme,
+    "network": release.network,
     "first-trainings": release.first_trainings,
     "inverse-kept": release.inverse,
     "fit-kept": release.default_fit,

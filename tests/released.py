@@ -189,6 +189,18 @@ def training_with_a_state(path):
     return {name: trace[:done] for name, trace in fit.traces.items()}
 
 
+def problem_training(path):
+    """Its 120 rows were repeated in each batch. The file was written after 21 of the 60 steps."""
+    prior = pb.posteriors.Gaussian.diagonal(np.zeros(2))
+    problem = pb.Problem(
+        lambda w, row: jax.nn.sigmoid(row[0] @ w * (1 - 2 * row[1])), (X, Y), prior
+    )
+    start, done = pb.posteriors.FullGaussian.from_gaussian(prior), steps_in(path)
+    fit = problem.train(start, key=KEY, steps=60, checkpoint=path)
+    assert fit.steps == 60 and fit.value < fit.trace[0]
+    return {"kl": fit.traces["kl"][:done]}
+
+
 def valley(params):
     return 1 + jnp.sum((params["a"] - 3) ** 2) + jnp.cosh(params["b"] - params["a"]).sum()
 
@@ -294,6 +306,9 @@ OPENERS = {
     "training-v1-lbfgs.zip": exact_training,
     "training-v1-state.zip": training_with_a_state,
     "training-v1.zip": minibatch_training,
+    "training-v2-lbfgs.zip": exact_training,
+    "training-v2.zip": minibatch_training,
+    "training-v1-problem.zip": problem_training,
     "vote-v1-fingerprints.pbjax": lambda path: predictor(path, model=VOTERS, X=X),
     "vote-v1.pbjax": lambda path: predictor(path, NAMED),
 }

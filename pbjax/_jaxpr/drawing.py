@@ -22,6 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend import core
+from jax.extend.random import threefry_2x32
 
 from pbjax._jaxpr import programs
 from pbjax._jaxpr.compilation import compile_for
@@ -202,6 +203,19 @@ class RowProgram:
         (result,) = self.jaxpr.outvars
         value = jnp.asarray(result.val) if isinstance(result, core.Literal) else values[result]
         return value, is_sound
+
+
+def standard_normals(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """As `jax.random.normal` draws them, but in float32 from both words of the generator's output.
+
+    That takes less than half the time.
+    """
+    if dtype != jnp.float32 or not (size := math.prod(shape)):
+        return jax.random.normal(key, shape, dtype)
+    words = jax.random.key_data(key)
+    bits = threefry_2x32((words[0], words[1]), jnp.arange(size, dtype=jnp.uint32))
+    uniform = ((bits >> 9).astype(dtype) + 0.5) * 2.0**-22 - 1  # the midpoints of 2²³ intervals
+    return (math.sqrt(2) * lax.erf_inv(uniform)).reshape(shape)
 
 
 def without_slope(fn: Callable[[list[Any]], list[Array]], leaves: list[Any]) -> set[int]:

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.random import threefry_2x32
 from jax.typing import ArrayLike
 
 from pbjax._numerics.checks import Domain, is_traced, require
@@ -62,19 +61,6 @@ def nth_key(key: Array, number: Array) -> Array:
     """
     bits = jax.random.key_data(key)
     return jax.random.wrap_key_data(bits + number.astype(bits.dtype), impl=jax.random.key_impl(key))
-
-
-def standard_normals(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-    """As `jax.random.normal` draws them, but in float32 from both words of the generator's output.
-
-    That takes less than half the time.
-    """
-    if dtype != jnp.float32 or not (size := math.prod(shape)):
-        return jax.random.normal(key, shape, dtype)
-    words = jax.random.key_data(key)
-    bits = threefry_2x32((words[0], words[1]), jnp.arange(size, dtype=jnp.uint32))
-    uniform = ((bits >> 9).astype(dtype) + 0.5) * 2.0**-22 - 1  # the midpoints of 2²³ intervals
-    return (math.sqrt(2) * lax.erf_inv(uniform)).reshape(shape)
 
 
 def generator_for(purpose: str, key: Array) -> np.random.Generator:

@@ -2,12 +2,14 @@
 
 import contextlib
 import contextvars
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, lax
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from pbjax._numerics.arrays import is_key, on_host
@@ -43,6 +45,12 @@ def spans_processes() -> bool:
     return (shared := mesh()) is not None and shared.is_multi_process
 
 
+def is_first_process() -> bool:
+    """Whether this one shows the bar and writes the files, for all that share the rows."""
+    shared: Any = mesh()
+    return not shared or jax.process_index() == min(x.process_index for x in shared.devices.flat)
+
+
 def whole(*axes: str) -> NamedSharding:
     """A copy on each of the devices, but cut along the leading dimensions that are named."""
     shared: Any = mesh()
@@ -59,7 +67,7 @@ def by_rows(tree: Any) -> Any:
             return lax.with_sharding_constraint(x, whole("rows"))
         return put(x[np.arange(len(x) + -len(x) % shared.size) % len(x)], whole("rows"))
 
-    return jax.tree.map(cut, tree)
+    return jax.tree.map(cut, _agreed(tree))
 
 
 def placed(tree: Any) -> Any:
@@ -71,7 +79,20 @@ def placed(tree: Any) -> Any:
         is_there = isinstance(x, Array) and x.sharding.device_set == whole().device_set
         return x if is_there else put(x, whole())
 
-    return jax.tree.map(place, tree)
+    return jax.tree.map(place, _agreed(tree))
+
+
+def _agreed(tree: Any) -> Any:
+    """Each process fills only its own devices, so all must hold the same arrays."""
+    if spans_processes() and not is_traced(tree):
+        own = (x for x in jax.tree.leaves(tree) if getattr(x, "is_fully_addressable", True))
+        checksum = zlib.crc32(repr([zlib.crc32(on_host(x).tobytes()) for x in own]).encode())
+        if (multihost_utils.process_allgather(np.uint32(checksum)) != checksum).any():
+            raise ValueError(
+                "the processes differ in their rows, posterior, loss or key: make the same call in "
+                "each, or pass devices=jax.local_devices() to let each work on its own"
+            )
+    return tree
 
 
 def put(x: Any, sharding: NamedSharding) -> Array:

@@ -12,7 +12,7 @@ from pbjax._archive import ArrayReader, Format, Kind, register
 from pbjax._jaxpr.digests import digest, program_digest, software
 from pbjax._numerics.arrays import on_host, one_key
 from pbjax._numerics.checks import FINITE, scalar
-from pbjax._numerics.sharing import spans_processes
+from pbjax._numerics.sharing import is_first_process
 from pbjax._numerics.trees import from_storable, to_storable
 from pbjax.optimize import _migration
 from pbjax.optimize._execution import Loop
@@ -108,7 +108,7 @@ class Checkpoint:
         return state, found
 
     def write(self, state: Any, log: np.ndarray) -> None:
-        if spans_processes() and jax.process_index():
+        if not is_first_process():
             return
         leaves = [*map(to_storable, jax.tree.leaves(state))]
         fields = {"software": software(), "identity": self._identity, "state": leaves, "log": log}

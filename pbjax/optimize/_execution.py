@@ -13,7 +13,7 @@ from jax import Array, lax
 from pbjax._jaxpr.programs import Program
 from pbjax._numerics.checks import is_traced
 from pbjax._numerics.devices import on_accelerator
-from pbjax._numerics.sharing import spans_processes
+from pbjax._numerics.sharing import is_first_process, spans_processes
 from pbjax._progress import progress_bar
 from pbjax.optimize._result import Code
 
@@ -92,7 +92,7 @@ def _stretches(loop: Loop, state: Any, log: np.ndarray, progress: bool) -> Itera
     # On an accelerator, a shorter stretch would take a whole block's time.
     stretch = _SHARED_STRETCH if is_shared else 16 if on_accelerator() else 1
     yield state
-    shown = progress and not (is_shared and jax.process_index())
+    shown = progress and is_first_process()
     with progress_bar(steps, shown=shown, initial=max(0, int(state.step))) as bar:
         while (done := int(state.step)) < steps and int(state.code) == Code.STEP_LIMIT:
             began = time.perf_counter()

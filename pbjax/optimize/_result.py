@@ -32,7 +32,7 @@ class Fit:
 
     Attributes:
         params: The best point found, or the last one if the objective is noisy.
-        value: The objective there. A noisy objective is averaged over a pass through the data.
+        value: The objective there. A noisy one is averaged over whole passes through the data.
         steps: The number of updates made.
         trace: The objective at the start and after each update. Under `jit` or `vmap` it is padded
             with NaN to the step limit.

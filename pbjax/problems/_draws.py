@@ -17,11 +17,11 @@ from jax import Array
 
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._jaxpr.digests import digest
-from pbjax._jaxpr.drawing import RowProgram, Weight
+from pbjax._jaxpr.drawing import RowProgram, Weight, standard_normals
 from pbjax._numerics import trees
-from pbjax._numerics.arrays import floats, is_key, nth_key, standard_normals
+from pbjax._numerics.arrays import floats, is_key, nth_key
 from pbjax._numerics.devices import on_accelerator
-from pbjax._numerics.sharing import by_rows
+from pbjax._numerics.sharing import by_rows, is_first_process
 from pbjax._progress import progress_bar
 from pbjax._rows import Rows
 from pbjax.posteriors import FullGaussian, Gaussian, Laplace, LowRankGaussian
@@ -194,7 +194,8 @@ def in_passes(
     def results(batch: Any, numbers: Array) -> Array:
         return jax.vmap(lambda k: draws(by_rows(batch), nth_key(key, k)))(numbers)
 
-    with progress_bar(total, shown=progress, unit="draw", unit_scale=True) as bar:
+    shown = progress and is_first_process()
+    with progress_bar(total, shown=shown, unit="draw", unit_scale=True) as bar:
         for number, start in enumerate(range(0, rounds * rows.n, size)):
             # The last batch and the last round are filled up, and cut below.
             done, examples = np.divmod(np.arange(start, start + size), rows.n)

@@ -1,8 +1,10 @@
-"""This checkout against the first release, each in fresh processes. It needs git's history."""
+"""This checkout against the last release, each in fresh processes. It needs git's history."""
 
 import contextlib
+import functools
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -13,13 +15,16 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
 import pbjax as pb
-from benchmarks import workloads
+from benchmarks import by_hand, datasets, networks, workloads
 from benchmarks.measure import at_least, at_most, once, peak_gb
 
-RELEASE = "b6bd727"
+RELEASE = "28e20e1"
+_KEPT = 0.95  # no slower, but for the clock's noise
 _ROOT = Path(__file__).parents[2]
 
 
@@ -43,13 +48,27 @@ def _both() -> Iterator[list[Callable[..., str]]]:
         yield [python(old), python(_ROOT)]
 
 
-def _measured(task: str) -> list[dict[str, Any]]:
-    """What one of this module's `_task_` functions finds, before and now."""
+def _measured(task: str, *arguments: Any, repeats: int = 1) -> list[dict[str, Any]]:
+    """What one of this module's `_task_` functions finds, before and now: the median of each."""
     with _both() as pythons:
-        found = [json.loads(python("-m", __name__, task)) for python in pythons]
-    for name, x in zip((RELEASE, "now"), found, strict=True):
-        print(f"{name}: {x['warm']:.4g} s, and a first call {x['first']:.3g} s")
-    return found
+        words = "-m", __name__, task, *map(str, arguments)
+        runs = [[json.loads(python(*words)) for python in pythons] for _ in range(repeats)]
+    return [
+        {name: np.median([run[name] for run in own], axis=0) for name in own[0]}
+        for own in zip(*runs, strict=True)
+    ]
+
+
+def _compare(label: str, both: list[dict[str, Any]], name: str, target: float) -> None:
+    before, now = (found[name] for found in both)
+    at_least(f"{label}, {before:.3g} s to {now:.3g} s: times faster", before / now, target)
+
+
+def _compilations(work: Callable[[], Any]) -> int:
+    events: list[str] = []
+    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+    work()
+    return sum(name.endswith("backend_compile_duration") for name in events)
 
 
 def _timed(work: Callable[[], Any], repeats: int) -> dict[str, Any]:
@@ -58,10 +77,121 @@ def _timed(work: Callable[[], Any], repeats: int) -> dict[str, Any]:
     return {"first": first, "warm": warm, "result": np.ravel(result)[:100].tolist()}
 
 
+def first_problem(_: Path | None) -> None:
+    """The first example of docs/problems.md, and then six edits of it."""
+    before, now = both = _measured("problem", repeats=3)
+    _compare("first train", both, "train", 5)
+    hand = _measured("by_hand", repeats=2)[1]
+    at_most(f"by hand {hand['train']:.3g} s: our time over it", now["train"] / hand["train"], 1)
+    _compare("first certify", both, "certify", 2)
+    print(
+        f"bounds: {before['bound']:.4f} before, {now['bound']:.4f} now, {hand['bound']:.4f} by hand"
+    )
+    before, now = _measured("edits")
+    for edit in now:
+        at_most(f"a new {edit}: {before[edit]:.0f} compilations before, and now", now[edit], 0)
+
+
+def _problem(delta: float = 0.05, cap: float = 5, scale: float = 2, rows: int = 2000) -> Any:
+    X, y = workloads.regression()
+
+    def loss(w: jax.Array, row: Any) -> jax.Array:
+        return jnp.minimum(abs(row[0] @ w - row[1]), cap)
+
+    prior = pb.posteriors.Gaussian.isotropic(np.zeros(5), scale=scale)
+    problem = pb.Problem(loss, (X[:rows], y[:rows]), prior, delta=delta, loss_range=(0, cap))
+    return problem, pb.posteriors.FullGaussian.from_gaussian(prior)
+
+
+def _task_problem() -> dict[str, Any]:
+    (problem, start), key = _problem(), jax.random.key(0)
+    train, fit = once(lambda: problem.train(start, key=key))
+    certify, certificate = once(lambda: problem.certify(fit.params, key=key))
+    return {"train": train, "certify": certify, "bound": certificate.bound}
+
+
+def _task_by_hand() -> dict[str, Any]:
+    X, y = workloads.regression()
+    seconds, posterior = once(lambda: by_hand.train(X, y, jax.random.key(0)))
+    return {"train": seconds, "bound": by_hand.certify(posterior, X, y)}
+
+
+def _task_edits() -> dict[str, Any]:
+    def run(rate: float = 0.01, steps: int = 1000, **options: Any) -> None:
+        (problem, start), key = _problem(**options), jax.random.key(0)
+        fit = problem.train(start, optax.adam(rate), key=key, steps=steps)
+        problem.certify(fit.params, key=key)
+
+    run()
+    edits = {"delta": 0.01, "cap": 2, "scale": 1, "rate": 0.02, "steps": 900, "rows": 1900}
+    return {name: _compilations(lambda: run(**{name: x})) for name, x in edits.items()}  # noqa: B023
+
+
+def first_origin(folder: Path | None) -> None:
+    """The origin prior on pima, and then on 5% fewer rows."""
+    before, now = both = _measured("origin", *[folder.resolve()] if folder else [], repeats=3)
+    _compare("first fit", both, "first", 4)
+    at_most(f"the next: {before['next']:.0f} compilations before, and now", now["next"], 0)
+    at_most(f"bound {now['bound']:.4f}, over the release's", now["bound"] / before["bound"], 1.001)
+
+
+def _task_origin(*folder: str) -> dict[str, Any]:
+    X, y = datasets.load("pima", Path(*folder) if folder else None)
+    model, rows = (
+        pb.estimators.PACBayesClassifier(prior="origin", random_state=0),
+        len(y) * 19 // 20,
+    )
+    first, bound = once(lambda: model.fit(X, y).certificate_.bound)
+    return {
+        "first": first,
+        "bound": bound,
+        "next": _compilations(lambda: model.fit(X[:rows], y[:rows])),
+    }
+
+
+def readme(_: Path | None) -> None:
+    """The README's example, without its imports."""
+    before, now = both = _measured("readme", repeats=3)
+    _compare("first run", both, "first", 2)
+    at_most(f"bound {now['bound']:.4f}, over the release's", now["bound"] / before["bound"], 1.001)
+
+
+def _task_readme() -> dict[str, Any]:
+    text = (_ROOT / "README.md").read_text("utf-8")
+    imports, code = re.findall(r"```python\n(.*?)```", text, re.S)[0].split("\n\n", 1)
+    exec(imports, names := dict[str, Any](print=str))
+    return {"first": once(lambda: exec(code, names))[0], "bound": names["certificate"].bound}
+
+
+def network(_: Path | None) -> None:
+    """A Gaussian 784-600-600-10 network: a step on 250 rows, and a draw for a certificate."""
+    both = _measured("network")
+    _compare("a step", both, "step", 1.2)
+    _compare("a draw", both, "draw", 1.5)
+
+
+def _task_network() -> dict[str, Any]:
+    rng, key = np.random.default_rng(0), jax.random.key(0)
+    X, y = rng.normal(size=(5000, 28, 28)).astype(np.float32), rng.integers(10, size=5000)
+    start = networks.layers(key, [(784, 600), (600, 600), (600, 10)])
+    prior = pb.posteriors.Gaussian.diagonal(start, scale=0.01)
+    problem = pb.models.neural.NetworkProblem(networks.fcn, X, y, prior)
+
+    def each(work: Callable[[int], Any], few: int, many: int) -> float:
+        """The difference between two warm calls leaves out what each takes at its ends."""
+        short, long = (_timed(functools.partial(work, count), 2)["warm"] for count in (few, many))
+        return (long - short) / (many - few)
+
+    return {
+        "step": each(lambda steps: problem.train(prior, key=key, steps=steps).value, 20, 140),
+        "draw": each(lambda n: problem.certify(prior, key=key, draws=n).bound, 30_000, 90_000),
+    }
+
+
 def screening(_: Path | None) -> None:
     """The best of 10⁴ μ × 1000 priors × 10 δ that return their risk, KL and n, in float64."""
-    before, now = _measured("screening")
-    at_least("times faster", before["warm"] / now["warm"], 10)
+    before, now = both = _measured("screening")
+    _compare("warm", both, "warm", _KEPT)
     difference = abs(np.subtract(before["result"], now["result"])).max()
     at_most("largest difference in a winner's value or place", difference, 1e-14)
 
@@ -77,8 +207,7 @@ def _task_screening() -> dict[str, Any]:
 
 def small_sweep(_: Path | None) -> None:
     """16 such cells, in float32."""
-    before, now = _measured("small_sweep")
-    at_least("times faster", before["warm"] / now["warm"], 3)
+    _compare("warm", _measured("small_sweep"), "warm", _KEPT)
 
 
 def _task_small_sweep() -> dict[str, Any]:
@@ -87,8 +216,20 @@ def _task_small_sweep() -> dict[str, Any]:
 
 def first_trainings(_: Path | None) -> None:
     """The first call of 256 trainings."""
-    before, now = _measured("trainings")
-    at_most("its time over the release's", now["first"] / before["first"], 0.5)
+    before, now = both = _measured("trainings", repeats=3)
+    _compare("first call", both, "first", 1.7)
+    _compare("warm", both, "warm", _KEPT)
+    at_most("largest difference in a bound", abs(now["result"] - before["result"]).max(), 1e-5)
+    hand = _measured("trainings_by_hand")[1]
+    print(f"by hand with optax.lbfgs: {hand['first']:.3g} s, and {hand['warm']:.3g} s when warm")
+    at_most("largest difference from its bounds", abs(now["result"] - hand["result"]).max(), 1e-4)
+
+
+def _task_trainings_by_hand() -> dict[str, Any]:
+    own = workloads.Trainings.simulated()
+    return _timed(
+        lambda: by_hand.linear_bounds(own.X, own.y, own.direction, own.etas, own.deltas), 3
+    )
 
 
 def _task_trainings() -> dict[str, Any]:
@@ -97,9 +238,8 @@ def _task_trainings() -> dict[str, Any]:
 
 
 def inverse(_: Path | None) -> None:
-    """`kl_inverse` of 10⁶ values with its gradient. The target allows for the clock's noise."""
-    before, now = _measured("inverse")
-    at_most("its time over the release's", now["warm"] / before["warm"], 1.05)
+    """`kl_inverse` of 10⁶ values with its gradient."""
+    _compare("warm", _measured("inverse"), "warm", _KEPT)
 
 
 def _task_inverse() -> dict[str, Any]:
@@ -111,8 +251,9 @@ def _task_inverse() -> dict[str, Any]:
 
 def default_fit(_: Path | None) -> None:
     """The default classifier on 4,000 rows."""
-    before, now = _measured("default_fit")
-    at_most("its time over the release's", now["warm"] / before["warm"], 1.05)
+    both = _measured("default_fit")
+    _compare("first fit", both, "first", _KEPT)
+    _compare("warm", both, "warm", _KEPT)
 
 
 def _task_default_fit() -> dict[str, Any]:
@@ -128,8 +269,8 @@ def table(_: Path | None) -> None:
             file.writelines([block] * 100)
         before, now = (json.loads(python("-m", __name__, "table", path)) for python in pythons)
     seconds, memory = (f"{before[k]:.3g} to {now[k]:.3g}" for k in ("seconds", "gb"))
-    at_least(f"{seconds} s: times faster", before["seconds"] / now["seconds"], 3)
-    at_most(f"{memory} GB: times the memory", now["gb"] / before["gb"], 2)
+    at_least(f"{seconds} s: times faster", before["seconds"] / now["seconds"], _KEPT)
+    at_most(f"{memory} GB: times the memory", now["gb"] / before["gb"], 1.05)
     at_most("difference between the tables' sums", abs(now["sum"] - before["sum"]), 0)
 
 
@@ -147,7 +288,7 @@ def start_up(_: Path | None) -> None:
         certificate.write_text(
             pythons[0]("-c", "import pbjax; print(pbjax.certify(0.1, 5, 999, 0.05).to_json())")
         )
-        lines = {("--help",): 5, ("verify", certificate): 3, ("certify", table): 2.5}
+        lines = {("--help",): _KEPT, ("verify", certificate): _KEPT, ("certify", table): 1.5}
         for line, target in lines.items():
             before, now = (_seconds(python, "-m", "pbjax", *line) for python in pythons)
             at_least(

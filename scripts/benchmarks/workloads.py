@@ -1,6 +1,6 @@
 """pbjax's main programs on simulated data, to be timed or compiled.
 
-They use only what the first release had, but for `network_problem`, so that it can run them too.
+They use only what the last release had, so that it can run them too.
 """
 
 import dataclasses
@@ -47,6 +47,13 @@ def figures_sweep(
         progress=False,
         **options,
     )
+
+
+def regression() -> tuple[np.ndarray, np.ndarray]:
+    """The rows of the first example in docs/problems.md."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2000, 5))
+    return X, X @ np.array([2, -1, 0, 0, 1]) + 0.3 * rng.normal(size=2000)
 
 
 def two_classes(rows: int, columns: int) -> tuple[np.ndarray, np.ndarray]:

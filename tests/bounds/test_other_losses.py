@@ -225,7 +225,7 @@ def test_a_sweep_does_not_pick_a_threshold_for_free():
         return {"risk": jnp.exp(-t), "kl": 1.0, "n": 1000, "threshold": t}
 
     given = {"bound": partial(bounds.quantile, tail=0.1), "delta": 0.05}
-    with pytest.raises(ValueError, match="move it from posteriors to choices"):
+    with pytest.raises(ValueError, match="from posteriors to choices"):
         pb.sweep(cell, posteriors={"t": np.arange(1.0, 9)}, **given)
     assert pb.sweep(cell, choices={"t": np.arange(1.0, 9)}, **given).best().certificate.bound == 3
 

@@ -57,12 +57,14 @@ def test_another_run_is_refused_and_nothing_is_lost(tmp_path, change, part):
     assert path.read_bytes() == before
 
 
-def test_version_1_resumes_under_other_software(frozen, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["training-v1.zip", "training-v2.zip"])
+def test_under_other_software_the_first_steps_tell_the_run(name, frozen, tmp_path, monkeypatch):
     monkeypatch.setattr(_checkpoint, "software", lambda: "a later release")
-    path = shutil.copy(frozen / "training-v1.zip", tmp_path)
-    with pytest.raises(ValueError, match="objective or optimiser"):
-        run(path, rate=0.2)
-    np.testing.assert_allclose(run(path).trace, run(None).trace, rtol=1e-4)
+    path = shutil.copy(frozen / name, tmp_path)
+    for change in ({"rate": 0.2}, {"shift": 0.1}):
+        with pytest.raises(ValueError, match="objective or optimiser"):
+            run(path, **change)
+    assert run(path).params == pytest.approx(2, abs=0.2)
 
 
 def test_the_default_optimiser_resumes_too(tmp_path):

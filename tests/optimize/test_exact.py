@@ -6,6 +6,7 @@ import pytest
 from scipy import optimize, special
 
 from pbjax import _progress, bounds, minimize
+from pbjax.optimize._curvature import Curvature
 from pbjax.posteriors import Categorical
 
 N = 400
@@ -189,3 +190,21 @@ def test_only_long_runs_show_a_bar(progress, delay, monkeypatch, capsys, termina
 def test_bad_arguments(arguments, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         minimize(*arguments, **options)
+
+
+def test_the_remembered_steps_give_the_direction_of_the_two_loops(x64):
+    """optax has the usual recursion. More steps are made than are remembered."""
+    root = np.random.default_rng(0).normal(size=(30, 30))
+    ours, theirs = Curvature.unknown(jnp.zeros(30)), optax.scale_by_lbfgs()
+    points = np.random.default_rng(1).normal(size=(25, 30))
+    slopes = points @ root @ root.T + points**3
+    _, state = theirs.update(slopes[0], theirs.init(points[0]), points[0])
+    for k in range(1, 25):
+        ours = ours.after(points[k] - points[k - 1], slopes[k] - slopes[k - 1], jnp.array(True))
+        expected, state = theirs.update(slopes[k], state, points[k])
+        np.testing.assert_allclose(ours.uphill(slopes[k]), expected, atol=1e-10)
+
+
+def test_a_trace_longer_than_one_compiled_call_is_whole():
+    fit = minimize(lambda x: -x, 0.0, optax.sgd(1.0), steps=5000)
+    np.testing.assert_array_equal(fit.trace, -np.arange(5001))

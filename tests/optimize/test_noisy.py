@@ -108,3 +108,29 @@ def test_a_gentle_valley_under_a_noisy_gradient_is_not_a_minimum():
     rate = optax.cosine_decay_schedule(0.05, 300)
     fit = minimize(f, jnp.zeros(2), optax.adam(rate), key=jax.random.key(0), steps=300, tol=3e-3)
     assert fit.value > 1.9 and fit.status == "step limit"
+
+
+@pytest.mark.parametrize("n", [7, 100, 1024])
+def test_each_pass_is_a_new_shuffle_of_all_rows(n):
+    def first_row(w, rows):
+        return w**2, rows[0]
+
+    fit = minimize(first_row, 1.0, data=np.arange(n), batch_size=1, steps=40 * n, has_aux=True)
+    passes = np.asarray(fit.traces[:-1], int).reshape(40, n)
+    assert (np.sort(passes) == np.arange(n)).all() and len(np.unique(passes, axis=0)) > 35
+    # A row is as likely in one place as in another, and does not follow from its neighbour.
+    assert abs(np.corrcoef(passes.ravel(), np.tile(np.arange(n), 40))[0, 1]) < 0.7 / n**0.5
+    following = np.corrcoef(passes[:, 1:].ravel(), passes[:, :-1].ravel())[0, 1]
+    assert abs(following + 1 / (n - 1)) < 0.7 / n**0.5
+
+
+def test_a_large_run_is_assessed_as_a_small_one_is(monkeypatch):
+    def run():
+        options = {"data": np.linspace(0, 4, 300), "batch_size": 7, "key": jax.random.key(0)}
+        return minimize(lambda x, rows, key: bowl(0.1)(x, key) + rows.mean(), 0.0, **options)
+
+    small = run()
+    monkeypatch.setattr("pbjax.optimize._assessment.BRIEF", 0)
+    for large in (run(), jax.jit(run)()):
+        assert small.converged and large.converged
+        assert large.value == pytest.approx(float(small.value), rel=1e-5)
