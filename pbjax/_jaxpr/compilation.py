@@ -34,7 +34,7 @@ Built = TypeVar("Built")
 # Work of up to about a second, in operations on one number. These options halve the time that it
 # takes to compile, and can make it run half as long again.
 BRIEF = 4e9
-_HASTILY = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+_HASTILY: Any = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
 
 _CAPACITY = 128
 _programs: dict[Hashable, Any] = {}  # least recently used first

@@ -247,7 +247,7 @@ def _work_of(jaxpr: core.Jaxpr) -> float:
     return _works[jaxpr]
 
 
-def programs_in(step: Step) -> Iterator[core.Jaxpr]:
+def programs_in(step: Step) -> Iterator[Any]:
     """The bodies of a loop, a branch or a call."""
     for value in jax.tree.leaves(list(step.params.values())):
         if isinstance(value, core.Jaxpr | core.ClosedJaxpr):

@@ -32,7 +32,8 @@ _TAIL = (
 def _narrow_tail(x: Array) -> Array:
     """Φ̄ in float32, several times as fast as `erfc`. Its slope shares the exponential."""
     t = 3 / (3 + abs(x))
-    tail = jnp.exp(-x * x / 2) * t * functools.reduce(lambda total, c: total * t + c, _TAIL)
+    polynomial = functools.reduce(lambda total, c: total * t + c, _TAIL, jnp.zeros_like(t))
+    tail = jnp.exp(-x * x / 2) * t * polynomial
     return jnp.where(x < 0, 1 - tail, tail)
 
 

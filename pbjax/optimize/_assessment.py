@@ -17,7 +17,7 @@ from pbjax._jaxpr.compilation import BRIEF, jit_by_structure
 from pbjax._jaxpr.programs import Program, work
 from pbjax._numerics.checks import is_traced
 from pbjax._numerics.sharing import placed
-from pbjax.optimize._execution import Loop
+from pbjax.optimize._execution import End, Loop
 from pbjax.optimize._noisy import NoisyRun, NoisyState
 from pbjax.optimize._objective import Leaves
 from pbjax.optimize._result import ASIDE, Code, has_risen, scattered
@@ -32,7 +32,7 @@ _FURTHER = (
 _RESOLUTION = 30  # in units of tol: noise that could hide a larger gain is too much to tell
 
 
-class _End(NamedTuple):
+class _Around(NamedTuple):
     """The last point, a step downhill that is as long as the parameters, and the way made."""
 
     params: Leaves
@@ -50,7 +50,7 @@ class _End(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    """So many draws from a cursor on, at the point that `_End.moved` gives."""
+    """So many draws from a cursor on, at the point that `_Around.moved` gives."""
 
     shares: Any
     cursor: Any
@@ -63,23 +63,24 @@ def draws_for(steps: int) -> int:
 
 
 @np.errstate(all="ignore")
-def assess(
+def noisy_end(
     run: NoisyRun,
     loop: Loop,
     state: NoisyState,
-    trace: Any,
+    log: Any,
     *,
     origin: Leaves,
     frozen: Sequence[bool],
     tol: float,
-) -> tuple[Leaves, Leaves, Any, Any]:
-    """The parameters and the model's state to return, their mean figures, and the run's code.
+) -> End:
+    """The last point of a run, or its best if it failed, with the mean figures there.
 
     Args:
         state: That after `draws_for` steps in which the parameters were held still.
-        trace: The value at each step.
+        log: Its first row is blank, since each step enters the figures of the point that it left.
     """
-    xp: Any = jnp if is_traced((state, trace)) else np
+    xp: Any = jnp if is_traced((state, log)) else np
+    trace = log[1:, 0]
     has_failed, now = state.code == Code.NAN, (state.params, state.model_state)
     kept = jax.tree.map(lambda x, y: x if x is y else _either(has_failed, x, y), state.best, now)
     (params, model_state), stream, draws = kept, run.stream, draws_for(run.steps)
@@ -96,7 +97,7 @@ def assess(
         _Trial((0, 0, 0), stream.cursor(same + draws + k, k), min(_MOST_DRAWS, batches - k))
         for k in range(0, batches, _MOST_DRAWS)
     ]
-    found = _figures(run, loop, state, _End(params, model_state, downhill, onward), trials)
+    found = _figures(run, loop, state, _Around(params, model_state, downhill, onward), trials)
     further, aside, whole = xp.split(found, [len(_FURTHER), len(_FURTHER) + len(ASIDE)])
     figures = whole.reshape(-1, whole.shape[-1])[:batches].mean(axis=0)
 
@@ -107,10 +108,16 @@ def assess(
     is_saturated = ~has_risen(aside[:, 0, 0], further[0, 0, 0]).any()
     codes = [Code.NAN, Code.SATURATED, Code.CONVERGED]
     code = xp.select([has_failed, is_saturated, is_settled], codes, Code.STEP_LIMIT)
-    return params, model_state, figures, code.astype(np.int32)
+    code, made = code.astype(np.int32), xp.isfinite(trace).sum(dtype=np.int32)
+    log = xp.vstack([log[1:], xp.where(has_failed, np.nan, figures)], dtype=log.dtype)
+    draw = np.arange(stream.size) % stream.n if stream.size else None, stream.key
+    suspects = functools.partial(run.suspects, state, made)
+    return End(params, model_state, figures, code, made, log, draw, suspects)
 
 
-def _figures(run: NoisyRun, loop: Loop, state: NoisyState, end: _End, trials: list[_Trial]) -> Any:
+def _figures(
+    run: NoisyRun, loop: Loop, state: NoisyState, around: _Around, trials: list[_Trial]
+) -> Any:
     """For each trial the figures of its draws, padded with NaN.
 
     A small run's own loop finds them. For another, it pays to compile the objective again without
@@ -120,13 +127,13 @@ def _figures(run: NoisyRun, loop: Loop, state: NoisyState, end: _End, trials: li
         _Trial(np.array(shares, run.objective.dtype), cursor, np.int32(draws))
         for shares, cursor, draws in trials
     ]
-    is_concrete, draws = not is_traced((state, end)), sum(trial.draws for trial in trials)
+    is_concrete, draws = not is_traced((state, around)), sum(trial.draws for trial in trials)
     if is_concrete and draws * work(loop.program.jaxpr.eqns) < BRIEF:
         found = np.stack([loop.blank(_MOST_DRAWS - 1)] * len(trials))
-        held = state._replace(step=np.int32(0), code=np.int32(0), last=np.int32(-1))
+        zero = np.int32(0)
+        held = state._replace(step=zero, code=zero, model_state=around.model_state, last=zero - 1)
         for rows, trial in zip(found, trials, strict=True):
-            point = {"params": end.moved(np, trial.shares), "model_state": end.model_state}
-            there = held._replace(**point, cursor=trial.cursor)
+            there = held._replace(params=around.moved(np, trial.shares), cursor=trial.cursor)
             rows[: trial.draws] = loop.stretch(there, trial.draws)[1]
         return found
 
@@ -134,17 +141,19 @@ def _figures(run: NoisyRun, loop: Loop, state: NoisyState, end: _End, trials: li
         rows, key, cursor = run.stream.read(cursor)
         return run.objective(params, model_state, rows, key)[1][0], cursor
 
-    compiled = jit_by_structure(_on_draws, Program.of(draw, *end[:2], trials[0].cursor))
+    compiled = jit_by_structure(_on_draws, Program.of(draw, *around[:2], trials[0].cursor))
     if is_concrete:
-        return np.stack([*map(functools.partial(compiled, placed(end)), trials)])
-    return lax.map(functools.partial(compiled, end), jax.tree.map(lambda *x: np.stack(x), *trials))
+        return np.stack([*map(functools.partial(compiled, placed(around)), trials)])
+    return lax.map(
+        functools.partial(compiled, around), jax.tree.map(lambda *x: np.stack(x), *trials)
+    )
 
 
-def _on_draws(draw: Program, end: _End, trial: _Trial) -> Array:
-    params, like = end.moved(jnp, trial.shares), draw.result[0]
+def _on_draws(draw: Program, around: _Around, trial: _Trial) -> Array:
+    params, like = around.moved(jnp, trial.shares), draw.result[0]
 
     def one(k: Array, both: tuple[Array, Array]) -> tuple[Array, Array]:
-        figures, cursor = draw(params, end.model_state, both[1])
+        figures, cursor = draw(params, around.model_state, both[1])
         return both[0].at[k].set(figures), cursor
 
     blank = jnp.full((_MOST_DRAWS, *like.shape), jnp.nan, like.dtype)

@@ -117,6 +117,7 @@ class Checkpoint:
     def _in_todays_layout(self, stored: _Contents, start: Any, log: np.ndarray) -> tuple[Any, Any]:
         if stored.log is not None:
             return stored.state, stored.log
+        state: Any
         given = stored.state, start, log
         if self._run:
             state, log = _migration.noisy_from_version_1(*given, self._run.stream)

@@ -22,7 +22,7 @@ from pbjax._numerics.special import unit_vector
 from pbjax._numerics.trees import strongly_typed
 from pbjax.optimize._curvature import Curvature
 from pbjax.optimize._diagnosis import Suspect
-from pbjax.optimize._execution import Loop, logging
+from pbjax.optimize._execution import End, Loop, logging
 from pbjax.optimize._line_search import Point, Search
 from pbjax.optimize._objective import Leaves, Objective
 from pbjax.optimize._result import ASIDE, Code, has_risen, scattered
@@ -88,7 +88,7 @@ class ExactRun:
             (search, curvature), searches = state.method, True
             trial = search.trial(here)
         trial = jnp.where(state.is_fresh, here.params, trial)
-        found = target = self.point_at(jnp.where(is_probing, self.probe(state), trial))
+        found = target = self.point_at(jnp.where(is_probing, _probe(state, self.is_free), trial))
         arrives = ~is_probing
         if not self.update:
             search, has_ended = search.after(here, found, state.is_fresh)
@@ -100,20 +100,6 @@ class ExactRun:
         both = self._moved(state, target, searches), _probed(state, found.value)
         state = optax.tree.where(arrives, *both)._replace(method=method)
         return state, state.here.figures
-
-    def probe(self, state: ExactState) -> Array:
-        """A step aside from the best point, or first of all for a stalled run, just downhill.
-
-        A line search backs away from NaN, and so comes to rest against it.
-        """
-        length = jnp.asarray(ASIDE, state.best.dtype)[len(ASIDE) - state.probes]
-        aside = length * scattered(jnp, state.best)
-        return state.best + jnp.where(state.probes > len(ASIDE), self.ahead(state), aside)
-
-    def ahead(self, state: ExactState) -> Array:
-        """A short step downhill."""
-        gradient = jnp.where(self.is_free, state.here.gradient, 0)
-        return -1e-3 * jnp.maximum(1, _norm(state.here.params)) / _norm(gradient) * gradient
 
     def _moved(self, state: ExactState, point: Point, searches: bool) -> ExactState:
         """The state after a step to `point`. `searches` says whether a line search found it."""
@@ -196,10 +182,15 @@ def exact_loop(
     return Loop(jit_by_structure(_advance, program, work=each * steps), figures, program), state
 
 
-def exact_suspects(f: Objective, state: ExactState, like: Leaves) -> list[Suspect]:
-    """Where a run that ended in NaN may have met it."""
-    ahead = state.best + ExactRun(NotImplemented, 0, 0).ahead(state)
-    return [(f.value, as_leaves(x, like)) for x in (state.here.params, ahead)]
+def exact_end(f: Objective, like: Leaves, state: ExactState, log: Any) -> End:
+    """The best point of a finished run, as leaves like these."""
+
+    def suspects() -> list[Suspect]:
+        points = jnp.asarray(state.here.params), state.best + _ahead(state)
+        return [(f.value, as_leaves(x, like)) for x in points]
+
+    best = as_leaves(state.best, like)
+    return End(best, [], state.lowest, state.code, state.step, log, (), suspects)
 
 
 def as_vector(leaves: Leaves) -> Array:
@@ -249,6 +240,19 @@ def _inherit(own: tuple[ExactState, Array], neighbour: tuple[ExactState, Array])
     here, method = state.here._replace(params=theirs.best), (state.method[0], theirs.method[1])
     heir = state._replace(here=here, first=theirs.first, method=method)
     return optax.tree.where((state.step < 0) & (theirs.code == Code.CONVERGED), heir, state), log
+
+
+def _probe(state: ExactState, is_free: Any) -> Array:
+    """A step aside from the best point, or first of all for a stalled run, one just downhill."""
+    length = jnp.asarray(ASIDE, state.best.dtype)[len(ASIDE) - state.probes]
+    aside = length * scattered(jnp, state.best)
+    return state.best + jnp.where(state.probes > len(ASIDE), _ahead(state, is_free), aside)
+
+
+def _ahead(state: ExactState, is_free: Any = True) -> Array:
+    """A short step downhill. A line search backs away from NaN, and so comes to rest against it."""
+    gradient = jnp.where(is_free, state.here.gradient, 0)
+    return -1e-3 * jnp.maximum(1, _norm(state.here.params)) / _norm(gradient) * gradient
 
 
 def _probed(state: ExactState, value: Array) -> ExactState:

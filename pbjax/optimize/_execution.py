@@ -2,7 +2,7 @@
 
 import collections
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from pbjax._numerics.checks import is_traced
 from pbjax._numerics.devices import on_accelerator
 from pbjax._numerics.sharing import is_first_process, spans_processes
 from pbjax._progress import progress_bar
+from pbjax.optimize._diagnosis import Suspect
 from pbjax.optimize._result import Code
 
 _SECONDS_PER_STRETCH = 0.3
@@ -32,7 +33,7 @@ class Loop(NamedTuple):
         program: What the loop computes.
     """
 
-    advance: Callable[[Any, Any, Any], tuple[Any, Array]]
+    advance: Callable[[Any, Any, Any], tuple[Any, Any]]
     figures: Any
     program: Program
 
@@ -45,6 +46,26 @@ class Loop(NamedTuple):
         after, log = self.advance(state, self.blank(_WINDOW), np.int32(stop))
         log = np.asarray(log)
         return after, log[np.arange(int(state.step) + 1, int(after.step) + 1) % len(log)]
+
+
+class End(NamedTuple):
+    """Where and how a run ended.
+
+    Attributes:
+        figures: The value and the scalars of the aux there.
+        log: Those at the start and after each step.
+        draw: For a noisy run, rows and a key with which to compute the rest of the aux.
+        suspects: Lists the places in which a run that ended in NaN may have met it.
+    """
+
+    params: list[Any]
+    model_state: list[Any]
+    figures: Any
+    code: Any
+    steps: Any
+    log: Any
+    draw: tuple[Any, ...]
+    suspects: Callable[[], Iterable[Suspect]]
 
 
 def logging(step: Callable[[Any], tuple[Any, Array]]) -> Callable[[Any], Any]:

@@ -6,7 +6,7 @@ for the longest search. This one is a state that advances by one call of the obj
 follows the slope where rounding has made the value flat, as it is for a bound near 1.
 """
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import optax
@@ -25,7 +25,7 @@ class Point(NamedTuple):
         figures: The value, and then the scalars of the aux.
     """
 
-    params: Array
+    params: Any
     gradient: Array
     figures: Array
 

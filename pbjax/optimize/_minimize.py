@@ -1,6 +1,7 @@
 """`minimize`: check the arguments, and pick the kind of run."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,11 +16,11 @@ from pbjax._jaxpr.replay import tag_training
 from pbjax._numerics.arrays import key_for, one_key
 from pbjax._numerics.checks import NON_NEGATIVE, count, is_traced, scalar
 from pbjax._numerics.reduction import count_rows
-from pbjax.optimize._assessment import assess, draws_for
+from pbjax.optimize._assessment import draws_for, noisy_end
 from pbjax.optimize._checkpoint import Call, Checkpoint
 from pbjax.optimize._diagnosis import warn_if_unmoved, warn_of_nan
-from pbjax.optimize._exact import as_leaves, exact_loop, exact_suspects
-from pbjax.optimize._execution import execute
+from pbjax.optimize._exact import exact_end, exact_loop
+from pbjax.optimize._execution import End, execute
 from pbjax.optimize._noisy import STATE_IN_LINE_SEARCH, NoisyRun
 from pbjax.optimize._objective import Objective, Trainable
 from pbjax.optimize._result import Code, Fit
@@ -107,38 +108,36 @@ def minimize(
     call = call._replace(state=f.first_state or None)
     file = None if checkpoint is None else Checkpoint(checkpoint, call, views, leaves, run)
 
+    drive = functools.partial(execute, steps=steps, progress=progress, checkpoint=file)
     if run is None:
+        rule = on_views(*views) if given else None
         options: Any = {"steps": steps, "tol": tol, "warm_start": warm_start}
-        loop, first = exact_loop(f, leaves, on_views(*views) if given else None, frozen, **options)
-        last, log = execute(loop, first, steps, progress, file)
-        end, model_state, draw = as_leaves(last.best, leaves), [], ()
-        figures, code, made = last.lowest, last.code, last.step
-        suspects = lambda: exact_suspects(f, last, leaves)  # noqa: E731
+        end = exact_end(f, leaves, *drive(*exact_loop(f, leaves, rule, frozen, **options)))
     else:
         loop, first = run.compiled(leaves)
-        last, log = execute(loop, first, steps, progress, file, beyond=draws_for(steps))
-        options = {"origin": leaves, "frozen": frozen, "tol": 1e-3 if tol is None else tol}
-        end, model_state, figures, code = assess(run, loop, last, log[1:, 0], **options)
-        xp: Any = jnp if is_traced(log) else np
-        made, stream = xp.isfinite(log[:, 0]).sum(dtype=np.int32), run.stream
-        log = xp.vstack([log[1:], xp.where(code == Code.NAN, np.nan, figures)], dtype=log.dtype)
-        draw = np.arange(stream.size) % stream.n if stream.size else None, stream.key
-        suspects = lambda: run.suspects(last, int(made))  # noqa: E731
-
-    aux, end = f.aux(figures, end, model_state, *draw), trainable.in_own_types(end)
-    if is_traced(log):
-        (end, model_state), code = tag_training((end, model_state), code)
-    else:
-        log = log[: int(made) + 1]
-    value, trace = figures[0].astype(f.dtype), log[:, 0].astype(f.dtype)
-    fit = Fit(end, value, made, trace, code, aux, f.traces(log), f.state_of(model_state))
-    if not is_traced(log):
-        fit = jax.device_put(fit)
+        last, log = drive(loop, first, beyond=draws_for(steps))
+        tol = 1e-3 if tol is None else tol
+        end = noisy_end(run, loop, last, log, origin=leaves, frozen=frozen, tol=tol)
+    fit = _as_fit(end, f, trainable)
+    if not is_traced(fit):
         if fit.status == "nan":
-            warn_of_nan(fit, suspects(), trainable.names)
+            warn_of_nan(fit, end.suspects(), trainable.names)
         elif given:
-            warn_if_unmoved(fit, trainable.start, end)
+            warn_if_unmoved(fit, trainable.start, fit.params)
     return dataclasses.replace(fit, params=trainable.tree(fit.params))
+
+
+def _as_fit(end: End, f: Objective, trainable: Trainable) -> Fit:
+    """With the user's trees, but for the parameters. Only a concrete log loses its padding."""
+    aux = f.aux(end.figures, end.params, end.model_state, *end.draw)
+    trained, code, log = (trainable.in_own_types(end.params), end.model_state), end.code, end.log
+    if is_traced(log):
+        trained, code = tag_training(trained, code)
+    else:
+        log = log[: int(end.steps) + 1]
+    value, trace = end.figures[0].astype(f.dtype), log[:, 0].astype(f.dtype)
+    fit = Fit(trained[0], value, end.steps, trace, code, aux, f.traces(log), f.state_of(trained[1]))
+    return fit if is_traced(log) else jax.device_put(fit)
 
 
 def minimize_by_steps(

@@ -75,7 +75,7 @@ class NoisyRun:
 
     def suspects(self, state: NoisyState, steps: int) -> Iterator[Suspect]:
         """The steps in which a run that ended in NaN may have met it: in a slope, or in a value."""
-        for step in range(max(0, steps - 1), steps + 1):
+        for step in range(max(0, int(steps) - 1), int(steps) + 1):
             *draw, _ = self.stream.read(jnp.asarray(self.stream.cursor(step)))
             yield self._at_draw(state.model_state, *draw), [*map(jnp.asarray, state.params)]
 
@@ -99,13 +99,12 @@ class NoisyRun:
         best = optax.tree.where(computed_once(is_seen & is_held), total, best[0]), best[1]
         # A run that has failed stays where it was, since `suspects` needs that point.
         moves = computed_once(is_seen & ~is_held & jnp.isfinite(sum(map(_zero_if_finite, params))))
-        now = optax.tree.where(moves, (params, model_state), now)
+        params, model_state = optax.tree.where(moves, (params, model_state), now)
         is_fine = moves | (is_seen & is_held) | (state.step > state.last)
         code = jnp.int32(jnp.where(is_fine, state.code, Code.NAN))
         optimizer = optax.tree.cast_like(optimizer, state.optimizer)
-        after = NoisyState(
-            state.step + 1, code, *now, best, lowest, smoothed, optimizer, cursor, state.last
-        )
+        kept = params, model_state, best, lowest, smoothed, optimizer
+        after = NoisyState(state.step + 1, code, *kept, cursor, state.last)
         return after, jnp.where(is_seen | is_held, figures, jnp.nan)
 
     def _at_draw(self, model_state: Leaves, *draw: Any) -> Callable[[Leaves], Array]:

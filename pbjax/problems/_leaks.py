@@ -123,7 +123,7 @@ def _sharing_rows(arrays: list[np.ndarray], leaf: np.ndarray) -> Iterator[np.nda
 
 def _hashes(table: np.ndarray, dtype: Any) -> np.ndarray:
     weights = np.random.default_rng(0).integers(2**64, size=table.shape[1], dtype=np.uint64)
-    parts = (table[block] for block in blocks(len(table), max(1, _MOST_VALUES // len(weights))))
+    parts = (table[block] for block in blocks(len(table), max(1, _MOST_VALUES // table.shape[1])))
     hashes = [np.einsum("ij,j", _rounded(x, dtype).view(np.uint32), weights) for x in parts]
     return np.concatenate(hashes)
 

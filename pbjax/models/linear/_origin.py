@@ -107,10 +107,10 @@ class _Plan:
     def task(self, rows: Sample, spectrum: Spectrum) -> Task:
         """With some rows repeated at no weight, so that like samples share their compiled code."""
         padded = rows.inputs[np.arange(rounded_size(len(rows.inputs))) % len(rows.inputs)]
-        features = in_blocks(functools.partial(_features, spectrum), self.encoder, padded)
+        features, rest = in_blocks(functools.partial(_features, spectrum), self.encoder, padded)
         labels, weights = (pad_to(x, len(padded)) for x in (rows.labels, rows.weights))
         n, delta = float(self.sample.n), max(1e-30, self.ledger.delta())  # within float32
-        task = Task(*features, labels, weights, spectrum.levels, n, delta)
+        task = Task(features, rest, labels, weights, spectrum.levels, n, delta)
         return jax.device_put(_as_type(task, np.float32))
 
     def gibbs_start(self) -> tuple[Settings, Freedom]:
