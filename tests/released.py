@@ -241,7 +241,8 @@ def network(path, apply_fn=lambda params, x: x @ params["w"], params=None):
     params = {"w": np.zeros(2, np.float32)} if params is None else params
     loaded = neural.CertifiedNetwork.load(path, apply_fn, params)
     return {
-        "labels": loaded.predict(X, key=KEY),
+        "posterior": np.concatenate([*map(np.ravel, jax.tree.leaves(loaded.posterior))]),
+        "classes": np.unique(loaded.predict(X, key=KEY)),  # which draws a key gives may change
         "scores": apply_fn(loaded.params, X[:5]),
         "certificates": figures(loaded.certificate, loaded.holdout),
     }

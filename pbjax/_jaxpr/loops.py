@@ -60,7 +60,8 @@ def _hoist_constants(fn: Callable[[Any], Any], state: Any) -> tuple[Callable[...
     """`fn` as a function of constants and the state's leaves, and those constants.
 
     They include the costly steps that it makes without looking at the state. A cheap one costs
-    nothing inside the loop, and a kernel of its own outside it.
+    nothing inside the loop, and a kernel of its own outside it. A `stop_gradient` comes out too,
+    since the loop has no reverse derivative.
     """
     closed = jax.make_jaxpr(fn)(state)
     jaxpr, fixed = with_fast_convolutions(closed.jaxpr), set(closed.jaxpr.constvars)
@@ -70,7 +71,7 @@ def _hoist_constants(fn: Callable[[Any], Any], state: Any) -> tuple[Callable[...
         grows = sum(map(programs.size, step.outvars)) > sum(map(programs.size, step.invars))
         if fixed.issuperset(programs.operands([step])) and not grows and not step.effects:
             fixed.update(step.outvars)
-            if programs.work([step]) > _COSTLY:
+            if programs.work([step]) > _COSTLY or step.primitive.name == "stop_gradient":
                 costly += step.outvars
                 continue
         within.append(step)

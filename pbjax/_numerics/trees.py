@@ -52,16 +52,7 @@ class Layout:
 
     def build(self, leaves: Sequence[Any]) -> Any:
         """The tree with these distinct leaves. What was one object is one object again."""
-        built: dict[int, Any] = {}
-
-        def build(node: _Node | int) -> Any:
-            if isinstance(node, int):
-                return leaves[node]
-            if id(node) not in built:
-                built[id(node)] = jax.tree.unflatten(node.structure, map(build, node.children))
-            return built[id(node)]
-
-        return build(self._root)
+        return _build(self._root, leaves, {})
 
     def build_once(self, leaves: Sequence[Any]) -> Any:
         """The tree with each leaf under its first name only, and None under the others."""
@@ -81,6 +72,15 @@ class Layout:
             is_floating(leaf) or (isinstance(leaf, float) and k not in self.settings)
             for k, leaf in enumerate(leaves)
         ]
+
+
+def _build(node: _Node | int, leaves: Sequence[Any], built: dict[int, Any]) -> Any:
+    if isinstance(node, int):
+        return leaves[node]
+    if id(node) not in built:
+        children = (_build(child, leaves, built) for child in node.children)
+        built[id(node)] = jax.tree.unflatten(node.structure, children)
+    return built[id(node)]
 
 
 def flatten(tree: Any, *, sharing: str = "all") -> tuple[list[Any], Layout]:
@@ -113,9 +113,11 @@ def flatten(tree: Any, *, sharing: str = "all") -> tuple[list[Any], Layout]:
         return found
 
     root = visit(tree, None, False)
-    return leaves, Layout(
-        jax.tree.structure(tree), tuple(_numbers(root)), frozenset(settings), root
-    )
+    layout = Layout(jax.tree.structure(tree), tuple(_numbers(root)), frozenset(settings), root)
+    # `visit` refers to itself, and would keep large leaves alive until a garbage collection.
+    found, leaves = leaves, []
+    seen.clear()
+    return found, layout
 
 
 def with_arrays(tree: Any) -> Any:

@@ -19,6 +19,7 @@ from pbjax.optimize._execution import Loop
 from pbjax.optimize._noisy import NoisyRun
 from pbjax.optimize._objective import Leaves, as_argument
 from pbjax.optimize._result import Code
+from pbjax.optimize._stream import Numbers
 from pbjax.optimize._views import Optimizer, use_of_paths
 
 _FORMAT = Format("pbjax training", 2, "training")
@@ -36,6 +37,7 @@ class Call(NamedTuple):
     steps: int
     batch_size: int | None
     state: Any = None
+    tol: float | None = None
 
 
 class _Contents(NamedTuple):
@@ -65,9 +67,9 @@ class Checkpoint:
         run: NoisyRun | None,
         notes: Mapping[str, float] | None = None,
     ) -> None:
-        if isinstance(call.data, range):  # its numbers, as often as they fit in a batch
-            repeats = max(1, (call.batch_size or 0) // len(call.data))
-            call = call._replace(data=np.tile(call.data, repeats))
+        if isinstance(rows := call.data, Numbers):  # as often as they fit in a batch
+            repeats = max(1, (call.batch_size or 0) // rows.n * rows.repeat)
+            call = call._replace(data=np.tile(np.arange(rows.n), repeats))
         self._call = call._replace(data=jax.tree.map(as_argument, call.data))
         self._path, self._views, self._leaves, self._run = Path(path), views, leaves, run
         self._notes = dict(notes or {})
@@ -76,10 +78,13 @@ class Checkpoint:
     def resume(self, loop: Loop, start: Any, log: np.ndarray) -> tuple[Any, np.ndarray]:
         """The stored state and log if there are any. Otherwise these are stored, to fail early."""
         arguments = self._call._asdict()
+        tol = arguments.pop("tol")  # It ends an exact run, and only judges a noisy one.
         if self._call.state is None:
             del arguments["state"]
         self._identity = {name: digest(jax.tree.leaves(x)) for name, x in arguments.items()}
-        self._identity[_PROGRAM] = program_digest(loop.program)
+        self._identity[_PROGRAM] = digest(
+            [program_digest(loop.program), "" if self._run else str(tol)]
+        )
         if not self._path.exists():
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self.write(start, log)
@@ -104,6 +109,8 @@ class Checkpoint:
             raise self._refusal(_PROGRAM)
         state = jax.tree.unflatten(structure, map(from_storable, arrays, blanks))
         if is_foreign and not self._begins_as(found[:, 0], loop, start, stored.log is None):
+            raise self._refusal(_PROGRAM)
+        if self._run and stored.log is None and not _migration.ends_alike(loop, state, found):
             raise self._refusal(_PROGRAM)
         return state, found
 

@@ -103,13 +103,14 @@ class ExactRun:
 
     def _moved(self, state: ExactState, point: Point, searches: bool) -> ExactState:
         """The state after a step to `point`. `searches` says whether a line search found it."""
-        value, slope = point.value, _norm(jnp.where(self.is_free, point.gradient, 0))
+        free = point._replace(gradient=jnp.where(self.is_free, point.gradient, 0))
+        value, slope = point.value, _norm(free.gradient)
         is_start, step = state.step < 0, state.step + 1
         idle = jnp.where(searches & (value >= state.best_value), state.idle + 1, 0)
         # Before the start the slope is 0, unless the run has inherited a neighbour's.
         first = jnp.stack([value, jnp.maximum(slope, state.first[1])])
         first = jnp.where(is_start, first, state.first)
-        is_better = computed_once(is_start | ((value <= state.best_value) & point.is_finite))
+        is_better = computed_once(is_start | ((value <= state.best_value) & free.is_finite))
         best = jnp.where(is_better, point.params, state.best)
         lowest = jnp.where(is_better, point.figures, state.lowest)
 
@@ -127,7 +128,7 @@ class ExactRun:
         is_early = (slope <= first[1] / 10) & is_stationary(jnp.minimum(abs(first[0]), 1))
         is_stuck = idle >= _PATIENCE
         is_level = is_stuck & (gain <= eps**0.125 * abs(value))  # rounding hides what is left
-        has_failed = ~point.is_finite
+        has_failed = ~free.is_finite
         has_ended = has_failed | is_early | is_stuck | (step >= self.steps)
         has_converged = is_level | (has_ended & is_stationary(abs(first[0])))
         code = jnp.where(is_stuck, Code.STALLED, Code.STEP_LIMIT)

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from pbjax.optimize._exact import ExactState
+from pbjax.optimize._execution import Loop
 from pbjax.optimize._noisy import NoisyRun, NoisyState
 from pbjax.optimize._stream import Stream
 
@@ -67,6 +68,17 @@ def noisy_beginnings(run: NoisyRun, params: Any, key: Array, rows: int, steps: i
     loop, start = dataclasses.replace(run, stream=stream).compiled(params)
     starts = (start._replace(cursor=stream.cursor(k * steps, 0)) for k in range(_KEYS))
     return np.array([loop.stretch(state, steps)[1][:, 0] for state in starts])
+
+
+def ends_alike(loop: Loop, state: NoisyState, log: np.ndarray) -> bool:
+    """Whether the objective at a stored point is near the last stored values, given its noise."""
+    last = log[1 : int(state.step) + 1, 0][-3:]
+    if len(last) < 3 or not np.isfinite(last).all():
+        return True
+    held = state._replace(step=np.int32(0), last=np.int32(-1))
+    values = loop.stretch(held, _KEYS)[1][:, 0]
+    room = 6 * values.std() + 3 * np.ptp(last) + 1e-3 * abs(last[-1])
+    return not abs(values.mean() - last.mean()) > room
 
 
 @dataclasses.dataclass(frozen=True)

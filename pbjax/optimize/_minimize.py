@@ -22,9 +22,9 @@ from pbjax.optimize._diagnosis import warn_if_unmoved, warn_of_nan
 from pbjax.optimize._exact import exact_end, exact_loop
 from pbjax.optimize._execution import End, execute
 from pbjax.optimize._noisy import STATE_IN_LINE_SEARCH, NoisyRun
-from pbjax.optimize._objective import Objective, Trainable
+from pbjax.optimize._objective import Objective, Trainable, as_argument
 from pbjax.optimize._result import Code, Fit
-from pbjax.optimize._stream import Stream
+from pbjax.optimize._stream import Numbers, Stream
 from pbjax.optimize._views import Optimizer, checked_optimizer, frozen_leaves, on_views
 
 
@@ -95,7 +95,8 @@ def minimize(
     leaves = [leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32)) for leaf in trainable.start]
     views = [(given, trainable.view)] if given else []
     frozen = frozen_leaves(on_views(*views), leaves) if given else (False,) * len(leaves)
-    call = Call(trainable.start, data, key, steps, batch_size)
+    data = data if isinstance(data, Numbers) else jax.tree.map(as_argument, data)
+    call = Call(trainable.start, data, key, steps, batch_size, tol=tol)
     f = _objective(objective, trainable, leaves, call, has_aux=has_aux, state=state)
     is_exact = batch_size is None and key is None
     if is_exact and f.has_state and given is None:
@@ -170,7 +171,7 @@ def _objective(
     fn: Callable[..., Any], trainable: Trainable, leaves: list[Any], call: Call, **options: Any
 ) -> Objective:
     in_batches = call.batch_size is not None
-    if in_batches and not isinstance(call.data, range):
+    if in_batches and not isinstance(call.data, Numbers):
         count_rows(call.data)
     dtype = jnp.result_type(jnp.float32, *leaves)
     options = {"has_aux": False, "in_batches": in_batches} | options
@@ -184,8 +185,10 @@ def _noisy_run(f: Objective, views: list[tuple[Optimizer, Any]], call: Call) -> 
     stream = Stream(key_for("steps", jax.random.key(0) if call.key is None else one_key(call.key)))
     if call.batch_size is not None:
         size = count("batch_size", call.batch_size)
-        n = len(call.data) if isinstance(call.data, range) else count_rows(call.data)
-        stream = Stream(stream.key, n, size if isinstance(call.data, range) else min(n, size))
+        rows = (
+            call.data if isinstance(call.data, Numbers) else Numbers(count_rows(call.data), False)
+        )
+        stream = Stream(stream.key, rows.n, size if rows.repeat else min(rows.n, size))
     adam = optax.adam(optax.cosine_decay_schedule(0.05, call.steps))
     optimizer = on_views(*views) if views else optax.with_extra_args_support(adam)
     return NoisyRun(f, optimizer, stream, call.steps)

@@ -15,6 +15,7 @@ from pbjax._numerics.arrays import is_key
 from pbjax._numerics.precision import is_widening
 from pbjax._numerics.reduction import padded
 from pbjax._numerics.sharing import by_rows, placed
+from pbjax.optimize._stream import Numbers
 
 Leaves = list[Any]
 
@@ -68,7 +69,7 @@ class Objective:
     Args:
         to_params: Builds the user's parameters from the run's list.
         dtype: The type of the value.
-        data: A pytree of arrays, or a `range`, whose batches are the rows' own numbers.
+        data: A pytree of arrays, or `Numbers`.
 
     Attributes:
         first_state: The leaves of the user's `state`, which the runs call the model's state.
@@ -89,7 +90,7 @@ class Objective:
         self._fn, self._to_params, self.dtype = fn, to_params, dtype
         self._takes_key, self._has_aux = takes_key, has_aux
         self._data = data
-        if not (in_batches and isinstance(data, range)):
+        if not isinstance(data, Numbers):
             arrays = jax.tree.map(as_argument, data)
             self._data = placed(by_rows(jax.tree.map(padded, arrays)) if in_batches else arrays)
         self._aux: Any = None  # its shapes and types
@@ -147,7 +148,7 @@ class Objective:
         arguments = [self._to_params(params)]
         if self.has_state:
             arguments.append(self.state_of(model_state))
-        if isinstance(self._data, range):
+        if isinstance(self._data, Numbers):
             arguments.append(rows)
         elif self._data is not None:
             batch = self._data if rows is None else jax.tree.map(lambda x: x[rows], self._data)

@@ -20,6 +20,14 @@ _ROUNDS = 12
 
 
 @dataclasses.dataclass(frozen=True)
+class Numbers:
+    """Data whose n rows are their own numbers, from 0. If they `repeat`, a batch may exceed n."""
+
+    n: int
+    repeat: bool
+
+
+@dataclasses.dataclass(frozen=True)
 class Stream:
     """Batches of `size` from `n` rows, with keys. Without batches, `size` is 0.
 

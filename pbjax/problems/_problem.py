@@ -38,6 +38,7 @@ from pbjax.certificates._ledger import MC_FRACTION
 from pbjax.certificates._record import is_bounded
 from pbjax.certificates._theorems import Bound
 from pbjax.optimize import Fit, minimize
+from pbjax.optimize._stream import Numbers
 from pbjax.posteriors._protocol import assumptions_of_trust, divergence
 from pbjax.problems._batches import (
     filled_up,
@@ -275,11 +276,10 @@ class Problem:
             if batch_size is not None or self._loss.is_sampled:
                 size = BATCH_SIZE if batch_size is None else count("batch_size", batch_size)
                 # A small sample is repeated, since more draws still cut the gradient's noise.
-                options["batch_size"] = size if self._loss.is_sampled else min(size, self.n)
+                options |= {"data": Numbers(self.n, self._loss.is_sampled), "batch_size": size}
                 options["key"] = key_for("training", jax.random.key(0) if key is None else key)
                 optimizer = optimizer or default_optimizer(posterior, self.prior, steps)
                 on_batch = functools.partial(self._on_examples, for_gathering(self._rows))
-                options["data"] = range(self.n)
                 return minimize(on_batch, posterior, optimizer, has_aux=True, **options)
             rows = (self._rows.data, self._rows.weights) if is_inner else filled_up(self._rows)
             start, restored = (

@@ -124,7 +124,8 @@ def test_a_copied_row_counts_once_and_not_if_it_was_reserved(model):
 def test_mincq_counts_copied_rows_once_but_not_equal_votes():
     rows, y = np.tile(OUTPUTS, (2, 1)), np.tile(Y, 2)
     assert 400 <= MinCqClassifier().fit(rows, y).certificate_.n <= 450  # 100 were reserved
-    assert MinCqClassifier(voters="precomputed").fit(rows, y).certificate_.n == 1000
+    assert MinCqClassifier(voters="precomputed").fit(rows, y).certificate_.n == 500
+    assert MinCqClassifier(voters="precomputed").fit(np.sign(rows), y).certificate_.n == 1000
 
 
 def test_mincq_solves_its_quadratic_program():

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import released
 
 from pbjax import minimize
 from pbjax.optimize import _checkpoint, _execution
@@ -79,3 +80,16 @@ def test_another_file_or_a_trace_is_refused(tmp_path):
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda shift: run(path, shift))(0.0)
     assert path.read_text() == "mine"
+
+
+def test_another_tolerance_is_another_run(tmp_path):
+    minimize(jnp.cosh, 3.0, tol=0.9, checkpoint=tmp_path / "run.zip")
+    with pytest.raises(ValueError, match="objective or optimiser"):
+        minimize(jnp.cosh, 3.0, tol=1e-4, checkpoint=tmp_path / "run.zip")
+
+
+def test_version_1_of_a_problem_is_refused_for_other_labels(frozen, tmp_path, monkeypatch):
+    path = shutil.copy(frozen / "training-v1-problem.zip", tmp_path)
+    monkeypatch.setattr(released, "Y", 1 - released.Y)
+    with pytest.raises(ValueError, match="objective or optimiser"):
+        released.problem_training(path)

@@ -208,3 +208,18 @@ def test_the_remembered_steps_give_the_direction_of_the_two_loops(x64):
 def test_a_trace_longer_than_one_compiled_call_is_whole():
     fit = minimize(lambda x: -x, 0.0, optax.sgd(1.0), steps=5000)
     np.testing.assert_array_equal(fit.trace, -np.arange(5001))
+
+
+def test_a_frozen_leaf_may_have_no_slope():
+    rules = {"w": optax.sgd(0.25), "m": optax.set_to_zero()}
+    optimizer = optax.multi_transform(rules, {"w": "w", "m": "m"})
+    start = {"w": 0.0, "m": jnp.zeros(2)}
+    fit = minimize(lambda p: 1 + (p["w"] - 3) ** 2 + jnp.linalg.norm(p["m"]), start, optimizer)
+    assert fit.converged and fit.params["w"] == pytest.approx(3, abs=1e-3)
+
+
+def test_an_objective_can_stop_an_outer_gradient():
+    def scaled(c):
+        return c * minimize(lambda x: 1 + (x - jax.lax.stop_gradient(c)) ** 2, 0.0).params
+
+    assert jax.grad(scaled)(3.0) == pytest.approx(3, abs=1e-3)

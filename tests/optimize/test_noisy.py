@@ -134,3 +134,9 @@ def test_a_large_run_is_assessed_as_a_small_one_is(monkeypatch):
     for large in (run(), jax.jit(run)()):
         assert small.converged and large.converged
         assert large.value == pytest.approx(float(small.value), rel=1e-5)
+
+
+def test_a_range_is_data_like_any_other():
+    data = range(100, 120, 2)
+    fit = minimize(lambda x, rows: jnp.mean((x - rows) ** 2), 109.0, data=data, batch_size=50)
+    assert fit.params == pytest.approx(109, abs=0.01)

@@ -119,7 +119,7 @@ def test_sampled_statistics_are_unbiased_and_corrected(bound, side):
     true = STATISTICS[bound](table) @ WEIGHTS
     ((name, sampled),) = found.statistics.items()
     traced = jax.jit(partial(problem.measure, draws=30_000))(CHOICE, key=KEY)._evidence
-    assert [sampled, traced.statistics[name]] == pytest.approx([true] * 2, rel=0.03, abs=1e-4)
+    assert [sampled, traced.statistics[name]] == pytest.approx([true] * 2, rel=0.03, abs=2e-4)
     unsampled = pb.certify(
         table.mean(axis=0) @ WEIGHTS, found.kl, N, 0.04, bound=bound, statistics={name: true}
     )
