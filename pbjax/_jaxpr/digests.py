@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jax.experimental import multihost_utils
 
 from pbjax._jaxpr.compilation import Structure
 from pbjax._jaxpr.programs import Program
@@ -20,6 +21,8 @@ def digest(parts: Iterable[Any]) -> str:
     """Of texts and arrays, with their types and shapes."""
     sha = hashlib.sha256()
     for part in parts:
+        if not getattr(part, "is_fully_addressable", True):  # every process must then take part
+            part = multihost_utils.process_allgather(part, tiled=True)
         array = np.frombuffer(part.encode(), np.uint8) if isinstance(part, str) else on_host(part)
         sha.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
     return sha.hexdigest()

@@ -130,12 +130,12 @@ def minimize(
 
 def _as_fit(end: End, f: Objective, trainable: Trainable) -> Fit:
     """With the user's trees, but for the parameters. Only a concrete log loses its padding."""
-    aux = f.aux(end.figures, end.params, end.model_state, *end.draw)
     trained, code, log = (trainable.in_own_types(end.params), end.model_state), end.code, end.log
     if is_traced(log):
         trained, code = tag_training(trained, code)
     else:
         log = log[: int(end.steps) + 1]
+    aux = f.aux(end.figures, *trained, *end.draw)
     value, trace = end.figures[0].astype(f.dtype), log[:, 0].astype(f.dtype)
     fit = Fit(trained[0], value, end.steps, trace, code, aux, f.traces(log), f.state_of(trained[1]))
     return fit if is_traced(log) else jax.device_put(fit)

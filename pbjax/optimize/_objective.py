@@ -12,6 +12,7 @@ from jax import Array
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import is_key
+from pbjax._numerics.checks import is_traced
 from pbjax._numerics.precision import is_widening
 from pbjax._numerics.reduction import padded
 from pbjax._numerics.sharing import by_rows, placed
@@ -136,7 +137,9 @@ class Objective:
             return jax.tree.map(jnp.asarray, self._evaluate(params, model_state, rows, key)[2])
 
         leaves, aux = jax.tree.leaves(self._aux), self._aux
-        if not all(_is_scalar(x) and (draw or x.dtype == figures.dtype) for x in leaves):
+        # In a sweep, an aux that follows from the parameters can be measured again in float64.
+        is_kept = not is_traced(figures) and all(x.dtype == figures.dtype for x in leaves)
+        if not all(_is_scalar(x) and (draw or is_kept) for x in leaves):
             aux = compile_for(whole, params, model_state)(params, model_state)
             if not draw:
                 return aux

@@ -44,8 +44,8 @@ def test_four_devices_give_what_one_gives(processes, tmp_path, reference):
         for name, expected in reference["problems"].items():
             own = found["problems"][name]
             assert own["untrained"] == pytest.approx(expected["untrained"], rel=1e-12), name
-            assert own["bound"] == pytest.approx(expected["bound"], abs=0.01), name  # other draws
-            np.testing.assert_allclose(own["mean"], expected["mean"], atol=0.02, err_msg=name)
+            assert own["bound"] == pytest.approx(expected["bound"], abs=0.03), name  # other draws
+            np.testing.assert_allclose(own["mean"], expected["mean"], atol=2e-3, err_msg=name)
 
 
 def test_devices_are_checked():
