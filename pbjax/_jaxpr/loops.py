@@ -18,6 +18,7 @@ from jax.custom_batching import custom_vmap
 
 from pbjax._jaxpr import programs
 from pbjax._jaxpr.convolutions import with_fast_convolutions
+from pbjax._jaxpr.tags import tagged
 from pbjax._numerics.devices import on_accelerator
 from pbjax._numerics.looping import blocked_while
 
@@ -45,6 +46,8 @@ def while_loop(
     """
     structure: Any
     leaves, structure = jax.tree.flatten(state)
+    if inherit:  # Programs are shared by their steps, which would not show it.
+        leaves[0] = tagged(leaves[0], "pbjax.inherits")
     test, test_constants = _hoist_constants(going, state)
     body, body_constants = _hoist_constants(step, state)
     cut = len(test_constants)

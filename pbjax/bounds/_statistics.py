@@ -38,7 +38,12 @@ class Statistics:
 
     def finish(self, bound: Array, *, trivial: ArrayLike = jnp.inf) -> Array:
         """`bound`, but `trivial` where KL is infinite and NaN where an argument is invalid."""
-        return poison(jnp.where(self.infinite_kl, trivial, bound), self.valid)
+        return _finish(bound, trivial, self.infinite_kl, self.valid)
+
+
+@jax.jit
+def _finish(bound: Array, trivial: ArrayLike, infinite_kl: Array, valid: Array) -> Array:
+    return poison(jnp.where(infinite_kl, trivial, bound), valid)
 
 
 def statistics(
@@ -57,6 +62,11 @@ def statistics(
         delta=(delta, OPEN_UNIT),
         **options,
     )
-    infinite = kl == jnp.inf
+    kl, infinite = _finite_part(kl)
     named = dict(zip(options, rest, strict=True))
-    return Statistics(risk, jnp.where(infinite, 0, kl), n, delta, named, valid, infinite)
+    return Statistics(risk, kl, n, delta, named, valid, infinite)
+
+
+@jax.jit
+def _finite_part(kl: Array) -> tuple[Array, Array]:
+    return jnp.where(kl == jnp.inf, 0, kl), kl == jnp.inf

@@ -76,7 +76,7 @@ def _trainings(X: np.ndarray, y: np.ndarray, direction: np.ndarray) -> None:
         with jax.enable_x64(precision == "float64"):
             ours, grid = warm(f"sweep in {precision}, warm_start={warm_start}", swept, 11)
         at_most("largest difference between the bounds", np.max(abs(grid.values - reference)), 1e-4)
-        at_least("times faster", scipy / ours, 8 if precision == "float32" else 4)
+        at_least("times faster", scipy / ours, 8 if precision == "float32" else 6)
 
 
 def chunks(folder: Path | None) -> None:

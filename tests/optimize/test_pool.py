@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 
-from pbjax import minimize
+from pbjax import minimize, sweep
 from pbjax._jaxpr.loops import CPU_GROUP, while_loop
 
 
@@ -54,3 +54,18 @@ def test_warm_starts_reach_the_same_minima_in_fewer_steps(x64):
     assert warm.steps[1:].mean() < 0.7 * cold.steps[1:].mean()
     with pytest.raises(ValueError, match="warm_start is for the default L-BFGS"):
         minimize(jnp.square, 1.0, optax.sgd(0.1), warm_start=True)
+
+
+@pytest.mark.slow
+def test_a_sweep_with_warm_starts_shares_no_code_with_one_without():
+    def steps(warm_start):
+        def cell(centre, delta):
+            def objective(w):
+                return jnp.sum(jnp.arange(1.0, 7) * jnp.cosh(w - centre - delta))
+
+            return minimize(objective, jnp.zeros(6), warm_start=warm_start)
+
+        axes = {"over": {"centre": np.linspace(1, 3, 32)}, "delta": [0.01, 0.02, 0.03]}
+        return sweep(cell, **axes).outputs.steps.mean()
+
+    assert steps(True) < 0.8 * steps(False)

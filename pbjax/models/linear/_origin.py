@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 
 from pbjax import bounds
+from pbjax._jaxpr.compilation import jit_by_size
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._ledger import with_weight
@@ -243,7 +244,7 @@ def _trainings(
         yield trained(start, Freedom(Settings(decay, 1.0, shaped, 1.0), variances=0.0))
 
 
-@jax.jit
+@jit_by_size(100_000)
 def _features(spectrum: Spectrum, encoded: Array) -> tuple[Array, Array]:
     return _as_type(spectrum(encoded), np.float32)
 
@@ -257,7 +258,7 @@ def _nearest(settings: Settings, lists: dict[str, np.ndarray]) -> Settings:
 def _assess(plan: _Plan, spectrum: Spectrum, variables: Variables) -> _Candidate:
     with float64():
         wide = _as_type(variables, np.float64)
-        units, weights = jax.device_get(jax.jit(Variables.posterior)(wide, spectrum.levels))
+        units, weights = jax.device_get(_posterior(wide, spectrum.levels))
     machine = SpectralMachine(plan.encoder, spectrum, units, weights)
     return _certify(plan, machine, float(variables.settings.margin))
 
@@ -275,6 +276,9 @@ def _certify(plan: _Plan, machine: SpectralMachine, margin: float) -> _Candidate
         claim = claim.but(assumptions=[*claim.assumptions, *further])
     certificate = certify_losses(claim, losses, kl, sample.rows, plan.ledger)
     return _Candidate(machine, certificate, sample.weights @ (scores.argmax(1) != sample.labels))
+
+
+_posterior = jit_by_size(1)(Variables.posterior)
 
 
 @jax.jit

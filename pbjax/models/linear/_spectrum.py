@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pbjax._jaxpr.compilation import jit_by_size
 from pbjax.models._encoding import Encoder
 from pbjax.models._gram import gram
 
@@ -80,7 +81,7 @@ def unscaled(columns: int) -> Scaling:
     return Scaling(np.ones(columns), np.zeros(columns), np.zeros((columns, 0)))
 
 
-@jax.jit
+@jit_by_size(1000)
 def _of_variance_one(scaling: Scaling, encoded: Array) -> Scaling:
     size = jnp.sqrt(scaling(encoded).var(axis=0).sum())
     size = jnp.where(size > 1e-6, size, 1)
@@ -179,7 +180,7 @@ class Spectrum:
         )
 
 
-@functools.partial(jax.jit, static_argnames=("kernel", "size", "is_round"))
+@jit_by_size(100_000, static_argnames=("kernel", "size", "is_round"))
 def spectrum_of(
     encoded: Array, scaling: Scaling, width: Width, *, kernel: str, size: int, is_round: bool
 ) -> Spectrum:
