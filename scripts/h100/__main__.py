@@ -23,11 +23,11 @@ class Expected(NamedTuple):
 
 EXPECTED = {
     "kl-inverse": Expected(programs.inverse, 1),
-    "reduced sweep on four GPUs": Expected(programs.reduced_sweep, 25),
-    "batched trainings": Expected(programs.trainings, 95),
-    "a problem's steps": Expected(programs.problem_steps, 104, is_certified=False),
-    "a problem's draws": Expected(programs.problem_draws, 24),
-    "the classifier": Expected(programs.classifier, 91),
+    "reduced sweep on four GPUs": Expected(programs.reduced_sweep, 24),
+    "batched trainings": Expected(programs.trainings, 66),
+    "a problem's steps": Expected(programs.problem_steps, 65, is_certified=False),
+    "a problem's draws": Expected(programs.problem_draws, 26),
+    "the classifier": Expected(programs.classifier, 79),
 }
 
 

@@ -27,7 +27,7 @@ def _blank(tree: Any, sharding: Any) -> Any:
 
 
 def _lower(fn: Any, *arguments: Any, **static: Any) -> Lowered:
-    jitted = fn if hasattr(fn, "lower") else jax.jit(fn)
+    jitted = fn if hasattr(fn, "lower") else jax.jit(fn, static_argnames=[*static])
     return jitted.lower(*_blank(arguments, SingleDeviceSharding(h100s(1)[0])), **static)
 
 
