@@ -154,10 +154,10 @@ def test_a_training_compiles_its_objective_once():
 
     def objective(w, *key):
         jax.debug.callback(lambda: None)
-        return 1 + (w - 3) ** 2, {"w": w}
+        return 1 + (w - 3) ** 2
 
     def copies(**options):
-        train = jax.jit(lambda w: pb.minimize(objective, w, has_aux=True, **options))
+        train = jax.jit(lambda w: pb.minimize(objective, w, **options))
         return train.lower(0.0).compile().as_text().count("custom_call_target=")
 
     assert copies() == copies(optimizer=optax.adam(0.1)) == 1

@@ -97,6 +97,14 @@ class Program:
         jaxpr, held = inline_calls(self.jaxpr, depth=1)
         return dataclasses.replace(self, jaxpr=jaxpr, constants=[*held, *self.constants])
 
+    def only(self, pick: Callable[[Any], Any]) -> Self:
+        """The program for what `pick` takes from the result, without the steps for the rest."""
+        every = jax.tree.unflatten(jax.tree.structure(self.result), self.jaxpr.outvars)
+        outputs = jax.tree.leaves(pick(every))
+        steps = steps_needed_for(outputs, self.jaxpr.eqns)
+        jaxpr = with_steps(self.jaxpr, self.jaxpr.invars, steps, outputs)
+        return dataclasses.replace(self, jaxpr=jaxpr, result=pick(self.result))
+
     def first(self) -> Self:
         """The program for the first part of a result that is a tuple."""
         outputs = self.jaxpr.outvars[: len(jax.tree.leaves(self.result[0]))]

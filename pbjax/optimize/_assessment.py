@@ -128,32 +128,28 @@ def _figures(
         for shares, cursor, draws in trials
     ]
     is_concrete, draws = not is_traced((state, around)), sum(trial.draws for trial in trials)
+    zero = np.int32(0)
+    held = state._replace(step=zero, code=zero, model_state=around.model_state, last=zero - 1)
     if is_concrete and draws * work(loop.program.jaxpr.eqns) < BRIEF:
         found = np.stack([loop.blank(_MOST_DRAWS - 1)] * len(trials))
-        zero = np.int32(0)
-        held = state._replace(step=zero, code=zero, model_state=around.model_state, last=zero - 1)
         for rows, trial in zip(found, trials, strict=True):
             there = held._replace(params=around.moved(np, trial.shares), cursor=trial.cursor)
             rows[: trial.draws] = loop.stretch(there, trial.draws)[1]
         return found
-
-    def draw(params: Leaves, model_state: Leaves, cursor: Array) -> tuple[Array, Array]:
-        rows, key, cursor = run.stream.read(cursor)
-        return run.objective(params, model_state, rows, key)[1][0], cursor
-
-    compiled = jit_by_structure(_on_draws, Program.of(draw, *around[:2], trials[0].cursor))
-    if is_concrete:
-        return np.stack([*map(functools.partial(compiled, placed(around)), trials)])
-    return lax.map(
-        functools.partial(compiled, around), jax.tree.map(lambda *x: np.stack(x), *trials)
+    compiled = jit_by_structure(
+        _on_draws, loop.program.only(lambda both: (both[1], both[0].cursor))
     )
+    if is_concrete:
+        return np.stack([*map(functools.partial(compiled, *placed((held, around))), trials)])
+    stacked = jax.tree.map(lambda *x: np.stack(x), *trials)
+    return lax.map(functools.partial(compiled, held, around), stacked)
 
 
-def _on_draws(draw: Program, around: _Around, trial: _Trial) -> Array:
-    params, like = around.moved(jnp, trial.shares), draw.result[0]
+def _on_draws(draw: Program, held: NoisyState, around: _Around, trial: _Trial) -> Array:
+    there, like = held._replace(params=around.moved(jnp, trial.shares)), draw.result[0]
 
     def one(k: Array, both: tuple[Array, Array]) -> tuple[Array, Array]:
-        figures, cursor = draw(params, around.model_state, both[1])
+        figures, cursor = draw(there._replace(cursor=both[1]))
         return both[0].at[k].set(figures), cursor
 
     blank = jnp.full((_MOST_DRAWS, *like.shape), jnp.nan, like.dtype)

@@ -12,7 +12,9 @@ from jax import Array
 
 from pbjax._jaxpr.compilation import compile_for, jit_by_structure
 from pbjax._jaxpr.programs import Program, work
+from pbjax._numerics.checks import is_traced
 from pbjax._numerics.looping import blocked_while, computed_once
+from pbjax._numerics.sharing import placed
 from pbjax._numerics.trees import strongly_typed
 from pbjax.optimize._diagnosis import Suspect
 from pbjax.optimize._execution import Loop, logging
@@ -70,6 +72,8 @@ class NoisyRun:
             zero, zero, *start, start, nan, nan, init(params), cursor, np.int32(self.steps)
         )
         step = Program.of(self._step, state)
+        if not is_traced(state):  # once, for the loop and for the assessment
+            step = dataclasses.replace(step, constants=placed(step.constants))
         advance = jit_by_structure(_advance, step, work=self.steps * work(step.jaxpr.eqns))
         return Loop(advance, step.result[1], step), state
 
