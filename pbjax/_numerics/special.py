@@ -13,7 +13,6 @@ from jax.typing import ArrayLike
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 
 
-@jax.jit
 def normal_tail(x: Array) -> Array:
     """Φ̄(x), the probability that a standard normal variable exceeds x."""
     if jnp.result_type(x) == jnp.float32:
