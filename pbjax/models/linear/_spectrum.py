@@ -91,10 +91,12 @@ def _of_variance_one(scaling: Scaling, encoded: Array) -> Scaling:
 @functools.partial(jax.vmap, in_axes=(0, 1), out_axes=1)
 def _ranks(knots: Array, values: Array) -> Array:
     """From −½ to ½. Equal values share the middle of their ranks."""
-    below, up_to = (
-        jnp.sum(beats(values[:, None], knots), 1) for beats in (jnp.greater, jnp.greater_equal)
-    )
-    return (below + up_to).astype(values.dtype) / (2 * len(knots)) - 0.5
+
+    def count(total: Array, knot: Array) -> tuple[Array, None]:
+        return total + (values > knot) + (values >= knot), None
+
+    total, _ = jax.lax.scan(count, jnp.zeros_like(values), knots, unroll=8)
+    return total / (2 * len(knots)) - 0.5
 
 
 @jax.tree_util.register_dataclass
