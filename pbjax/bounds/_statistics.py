@@ -62,9 +62,9 @@ def statistics(
         delta=(delta, OPEN_UNIT),
         **options,
     )
-    kl, infinite = _finite_part(kl)
+    finite, infinite = _finite_part(kl)
     named = dict(zip(options, rest, strict=True))
-    return Statistics(risk, kl, n, delta, named, valid, infinite)
+    return Statistics(risk, finite, n, delta, named, valid, infinite)
 
 
 @jax.jit
