@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jax import Array
 from jax.experimental import multihost_utils
 
 from pbjax._jaxpr.compilation import Structure
@@ -21,7 +22,8 @@ def digest(parts: Iterable[Any]) -> str:
     """Of texts and arrays, with their types and shapes."""
     sha = hashlib.sha256()
     for part in parts:
-        if not getattr(part, "is_fully_addressable", True):  # every process must then take part
+        if isinstance(part, Array) and not (part.is_fully_addressable or part.is_fully_replicated):
+            # It is cut among processes, all of which must make this call.
             part = multihost_utils.process_allgather(part, tiled=True)
         array = np.frombuffer(part.encode(), np.uint8) if isinstance(part, str) else on_host(part)
         sha.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
