@@ -76,8 +76,7 @@ def jit_by_structure(
         on_mesh: Any = {"out_shardings": sharing.whole()} if mesh else {}
         return jax.jit(call, keep_unused=True, compiler_options=options, **on_mesh)
 
-    structure = _structure_of(blank.jaxpr), blank.vectors, jax.tree.structure(blank.result)
-    key = fn, settings, structure, bool(options), mesh, on_accelerator()
+    key = fn, settings, _key_of(program), bool(options), mesh, on_accelerator()
     jitted, constants = recall_or_build(key, build), program.constants
     constants = constants if is_inner else sharing.placed(constants)
     if mesh is None:
@@ -99,9 +98,13 @@ def transformed(fn: Callable[..., Any], program: Program, *examples: Any) -> Pro
     def call(constants: list[Any], *arguments: Any) -> Any:
         return fn(dataclasses.replace(blank, constants=constants), *arguments)
 
-    structure = _structure_of(blank.jaxpr), blank.vectors, jax.tree.structure(blank.result)
-    jitted = recall_or_build((fn, structure, *calls), lambda: jax.jit(call))
+    jitted = recall_or_build((fn, _key_of(program), *calls), lambda: jax.jit(call))
     return Program.of(functools.partial(jitted, program.constants), *examples)
+
+
+def _key_of(program: Program) -> Hashable:
+    """What two programs share if they differ only in the values of their constants."""
+    return _structure_of(program.jaxpr), program.vectors, jax.tree.structure(program.result)
 
 
 def _calls_in(jaxpr: core.Jaxpr) -> Iterator[core.Jaxpr | None]:

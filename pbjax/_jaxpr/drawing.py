@@ -161,8 +161,8 @@ class RowProgram:
         return sum(w.mean.size for k, w in enumerate(self.weights) if k not in self.local)
 
     @property
-    def local_draws(self) -> int:
-        """How many weights are never drawn."""
+    def local_weights(self) -> int:
+        """How many weights are never drawn, since their products with a row are drawn instead."""
         return sum(self.weights[k].mean.size for k in self.local)
 
     @property

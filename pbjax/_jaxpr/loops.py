@@ -68,19 +68,19 @@ def _hoist_constants(fn: Callable[[Any], Any], state: Any) -> tuple[Callable[...
     """
     closed = jax.make_jaxpr(fn)(state)
     jaxpr, fixed = with_fast_convolutions(closed.jaxpr), set(closed.jaxpr.constvars)
-    costly, within = [*jaxpr.constvars], []
+    costly, within = set(jaxpr.constvars), []
     for step in jaxpr.eqns:
         # A broadcast would cost memory outside the loop.
         grows = sum(map(programs.size, step.outvars)) > sum(map(programs.size, step.invars))
         if fixed.issuperset(programs.operands([step])) and not grows and not step.effects:
             fixed.update(step.outvars)
             if programs.work([step]) > _COSTLY or step.primitive.name == "stop_gradient":
-                costly += step.outvars
+                costly.update(step.outvars)
                 continue
         within.append(step)
     within = programs.steps_needed_for(jaxpr.outvars, within)
     used = programs.variables([*programs.operands(within), *jaxpr.outvars])
-    handed = [v for v in used if v in set(costly)]
+    handed = [v for v in used if v in costly]
     before = programs.steps_needed_for(handed, [s for s in jaxpr.eqns if not s.effects])
     constants = programs.evaluator(jaxpr, before, jaxpr.constvars, handed)(*closed.consts)
     return programs.evaluator(jaxpr, within, [*handed, *jaxpr.invars], jaxpr.outvars), constants
@@ -192,12 +192,12 @@ class _Loop:
 def _packed(state: Leaves) -> _Packed:
     """One matrix for each type, with a row for each run. Each costs kernels to read and write."""
     rows = [x.reshape(len(x), -1) for x in state]
-    names = {str(x.dtype) for x in rows}
+    names = sorted({str(x.dtype) for x in rows})  # so that every process traces the same program
     return {name: jnp.concatenate([x for x in rows if str(x.dtype) == name], 1) for name in names}
 
 
 def _unpacked(packed: _Packed, like: Leaves, runs: Any) -> Leaves:
-    """The states of some runs."""
+    """The leaves of these runs' states, read from the matrices and shaped like `like`."""
     rest, state = {name: x[runs] for name, x in packed.items()}, []
     for x in like:
         own, rest[str(x.dtype)] = jnp.split(rest[str(x.dtype)], [math.prod(x.shape[1:])], axis=1)

@@ -54,11 +54,16 @@ def blocks(rows: int, size: int) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, rows, size))
 
 
+def capacity(count: int, least: int = 1) -> int:
+    """The power of 2 that holds `count`, or `least`."""
+    return max(least, 1 << (count - 1).bit_length())
+
+
 def padded(leaf: Any) -> Any:
     """The rows of an array with unused ones after them, so that a like number compile nothing."""
     if is_traced(leaf) or is_key(leaf) or not 0 < leaf.nbytes <= _MOST_PADDED:
         return leaf
-    room = max(_LEAST_ROOM * len(leaf) // leaf.nbytes, 1 << (len(leaf) - 1).bit_length())
+    room = capacity(len(leaf), _LEAST_ROOM * len(leaf) // leaf.nbytes)
     whole = np.zeros((room, *leaf.shape[1:]), leaf.dtype)
     whole[: len(leaf)] = leaf
     return whole

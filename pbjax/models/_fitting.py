@@ -7,11 +7,6 @@ from typing import Any
 import numpy as np
 
 
-def capacity(count: int, least: int) -> int:
-    """The power of 2 that holds `count`, or `least`."""
-    return max(least, 1 << (count - 1).bit_length())
-
-
 def rounded_size(count: int) -> int:
     """The next number from `count` up that is 4, 5, 6 or 7 times a power of 2."""
     step = 1 << max(0, count.bit_length() - 3)

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from pbjax._jaxpr.programs import Program
 from pbjax._numerics.checks import is_traced
-from pbjax._numerics.reduction import count_rows, padded
+from pbjax._numerics.reduction import capacity, count_rows, padded
 from pbjax._numerics.sharing import by_rows, mesh, placed
 from pbjax._rows import Rows
 
@@ -55,7 +55,7 @@ def filled_up(rows: Rows) -> tuple[Any, np.ndarray]:
     """
     length, leaves = len(rows), jax.tree.leaves(rows.data)
     if not is_traced(leaves) and sum(leaf.size for leaf in leaves) <= _SMALL:
-        length = 1 << (length - 1).bit_length()
+        length = capacity(length)
     length += -length % (shared.size if (shared := mesh()) else 1)
     data = rows.data if length == len(rows) else take(rows, np.arange(length) % len(rows))
     return by_rows(data), np.pad(rows.weights, (0, length - len(rows)))

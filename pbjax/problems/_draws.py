@@ -186,7 +186,7 @@ def in_passes(
     """
     draws, passes = draws.made_faithful(), total // rows.n
     # Draws that meet one row share the products of that row with the first weights.
-    shares = rows_for is None and draws.program.local_draws > _WORTH_SHARING
+    shares = rows_for is None and draws.program.local_weights > _WORTH_SHARING
     rounds = -(-passes // _MOST_SHARED) if shares else passes
     together, run = -(-passes // rounds), None
     size = min(max(1, draws.batch_size // together), rounds * rows.n)

@@ -23,6 +23,7 @@ from pbjax._numerics import trees
 from pbjax._numerics.arrays import floats, generator_for, key_for, past_rounding, poison
 from pbjax._numerics.checks import is_traced
 from pbjax._numerics.precision import float64, is_narrow
+from pbjax._numerics.reduction import capacity
 from pbjax._numerics.sharing import by_rows
 from pbjax._rows import Rows
 from pbjax.certificates._calling import unwrap
@@ -289,7 +290,7 @@ class ExpectedLoss:
         """A loss that leaves its range raises."""
         with float64():
             # The last block is filled up, so that all have one shape, as have like tables.
-            size = min(ROWS_AT_ONCE, 1 << (len(rows) - 1).bit_length())
+            size = min(ROWS_AT_ONCE, capacity(len(rows)))
             starts, posterior = range(0, len(rows), size), to_float64(posterior)
 
             def block(start: int) -> Any:

@@ -20,6 +20,7 @@ from pbjax._numerics.checks import (
     scalar,
 )
 from pbjax._numerics.precision import float64
+from pbjax._numerics.reduction import capacity
 from pbjax._numerics.special import unit_vector
 from pbjax._rows import Counted, Rows, column_names, in_order
 from pbjax._rows.splitting import row_hashes
@@ -28,7 +29,6 @@ from pbjax.certificates._claim import PRODUCTS, Evidence
 from pbjax.certificates._ledger import MC_FRACTION
 from pbjax.models import _model_file as file
 from pbjax.models._counts import require_uncopied, without_groups
-from pbjax.models._fitting import capacity
 from pbjax.models.bandits._estimators import Estimator
 from pbjax.models.bandits._log import CertifiedPolicy, Log, PolicyEstimate
 from pbjax.optimize import minimize

@@ -16,8 +16,9 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import _safe_indexing
 
 from pbjax._numerics.checks import POSITIVE, array_without_mask, scalar
+from pbjax._numerics.reduction import capacity
 from pbjax._rows import column
-from pbjax.models._fitting import capacity, pad_to
+from pbjax.models._fitting import pad_to
 from pbjax.models.compression._result import Constant, FixedNetwork, KernelMachine
 from pbjax.models.linear._kernels import Kernel, as_matrix
 from pbjax.models.neural._network import Apply, Network

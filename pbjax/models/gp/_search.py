@@ -16,8 +16,9 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from pbjax._numerics.precision import float64
+from pbjax._numerics.reduction import capacity
 from pbjax.certificates._claim import Claim, Evidence
-from pbjax.models._fitting import capacity, pad_to
+from pbjax.models._fitting import pad_to
 from pbjax.models.gp._grid import MEAN_STEP, Steps
 from pbjax.models.gp._kernel import LEAST_JITTER, Kernel, Projection, conditional, moments
 from pbjax.models.gp._losses import SIGN, Loss

@@ -18,6 +18,7 @@ from jax.tree_util import Partial
 
 from pbjax import bounds
 from pbjax._numerics.precision import float64
+from pbjax._numerics.reduction import capacity
 from pbjax._numerics.special import at_most
 from pbjax._rows import Counted
 from pbjax._rows.splitting import row_hashes
@@ -27,7 +28,7 @@ from pbjax.certificates._holdout import certify_mistakes, holdout
 from pbjax.certificates._theorems import Bound
 from pbjax.divergences import kl_inverse
 from pbjax.models._encoding import Encoder, Inputs
-from pbjax.models._fitting import capacity, pad_to
+from pbjax.models._fitting import pad_to
 from pbjax.models._learned import best_cut, certify_losses, for_posterior, for_prior
 from pbjax.models._sample import Sample
 from pbjax.models.linear import _ridge

@@ -18,6 +18,7 @@ from jax.tree_util import Partial
 
 from pbjax import bounds
 from pbjax._numerics.precision import float64
+from pbjax._numerics.reduction import capacity
 from pbjax._numerics.special import at_most, safe_sqrt
 from pbjax._rows import Counted
 from pbjax.certificates import Certificate, Ledger
@@ -30,7 +31,7 @@ from pbjax.certificates._claim import (
 )
 from pbjax.certificates._theorems import Bound
 from pbjax.models._encoding import Inputs
-from pbjax.models._fitting import capacity, pad_to
+from pbjax.models._fitting import pad_to
 from pbjax.models._learned import best_stake, certify_bet, for_posterior, for_prior
 from pbjax.models._sample import Sample
 from pbjax.models.linear import _ridge

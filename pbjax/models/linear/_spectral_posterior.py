@@ -11,9 +11,9 @@ from jax import Array
 from scipy.linalg import helmert
 
 from pbjax._numerics.precision import float64
-from pbjax._numerics.reduction import blocks
+from pbjax._numerics.reduction import blocks, capacity
 from pbjax.models._encoding import Encoder, Inputs
-from pbjax.models._fitting import capacity, pad_to
+from pbjax.models._fitting import pad_to
 from pbjax.models.linear._spectrum import Spectrum
 from pbjax.posteriors import Gaussian
 

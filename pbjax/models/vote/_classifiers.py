@@ -18,10 +18,11 @@ from scipy import optimize
 from pbjax import bounds
 from pbjax._numerics.checks import Domain, require
 from pbjax._numerics.precision import float64
+from pbjax._numerics.reduction import capacity
 from pbjax.certificates._claim import Claim, Evidence
 from pbjax.certificates._theorems import Bound
 from pbjax.models._encoding import Encoder, Inputs
-from pbjax.models._fitting import capacity, pad_to
+from pbjax.models._fitting import pad_to
 from pbjax.models.linear._kernels import Kernel
 from pbjax.optimize import minimize
 from pbjax.posteriors import Categorical
