@@ -16,13 +16,24 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy.special import ndtr
 from sklearn import ensemble, linear_model, model_selection, svm, tree
 
 import pbjax as pb
 from pbjax import estimators
-from pbjax.models import bandits, coclustering, density, finite, linear, neural, vote
+from pbjax.models import (
+    bandits,
+    coclustering,
+    compression,
+    density,
+    finite,
+    gp,
+    linear,
+    neural,
+    vote,
+)
 
 Cases = Iterator[tuple[str, Callable]]
 CLAIM = ("n", "ledger", "theorem", "side", "predictor", "quantity", "units", "assumptions")
@@ -80,6 +91,73 @@ def core_cases() -> Cases:
     )
     holdout = partial(pb.certify_holdout, lambda X: (X[:, 0] > 0).astype(int), X, Y)
     yield from varied("holdout", holdout, {}, {"groups": GROUPS}, {"choices": {"model": 3}})
+
+
+def problem_cases() -> Cases:
+    prior = pb.posteriors.Gaussian(np.zeros(3))
+
+    def sampled(**options: Any) -> Any:
+        def loss(w: Any, row: Any) -> Any:
+            return jnp.tanh(row[0] @ w - row[1]) ** 2
+
+        problem = pb.Problem(loss, (X, SCORE), prior, **options)
+        return problem.certify(problem.train(prior, key=KEY, steps=200).params, key=KEY, draws=4000)
+
+    def exact(**options: Any) -> Any:
+        def losses(posterior: Any, rows: Any) -> Any:
+            x, y = rows
+            spread = jnp.sqrt(x**2 @ jnp.exp(2 * posterior.log_scale))
+            return jax.scipy.special.ndtr((1 - 2 * y) * (x @ posterior.mean) / spread)
+
+        problem = pb.Problem.exact(losses, (X, Y), prior, **options)
+        return problem.certify(problem.train(pb.posteriors.Gaussian(*np.zeros((2, 3)))).params)
+
+    yield from varied("Problem", sampled, {}, {"groups": GROUPS, "bound": "empirical_bernstein"})
+    yield from varied("Problem.exact", exact, {}, {"groups": GROUPS, "choices": {"prior": 3}})
+
+
+def process_cases() -> Cases:
+    yield from varied(
+        "fit_regressor",
+        partial(gp.fit_regressor, X, TARGET, inducing=32),
+        {"band": 0.3},
+        {"band": 0.3, "predictor": "deterministic", "learn": ["length"], "groups": GROUPS},
+        {"loss": "squared", "target_range": (-1, 1), "predictor": "deterministic"},
+    )
+    yield "fit_classifier", partial(gp.fit_classifier, X, Y, inducing=32)
+    origin = fitting(estimators.PACBayesRegressor, X, TARGET)
+    yield from varied("PACBayesRegressor", origin, {"prior": "origin", "target_range": (-1, 1)})
+
+
+def dirichlet_cases() -> Cases:
+    def of_forest(y: Any = Y, **options: Any) -> Any:
+        forest = ensemble.RandomForestClassifier(12, max_depth=3, random_state=0)
+        return vote.certify_dirichlet(forest.fit(X[:100], y[:100]), X[100:], y[100:], **options)
+
+    yield from varied(
+        "certify_dirichlet",
+        of_forest,
+        *each("predictor", "deterministic", "gibbs"),
+        {"y": THREE},
+        {"groups": GROUPS[100:], "concentration": [16, 256], "margin": 0.1},
+    )
+    stumps = fitting(estimators.DirichletStumpsClassifier, X, Y)
+    yield from varied("DirichletStumps", stumps, *each("predictor", "deterministic", "gibbs"))
+
+
+def compression_cases() -> Cases:
+    def picked(learner: Any, **options: Any) -> Any:
+        return compression.pick_to_learn(learner, X, Y, progress=False, **options)
+
+    yield from varied(
+        "pick_to_learn",
+        picked,
+        {"learner": compression.KernelLearner()},
+        {"learner": linear_model.LogisticRegression(), "max_picked": 60},
+    )
+    params = {"w": np.random.default_rng(5).normal(0, 0.3, (3, 2))}
+    code = partial(compression.learn_code, lambda p, x: x @ p["w"], params, X, Y, key=KEY)
+    yield from varied("learn_code", partial(code, progress=False), {"steps": 200})
 
 
 def sweeps_cases() -> Cases:
@@ -185,8 +263,8 @@ def vote_cases() -> Cases:
     given = fitting(estimators.KLBoostClassifier, np.tanh(3 * X), Y)
     yield from varied("KLBoost", given, {"voters": "precomputed", "gamma": 0.5, "C": 1.0})
     yield from varied("MinCq", fitting(estimators.MinCqClassifier, X, Y), {}, {"margin": 0.05})
-    compression = fitting(estimators.SampleCompressionClassifier, X, Y)
-    yield from varied("SampleCompression", compression, *each("aligned", False, True, gamma=0.5))
+    compressed = fitting(estimators.SampleCompressionClassifier, X, Y)
+    yield from varied("SampleCompression", compressed, *each("aligned", False, True, gamma=0.5))
 
 
 def density_cases() -> Cases:
@@ -290,6 +368,10 @@ def neural_cases() -> Cases:
 
 PARTS = {
     "core": core_cases,
+    "problem": problem_cases,
+    "process": process_cases,
+    "dirichlet": dirichlet_cases,
+    "compression": compression_cases,
     "sweeps": sweeps_cases,
     "linear": linear_cases,
     "vote": vote_cases,
