@@ -20,12 +20,12 @@ from pbjax._lazy import on_first_use
 
 if TYPE_CHECKING:
     from pbjax import bounds, posteriors
-    from pbjax._loading import load
     from pbjax._numerics.reduction import mean_loss
     from pbjax.certificates import Certificate, certify, certify_confusion, certify_holdout
     from pbjax.divergences import comparator_inverse, kl, kl_inverse, kl_inverse_lower
     from pbjax.optimize import minimize
     from pbjax.problems import Problem, Rows
+    from pbjax.storage import load
     from pbjax.sweeps import static, sweep
 
 __version__ = "0.2.0"
@@ -62,6 +62,7 @@ _PACKAGES = (
     "plot",
     "posteriors",
     "problems",
+    "storage",
     "sweeps",
 )
 __getattr__, __dir__ = on_first_use(
@@ -73,5 +74,5 @@ __getattr__, __dir__ = on_first_use(
     | dict.fromkeys(("comparator_inverse", "kl", "kl_inverse", "kl_inverse_lower"), "divergences")
     | dict.fromkeys(("static", "sweep"), "sweeps")
     | {"Problem": "problems", "Rows": "problems", "minimize": "optimize"}
-    | {"load": "_loading", "mean_loss": "_numerics.reduction"},
+    | {"load": "storage", "mean_loss": "_numerics.reduction"},
 )

@@ -22,7 +22,7 @@ from filelock import FileLock
 import audits
 from audits._mistakes import MISTAKES
 from audits.case import CONFIDENCE, DELTA, Case, Finding
-from pbjax._files import replacing
+from pbjax.storage import replacing
 
 COLUMNS = (
     "Procedure",

@@ -13,8 +13,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from benchmarks.bandits import ACTIONS, DISTINCT, STATES, environment
-from pbjax._files import replacing
 from pbjax.models import bandits
+from pbjax.storage import replacing
 
 DELTA, GAP = 0.05, 0.1
 # From a state's visits, pulls and credits: its probabilities, and the credit for a round.

@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import jax
 
 from benchmarks import accelerator
-from pbjax._files import replacing
+from pbjax.storage import replacing
 
 
 def main() -> None:

@@ -13,9 +13,9 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 
-from pbjax._files import replacing
 from pbjax.data import DataError, read_table
 from pbjax.estimators import CoClustering
+from pbjax.storage import replacing
 
 SHAPE, FOLDS = (943, 1682), 5
 SIZES = {"13x6": (13, 6), "50x50": (50, 50), "283x283": (283, 283)}

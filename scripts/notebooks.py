@@ -13,7 +13,7 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 from traitlets.config import Config
 
-from pbjax._files import replacing
+from pbjax.storage import replacing
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
 

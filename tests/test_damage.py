@@ -31,7 +31,7 @@ def test_fuzzing_finds_nothing(name):
 
 
 def test_the_fuzzer_notices_a_checksum_that_checks_nothing(monkeypatch):
-    monkeypatch.setattr("pbjax._archive._checksum", lambda *_: "")
+    monkeypatch.setattr("pbjax.storage._archive._checksum", lambda *_: "")
     assert any("differs" in message for message, _ in fuzz.fuzz("bandit", 100, seed=0).defects)
 
 

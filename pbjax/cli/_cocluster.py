@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pbjax._files import replacing
 from pbjax._numerics.rounding import digits
 from pbjax.cli._dataset import note_left_out, without_gaps
 from pbjax.cli._printing import check_destination, say, still_working_if_unread, write_csv
@@ -18,8 +17,8 @@ from pbjax.data import DataError, Table
 from pbjax.data._errors import counted, listing, show
 from pbjax.data._text import MISSING
 from pbjax.estimators import CoClustering, GraphClustering, _clustering_file
-from pbjax.models._model_file import TableModel
 from pbjax.models.coclustering._ratings import Scale
+from pbjax.storage import TableModel, replacing
 
 _IMAGES = (".png", ".pdf", ".svg")
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pbjax._loading import kind_of
 from pbjax.cli import _cocluster
 from pbjax.cli._features import as_in_training
 from pbjax.cli._printing import csv_text, safe_cell, say
@@ -20,8 +19,9 @@ from pbjax.data._limits import MAX_COLUMNS
 from pbjax.data._names import fold
 from pbjax.estimators import PACBayesRegressor
 from pbjax.estimators._columns import as_inputs
-from pbjax.models._model_file import TableModel
 from pbjax.models.gp import ProcessRegressor
+from pbjax.storage import TableModel
+from pbjax.storage._loading import kind_of
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from pbjax._loading import kind_of, read_certificate
 from pbjax.certificates import Certificate
 from pbjax.cli._printing import say
+from pbjax.storage._loading import kind_of, read_certificate
 
 
 def run(arguments: argparse.Namespace) -> int:

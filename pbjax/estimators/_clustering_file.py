@@ -6,15 +6,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pbjax._archive import ArrayReader, FilePath, Format, Kind, register
 from pbjax._numerics.checks import NON_NEGATIVE, UNIT, require, scalar
 from pbjax.certificates._certificate import guarantees_in, to_entry
 from pbjax.estimators._identifiers import distinct_items, identifier_columns
 from pbjax.estimators._storage import check_table, settings_of
-from pbjax.models._model_file import TableModel
 from pbjax.models.coclustering._clustering import require_predictor
 from pbjax.models.coclustering._estimator import ClusterPredictor, FittedClustering
 from pbjax.models.coclustering._ratings import Scale
+from pbjax.storage import TableModel
+from pbjax.storage._archive import ArrayReader, FilePath, Format, Kind, register
 
 Model = TypeVar("Model")
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from pbjax._archive import ArrayReader
 from pbjax._numerics.checks import NON_NEGATIVE, POSITIVE
 from pbjax.models import _model_file as file
 from pbjax.models._encoding import Inputs
@@ -20,6 +19,7 @@ from pbjax.models.linear._file import KERNEL, RANGE
 from pbjax.models.linear._regressor import Regression
 from pbjax.models.linear._spectral_file import SPECTRAL_MACHINE
 from pbjax.models.linear._spectral_posterior import SpectralMachine
+from pbjax.storage._archive import ArrayReader
 
 _MACHINE = file.record(
     Expansion,

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from pbjax._archive import ArrayReader, FilePath, Format, Kind, register
 from pbjax._numerics.checks import (
     FINITE,
     NON_NEGATIVE,
@@ -25,6 +24,8 @@ from pbjax._numerics.checks import (
 )
 from pbjax.certificates._certificate import from_entry, to_entry
 from pbjax.models._encoding import Encoder
+from pbjax.storage import TableModel
+from pbjax.storage._archive import ArrayReader, FilePath, Format, Kind, register
 
 _TYPES = {float: (np.float32, np.float64), int: (np.int64,), bool: (np.bool_,)}
 
@@ -221,25 +222,6 @@ ENCODER = record(
     },
     check=_check_encoder,
 )
-
-
-class TableModel(NamedTuple):
-    """A loaded model, and the columns that `pbjax predict` must give it.
-
-    Attributes:
-        width: The number of columns.
-        names: Their names, if the model was fitted on named columns.
-        is_text: For each, whether it holds categories. By default all hold numbers.
-        layout: What the command that trained it noted about its table.
-        takes_identifiers: Whether the columns name items, as for a clustering.
-    """
-
-    model: Any
-    width: int = 0
-    names: Sequence[str] | None = None
-    is_text: np.ndarray | None = None
-    layout: Mapping[str, Any] | None = None
-    takes_identifiers: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

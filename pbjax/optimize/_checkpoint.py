@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from pbjax._archive import ArrayReader, Format, Kind, register
 from pbjax._jaxpr.digests import digest, program_digest, software
 from pbjax._numerics.arrays import on_host, one_key
 from pbjax._numerics.checks import FINITE, scalar
@@ -21,6 +20,7 @@ from pbjax.optimize._objective import Leaves, as_argument
 from pbjax.optimize._result import Code
 from pbjax.optimize._stream import Numbers
 from pbjax.optimize._views import Optimizer, use_of_paths
+from pbjax.storage._archive import ArrayReader, Format, Kind, register
 
 _FORMAT = Format("pbjax training", 2, "training")
 register(Kind(_FORMAT, opener="minimize(checkpoint=its path)"))

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from pbjax._archive import ArrayReader, Format, Kind, NewerFormatError, register
 from pbjax._jaxpr.digests import digest, software, steps_digest
 from pbjax._jaxpr.programs import Program
+from pbjax.storage._archive import ArrayReader, Format, Kind, NewerFormatError, register
 from pbjax.sweeps import _storage
 from pbjax.sweeps._grid import Box, Grid, Subgrid
 from pbjax.sweeps._tables import Record

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import numpy as np
 
-from pbjax._archive import Kind, register
+from pbjax.storage._archive import Kind, register
 from pbjax.sweeps import _storage
 from pbjax.sweeps._axes import CHARGED, Axis
 from pbjax.sweeps._cells import params_in

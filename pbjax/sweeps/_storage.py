@@ -16,11 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from pbjax import posteriors
-from pbjax._archive import ArrayReader, Format
 from pbjax._numerics.arrays import is_key, on_host
 from pbjax._numerics.checks import one_of
 from pbjax.certificates._certificate import from_entry, to_entry
 from pbjax.optimize import Fit
+from pbjax.storage._archive import ArrayReader, Format
 from pbjax.sweeps._axes import COMPETING, Axis, objects
 from pbjax.sweeps._grid import Grid
 from pbjax.sweeps._tables import STATUSES, Results, row_of

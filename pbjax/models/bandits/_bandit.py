@@ -18,9 +18,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from pbjax._archive import ArrayReader, Format, Kind, register
 from pbjax._numerics.arrays import check_arguments, one_key, poison
 from pbjax._numerics.checks import NON_NEGATIVE, POSITIVE, UNIT, Domain, count, is_traced, require
+from pbjax.storage._archive import ArrayReader, Format, Kind, register
 
 TICKETS = 2.0**24  # equal parts of probability, dealt out whole so that every propensity is exact
 TALLY_STEP = 2.0**-24

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from pbjax._archive import FilePath
 from pbjax._numerics.reduction import blocks
 from pbjax._rows import column
 from pbjax.certificates import Certificate
@@ -17,6 +16,7 @@ from pbjax.models.neural._network import Apply, Network
 from pbjax.models.neural._result import Probe
 from pbjax.models.neural._rows import Arrays, Columns, with_columns
 from pbjax.models.neural._scoring import fixed_classes
+from pbjax.storage._archive import FilePath
 
 _ROWS_PER_BLOCK = 2048
 

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from pbjax._archive import FilePath
 from pbjax._numerics.checks import NON_NEGATIVE, require
 from pbjax._rows import column, in_order
 from pbjax.certificates import Certificate
@@ -14,6 +13,7 @@ from pbjax.models._certified import Certified
 from pbjax.models._model_file import Storable
 from pbjax.models.linear._expansion import Expansion
 from pbjax.models.linear._kernels import KernelFunction, PrecomputedKernel, as_matrix
+from pbjax.storage._archive import FilePath
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

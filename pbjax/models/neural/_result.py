@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pbjax._archive import ArrayReader, Format, Kind, register
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._numerics.arrays import is_key, key_for, on_host
 from pbjax._numerics.trees import from_storable, to_storable
@@ -28,6 +27,7 @@ from pbjax.models.neural._priors import GridPrior, kl_by_leaf, shaped_like_model
 from pbjax.models.neural._rows import Arrays, Columns, with_columns
 from pbjax.models.neural._scoring import drawn_classes, fixed_classes
 from pbjax.posteriors import Gaussian, Laplace
+from pbjax.storage._archive import ArrayReader, Format, Kind, register
 
 FAMILIES: dict[str, type[Distribution]] = {"gaussian": Gaussian, "laplace": Laplace}
 _FORMAT = Format("pbjax network", 1, "network")

@@ -12,7 +12,6 @@ from jax import Array
 from sklearn.base import BaseEstimator
 from sklearn.utils import _safe_indexing
 
-from pbjax._archive import FilePath
 from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import blocks
 from pbjax._rows import Counted, Rows, column, column_names, in_order, unpacked
@@ -29,6 +28,7 @@ from pbjax.models.vote._ensemble_members import KINDS, Members, PlainTree, is_tr
 from pbjax.models.vote._moments import BOUNDS, Moments
 from pbjax.optimize import minimize
 from pbjax.posteriors import Categorical
+from pbjax.storage._archive import FilePath
 
 _ROWS_PER_BLOCK = 1 << 16
 _OUT_OF_BAG = (

@@ -1,12 +1,13 @@
 """`pbjax.load`, which opens a file of any kind."""
 
 import importlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
-from pbjax._archive import KINDS, FilePath, Kind, format_of, one_line
-from pbjax._files import require_regular
-from pbjax.certificates import Certificate
+import numpy as np
+
+from pbjax.storage._archive import KINDS, FilePath, Kind, format_of, one_line, require_regular
 
 _MOST_BYTES = 1 << 20
 _HOMES = ("pbjax.sweeps", "pbjax.estimators", "pbjax.models")
@@ -34,7 +35,7 @@ def load(path: FilePath, **given: Any) -> Any:
     return kind.load(path, **given)
 
 
-def read_certificate(file: IO[bytes], path: FilePath) -> Certificate | None:
+def read_certificate(file: IO[bytes], path: FilePath) -> Any:
     """The certificate in a file of JSON, or None if the file is an archive."""
     content = file.read(_MOST_BYTES + 1)
     if content.startswith(b"PK"):
@@ -42,7 +43,7 @@ def read_certificate(file: IO[bytes], path: FilePath) -> Certificate | None:
     if len(content) > _MOST_BYTES:
         raise ValueError(f"{path}: this is not a certificate: it exceeds {_MOST_BYTES:,} bytes")
     try:
-        return Certificate.from_json(content)
+        return importlib.import_module("pbjax.certificates").Certificate.from_json(content)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -66,3 +67,22 @@ def kind_of(path: FilePath, noun: str = "file") -> Kind:
         if name in KINDS:
             return KINDS[name]
     raise ValueError(f"{path} has the unknown format {name!r:.60}: a newer pbjax may read it")
+
+
+class TableModel(NamedTuple):
+    """A loaded model, and the columns that `pbjax predict` must give it.
+
+    Attributes:
+        width: The number of columns.
+        names: Their names, if the model was fitted on named columns.
+        is_text: For each, whether it holds categories. By default all hold numbers.
+        layout: What the command that trained it noted about its table.
+        takes_identifiers: Whether the columns name items, as for a clustering.
+    """
+
+    model: Any
+    width: int = 0
+    names: Sequence[str] | None = None
+    is_text: np.ndarray | None = None
+    layout: Mapping[str, Any] | None = None
+    takes_identifiers: bool = False

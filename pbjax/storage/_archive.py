@@ -7,20 +7,20 @@ edit, or a member from another file. A file may lack it, and then opens unchecke
 Each format registers a `Kind` beside its model, where `pbjax.load` and the commands look it up.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import math
 import os
 import re
+import secrets
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import numpy as np
-
-from pbjax._files import replacing, require_regular
 
 Content = TypeVar("Content")
 FilePath = str | os.PathLike[str]
@@ -198,3 +198,29 @@ def one_line(error: Exception) -> str:
     if isinstance(error, KeyError):
         words = f"missing or unknown: {words}"
     return f"{words if words.isprintable() else ascii(words):.120}"
+
+
+def require_regular(path: str | os.PathLike[str]) -> None:
+    """Raise for a folder, a pipe or a device, whose reader could wait or read for ever."""
+    if Path(path).exists() and not Path(path).is_file():
+        raise OSError(f"{path} is not a regular file")
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """A new file that takes the place of `path` once the block ends without an error."""
+    require_regular(path)
+    target = Path(path).resolve()
+    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(f"{path} cannot be written ({error.strerror or error})") from error
+    finally:
+        draft.unlink(missing_ok=True)
