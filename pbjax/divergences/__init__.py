@@ -1,7 +1,17 @@
 """The binary kl and its inverses, and closed-form divergences between distributions."""
 
 from pbjax.divergences._binary import kl
+from pbjax.divergences._clustering import clustering_kl, mutual_information
 from pbjax.divergences._comparator import comparator_inverse
+from pbjax.divergences._families import categorical_kl
 from pbjax.divergences._inverse import kl_inverse, kl_inverse_lower
 
-__all__ = ["comparator_inverse", "kl", "kl_inverse", "kl_inverse_lower"]
+__all__ = [
+    "categorical_kl",
+    "clustering_kl",
+    "comparator_inverse",
+    "kl",
+    "kl_inverse",
+    "kl_inverse_lower",
+    "mutual_information",
+]

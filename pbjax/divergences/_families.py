@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from pbjax._numerics.special import exp_remainder, stirling_rest
 
@@ -20,9 +21,20 @@ def laplace_kl(shift: Array, log_scale: Array, prior_log_scale: Array) -> Array:
     return exp_remainder(log_ratio) + jnp.exp(log_ratio) * exp_remainder(-distance)
 
 
-def categorical_kl(logits: Array, prior_logits: Array) -> Array:
-    """KL between categorical distributions along the last axis. A logit of −∞ is a weight of 0."""
-    log_q, log_p = jax.nn.log_softmax(logits), jax.nn.log_softmax(prior_logits)
+def categorical_kl(logits: ArrayLike, prior_logits: ArrayLike) -> Array:
+    """The KL divergence between categorical distributions along the last axis, in nats.
+
+    It is never negative, and is infinite if the posterior has weight where the prior has none.
+
+    Args:
+        logits: The posterior's log weights, which need not be normalised. −∞ is a weight of 0.
+        prior_logits: The prior's log weights, which are broadcast against `logits`.
+
+    Example:
+        >>> print(f"{categorical_kl(jnp.array([0.0, -jnp.inf]), jnp.zeros(2)):.4f}")
+        0.6931
+    """
+    log_q, log_p = (jax.nn.log_softmax(jnp.asarray(x)) for x in (logits, prior_logits))
     absent, forbidden = log_q == -jnp.inf, log_p == -jnp.inf
     both = ~(absent | forbidden)
     q, p = jnp.exp(log_q), jnp.exp(log_p)

@@ -5,6 +5,7 @@ handed to `minimize` as it is.
 """
 
 from pbjax.posteriors._adapter import Adapter
+from pbjax.posteriors._coordinates import RandomCoordinates, is_learnable
 from pbjax.posteriors._correlated import ElongatedGaussian, FullGaussian, LowRankGaussian
 from pbjax.posteriors._factorised import Gaussian, Laplace
 from pbjax.posteriors._mixture import Mixture
@@ -24,4 +25,6 @@ __all__ = [
     "Mixture",
     "Posterior",
     "Product",
+    "RandomCoordinates",
+    "is_learnable",
 ]

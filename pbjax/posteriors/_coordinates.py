@@ -23,18 +23,28 @@ from pbjax._numerics.checks import POSITIVE
 Family = TypeVar("Family", bound=type)
 
 
-class Coordinates:
-    """The random leaves of a mean: those that are floating-point, and a shared one only once.
+class RandomCoordinates:
+    """The leaves of a pytree that a distribution with that mean draws at random.
 
-    A mean without any such leaf is read as numbers throughout, so that its KL is never 0 by
-    default. So is one whose other leaves are Python's `int`, as in `[0, 1.5]`.
+    Floating-point leaves are random, and a weight that appears in several places counts once. All
+    other leaves stay fixed. The exception is a mean such as `[0, 1]` or `[0, 1.5]`, which has no
+    floating-point leaf, or only Python integers beside them. All of its leaves are random, so that
+    a missing decimal point cannot remove a weight from the KL.
+
+    Args:
+        mean: A pytree, which may be a whole model.
+        owner: What error messages call `mean`.
 
     Attributes:
-        are_random: For each distinct leaf of the mean.
+        are_random: Whether each distinct leaf of the mean is random.
+
+    Example:
+        >>> RandomCoordinates({"w": jnp.zeros((2, 3)), "mask": jnp.ones(3, bool)}).size
+        6
     """
 
     def __init__(self, mean: Any, owner: str = "the posterior's mean") -> None:
-        self._owner = owner  # what an error calls it
+        self._owner = owner
         self._mean, (self._leaves, self._layout) = mean, trees.flatten(mean)
         self.are_random = floating = self._layout.are_floating(self._leaves)
         pairs = zip(self._leaves, floating, strict=True)
@@ -43,7 +53,7 @@ class Coordinates:
 
     @classmethod
     def of_value(cls, value: Any, mean: Any) -> Self:
-        """For a density at `value`. A prior's mean may be broadcast to it, as to a posterior's."""
+        """The coordinates of `value`, for a density whose `mean` may have to be broadcast to it."""
         shapes = [[np.shape(leaf) for leaf in jax.tree.leaves(tree)] for tree in (value, mean)]
         return cls(mean, "the mean") if shapes[0] == shapes[1] else cls(value, "the value")
 
@@ -55,7 +65,13 @@ class Coordinates:
     def read(
         self, tree: Any, name: str, convert: Callable[[Any], Array] = lambda x: floats(x)[0]
     ) -> list[Array]:
-        """What `tree` holds at each random leaf, in its shape. One number stands for all."""
+        """The array that `tree` holds at each random leaf, broadcast to that leaf's shape.
+
+        Args:
+            tree: A pytree like the mean, or one number for all coordinates.
+            name: What error messages call `tree`.
+            convert: Turns each entry into an array, by default of floats.
+        """
         entries, leaves = (self._random(x) for x in (self._entries(tree, name), self._leaves))
         if not jax.tree_util.all_leaves(entries):
             raise self._mismatch(tree, name)
@@ -67,41 +83,44 @@ class Coordinates:
             raise ValueError(f"{name} has shapes {given}, but {self._owner} has {shapes}") from None
 
     def vector(self, tree: Any, name: str) -> Array:
-        """The same, as one vector."""
+        """The values of `tree` at all random coordinates, as one vector."""
         return ravel_pytree(self.read(tree, name))[0]
 
     def split(self, vector: Array) -> list[Array]:
-        """The inverse of `vector`: an array for each random leaf."""
+        """Cut a vector over the coordinates into one array for each random leaf."""
         shapes = [*map(jnp.shape, self._random(self._leaves))]
         parts = jnp.split(vector, np.cumsum([*map(math.prod, shapes)])[:-1])
         return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def matrix(self, matrix: ArrayLike, name: str, shape: tuple[int | None, ...]) -> Array:
-        """A matrix over the coordinates, of this shape. None stands for any length."""
+        """Convert `matrix` to floats, and check its shape. None in `shape` allows any length."""
         (array,) = floats(matrix)
         wanted = f"{name} must fit the {self.size} random coordinates of {self._owner}"
         chex.assert_shape(array, shape, custom_message=wanted, exception_type=ValueError)
         return array
 
     def tree(self, values: list[Array], *, fixed: bool = True) -> Any:
-        """A tree like the mean with these random leaves, and its `fixed` ones or else None."""
+        """A pytree like the mean, with `values` as its random leaves.
+
+        The other leaves are the mean's own, or None if `fixed` is false.
+        """
         source, pairs = iter(values), zip(self._leaves, self.are_random, strict=True)
         return self._layout.build(
             [next(source) if is_random else leaf if fixed else None for leaf, is_random in pairs]
         )
 
     def fixed_kl(self, prior_mean: Any) -> Array | float:
-        """∞ if the prior holds other values in the fixed leaves, such as another mask.
+        """The KL of the fixed leaves, such as masks: 0 if the prior has the same, otherwise ∞.
 
         Raises:
-            ValueError: If the prior holds none for a leaf that may have been learned.
+            ValueError: If the prior has no value for a leaf that may have been learned.
         """
         same, entries = [], self._entries(prior_mean, "mean")
         for k, (own, other) in enumerate(zip(self._leaves, entries, strict=True)):
             if self.are_random[k] or k in self._layout.settings:
                 continue
             name = self._layout.distinct(trees.paths(self._mean))[k]
-            if not could_be_learned(own, name):
+            if not is_learnable(own, name):
                 continue
             if other is None or _is_one_number(prior_mean):
                 raise ValueError(
@@ -146,17 +165,22 @@ def _is_array(leaf: Any) -> bool:
 
 
 def _is_python_int(leaf: Any) -> bool:
-    """Also once `jit` has made a weakly typed array of it."""
+    """Whether a leaf is a Python integer, or the weakly typed array that `jit` makes of one."""
     if not _is_array(leaf):
         return type(leaf) is int
     return jnp.issubdtype(leaf.dtype, jnp.integer) and jax.typeof(leaf).weak_type
 
 
-def could_be_learned(leaf: Any, path: str = "key") -> bool:
-    """Whether a fixed leaf is data, as indices, masks and quantised weights are.
+def is_learnable(leaf: Any, path: str = "key") -> bool:
+    """Whether a leaf that is not floating-point could still have been learned from data.
 
-    Flags are not, nor are the keys and counters of random streams, which move as they are used.
-    Those in uint32 are told from data by their shapes and paths.
+    Indices, masks and quantised weights could, so the prior must hold the same values. Single
+    booleans are taken for settings, and random keys and their counters for state.
+
+    Args:
+        leaf: A leaf of a model.
+        path: The leaf's name in the model. One or two uint32 numbers count as a key or a counter
+            only if it contains "key", "rng", "seed" or "count".
     """
     if not _is_array(leaf) or is_key(leaf):
         return isinstance(leaf, numbers.Number) and not isinstance(leaf, bool)
@@ -195,3 +219,6 @@ def _shared_like(layout: trees.Layout, field: Any) -> Any:
         return layout.build(layout.distinct(layout.structure.flatten_up_to(field)))
     except ValueError:  # it is one number
         return field
+
+
+Coordinates, could_be_learned = RandomCoordinates, is_learnable

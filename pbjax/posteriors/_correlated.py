@@ -16,7 +16,7 @@ from pbjax._numerics.arrays import check_arguments, floats, poison
 from pbjax._numerics.checks import FINITE, count, is_traced
 from pbjax._numerics.special import unit_vector
 from pbjax.divergences._gaussians import Normal, Shear, Stretches
-from pbjax.posteriors._coordinates import Coordinates, checked_log, register_family
+from pbjax.posteriors._coordinates import RandomCoordinates, checked_log, register_family
 from pbjax.posteriors._factorised import AnyGaussian, Gaussian
 
 
@@ -46,7 +46,7 @@ class FullGaussian(AnyGaussian):
         """The same distribution as a Gaussian of any family, with every correlation free."""
         if not isinstance(gaussian, AnyGaussian):
             raise TypeError(f"gaussian must be a Gaussian, got {type(gaussian).__name__}")
-        coordinates = Coordinates(gaussian.mean)
+        coordinates = RandomCoordinates(gaussian.mean)
         normal = gaussian._normal(coordinates)
         if not isinstance(gaussian, Gaussian):
             return cls.from_covariance(gaussian.mean, normal.covariance())
@@ -56,7 +56,7 @@ class FullGaussian(AnyGaussian):
     @classmethod
     def from_covariance(cls, mean: Any, covariance: ArrayLike) -> Self:
         """The Gaussian with this symmetric, positive definite matrix of shape (d, d)."""
-        coordinates = Coordinates(mean)
+        coordinates = RandomCoordinates(mean)
         (matrix,), finite = check_arguments(covariance=(covariance, FINITE))
         matrix = coordinates.matrix(matrix, "covariance", (coordinates.size,) * 2)
         root, deviations = jnp.linalg.cholesky(matrix), jnp.sqrt(jnp.diagonal(matrix))
@@ -73,9 +73,9 @@ class FullGaussian(AnyGaussian):
     @property
     def covariance(self) -> Array:
         """The covariance, of shape (d, d)."""
-        return self._normal(Coordinates(self.mean)).covariance()
+        return self._normal(RandomCoordinates(self.mean)).covariance()
 
-    def _normal(self, coordinates: Coordinates) -> Normal:
+    def _normal(self, coordinates: RandomCoordinates) -> Normal:
         lower = coordinates.matrix(self.lower, "lower", (coordinates.size,) * 2)
         return Normal(
             coordinates.vector(self.mean, "mean"),
@@ -116,7 +116,7 @@ class LowRankGaussian(AnyGaussian):
         """The same distribution as a diagonal Gaussian, with `rank` directions to learn."""
         if not isinstance(gaussian, Gaussian):
             raise TypeError(f"gaussian must be a diagonal Gaussian, got {type(gaussian).__name__}")
-        coordinates, rank = Coordinates(gaussian.mean), count("rank", rank)
+        coordinates, rank = RandomCoordinates(gaussian.mean), count("rank", rank)
         log_scale = coordinates.vector(gaussian.log_scale, "log_scale")
         dtype = coordinates.vector(gaussian.mean, "mean").dtype
         return cls(
@@ -135,13 +135,16 @@ class LowRankGaussian(AnyGaussian):
             factor: A matrix of shape (d, r).
             scale: One number, or a pytree like `mean`.
         """
-        coordinates, log_scale = Coordinates(mean), Gaussian.diagonal(mean, scale=scale).log_scale
+        coordinates, log_scale = (
+            RandomCoordinates(mean),
+            Gaussian.diagonal(mean, scale=scale).log_scale,
+        )
         (matrix,), finite = check_arguments(factor=(factor, FINITE))
         matrix = coordinates.matrix(matrix, "factor", (coordinates.size, None))
         rows = poison(matrix, finite).T * jnp.exp(-coordinates.vector(log_scale, "log_scale"))
         return cls(mean, log_scale, *_as_stretches(rows))
 
-    def _normal(self, coordinates: Coordinates) -> Normal:
+    def _normal(self, coordinates: RandomCoordinates) -> Normal:
         directions = coordinates.matrix(self.directions, "directions", (None, coordinates.size))
         return Normal(
             coordinates.vector(self.mean, "mean"),
@@ -172,13 +175,13 @@ class ElongatedGaussian(AnyGaussian):
         """The Gaussian at `mean` that is stretched by `tau` along `direction`."""
         return cls(mean, direction, checked_log("tau", tau))
 
-    def _normal(self, coordinates: Coordinates) -> Normal:
+    def _normal(self, coordinates: RandomCoordinates) -> Normal:
         mean = coordinates.vector(self.mean, "mean")
         direction = coordinates.vector(self.direction, "direction")
         return Normal(mean, jnp.zeros_like(mean), _stretches(direction[None], self.log_tau))
 
 
-def _field(coordinates: Coordinates, vector: Array) -> Any:
+def _field(coordinates: RandomCoordinates, vector: Array) -> Any:
     """A pytree like the mean, with None at its fixed leaves."""
     return coordinates.tree(coordinates.split(vector), fixed=False)
 

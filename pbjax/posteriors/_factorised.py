@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from pbjax._numerics.arrays import floats, one_key
 from pbjax.divergences._families import gaussian_kl, laplace_kl
 from pbjax.divergences._gaussians import Normal, Stretches, normal_kl, normal_log_density
-from pbjax.posteriors._coordinates import Coordinates, checked_log, register_family
+from pbjax.posteriors._coordinates import RandomCoordinates, checked_log, register_family
 from pbjax.posteriors._mixture import Mixture, mixture_kl
 
 
@@ -24,19 +24,19 @@ class AnyGaussian(abc.ABC):
     mean: Any
 
     @abc.abstractmethod
-    def _normal(self, coordinates: Coordinates) -> Normal:
+    def _normal(self, coordinates: RandomCoordinates) -> Normal:
         """This distribution, on the vector of these coordinates."""
 
     def sample(self, key: Array) -> Any:
         """One draw, shaped like `mean` and differentiable in every field."""
-        coordinates = Coordinates(self.mean)
+        coordinates = RandomCoordinates(self.mean)
         normal = self._normal(coordinates)
         noise = jax.random.normal(one_key(key), normal.mean.shape, normal.mean.dtype)
         return coordinates.tree(coordinates.split(normal.from_noise(noise)))
 
     def log_prob(self, value: Any) -> Array:
         """The log density at one hypothesis."""
-        coordinates = Coordinates.of_value(value, self.mean)
+        coordinates = RandomCoordinates.of_value(value, self.mean)
         normal, x = _in_one_type(self._normal(coordinates), coordinates.vector(value, "value"))
         fixed = coordinates.fixed_kl(value) + coordinates.fixed_kl(self.mean)
         return normal_log_density(normal, x) - fixed
@@ -47,7 +47,7 @@ class AnyGaussian(abc.ABC):
             return mixture_kl(self, prior)
         if not isinstance(prior, AnyGaussian):
             raise TypeError(f"the prior must be a Gaussian, got {type(prior).__name__}")
-        coordinates = Coordinates(self.mean)
+        coordinates = RandomCoordinates(self.mean)
         normals = _in_one_type(self._normal(coordinates), prior._normal(coordinates))
         return normal_kl(*normals) + coordinates.fixed_kl(prior.mean)
 
@@ -67,12 +67,12 @@ class _Factorised:
     @classmethod
     def diagonal(cls, mean: Any, *, scale: Any = 1.0) -> Self:
         """A scale of its own for each coordinate, from one number or a pytree like `mean`."""
-        coordinates = Coordinates(mean)
+        coordinates = RandomCoordinates(mean)
         log_scales = coordinates.read(scale, "scale", lambda s: checked_log("scale", s))
         return cls(mean, coordinates.tree(log_scales, fixed=False))
 
     def _sample(self, key: Array, noise: Callable[..., Array]) -> Any:
-        coordinates = Coordinates(self.mean)
+        coordinates = RandomCoordinates(self.mean)
         means, log_scales = self._leaves(coordinates)
         keys = jax.random.split(key, len(means))
         draws = [
@@ -81,11 +81,11 @@ class _Factorised:
         ]
         return coordinates.tree(draws)
 
-    def _leaves(self, coordinates: Coordinates) -> tuple[list[Array], list[Array]]:
+    def _leaves(self, coordinates: RandomCoordinates) -> tuple[list[Array], list[Array]]:
         return coordinates.read(self.mean, "mean"), coordinates.read(self.log_scale, "log_scale")
 
     def _kl(self, prior: "_Factorised", divergence: Callable[..., Array]) -> Array:
-        coordinates = Coordinates(self.mean)
+        coordinates = RandomCoordinates(self.mean)
         leaves = zip(*self._leaves(coordinates), *prior._leaves(coordinates), strict=True)
         terms = [divergence(mean - mean0, s, s0).sum() for mean, s, mean0, s0 in leaves]
         return jnp.sum(jnp.asarray(terms)) + coordinates.fixed_kl(prior.mean)
@@ -117,7 +117,7 @@ class Gaussian(_Factorised, AnyGaussian):
         """KL(self‖prior), for a prior from any Gaussian family."""
         return self._kl(prior, gaussian_kl) if isinstance(prior, Gaussian) else super().kl(prior)
 
-    def _normal(self, coordinates: Coordinates) -> Normal:
+    def _normal(self, coordinates: RandomCoordinates) -> Normal:
         mean = coordinates.vector(self.mean, "mean")
         none = Stretches(jnp.zeros((0, mean.size), mean.dtype), jnp.zeros(0, mean.dtype))
         return Normal(mean, coordinates.vector(self.log_scale, "log_scale"), none)
@@ -139,7 +139,7 @@ class Laplace(_Factorised):
 
     def log_prob(self, value: Any) -> Array:
         """The log density at one hypothesis."""
-        coordinates = Coordinates.of_value(value, self.mean)
+        coordinates = RandomCoordinates.of_value(value, self.mean)
         shift = coordinates.vector(value, "value") - coordinates.vector(self.mean, "mean")
         log_scale = coordinates.vector(self.log_scale, "log_scale")
         fixed = coordinates.fixed_kl(value) + coordinates.fixed_kl(self.mean)

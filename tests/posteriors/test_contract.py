@@ -170,7 +170,8 @@ def mean_and_error(values):
 def test_every_exported_family_is_here():
     exported = {getattr(posteriors, name) for name in posteriors.__all__}
     own = {type(example(name).ours) for name in FAMILIES if name not in ("distrax", "numpyro")}
-    assert exported == own | {Adapter, Mixture, Posterior}
+    tools = {posteriors.RandomCoordinates, posteriors.is_learnable}
+    assert exported == own | {Adapter, Mixture, Posterior} | tools
     assert all(
         assumptions_of_trust(family.ours, family.ours) == ()
         for family in map(example, [*FAMILIES][:-2])
