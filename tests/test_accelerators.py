@@ -11,14 +11,9 @@ from sklearn.datasets import load_breast_cancer
 
 import pbjax as pb
 from h100.pretending import traced_for
-from pbjax._numerics import dense
 from pbjax.estimators import PACBayesClassifier
-from pbjax.models.bandits import simulate
 from pbjax.models.coclustering import Ratings, block_updates, initial_clusterings
 from pbjax.models.linear import gibbs_risk
-from pbjax.models.linear._expansion import Basis
-from pbjax.models.linear._kernels import Kernel
-from pbjax.models.linear._ridge import Ridge, RidgePath
 
 X, LABELS = load_breast_cancer(return_X_y=True)
 INPUTS, SIGNS = np.log1p(X) - 1, 2 * LABELS - 1
@@ -102,43 +97,6 @@ def both_ways(work):
         return plain, work()
 
 
-@pytest.mark.slow
-def test_lbfgs_in_blocks_and_by_matrices_takes_the_same_steps(x64):
-    def work():
-        def fit(scale):
-            def objective(p):
-                return (
-                    1 + scale * jnp.sum(jnp.arange(1.0, 21) * (p["a"] - p["b"]) ** 4) + p["b"] ** 2
-                )
-
-            return pb.minimize(objective, {"a": jnp.linspace(0, 1, 20), "b": 2.0}, steps=19)
-
-        return np.array([fit(1.0).trace, *jax.vmap(fit)(jnp.array([1.0, 3.0])).trace])
-
-    np.testing.assert_allclose(*both_ways(work), rtol=1e-9)
-
-
-@pytest.mark.slow
-def test_minibatches_in_blocks_are_the_same_batches(x64):
-    def work():
-        def objective(w, rows, key):
-            return jnp.mean((w - rows) ** 2) + jax.random.uniform(key)
-
-        options = {"data": np.arange(23.0), "batch_size": 5, "steps": 37}
-        return pb.minimize(objective, 0.0, key=jax.random.key(0), **options).trace
-
-    np.testing.assert_allclose(*both_ways(work), rtol=1e-12)
-
-
-def test_a_bandit_in_blocks_plays_the_same_rounds():
-    def work():
-        return simulate(
-            np.array([[0.2, 0.7], [0.6, 0.1]]), [130, 1200], key=jax.random.key(0)
-        ).regret
-
-    np.testing.assert_allclose(*both_ways(work), rtol=1e-5)
-
-
 def test_coclustering_without_atomic_sums_makes_the_same_updates(x64):
     rng = np.random.default_rng(0)
     pairs, values = rng.integers([9, 40], size=(900, 2)), rng.integers(3, size=900)
@@ -149,24 +107,6 @@ def test_coclustering_without_atomic_sums_makes_the_same_updates(x64):
         return block_updates(start, ratings, 3.0, steps=3).probabilities()[0][1]
 
     np.testing.assert_allclose(*both_ways(work), atol=1e-9)
-
-
-@pytest.mark.parametrize("kernel", ["rbf", "linear"])
-def test_a_prior_from_the_devices_algebra_is_lapacks(monkeypatch, kernel):
-    monkeypatch.setattr("pbjax._numerics.dense.FEWEST_NUMBERS", 10_000)
-    twice = np.r_[:200, :20]  # so that the kernel's matrix is singular
-
-    def work():
-        points, signs = INPUTS[twice] / 4, SIGNS[twice]
-        basis = Basis.spanning(Kernel(kernel), points)
-        features = basis.coordinates(points)
-        gram = np.zeros((len(basis), len(basis)), order="F")
-        dense.add_gram(gram, features)
-        weights = Ridge.of(gram, 0.1).solve(features.T @ signs)
-        duals = RidgePath.of(dense.product(features, features.T)).solve(signs, np.array([0.1]))
-        return np.r_[basis.expansion(weights).scores(INPUTS / 4), duals[:, 0]]
-
-    np.testing.assert_allclose(*both_ways(work), atol=1e-4)
 
 
 def test_concrete_counts_need_no_callback(monkeypatch):

@@ -16,7 +16,7 @@ from pbjax._numerics.precision import is_narrow
 
 
 def is_foreign(x: Any) -> bool:
-    """Whether NumPy reads `x` as an array and JAX does not, as with a pandas Series or a tensor."""
+    """Whether `x` is an array that NumPy accepts and JAX does not, such as a pandas Series."""
     is_convertible = hasattr(type(x), "__array__") or isinstance(x, range)
     return is_convertible and not isinstance(x, Array | np.ndarray | np.generic)
 
@@ -28,7 +28,7 @@ def is_key(x: Any) -> bool:
 
 
 def as_array(x: Any) -> Any:
-    """A foreign array in NumPy, with whole numbers as floats. Anything else stays as it is."""
+    """Convert a pandas or other non-JAX array to NumPy, with integers as floats."""
     if not is_foreign(x):
         return x
     array = np.asarray(x)
@@ -36,7 +36,7 @@ def as_array(x: Any) -> Any:
 
 
 def one_key(key: Any) -> Array:
-    """One random key, from `jax.random.key` or `jax.random.PRNGKey`."""
+    """Check that `key` is one random key, and convert a `PRNGKey` to the type of `key(0)`."""
     if not is_key(key) and (np.shape(key), getattr(key, "dtype", None)) == ((2,), np.uint32):
         key = jax.random.wrap_key_data(key)
     if not is_key(key) or key.shape:
@@ -45,31 +45,32 @@ def one_key(key: Any) -> Array:
 
 
 def on_host(x: Any) -> np.ndarray:
-    """A concrete array in NumPy, and for random keys their bits."""
+    """Copy a concrete array to NumPy. A random key becomes its bits."""
     return np.asarray(jax.random.key_data(x) if is_key(x) else x)
 
 
 def key_for(purpose: str, key: Any) -> Array:
-    """A key of its own for each purpose, so that one key can safely be given to every step."""
+    """Derive an independent key for `purpose`, so that a user can give one key to every step."""
     return jax.random.fold_in(one_key(key), zlib.crc32(purpose.encode()))
 
 
 def nth_key(key: Array, number: Array) -> Array:
-    """One of many keys from one that `key_for` gave. Unlike `fold_in`, it is quick to compile.
+    """Derive the key with this `number` from a key that `key_for` returned.
 
-    A counter-based generator gives independent streams for keys that differ in any way.
+    It adds the number to the key's bits, which compiles much faster than `fold_in`. That is safe
+    because a counter-based generator gives independent streams for keys that differ in any way.
     """
     bits = jax.random.key_data(key)
     return jax.random.wrap_key_data(bits + number.astype(bits.dtype), impl=jax.random.key_impl(key))
 
 
 def generator_for(purpose: str, key: Array) -> np.random.Generator:
-    """A NumPy generator of its own for each purpose, from one key."""
+    """Derive from a JAX key an independent NumPy generator for `purpose`."""
     return np.random.default_rng(on_host(key_for(purpose, key)))
 
 
 def floats(*values: ArrayLike) -> list[Array]:
-    """The values as arrays of one floating type, float32 at least. Integers never widen it."""
+    """Convert values to arrays of one float type, at least float32. Integers never widen it."""
     given = (np.asarray(v) if is_foreign(v) else v for v in values)
     arrays = [v if np.isscalar(v) or hasattr(v, "dtype") else _from_sequence(v) for v in given]
     inexact = [v for v in arrays if jnp.issubdtype(jnp.result_type(v), jnp.floating)]
@@ -82,9 +83,10 @@ def _from_sequence(values: Any) -> Any:
 
 
 def past_rounding(x: Any, *, up: bool, limits: tuple[float, float] = (-math.inf, math.inf)) -> Any:
-    """A narrow `x` in a wider type, beyond all that rounds to it. Any other stays as it is.
+    """Widen a low-precision `x`, and move it up or down past every value that rounds to it.
 
-    It is not moved out of `limits`, within which the true value is known to lie.
+    A float64 or an integer is returned as it is. The result is not moved out of `limits`, within
+    which the true value is known to lie.
     """
     if not is_narrow(x):
         return x
@@ -97,7 +99,9 @@ def past_rounding(x: Any, *, up: bool, limits: tuple[float, float] = (-math.inf,
 
 
 def check_arguments(**arguments: tuple[ArrayLike, Domain]) -> tuple[list[Array], Array]:
-    """Check arguments by name and bring them to one floating type.
+    """Check named arguments against their domains, and convert them to one floating-point type.
+
+    A bad concrete argument raises. A traced one cannot, and is marked in the mask that is returned.
 
     Returns:
         The arrays, and a mask that is true where all of them are valid, to be given to `poison`.
@@ -120,7 +124,7 @@ def check_arguments(**arguments: tuple[ArrayLike, Domain]) -> tuple[list[Array],
 
 @functools.partial(jax.jit, static_argnums=0)
 def _within(domains: tuple[Domain, ...], arrays: list[Array]) -> tuple[list[Array | None], Array]:
-    """Each array within the ends of its domain, if that has any, and where all are valid."""
+    """Each array clipped to its domain's `ends` (None without any), and where all are valid."""
     pairs = [*zip(arrays, domains, strict=True)]
     masks = [domain.contains(array) for array, domain in pairs]
     moved = [_clipped(domain.ends, array) if domain.ends else None for array, domain in pairs]
@@ -129,7 +133,7 @@ def _within(domains: tuple[Domain, ...], arrays: list[Array]) -> tuple[list[Arra
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _clipped(ends: tuple[float, float], x: Array) -> Array:
-    """`x` clipped to `ends`, but with slope 1 everywhere, so that a training can leave an end."""
+    """Clip `x` to `ends`, with a derivative of 1 everywhere, so that training can leave an end."""
     low, high = ends
     x = lax.select(x < low, jnp.full_like(x, low), x)  # a maximum would flush a subnormal x
     return x if high == math.inf else lax.select(x > high, jnp.full_like(x, high), x)

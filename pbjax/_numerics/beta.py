@@ -1,4 +1,4 @@
-"""The incomplete beta function, with the derivatives in its shapes that JAX's own lacks."""
+"""The incomplete beta function, with the derivatives in a and b that JAX's version lacks."""
 
 import math
 from typing import Any
@@ -9,9 +9,9 @@ from jax import Array, lax
 
 from pbjax._numerics.special import exp_remainder, stirling_rest
 
-# The largest a + b. The work and the rounding error both grow as its root.
+# The largest a + b for which `beta_cdf` is exact. Its time and rounding error grow as √(a + b).
 MOST_CONCENTRATION = 1e6
-_CHUNK = 256  # series that are summed side by side, until the slowest of them ends
+_CHUNK = 256  # the number of series that one loop sums, until the slowest has converged
 
 
 @jax.jit
@@ -19,8 +19,8 @@ def beta_cdf(x: Array, a: Array, b: Array) -> Array:
     """I_x(a, b), the probability that a Beta(a, b) variable is at most x, for x in [0.01, 0.99].
 
     It is 1 if a is 0, and otherwise 0 if b is. In float64 its error is below 10⁻¹⁰ of the value
-    plus 10⁻¹³. Where that cannot be kept it is an upper bound: Chernoff's if a + b is above
-    `MOST_CONCENTRATION`, and 1 if a is so small that a b of its size might have underflowed.
+    plus 10⁻¹³. Where that accuracy is out of reach, an upper bound is returned: Chernoff's if a + b
+    is above `MOST_CONCENTRATION`, and 1 if a is so small that an equally small b could underflow.
     """
     x, a, b = jnp.broadcast_arrays(x, a, b)
     is_lost = a < 1e3 * math.sqrt(jnp.finfo(a.dtype).tiny)
@@ -32,17 +32,19 @@ def beta_cdf(x: Array, a: Array, b: Array) -> Array:
 
 
 def _from_nearer_tail(x: Array, a: Array, b: Array) -> Array:
-    """The series falls from its first term in the lower tail, and 1 − I_x(a, b) = I_{1−x}(b, a)."""
+    """I_x(a, b) by a series for the lower tail, or in the upper tail as 1 − I_{1−x}(b, a)."""
     is_lower = x * (a + b + 2) <= a + 1
     x, a, b = jnp.where(is_lower, x, 1 - x), jnp.where(is_lower, a, b), jnp.where(is_lower, b, a)
     first, eps = b / (a + b) * _density(x, a + 1, b + 1) / (a + b + 1), jnp.finfo(x.dtype).eps
-    tail = first * _series(jnp.where(first < eps**2, eps, x), a, b)  # a negligible one ends at once
+    tail = first * _series(
+        jnp.where(first < eps**2, eps, x), a, b
+    )  # a negligible tail needs no sum
     tail = jnp.where(tail > 1, 1, tail)
     return jnp.where(is_lower, tail, 1 - tail)
 
 
 def _density(x: Array, a: Array, b: Array) -> Array:
-    """That of Beta(a, b). Stirling's formula cancels the terms of the size a·ln a on paper."""
+    """The density of Beta(a, b) at x. Stirling's formula removes the terms of size a·ln a."""
     rest_a, rest_b, rest_total = stirling_rest(jnp.log(jnp.stack([a, b, a + b])))[0]
     peak = jnp.sqrt(a * b / (2 * math.pi * (a + b))) / (x * (1 - x))
     return peak * jnp.exp(rest_total - rest_a - rest_b - _deviance(x, a, b))
@@ -55,7 +57,7 @@ def _deviance(x: Array, a: Array, b: Array) -> Array:
 
 
 def _chernoff(x: Array, a: Array, b: Array) -> Array:
-    """Chernoff's bound, loosened to that of the same mean at `MOST_CONCENTRATION`."""
+    """Chernoff's upper bound on I_x(a, b), with a and b scaled to sum to `MOST_CONCENTRATION`."""
     share = b / (a + b)
     is_tail = share < 1 - x
     share = jnp.where(is_tail, jnp.maximum(share, 1e-6), 1 - x)
@@ -75,24 +77,21 @@ def _series_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def _series_with_slopes(x: Array, a: Array, b: Array) -> tuple[Array, Array]:
-    """The sum, and its derivatives in x, a and b.
+    """Sum the incomplete beta function's series, and its derivatives in x, a and b.
 
-    Few series are slow, so those of a like speed share a chunk.
+    Few entries converge slowly, so the entries are sorted by speed and summed in chunks.
     """
     arguments, size = jnp.stack([x, a, b]).reshape(3, -1), max(1, min(x.size, _CHUNK))
     order = jnp.argsort((x * (a + b) / (a + 1)).ravel())
     chunks = jnp.pad(order, (0, -x.size % size), mode="wrap").reshape(-1, size)
     sums = lax.map(lambda chunk: _sum_terms(*arguments[:, chunk]), chunks)
-    found = (
-        jnp.zeros((4, x.size), x.dtype)
-        .at[:, order]
-        .set(sums.swapaxes(0, 1).reshape(4, -1)[:, : x.size])
-    )
+    found = jnp.zeros((4, x.size), x.dtype)
+    found = found.at[:, order].set(sums.swapaxes(0, 1).reshape(4, -1)[:, : x.size])
     return found[0].reshape(x.shape), found[1:].reshape(3, *x.shape)
 
 
 def _sum_terms(x: Array, a: Array, b: Array) -> Array:
-    """The sums, stacked on their slopes. The loop ends once the rest cannot change them."""
+    """Sum one chunk of series to machine precision. Return the sums and their three derivatives."""
 
     def ratio(j: Array) -> Array:
         return x * (a + b + j) / (a + 1 + j)

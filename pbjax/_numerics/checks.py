@@ -10,11 +10,13 @@ import numpy as np
 
 
 class Domain(NamedTuple):
-    """The values that an argument may take. The test works on NumPy and JAX arrays alike.
+    """The values that an argument may take.
 
     Attributes:
-        ends: If it admits values that rounding took out of a range, that range. They count as its
-            nearer end.
+        ends: The true range, if `contains` also admits values that rounding took just outside it.
+            Such values are clipped to this range.
+        description: The words that complete "x must be" in an error.
+        contains: An elementwise test, which works on NumPy and JAX arrays alike.
     """
 
     description: str
@@ -23,7 +25,7 @@ class Domain(NamedTuple):
 
 
 def rounded_range(description: str, low: float, high: float, slack: float) -> Domain:
-    """The range of a computed statistic, which rounding may leave by `slack`."""
+    """The domain [low, high] of a computed statistic, which rounding may exceed by `slack`."""
     return Domain(description, lambda x: (x >= low - slack) & (x <= high + slack), (low, high))
 
 
@@ -36,26 +38,26 @@ AT_LEAST_ONE = Domain("finite and at least 1", lambda x: (x >= 1) & (x < math.in
 FINITE = Domain("finite", lambda x: abs(x) < math.inf)
 FINITE_NON_NEGATIVE = Domain("finite and at least 0", lambda x: (x >= 0) & (x < math.inf))
 WHOLE = Domain("1 in total", lambda total: abs(total - 1) < 1e-4)
-# A KL is a sum of very many terms that nearly cancel, and may be in float32. So may a risk, or a
-# variance or another mean of numbers in [0, 1].
+# A computed KL can be slightly negative, since it sums many float32 terms that nearly cancel.
+# Rounding can also take a risk, or another mean of numbers in [0, 1], just out of its range.
 KL = rounded_range("at least 0", 0, math.inf, 1e-3)
 RISK = rounded_range("in [0, 1]", 0, 1, 1e-6)
 
 
 def within(name: str, low: float, high: float) -> Domain:
-    """The range that the argument `name` declares."""
+    """The domain [low, high], which an error attributes to the argument `name`."""
     return Domain(f"in {name}, [{low}, {high}]", lambda x: (x >= low) & (x <= high))
 
 
 def is_traced(tree: Any) -> bool:
-    """Whether any leaf is a placeholder of a JAX transformation."""
+    """Whether any leaf is a tracer, as inside `jit`, `vmap` or `grad`."""
     if (jax := sys.modules.get("jax")) is None:  # nothing is traced before JAX is loaded
         return False
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def array_without_mask(name: str, value: Any) -> np.ndarray:
-    """`value` as an array. `np.asarray` alone would use what a mask hides."""
+    """Convert `value` to an array. Raise if an entry is masked, which `np.asarray` would expose."""
     if np.ma.is_masked(value):
         place = ", ".join(map(str, np.argwhere(np.ma.getmaskarray(value))[0]))
         raise ValueError(f"{name} is missing (masked){f' at index {place}' if place else ''}")
@@ -78,7 +80,7 @@ def require(name: str, value: Any, domain: Domain) -> None:
 
 
 def scalar(name: str, value: Any, domain: Domain) -> float:
-    """One concrete number from `domain`, as a Python float."""
+    """Check that `value` is one concrete number in `domain`, and return it as a float."""
     if is_traced(value):
         raise TypeError(f"{name} must be a concrete number here: call this outside jit and vmap")
     require(name, value, domain)
@@ -88,7 +90,7 @@ def scalar(name: str, value: Any, domain: Domain) -> float:
 
 
 def count(name: str, value: Any) -> int:
-    """One concrete whole number, at least 1, as a Python int."""
+    """Check that `value` is one concrete whole number, at least 1, and return it as an int."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 1:
         return int(value)
     number = scalar(name, value, AT_LEAST_ONE)
@@ -98,7 +100,7 @@ def count(name: str, value: Any) -> int:
 
 
 def check_list(name: str, values: Any, domain: Domain = POSITIVE) -> np.ndarray:
-    """One number or several, sorted and without repeats."""
+    """Check one number or a list against `domain`, and return them sorted, without repeats."""
     require(name, values, domain)
     if np.ndim(values) > 1 or not np.size(values):
         raise ValueError(f"{name} must be one number or a list, got shape {np.shape(values)}")
@@ -106,7 +108,7 @@ def check_list(name: str, values: Any, domain: Domain = POSITIVE) -> np.ndarray:
 
 
 def interval(name: str, ends: Any) -> tuple[float, float]:
-    """A declared range, whose length can be squared."""
+    """Check a pair (low, high), whose length must be positive and possible to square."""
     require(name, ends, FINITE)
     if np.shape(ends) != (2,) or not ends[0] < ends[1]:
         raise ValueError(f"{name} must be (low, high) with low < high, got {ends}")

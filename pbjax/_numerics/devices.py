@@ -1,4 +1,4 @@
-"""Where work runs."""
+"""Choosing the devices on which work runs."""
 
 import importlib.util
 import sys
@@ -17,7 +17,7 @@ def default_devices() -> list[Any]:
 
 
 def local_devices() -> list[Any]:
-    """Those of the default devices that belong to this process."""
+    """The default devices that belong to this process."""
     return [device for device in default_devices() if device.process_index == jax.process_index()]
 
 
@@ -27,12 +27,12 @@ def first_local(devices: Sequence[Any]) -> Any:
 
 
 def on_accelerator() -> bool:
-    """Whether work that starts now runs on something other than a CPU."""
+    """Whether the default device is something other than a CPU."""
     return _platform() != "cpu"
 
 
 def float64_device() -> Any:
-    """For `jax.default_device`: the CPU in place of a TPU or Metal, which lack float64."""
+    """The default device for float64 work: the CPU in place of a TPU or Metal, which lack it."""
     return "cpu" if _platform().lower() in ("tpu", "metal") else jax.default_device.value
 
 
@@ -41,7 +41,7 @@ def _platform() -> str:
 
 
 def named_devices(devices: str | Sequence[Any] | None) -> list[Any]:
-    """The devices that an argument stands for: a list, a platform such as "gpu", or the default."""
+    """List the devices that an argument stands for: a list, a name such as "gpu", or None."""
     if devices is None:
         return default_devices()
     if isinstance(devices, str):

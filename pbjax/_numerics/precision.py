@@ -29,7 +29,7 @@ def float64() -> Iterator[None]:
 
 @contextlib.contextmanager
 def widening() -> Iterator[None]:
-    """`float64`, for code that was written to train in float32: `minimize` widens its start."""
+    """Enable float64 for code that was written for float32: `minimize` casts its start up too."""
     token = _widening.set(True)
     try:
         with float64():
@@ -39,12 +39,12 @@ def widening() -> Iterator[None]:
 
 
 def is_widening() -> bool:
-    """Whether this is inside `widening`."""
+    """Whether the caller is inside a `with widening():` block."""
     return _widening.get()
 
 
 def is_narrow(x: Any, *, than: type = np.float64) -> bool:
-    """Whether an array, or its type, is floating-point with fewer bits than `than` has."""
+    """Whether an array or a dtype is floating-point, with fewer bits than the type `than`."""
     dtype = getattr(x, "dtype", x)
     if not isinstance(dtype, np.dtype):  # random keys and pandas have types of their own
         return False

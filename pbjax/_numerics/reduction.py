@@ -11,14 +11,14 @@ from jax import Array, lax
 from pbjax._numerics.arrays import floats, is_key
 from pbjax._numerics.checks import count, is_traced
 
-_LEAST_ROOM, _MOST_PADDED = 2**20, 2**25  # bytes
+_LEAST_ROOM, _MOST_PADDED = 2**20, 2**25  # in bytes: the least to pad to, and the most to pad
 
 
 def mean_loss(loss: Callable[[Any], Array], data: Any, *, batch_size: int = 4096) -> Array:
     """The mean of a loss over all examples, computed a batch at a time.
 
-    Under `sweep` or `vmap` every cell holds its own loss for every example. With this it holds one
-    batch of them, in the gradient too.
+    Under `sweep` or `vmap`, a plain mean would hold every example's loss for every cell in memory.
+    This function holds one batch of losses for each cell, in the gradient too.
 
     Args:
         loss: A function from a batch of `data` to one loss for each of its examples.
@@ -50,17 +50,17 @@ def mean_loss(loss: Callable[[Any], Array], data: Any, *, batch_size: int = 4096
 
 
 def blocks(rows: int, size: int) -> Iterator[slice]:
-    """Slices that cover the rows."""
+    """Consecutive slices of `size` rows that together cover `rows` rows."""
     return (slice(start, start + size) for start in range(0, rows, size))
 
 
 def capacity(count: int, least: int = 1) -> int:
-    """The power of 2 that holds `count`, or `least`."""
+    """Round `count` up to a power of 2, or to `least` if that is more."""
     return max(least, 1 << (count - 1).bit_length())
 
 
 def padded(leaf: Any) -> Any:
-    """The rows of an array with unused ones after them, so that a like number compile nothing."""
+    """Pad an array with rows of zeros, so that data of a similar length reuse compiled code."""
     if is_traced(leaf) or is_key(leaf) or not 0 < leaf.nbytes <= _MOST_PADDED:
         return leaf
     room = capacity(len(leaf), _LEAST_ROOM * len(leaf) // leaf.nbytes)
@@ -70,7 +70,7 @@ def padded(leaf: Any) -> Any:
 
 
 def count_rows(data: Any) -> int:
-    """The length that all leaves of `data` share."""
+    """The length of the first axis, which all leaves of `data` must share."""
     lengths = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(data)}
     if len(lengths) != 1 or lengths & {(), (0,)}:
         shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(data)]

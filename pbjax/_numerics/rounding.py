@@ -7,7 +7,7 @@ from typing import Any
 
 
 def pad(x: Any, ulps: float = 16) -> Any:
-    """A non-negative `x`, raised past the rounding error of the few operations that made it."""
+    """Raise a non-negative `x` by `ulps` machine epsilons, relatively, to cover rounding errors."""
     return x * (1 + ulps * float(x.__array_namespace__().finfo(x.dtype).eps))
 
 
@@ -23,7 +23,7 @@ def float_below(exact: Fraction) -> float:
 
 
 def digits(value: float, *, up: bool, significant: int = 4, percent: bool = False) -> str:
-    """Print `value` to a few digits, rounded in the given direction."""
+    """Format `value` to a few significant digits, rounded up or down."""
     if not math.isfinite(value):
         return str(value)
     rounding = decimal.ROUND_CEILING if up else decimal.ROUND_FLOOR
@@ -33,6 +33,6 @@ def digits(value: float, *, up: bool, significant: int = 4, percent: bool = Fals
 
 
 def confidence(delta: float) -> str:
-    """Print 1 − δ as a percentage, rounded down, and so never as 100%."""
+    """Format 1 − δ as a percentage, rounded down, and so never as 100%."""
     context = decimal.Context(prec=10, rounding=decimal.ROUND_FLOOR)
     return f"{context.subtract(1, decimal.Decimal(repr(delta))).scaleb(2).normalize():f}%"

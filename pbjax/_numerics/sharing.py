@@ -21,7 +21,7 @@ _mesh: contextvars.ContextVar[Mesh | None] = contextvars.ContextVar("mesh", defa
 
 @contextlib.contextmanager
 def among(devices: str | Sequence[Any] | None) -> Iterator[None]:
-    """The scope in which `by_rows` cuts arrays among these devices. None changes nothing."""
+    """Within the block, let `by_rows` shard arrays across these devices. None changes nothing."""
     if devices is None:
         yield
         return
@@ -36,29 +36,29 @@ def among(devices: str | Sequence[Any] | None) -> Iterator[None]:
 
 
 def mesh() -> Mesh | None:
-    """The devices that now share the rows, unless there is only one."""
+    """The mesh of devices across which rows are being sharded, or None for a single device."""
     return _mesh.get()
 
 
 def spans_processes() -> bool:
-    """Whether other processes share the rows. All must then make the same compiled calls."""
+    """Whether rows are sharded across processes, which must all make the same compiled calls."""
     return (shared := mesh()) is not None and shared.is_multi_process
 
 
 def is_first_process() -> bool:
-    """Whether this one shows the bar and writes the files, for all that share the rows."""
+    """Whether this process shows progress and writes files for all that share the rows."""
     shared: Any = mesh()
     return not shared or jax.process_index() == min(x.process_index for x in shared.devices.flat)
 
 
 def whole(*axes: str) -> NamedSharding:
-    """A copy on each of the devices, but cut along the leading dimensions that are named."""
+    """The sharding that splits the named leading axes, and copies the rest to every device."""
     shared: Any = mesh()
     return NamedSharding(shared, PartitionSpec(*axes))
 
 
 def by_rows(tree: Any) -> Any:
-    """The same arrays, with some of their rows on each device."""
+    """Shard each array's rows across the mesh. Rows are repeated to fill the last device."""
     if (shared := mesh()) is None:
         return tree
 
@@ -71,7 +71,7 @@ def by_rows(tree: Any) -> Any:
 
 
 def placed(tree: Any) -> Any:
-    """Arrays on the devices that now work, unless they are there already or are traced."""
+    """Put arrays on the default device, or a copy on every device of the mesh if there is one."""
 
     def place(x: Any) -> Any:
         if mesh() is None:
@@ -83,7 +83,7 @@ def placed(tree: Any) -> Any:
 
 
 def _agreed(tree: Any) -> Any:
-    """Each process fills only its own devices, so all must hold the same arrays."""
+    """Return `tree`, or raise if the processes that share the rows hold different arrays in it."""
     if spans_processes() and not is_traced(tree):
         own = (x for x in jax.tree.leaves(tree) if getattr(x, "is_fully_addressable", True))
         checksum = zlib.crc32(repr([zlib.crc32(on_host(x).tobytes()) for x in own]).encode())
@@ -96,7 +96,7 @@ def _agreed(tree: Any) -> Any:
 
 
 def put(x: Any, sharding: NamedSharding) -> Array:
-    """An array that every process holds whole, as one array across their devices."""
+    """Shard an array that every process holds whole across the devices of all processes."""
     if sharding.is_fully_addressable:
         return jax.device_put(x, sharding)
     host = on_host(x)

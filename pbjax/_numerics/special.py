@@ -20,7 +20,7 @@ def normal_tail(x: Array) -> Array:
     return 0.5 * erfc(x * math.sqrt(0.5))
 
 
-# Φ̄(x)·e^{x²/2}/t as a polynomial in t = 3/(3 + x), by least squares. It is within 4e-7 of it.
+# A least-squares polynomial in t = 3/(3 + x) that is within 4e-7 of Φ̄(x)·e^{x²/2}/t.
 _TAIL = (
     *(-0.0234529277, 0.132699813, -0.277170573, 0.225080887, -0.0571731567),
     *(0.12135278, 0.112096144, 0.133614121, 0.132952924),
@@ -29,7 +29,7 @@ _TAIL = (
 
 @jax.custom_jvp
 def _narrow_tail(x: Array) -> Array:
-    """Φ̄ in float32, several times as fast as `erfc`. Its slope shares the exponential."""
+    """Φ̄(x) in float32, several times as fast as by `erfc`."""
     t = 3 / (3 + abs(x))
     polynomial = functools.reduce(lambda total, c: total * t + c, _TAIL, jnp.zeros_like(t))
     tail = jnp.exp(-x * x / 2) * t * polynomial
@@ -37,7 +37,11 @@ def _narrow_tail(x: Array) -> Array:
 
 
 def _narrow_slope(tangent: Array, _: Array, x: Array) -> Array:
-    """It reads `x` again, or Φ̄ would overwrite that, which hastily compiled code does slowly."""
+    """The derivative of Φ̄, −e^{−x²/2}/√(2π), times the tangent.
+
+    The minimum always picks the constant. It makes this kernel read `x`, which keeps XLA from
+    overwriting `x` with Φ̄(x): at a low optimisation level, that runs slowly.
+    """
     return jnp.exp(-x * x / 2) * jnp.minimum(-((2 * math.pi) ** -0.5), abs(x)) * tangent
 
 
@@ -55,12 +59,16 @@ def one_minus_exp(x: Array) -> Array:
 
 
 def at_most(x: Array, limit: ArrayLike) -> Array:
-    """The minimum. The slope of `jnp.minimum` tests x for equality, which a fused copy can fail."""
+    """min(x, limit), with a reliable gradient.
+
+    The gradient of `jnp.minimum` tests x for equality with the result, which can fail when XLA
+    computes x twice with different rounding.
+    """
     return jnp.where(x > limit, limit, x)
 
 
 def safe_sqrt(x: Array) -> Array:
-    """√x for x ≥ 0, with slope 0 where x is 0 or infinite."""
+    """√x for x ≥ 0, with a derivative of 0 where x is 0 or infinite."""
     ordinary = (x > 0) & (x < jnp.inf)
     return jnp.where(ordinary, jnp.sqrt(jnp.where(ordinary, x, 1)), lax.stop_gradient(x))
 
@@ -94,7 +102,10 @@ def log_remainder(x: Array) -> Array:
 
 
 def stirling_rest(log_x: Array) -> tuple[Array, Array]:
-    """ln Γ(x) − (x − ½)·ln x + x − ½·ln 2π, and its derivative in ln x."""
+    """The error of Stirling's formula for ln Γ(x), and its derivative in ln x, given ln x.
+
+    The error is ln Γ(x) − (x − ½)·ln x + x − ½·ln 2π.
+    """
     is_large = log_x > math.log(10)
     inverse = jnp.exp(-jnp.where(is_large, log_x, 0))
     terms = {2 * k + 1: c * inverse ** (2 * k + 1) for k, c in enumerate(_STIRLING)}

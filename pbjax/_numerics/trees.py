@@ -1,8 +1,8 @@
-"""A user's model as a list of leaves, in which a shared weight comes once, and their types.
+"""Flattening a user's model into a list of leaves, in which a shared weight appears once.
 
-JAX takes a pytree by value, so flattening and rebuilding it turns one layer under two names into
+JAX treats a pytree as a value, so flattening and rebuilding it turns one layer under two names into
 two layers. That is right for dictionaries and for equinox. The objects of flax NNX have an
-identity, and a `Layout` keeps it. Libraries are recognised by name, and none is imported.
+identity, which a `Layout` keeps. Libraries are recognised by name, and none is imported.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ from pbjax._numerics.arrays import as_array, is_foreign, is_key, on_host
 
 
 class _Node(NamedTuple):
-    """A container. Each child is another one, or the number of a leaf."""
+    """A container in a pytree. Each child is another container, or the index of a leaf."""
 
     structure: Any
     children: tuple["_Node | int", ...]
@@ -30,10 +30,10 @@ class Layout:
     """How a tree is put together from its distinct leaves.
 
     Attributes:
-        structure: JAX's own description, which has a position for every name of a shared leaf.
-        numbers: For each of those positions, the number of its distinct leaf.
-        settings: The leaves that look like parameters, and are none: Python numbers in equinox's
-            own layers, such as a dropout rate, and the state of NNX's random streams.
+        structure: JAX's `PyTreeDef`, which has a position for every name of a shared leaf.
+        numbers: For each of those positions, the index of its distinct leaf.
+        settings: The indices of leaves that look like parameters but are not: Python numbers in
+            equinox's own layers, such as a dropout rate, and the state of NNX's random streams.
     """
 
     structure: Any
@@ -51,7 +51,7 @@ class Layout:
         return len(set(self.numbers)) < len(self.numbers)
 
     def build(self, leaves: Sequence[Any]) -> Any:
-        """The tree with these distinct leaves. What was one object is one object again."""
+        """Rebuild the tree from its distinct leaves. An object that was shared is shared again."""
         return _build(self._root, leaves, {})
 
     def build_once(self, leaves: Sequence[Any]) -> Any:
@@ -60,7 +60,7 @@ class Layout:
         return jax.tree.unflatten(self.structure, [unused.pop(k, None) for k in self.numbers])
 
     def distinct(self, entries: Sequence[Any]) -> list[Any]:
-        """Of an entry for each position, those at the first name of each leaf."""
+        """Given an entry for each of JAX's leaves, keep the first entry for each distinct leaf."""
         firsts: dict[int, Any] = {}
         for number, entry in zip(self.numbers, entries, strict=True):
             firsts.setdefault(number, entry)
@@ -84,7 +84,9 @@ def _build(node: _Node | int, leaves: Sequence[Any], built: dict[int, Any]) -> A
 
 
 def flatten(tree: Any, *, sharing: str = "all") -> tuple[list[Any], Layout]:
-    """The distinct leaves, in JAX's order, and their layout. Foreign arrays become NumPy's.
+    """A tree's distinct leaves, in JAX's order, and their layout.
+
+    Arrays that JAX does not accept, such as a pandas Series, are converted to NumPy.
 
     Args:
         sharing: Where one NNX object under two names counts as one: in "all" of the tree, only
@@ -92,7 +94,7 @@ def flatten(tree: Any, *, sharing: str = "all") -> tuple[list[Any], Layout]:
     """
     leaves: list[Any] = []
     settings = set()
-    seen: dict[int, tuple[Any, _Node]] = {}  # it holds each object, so that no id is used again
+    seen: dict[int, tuple[Any, _Node]] = {}  # holding each object keeps its id unique
 
     def visit(node: Any, parent: Any, is_inside: bool) -> _Node | int:
         if jax.tree_util.all_leaves([node]):
@@ -121,7 +123,7 @@ def flatten(tree: Any, *, sharing: str = "all") -> tuple[list[Any], Layout]:
 
 
 def with_arrays(tree: Any) -> Any:
-    """The tree with NumPy's arrays in the place of any foreign ones."""
+    """Convert the leaves that JAX does not accept as arrays, such as a pandas Series, to NumPy."""
     if not any(map(is_foreign, jax.tree.leaves(tree))):
         return tree
     leaves, layout = flatten(tree)
@@ -137,7 +139,7 @@ def _numbers(node: _Node | int) -> Iterator[int]:
 
 
 def paths(tree: Any) -> list[str]:
-    """The name of each position, such as "layers/0/w". A bare array is "params"."""
+    """The path of each of JAX's leaves, such as "layers/0/w". A bare array is "params"."""
     return [path_name(path) or "params" for path, _ in jax.tree.leaves_with_path(tree)]
 
 
@@ -146,12 +148,12 @@ def path_name(path: Any) -> str:
 
 
 def is_floating(leaf: Any) -> bool:
-    """An array of any library. A scalar type such as `jnp.float32` has a `dtype` too."""
+    """Whether a leaf is a floating-point array, and not a scalar type such as `jnp.float32`."""
     return not callable(leaf) and jnp.issubdtype(getattr(leaf, "dtype", int), jnp.floating)
 
 
 def comes_from(node: Any, package: str, name: str | None = None) -> bool:
-    """Whether an object's class is or extends one from this package, or the one of this name."""
+    """Whether an object's class, or a base class, is from `package` and has any `name` given."""
     return any(
         f"{base.__module__}.".startswith(f"{package}.") and name in (None, base.__name__)
         for base in type(node).__mro__
@@ -159,20 +161,20 @@ def comes_from(node: Any, package: str, name: str | None = None) -> bool:
 
 
 def to_storable(leaf: Any) -> np.ndarray:
-    """A leaf in NumPy's own types: a key as its bits, and bfloat16, exactly, as float32."""
+    """Convert a leaf to a type that NumPy can save: a key to its bits, and bfloat16 to float32."""
     array = on_host(leaf)
     return array.astype(np.float32) if array.dtype.kind == "V" else array
 
 
 def from_storable(array: np.ndarray, blank: Any) -> Array:
-    """What `to_storable` gave, in the type of `blank` again."""
+    """Undo `to_storable`: convert a saved array back to the type of `blank`."""
     if is_key(blank):
         return jax.random.wrap_key_data(jnp.asarray(array), impl=jax.random.key_impl(blank))
     return jnp.asarray(array, jnp.result_type(blank))
 
 
 def strongly_typed(tree: Any) -> Any:
-    """A weakly typed leaf would change type in a loop's first step, and force a new compilation."""
+    """Give weakly typed leaves a fixed type. A change in a loop's first step would recompile it."""
     return jax.tree.map(
         lambda x: lax.convert_element_type(x, x.dtype) if jax.typeof(x).weak_type else x, tree
     )

@@ -10,11 +10,10 @@ takes it after `risk`.
 
 Unless it says otherwise, each bounds the true risk of the Gibbs predictor, for all posteriors at
 once. Results are rounded outward. The closed forms are not clipped at 1, so that they keep their
-slope; `certify` clips.
+gradient; `certify` clips.
 """
 
 from pbjax.bounds._betting import anytime, coin_betting
-from pbjax.bounds._beyond_the_mean import confusion_ratio, cvar, quantile
 from pbjax.bounds._densities import discrepancy, finite_alphabet, mmd
 from pbjax.bounds._dependent import (
     beta_mixing,
@@ -24,7 +23,6 @@ from pbjax.bounds._dependent import (
     transductive,
     u_statistic,
 )
-from pbjax.bounds._fixed_parameter import catoni, hoeffding
 from pbjax.bounds._localised import lever
 from pbjax.bounds._margins import exponential_loss, quadratic_loss
 from pbjax.bounds._martingales import (
@@ -33,17 +31,20 @@ from pbjax.bounds._martingales import (
     martingale_hoeffding,
     martingale_kl,
 )
+from pbjax.bounds._other_losses import confusion_ratio, cvar, log_smoothing, quantile, sub_gamma
 from pbjax.bounds._pac_bayes_kl import (
+    catoni,
+    disintegrated,
+    hoeffding,
     mcallester,
+    occam,
     pac_bayes_lambda,
     quadratic,
     relaxed_kl,
     seeger,
     seeger_objective,
 )
-from pbjax.bounds._single import disintegrated, occam
 from pbjax.bounds._tails import pick_to_learn, test_set
-from pbjax.bounds._unbounded import log_smoothing, sub_gamma
 from pbjax.bounds._variance_sensitive import (
     bernstein,
     empirical_bernstein,

@@ -1,7 +1,4 @@
-"""Bounds from betting against each hypothesis's risk. They hold for all n at once.
-
-So the sample may grow until the bound is small enough, with no more δ.
-"""
+"""Bounds from betting against each hypothesis's risk. They hold for all n at once."""
 
 import math
 
@@ -12,13 +9,15 @@ from jax.typing import ArrayLike
 
 from pbjax._numerics.arrays import check_arguments, floats
 from pbjax._numerics.checks import NON_NEGATIVE, UNIT, WHOLE, require
-from pbjax.bounds._stakes import bound_from_stake
+from pbjax.bounds._stakes import bisect_log_gap, bound_from_stake
 from pbjax.bounds._statistics import Statistics, statistics
-from pbjax.divergences._inverse import upper_root
+from pbjax.divergences._binary import upper_root
 
 
 def anytime(risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
     """`seeger` with about √(πn) in place of ξ(n), which makes it hold for all n at once.
+
+    So the sample may grow until the bound is small enough, at no further cost in δ.
 
     Args:
         risk: The empirical Gibbs risk, in [0, 1].
@@ -34,9 +33,9 @@ def coin_betting(losses: ArrayLike, weights: ArrayLike, kl: ArrayLike, delta: Ar
     """The coin-betting bound for a finite set of hypotheses, from each one's own losses.
 
     It follows from the same event as `anytime`, equals it for one hypothesis with 0/1 losses, and
-    is tighter for all else. With c the radius of `anytime`, it is the least value of
-    E ν − exp(E mean ln(ν − loss) − c) over a number ν ≥ 1 for each hypothesis. Any ν gives a valid
-    bound, so an inexact search costs only tightness. It has first derivatives only.
+    is otherwise tighter. With c ≈ (kl + ln(√(πn)/δ))/n, it is the least value of E ν − exp(E mean
+    ln(ν − loss) − c) over a number ν ≥ 1 for each hypothesis. Any ν gives a valid bound, so an
+    inexact search costs only tightness. It has first derivatives only.
 
     Args:
         losses: The n × H matrix of losses in [0, 1].
@@ -57,7 +56,10 @@ def coin_betting(losses: ArrayLike, weights: ArrayLike, kl: ArrayLike, delta: Ar
 def betting_statistics(
     losses: ArrayLike, weights: ArrayLike, kl: ArrayLike, delta: ArrayLike
 ) -> tuple[Array, Array, Array]:
-    """The risk, the centre E ν − stake, and the stake exp(E mean ln(ν − loss)), at the best ν."""
+    """Summarise the losses for `coin_betting` as three numbers: the risk, centre and stake.
+
+    At the best ν, the stake is exp(E mean ln(ν − loss)), and the centre is E ν − stake.
+    """
     shapes = jnp.shape(floats(losses)[0]), jnp.shape(floats(weights)[0])
     if len(shapes[0]) != 2 or shapes[0][1:] != shapes[1] or 0 in shapes[0]:
         raise ValueError(f"losses and weights need shapes (n, H) and (H,), got {shapes}")
@@ -67,7 +69,7 @@ def betting_statistics(
     require("weights", weights.sum(), WHOLE)
     s = statistics(jnp.zeros((), losses.dtype), kl, len(losses), delta)
     c = anytime_radius(s)
-    found = jnp.vectorize(_solved, excluded={0, 1})(losses, weights / weights.sum(), c)
+    found = jnp.vectorize(_solve_bet, excluded={0, 1})(losses, weights / weights.sum(), c)
     risk, centre, stake = (
         jnp.where(valid.all() & WHOLE.contains(weights.sum()), x, jnp.nan) for x in found
     )
@@ -75,15 +77,16 @@ def betting_statistics(
 
 
 def anytime_radius(s: Statistics) -> Array:
-    # The regret of betting with a Beta(½, ½) mixture is ln(4ⁿ/C(2n, n)), which is below this.
+    """The c for which kl(risk‖true risk) ≤ c holds at all n at once: about (kl + ln(√(πn)/δ))/n."""
+    # The regret of betting with a Beta(½, ½) mixture is ln(4ⁿ/C(2n, n)), below the log here.
     return s.cost(jnp.log(math.pi * (s.n + 1 / 4 + 1 / (32 * s.n + 8))) / 2) / s.n
 
 
 @jax.jit
-def _solved(losses: Array, weights: Array, c: Array) -> tuple[Array, Array, Array]:
+def _solve_bet(losses: Array, weights: Array, c: Array) -> tuple[Array, Array, Array]:
     anchors = _anchors(*lax.stop_gradient((losses, weights, c)))
     anchor = weights @ anchors
-    # Relative to the mean anchor, which may be large, so that nothing cancels.
+    # The mean ν may be large, so the logarithms are taken relative to it, and no digits cancel.
     excess = anchors - anchor - losses
     logs = jnp.where(
         excess > -anchor / 2, jnp.log1p(excess / anchor), jnp.log((anchors - losses) / anchor)
@@ -95,7 +98,7 @@ def _solved(losses: Array, weights: Array, c: Array) -> tuple[Array, Array, Arra
 
 
 def _anchors(losses: Array, weights: Array, c: Array) -> Array:
-    """At the best ν, the harmonic mean of ν − loss is one number t for all, unless ν is 1."""
+    """Find each hypothesis's best ν: 1, or where the harmonic mean of ν − loss is a common t."""
     lowest, risks = 1 + 2 * jnp.finfo(c.dtype).eps, losses.mean(axis=0)
 
     def anchors(log_t: Array) -> Array:
@@ -105,11 +108,8 @@ def _anchors(losses: Array, weights: Array, c: Array) -> Array:
 
         return lax.fori_loop(0, 6, newton, jnp.maximum(lowest, risks + jnp.exp(log_t)))
 
-    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
-        logs = jnp.log((anchors(middle) - losses) * jnp.exp(-middle))
-        is_low = weights @ logs.mean(axis=0) > c
-        return jnp.where(is_low, middle, ends[0]), jnp.where(is_low, ends[1], middle)
+    def is_low(log_t: Array) -> Array:
+        logs = jnp.log((anchors(log_t) - losses) * jnp.exp(-log_t))
+        return weights @ logs.mean(axis=0) > c
 
-    ends = jnp.full_like(c, -20), jnp.log1p(1 / jnp.sqrt(c))
-    return anchors(lax.fori_loop(0, 24, halve, ends)[0])
+    return anchors(bisect_log_gap(is_low, c, least=-20, steps=24))

@@ -12,7 +12,7 @@ from pbjax._numerics.arrays import check_arguments, poison
 from pbjax._numerics.checks import UNIT, WHOLE, count, require
 from pbjax._numerics.rounding import pad
 from pbjax.bounds._pac_bayes_kl import mcallester
-from pbjax.bounds._stakes import Radius, bound_from_stake
+from pbjax.bounds._stakes import Radius, bisect_log_gap, bound_from_stake
 from pbjax.bounds._statistics import statistics
 from pbjax.divergences._clustering import log_shtarkov
 
@@ -46,11 +46,11 @@ def finite_alphabet(
     *,
     symbols: int,
 ) -> Array:
-    """The largest mean loss of any law within `alphabet_radius` of the frequencies.
+    """The largest mean loss of any distribution that is close in KL to the observed frequencies.
 
-    It holds for all losses at once, so they may be chosen with the data, as a fitted log-loss is.
-    With c that radius, it is the least value over ν ≥ 1 of ν − exp(Σ frequency·ln(ν − loss) − c).
-    Any ν gives a valid bound. It has first derivatives only.
+    Close means within c = `alphabet_radius`. The bound holds for all losses at once, so they may be
+    chosen with the data, as a fitted log-loss is. It is computed as the least value over ν ≥ 1 of ν
+    − exp(Σ frequency·ln(ν − loss) − c), and any ν is valid. It has first derivatives only.
 
     Args:
         frequencies: The posterior's average share of each symbol, along the last axis.
@@ -69,10 +69,11 @@ def finite_alphabet(
 
 
 def discrepancy(risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
-    """How far any density, however fitted, is from the truth, by test functions h into [0, 1].
+    """A bound on a density's distance from the truth, measured by test functions h into [0, 1].
 
-    `risk` is the posterior's average of |the sample's mean of h − the density's|. The result bounds
-    the same with the true mean in place of the sample's. Its formula is that of `mcallester`.
+    `risk` is the posterior's average of |the sample's mean of h − the density's mean of h|. The
+    result bounds that average with the true mean in place of the sample's, however the density was
+    fitted. The formula is that of `mcallester`.
     """
     return mcallester(risk, kl, n, delta)
 
@@ -98,7 +99,10 @@ def alphabet_statistics(
     *,
     symbols: int,
 ) -> tuple[Array, Array, Array]:
-    """The risk, the centre ν − stake, and the stake exp(Σ frequency·ln(ν − loss))."""
+    """Summarise the arrays for `finite_alphabet` as three numbers: the risk, centre and stake.
+
+    At the best ν, the stake is exp(Σ frequency·ln(ν − loss)), and the centre is ν − stake.
+    """
     (shares, losses), valid = check_arguments(
         frequencies=(frequencies, UNIT), losses=(losses, UNIT)
     )
@@ -109,33 +113,30 @@ def alphabet_statistics(
         )
     require("frequencies", total := shares.sum(axis=-1), WHOLE)
     radius = radius_of(n, symbols)(statistics(jnp.zeros((), losses.dtype), kl, n, delta))
-    found = _solved(shares / total[..., None], losses, radius)
+    found = _solve_alphabet(shares / total[..., None], losses, radius)
     risk, centre, stake = (poison(x, valid.all(axis=-1) & WHOLE.contains(total)) for x in found)
     return risk, centre, stake
 
 
 def radius_of(n: int, symbols: int) -> Radius:
-    """`alphabet_radius`, from checked statistics."""
+    """The function that computes `alphabet_radius` from a bound's checked arguments."""
     return lambda s: s.cost(log_shtarkov(count("symbols", symbols), n)) / s.n
 
 
 @jax.jit
 @functools.partial(jnp.vectorize, signature="(k),(k),()->(),(),()")
-def _solved(shares: Array, losses: Array, c: Array) -> tuple[Array, Array, Array]:
+def _solve_alphabet(shares: Array, losses: Array, c: Array) -> tuple[Array, Array, Array]:
     lowest = 1 + 2 * jnp.finfo(losses.dtype).eps
 
     def shrinkage(nu: Array) -> Array:
         near = jnp.log1p(-losses / nu)
         return shares @ jnp.where(losses < nu / 2, near, jnp.log((nu - losses) / nu))
 
-    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
-        nu = lowest + jnp.exp(middle)
-        is_low = shrinkage(nu) + jnp.log1p(shares @ (losses / (nu - losses))) > c
-        return jnp.where(is_low, middle, ends[0]), jnp.where(is_low, ends[1], middle)
+    def is_low(log_gap: Array) -> Array:
+        nu = lowest + jnp.exp(log_gap)
+        return shrinkage(nu) + jnp.log1p(shares @ (losses / (nu - losses))) > c
 
-    ends = jnp.full_like(c, -36), jnp.log1p(1 / jnp.sqrt(c))
-    nu = lax.stop_gradient(lowest + jnp.exp(lax.fori_loop(0, 28, halve, ends)[0]))
+    nu = lax.stop_gradient(lowest + jnp.exp(bisect_log_gap(is_low, c, least=-36, steps=28)))
     found = -nu * jnp.expm1(shrinkage(nu)), nu * jnp.exp(shrinkage(nu))
     centre, stake = (pad(x, 128 + math.sqrt(len(shares))) for x in found)
     return shares @ losses, centre, stake

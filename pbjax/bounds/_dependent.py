@@ -17,9 +17,7 @@ from pbjax._numerics.rounding import pad
 from pbjax._numerics.special import at_most
 from pbjax.bounds._pac_bayes_kl import log_moment, radius
 from pbjax.bounds._statistics import Statistics, statistics
-from pbjax.divergences import comparator_inverse
-from pbjax.divergences._binary import unchecked_kl
-from pbjax.divergences._inverse import upper_root
+from pbjax.divergences._binary import comparator_inverse, unchecked_kl, upper_root
 
 _LARGEST_EXACT = 1 << 22
 
@@ -44,7 +42,7 @@ def chromatic(
     s = statistics(risk, kl, n, delta, chi=(chi, AT_LEAST_ONE))
     independent = s.n / s.options["chi"]
     require("n/chi", independent, AT_LEAST_ONE)
-    # Jensen's inequality carries over to our bound on ξ, which is concave like 2√n.
+    # The proof applies Jensen's inequality to 2√n. The bound on ξ(n) is concave too, so it serves.
     bound = upper_root(s.risk, s.cost(log_moment(independent, "xi")) / independent)
     return poison(s.finish(bound, trivial=1), independent >= 1)
 
@@ -90,7 +88,7 @@ def beta_mixing(
     """
     s = statistics(risk, kl, n, delta, beta=(beta, UNIT))
     left = s.delta - pad(2 * (s.n - 1) * s.options["beta"], 4)
-    is_left = left > 1e-4 * s.delta  # any less would owe its digits to rounding
+    is_left = left > 1e-4 * s.delta  # a smaller remainder would be mostly rounding error
     level = jnp.where(is_left, left, s.delta)
     bound = upper_root(s.risk, radius(dataclasses.replace(s, delta=level), "xi"))
     return s.finish(jnp.where(is_left, bound, 1), trivial=1)
@@ -105,7 +103,7 @@ def meta_learning(
     *,
     rows: ArrayLike,
 ) -> Array:
-    """The risk on a new task, after drawing a prior and adapting it to that task's rows.
+    """A bound on the risk on a new task, after a drawn prior is adapted to that task's rows.
 
     A hyper-posterior draws a prior, and a fixed rule turns that prior and one task's rows into a
     posterior. `seeger` is applied twice, with δ/2 each: to all n·rows examples at a KL of
@@ -149,7 +147,10 @@ def sample_compression(
 
 @jax.jit
 def compressed_root(s: Statistics, size: ArrayLike) -> Array:
-    """The kl bound on the examples outside a hypothesis's own, from the risk on all of them."""
+    """The PAC-Bayes-kl bound for hypotheses that are built from `size` of the n examples.
+
+    The risk on all n examples is converted to an upper bound on the risk on the other n − size.
+    """
     fresh = jnp.where(s.n - size >= 1, s.n - size, 1)
     outside = pad(s.risk * (s.n / fresh), 4)
     bound = upper_root(at_most(outside, 1), s.cost(log_moment(fresh, "xi")) / fresh)
@@ -194,10 +195,10 @@ def _transductive(s: Statistics, log_moment: ArrayLike) -> Array:
 
 @jax.jit
 def _log_moment(n: Array, u: Array) -> Array:
-    """ln T, which is worked out on the host. It is constant between whole numbers."""
+    """`log_transductive_moment` for traced counts, by a callback to the host. Its gradient is 0."""
     counts = lax.stop_gradient(jnp.round(jnp.stack(jnp.broadcast_arrays(n, u), axis=-1)))
     result = jax.ShapeDtypeStruct(counts.shape[:-1], jnp.float32)
-    # float32 suits any thread. It holds the result exactly, and the counts as far as they matter.
+    # The callback's thread may lack float64. float32 holds the result and counts to 2²⁴ exactly.
     narrow = counts.astype(jnp.float32)
     return jax.pure_callback(_on_host, result, narrow, vmap_method="broadcast_all").astype(n.dtype)
 

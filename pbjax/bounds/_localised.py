@@ -11,14 +11,14 @@ from pbjax.bounds._statistics import statistics
 
 
 def lever(risk: ArrayLike, gamma: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
-    """The bound of Lever, Laviolette and Shawe-Taylor, for one posterior only.
+    """The localised bound of Lever, Laviolette and Shawe-Taylor, for a Gibbs posterior only.
 
-    That posterior is exactly proportional to base·exp(−γ·empirical risk), as from
-    `Categorical.gibbs`. The prior has the true risk in its place, which keeps the KL below
-    γ√(2Λ/n) + γ²/2n for Λ = ln(ξ(n)/δ), however many hypotheses there are.
+    The posterior must be exactly proportional to base·exp(−γ·empirical risk), as from
+    `Categorical.gibbs`. The prior is proportional to base·exp(−γ·true risk), and is never computed.
+    Their KL is below γ√(2Λ/n) + γ²/2n for Λ = ln(ξ(n)/δ), however many hypotheses there are.
 
     Args:
-        risk: That posterior's empirical Gibbs risk, in [0, 1].
+        risk: The posterior's empirical Gibbs risk, in [0, 1].
         gamma: γ ≥ 0, chosen without the data or from a list that is charged.
         n: The number of examples that the base distribution never saw.
         delta: The probability of failure.
@@ -31,7 +31,7 @@ def lever(risk: ArrayLike, gamma: ArrayLike, n: ArrayLike, delta: ArrayLike) -> 
 
 
 def lever_kl(gamma: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
-    """The bound on the KL, which holds on the same event."""
+    """`lever`'s bound on the KL, γ√(2Λ/n) + γ²/2n with Λ = ln(ξ(n)/δ). It costs no further δ."""
     s = statistics(0, 0, n, delta, gamma=(gamma, NON_NEGATIVE))
     gamma = s.options["gamma"]
     step = jnp.where(gamma < 1e18, gamma, 1e18) / jnp.sqrt(2 * s.n)

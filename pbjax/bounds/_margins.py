@@ -1,8 +1,4 @@
-"""Bounds on a convex loss of a vote's margin, which is never below the vote's error.
-
-For two classes and voters in [−1, 1], the margin is M = y·E h(x). A loss 1 + Σ aₖ(−M)ᵏ is an affine
-function of the Gibbs risk of a product of k voters, with k drawn in proportion to aₖ.
-"""
+"""Bounds on a convex loss of a vote's margin, which is never below the vote's error."""
 
 import dataclasses
 
@@ -22,10 +18,11 @@ GAMMA = Domain("finite and at least 0.02", lambda x: (x >= 0.02) & (x < jnp.inf)
 def exponential_loss(
     risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike, *, gamma: ArrayLike = 1.0
 ) -> Array:
-    """A bound on E exp(−M/γ), and so on the error of the vote.
+    """A bound on E exp(−M/γ) for a vote's margin M, and so on the error of the vote.
 
     Args:
-        risk: The mean of that loss on the sample. It may exceed 1.
+        risk: The sample's mean of that loss, which may exceed 1. For two classes and voters h in
+            [−1, 1], the margin is M = y·E h(x).
         kl: KL(posterior‖prior).
         n: The number of examples that the voters never saw.
         delta: The probability of failure.
@@ -45,10 +42,11 @@ def quadratic_loss(
     gamma: ArrayLike = 1.0,
     size: ArrayLike = 0,
 ) -> Array:
-    """A bound on E (1 − M/γ)², and so on the error of the vote.
+    """A bound on E (1 − M/γ)² for a vote's margin M, and so on the error of the vote.
 
     Args:
-        risk: The mean of that loss on the sample. It may exceed 1.
+        risk: The sample's mean of that loss, which may exceed 1. For two classes and voters h in
+            [−1, 1], the margin is M = y·E h(x).
         kl: KL(posterior‖prior), or 0 for a posterior that is `aligned`.
         n: The number of examples.
         delta: The probability of failure.
@@ -61,7 +59,16 @@ def quadratic_loss(
 
 
 def _of_series(s: Statistics, total: Array, degree: Array, size: ArrayLike) -> Array:
-    """For coefficients with this total, and this mean degree."""
+    """Bound the mean of a loss 1 + Σ aₖ(−M)ᵏ of the margin M, for two classes.
+
+    That loss is an affine function of the Gibbs risk of a product of k voters, with k drawn in
+    proportion to aₖ. The KL of the product is the mean k times the KL of one voter.
+
+    Args:
+        total: Σ aₖ.
+        degree: The mean k.
+        size: The most examples from which one product of voters is built.
+    """
     gibbs = at_most(0.5 + (s.risk - 1) / (2 * total), 1)
     product = dataclasses.replace(s, risk=jnp.where(gibbs < 0, 0, gibbs), kl=degree * s.kl)
     gap = compressed_root(product, size) - gibbs + 16 * jnp.finfo(gibbs.dtype).eps

@@ -1,8 +1,8 @@
 """Bounds for a sequence of losses in which each may depend on all that came before.
 
-`risk` is the posterior's average of the n losses seen. What is bounded is the same average of each
-loss's expectation given the past. The upper sides of the Bernstein and Hoeffding bounds, and
-nothing else here, also take a bare martingale: with `risk=0`, n times the result bounds the
+`risk` is the posterior's average of the n losses seen. The bounds are on the posterior's average of
+each loss's expectation given the past. The upper sides of `martingale_bernstein` and
+`martingale_hoeffding` also apply to any martingale: with `risk=0`, n times the result bounds the
 posterior's average of the sum of its n differences.
 """
 
@@ -20,10 +20,18 @@ from pbjax._numerics.checks import FINITE_NON_NEGATIVE, POSITIVE, RISK, Domain, 
 from pbjax._numerics.rounding import pad
 from pbjax._numerics.special import at_most, log_remainder, one_minus_exp
 from pbjax.bounds._betting import anytime_radius
-from pbjax.bounds._grids import Form, GeometricGrid, bernstein_at, bernstein_gap, bernstein_start
 from pbjax.bounds._pac_bayes_kl import radius
-from pbjax.bounds._statistics import RATIO, Statistics, statistics
-from pbjax.divergences._inverse import lower_root, upper_root
+from pbjax.bounds._statistics import (
+    RATIO,
+    Form,
+    GeometricGrid,
+    Statistics,
+    bernstein_at,
+    bernstein_gap,
+    bernstein_start,
+    statistics,
+)
+from pbjax.divergences._binary import lower_root, upper_root
 
 Side = Literal["upper", "lower"]
 _SHARE = Domain("at most 1", lambda x: x <= 1)
@@ -55,18 +63,19 @@ def martingale_bernstein(
 
     Args:
         risk: The posterior's average of the mean loss so far, in [0, 1].
-        variance: The same average of each step's variance given the past, or any upper bound on
-            it. It may depend on the data.
+        variance: The posterior's average of the mean of each step's variance given the past, or any
+            upper bound on it. It may depend on the data.
         kl: KL(posterior‖prior).
         n: The number of steps.
         delta: The probability of failure.
         increment: The most by which a loss can fall below its expectation, or for the lower side
             exceed it. It is known beforehand, and with `anytime` it may grow with n.
-        max_variance: What `variance` is sure not to exceed, which sets where the grid starts. By
+        max_variance: A known upper limit on `variance`, which sets where the grid starts. By
             default, the square of `increment`.
         lam: One λ > 0 chosen without the data, in place of the grid. It holds for all n at once.
-        ratio: Between neighbouring points of the grid, chosen without the data.
-        form: As in `bernstein`. The two looser forms are for the grid at a fixed n.
+        ratio: The ratio between neighbouring points of the grid, chosen without the data.
+        form: "exact", or one of the looser forms "grid" and "closed" that `bernstein` describes.
+            Those two allow neither `lam` nor `anytime`.
         side: Which end to return. The lower is never below 0.
         two_sided: Whether both ends must hold at once, which gives each δ/2.
         anytime: Whether the bound must hold for all n at once, and not for one fixed beforehand.
@@ -101,19 +110,19 @@ def martingale_fixed_stake(
     lam: ArrayLike,
     largest: ArrayLike = 1.0,
 ) -> Array:
-    """Bernstein's bound with the squares that were seen in place of a variance that is known.
+    """Bernstein's bound for martingales, with the observed squared losses in place of a variance.
 
     It is risk + ψ(λb)·second_moment/(λb²) + (kl + ln(1/δ))/(λn), with ψ(x) = −x − ln(1 − x) and b
     for `largest`. It holds for all n at once.
 
     Args:
         risk: The posterior's average of the mean loss so far, in [0, 1]. One loss may be negative.
-        second_moment: The same average of the mean squared loss.
+        second_moment: The posterior's average of the mean squared loss.
         kl: KL(posterior‖prior).
         n: The number of steps.
         delta: The probability of failure.
         lam: λ, chosen without the data, and below 1/b.
-        largest: What no loss can exceed. It is known beforehand, and may grow with n.
+        largest: An upper limit on every loss. It is known beforehand, and may grow with n.
 
     Example:
         >>> print(f"{martingale_fixed_stake(0.1, 0.02, 5.0, 1000, 0.05, lam=0.5):.4f}")
@@ -154,11 +163,11 @@ def martingale_hoeffding(
         delta: The probability of failure.
         width: Given the past, each loss lies in an interval whose width is known beforehand. This
             is the root mean square of the n widths.
-        lam: As in `martingale_bernstein`. It is the `lam` of `hoeffding` over n.
-        ratio: As in `martingale_bernstein`.
-        side: As in `martingale_bernstein`.
-        two_sided: As in `martingale_bernstein`.
-        anytime: As in `martingale_bernstein`.
+        lam: One λ > 0 chosen without the data, in place of the grid. It is `hoeffding`'s λ over n.
+        ratio: The ratio between neighbouring points of the grid, chosen without the data.
+        side: Which end to return. The lower is never below 0.
+        two_sided: Whether both ends must hold at once, which gives each δ/2.
+        anytime: Whether the bound must hold for all n at once, and not for one fixed beforehand.
     """
     tuning = {"ratio": (ratio, RATIO)} if lam is None else {"lam": (lam, POSITIVE)}
     s = statistics(risk, kl, n, delta, RISK, width=(width, POSITIVE), **tuning)
@@ -188,9 +197,9 @@ def martingale_kl(
         delta: The probability of failure.
         drift: Whether the expected losses may change from step to step. The result is then the
             best of Catoni's bounds on a grid of C, which is paid for in place of ξ(n).
-        side: As in `martingale_bernstein`.
-        two_sided: As in `martingale_bernstein`. It is free without `drift`.
-        anytime: As in `martingale_bernstein`.
+        side: Which end to return. The lower is never below 0.
+        two_sided: Whether both ends must hold at once. With `drift`, that gives each δ/2.
+        anytime: Whether the bound must hold for all n at once, and not for one fixed beforehand.
     """
     s = _sided(statistics(risk, kl, n, delta), side, two_sided and drift)
     if drift:
@@ -225,27 +234,21 @@ def _bernstein(s: Statistics, form: Form, side: Side, anytime: bool) -> Array:
         # The exponential multiplies the rounding error of λb by λb.
         lifted = variance * (1 + lam * float(jnp.finfo(lam.dtype).eps))
         return _end(s, b * bernstein_at(lam, s.cost() / s.n, lifted, form), side)
-    start, ratio = (
-        bernstein_start(s, s.options.get("max_variance", b * b) / b / b),
-        s.options["ratio"],
-    )
-    grid = (
-        GeometricGrid.endless(start, 0, ratio, b)
-        if anytime
-        else GeometricGrid.upward(start, 0, ratio)
-    )
+    start = bernstein_start(s, s.options.get("max_variance", b * b) / b / b)
+    grid = _grid(start, 0, s.options["ratio"], anytime, b)
     return _end(s, b * bernstein_gap(s.cost(grid.price) / s.n, variance, grid, form), side)
 
 
-def _hoeffding_grid(
-    s: Statistics, end: float, ratio: Array, anytime: bool, unit: Array
-) -> GeometricGrid:
-    start, log_end = jnp.log(-8 * jnp.log(s.delta) / s.n) / 2, math.log(end)
-    return (
-        GeometricGrid.endless(start, log_end, ratio, unit)
-        if anytime
-        else GeometricGrid.upward(start, log_end, ratio)
-    )
+def _grid(start: Array, end: float, ratio: Array, anytime: bool, unit: Array) -> GeometricGrid:
+    """The grid of λ·unit from e^start to e^end. With `anytime` it is part of an endless grid."""
+    if anytime:
+        return GeometricGrid.endless(start, end, ratio, unit)
+    return GeometricGrid.upward(start, end, ratio)
+
+
+def _hoeffding_start(s: Statistics) -> Array:
+    """The log of the best λ in Hoeffding's bound at a KL of 0. A larger KL wants a larger λ."""
+    return jnp.log(-8 * jnp.log(s.delta) / s.n) / 2
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -254,16 +257,17 @@ def _hoeffding(s: Statistics, side: Side, anytime: bool) -> Array:
     if "lam" in s.options:
         lam = s.options["lam"] * width
         return _end(s, width * (lam / 8 + s.cost() / s.n / lam), side)
-    grid = _hoeffding_grid(s, 4, s.options["ratio"], anytime, width)
+    grid = _grid(_hoeffding_start(s), math.log(4), s.options["ratio"], anytime, width)
     cost = s.cost(grid.price) / s.n
     return _end(s, width * grid.least(lambda lam: lam / 8 + cost / lam, jnp.sqrt(8 * cost)), side)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def best_catoni(s: Statistics, side: Side, anytime: bool) -> Array:
-    """The best of Catoni's bounds on a grid of C, which is paid for."""
+    """The best of Catoni's bounds over a grid of C, with δ divided among the grid's points."""
     one = jnp.ones((), s.risk.dtype)
-    grid = _hoeffding_grid(s, _LARGEST_C, _CATONI_RATIO * one, anytime, one)
+    ratio = _CATONI_RATIO * one
+    grid = _grid(_hoeffding_start(s), math.log(_LARGEST_C), ratio, anytime, one)
     cost = s.cost(grid.price) / s.n
     # The best C of all is the log odds ratio between the risk and its kl-inverse.
     q, c = lax.stop_gradient((s.risk, cost))

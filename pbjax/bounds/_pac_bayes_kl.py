@@ -1,7 +1,8 @@
-"""The PAC-Bayes-kl inequality, kl(risk‖true risk) ≤ c, and its relaxations.
+"""Bounds that need only the mean loss: the PAC-Bayes-kl inequality, and its relatives.
 
-Throughout, c = (kl + ln(ξ(n)/δ))/n. All of these follow from one event, so the smallest of them
-holds with the same δ, and that is always `seeger`.
+The inequality is kl(risk‖true risk) ≤ c, where c = (kl + ln(ξ(n)/δ))/n. `seeger` inverts it, and
+the bounds from `mcallester` to `pac_bayes_lambda` relax it. They all follow from one event, so the
+smallest of them holds with the same δ, and that is always `seeger`.
 """
 
 import functools
@@ -13,11 +14,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from pbjax._numerics.checks import Domain, one_of
+from pbjax._numerics.checks import FINITE, POSITIVE, Domain, one_of
 from pbjax._numerics.rounding import pad
-from pbjax._numerics.special import at_most, safe_sqrt
-from pbjax.bounds._statistics import Statistics, statistics
-from pbjax.divergences._inverse import lower_root, unsaturated_root, upper_root
+from pbjax._numerics.special import at_most, one_minus_exp, safe_sqrt
+from pbjax.bounds._statistics import RATIO, Statistics, statistics
+from pbjax.divergences._binary import lower_root, unsaturated_root, upper_root
 
 Moment = Literal["xi", "2sqrt(n)", "n+1"]
 _LAMBDA = Domain("strictly between 0 and 2", lambda x: (x > 0) & (x < 2))
@@ -29,14 +30,14 @@ def log_moment(n: Array, moment: Moment) -> Array:
         return jnp.log1p(n)
     factor = 2 * jnp.sqrt(n)
     if moment == "xi":
-        # ξ(n) is 1 plus Ramanujan's Q(n), and Robbins' bound on n! caps that.
+        # ξ(n) is 1 plus Ramanujan's Q(n), which Robbins' bound on n! bounds from above.
         ramanujan = math.sqrt(math.pi / 2) * jnp.sqrt(n) * jnp.exp(1 / (12 * n)) + 2 / 3
         factor = at_most(factor, ramanujan)
     return jnp.log(factor)
 
 
 def radius(s: Statistics, moment: Moment) -> Array:
-    """The c of this module."""
+    """The right side of the PAC-Bayes-kl inequality, c = (kl + ln(ξ(n)/δ))/n."""
     one_of("moment", moment, get_args(Moment))
     return _radius(s, moment)
 
@@ -57,7 +58,7 @@ def seeger(
 ) -> Array:
     """The PAC-Bayes-kl bound of Seeger, Langford and Maurer: kl⁻¹(risk, (kl + ln(ξ(n)/δ))/n).
 
-    Close to 1 it is too flat to descend; train on `seeger_objective` instead.
+    Close to 1 its gradient vanishes, so train on `seeger_objective` instead.
 
     Args:
         risk: The empirical Gibbs risk, in [0, 1].
@@ -98,7 +99,10 @@ def seeger_objective(
 def mcallester(
     risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike, *, moment: Moment = "xi"
 ) -> Array:
-    """McAllester's bound, risk + √(c/2), from Pinsker's inequality."""
+    """McAllester's bound, risk + √(c/2), with c = (kl + ln(ξ(n)/δ))/n.
+
+    It relaxes `seeger` by Pinsker's inequality, and takes the same arguments.
+    """
     s = statistics(risk, kl, n, delta)
     return s.finish(pad(s.risk + jnp.sqrt(radius(s, moment) / 2)))
 
@@ -106,7 +110,10 @@ def mcallester(
 def relaxed_kl(
     risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike, *, moment: Moment = "xi"
 ) -> Array:
-    """The relaxed kl bound, risk + √(2·risk·c) + 2c. At risk = 0 the root's slope counts as 0."""
+    """The relaxed kl bound, risk + √(2·risk·c) + 2c, with c = (kl + ln(ξ(n)/δ))/n.
+
+    The arguments are those of `seeger`. At risk = 0 the derivative of √risk counts as 0.
+    """
     s = statistics(risk, kl, n, delta)
     c = radius(s, moment)
     return s.finish(pad(s.risk + safe_sqrt(s.risk) * jnp.sqrt(2 * c) + 2 * c))
@@ -115,7 +122,10 @@ def relaxed_kl(
 def quadratic(
     risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike, *, moment: Moment = "xi"
 ) -> Array:
-    """The quadratic bound of Rivasplata et al., (√(risk + c/2) + √(c/2))²."""
+    """The quadratic bound of Rivasplata et al., (√(risk + c/2) + √(c/2))².
+
+    Here c = (kl + ln(ξ(n)/δ))/n, and the arguments are those of `seeger`.
+    """
     s = statistics(risk, kl, n, delta)
     half = radius(s, moment) / 2
     return s.finish(pad((jnp.sqrt(s.risk + half) + jnp.sqrt(half)) ** 2))
@@ -132,11 +142,106 @@ def pac_bayes_lambda(
 ) -> Array:
     """The PAC-Bayes-λ bound of Thiemann et al., (risk + c/λ)/(1 − λ/2).
 
-    It holds for all λ in (0, 2) at once, so `lam` may be tuned on the data for free. The default
-    is the best λ, at which this equals `quadratic`.
+    Here c = (kl + ln(ξ(n)/δ))/n. The bound holds for all λ in (0, 2) at once, so `lam` may be tuned
+    on the data for free. The default is the best λ, at which this equals `quadratic`.
     """
     if lam is None:
         return quadratic(risk, kl, n, delta, moment=moment)
     s = statistics(risk, kl, n, delta, lam=(lam, _LAMBDA))
     lam = s.options["lam"]
     return s.finish(pad((s.risk + radius(s, moment) / lam) / (1 - lam / 2)))
+
+
+def hoeffding(
+    risk: ArrayLike,
+    kl: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+    *,
+    lam: ArrayLike | None = None,
+    ratio: ArrayLike = 1.5,
+) -> Array:
+    """The PAC-Bayes-Hoeffding bound, risk + (kl + ln(1/δ))/λ + λ/8n.
+
+    Args:
+        risk: The empirical Gibbs risk, in [0, 1].
+        kl: KL(posterior‖prior).
+        n: The number of examples that the prior never saw.
+        delta: The probability of failure.
+        lam: A λ > 0 chosen without the data. By default λ is the best point of a geometric grid,
+            and δ is divided among the points.
+        ratio: The ratio between neighbouring points of that grid, chosen without the data.
+    """
+    if lam is not None:
+        s = statistics(risk, kl, n, delta, lam=(lam, POSITIVE))
+        return s.finish(pad(s.risk + _hoeffding_gap(s.cost(), s.n, s.options["lam"])))
+
+    s = statistics(risk, kl, n, delta, ratio=(ratio, RATIO))
+    log_ratio, surprise = jnp.log(s.options["ratio"]), -jnp.log(s.delta)
+    last = jnp.maximum(0, jnp.ceil(jnp.log(2 * s.n / surprise) / (2 * log_ratio)))
+    cost = s.cost(jnp.log1p(last))
+    # The gap is symmetric in ln λ about the ideal √(8n·cost), so the nearest point is the best.
+    nearest = jnp.clip(jnp.round(jnp.log(cost / surprise) / (2 * log_ratio)), 0, last)
+    best = jnp.exp(nearest * log_ratio) * jnp.sqrt(8 * s.n * surprise)
+    return s.finish(pad(s.risk + _hoeffding_gap(cost, s.n, best), 32))
+
+
+def _hoeffding_gap(cost: Array, n: Array, lam: Array) -> Array:
+    return cost / lam + lam / (8 * n)
+
+
+def catoni(
+    risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike, *, c: ArrayLike | None = None
+) -> Array:
+    """Catoni's bound, (1 − exp(−C·risk − (kl + ln(1/δ))/n)) / (1 − e^{−C}).
+
+    With a well-chosen C it is tighter than `seeger`, as it has no ξ(n). It increases with
+    C·n·risk + kl, which is the form to train on.
+
+    Args:
+        risk: The empirical Gibbs risk, in [0, 1].
+        kl: KL(posterior‖prior).
+        n: The number of examples that the prior never saw.
+        delta: The probability of failure.
+        c: C > 0, chosen without those examples. To pick it from a list, name the list in the
+            `choices` of `sweep` or `certify`. By default C is the best of all, which costs
+            ln ξ(n) and gives exactly `seeger`.
+    """
+    if c is None:
+        return seeger(risk, kl, n, delta)
+    s = statistics(risk, kl, n, delta, c=(c, POSITIVE))
+    c = s.options["c"]
+    ceiling = pad(1 / one_minus_exp(c))
+    return s.finish(one_minus_exp(c * s.risk + s.cost() / s.n) * ceiling, trivial=ceiling)
+
+
+def occam(risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
+    """Occam's razor, kl⁻¹(risk, (kl + ln(1/δ))/n), for one hypothesis from a countable set.
+
+    Args:
+        risk: The hypothesis's mean loss, in [0, 1].
+        kl: −ln of its prior weight: ln K for one of K, and 0 for a hypothesis fixed in advance.
+        n: The number of examples, none of which helped to build the set.
+        delta: The probability of failure.
+    """
+    s = statistics(risk, kl, n, delta)
+    return s.finish(upper_root(s.risk, s.cost() / s.n), trivial=1)
+
+
+def disintegrated(risk: ArrayLike, log_ratio: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
+    """The kl bound for one hypothesis h that was drawn from the posterior, once.
+
+    It is kl⁻¹(risk, max(0, log_ratio + ln(ξ(n)/δ))/n), with the probability over the sample and
+    the draw. The best of J draws needs δ/J.
+
+    Args:
+        risk: The mean loss of h, in [0, 1].
+        log_ratio: ln(posterior(h)/prior(h)), which may be negative. Its mean is the KL.
+        n: The number of examples that the prior never saw.
+        delta: The probability of failure.
+    """
+    s = statistics(risk, 0, n, delta, log_ratio=(log_ratio, FINITE))
+    ratio = s.options["log_ratio"]
+    # Each term is rounded up separately, since a negative ratio cancels the digits of the other.
+    cost = s.cost(log_moment(s.n, "xi")) + jnp.where(ratio > 0, pad(ratio), ratio)
+    return s.finish(upper_root(s.risk, pad(jnp.where(cost < 0, 0, cost) / s.n, 2)))

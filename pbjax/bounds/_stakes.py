@@ -1,12 +1,13 @@
-"""The form in which `coin_betting` and `finite_alphabet` end: centre + stake·(1 − e^−c).
+"""The last steps of `coin_betting` and `finite_alphabet`: centre + stake·(1 − e^−c).
 
-Each is the least value of a dual over numbers ν. At any ν it is a bound, which two figures fix. A
-certificate records those two, in place of all the losses.
+Each bound is the minimum of a dual problem over numbers ν. Any ν gives a valid bound, which depends
+on the losses only through a *centre* and a *stake*. A certificate records those two numbers.
 """
 
 from collections.abc import Callable
 
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from pbjax._numerics.checks import NON_NEGATIVE
@@ -27,7 +28,19 @@ def bound_from_stake(
     *,
     radius: Radius,
 ) -> Array:
-    """The bound, where `radius` gives c."""
+    """centre + stake·(1 − e^−c), rounded up. `radius` computes c from the checked arguments."""
     s = statistics(risk, kl, n, delta, centre=(centre, NON_NEGATIVE), stake=(stake, NON_NEGATIVE))
     gap = s.options["stake"] * one_minus_exp(radius(s))
     return s.finish(pad(s.options["centre"] + gap), trivial=1)
+
+
+def bisect_log_gap(is_low: Callable[[Array], Array], c: Array, *, least: int, steps: int) -> Array:
+    """Bisect from `least` to ln(1 + 1/√c) for the log of the gap between ν and the losses."""
+
+    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (ends[0] + ends[1]) / 2
+        is_below = is_low(middle)
+        return jnp.where(is_below, middle, ends[0]), jnp.where(is_below, ends[1], middle)
+
+    ends = jnp.full_like(c, least), jnp.log1p(1 / jnp.sqrt(c))
+    return lax.fori_loop(0, steps, halve, ends)[0]

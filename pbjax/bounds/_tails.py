@@ -22,7 +22,7 @@ from pbjax._numerics.checks import (
 )
 from pbjax._numerics.rounding import pad
 
-# From a count, the number of other examples, δ and a number of nats, to a probability.
+# A function from (count, n − count, δ, kl) to the probability at which a binomial tail is inverted.
 _Root = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 # A count that was computed as rate × n may miss its whole number by a rounding error.
@@ -30,8 +30,8 @@ _COUNT = Domain(
     "a whole number, not a rate",
     lambda x: (x >= 0) & (x < np.inf) & ((x + 4e-7 * x) % 1 <= 8e-7 * x),
 )
-_FAR = 300.0  # the nats past which a tail is summed in logarithms
-_TERMS = 1024  # of that sum. A geometric series lies above the rest.
+_FAR = 300.0  # a tail probability below e^−300 is summed in logarithms
+_TERMS = 1024  # the terms summed one by one in such a tail; a geometric series bounds the rest
 
 
 def test_set(errors: ArrayLike, n: ArrayLike, delta: ArrayLike, *, kl: ArrayLike = 0.0) -> Array:
@@ -90,48 +90,50 @@ def _from_count(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _solve(root: _Root, arguments: Array) -> Array:
-    return _on_host(root, arguments, with_slopes=False)[..., 0]
+    return _on_host(root, arguments, with_gradient=False)[..., 0]
 
 
 @_solve.defjvp
 def _solve_jvp(root: _Root, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    results = _on_host(root, *primals, with_slopes=True)
+    results = _on_host(root, *primals, with_gradient=True)
     return results[..., 0], jnp.sum(results[..., 1:] * tangents[0], axis=-1)
 
 
-def _on_host(root: _Root, arguments: Array, *, with_slopes: bool) -> Array:
-    """The root and any slopes, along the last axis, which holds the four arguments."""
+def _on_host(root: _Root, arguments: Array, *, with_gradient: bool) -> Array:
+    """Call SciPy for the root, followed along the last axis by its four derivatives if asked.
+
+    The last axis of `arguments` holds the count, n − count, δ and the KL.
+    """
     if is_traced(arguments):
-        return _by_callback(root, arguments, with_slopes)
+        return _by_callback(root, arguments, with_gradient)
     # A callback needs JAX's CPU backend, which JAX_PLATFORMS=cuda leaves out.
-    return jnp.asarray(_root_and_slopes(root, np.asarray(arguments), with_slopes))
+    return jnp.asarray(_in_numpy(root, np.asarray(arguments), with_gradient))
 
 
-@jax.jit(static_argnums=(0, 2))  # or else each call would compile its callback
-def _by_callback(root: _Root, arguments: Array, with_slopes: bool) -> Array:
+@jax.jit(static_argnums=(0, 2))  # without jit, every call would compile the callback again
+def _by_callback(root: _Root, arguments: Array, with_gradient: bool) -> Array:
     # A callback may run on a thread outside `enable_x64`, so the floats travel as raw bytes.
     dtype = arguments.dtype
 
     def callback(raw: Array) -> np.ndarray:
-        results = _root_and_slopes(root, np.ascontiguousarray(raw).view(dtype)[..., 0], with_slopes)
+        results = _in_numpy(root, np.ascontiguousarray(raw).view(dtype)[..., 0], with_gradient)
         return np.ascontiguousarray(results[..., None]).view(np.uint8)
 
-    shape = (*arguments.shape[:-1], 1 + 4 * with_slopes, dtype.itemsize)
-    raw, blank = (
-        lax.bitcast_convert_type(arguments, jnp.uint8),
-        jax.ShapeDtypeStruct(shape, "uint8"),
-    )
+    shape = (*arguments.shape[:-1], 1 + 4 * with_gradient, dtype.itemsize)
+    raw = lax.bitcast_convert_type(arguments, jnp.uint8)
+    blank = jax.ShapeDtypeStruct(shape, "uint8")
     results = jax.pure_callback(callback, blank, raw, vmap_method="broadcast_all")
     return lax.bitcast_convert_type(results, dtype)
 
 
-def _root_and_slopes(root: _Root, given: np.ndarray, with_slopes: bool) -> np.ndarray:
+def _in_numpy(root: _Root, given: np.ndarray, with_gradient: bool) -> np.ndarray:
+    """Compute the root, rounded up, and if asked its derivatives by central differences."""
     count, others, delta, kl = arguments = given.astype(np.float64).reshape(-1, 4).T
     shifts = 1e-5 * np.stack([count + 1, others, np.minimum(delta, 1 - delta), kl + 1])
     with np.errstate(all="ignore"):
-        # SciPy's error grows with the depth of the tail.
+        # Round up past SciPy's error, which grows as the tail probability shrinks.
         columns = [root(*arguments) * (1 + 1e-13 * np.clip(kl - np.log(delta), 10, 1000))]
-        for moved in range(4 * with_slopes):
+        for moved in range(4 * with_gradient):
             step = np.where(np.arange(4)[:, None] == moved, shifts, 0)
             rise = root(*(arguments + step)) - root(*(arguments - step))
             columns.append(rise / (2 * shifts[moved]))
@@ -143,6 +145,7 @@ def _root_and_slopes(root: _Root, given: np.ndarray, with_slopes: bool) -> np.nd
 def _beta_quantile(
     k: np.ndarray, rest: np.ndarray, delta: np.ndarray, kl: np.ndarray
 ) -> np.ndarray:
+    """The largest p with P(Binomial(k + rest, p) ≤ k) ≥ δ·e^−kl."""
     p = special.betainccinv(k + 1, rest, delta * np.exp(-kl))
     if (is_far := (kl > 1) & (kl - np.log(delta) > _FAR)).any():
         k, rest, target = k[is_far].clip(0), rest[is_far], (np.log(delta) - kl)[is_far]
@@ -151,7 +154,7 @@ def _beta_quantile(
 
 
 def _log_tail(k: np.ndarray, rest: np.ndarray, p: np.ndarray) -> np.ndarray:
-    """At least ln P(Binomial(k + rest, p) ≤ k), for a p well above the observed rate."""
+    """An upper bound on ln P(Binomial(k + rest, p) ≤ k), for a p well above k/(k + rest)."""
     rate, j = k / (k + rest), np.arange(_TERMS)[:, None]
     ratios = (k - j).clip(0) * (1 - p) / ((rest + 1 + j) * p)  # of each term to the one before
     terms = np.cumprod(ratios, axis=0)

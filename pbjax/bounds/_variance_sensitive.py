@@ -13,10 +13,18 @@ from pbjax._numerics.arrays import poison
 from pbjax._numerics.checks import OPEN_UNIT, RISK, Domain, one_of, require
 from pbjax._numerics.rounding import pad
 from pbjax._numerics.special import at_most, log_remainder, one_minus_exp, safe_sqrt
-from pbjax.bounds._grids import Form, GeometricGrid, bernstein_gap, bernstein_start, least
 from pbjax.bounds._pac_bayes_kl import radius
-from pbjax.bounds._statistics import RATIO, Statistics, statistics
-from pbjax.divergences._inverse import upper_root
+from pbjax.bounds._statistics import (
+    RATIO,
+    Form,
+    GeometricGrid,
+    Statistics,
+    bernstein_gap,
+    bernstein_start,
+    least,
+    statistics,
+)
+from pbjax.divergences._binary import upper_root
 
 _SHARE = Domain("in [0, 1]", lambda x: (x >= -1e-5) & (x <= 1 + 1e-5))
 
@@ -42,7 +50,7 @@ def bernstein(
         kl: KL(posterior‖prior).
         n: The number of examples that the prior never saw.
         delta: The probability of failure.
-        ratio: Between neighbouring points of the grid, chosen without the data.
+        ratio: The ratio between neighbouring points of the grid, chosen without the data.
         form: "exact", or one of the looser forms in papers. "grid" has (e − 2)λ for g(λ). "closed"
             is (1 + ratio)√((e − 2)·variance·B/n), or 2B/n once B exceeds (e − 2)·n·variance.
     """
@@ -60,7 +68,7 @@ def variance(
     ratio: ArrayLike = 1.15,
     form: Form = "exact",
 ) -> Array:
-    """A bound on the posterior's average of each hypothesis's true variance of loss, up to ¼.
+    """A bound on the posterior's average of each hypothesis's true variance of loss, at most ¼.
 
     Args:
         variance: The posterior's average of each hypothesis's sample variance, which divides by
@@ -68,14 +76,13 @@ def variance(
         kl: KL(posterior‖prior).
         n: The number of examples that the prior never saw.
         delta: The probability of failure.
-        ratio: As in `bernstein`.
+        ratio: The ratio between neighbouring points of the grid, chosen without the data.
         form: "closed" gives V + (1 + ratio)√(V·B/2(n − 1)) + 2·ratio·B/(n − 1). The other two give
             the minimum over the grid.
     """
     one_of("form", form, get_args(Form))
-    return _variance(
-        statistics(0, kl, n, delta, variance=(variance, RISK), ratio=(ratio, RATIO)), form
-    )
+    s = statistics(0, kl, n, delta, variance=(variance, RISK), ratio=(ratio, RATIO))
+    return _variance(s, form)
 
 
 def empirical_bernstein(
@@ -88,9 +95,10 @@ def empirical_bernstein(
     ratio: ArrayLike = 1.15,
     form: Form = "exact",
 ) -> Array:
-    """PAC-Bayes-Empirical-Bernstein: `bernstein` at the bound `variance`, with δ/2 for each.
+    """PAC-Bayes-Empirical-Bernstein: Bernstein's bound with a variance estimated from the sample.
 
-    It beats `seeger` when the variance is well below risk·(1 − risk), which is that of a coin.
+    The function `variance` bounds the true variance, and `bernstein` uses the result, with δ/2 for
+    each. It beats `seeger` when the variance is well below risk·(1 − risk), that of a coin.
 
     Args:
         risk: The empirical Gibbs risk, in [0, 1].
@@ -98,8 +106,8 @@ def empirical_bernstein(
         kl: KL(posterior‖prior).
         n: The number of examples that the prior never saw.
         delta: The probability of failure.
-        ratio: As in `bernstein`.
-        form: As in `bernstein`.
+        ratio: The ratio between neighbouring points of both grids, chosen without the data.
+        form: "exact", or one of the looser forms "grid" and "closed" that `bernstein` describes.
 
     Example:
         >>> print(f"{empirical_bernstein(0.1, 0.01, 5.0, 1000, 0.05):.4f}")
@@ -143,7 +151,8 @@ def fixed_stake(
 
     Args:
         risk: The empirical Gibbs risk, in [0, 1].
-        curvature: The same for ψ(λ·loss)/ψ(λ). The mean squared loss is larger, and serves too.
+        curvature: The posterior's average of the sample's mean of ψ(λ·loss)/ψ(λ). The mean squared
+            loss is larger, and may be given instead.
         kl: KL(posterior‖prior).
         n: The number of examples that the prior never saw.
         delta: The probability of failure.
@@ -171,7 +180,7 @@ def split_kl(
 
     Args:
         risk: The empirical Gibbs risk, in [0, 1].
-        excess: The same for max(0, loss − pivot).
+        excess: The posterior's average of the sample's mean of max(0, loss − pivot).
         kl: KL(posterior‖prior).
         n: The number of examples that the prior never saw.
         delta: The probability of failure.

@@ -1,7 +1,7 @@
-"""Bounds on the error of a weighted majority vote, ties included.
+"""Bounds on the error of a weighted majority vote, in which a tie counts as an error.
 
 The vote errs only if W, the weight of the voters that err, is at least ½. Most bounds limit that
-chance by the moments of W. A moment that involves two voters costs twice the KL.
+probability by the moments of W. A moment that involves two voters costs twice the KL.
 """
 
 import dataclasses
@@ -19,14 +19,16 @@ from pbjax._numerics.special import at_most
 from pbjax.bounds._martingales import best_catoni
 from pbjax.bounds._pac_bayes_kl import radius, seeger
 from pbjax.bounds._statistics import Statistics, statistics
-from pbjax.divergences._inverse import lower_root, upper_root
+from pbjax.divergences._binary import lower_root, upper_root
 
 MARGIN = Domain("in [0, 0.49]", lambda x: (x >= 0) & (x <= 0.49))
 _CLASSES = Domain("finite and at least 2", lambda x: (x >= 2) & (x < jnp.inf))
 
 
 def first_order(risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
-    """Twice `seeger`. Minimising it puts the weight on the few best voters.
+    """The first-order bound on a majority vote's error: twice `seeger`.
+
+    Minimising it puts the weight on the few best voters.
 
     Args:
         risk: The empirical Gibbs risk: the weighted mean of the voters' error rates.
@@ -40,7 +42,9 @@ def first_order(risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike) 
 def tandem(
     risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike, *, grid: bool = False
 ) -> Array:
-    """Four times `seeger` on the tandem loss. It rewards voters whose errors differ.
+    """The tandem bound on a majority vote's error: four times `seeger` on the tandem loss.
+
+    Minimising it rewards voters whose errors differ.
 
     Args:
         risk: The empirical tandem loss: how often two independent draws of a voter both err.
@@ -67,7 +71,10 @@ def chebyshev_cantelli(
     *,
     pairs: ArrayLike | None = None,
 ) -> Array:
-    """The least (T − 2μG + μ²)/(½ − μ)² over μ < ½, from bounds on G and T at δ/2 each.
+    """The Chebyshev-Cantelli bound on a majority vote's error.
+
+    It is the least (T − 2μG + μ²)/(½ − μ)² over μ < ½. G is the true Gibbs risk and T the true
+    tandem loss, each bounded with δ/2.
 
     Args:
         risk: The empirical Gibbs risk, for G.
@@ -75,7 +82,7 @@ def chebyshev_cantelli(
         kl: KL(posterior‖prior).
         n: The fewest examples on which any voter is measured.
         delta: The probability of failure.
-        pairs: The fewest on which any pair is measured, if that differs from `n`.
+        pairs: The fewest examples on which any pair of voters is measured, if not `n`.
     """
     sizes = (n if pairs is None else pairs), AT_LEAST_ONE
     return _cantelli(statistics(risk, kl, n, delta, tandem=(tandem, RISK), pairs=sizes).shared(2))
@@ -90,7 +97,9 @@ def c_bound(
     *,
     pairs: ArrayLike | None = None,
 ) -> Array:
-    """The C-bound for two classes, 1 − (1 − 2G)²/(1 − 2d), from bounds on G and d at δ/2 each.
+    """The C-bound on the error of a majority vote between two classes, 1 − (1 − 2G)²/(1 − 2d).
+
+    G is the true Gibbs risk and d the true disagreement, each bounded with δ/2.
 
     Args:
         risk: The empirical Gibbs risk, for G. For voters in [−1, 1] it is (1 − mean margin)/2.
@@ -99,7 +108,7 @@ def c_bound(
         kl: KL(posterior‖prior).
         n: The fewest examples on which any voter is measured.
         delta: The probability of failure.
-        pairs: The fewest on which any pair is measured, if that differs from `n`.
+        pairs: The fewest examples on which any pair of voters is measured, if not `n`.
     """
     sizes = (n if pairs is None else pairs), AT_LEAST_ONE
     s = statistics(risk, kl, n, delta, disagreement=(disagreement, RISK), pairs=sizes)
@@ -137,17 +146,20 @@ def dirichlet_margin(
     margin: ArrayLike = 0.0,
     classes: ArrayLike = 2,
 ) -> Array:
-    """For the vote whose weights are a Dirichlet's mean: `seeger` over I_{½+γ}(A/K, A/K).
+    """A bound on the error of the vote whose weights are the mean of a Dirichlet posterior.
+
+    It is `seeger` divided by I_{½+γ}(A/K, A/K), where I is the incomplete beta function.
 
     Args:
         risk: How often drawn weights miss the margin, as `models.vote.dirichlet_risk` gives it.
-        concentration: A, the total of the posterior's concentrations. It is free.
+        concentration: A, the total of the posterior's concentrations. It may depend on the data.
         kl: KL(posterior‖prior).
         n: The number of examples that the voters never saw.
         delta: The probability of failure.
         margin: γ, in [0, 0.49], fixed beforehand. At 0 the result is twice `seeger`.
-        classes: K. If the risk pools the voters that err, it is 2 for any number of classes. If it
-            meets each rival class singly, it is the number of classes that the voters can name.
+        classes: K. If the risk pools the voters that err, it is 2 for any number of classes. If the
+            risk compares the true class with each rival, it is the number of classes that the
+            voters can name.
 
     Example:
         >>> print(f"{dirichlet_margin(0.1, 200, 5, 1000, 0.05, margin=0.1):.4f}")
@@ -156,14 +168,15 @@ def dirichlet_margin(
     options: dict[str, Any] = {"margin": (margin, MARGIN), "classes": (classes, _CLASSES)}
     s = statistics(risk, kl, n, delta, concentration=(concentration, POSITIVE), **options)
     bound = upper_root(s.risk, radius(s, "xi"))
-    return s.finish(pad(bound / chance_of_miss(**s.options)), trivial=2)
+    return s.finish(pad(bound / _chance_of_miss(**s.options)), trivial=2)
 
 
 @jax.jit
-def chance_of_miss(concentration: Array, margin: Array, classes: ArrayLike) -> Array:
-    """The least probability that drawn weights miss the margin, on a row where their mean errs.
+def _chance_of_miss(concentration: Array, margin: Array, classes: ArrayLike) -> Array:
+    """A lower bound on the probability that drawn weights miss the margin where their mean errs.
 
-    I_x(a, a) grows with a from ½, so a smaller a may stand in. It is lowered past its rounding.
+    It is I_{½+γ}(a, a) for a = concentration/classes, rounded down. That grows with a from ½, so a
+    is capped where `beta_cdf` stops being exact.
     """
     each = at_most(concentration / classes, MOST_CONCENTRATION / 2)
     chance = jnp.where(each < 1e-9, 0.5, beta_cdf(0.5 + margin, each, each))
@@ -180,7 +193,7 @@ def _cantelli(s: Statistics) -> Array:
     second = upper_root(s.options["tandem"], _pair_radius(s, s.options["pairs"]))
 
     def at(first: Array, sign: int) -> Array:
-        """At the best μ of one sign. It is 4T at μ = 0, and else Cantelli's inequality."""
+        """The bound at the best μ of one sign: Cantelli's inequality, or 4T if that μ is 0."""
         variance, room = second - first**2, 0.5 - first
         usable = (room > 0) & (variance > 0) & (sign * (first / 2 - second) > 0)
         variance = jnp.where(usable, variance + 4 * jnp.finfo(c.dtype).eps * second, 1)
@@ -194,7 +207,7 @@ def _cantelli(s: Statistics) -> Array:
 def _c_bound(s: Statistics) -> Array:
     first = 1 - 2 * upper_root(s.risk, radius(s, "xi"))
     second = 1 - 2 * lower_root(s.options["disagreement"], _pair_radius(s, s.options["pairs"]))
-    # True moments have second ≥ first², so only a failed event or impossible statistics lack it.
+    # True moments have second ≥ first². If these do not, the trivial bound 1 is returned.
     usable = (first > 0) & (second >= first**2)
     bound = 1 - first**2 / jnp.where(usable, second, 1) + 8 * jnp.finfo(first.dtype).eps
     return s.finish(jnp.where(usable, bound, 1), trivial=1)

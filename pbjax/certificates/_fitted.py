@@ -1,4 +1,4 @@
-"""Reading fitted models of scikit-learn and of pbjax: their parts, and what each makes of rows."""
+"""Looking inside fitted models of scikit-learn and pbjax, for signs of their training rows."""
 
 import contextlib
 import copy
@@ -19,7 +19,7 @@ _MOST_MEMBERS, _MOST_BAGS, _MOST_SPLITS = 100, 10, 200
 
 
 def read_internal(model: Any, name: str, remedy: str = _HOLD_OUT) -> Any:
-    """An attribute that a guard needs. A default in its place would switch the guard off."""
+    """Read an attribute of scikit-learn's that a guard needs, or raise if this version lacks it."""
     if not hasattr(model, name):
         raise ValueError(
             f"this {type(model).__name__} of scikit-learn {metadata.version('scikit-learn')} has "
@@ -30,21 +30,21 @@ def read_internal(model: Any, name: str, remedy: str = _HOLD_OUT) -> Any:
 
 
 def has_categories(model: Any) -> bool:
-    """Whether a tree or forest encodes categorical columns itself, as it can since version 1.10."""
+    """Whether a tree or forest encodes categorical columns itself, as from scikit-learn 1.10 on."""
     is_asked = model.get_params(deep=False).get("categorical_features") is not None
     return is_asked and read_internal(model, "is_categorical_") is not None
 
 
 def encode_categories(model: Any, X: Any) -> Any:
-    """The rows as the nodes of such a tree or forest read them."""
+    """Encode the categorical columns of `X` as a tree or forest that has categories does."""
     return read_internal(model, "_preprocess_X", _BY_FUNCTION)(X, reset=False)
 
 
 class Part(NamedTuple):
-    """A model or a piece of one, with some of the given rows as it reads them.
+    """A model or a component of one, with the rows under test as that component receives them.
 
     Attributes:
-        positions: Which of the given rows `X` holds.
+        positions: The index of each row of `X` among all the rows under test.
     """
 
     model: Any
@@ -52,8 +52,8 @@ class Part(NamedTuple):
     positions: np.ndarray
 
     def read(self) -> "Part | None":
-        """The same with `X` as the model's own arrays meet it, or None if it is not to be read."""
-        part = self._replace(model=getattr(self.model, "__self__", self.model))  # of a method
+        """Apply the model's own preprocessing to `X`. None if the model cannot be inspected."""
+        part = self._replace(model=getattr(self.model, "__self__", self.model))  # a bound method
         model, X, _ = part
         if comes_from(model, "pbjax", "TableEstimator"):
             X = model._inputs(X) if hasattr(model, "n_features_in_") else None
@@ -72,19 +72,19 @@ class Part(NamedTuple):
         return None if X is None else part._replace(X=X)
 
     def get(self, name: str) -> Any:
-        """An attribute that the model itself holds, and no part of it, or None."""
+        """An attribute from the model's own `__dict__`, so never a component's, or None."""
         return getattr(self.model, "__dict__", {}).get(name)
 
     def arrays(self) -> list[Any]:
-        """The model's own arrays of numbers, whatever their names."""
+        """The numerical vectors and matrices among the model's attributes."""
         found = (x for x in self._attributes() if getattr(x, "ndim", 0) in (1, 2))
         return [x for x in found if getattr(getattr(x, "dtype", None), "kind", "O") in "biuf"]
 
     def leaves(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """The figures of each of its own trees.
+        """Yield three arrays for each decision tree that the model itself holds.
 
-        They are the node that each row ends in, the rows that each leaf was grown from, and how far
-        each row lies above the first split, if that is known.
+        They are the leaf that each row reaches, the number of training rows in each leaf, and each
+        row's signed distance from the root's threshold. The last is empty where it is not known.
         """
         model = self.model
         if self._is("BaseDecisionTree") and self._width():
@@ -105,10 +105,10 @@ class Part(NamedTuple):
                 yield ends.astype(int), grown, np.empty(0)
 
     def splits(self, rows: np.ndarray) -> Iterator[tuple[bool, float]]:
-        """For a tree's splits on columns with hardly a tie, among the rows that this mask marks.
+        """Test whether a tree's thresholds lie halfway between rows, as they do for training rows.
 
-        Each gives whether it lies just halfway between the rows nearest to it, as it would between
-        training rows, and the chance of that for new ones.
+        For each split on a column with hardly any ties, yield whether its threshold is the midpoint
+        of the nearest two `rows` (a mask), and the probability of that for unseen rows.
         """
         if not (self._is("BaseDecisionTree") and self._width()):
             return
@@ -127,7 +127,7 @@ class Part(NamedTuple):
                 yield low / 2 + high / 2 == tree.threshold[node], gaps[k].min() / (high - low)
 
     def inside(self) -> Iterator[Iterable["Part"]]:
-        """The parts within, in lists that may have been fitted on the same rows."""
+        """Yield the model's components, in groups that may have been fitted on the same rows."""
         model, X, positions = self
         if self._is("Pipeline"):
             for _, step in model.steps[:-1]:
@@ -152,7 +152,7 @@ class Part(NamedTuple):
                 yield [Part(model.final_estimator_, model.transform(X), positions)]
 
     def _bagged(self) -> Iterator[Iterator["Part"]]:
-        """The voters with all rows, and with their bags in case these are its rows in order."""
+        """Yield an ensemble's voters with all rows, and with their bags if the row counts match."""
         model, X = self.model, as_numbers(self.X)
         X = np.asarray(self.X) if X is None else X
         every = [slice(None)] * _MOST_MEMBERS
@@ -169,7 +169,7 @@ class Part(NamedTuple):
         return list(model if isinstance(model, tuple) else getattr(model, "__dict__", {}).values())
 
     def _width(self) -> int | None:
-        """The number of columns that it was fitted on, if it takes no other."""
+        """The number of columns that the model requires, or None if that is unknown or free."""
         return None if self._is("ColumnTransformer") else self.get("n_features_in_")
 
     def _is(self, *kinds: str) -> bool:
@@ -177,7 +177,7 @@ class Part(NamedTuple):
 
 
 def as_numbers(X: Any, dtype: type = np.float64) -> Any:
-    """The rows as a dense or sparse matrix, or None if they are no table of numbers."""
+    """Convert `X` to a dense or sparse matrix, or return None if it is not a table of numbers."""
     if comes_from(X, "pbjax", "Inputs"):
         return None
     try:

@@ -1,7 +1,7 @@
-"""Signs that a fitted model was trained on rows that are said to be new to it.
+"""Detecting that a fitted model was trained on rows that are said to be new to it.
 
-A model may keep rows, their means, or how many reached each leaf. Each sign is a match with the
-given rows that independent rows would hardly make, on a discrete table either.
+A model may store its training rows, their means, or how many reached each leaf. Each test looks for
+a match with the given rows that independent rows would hardly produce, even in a discrete table.
 """
 
 import copy
@@ -32,7 +32,11 @@ _COPIES_TOGETHER = (
 def as_new_to(
     models: Sequence[Any], X: Any, y: np.ndarray, rows: Rows, remedy: str = _NEW_ROWS
 ) -> Rows:
-    """The rows, of which those that a model stores are no originals. Its training rows raise."""
+    """Raise if any of the models shows signs of having been trained on these rows.
+
+    Otherwise return `rows`, with any row that a model stores marked as a copy, so that the
+    certificate does not count it.
+    """
     inspection = _Inspection(y, rows, remedy)
     with warnings.catch_warnings(action="ignore"):  # predicting has given them already
         inspection.of(Part(model, X, np.arange(len(y))) for model in models)
@@ -45,7 +49,15 @@ def as_new_to(
 
 
 class _Tree(NamedTuple):
-    """What `Part.leaves` gives, with how many more rows each leaf gets than it was grown from."""
+    """How the given rows fall into the leaves of one decision tree.
+
+    Attributes:
+        positions: The indices of the rows.
+        ends: The leaf that each row reaches.
+        grown: The number of training rows in each leaf.
+        heights: Each row's signed distance from the root's threshold, if known.
+        surplus: The given rows in each leaf, minus its training rows.
+    """
 
     positions: np.ndarray
     ends: np.ndarray
@@ -55,7 +67,7 @@ class _Tree(NamedTuple):
 
 
 class _Inspection:
-    """A walk through models, which raises at the first sign, and notes copies of stored rows."""
+    """A walk through models that raises at the first sign of a leak, and notes stored rows."""
 
     def __init__(self, y: np.ndarray, rows: Rows, remedy: str) -> None:
         self._y, self._remedy = y, remedy
@@ -64,7 +76,7 @@ class _Inspection:
         self.is_original = ~self.is_stored if rows.is_original is None else rows.is_original
 
     def of(self, parts: Iterable[Part], outer: tuple[int, ...] = ()) -> list[_Tree | None]:
-        """Inspect parts singly and together, and give their trees: None for one that rows clear."""
+        """Inspect parts singly and together. Return their trees, with None for any ruled out."""
         trees: list[_Tree | None] = []
         model = None
         for part in filter(None, map(Part.read, parts)):
@@ -92,12 +104,12 @@ class _Inspection:
             self._refuse_if(is_evident, model, "has leaves that were grown from them")
 
     def _midpoints(self, part: Part) -> None:
-        """These show even a small part of the training rows, which no count of a leaf does."""
+        """Raise if many thresholds lie halfway between given rows. This finds partial leaks too."""
         if len(self._splits) >= _MOST_SPLITS:
             return
         self._splits.update(part.splits(self.is_original[part.positions]))
         hits = sum(is_hit for is_hit, _ in self._splits)
-        # Copies across a split give a few hits too.
+        # New rows that duplicate training rows give a few hits too.
         expected = 1 + sum(2 * chance + _COPIED_SPLITS for _, chance in self._splits)
         is_evident = hits and special.pdtrc(hits - 1, expected) < _UNLIKELY
         self._refuse_if(is_evident, part.model, "has splits that lie halfway between them")
@@ -120,7 +132,7 @@ class _Inspection:
                 self._stored(kept, X, part)
 
     def _stored(self, kept: np.ndarray, X: np.ndarray, part: Part) -> None:
-        """Compare rows that a model may have stored with the given ones."""
+        """Raise if the array `kept` stores the given rows. Mark a few matches as duplicates."""
         both = np.vstack([kept, X])
         hashes, kinds = np.unique(row_hashes([both]), return_inverse=True)
         old, new = (np.bincount(k, None, kinds.max() + 1) for k in np.split(kinds, [len(kept)]))
@@ -129,12 +141,12 @@ class _Inspection:
             return
         is_same = np.array_equal(old, new) and _is_unlikely(_indicators(given, old))
         self._refuse_if(is_same, part.model, "stores them")
-        # Of the rows that occur just twice, chance or a random split parts no more than about
-        # half. But an SVM may keep only one of two copies, so a few matches must be more lopsided.
+        # Of the rows that occur exactly twice, a random split puts about half on both sides. An SVM
+        # may store only one of two copies, so with few matches the share must be higher to count.
         parted, twice = np.sum((old == 1) & (new == 1)), np.sum(old + new == 2)
         share = 0.5 if parted > 0.4 * min(len(kept), len(X)) else 0.9
         is_lopsided = parted and special.bdtrc(parted - 1, twice, share) < _UNLIKELY
-        # Matches are no copies where different draws meet, or where shuffled columns match too.
+        # Matches are chance if the given rows repeat a lot, or if shuffled columns match as well.
         shuffled = row_hashes([np.random.default_rng(0).permuted(X, axis=0)])
         is_news = (
             np.count_nonzero(new) > 0.9 * self.is_original[part.positions].sum()
@@ -147,14 +159,14 @@ class _Inspection:
 
 
 def _tree(positions: np.ndarray, ends: np.ndarray, grown: np.ndarray, heights: Any) -> _Tree | None:
-    """None unless the rows could include the tree's own, or be among them."""
+    """Summarise one tree, or return None if the rows neither contain nor are among its own."""
     surplus = np.bincount(ends, None, len(grown)) - grown
     is_mixed = surplus.min() < 0 < surplus.max()
     return None if is_mixed else _Tree(positions, ends, grown, heights, surplus)
 
 
 def _are_counts_equal(trees: list[_Tree], rows: int) -> bool:
-    """Whether each leaf gets as many rows as it was grown from, and that is no luck."""
+    """Whether each leaf gets exactly its number of training rows, beyond what chance explains."""
     if any(tree.surplus.any() for tree in trees):
         return False
     terms = np.zeros((rows, 0))
@@ -167,7 +179,10 @@ def _are_counts_equal(trees: list[_Tree], rows: int) -> bool:
 
 
 def _chance_of_midpoint(heights: np.ndarray) -> float:
-    """That of new rows, if a split lies just halfway between two single rows, and else 1."""
+    """The probability that new rows straddle the root's threshold as evenly as these do.
+
+    It is 1 unless the threshold lies exactly halfway between two rows that have no ties.
+    """
     values, counts = np.unique(heights[np.isfinite(heights)], return_counts=True)
     near = np.argsort(abs(values))[:2]
     if len(near) < 2 or values[near].sum() or counts[near].max() > 1:
@@ -176,10 +191,11 @@ def _chance_of_midpoint(heights: np.ndarray) -> float:
 
 
 def _are_leaves_full(trees: list[_Tree]) -> bool:
-    """Whether many leaves get nearly their own count, yet none gets fewer, or else none more.
+    """Whether many leaves get nearly their training count, while none gets fewer, or none more.
 
-    New rows would cross that count about as often as they come within a deviation of it, but less
-    often the more their number differs from the tree's. Leaves that begin with one row count once.
+    New rows would cross that count about as often as they come within a standard deviation of it,
+    but less often the more their total differs from the tree's. Leaves of several trees that have
+    the same first row count once.
     """
     firsts, ratios = set(), []
     for tree in trees:
@@ -191,11 +207,10 @@ def _are_leaves_full(trees: list[_Tree]) -> bool:
 
 
 def _are_means(kept: np.ndarray, X: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether an array holds the means or sums of the rows, or of each class, and not by luck."""
+    """Whether `kept` holds the means or sums of the rows, or of each class, beyond chance."""
     classes = np.zeros(len(X)) if len(kept) == 1 else labels
-    if len(names := sorted(set(classes.tolist()), key=lambda x: (isinstance(x, str), x))) != len(
-        kept
-    ):
+    names = sorted(set(classes.tolist()), key=lambda x: (isinstance(x, str), x))
+    if len(names) != len(kept):
         return False
     terms: list[np.ndarray] = []
     for values, name in zip(kept, names, strict=True):
@@ -203,7 +218,7 @@ def _are_means(kept: np.ndarray, X: np.ndarray, labels: np.ndarray) -> bool:
         means, slack = np.nanmean(own, axis=0), _TOLERANCE * np.nansum(abs(own), axis=0) / len(own)
         if not any(np.allclose(x, means, 0, slack, True) for x in (values, values / len(own))):
             return False
-        # A sum moves in steps of the gaps between values. A mean of 0 may have been made so.
+        # A sum moves in steps of the gaps between values. Skip means of 0, which centring gives.
         for k in np.flatnonzero(abs(means) > 10 * slack)[:_MOST_SUMS]:
             gaps = np.diff(np.unique(own[:, k][np.isfinite(own[:, k])]))
             step = max(np.median(gaps) if len(gaps) else math.inf, 2 * len(own) * slack[k])
@@ -213,17 +228,17 @@ def _are_means(kept: np.ndarray, X: np.ndarray, labels: np.ndarray) -> bool:
 
 
 def _is_unlikely(terms: np.ndarray, chance: float = 1) -> bool:
-    """Whether independent rows would hardly give each column a total that was named beforehand.
+    """Whether independent rows would hardly make every column of `terms` hit a given total.
 
-    Totals are in whole steps, and nearly normal, with the spread that the other columns leave.
-    `chance` is that of any other sign.
+    The totals are integers, and are taken as normal, each with the variance that the other columns
+    leave unexplained. `chance` is the probability of any other evidence, and multiplies theirs.
     """
     spreads = np.diag(linalg.qr(terms - terms.mean(axis=0), mode="raw", pivoting=True)[1])
     return chance * np.prod(1 / np.maximum(1, math.sqrt(2 * math.pi) * abs(spreads))) < _UNLIKELY
 
 
 def _indicators(cells: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Rows × the largest cells: 1 where the row lies."""
+    """A 0/1 matrix that says which of the largest cells, by `sizes`, each row lies in."""
     return 1.0 * (cells[:, None] == np.argsort(-sizes)[: min(_MOST_SUMS, np.count_nonzero(sizes))])
 
 

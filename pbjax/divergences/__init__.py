@@ -1,10 +1,8 @@
 """The binary kl and its inverses, and closed-form divergences between distributions."""
 
-from pbjax.divergences._binary import kl
+from pbjax.divergences._binary import comparator_inverse, kl, kl_inverse, kl_inverse_lower
 from pbjax.divergences._clustering import clustering_kl, mutual_information
-from pbjax.divergences._comparator import comparator_inverse
 from pbjax.divergences._families import categorical_kl
-from pbjax.divergences._inverse import kl_inverse, kl_inverse_lower
 
 __all__ = [
     "categorical_kl",

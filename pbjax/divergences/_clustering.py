@@ -47,7 +47,7 @@ def _log_shtarkov(k: int, n: int) -> float:
 
 
 def _binary_shtarkov(n: int) -> float:
-    """1 + Σ_j Π_{i≤j} (1 − i/n), with a geometric series in place of the last terms."""
+    """An upper bound on S_2(n) = 1 + Σ_j Π_{i≤j} (1 − i/n). A geometric series bounds its tail."""
     if n > 10**8:  # where Ramanujan's upper bound is exact to rounding
         return (math.sqrt(math.pi * n / 2) * math.exp(1 / (12 * n)) + 2 / 3) * (1 + 1e-14)
     last = min(n - 1, 9 * math.isqrt(n) + 9)
@@ -97,7 +97,7 @@ def clustering_kl(assignments: ArrayLike, *, items: int | None = None) -> Array:
 
 
 def _checked_rows(assignments: ArrayLike) -> tuple[Array, Array]:
-    """The rows, scaled to sum to exactly 1, and whether each table is valid."""
+    """Check the assignments. Return them with rows that sum to 1, and a mask of valid tables."""
     (rows,), inside = check_arguments(assignments=(assignments, UNIT))
     if rows.ndim < 2 or 0 in rows.shape[-2:]:
         raise ValueError(f"assignments must have shape (..., items, clusters), got {rows.shape}")
@@ -111,7 +111,7 @@ def _checked_rows(assignments: ArrayLike) -> tuple[Array, Array]:
 def _mean_row_kl(rows: Array) -> Array:
     """The mean of KL(row‖mean row), summed from terms that cannot be negative.
 
-    The mean row minimises that sum, so an error in it can only raise the result.
+    The mean row minimises this quantity, so rounding error in the mean can only raise the result.
     """
     mean = rows.mean(axis=-2, keepdims=True)
     present = (rows > 0) & (mean > 0)

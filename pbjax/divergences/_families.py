@@ -1,8 +1,18 @@
-"""Closed-form KL divergences, written so that little cancels and no result is negative."""
+"""Closed-form KL divergences, written so that few digits cancel and no result is negative.
+
+A correlated Gaussian is a `Normal`: standard noise under a linear map T, then scaled and shifted. T
+is a `Shear`, which can give any covariance, or a few `Stretches`, which need no d × d matrix.
+Either is invertible for all finite parameters, with a determinant in closed form. Draws, densities
+and the KL all come from that one description.
+"""
+
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
 from pbjax._numerics.special import exp_remainder, stirling_rest
@@ -49,8 +59,9 @@ def categorical_kl(logits: ArrayLike, prior_logits: ArrayLike) -> Array:
 def dirichlet_kl(log_alpha: Array, log_beta: Array) -> Array:
     """KL(Dir(α)‖Dir(β)) for two vectors of log concentrations.
 
-    The textbook formula subtracts terms of the size α·ln α. Here Stirling's formula cancels them on
-    paper, which leaves Σβ times the KL from the prior's mean to the posterior's, and small rests.
+    The textbook formula subtracts terms of the size α·ln α, and loses its digits. Stirling's
+    formula cancels those terms algebraically. What is left is Σβ times the KL from the prior's mean
+    to the posterior's, and small remainders.
     """
     log_alpha_total, log_beta_total = jax.nn.logsumexp(log_alpha), jax.nn.logsumexp(log_beta)
     return cancelling_sum(
@@ -68,12 +79,182 @@ def _gamma_kl(log_a: Array, log_b: Array) -> Array:
 
 
 def cancelling_sum(*terms: Array) -> Array:
-    """The sum of all entries of the terms of a KL, where some are negative.
+    """Sum all entries of the terms of a KL, some of which are negative, and round up.
 
-    It is raised by the rounding error of the part that cancels, so that lost digits cannot make a
-    KL small. It is never negative, and it is infinite if a term overflows.
+    The sum is raised by the rounding error of the part that cancels, so that lost digits cannot
+    make a KL too small. It is never negative, and it is infinite if a term overflows.
     """
     total = jnp.stack([term.sum() for term in terms]).sum()
     size = lax.stop_gradient(jnp.stack([abs(term).sum() for term in terms]).sum())
     total += 4 * jnp.finfo(total.dtype).eps * size
     return jnp.where(size == jnp.inf, jnp.inf, jnp.where(total < 0, 0, total))
+
+
+class Shear(NamedTuple):
+    """The map I + `lower`. Its methods act on a vector, or on each row of a matrix.
+
+    Attributes:
+        lower: A matrix of shape (d, d), which is zero on and above its diagonal.
+    """
+
+    lower: Array
+
+    def apply(self, x: Array) -> Array:
+        return x + _product(x, self.lower.T)
+
+    def undo(self, x: Array) -> Array:
+        return solve_triangular(self.lower, x.T, lower=True, unit_diagonal=True).T
+
+    def transposed(self) -> Array:
+        return jnp.eye(len(self.lower), dtype=self.lower.dtype) + self.lower.T
+
+    def log_determinant(self) -> Array:
+        return jnp.zeros((), self.lower.dtype)
+
+
+class Stretches(NamedTuple):
+    """The map S₁S₂…S_r, where S_k multiplies lengths along one direction by τ_k.
+
+    Attributes:
+        directions: Unit vectors, of shape (r, d). They need not be orthogonal.
+        log_tau: Of shape (r,).
+    """
+
+    directions: Array
+    log_tau: Array
+
+    def carried_directions(self) -> Array:
+        """The rows a_k = S₁…S_{k−1}·u_k. The whole map is I + Σ (τ_k − 1)·a_k·u_kᵀ."""
+        if len(self.directions) < 2:
+            return self.directions
+        coupling = _product(self.directions, self.directions.T) * jnp.expm1(self.log_tau)
+        return solve_triangular(-coupling, self.directions, lower=True, unit_diagonal=True)
+
+    def apply(self, x: Array) -> Array:
+        along = _product(x, self.directions.T)
+        return x + _product(along * jnp.expm1(self.log_tau), self.carried_directions())
+
+    def inverse(self) -> "Stretches":
+        return Stretches(self.directions[::-1], -self.log_tau[::-1])
+
+    def undo(self, x: Array) -> Array:
+        return self.inverse().apply(x)
+
+    def transposed(self) -> Array:
+        return self.apply(jnp.eye(self.directions.shape[1], dtype=self.directions.dtype))
+
+    def log_determinant(self) -> Array:
+        return self.log_tau.sum()
+
+    def gain(self) -> Array:
+        """How much the map or its transpose can magnify a rounding error. It is at least 1."""
+        change = jnp.expm1(self.log_tau)
+        coupling = abs(_product(self.directions, self.directions.T)) * jnp.maximum(change, 0)
+        ones = jnp.ones_like(change)
+        forward, backward = (
+            solve_triangular(-coupling, ones, lower=lower, unit_diagonal=True)
+            for lower in (True, False)
+        )
+        return 1 + jnp.sum(abs(change) * forward * backward)
+
+
+class Normal(NamedTuple):
+    """The law of mean + e^log_scale · (correlation·noise), for standard normal noise."""
+
+    mean: Array
+    log_scale: Array
+    correlation: Shear | Stretches
+
+    def from_noise(self, noise: Array) -> Array:
+        return self.mean + jnp.exp(self.log_scale) * self.correlation.apply(noise)
+
+    def to_noise(self, x: Array) -> Array:
+        return self.correlation.undo((x - self.mean) * jnp.exp(-self.log_scale))
+
+    def covariance(self) -> Array:
+        root = self.correlation.transposed() * jnp.exp(self.log_scale)
+        return _product(root.T, root)
+
+
+@jax.jit
+def normal_log_density(normal: Normal, x: Array) -> Array:
+    """The log density at the vector `x`."""
+    log_volume = normal.log_scale.sum() + normal.correlation.log_determinant()
+    return -_squares(normal.to_noise(x)) / 2 - log_volume - x.size * math.log(2 * math.pi) / 2
+
+
+@jax.jit
+def normal_kl(posterior: Normal, prior: Normal) -> Array:
+    """KL(posterior‖prior), which is never negative."""
+    log_ratio = posterior.log_scale - prior.log_scale
+    own, priors = posterior.correlation, prior.correlation
+    if isinstance(own, Stretches) and isinstance(priors, Stretches):
+        spread = _low_rank_spread(own, priors, log_ratio)
+    else:
+        spread = _dense_spread(own, priors, log_ratio)
+    kl = spread + _squares(prior.to_noise(posterior.mean)) / 2
+    return kl + _lost_digits(*lax.stop_gradient((posterior, prior, kl)))
+
+
+def _lost_digits(posterior: Normal, prior: Normal, kl: Array) -> Array | float:
+    """An upper bound on the rounding error of a KL in which one stretch undoes another."""
+    own, priors = posterior.correlation, prior.correlation
+    if _rank(own) + _rank(priors) < 2:
+        return 0.0
+    own_gain = own.gain() if isinstance(own, Stretches) and _rank(own) else 1
+    prior_gain = priors.inverse().gain() if isinstance(priors, Stretches) and _rank(priors) else 1
+    shift = (posterior.mean - prior.mean) * jnp.exp(-prior.log_scale)
+    ratio = jnp.exp(jnp.max(posterior.log_scale - prior.log_scale))
+    # The error in a length, and then in a sum of squared lengths.
+    error = jnp.finfo(kl.dtype).eps * (own_gain * prior_gain - 1)
+    error *= 2 * (ratio + jnp.sqrt(_squares(shift)))
+    return jnp.where(kl == jnp.inf, 0, error * (prior_gain * ratio + jnp.sqrt(2 * kl) + error))
+
+
+def _rank(correlation: Shear | Stretches) -> int:
+    """The number of stretches in a map, which is 0 for a `Shear`."""
+    return correlation.log_tau.size if isinstance(correlation, Stretches) else 0
+
+
+def _low_rank_spread(own: Stretches, priors: Stretches, log_ratio: Array) -> Array:
+    """The KL at equal means of two Gaussians with `Stretches`, without a d × d matrix.
+
+    With R = diag(e^log_ratio), the map M = T_prior⁻¹·R·T takes the posterior's noise to the
+    prior's, and this KL is (‖M‖² − d)/2 − ln det M. M is built from R one stretch at a time:
+    stretching by τ along u adds (τ² − 1)·‖B·u‖² to ‖B‖², for any matrix B.
+    """
+    ratio, undone = jnp.exp(log_ratio), Stretches(priors.directions, -priors.log_tau)
+    by_prior = _squares(ratio * undone.carried_directions())
+    by_own = _squares(priors.undo(ratio * own.carried_directions()))
+    return cancelling_sum(
+        exp_remainder(2 * log_ratio) / 2,
+        jnp.expm1(2 * undone.log_tau) * by_prior / 2,
+        jnp.expm1(2 * own.log_tau) * by_own / 2,
+        priors.log_tau,
+        -own.log_tau,
+    )
+
+
+def _dense_spread(own: Shear | Stretches, priors: Shear | Stretches, log_ratio: Array) -> Array:
+    """The KL at equal means, (‖M‖² − d)/2 − ln det M, for M = T_prior⁻¹·diag(e^log_ratio)·T."""
+    transposed = priors.undo(own.transposed() * jnp.exp(log_ratio))
+    above = _squares(jnp.triu(transposed, 1)).sum() / 2
+    if not _rank(own) and not _rank(priors):
+        # M is triangular, with e^log_ratio on its diagonal, so nothing cancels.
+        return above + exp_remainder(2 * log_ratio).sum() / 2
+    return cancelling_sum(
+        above,
+        _squares(jnp.tril(transposed, -1)) / 2,
+        (jnp.diagonal(transposed) ** 2 - 1) / 2,
+        -log_ratio,
+        priors.log_determinant(),
+        -own.log_determinant(),
+    )
+
+
+def _squares(x: Array) -> Array:
+    return jnp.sum(x * x, axis=-1)
+
+
+def _product(x: Array, y: Array) -> Array:
+    return jnp.matmul(x, y, precision="highest")  # a GPU's default keeps about three digits

@@ -1,4 +1,4 @@
-"""A compiled optax loop that says how it ended."""
+"""`minimize`: a compiled training loop for any optax optimiser, which reports how it ended."""
 
 from pbjax.optimize._minimize import minimize
 from pbjax.optimize._result import Fit

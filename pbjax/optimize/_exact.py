@@ -1,13 +1,16 @@
-"""Runs on an objective that is the same at every step: L-BFGS, or the caller's optimiser.
+"""Minimising a deterministic objective, by L-BFGS or by the caller's optimiser.
 
-A run is one loop that calls the objective once in each round, so the objective is compiled once.
-The first round looks at the start, and the last few probe around the end.
+A run is one loop that calls the objective once in each iteration, so the objective is compiled
+once. The first iteration evaluates the start, and the last few probe around the end.
+
+The line search is not optax's, which calls the objective inside `lax.cond` and a loop of its own.
+Under `vmap` that copies all data for every run, and makes all runs wait for the longest search.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,31 +20,158 @@ from jax import Array
 from pbjax._jaxpr import loops
 from pbjax._jaxpr.compilation import compile_for, jit_by_structure, transformed
 from pbjax._jaxpr.programs import Program, work
-from pbjax._numerics.looping import computed_once
 from pbjax._numerics.special import unit_vector
 from pbjax._numerics.trees import strongly_typed
-from pbjax.optimize._curvature import Curvature
-from pbjax.optimize._diagnosis import Suspect
-from pbjax.optimize._execution import End, Loop, logging
-from pbjax.optimize._line_search import Point, Search
+from pbjax.optimize._execution import End, Loop, computed_once, logging
 from pbjax.optimize._objective import Leaves, Objective
-from pbjax.optimize._result import ASIDE, Code, has_risen, scattered
+from pbjax.optimize._result import ASIDE, Code, Suspect, has_risen, scattered
 from pbjax.optimize._views import Optimizer
 
-_PATIENCE = 3  # line searches in a row that gain nothing
-_USUAL_STEPS = 200  # of L-BFGS
+_DECREASE, _CURVATURE = 1e-4, 0.9  # the constants of the weak Wolfe conditions
+_MOST_TRIALS = 30  # in one line search
+MEMORY = 10  # the number of steps that L-BFGS remembers
+_PATIENCE = 3  # a run has stalled after this many line searches in a row gain nothing
+_USUAL_STEPS = 200  # a guess at the length of a run of L-BFGS, to decide how hard to optimise it
+
+
+class Point(NamedTuple):
+    """A vector of parameters, with the objective's gradient and value there.
+
+    Attributes:
+        figures: One vector of the value, followed by the scalars of the aux.
+    """
+
+    params: Any
+    gradient: Array
+    figures: Array
+
+    @property
+    def value(self) -> Array:
+        return self.figures[0].astype(self.params.dtype)
+
+    @property
+    def is_finite(self) -> Array:
+        return jnp.isfinite(self.value + jnp.sum(0 * self.params + 0 * self.gradient))
+
+
+class Search(NamedTuple):
+    """A line search for the weak Wolfe conditions, which advances by one evaluation at a time.
+
+    It doubles the step until it is too long, and then brackets. Where rounding has made the value
+    flat, as it is for a bound near 1, it goes by the directional derivative alone.
+
+    Attributes:
+        marks: The step size to try next, the largest that was too short, the smallest that was too
+            long, and the number of trials made.
+        best: The point at the largest step size that was too short, or else the start.
+    """
+
+    direction: Array
+    marks: Array
+    best: Point
+
+    @classmethod
+    def along(cls, direction: Array, start: Point) -> Self:
+        """Begin a search along `direction`, with a first step size of 1."""
+        return cls(direction, jnp.array([1, 0, jnp.inf, 0], direction.dtype), start)
+
+    def trial(self, start: Point) -> Array:
+        """The parameters to try next."""
+        return start.params + self.marks[0] * self.direction
+
+    def after(self, start: Point, found: Point, is_forced: Array) -> tuple["Search", Array]:
+        """Update the search with the trial `found`, and say whether it has ended.
+
+        If `is_forced`, the trial is accepted whatever its value.
+        """
+        length, short, long, trials = self.marks
+        first_slope, slope = (jnp.sum(x.gradient * self.direction) for x in (start, found))
+        rise = found.value - start.value
+        noise = 4 * jnp.finfo(rise.dtype).eps * abs(start.value)
+        lower = rise < jnp.minimum(_DECREASE * length * first_slope, -noise)
+        level = (rise <= noise) & (slope <= -_CURVATURE * first_slope)
+        fine = computed_once(((lower | level) & found.is_finite) | is_forced)
+
+        # Until a trial is accepted, shrink the step to the minimum of a fitted parabola.
+        share = jnp.clip(jnp.nan_to_num(0.5 / (1 - rise / (length * first_slope))), 0.1, 0.5)
+        short, long = jnp.where(fine, length, short), jnp.where(fine, long, length)
+        between = jnp.where(short > 0, (short + long) / 2, share * long)
+        marks = jnp.stack([jnp.where(long < jnp.inf, between, 2 * short), short, long, trials + 1])
+        has_ended = (fine & (slope >= _CURVATURE * first_slope)) | (trials + 1 >= _MOST_TRIALS)
+        best = optax.tree.where(fine, found, self.best)
+        return Search(self.direction, marks, best), has_ended | is_forced
+
+
+class Curvature(NamedTuple):
+    """L-BFGS's estimate of the inverse Hessian, applied by a few matrix products.
+
+    Each half of the usual two-loop recursion solves a triangular system (Byrd, Nocedal and
+    Schnabel, 1994). Here the inverse of that triangle is kept up to date instead.
+
+    Attributes:
+        inverse: The inverse of the matrix of move·change, where no move is newer than the change.
+        products: The diagonal of that matrix.
+        scale: The inverse curvature along the newest step, or 0 before the first.
+        count: The steps remembered so far.
+        moves: The latest steps, one in each row. An unused row holds zeros.
+        changes: The change of the gradient along each of those steps.
+    """
+
+    moves: Array
+    changes: Array
+    inverse: Array
+    products: Array
+    scale: Array
+    count: Array  # type: ignore[assignment]
+
+    @classmethod
+    def unknown(cls, like: Array) -> Self:
+        """An empty memory, for vectors with the length and type of `like`."""
+        shapes = (MEMORY, len(like)), (MEMORY, len(like)), (MEMORY, MEMORY), (MEMORY,), ()
+        moves, changes, inverse, products, scale = (jnp.zeros(s, like.dtype) for s in shapes)
+        return cls(moves, changes, inverse, products, scale, jnp.zeros((), jnp.int32))
+
+    def after(self, move: Array, change: Array, is_made: Array) -> "Curvature":
+        """Remember a step in place of the oldest, if it `is_made` and its curvature is positive."""
+        product = _dot(move, change)
+        scale = product / _dot(change, change)
+        is_kept = computed_once(is_made & (scale > 0) & jnp.isfinite(scale + 1 / product))
+        new = is_kept & (jnp.arange(MEMORY) == self.count % MEMORY)
+        # Deleting a triangle's oldest row and column just deletes them from its inverse.
+        older = jnp.where(new | new[:, None], 0, self.inverse)
+        column = (new - _dot(older, _dot(self.moves, change))) / product
+        return Curvature(
+            jnp.where(new[:, None], move, self.moves),
+            jnp.where(new[:, None], change, self.changes),
+            jnp.where(new, column[:, None], older),
+            jnp.where(new, product, self.products),
+            jnp.where(is_kept, scale, self.scale),
+            self.count + is_kept,
+        )
+
+    def uphill(self, gradient: Array) -> Array:
+        """The gradient times the estimated inverse Hessian, or zeros before the first step."""
+        first = _dot(self.inverse, _dot(self.moves, gradient))
+        rest = self.scale * (gradient - _dot(first, self.changes))
+        second = _dot(self.products * first - _dot(self.changes, rest), self.inverse)
+        return rest + _dot(second, self.moves)
+
+
+def _dot(x: Array, y: Array) -> Array:
+    return jnp.matmul(x, y, precision="highest")
 
 
 class ExactState(NamedTuple):
-    """An exact run in progress.
+    """The state of a run on a deterministic objective.
 
     Attributes:
-        best: The best parameters so far, whose figures are `lowest`.
+        best: The best parameters so far.
         is_fresh: Whether the objective has yet to be called at `here`.
         idle: The line searches in a row that have gained nothing.
-        probes: Those still to be made around the end.
-        first: The value and the length of the gradient at the start.
+        probes: The number of evaluations around the end that are still to be made.
+        first: The value and the gradient's norm at the start.
         method: The optimiser's state, or L-BFGS's search and curvature.
+        lowest: The value and the scalars of the aux at `best`.
     """
 
     step: Array
@@ -65,10 +195,10 @@ class ExactRun:
     """Descend until the gradient is small beside the value, and keep the best point.
 
     Attributes:
-        point_at: The objective, for a vector of parameters.
-        update: From a point and the optimiser's state, the next parameters and state. None stands
-            for L-BFGS.
-        is_free: For each parameter, whether it can move. A frozen one's slope never vanishes.
+        point_at: Evaluates the objective and its gradient at a vector of parameters.
+        update: Takes a point and the optimiser's state to the next parameters and state. None
+            stands for L-BFGS.
+        is_free: Whether each parameter can move. The test for convergence ignores the others.
     """
 
     point_at: Callable[[Array], Point]
@@ -78,7 +208,7 @@ class ExactRun:
     is_free: Any = True
 
     def step(self, state: ExactState) -> tuple[ExactState, Array]:
-        """The state after one more call of the objective, and the figures where it then is."""
+        """Call the objective once. Return the new state, and the figures at its current point."""
         here, is_probing = state.here, state.probes > 0
         if self.update:
             trial, method = self.update(here, state.method)
@@ -107,7 +237,7 @@ class ExactRun:
         value, slope = point.value, _norm(free.gradient)
         is_start, step = state.step < 0, state.step + 1
         idle = jnp.where(searches & (value >= state.best_value), state.idle + 1, 0)
-        # Before the start the slope is 0, unless the run has inherited a neighbour's.
+        # `state.first` is still 0 at the start, unless a warm start copied it from a neighbour.
         first = jnp.stack([value, jnp.maximum(slope, state.first[1])])
         first = jnp.where(is_start, first, state.first)
         is_better = computed_once(is_start | ((value <= state.best_value) & free.is_finite))
@@ -115,19 +245,19 @@ class ExactRun:
         lowest = jnp.where(is_better, point.figures, state.lowest)
 
         eps, least = jnp.finfo(value.dtype).eps, lowest[0]
-        gain = slope * jnp.maximum(1, _norm(point.params))  # of a move as long as the parameters
+        gain = slope * jnp.maximum(1, _norm(point.params))  # from a step as long as the parameters
         is_at_best = value <= least + (self.tol**2 + 8 * eps) * abs(least)
 
         def is_stationary(start: Array) -> Array:
-            # A minimum of 0 leaves no value to compare with, so there the start serves.
+            # A relative tolerance fails at a minimum of 0, so compare with the start's value too.
             has_vanished = (abs(value) <= self.tol**2 * start) & (slope <= self.tol * first[1])
             return is_at_best & ((gain <= self.tol * abs(value)) | has_vanished)
 
-        # A small slope ends the run only once it has fallen: a saturated start has one too. And
-        # beside a huge start, any bound would pass for 0.
+        # A small gradient ends the run only if it has fallen, since a saturated start has one too.
+        # The start's value is capped at 1, since any bound would look like 0 beside a huge one.
         is_early = (slope <= first[1] / 10) & is_stationary(jnp.minimum(abs(first[0]), 1))
         is_stuck = idle >= _PATIENCE
-        is_level = is_stuck & (gain <= eps**0.125 * abs(value))  # rounding hides what is left
+        is_level = is_stuck & (gain <= eps**0.125 * abs(value))  # rounding hides any further gain
         has_failed = ~free.is_finite
         has_ended = has_failed | is_early | is_stuck | (step >= self.steps)
         has_converged = is_level | (has_ended & is_stationary(abs(first[0])))
@@ -151,7 +281,7 @@ def exact_loop(
     tol: float | None,
     warm_start: bool,
 ) -> tuple[Loop, ExactState]:
-    """A compiled run from these parameters, and its first state."""
+    """Build the compiled loop of a deterministic run from `start`, and its first state."""
     x = jax.ShapeDtypeStruct((sum(leaf.size for leaf in start),), f.dtype)
     value_at = Program.of(lambda x: f(as_leaves(x, start)), x)
     point_at = transformed(_point_at, value_at, x)
@@ -184,7 +314,7 @@ def exact_loop(
 
 
 def exact_end(f: Objective, like: Leaves, state: ExactState, log: Any) -> End:
-    """The best point of a finished run, as leaves like these."""
+    """Read the best point and the status from the last state of a deterministic run."""
 
     def suspects() -> list[Suspect]:
         points = jnp.asarray(state.here.params), state.best + _ahead(state)
@@ -199,7 +329,7 @@ def as_vector(leaves: Leaves) -> Array:
 
 
 def as_leaves(vector: Any, like: Leaves) -> Leaves:
-    """The inverse of `as_vector`, in NumPy or in JAX."""
+    """Cut a NumPy or JAX vector into arrays with the shapes and types of `like`."""
     leaves, start = [], 0
     for leaf in like:
         part = vector[start : (start := start + leaf.size)]
@@ -236,7 +366,7 @@ def _advance(
 
 
 def _inherit(own: tuple[ExactState, Array], neighbour: tuple[ExactState, Array]) -> Any:
-    """A run that has not begun starts where its neighbour converged, with its curvature."""
+    """Warm-start a run that has not begun at its converged neighbour's point and curvature."""
     (state, log), (theirs, _) = own, neighbour
     here, method = state.here._replace(params=theirs.best), (state.method[0], theirs.method[1])
     heir = state._replace(here=here, first=theirs.first, method=method)
@@ -244,20 +374,23 @@ def _inherit(own: tuple[ExactState, Array], neighbour: tuple[ExactState, Array])
 
 
 def _probe(state: ExactState, is_free: Any) -> Array:
-    """A step aside from the best point, or first of all for a stalled run, one just downhill."""
+    """The next point to evaluate around the end, to tell a minimum from a plateau.
+
+    It is a step aside from the best point. A stalled run first tries a short step downhill.
+    """
     length = jnp.asarray(ASIDE, state.best.dtype)[len(ASIDE) - state.probes]
     aside = length * scattered(jnp, state.best)
     return state.best + jnp.where(state.probes > len(ASIDE), _ahead(state, is_free), aside)
 
 
 def _ahead(state: ExactState, is_free: Any = True) -> Array:
-    """A short step downhill. A line search backs away from NaN, and so comes to rest against it."""
+    """A short step downhill. It finds the NaN against which a line search may have stalled."""
     gradient = jnp.where(is_free, state.here.gradient, 0)
     return -1e-3 * jnp.maximum(1, _norm(state.here.params)) / _norm(gradient) * gradient
 
 
 def _probed(state: ExactState, value: Array) -> ExactState:
-    """The state after a probe, if it was one. Away from a minimum the value rises at once."""
+    """Update the status with a probe's value. A run is saturated if no probe raises it."""
     is_ahead = state.probes > len(ASIDE)
     is_blocked = is_ahead & jnp.isnan(value)
     is_clear = ~is_ahead & has_risen(value, state.best_value)
@@ -267,7 +400,10 @@ def _probed(state: ExactState, value: Array) -> ExactState:
 
 
 def _downhill(curvature: Curvature, gradient: Array) -> Array:
-    """Bounds have small slopes. So with no curvature to go by, the first try has length 1."""
+    """L-BFGS's search direction. Without usable curvature it is the negative unit gradient.
+
+    Bounds have small gradients, so an unscaled first step would be far too short.
+    """
     uphill = curvature.uphill(gradient)
     along = jnp.sum(uphill * gradient)
     return -jnp.where((along > 0) & (along < jnp.inf), uphill, unit_vector(gradient))

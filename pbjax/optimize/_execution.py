@@ -1,4 +1,4 @@
-"""Driving a compiled run from the host, in stretches between which it is watched and saved."""
+"""Driving a compiled loop from the host, with progress and checkpoints between its calls."""
 
 import collections
 import time
@@ -12,25 +12,24 @@ from jax import Array, lax
 
 from pbjax._jaxpr.programs import Program
 from pbjax._numerics.checks import is_traced
-from pbjax._numerics.devices import on_accelerator
 from pbjax._numerics.sharing import is_first_process, spans_processes
 from pbjax._progress import progress_bar
-from pbjax.optimize._diagnosis import Suspect
-from pbjax.optimize._result import Code
+from pbjax.optimize._result import Code, Suspect
 
 _SECONDS_PER_STRETCH = 0.3
 _SECONDS_PER_CHECKPOINT = 30.0
-_WINDOW = 1024  # the most steps in one compiled call. So the code is the same for any `steps`.
-_SHARED_STRETCH = 32  # among processes, which cannot go by their own clocks
+_WINDOW = 1024  # the most steps in one call: a log of fixed length compiles once for any `steps`
+_SHARED_STRETCH = 32  # steps in each call when several processes must stay in step
 
 
 class Loop(NamedTuple):
     """The compiled loop of a run, whose state has a `step`, a `code` and its `lowest` value.
 
     Attributes:
-        advance: From a state, a log and the step to stop at, to the state and the log there.
+        advance: Takes a state, a log and the step to stop at, and returns the state and the log
+            there.
         figures: The shape and type of a row of the log: the value, and the scalars of the aux.
-        program: What the loop computes.
+        program: The traced objective or step, from which a checkpoint recognises the run.
     """
 
     advance: Callable[[Any, Any, Any], tuple[Any, Any]]
@@ -38,11 +37,11 @@ class Loop(NamedTuple):
     program: Program
 
     def blank(self, steps: int, xp: Any = np) -> Any:
-        """A log with a row for the start, and for each of so many steps."""
+        """A log of NaN, with one row for the start and one for each of `steps` steps."""
         return xp.full((steps + 1, *self.figures.shape), np.nan, self.figures.dtype)
 
     def stretch(self, state: Any, stop: int) -> tuple[Any, np.ndarray]:
-        """A concrete state at most `_WINDOW` steps on, and the rows of the steps that it made."""
+        """Run to `stop`, at most `_WINDOW` steps away. Return the state and the log's new rows."""
         after, log = self.advance(state, self.blank(_WINDOW), np.int32(stop))
         log = np.asarray(log)
         return after, log[np.arange(int(state.step) + 1, int(after.step) + 1) % len(log)]
@@ -52,10 +51,10 @@ class End(NamedTuple):
     """Where and how a run ended.
 
     Attributes:
-        figures: The value and the scalars of the aux there.
-        log: Those at the start and after each step.
+        figures: The value and the scalars of the aux at the end.
+        log: The figures at the start and after each step.
         draw: For a noisy run, rows and a key with which to compute the rest of the aux.
-        suspects: Lists the places in which a run that ended in NaN may have met it.
+        suspects: Lists the objectives and points at which a run that ended in NaN may have met it.
     """
 
     params: list[Any]
@@ -69,7 +68,7 @@ class End(NamedTuple):
 
 
 def logging(step: Callable[[Any], tuple[Any, Array]]) -> Callable[[Any], Any]:
-    """A loop's body, which enters a step's figures in a log that starts over when it is full."""
+    """Wrap `step` as a loop's body that writes each step's figures to a circular log."""
 
     def body(both: tuple[Any, Array]) -> tuple[Any, Array]:
         (state, figures), log = step(both[0]), both[1]
@@ -79,10 +78,22 @@ def logging(step: Callable[[Any], tuple[Any, Array]]) -> Callable[[Any], Any]:
     return body
 
 
+def computed_once(flag: Array) -> Array:
+    """Return a Boolean unchanged, but keep XLA from recomputing it in every kernel that reads it.
+
+    XLA duplicates cheap operations when it fuses kernels, but never a square root.
+    """
+    return jnp.sqrt(flag.astype(jnp.float32)) > 0.5
+
+
 def execute(
     loop: Loop, state: Any, steps: int, progress: bool, checkpoint: Any, *, beyond: int = 0
 ) -> tuple[Any, Any]:
-    """The state and the log after `steps`, and so many more that are neither shown nor saved."""
+    """Run a loop for `steps` steps, and return its state and its log.
+
+    Args:
+        beyond: Further steps to take at the end, which are not logged, shown or saved.
+    """
     if is_traced((state, loop.program.constants)):
         if checkpoint:
             raise TypeError("checkpoint needs a concrete run: call minimize outside jit and vmap")
@@ -108,10 +119,9 @@ def execute(
 
 
 def _stretches(loop: Loop, state: Any, log: np.ndarray, progress: bool) -> Iterator[Any]:
-    """Advance in short stretches, between which the bar moves and Ctrl-C is heard."""
+    """Run the loop in short calls, so that Ctrl-C and the progress bar work. Yield each state."""
     steps, is_shared = len(log) - 1, spans_processes()
-    # On an accelerator, a shorter stretch would take a whole block's time.
-    stretch = _SHARED_STRETCH if is_shared else 16 if on_accelerator() else 1
+    stretch = _SHARED_STRETCH if is_shared else 1
     yield state
     shown = progress and is_first_process()
     with progress_bar(steps, shown=shown, initial=max(0, int(state.step))) as bar:

@@ -16,14 +16,12 @@ from pbjax._jaxpr.replay import tag_training
 from pbjax._numerics.arrays import key_for, one_key
 from pbjax._numerics.checks import NON_NEGATIVE, count, is_traced, scalar
 from pbjax._numerics.reduction import count_rows
-from pbjax.optimize._assessment import draws_for, noisy_end
 from pbjax.optimize._checkpoint import Call, Checkpoint
-from pbjax.optimize._diagnosis import warn_if_unmoved, warn_of_nan
 from pbjax.optimize._exact import exact_end, exact_loop
 from pbjax.optimize._execution import End, execute
-from pbjax.optimize._noisy import STATE_IN_LINE_SEARCH, NoisyRun
+from pbjax.optimize._noisy import STATE_IN_LINE_SEARCH, NoisyRun, draws_for, noisy_end
 from pbjax.optimize._objective import Objective, Trainable, as_argument
-from pbjax.optimize._result import Code, Fit
+from pbjax.optimize._result import Code, Fit, warn_if_unmoved, warn_of_nan
 from pbjax.optimize._stream import Numbers, Stream
 from pbjax.optimize._views import Optimizer, checked_optimizer, frozen_leaves, on_views
 
@@ -58,13 +56,13 @@ def minimize(
         params: The start. Leaves that are not floating-point are held fixed. A weight that is
             shared within a flax NNX module stays shared.
         optimizer: Any optax optimiser. It sees the tree of `params`, with None for the fixed
-            leaves. The default is L-BFGS, or for a noisy objective Adam with a rate that decays
-            from 0.05.
+            leaves. The default is L-BFGS, or for a noisy objective Adam with a learning rate that
+            decays from 0.05.
         steps: The most updates to make.
         tol: The run has converged once ‖gradient‖·max(1, ‖params‖) ≤ tol·|value|; the default is
-            the root of machine epsilon. A noisy run has converged if neither the end of its trace
-            nor a further step gains more than tol·|value|, and the noise is small enough to tell;
-            the default is 1e-3.
+            the square root of machine epsilon. A noisy run has converged if neither the end of its
+            trace nor a further step gains more than tol·|value|, and the noise is small enough to
+            tell; the default is 1e-3.
         data: A pytree of arrays.
         batch_size: Pass this many shuffled rows of `data` at each step. Every batch is full, and
             every row is used equally often.
@@ -129,7 +127,7 @@ def minimize(
 
 
 def _as_fit(end: End, f: Objective, trainable: Trainable) -> Fit:
-    """With the user's trees, but for the parameters. Only a concrete log loses its padding."""
+    """Build the `Fit`, with its parameters still a list. Cut a concrete log to the steps made."""
     trained, code, log = (trainable.in_own_types(end.params), end.model_state), end.code, end.log
     if is_traced(log):
         trained, code = tag_training(trained, code)
@@ -181,7 +179,7 @@ def _objective(
 
 
 def _noisy_run(f: Objective, views: list[tuple[Optimizer, Any]], call: Call) -> NoisyRun:
-    """The run for these arguments of `minimize`, with the defaults for those that are None."""
+    """Build a noisy run from `minimize`'s arguments, with Adam and key 0 as the defaults."""
     stream = Stream(key_for("steps", jax.random.key(0) if call.key is None else one_key(call.key)))
     if call.batch_size is not None:
         size = count("batch_size", call.batch_size)

@@ -1,45 +1,58 @@
-"""Runs on an objective that changes from step to step, with the batch, the key or a state."""
+"""Minimising an objective that changes from step to step, with the batch, the key or a state.
+
+After the last step, the objective is evaluated at a few points around the end, to find its mean
+value and whether more steps would gain anything. A concrete run is then judged in NumPy, so that
+little or nothing is compiled beside its loop.
+"""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
 
-from pbjax._jaxpr.compilation import compile_for, jit_by_structure
+from pbjax._jaxpr.compilation import BRIEF, compile_for, jit_by_structure
 from pbjax._jaxpr.programs import Program, work
 from pbjax._numerics.checks import is_traced
-from pbjax._numerics.looping import blocked_while, computed_once
 from pbjax._numerics.sharing import placed
 from pbjax._numerics.trees import strongly_typed
-from pbjax.optimize._diagnosis import Suspect
-from pbjax.optimize._execution import Loop, logging
+from pbjax.optimize._execution import End, Loop, computed_once, logging
 from pbjax.optimize._objective import Leaves, Objective
-from pbjax.optimize._result import Code
+from pbjax.optimize._result import ASIDE, Code, Suspect, has_risen, scattered
 from pbjax.optimize._stream import Stream
 from pbjax.optimize._views import Optimizer
 
-_BLOCK = 16  # the most steps between two waits of an accelerator
-_SMOOTHING = 0.9
+_SMOOTHING = 0.9  # the decay of the running mean of the values
 
 STATE_IN_LINE_SEARCH = (
     "state is updated once in each step, but a line search, as in L-BFGS, calls the objective many "
     "times in one: pass an optimizer without one, such as optax.adam(0.01)"
 )
+_MOST_DRAWS = 32  # the most batches and keys on which one trial point is evaluated
+# The trial steps from the end, as pairs. The first number is the length along the negative
+# gradient, relative to the parameters' norm; it may be negative, since noise can reverse the
+# gradient. The second is the length along the line from the start to the end, relative to that.
+_FURTHER = (
+    *((downhill, 0) for downhill in (0, 1e-3, 1e-2, -1e-2, 1e-1, -1e-1, 1)),
+    *((0, onward) for onward in (0.03, 0.3)),
+)
+_RESOLUTION = 30  # a run is too noisy to judge if noise could hide a gain of this many tol
 
 
 class NoisyState(NamedTuple):
-    """A noisy run in progress.
+    """The state of a run on a noisy objective.
 
     Attributes:
         best: The parameters and the model's state at which `smoothed` was `lowest`. A run needs
-            them only if it fails, so past `last` the sum of the gradients takes the former's place.
+            them only if it fails, so after step `last` the parameters' place holds a sum of
+            gradients.
         smoothed: A running mean of the values.
-        last: The step from which on the parameters are held still, so that they can be assessed.
+        last: The step after which the parameters are held still, so that they can be assessed.
     """
 
     step: Any
@@ -56,7 +69,7 @@ class NoisyState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class NoisyRun:
-    """Take every step allowed. One value is too noisy to rank points by, so return the last."""
+    """A run that takes all its steps and returns the last point, as noise cannot rank points."""
 
     objective: Objective
     optimizer: Optimizer
@@ -64,7 +77,7 @@ class NoisyRun:
     steps: int
 
     def compiled(self, params: Leaves) -> tuple[Loop, NoisyState]:
-        """The run's loop, and its first state."""
+        """Build the run's compiled loop, and its first state."""
         init = compile_for(lambda x: strongly_typed(self.optimizer.init(x)), params, work=0)
         zero, nan = np.int32(0), np.full((), np.nan, self.objective.dtype)
         start, cursor = (params, self.objective.first_state), self.stream.cursor(0)
@@ -72,13 +85,13 @@ class NoisyRun:
             zero, zero, *start, start, nan, nan, init(params), cursor, np.int32(self.steps)
         )
         step = Program.of(self._step, state)
-        if not is_traced(state):  # once, for the loop and for the assessment
+        if not is_traced(state):  # move the data to the device once, for all later calls
             step = dataclasses.replace(step, constants=placed(step.constants))
         advance = jit_by_structure(_advance, step, work=self.steps * work(step.jaxpr.eqns))
         return Loop(advance, step.result[1], step), state
 
     def suspects(self, state: NoisyState, steps: int) -> Iterator[Suspect]:
-        """The steps in which a run that ended in NaN may have met it: in a slope, or in a value."""
+        """The last two steps' objectives and parameters, in one of which the run met NaN."""
         for step in range(max(0, int(steps) - 1), int(steps) + 1):
             *draw, _ = self.stream.read(jnp.asarray(self.stream.cursor(step)))
             yield self._at_draw(state.model_state, *draw), [*map(jnp.asarray, state.params)]
@@ -101,7 +114,7 @@ class NoisyRun:
         total = optax.tree.where(state.step > state.last, best[0], optax.tree.zeros_like(params))
         total = optax.tree.add(total, gradient)
         best = optax.tree.where(computed_once(is_seen & is_held), total, best[0]), best[1]
-        # A run that has failed stays where it was, since `suspects` needs that point.
+        # A run that has failed stays where it was, so that the cause can be found at that point.
         moves = computed_once(is_seen & ~is_held & jnp.isfinite(sum(map(_zero_if_finite, params))))
         params, model_state = optax.tree.where(moves, (params, model_state), now)
         is_fine = moves | (is_seen & is_held) | (state.step > state.last)
@@ -117,8 +130,8 @@ class NoisyRun:
 
 
 def _advance(step: Program, state: NoisyState, log: Array, stop: Array) -> Any:
-    # A run that has met NaN idles to the end, so that under vmap all runs share one stream.
-    return blocked_while(lambda x: x[0].step < stop, logging(step), (state, log), block=_BLOCK)
+    # A run that has met NaN idles to the end, so that under vmap all runs share their batches.
+    return lax.while_loop(lambda x: x[0].step < stop, logging(step), (state, log))
 
 
 def _zero_if_finite(x: Array) -> Array:
@@ -127,3 +140,156 @@ def _zero_if_finite(x: Array) -> Array:
 
 def _refuse_line_search(params: Leaves) -> Array:
     raise ValueError(STATE_IN_LINE_SEARCH)
+
+
+class _Around(NamedTuple):
+    """The end of a run, with the directions in which to try further steps.
+
+    Attributes:
+        downhill: The negative gradient, scaled to the norm of the parameters.
+        onward: The end minus the start.
+    """
+
+    params: Leaves
+    model_state: Leaves
+    downhill: Leaves
+    onward: Leaves
+
+    def moved(self, xp: Any, shares: Any) -> Leaves:
+        """The end plus the three `shares` of a step downhill, onward and in a fixed direction."""
+        ways = zip(self.params, self.downhill, self.onward, strict=True)
+        return [
+            (x + shares[0] * down + shares[1] * on + shares[2] * scattered(xp, x)).astype(x.dtype)
+            for x, down, on in ways
+        ]
+
+
+class _Trial(NamedTuple):
+    """A request to evaluate the point `_Around.moved(shares)` on `draws` batches from `cursor`."""
+
+    shares: Any
+    cursor: Any
+    draws: Any
+
+
+def draws_for(steps: int) -> int:
+    """The number of batches on which to evaluate a point, after a run of `steps` steps."""
+    return min(_MOST_DRAWS, max(8, steps // 16))
+
+
+@np.errstate(all="ignore")
+def noisy_end(
+    run: NoisyRun,
+    loop: Loop,
+    state: NoisyState,
+    log: Any,
+    *,
+    origin: Leaves,
+    frozen: Sequence[bool],
+    tol: float,
+) -> End:
+    """Assess a finished run: its last point (or best, if it failed), mean value and status.
+
+    Args:
+        state: The state after `draws_for` more steps in which the parameters were held still.
+        log: The figures of each step. The first row is blank, since a step logs the point it left.
+    """
+    xp: Any = jnp if is_traced((state, log)) else np
+    trace = log[1:, 0]
+    has_failed, now = state.code == Code.NAN, (state.params, state.model_state)
+    kept = jax.tree.map(lambda x, y: x if x is y else _either(has_failed, x, y), state.best, now)
+    (params, model_state), stream, draws = kept, run.stream, draws_for(run.steps)
+    uphill = [xp.nan_to_num(x) * (not held) for x, held in zip(state.best[0], frozen, strict=True)]
+    slope, size = (xp.sqrt(sum(xp.sum(x * x) for x in tree)) for tree in (uphill, params))
+    downhill = [xp.nan_to_num(-xp.maximum(1, size) / slope * x) for x in uphill]
+    onward = [xp.nan_to_num(x - xp.asarray(y)) for x, y in zip(params, origin, strict=True)]
+
+    # All trial points are evaluated on the same batches and keys, so most of the noise cancels.
+    same, batches = run.steps + draws, stream.batches_in_whole_passes if stream.size else 32
+    trials = [_Trial((*shares, 0), stream.cursor(same), draws) for shares in _FURTHER]
+    trials += [_Trial((0, 0, length), stream.cursor(same), 1) for length in ASIDE]
+    trials += [
+        _Trial((0, 0, 0), stream.cursor(same + draws + k, k), min(_MOST_DRAWS, batches - k))
+        for k in range(0, batches, _MOST_DRAWS)
+    ]
+    found = _figures(run, loop, state, _Around(params, model_state, downhill, onward), trials)
+    further, aside, whole = xp.split(found, [len(_FURTHER), len(_FURTHER) + len(ASIDE)])
+    figures = whole.reshape(-1, whole.shape[-1])[:batches].mean(axis=0)
+
+    # A relative tolerance fails at a minimum of 0, so the start's value is added.
+    negligible = tol * (abs(figures[0]) + tol * abs(trace[0]))
+    is_settled = _is_level(xp, trace, tol) & _is_flat(further[:, :draws, 0], negligible)
+    has_failed |= ~xp.isfinite(figures[0])
+    is_saturated = ~has_risen(aside[:, 0, 0], further[0, 0, 0]).any()
+    codes = [Code.NAN, Code.SATURATED, Code.CONVERGED]
+    code = xp.select([has_failed, is_saturated, is_settled], codes, Code.STEP_LIMIT)
+    code, made = code.astype(np.int32), xp.isfinite(trace).sum(dtype=np.int32)
+    log = xp.vstack([log[1:], xp.where(has_failed, np.nan, figures)], dtype=log.dtype)
+    draw = np.arange(stream.size) % stream.n if stream.size else None, stream.key
+    suspects = functools.partial(run.suspects, state, made)
+    return End(params, model_state, figures, code, made, log, draw, suspects)
+
+
+def _figures(
+    run: NoisyRun, loop: Loop, state: NoisyState, around: _Around, trials: list[_Trial]
+) -> Any:
+    """Evaluate each trial. The result has the shape (trials, draws, figures), padded with NaN.
+
+    A cheap objective is evaluated by the run's own loop. For a costly one, it pays to compile the
+    objective again without its gradient.
+    """
+    trials = [
+        _Trial(np.array(shares, run.objective.dtype), cursor, np.int32(draws))
+        for shares, cursor, draws in trials
+    ]
+    is_concrete, draws = not is_traced((state, around)), sum(trial.draws for trial in trials)
+    zero = np.int32(0)
+    held = state._replace(step=zero, code=zero, model_state=around.model_state, last=zero - 1)
+    if is_concrete and draws * work(loop.program.jaxpr.eqns) < BRIEF:
+        found = np.stack([loop.blank(_MOST_DRAWS - 1)] * len(trials))
+        for rows, trial in zip(found, trials, strict=True):
+            there = held._replace(params=around.moved(np, trial.shares), cursor=trial.cursor)
+            rows[: trial.draws] = loop.stretch(there, trial.draws)[1]
+        return found
+    compiled = jit_by_structure(
+        _on_draws, loop.program.only(lambda both: (both[1], both[0].cursor))
+    )
+    if is_concrete:
+        return np.stack([*map(functools.partial(compiled, *placed((held, around))), trials)])
+    stacked = jax.tree.map(lambda *x: np.stack(x), *trials)
+    return lax.map(functools.partial(compiled, held, around), stacked)
+
+
+def _on_draws(draw: Program, held: NoisyState, around: _Around, trial: _Trial) -> Array:
+    there, like = held._replace(params=around.moved(jnp, trial.shares)), draw.result[0]
+
+    def one(k: Array, both: tuple[Array, Array]) -> tuple[Array, Array]:
+        figures, cursor = draw(there._replace(cursor=both[1]))
+        return both[0].at[k].set(figures), cursor
+
+    blank = jnp.full((_MOST_DRAWS, *like.shape), jnp.nan, like.dtype)
+    return lax.fori_loop(np.int32(0), trial.draws, one, (blank, trial.cursor))[0]
+
+
+def _either(condition: Any, x: Any, y: Any) -> Any:
+    return jnp.where(condition, x, y) if is_traced(condition) else x if condition else y
+
+
+def _is_level(xp: Any, values: Any, tol: float) -> Any:
+    """Whether the last two quarters of the trace differ by no more than its noise."""
+    if (quarter := len(values) // 4) < 5:
+        return np.False_
+    before, after = values[-2 * quarter :].reshape(2, quarter)
+    error = xp.sqrt(xp.mean(xp.diff(after) ** 2) / quarter)
+    return abs(before.mean() - after.mean()) <= 3 * error + tol * abs(after.mean())
+
+
+def _is_flat(values: Any, negligible: Any) -> Any:
+    """Whether no trial point improves on the first, with little enough noise to be sure.
+
+    A level trace does not show that: noise may hide its fall, or the learning rate may be tiny.
+    """
+    gains = values[0] - values[1:]
+    gain, doubt = gains.mean(axis=1), 2 * gains.std(axis=1, ddof=1) / gains.shape[1] ** 0.5
+    # A step that leaves the objective's domain gives NaN, which is no gain.
+    return ~((gain - doubt > negligible) | (gain + doubt > _RESOLUTION * negligible)).any()

@@ -32,13 +32,13 @@ class Trainable:
     """The floating-point leaves of `params` as a list, and the way back to the user's tree.
 
     Attributes:
-        start: Those leaves.
-        names: Their paths.
-        view: The tree that an optimiser sees, with positions in that list.
+        start: The floating-point leaves, as arrays.
+        names: The path of each.
+        view: The tree that an optimiser sees, with each leaf replaced by its index in `start`.
     """
 
     def __init__(self, params: Any) -> None:
-        # Sharing stops at a module's edge: a posterior and a prior may start from one model.
+        # Weights are shared only within a module: a posterior and a prior may start from one model.
         self._leaves, self._layout = trees.flatten(params, sharing="within")
         if len(trees.flatten(params)[0]) < len(self._leaves):
             warnings.warn(
@@ -59,7 +59,7 @@ class Trainable:
         return [leaf.astype(like.dtype) for leaf, like in zip(leaves, self.start, strict=True)]
 
     def tree(self, leaves: Leaves) -> Any:
-        """`params`, with these in place of its floating-point leaves, and in their types."""
+        """Rebuild `params` with `leaves` in place of its floating-point leaves, in their types."""
         new = dict(zip(self._chosen, self.in_own_types(leaves), strict=True))
         return self._layout.build([new.get(k, leaf) for k, leaf in enumerate(self._leaves)])
 
@@ -94,7 +94,7 @@ class Objective:
         if not isinstance(data, Numbers):
             arrays = jax.tree.map(as_argument, data)
             self._data = placed(by_rows(jax.tree.map(padded, arrays)) if in_batches else arrays)
-        self._aux: Any = None  # its shapes and types
+        self._aux: Any = None  # the shapes and types of the aux, known after the first call
         self.has_state = state is not None
         self._state_structure: Any = jax.tree.structure(state)
         self.first_state = [*map(_first_value, _array_leaves("state", state))]
@@ -106,7 +106,7 @@ class Objective:
         rows: Array | None = None,
         key: Array | None = None,
     ) -> tuple[Array, tuple[Array, Leaves]]:
-        """The value on some rows of the data or on all, its figures, and the model's next state.
+        """Evaluate on `rows`, or on all the data, and return (value, (figures, next state)).
 
         The *figures* are one vector of the value and the scalars of the aux.
         """
@@ -119,17 +119,17 @@ class Objective:
         return self(params, *others)[0]
 
     def state_of(self, model_state: Leaves) -> Any:
-        """The user's tree of these leaves."""
+        """Rebuild the user's `state` from its leaves."""
         return self._state_structure.unflatten(model_state)
 
     def traces(self, log: Any) -> Any:
-        """The aux with each scalar's column of a log of figures, and None for its other leaves."""
+        """Arrange a log like the aux: a column for each scalar, and None for the other leaves."""
         return _with_scalars(self._aux, log.T[1:], lambda leaf: None)
 
     def aux(self, figures: Any, params: Leaves, model_state: Leaves, *draw: Any) -> Any:
-        """The aux at a point. What its figures do not hold comes from one more call.
+        """The aux at a point: scalars from `figures`, and other leaves from one more call.
 
-        A noisy run gives a draw for that call, and its figures are means.
+        A noisy run gives the rows and the key for that call as `draw`, and its figures are means.
         """
 
         def whole(params: Leaves, model_state: Leaves) -> Any:
@@ -137,7 +137,7 @@ class Objective:
             return jax.tree.map(jnp.asarray, self._evaluate(params, model_state, rows, key)[2])
 
         leaves, aux = jax.tree.leaves(self._aux), self._aux
-        # In a sweep, an aux that follows from the parameters can be measured again in float64.
+        # A traced aux is recomputed from the parameters, so that a sweep can redo it in float64.
         is_kept = not is_traced(figures) and all(x.dtype == figures.dtype for x in leaves)
         if not all(_is_scalar(x) and (draw or is_kept) for x in leaves):
             aux = compile_for(whole, params, model_state)(params, model_state)
@@ -173,16 +173,14 @@ class Objective:
         return result[0], result[1]
 
     def _next_state(self, state: Any) -> Leaves:
-        """The leaves of the state that the objective returned, in the types of the first."""
+        """Check the state that the objective returned, and cast its leaves to the initial types."""
         if (structure := jax.tree.structure(state)) != self._state_structure:
             raise ValueError(
                 f"{_RETURNS[True, self._has_aux]}, where new_state is a tree like state, "
                 f"{self._state_structure}; got {structure}"
             )
-        leaves = []
-        for (path, new), old in zip(
-            jax.tree.leaves_with_path(state), self.first_state, strict=True
-        ):
+        leaves, returned = [], jax.tree.leaves_with_path(state)
+        for (path, new), old in zip(returned, self.first_state, strict=True):
             new = jnp.asarray(new)
             if trees.is_floating(new) and trees.is_floating(old):
                 new = new.astype(old.dtype)
@@ -196,7 +194,7 @@ class Objective:
 
 
 def as_argument(leaf: Any) -> Any:
-    """An array in the type that JAX gives it. Unlike `jnp.asarray`, this compiles nothing."""
+    """Cast a leaf to the dtype that JAX would give it, without `jnp.asarray`'s compilation."""
     if isinstance(leaf, Array):
         return leaf
     array = np.asarray(leaf)
@@ -204,7 +202,7 @@ def as_argument(leaf: Any) -> Any:
 
 
 def _first_value(leaf: Any) -> Array:
-    """A leaf as a run starts from it, which inside `widening` is in float64."""
+    """Convert a leaf of the start to a strongly typed array, in float64 inside `widening`."""
     array = trees.strongly_typed(as_argument(leaf))
     return array.astype(jnp.float64) if is_widening() and trees.is_floating(array) else array
 
@@ -226,7 +224,7 @@ def _is_scalar(leaf: Any) -> bool:
 
 
 def _with_scalars(aux: Any, scalars: Any, other: Callable[[Array], Any]) -> Any:
-    """`aux` with these in place of its scalar leaves, and `other` applied to the rest."""
+    """`aux` with `scalars` in place of its scalar leaves, and `other` applied to the rest."""
     remaining = iter(scalars)
     return jax.tree.map(lambda leaf: next(remaining) if _is_scalar(leaf) else other(leaf), aux)
 

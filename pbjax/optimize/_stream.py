@@ -1,9 +1,4 @@
-"""The batch and the key of each step of a noisy run, worked out from the step's place alone.
-
-Batches are cut from an endless stream of shuffled passes through the rows, and one may straddle two
-passes. None is short, and so every row weighs the same. A pass is shuffled by swap-or-not (Hoang,
-Morris and Rogaway, 2012), which finds the row at one place without finding the others.
-"""
+"""The batch and the key of each step of a noisy run, computed from the step's number alone."""
 
 import dataclasses
 import math
@@ -21,7 +16,7 @@ _ROUNDS = 12
 
 @dataclasses.dataclass(frozen=True)
 class Numbers:
-    """Data whose n rows are their own numbers, from 0. If they `repeat`, a batch may exceed n."""
+    """Data that are just the row indices 0 to n − 1. If they may `repeat`, a batch may exceed n."""
 
     n: int
     repeat: bool
@@ -29,10 +24,13 @@ class Numbers:
 
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    """Batches of `size` from `n` rows, with keys. Without batches, `size` is 0.
+    """A noisy run's keys, and its batches of `size` from `n` rows. Without batches, `size` is 0.
 
-    A *cursor* holds the number of a draw, that of a pass, a place in the pass, and n. So another n
-    compiles nothing.
+    Batches are cut from an endless sequence of shuffled passes through the rows, and one may
+    straddle two passes. No batch is short, so every row weighs the same.
+
+    A *cursor* is the array (key number, pass, position in the pass, n). Since it holds n, data of
+    another length reuse the compiled code.
     """
 
     key: Array
@@ -40,7 +38,7 @@ class Stream:
     size: int = 0
 
     def cursor(self, draw: int, step: int | None = None) -> np.ndarray:
-        """That of one draw's key, with the batch of this step, or else of its own."""
+        """The cursor for key number `draw`, and the batch of `step`, which defaults to `draw`."""
         passes, place = divmod((draw if step is None else step) * self.size, self.n)
         return np.array([draw, passes, place, self.n]).astype(np.int32)
 
@@ -53,7 +51,11 @@ class Stream:
         return self.rows(passes, place, n) if self.size else None, nth_key(self.key, draw), after
 
     def rows(self, passes: Array, place: Array, n: Array) -> Array:
-        """Those of the batch that begins at this place of a pass."""
+        """The row indices of the batch that begins at position `place` of pass number `passes`.
+
+        The shuffle is swap-or-not (Hoang, Morris and Rogaway, 2012), which finds the row at one
+        position without finding the others.
+        """
         places = place + jnp.arange(self.size, dtype=jnp.int32)
         seed = jax.random.key_data(self.key)[0].astype(jnp.uint32)
         seeds = _mixed(seed + _mixed((passes + lax.div(places, n)).astype(jnp.uint32)))
@@ -69,7 +71,7 @@ class Stream:
 
     @property
     def batches_in_whole_passes(self) -> int:
-        """The fewest that hold each row equally often, or if those are many, nearly so."""
+        """The fewest batches that hold all rows equally often, up to max(64, one pass)."""
         return min(self.n // math.gcd(self.n, self.size), max(64, -(-self.n // self.size)))
 
 

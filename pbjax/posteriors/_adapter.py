@@ -17,8 +17,9 @@ from pbjax._numerics.precision import float64, is_narrow
 from pbjax._numerics.trees import comes_from
 from pbjax.posteriors._mixture import Mixture, mixture_kl
 
-# The laws whose KL in their library is the true one, if these parameters are not negative. That of
-# a point mass or a masked law is too small, and distrax's Joint broadcasts its parts together.
+# The distributions whose KL the library computes correctly, each with the parameters that must not
+# be negative. The libraries understate the KL of point masses and of masked distributions, and
+# distrax's Joint broadcasts its parts together.
 _LAWS: dict[str | None, dict[str, tuple[str, ...]]] = {
     "distrax": {
         **dict.fromkeys(["Bernoulli", "Categorical", "Gumbel", "Laplace", "Normal", "Uniform"], ()),
@@ -117,9 +118,10 @@ class _Fixed:
 
 
 def with_visible_arrays(posterior: Any) -> Any:
-    """A traced posterior that can be rebuilt from the values of its leaves.
+    """Rewrite a traced posterior so that every traced array in it is a leaf of its pytree.
 
-    An `Adapter` that holds other traced arrays gets its whole distribution as its parameters.
+    An `Adapter` whose `build` closes over traced arrays could not be rebuilt after the trace. So it
+    is replaced by one whose parameters are its whole distribution.
     """
 
     def opened(part: Any) -> Any:
@@ -134,7 +136,7 @@ def with_visible_arrays(posterior: Any) -> Any:
 
 
 def require_buildable(posterior: Any) -> None:
-    """Run on concrete values every `build`, with the checks that it skips under a trace."""
+    """Call each `Adapter`'s `build` on concrete values, to run the checks that tracing skips."""
     for part in filter(_is_adapter, jax.tree.leaves(posterior, _is_adapter)):
         with float64():
             _factors(part.distribution)
@@ -149,12 +151,12 @@ def _is_adapter(thing: Any) -> bool:
 
 
 def library_of(thing: Any) -> str | None:
-    """The library's name, if `thing` is a distribution of distrax or numpyro."""
+    """The name "distrax" or "numpyro" if `thing` is that library's distribution, and else None."""
     return next((n for n in ("distrax", "numpyro") if comes_from(thing, n, "Distribution")), None)
 
 
 def distributions_in(tree: Any) -> list[Any]:
-    """The libraries' distributions in a pytree, each followed by those that it is made from."""
+    """List the distrax and numpyro distributions in a pytree, including those inside others."""
     outermost = filter(library_of, jax.tree.leaves(tree, is_leaf=_is_distribution))
     return [part for each in outermost for part in (each, *distributions_in(vars(each)))]
 
@@ -174,7 +176,7 @@ def _factors(tree: Any, role: str = "what an Adapter holds") -> tuple[list[Any],
 
 
 def _widened(distribution: Any) -> Any:
-    """In float64 where that is enabled. A certificate cannot reach these arrays to cast them."""
+    """Cast a distribution's arrays to float64 if that is enabled, as it is for a certificate."""
     return jax.tree.map(lambda x: jnp.asarray(x, float) if is_narrow(x) else x, distribution)
 
 
@@ -208,11 +210,14 @@ def _kl(posterior: Any, prior: Any) -> Array:
 
 
 def _has_true_kl(law: Any) -> Array:
-    """Whether its parameters are what the formula assumes. No library checks that under a trace."""
+    """Whether a distribution's parameters satisfy what the library's KL formula assumes.
+
+    Neither library checks that under a trace. A class that is not known to be safe raises.
+    """
     library = library_of(law)
     names = [c.__name__ for c in type(law).__mro__ if c.__module__.partition(".")[0] == library]
     known = [name for name in names if name in _LAWS[library]]
-    if not known and names[0] != "Distribution":  # a law of the user's own is trusted, and named
+    if not known and names[0] != "Distribution":  # a user's class is a stated assumption
         raise TypeError(
             f"{library}'s KL for a {names[0]} cannot be certified, as it may be below the true "
             f"one. Use any of {', '.join(sorted(_LAWS[library]))}, or a dict or list of them"

@@ -151,7 +151,7 @@ class RandomCoordinates:
 
 
 def checked_log(name: str, value: ArrayLike) -> Array:
-    """The logarithm of an argument that must be positive."""
+    """Check that the argument `name` is positive, and return its logarithm."""
     (array,), valid = check_arguments(**{name: (value, POSITIVE)})
     return poison(jnp.log(array), valid)
 
@@ -190,9 +190,9 @@ def is_learnable(leaf: Any, path: str = "key") -> bool:
 
 
 def register_family(family: Family) -> Family:
-    """Make a dataclass whose first field is `mean` a pytree, in which shared weights stay shared.
+    """Register a dataclass whose first field is `mean` as a pytree that keeps shared weights.
 
-    Otherwise a draw inside `jit` would treat as two the weights whose KL is paid once outside.
+    Otherwise a weight that appears twice would be drawn twice inside `jit`, but pay its KL once.
     """
     names = [field.name for field in dataclasses.fields(family)]
 
@@ -214,7 +214,7 @@ def register_family(family: Family) -> Family:
 
 
 def _shared_like(layout: trees.Layout, field: Any) -> Any:
-    """A field with one value for each shared weight, if it is shaped like the mean."""
+    """Rebuild a field with the sharing of the mean's weights, unless it is one number."""
     try:
         return layout.build(layout.distinct(layout.structure.flatten_up_to(field)))
     except ValueError:  # it is one number

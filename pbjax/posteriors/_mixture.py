@@ -1,9 +1,9 @@
-"""A mixture of priors, and the bound on the KL to it from a posterior of any family."""
+"""Distributions that are built from others: a mixture of priors, and a product of factors."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import chex
@@ -18,20 +18,20 @@ from pbjax._numerics import trees
 from pbjax._numerics.arrays import floats, one_key, poison
 from pbjax._numerics.checks import FINITE_NON_NEGATIVE, KL, is_traced, require
 
-_NEGLIGIBLE = 1e4  # nats above the least KL, at which a component's share is 0 at any weight
+_NEGLIGIBLE = 1e4  # a component whose KL exceeds the least by this much contributes exactly 0
 
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Mixture:
-    """A prior Σ π_k·P_k, which lets one smooth training cover a list of priors.
+    """A prior Σ π_k·P_k, with which one training run covers a list of priors.
 
-    For it, `posterior.kl(mixture)` is the upper bound −ln Σ π_k·exp(−KL(posterior‖P_k)). That is
-    never above min_k KL(posterior‖P_k) + ln(1/π_k), which choosing one of them would cost.
+    `posterior.kl(mixture)` is the upper bound −ln Σ π_k·exp(−KL(posterior‖P_k)). That is never
+    above min_k KL(posterior‖P_k) + ln(1/π_k), which choosing one of the priors would cost.
 
     Attributes:
         components: Priors over one space of hypotheses. They may be mixtures themselves.
         weights: The π_k, equal by default, and scaled to sum to 1. Like the components, they must
-            be fixed without the bound's data. They are no leaves of the pytree, and never train.
+            be fixed without the bound's data. They are static in the pytree, and are never trained.
 
     Example:
         >>> from pbjax.posteriors import Gaussian
@@ -85,14 +85,14 @@ jax.tree_util.register_pytree_with_keys(Mixture, _flatten, _unflatten)
 
 
 def mixture_kl(posterior: Any, mixture: Mixture, *, batch: bool = True) -> Array:
-    """−ln Σ π_k·exp(−KL_k), for a posterior whose `kl` need only know the components.
+    """An upper bound on KL(posterior‖mixture): −ln Σ π_k·exp(−KL(posterior‖P_k)).
 
-    By Jensen's inequality for the convex log-sum-exp, this is at least KL(posterior‖mixture). It is
-    NaN if any KL is NaN or negative.
+    It follows from Jensen's inequality for the convex log-sum-exp. It is NaN if any component's KL
+    is NaN or negative.
 
     Args:
         batch: Whether neighbouring components of one shape share a `vmap`, so that a long list
-            compiles as fast as a short one. Only a `kl` that is written in JAX allows it.
+            compiles as fast as a short one. That needs a `posterior.kl` written in JAX.
     """
     log_weights, components = _parts(mixture)
     runs = itertools.groupby(components, _form if batch else lambda _: object())
@@ -101,13 +101,13 @@ def mixture_kl(posterior: Any, mixture: Mixture, *, batch: bool = True) -> Array
     least = lax.stop_gradient(kls.min())
     matters = kls - least < _NEGLIGIBLE
     if is_traced(kls):
-        # A KL that overflows has an infinite slope, and 0 times that is NaN. So the path from its
-        # arguments must be cut, which takes a second evaluation.
+        # A KL that overflows has an infinite gradient, and 0 times that is NaN. So the KLs are
+        # computed again, with the gradients of the negligible components stopped.
         gates = jnp.split(matters, np.cumsum([*map(len, groups)])[:-1])
         kls = jnp.concatenate([_kls(posterior, *pair) for pair in zip(groups, gates, strict=True)])
     gaps = jnp.where(matters, kls - least, _NEGLIGIBLE)
     log_weights = log_weights.astype(kls.dtype)
-    # The share that is lost against the best component. While it is small, log1p keeps its digits.
+    # `lost` is 1 − Σ π_k·exp(−gap_k). While it is small, log1p keeps its digits.
     lost = -jnp.sum(jnp.exp(log_weights) * jnp.expm1(-gaps))
     near = -jnp.log1p(-jnp.where(lost < 0.25, lost, 0))
     excess = jnp.where(lost < 0.25, near, -jax.nn.logsumexp(log_weights - gaps))
@@ -115,7 +115,7 @@ def mixture_kl(posterior: Any, mixture: Mixture, *, batch: bool = True) -> Array
 
 
 def _parts(mixture: Mixture) -> tuple[np.ndarray, list[Any]]:
-    """The log weights and the components, with nested mixtures opened and zero weights left out."""
+    """The log weights and components, with nested mixtures flattened and zero weights dropped."""
     log_weights, components = [], []
     for weight, component in zip(mixture.weights, mixture.components, strict=True):
         if weight > 0:
@@ -141,14 +141,14 @@ def _normalised(weights: ArrayLike | None, size: int) -> tuple[float, ...]:
 
 
 def _form(component: Any) -> Any:
-    """What two components must have in common for their arrays to be stacked."""
+    """A key that is equal for two components if their arrays can be stacked for `vmap`."""
     leaves, layout = trees.flatten(component)
     kinds = [(np.shape(x), jnp.result_type(x)) if _is_numeric(x) else id(x) for x in leaves]
     return layout.structure, layout.numbers, kinds
 
 
 def _kls(posterior: Any, group: list[Any], gates: Array | None = None) -> Array:
-    """The KL to each component of one form. Gradients flow only where `gates` is true."""
+    """The KL to each of a group of stackable components. Gradients flow where `gates` is true."""
 
     def kl(component: Any, is_open: Array | None) -> Array:
         pair = posterior, component
@@ -177,7 +177,7 @@ def _is_numeric(leaf: Any) -> bool:
 
 
 def _gated(tree: Any, is_open: Array) -> Any:
-    """The same tree, through which gradients flow only if `is_open`."""
+    """A copy of `tree` through which gradients flow only if `is_open`."""
     leaves, layout = trees.flatten(tree)
     return layout.build(
         [
@@ -190,9 +190,61 @@ def _gated(tree: Any, is_open: Array) -> Any:
 
 
 def _pick(index: Array, options: tuple[Any, ...]) -> Any:
-    """One of the values that the components drew for a leaf."""
+    """Select the value that the component at `index` drew for one leaf."""
     if all(_is_numeric(option) and type(option) is not float for option in options):
         return jnp.stack(options)[index]
     if any(option != options[0] for option in options):
         raise ValueError(f"the components differ in a leaf that is no array: {options}")
     return options[0]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Product:
+    """Independent parts, of any families. A draw is a dictionary of their draws, and their KLs add.
+
+    Attributes:
+        parts: A posterior or a prior for each name. `product[name]` is short for `parts[name]`.
+
+    Example:
+        >>> from pbjax.posteriors import Categorical, Gaussian
+        >>> prior = Product({"slope": Gaussian(0.0), "column": Categorical.uniform(4)})
+        >>> sure = Product({"slope": Gaussian(1.0), "column": Categorical(jnp.eye(4)[0] * 50)})
+        >>> print(f"{sure.kl(prior):.4f}")
+        1.8863
+    """
+
+    parts: dict[str, Any]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.parts[name]
+
+    def sample(self, key: Array) -> dict[str, Any]:
+        """One draw of each part."""
+        names = self._names()
+        keys = jax.random.split(one_key(key), len(names))
+        return {name: self[name].sample(own) for name, own in zip(names, keys, strict=True)}
+
+    def log_prob(self, value: Mapping[str, Any]) -> Array:
+        """The sum of the parts' log densities."""
+        return jnp.asarray(sum(self[name].log_prob(value[name]) for name in self._names()))
+
+    def kl(self, prior: "Product | Mixture") -> Array:
+        """KL(self‖prior). A `Mixture` may stand for the whole prior, or for any part of it."""
+        if isinstance(prior, Mixture):
+            return mixture_kl(self, prior, batch=False)
+        if not isinstance(prior, Product):
+            raise TypeError(f"the prior must be a Product, got {type(prior).__name__}")
+        if (names := self._names()) != prior._names():
+            raise ValueError(f"the prior has the parts {prior._names()}, and the posterior {names}")
+        return jnp.asarray(sum(_part_kl(self[name], prior[name]) for name in names))
+
+    def _names(self) -> list[str]:
+        """The parts' names, sorted as JAX sorts them, so that a key draws the same under `jit`."""
+        if not isinstance(self.parts, dict) or not self.parts:
+            raise TypeError(f"a Product needs a dictionary of parts, got {self.parts!r:.60}")
+        return sorted(self.parts)
+
+
+def _part_kl(part: Any, prior: Any) -> Array:
+    return mixture_kl(part, prior, batch=False) if isinstance(prior, Mixture) else part.kl(prior)

@@ -7,48 +7,33 @@ import numpy as np
 from jax import Array
 
 from pbjax.posteriors._adapter import Adapter, distributions_in, library_of
-from pbjax.posteriors._correlated import ElongatedGaussian, FullGaussian, LowRankGaussian
-from pbjax.posteriors._factorised import Gaussian, Laplace
-from pbjax.posteriors._mixture import Mixture, mixture_kl
-from pbjax.posteriors._product import Product
-from pbjax.posteriors._simplex import Categorical, Dirichlet
-
-_OWN = (
-    Adapter,
-    Categorical,
-    Dirichlet,
-    ElongatedGaussian,
-    FullGaussian,
-    Gaussian,
-    Laplace,
-    LowRankGaussian,
-    Mixture,
-    Product,
-)
+from pbjax.posteriors._mixture import Mixture, Product, mixture_kl
 
 
 @runtime_checkable
 class Posterior(Protocol):
-    """Anything with these two methods. To be trained, it must also be a pytree."""
+    """The interface of a posterior: `sample` and `kl`. To be trained, it must also be a pytree."""
 
     def sample(self, key: Array) -> Any:
-        """One hypothesis, drawn with no randomness but the key's."""
+        """Draw one hypothesis, using no randomness other than `key`."""
 
     def kl(self, prior: Any) -> Array:
-        """KL(self‖prior) in nats, or an upper bound on it, for the distribution that is drawn."""
+        """KL(self‖prior) in nats, or an upper bound on it, for the law that `sample` draws from."""
 
 
 def divergence(posterior: Posterior, prior: Any) -> Array:
-    """`posterior.kl(prior)`, also for a mixture of priors that the posterior knows only singly."""
-    if isinstance(prior, Mixture) and type(posterior) not in _OWN:
+    """KL(posterior‖prior). It allows a `Mixture` even if a user's `kl` method does not."""
+    is_built_in = type(posterior).__module__.startswith("pbjax.posteriors.")
+    if isinstance(prior, Mixture) and not is_built_in:
         return mixture_kl(posterior, prior, batch=False)
     return posterior.kl(prior)
 
 
 def assumptions_of_trust(posterior: Any, prior: Any, *, is_sampled: bool = True) -> tuple[str, ...]:
-    """The assumptions that a certificate must state, because it relies on others' code.
+    """The assumptions that a certificate must state if its KL comes from code outside pbjax.
 
-    There are none if both are of pbjax's own families. A subclass is the user's code.
+    There are none if the prior and the posterior are of pbjax's own families. A subclass counts as
+    the user's code.
 
     Raises:
         TypeError: If `posterior` lacks `kl`, or `sample` if it is to be sampled.
@@ -85,7 +70,7 @@ def assumptions_of_trust(posterior: Any, prior: Any, *, is_sampled: bool = True)
 def _foreign_families(distribution: Any) -> Iterator[str]:
     """The names of the classes in a prior or posterior that pbjax did not write."""
     kind = type(distribution)
-    is_own = kind.__module__.startswith("pbjax.")  # a model's family too, but no subclass
+    is_own = kind.__module__.startswith("pbjax.")  # false for a user's subclass
     if not is_own and not library_of(distribution) and not _is_plain_data(distribution):
         yield f"the user's {kind.__name__}"
     if isinstance(distribution, Mixture):
@@ -105,6 +90,6 @@ def _foreign_families(distribution: Any) -> Iterator[str]:
 
 
 def _is_plain_data(prior: Any) -> bool:
-    """A user's family may take a number, an array or None for its prior. Those hold no code."""
+    """Whether a prior is only data, such as a number, an array or None, and so holds no code."""
     is_array = isinstance(prior, Array | np.ndarray | np.generic)
     return is_array or prior is None or type(prior) in (int, float, str, tuple, list, dict)

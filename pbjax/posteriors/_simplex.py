@@ -115,7 +115,7 @@ class Dirichlet:
 
     @property
     def concentration(self) -> Array:
-        """α."""
+        """The concentrations α."""
         return jnp.exp(self._log_alpha())
 
     @property
@@ -155,7 +155,10 @@ class Dirichlet:
 
 
 def _matched(name: str, own: ArrayLike, priors: ArrayLike) -> list[Array]:
-    """The two in one type. The prior has the posterior's factors, or one that stands for all."""
+    """Convert a posterior's and a prior's parameters to one type, and check their shapes.
+
+    The prior has the same independent factors as the posterior, or one that stands for all.
+    """
     own, priors = floats(own, priors)
     if priors.shape not in (own.shape, own.shape[-1:]):
         raise ValueError(
@@ -167,13 +170,14 @@ def _matched(name: str, own: ArrayLike, priors: ArrayLike) -> list[Array]:
 
 @jax.jit
 def _dirichlet_draw(key: Array, log_alpha: Array) -> Array:
-    """Gamma(α) draws over their sum, in logarithms: ln Gamma(α) is ln Gamma(α + 1) − Exp(1)/α.
+    """Draw from a Dirichlet as Gamma(α) draws over their sum, computed in logarithms.
 
-    JAX's own gradient is biased where a Gamma draw underflows, as many do at a small α.
+    ln Gamma(α) is drawn as ln Gamma(α + 1) − Exp(1)/α. The gradient of `jax.random.dirichlet` is
+    biased where a Gamma draw underflows, as many do at a small α.
     """
     gamma_key, exponential_key = jax.random.split(key)
     log_fall = -jax.random.gumbel(exponential_key, log_alpha.shape, log_alpha.dtype) - log_alpha
-    # Once every fall is huge, the smallest takes all the weight. Keep it from overflowing.
+    # If every Exp(1)/α is huge, the smallest takes all the weight. Shift them, to avoid overflow.
     log_fall -= lax.stop_gradient(jnp.maximum(log_fall.min(axis=-1, keepdims=True) - 40, 0))
     fall = jnp.exp(jnp.minimum(log_fall, 80))
     return jax.nn.softmax(_log_gamma_draw(gamma_key, jnp.exp(log_alpha) + 1) - fall)
@@ -186,7 +190,10 @@ def _log_gamma_draw(key: Array, shape: Array) -> Array:
 
 @_log_gamma_draw.defjvp
 def _log_gamma_draw_jvp(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
-    """JAX's slope sums about √shape terms. A large draw is d·(1 + z/√(9d))³, for a normal z."""
+    """Differentiate a draw in its shape parameter. JAX's own rule sums about √shape terms.
+
+    So for a large shape the draw is treated as d·(1 + z/√(9d))³, with d = shape − ⅓ and z normal.
+    """
     key, shape = primals
     draw, is_large, d = _log_gamma_draw(key, shape), shape > 1000, shape - 1 / 3
     _, slope = jax.jvp(

@@ -6,7 +6,7 @@ import pytest
 from scipy import optimize, special
 
 from pbjax import _progress, bounds, minimize
-from pbjax.optimize._curvature import Curvature
+from pbjax.optimize._exact import Curvature
 from pbjax.posteriors import Categorical
 
 N = 400

@@ -130,7 +130,7 @@ def test_a_large_run_is_assessed_as_a_small_one_is(monkeypatch):
         return minimize(lambda x, rows, key: bowl(0.1)(x, key) + rows.mean(), 0.0, **options)
 
     small = run()
-    monkeypatch.setattr("pbjax.optimize._assessment.BRIEF", 0)
+    monkeypatch.setattr("pbjax.optimize._noisy.BRIEF", 0)
     for large in (run(), jax.jit(run)()):
         assert small.converged and large.converged
         assert large.value == pytest.approx(float(small.value), rel=1e-5)

@@ -1,8 +1,9 @@
-"""The binary kl and its inverse."""
+"""What the theorems share: the binary kl and its inverse, moment factors, and grids."""
 
 from collections.abc import Callable
-from math import exp, isnan, log, pi, sqrt
+from math import ceil, e, exp, isnan, lgamma, log, log1p, pi, sqrt
 
+import numpy as np
 from scipy import special
 
 LONGEST_GRID = 10**7
@@ -26,16 +27,67 @@ def kl_inverse(q: float, c: float, end: float = 1.0) -> float:
 
 
 def xi(n: float) -> float:
+    """An upper bound on ξ(n) = E exp(n·kl) for n Bernoulli trials."""
     return min(2 * sqrt(n), sqrt(pi * n / 2) * exp(1 / (12 * n)) + 2 / 3)
 
 
 def radius(kl: float, n: float, surprise: float, moment: str) -> float:
+    """The right side of the PAC-Bayes-kl inequality, with the named factor in place of ξ(n)."""
     factors = {"xi": xi(n), "2sqrt(n)": 2 * sqrt(n), "n+1": n + 1}
-    if moment not in factors:
-        raise ValueError(f"there is no moment {moment!r}")
+    require(moment in factors, f"there is no moment {moment!r}")
     return (kl + log(factors[moment]) + surprise) / n
 
 
 def require(condition: bool, reason: str) -> None:
     if not condition:
         raise ValueError(reason)
+
+
+def regret(kl: float, n: int, surprise: float) -> float:
+    """The right side of the kl inequality that holds for all n at once."""
+    return (kl + log(sqrt(pi * (n + 1 / 4 + 1 / (32 * n + 8)))) + surprise) / n
+
+
+def geometric(first: float, end: float, ratio: float, more: int) -> np.ndarray:
+    """A geometric grid from `first`, which reaches `end` if `more` is 1, and stops short if 0."""
+    require(ratio > 1, "ratio must exceed 1")
+    size = max(1, more + ceil(log(end / first) / log(ratio)))
+    require(size <= LONGEST_GRID, "the grid is too long to search")
+    return first * float(ratio) ** np.arange(size)
+
+
+def require_form(form: str) -> None:
+    require(form in ("exact", "grid", "closed"), f"there is no form {form!r}")
+
+
+def bernstein_gap(lam: np.ndarray, variance: float, b: float, ratio: float, form: str) -> float:
+    require_form(form)
+    if form == "closed":
+        return (1 + ratio) * sqrt((e - 2) * variance * b) if b <= (e - 2) * variance else 2 * b
+    g = (e - 2) * lam if form == "grid" else (np.expm1(lam) - lam) / lam
+    return float(np.min(g * variance + b / lam))
+
+
+def martingale_grid(
+    first: float, last: float, ratio: float, anytime: float, unit: float = 1.0
+) -> tuple[np.ndarray, float]:
+    """The values of λ·unit that a martingale bound searches, and the price of the union bound."""
+    if not anytime:
+        points = geometric(first, last, ratio, 1)
+        return points, log(len(points))
+    # λ is last/ratio^j for some j ≥ 0, which has the share 1/((j + 1)(j + 2)) of δ.
+    require(ratio > 1, "ratio must exceed 1")
+    top = max(0, ceil(log(unit) / log(ratio)))
+    bottom = max(top, ceil(log(last * unit / first) / log(ratio)))
+    require(bottom <= LONGEST_GRID, "the grid is too long to search")
+    points = unit * last / float(ratio) ** np.arange(top, bottom + 1)
+    return points, log((bottom + 1) * (bottom + 2))
+
+
+def log_shtarkov(symbols: int, n: int) -> float:
+    """The log Shtarkov sum: S₁ = 1, S₂ = 1 + Ramanujan's Q(n), and S_{j+2} = S_{j+1} + n·S_j/j."""
+    q = exp(lgamma(n + 1) - n * log(n) + n) * special.gammaincc(n, n)
+    before, current = 0.0, log1p(q)
+    for j in range(1, symbols):
+        before, current = current, current + log1p(n / j * exp(before - current))
+    return before
