@@ -42,7 +42,7 @@ class Layout:
     _root: _Node | int
 
     def __repr__(self) -> str:
-        """JAX prints this when a tree that shares weights meets one that does not."""
+        """Summarise the sharing, for JAX's error when two trees differ in it."""
         return f"<{len(set(self.numbers))} leaves shared among {len(self.numbers)} names>"
 
     @property

@@ -79,12 +79,12 @@ def discrepancy(risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike) 
 
 
 def mmd(risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
-    """The maximum mean discrepancy of any density from the truth, for a kernel into [0, 1].
+    """A bound on the maximum mean discrepancy (MMD) of any density from the truth.
 
-    `risk` is its MMD from the sample. Both are divided by √2, their largest value. The bound is
-    risk + (1 + √(kl + ln(1/δ)))/√(2n), where `kl` is −ln of the kernel's prior weight, and so 0 for
-    one fixed kernel. One example moves the sample's embedding by at most √2/n, and McDiarmid's
-    inequality does the rest.
+    The kernel must have values in [0, 1]. `risk` is the density's MMD from the sample, and both it
+    and the result are divided by √2, their largest value. The bound is risk + (1 + √(kl +
+    ln(1/δ)))/√(2n), by McDiarmid's inequality. `kl` is −ln of the kernel's prior weight, and so 0
+    for one fixed kernel.
     """
     s = statistics(risk, kl, n, delta)
     return s.finish(pad(s.risk + (1 + jnp.sqrt(s.cost())) / jnp.sqrt(2 * s.n)))

@@ -50,7 +50,7 @@ def chromatic(
 def u_statistic(
     risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike, *, order: ArrayLike = 2
 ) -> Array:
-    """For a loss of several examples at once, as in ranking: `seeger` with ⌊n/order⌋ in place of n.
+    """A bound for a loss of several examples at once, as in ranking: `seeger` at ⌊n/order⌋.
 
     Args:
         risk: The Gibbs predictor's mean loss over all ordered tuples of distinct examples.
@@ -72,7 +72,9 @@ def u_statistic(
 def beta_mixing(
     risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike, *, beta: ArrayLike
 ) -> Array:
-    """For a stationary series that forgets its past: `seeger` at δ − 2(n − 1)·beta, or else 1.
+    """A bound for a stationary β-mixing series: `seeger` with δ − 2(n − 1)·beta in place of δ.
+
+    The result is 1 if that leaves no δ.
 
     Args:
         risk: The Gibbs risk on the whole series, which is cut into 2n blocks of one length.

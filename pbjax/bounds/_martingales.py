@@ -156,6 +156,8 @@ def martingale_hoeffding(
 ) -> Array:
     """PAC-Bayes-Hoeffding-Azuma: risk + the least λ·width²/8 + B/(λn) on a grid.
 
+    B is kl + ln(1/δ), plus the price of the grid.
+
     Args:
         risk: The posterior's average of the mean loss so far, in [0, 1].
         kl: KL(posterior‖prior).

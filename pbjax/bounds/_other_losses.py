@@ -37,20 +37,21 @@ def sub_gamma(
     variance: ArrayLike,
     scale: ArrayLike = 0.0,
 ) -> Array:
-    """For a loss of any size: risk + √(2·variance·B) + scale·B, with B = (kl + ln(n/δ))/(n − 1).
+    """A bound for an unbounded loss with sub-gamma tails: risk + √(2·variance·B) + scale·B.
 
-    Every hypothesis that the prior can draw must have ln E exp(λ(true risk − loss)) at most
-    λ²·variance/(2(1 − scale·λ)), for 0 < λ < 1/scale. No sample can show that, since none rules out
-    a rare and huge loss. With one example the bound is infinite.
+    Here B = (kl + ln(n/δ))/(n − 1), so with one example the bound is infinite. Every hypothesis
+    that the prior can draw must have ln E exp(λ(true risk − loss)) at most λ²·variance/(2(1 −
+    scale·λ)), for 0 < λ < 1/scale. No sample can show that, since none rules out a rare and huge
+    loss.
 
     Args:
         risk: The empirical Gibbs risk, in the units of the loss.
         kl: KL(posterior‖prior).
         n: The number of examples that the prior never saw.
         delta: The probability of failure.
-        variance: Known beforehand. For a loss that is never negative, a limit on its mean square
-            serves, with no scale.
-        scale: Known beforehand. At 0 the loss is sub-Gaussian.
+        variance: The variance parameter, known beforehand. For a loss that is never negative, an
+            upper limit on its mean square serves, with a scale of 0.
+        scale: The scale parameter, known beforehand. At 0 the loss is sub-Gaussian.
 
     Example:
         >>> print(f"{sub_gamma(0.1, 5.0, 1000, 0.05, variance=1.0):.4f}")

@@ -73,9 +73,11 @@ def mutual_information(assignments: ArrayLike) -> Array:
 
 
 def clustering_kl(assignments: ArrayLike, *, items: int | None = None) -> Array:
-    """n·I + ln S_k(n), rounded up: a bound on the KL of n items assigned to k clusters.
+    """An upper bound on the KL of a soft clustering of n items from the combinatorial prior.
 
-    The items and k must be declared before the data are seen, so items without data have rows too.
+    It is n·I + ln S_k(n), where I is `mutual_information` and S_k(n) is the Shtarkov sum for k
+    clusters. The items and k must be declared before the data are seen, so items without data have
+    rows too.
 
     Args:
         assignments: Probabilities of shape (..., items, clusters). Each row sums to 1.

@@ -31,7 +31,7 @@ _DECREASE, _CURVATURE = 1e-4, 0.9  # the constants of the weak Wolfe conditions
 _MOST_TRIALS = 30  # in one line search
 MEMORY = 10  # the number of steps that L-BFGS remembers
 _PATIENCE = 3  # a run has stalled after this many line searches in a row gain nothing
-_USUAL_STEPS = 200  # a guess at the length of a run of L-BFGS, to decide how hard to optimise it
+_USUAL_STEPS = 200  # the expected length of a run of L-BFGS, which sets XLA's optimisation level
 
 
 class Point(NamedTuple):
@@ -192,7 +192,7 @@ class ExactState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ExactRun:
-    """Descend until the gradient is small beside the value, and keep the best point.
+    """A run that descends until the gradient is small relative to the value.
 
     Attributes:
         point_at: Evaluates the objective and its gradient at a vector of parameters.

@@ -33,6 +33,7 @@ STATE_IN_LINE_SEARCH = (
     "state is updated once in each step, but a line search, as in L-BFGS, calls the objective many "
     "times in one: pass an optimizer without one, such as optax.adam(0.01)"
 )
+
 _MOST_DRAWS = 32  # the most batches and keys on which one trial point is evaluated
 # The trial steps from the end, as pairs. The first number is the length along the negative
 # gradient, relative to the parameters' norm; it may be negative, since noise can reverse the
