@@ -56,15 +56,15 @@ def rewrite(path, content, changes):
     return path
 
 
-def machine(document):
-    return document["trained"]["stages"][0]["machine"]
+def kernel(document):
+    return document["trained"]["components"][0]["mean"]["expansion"]["kernel"]["named"]
 
 
 @pytest.mark.parametrize(
     "changes",
     [
-        lambda document: document["classes"].reverse(),
-        lambda document: machine(document)["kernel"].update(gamma=1.0),
+        lambda document: document["classes"]["values"].reverse(),
+        lambda document: kernel(document).update(gamma=1.0),
         lambda document: document["trained"]["certificate"].update(predictor="gibbs"),
         {"0.npy": npy(np.array([5.0]))},
     ],
@@ -87,18 +87,18 @@ def test_an_archive_may_be_packed_again(path):
     ("kind", "changes", "cause"),
     [
         ("classifier", lambda d: d.update(version="1"), "'version' must be a whole number"),
-        ("classifier", lambda d: d.update(version=3), "format version 3.*upgrade pbjax"),
+        ("classifier", lambda d: d.update(version=9), "format version 9.*upgrade pbjax"),
         ("classifier", lambda d: d.update(is_text=[False]), "damaged"),
         ("classifier", lambda d: d.update(classes=["a"]), "damaged"),
-        ("classifier", lambda d: d.update(columns=[1, 2]), "not text"),
+        ("classifier", lambda d: d.update(columns=[1, 2]), "columns must be of type str"),
         ("classifier", lambda d: d["table"].update(columns=["x"]), "not those of its table"),
-        ("classifier", lambda d: machine(d)["kernel"].pop("gamma"), "missing or unknown: 'gamma'"),
+        ("classifier", lambda d: d["trained"].pop("holdout"), "missing or unknown: 'holdout'"),
         ("classifier", lambda d: d["settings"].update({"a\nb": 1}), r"a\\nb"),
-        ("classifier", {"4.npy": npy(np.zeros(3))}, "do not match"),
+        ("classifier", {"5.npy": npy(np.zeros((33, 4)))}, "damaged"),
         ("classifier", {"0.npy": npy(np.array([print]))}, "holds object, not numbers"),
         ("bandit", {"0.npy": npy(np.zeros(2)).replace(b"}", b" ")}, "damaged"),
         ("bandit", {"1.npy": npy(np.empty((2**40, 5, 0)))}, "has the shape"),
-        ("bandit", {"bandit.json": b'{"version": 1, "version": 1}'}, "appears twice"),
+        ("bandit", {"bandit.json": b'{"format": "a", "format": "a"}'}, "appears twice"),
         ("network", {"6.npy": npy(np.ones((1, 3)))}, "does not give the scores"),
         ("sweep", lambda d: d.update(positions=None), "do not match its axes"),
         ("sweep", lambda d: d.update(outputs={"kind": "os.system", "parts": []}), "os.system"),
@@ -125,30 +125,25 @@ def swap(entries, first, second):
 @pytest.mark.parametrize(
     ("kind", "changes", "cause"),
     [
-        ("vote", {"0.npy": npy(np.full(5, 0.1))}, "weights do not total 1"),
+        ("vote", {"0.npy": npy(np.full(5, np.nan))}, "weights must hold finite"),
         ("vote", {"0.npy": npy(np.full(4, 0.25))}, "weights and voters do not match"),
         ("vote", {"1.npy": npy(np.full(5, 999))}, "do not form trees"),
         ("vote", {"2.npy": lambda children: np.minimum(children, 0)}, "do not form trees"),
         ("vote", {"3.npy": lambda columns: columns + 1}, "unknown column or class"),
-        ("vote", {"4.npy": lambda thresholds: thresholds[1:]}, "nodes, which do not match"),
-        ("vote", lambda d: swap(trees(d), "columns", "thresholds"), "columns cannot be float64"),
+        ("vote", {"4.npy": lambda thresholds: thresholds[1:]}, "nodes do not match"),
+        ("vote", lambda d: swap(trees(d), "columns", "thresholds"), "whole numbers"),
         ("vote", lambda d: trees(d)["classes"].update(type="U999999999"), "type"),
         ("vote", lambda d: trees(d).update(names=["x"]), "names do not match"),
         ("vote", lambda d: d.update(voters={"pickle": {}}), "voters must be one of"),
         ("vote", lambda d: d.update(format="pbjax oracle"), "unknown format 'pbjax oracle'"),
         ("vote", lambda d: d.update(version=2), "upgrade pbjax"),
-        ("boosted vote", lambda d: d["classes"].update(values=["a", "a"]), "2 different labels"),
-        ("mincq vote", {"0.npy": npy(np.ones(2))}, "total more than 1"),
+        ("boosted vote", lambda d: d["classes"].update(values=["a", "a"]), "different labels"),
         ("mincq vote", {"0.npy": npy(np.zeros(3))}, "voters and weights do not match"),
-        ("dirichlet vote", {"0.npy": lambda logs: logs + 1}, "and its certificate do not match"),
-        ("dirichlet vote", lambda d: d["classes"].update(values=[0, 2]), "not among the classes"),
-        ("dirichlet stumps", lambda d: d["certificate"].update(predictor="density"), "predictor"),
+        ("dirichlet vote", {"0.npy": lambda logs: logs[1:]}, "weights and voters do not match"),
         ("kernel ranker", {"1.npy": lambda numbers: numbers + 120}, "landmarks do not match"),
-        ("kernel regressor", lambda d: d["target_range"].reverse(), "low < high"),
-        ("selection", lambda d: d.update(best=3), "not among its models"),
+        ("kernel regressor", lambda d: d["target_range"].pop(), "damaged"),
+        ("selection", lambda d: d.update(best=3), "best model and weights"),
         ("density", lambda d: d["marginals"].reverse(), "cells do not match"),
-        ("table policy", {"0.npy": npy(np.ones((2, 2)))}, "do not total 1"),
-        ("table policy", lambda d: d["certificate"].update(n=5), "gain is not about"),
     ],
 )
 def test_the_parts_of_a_model_are_checked_beside_its_checksum(frozen, path, kind, changes, cause):

@@ -1,10 +1,8 @@
-"""`Certificate`, on its own and inside a saved model."""
+"""`Certificate`, with its ways to be printed, stored and verified."""
 
 import dataclasses
-import json
 from typing import Any, Self
 
-from pbjax._numerics.checks import NON_NEGATIVE, scalar
 from pbjax.certificates import _display, _format
 from pbjax.certificates._record import Record
 from pbjax.certificates._verification import Verification, verify
@@ -72,22 +70,3 @@ class Certificate(Record):
 
     def _repr_html_(self) -> str:
         return _display.html(self)
-
-
-def to_entry(certificate: Certificate | None) -> Any:
-    """A certificate as an entry of another JSON document."""
-    return certificate and json.loads(certificate.to_json())
-
-
-def from_entry(entry: Any) -> Certificate:
-    """The certificate in such an entry."""
-    return Certificate.from_json(json.dumps(entry))
-
-
-def guarantees_in(fields: dict[str, Any]) -> tuple[Certificate, Any, Any]:
-    """A saved model's "certificate", "untrained_bound" and "holdout". The last two may be null."""
-    untrained, holdout = fields["untrained_bound"], fields["holdout"]
-    if untrained is not None:
-        untrained = scalar("untrained_bound", untrained, NON_NEGATIVE)
-    holdout = None if holdout is None else from_entry(holdout)
-    return from_entry(fields["certificate"]), untrained, holdout

@@ -7,7 +7,7 @@ from typing import Any
 
 from pbjax.certificates._ledger import Ledger
 from pbjax.certificates._record import MOST_LEVELS
-from pbjax.storage._archive import NewerFormatError, parse_document
+from pbjax.storage import NewerFormatError, parse_document
 
 FORMAT, VERSION = "pbjax certificate", 4
 _LEDGER, _LEDGER_EXTRAS = {"shares", "choices"}, {"weights", "compared"}

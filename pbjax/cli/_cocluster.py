@@ -16,7 +16,7 @@ from pbjax.cli._reading import read_once, reader, require_fractions, require_ord
 from pbjax.data import DataError, Table
 from pbjax.data._errors import counted, listing, show
 from pbjax.data._text import MISSING
-from pbjax.estimators import CoClustering, GraphClustering, _clustering_file
+from pbjax.estimators import CoClustering, GraphClustering
 from pbjax.models.coclustering._ratings import Scale
 from pbjax.storage import TableModel, replacing
 
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     note_left_out(model, len(table.frame) - len(frame), "value")
     written = []
     if a.save is not None:
-        _clustering_file.write(model, a.save, _layout(table, names))
+        model.save(a.save, table=_layout(table, names))
         written.append(f"Saved the model to {a.save}.")
     if a.assignments is not None:
         _write_assignments(a.assignments, model, ["node"] if a.graph else names)

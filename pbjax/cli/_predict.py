@@ -20,19 +20,12 @@ from pbjax.data._names import fold
 from pbjax.estimators import PACBayesRegressor
 from pbjax.estimators._columns import as_inputs
 from pbjax.models.gp import ProcessRegressor
-from pbjax.storage import TableModel
-from pbjax.storage._loading import kind_of
+from pbjax.storage import TableModel, table_model
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Print one prediction for each row, under a header."""
-    kind = kind_of(arguments.model, "model")
-    if kind.for_tables is None:
-        raise ValueError(
-            f"{arguments.model} holds a {kind.format.name}, which does not predict from a table: "
-            f"in Python, use {kind.opener}"
-        )
-    saved = kind.for_tables(arguments.model)
+    saved = table_model(arguments.model)
     if arguments.std:
         return _print_with_deviations(saved, arguments)
     predict = _cocluster.predictions if saved.takes_identifiers else _predictions

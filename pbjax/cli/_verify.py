@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pbjax.certificates import Certificate
 from pbjax.cli._printing import say
-from pbjax.storage._loading import kind_of, read_certificate
+from pbjax.storage import certificates_in, read_certificate
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -34,9 +34,4 @@ def _certificates_in(path: str) -> Mapping[str, Certificate]:
     else:
         with Path(path).open("rb") as file:
             certificate = read_certificate(file, path)
-    if certificate is not None:
-        return {"certificate": certificate}
-    kind = kind_of(path, "model")
-    if not (found := kind.certificates and kind.certificates(path)):
-        raise ValueError(f"{path} holds a {kind.format.name}, which has no certificate")
-    return found
+    return certificates_in(path) if certificate is None else {"certificate": certificate}

@@ -1,9 +1,10 @@
 """The base of the estimators on tables: it shuffles the rows, and notes their columns."""
 
+import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -18,13 +19,73 @@ from pbjax._rows.splitting import row_hashes, shuffle_by_content
 from pbjax.estimators._columns import ABOUT_SINGLES, as_frame, as_inputs, share_of_singles
 from pbjax.estimators._numbering import numbering_columns
 from pbjax.models._encoding import Encoder, Inputs
-from pbjax.models._model_file import Storable
 from pbjax.models._sample import Sample
+from pbjax.storage import (
+    Json,
+    Stored,
+    TableModel,
+    require_match,
+)
 
 _MANY_SINGLES, _FEW_ROWS = 0.6, 20
 
 
-class TableEstimator(Storable, BaseEstimator):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EstimatorFile:
+    """What the file of every estimator on tables holds.
+
+    A subclass adds the attributes that were learned, in the order in which `_adopt` takes them.
+    """
+
+    settings: Json
+    columns: tuple[str, ...] | None
+    is_text: tuple[bool, ...]
+    left_out: tuple[int, ...] = ()
+    table: Json = None
+
+    @classmethod
+    def learned(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls) if not field.kw_only]
+
+    def blank_row(self) -> Inputs:
+        """One row of zeros and missing texts, on which a loaded model is tried."""
+        texts = sum(self.is_text)
+        return Inputs(np.zeros((1, len(self.is_text) - texts)), np.full((1, texts), None))
+
+    def _check_loaded(self) -> None:
+        names, table = self.columns or (), self.table
+        require_match(self.columns is None or len(names) == len(self.is_text), "columns and names")
+        if table is not None:
+            check_table(table, [*names, table["target"], *table.get("ignored", [])])
+            numeric = {name for name, text in zip(names, self.is_text, strict=True) if not text}
+            units, dates = table.get("units", {}), table.get("dates", {})
+            are_texts = all(isinstance(text, str) for text in [*units.values(), *dates.values()])
+            has_mark = table.get("decimal") in (None, ".", ",")
+            require_match(are_texts and has_mark and set(dates) <= numeric, "columns and formats")
+
+
+def check_table(table: Json, used: Iterable[str]) -> None:
+    """Raise unless `table` describes a file that has the columns which a model used."""
+    columns = table["columns"]
+    are_names = isinstance(columns, list) and all(isinstance(name, str) for name in columns)
+    if not (isinstance(table["named"], bool) and are_names and set(used) <= set(columns)):
+        raise ValueError("its columns are not those of its table")
+
+
+def settings_of(model: BaseEstimator) -> dict[str, Any]:
+    """An estimator's settings as JSON. A generator has moved on since the fit, so it is None."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, list | tuple | range):
+            return [*map(plain, value)]
+        if isinstance(value, np.random.RandomState):
+            return None
+        return np.asarray(value).tolist() if hasattr(value, "__array__") else value
+
+    return {name: plain(value) for name, value in model.get_params().items()}
+
+
+class TableEstimator(Stored, BaseEstimator):
     """An estimator on columns of numbers and text, with gaps."""
 
     random_state: int | np.random.RandomState | None
@@ -102,6 +163,33 @@ class TableEstimator(Storable, BaseEstimator):
                 f"{change}. The certificate covers only rows like the training rows.", stacklevel=3
             )
         return inputs
+
+    def _detach(self) -> EstimatorFile:
+        check_is_fitted(self)
+        contents: Any = self._contents
+        return contents(
+            *(getattr(self, name) for name in contents.learned()),
+            settings=settings_of(self),
+            columns=self._table_model().names,
+            is_text=self._is_text,
+            left_out=self._left_out,
+            table=self._table_layout,
+        )
+
+    @classmethod
+    def _from_contents(cls, contents: EstimatorFile) -> Self:
+        model = cls(**contents.settings)
+        is_text = model._is_text = np.array(contents.is_text, bool)
+        model.n_features_in_, model._table_layout = len(is_text), contents.table
+        model._left_out = [range(np.sum(~is_text)).index(k) for k in contents.left_out]
+        if contents.columns is not None:
+            model.feature_names_in_ = np.array(contents.columns, object)
+        model._adopt(*(getattr(contents, name) for name in contents.learned()))
+        return model
+
+    def _table_model(self) -> TableModel:
+        names = self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None
+        return TableModel(self, self.n_features_in_, names, self._is_text, self._table_layout)
 
 
 def _blanked(frame: pd.DataFrame, is_text: np.ndarray, sample: Sample) -> list[int]:

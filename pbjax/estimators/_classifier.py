@@ -1,6 +1,7 @@
 """`PACBayesClassifier`."""
 
 import dataclasses
+import math
 from typing import Any, Self
 
 import numpy as np
@@ -12,9 +13,8 @@ from pbjax._numerics.checks import FINITE, OPEN_UNIT, one_of, require, scalar
 from pbjax._rows import column
 from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._theorems import PREDICTORS
-from pbjax.estimators._base import TableEstimator
+from pbjax.estimators._base import EstimatorFile, TableEstimator
 from pbjax.estimators._columns import as_frame, encode_labels, text_columns
-from pbjax.estimators._storage import store_classifier
 from pbjax.models._encoding import Encoder
 from pbjax.models.linear._classifier import (
     Classification,
@@ -24,11 +24,33 @@ from pbjax.models.linear._classifier import (
 )
 from pbjax.models.linear._kernels import KERNELS
 from pbjax.models.linear._origin import train_from_origin
+from pbjax.storage import (
+    Labels,
+    require_match,
+)
 
 PRIORS = {"learned": train_learned, "origin": train_from_origin, "sequential": train_sequential}
 
 
-class PACBayesClassifier(ClassifierMixin, TableEstimator):
+@dataclasses.dataclass(frozen=True)
+class _File(EstimatorFile):
+    _trained: Classification
+    classes_: Labels
+
+    def _check_loaded(self) -> None:
+        super()._check_loaded()
+        components = self._trained.components
+        require_match(math.isclose(sum(abs(each.share) for each in components), 1), "stages")
+        for component in components:
+            scores = component.mean.scores(self.blank_row(), standard=True)
+            require("a trial score", scores, FINITE)
+            labels = self.classes_[component.classes]
+            require_match(scores.shape == (1, *labels.shape), "classes and scores")
+
+
+class PACBayesClassifier(
+    ClassifierMixin, TableEstimator, format="pbjax classifier", version=3, contents=_File
+):
     """A kernel or linear classifier that is trained by minimising a bound on its true error.
 
     It needs no tuning and no preprocessing. Give it raw columns, with categories and missing
@@ -186,6 +208,3 @@ def _ranges(scales: Any, is_text: np.ndarray) -> tuple[np.ndarray, np.ndarray] |
     if not np.all(high / 2 > low / 2):
         raise ValueError(f"scales has high ≤ low for the column at index {np.argmin(high > low)}")
     return low, high
-
-
-store_classifier(PACBayesClassifier)

@@ -1,9 +1,8 @@
 """`CoClustering` and `GraphClustering`."""
 
-import os
 import warnings
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -13,19 +12,54 @@ from sklearn.utils.validation import check_is_fitted
 from pbjax._numerics.checks import OPEN_UNIT, POSITIVE, count, one_of, scalar
 from pbjax._rows import column, column_names, in_order
 from pbjax.certificates import Ledger
-from pbjax.estimators import _clustering_file
+from pbjax.estimators._base import check_table, settings_of
 from pbjax.estimators._identifiers import distinct_items, identifier_columns, item_positions
 from pbjax.models.coclustering import Ratings
 from pbjax.models.coclustering._clustering import competing_bounds, require_predictor
 from pbjax.models.coclustering._estimator import ClusterSettings, FittedClustering, train
 from pbjax.models.coclustering._initial_clusterings import cell_shape
 from pbjax.models.coclustering._ratings import Scale, checked_sizes
+from pbjax.storage import (
+    Json,
+    Stored,
+    TableModel,
+    require_match,
+)
 
 _UNDECLARED = 10**9
 _TENTHS = tuple(k / 10 for k in range(11))
 
 
-class _Clusterer(BaseEstimator):
+class _File(NamedTuple):
+    """What a clustering's file holds. `table` describes the file that it was trained on, if any."""
+
+    settings: Json
+    items: tuple[Json, ...]
+    trained: FittedClustering
+    names: tuple[str, ...] = ()
+    table: Json = None
+
+    def _check_loaded(self) -> None:
+        predictor = self.trained.predictor
+        sides, scale = predictor.assignments, Scale.of(predictor.scale.labels, predictor.scale.loss)
+        require_predictor(self.trained.certificate.predictor, scale)
+        clusters = [size for _, size in map(np.shape, sides)] * (2 if len(sides) == 1 else 1)
+        require_match(predictor.cells.shape == (*clusters, len(scale.labels)), "clusters and cells")
+        require_match(
+            [len(side) - 1 for side in sides] == [*map(len, self.items)], "items and rows"
+        )
+        if self.table is not None:
+            check_table(self.table, self.table["used"])
+
+
+def _checked_items(saved: list[Any]) -> np.ndarray:
+    (items,) = distinct_items(identifier_columns([[item] for item in saved], 1), shared=False)
+    if items.tolist() != saved:
+        raise ValueError("its identifiers are not ascending")
+    return items
+
+
+class _Clusterer(Stored, BaseEstimator, format="pbjax clustering", version=3, contents=_File):
     """What clustering a table and clustering a graph share."""
 
     labels: Any
@@ -86,16 +120,6 @@ class _Clusterer(BaseEstimator):
         values = scale.values(column("ratings", ratings, len(predicted)))
         return -scale.worst * float(scale.losses(values, scale.values(predicted)).mean())
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted model and its certificate to one file, which lists the identifiers."""
-        check_is_fitted(self)
-        _clustering_file.write(self, path)
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read what `save` or `pbjax cocluster --save` wrote, in any release so far."""
-        return _clustering_file.read([cls], path)[0]
-
     def _places(self, pairs: Any) -> tuple[np.ndarray, np.ndarray | None]:
         """Each item's row, or −1, and for a graph which entries join a node to itself."""
         check_is_fitted(self)
@@ -133,13 +157,34 @@ class _Clusterer(BaseEstimator):
     def _adopt(
         self, trained: FittedClustering, items: tuple[np.ndarray, ...], names: Sequence[str] | None
     ) -> Self:
-        self._names = names
+        self._names, self._table_layout = names, None
         self._trained, self.items_, self.beta_ = trained, items, trained.beta
         self.assignments_ = tuple(side[:-1] for side in trained.predictor.assignments)
         self.cells_, self.scale_ = trained.predictor.cells, np.array(trained.predictor.scale.labels)
         self.certificate_, self.holdout_ = trained.certificate, trained.holdout
         self.untrained_bound_, self.n_clusters_ = trained.untrained_bound, self.cells_.shape[:-1]
         return self
+
+    def _detach(self, *, table: Json = None) -> _File:
+        check_is_fitted(self)
+        items, names = tuple(each.tolist() for each in self.items_), tuple(self._names or ())
+        return _File(settings_of(self), items, self._trained, names, table or self._table_layout)
+
+    @classmethod
+    def _from_contents(cls, contents: _File) -> Self:
+        own: Any = GraphClustering if len(contents.items) == 1 else CoClustering
+        if cls is not _Clusterer and not issubclass(cls, own):
+            raise ValueError(f"its settings are not those of a {cls.__name__}")
+        model = (own if cls is _Clusterer else cls)(**contents.settings)
+        items = tuple(map(_checked_items, contents.items))
+        model._adopt(contents.trained, items, contents.names or None)
+        model._table_layout = contents.table
+        return model
+
+    def _table_model(self) -> TableModel:
+        return TableModel(
+            self, names=self._names, layout=self._table_layout, takes_identifiers=True
+        )
 
 
 class CoClustering(_Clusterer):
@@ -243,6 +288,3 @@ class GraphClustering(_Clusterer):
         k = count("n_clusters", self.n_clusters)
         n = _UNDECLARED if self.n_nodes is None else count("n_nodes", self.n_nodes)
         return cell_shape((k, k), 2), (n, n), "directed" if self.directed else "undirected"
-
-
-_clustering_file.register_classes(CoClustering, GraphClustering)

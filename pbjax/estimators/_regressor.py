@@ -1,6 +1,7 @@
 """`PACBayesRegressor`."""
 
-from typing import Any, Self
+import dataclasses
+from typing import Annotated, Any, Self
 
 import numpy as np
 from sklearn.base import RegressorMixin
@@ -9,17 +10,32 @@ from sklearn.utils import Tags
 from pbjax import bounds
 from pbjax._numerics.checks import FINITE, OPEN_UNIT, interval, one_of, require, scalar, within
 from pbjax.certificates._theorems import PREDICTORS
-from pbjax.estimators._base import TableEstimator
+from pbjax.estimators._base import EstimatorFile, TableEstimator
 from pbjax.estimators._columns import as_frame, one_column, text_columns
-from pbjax.estimators._storage import store_regressor
 from pbjax.models._encoding import Encoder
 from pbjax.models.gp._losses import REGRESSION_LOSSES
 from pbjax.models.gp._tables import TableProcess, train_process
 from pbjax.models.linear._kernels import KERNELS
 from pbjax.models.linear._regressor import BOUNDS, POWERS, Regression, train_regressor
+from pbjax.storage import (
+    Variants,
+)
 
 
-class PACBayesRegressor(RegressorMixin, TableEstimator):
+@dataclasses.dataclass(frozen=True)
+class _File(EstimatorFile):
+    _trained: Annotated[
+        Regression | TableProcess, Variants(learned=Regression, origin=TableProcess)
+    ]
+
+    def _check_loaded(self) -> None:
+        super()._check_loaded()
+        require("a trial prediction", self._trained.predict(self.blank_row()).item(), FINITE)
+
+
+class PACBayesRegressor(
+    RegressorMixin, TableEstimator, format="pbjax regressor", version=4, contents=_File
+):
     """A kernel or linear regressor that is trained by minimising a bound on its true mean error.
 
     Like `PACBayesClassifier` it takes raw columns, and needs no tuning.
@@ -158,6 +174,3 @@ class PACBayesRegressor(RegressorMixin, TableEstimator):
     def _encoder(self) -> Encoder | None:
         trained = self._trained
         return trained.encoder if isinstance(trained, TableProcess) else trained.prior.encoder
-
-
-store_regressor(PACBayesRegressor)

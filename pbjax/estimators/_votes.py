@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 from scipy.special import softmax
@@ -19,9 +19,8 @@ from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence
 from pbjax.certificates._theorems import ALIGNED, Bound
-from pbjax.estimators._base import TableEstimator
+from pbjax.estimators._base import EstimatorFile, TableEstimator
 from pbjax.estimators._columns import as_frame, encode_labels, text_columns
-from pbjax.estimators._votes_file import store_dirichlet, store_weighted
 from pbjax.models._encoding import Encoder
 from pbjax.models._sample import Sample
 from pbjax.models.linear._kernels import SCHEMA, Kernel
@@ -38,6 +37,11 @@ from pbjax.models.vote._classifiers import (
 from pbjax.models.vote._dirichlet import drawn_winners
 from pbjax.models.vote._dirichlet_training import Lists, Training
 from pbjax.posteriors import Dirichlet
+from pbjax.storage import (
+    Labels,
+    Variants,
+    require_match,
+)
 
 _GAMMAS = (0.25, 0.5, 1.0, 2.0)
 _WIDTHS, _LANDMARKS = (0.125, 0.5, 2.0), 511
@@ -54,7 +58,36 @@ class _Candidate(NamedTuple):
     weights: np.ndarray
 
 
-class _VoteClassifier(ClassifierMixin, TableEstimator):
+@dataclasses.dataclass(frozen=True)
+class _VoteFile(EstimatorFile):
+    certificate_: Certificate
+    classes_: Labels
+    _voters: Annotated[
+        Voters, Variants(precomputed=Precomputed, stumps=Stumps, similarities=Similarities)
+    ]
+    weights_: np.ndarray
+
+    def _check_loaded(self) -> None:
+        super()._check_loaded()
+        fits = self._voters(self.blank_row()).shape == (1, *self.weights_.shape)
+        require_match(fits and len(self.classes_) == 2, "classes, voters and weights")
+
+
+@dataclasses.dataclass(frozen=True)
+class _DirichletFile(EstimatorFile):
+    certificate_: Certificate
+    classes_: Labels
+    _voters: Stumps = dataclasses.field(metadata={"stored": "stumps"})
+    posterior_: Dirichlet
+
+    def _check_loaded(self) -> None:
+        super()._check_loaded()
+        shape = (2 * self._voters(self.blank_row()).size,)
+        fits = np.shape(self.posterior_.log_concentration) == shape
+        require_match(fits and len(self.classes_) == 2, "classes, stumps and concentrations")
+
+
+class _VoteClassifier(ClassifierMixin, TableEstimator, contents=_VoteFile):
     """Fits candidates, and keeps the one with the smallest bound."""
 
     delta: float
@@ -72,9 +105,8 @@ class _VoteClassifier(ClassifierMixin, TableEstimator):
         # Among vacuous bounds, the fit to the rows decides.
         best = min(candidates, key=lambda c: (c.certificate.bound, c.certificate.empirical_risk))
         self._note_columns(X, frame, is_text, sample)
-        self.certificate_ = beside_constant(best.certificate, sample.labels, sample.weights)
-        self._voters, self.weights_ = best.voters, best.weights
-        self.classes_ = classes
+        certificate = beside_constant(best.certificate, sample.labels, sample.weights)
+        self._adopt(certificate, classes, best.voters, best.weights)
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -95,6 +127,12 @@ class _VoteClassifier(ClassifierMixin, TableEstimator):
         tags.classifier_tags.multi_class = False
         return tags
 
+    def _adopt(
+        self, certificate: Certificate, classes: np.ndarray, voters: Any, weights: Any
+    ) -> None:
+        self.certificate_, self.classes_ = certificate, classes
+        self._voters, self.weights_ = voters, weights
+
     def _encoder(self) -> Encoder | None:
         return self._voters.encoder
 
@@ -102,7 +140,9 @@ class _VoteClassifier(ClassifierMixin, TableEstimator):
         raise NotImplementedError
 
 
-class DirichletStumpsClassifier(_VoteClassifier):
+class DirichletStumpsClassifier(
+    _VoteClassifier, format="pbjax dirichlet stumps", contents=_DirichletFile
+):
     """A vote of stumps, whose weights have the Dirichlet posterior that minimises its bound.
 
     The thresholds and the levels come from a few rows that the bound leaves out, or from
@@ -195,7 +235,7 @@ class DirichletStumpsClassifier(_VoteClassifier):
         self.weights_ = np.subtract(*softmax(posterior.log_concentration).reshape(2, -1))
 
 
-class KLBoostClassifier(_VoteClassifier):
+class KLBoostClassifier(_VoteClassifier, format="pbjax boosted vote"):
     """KL-regularised boosting: the weights minimise C·Σ loss(margin) + KL.
 
     Args:
@@ -242,7 +282,7 @@ class KLBoostClassifier(_VoteClassifier):
             yield _Candidate(found, voters, weights)
 
 
-class MinCqClassifier(_VoteClassifier):
+class MinCqClassifier(_VoteClassifier, format="pbjax mincq vote"):
     """MinCq: the aligned posterior with the least mean squared margin, at a given mean margin.
 
     Its certificate is the C-bound, with no KL. Alignment keeps the margins small, so that it needs
@@ -287,7 +327,7 @@ class MinCqClassifier(_VoteClassifier):
             yield _Candidate(certificate, voters, weights)
 
 
-class SampleCompressionClassifier(_VoteClassifier):
+class SampleCompressionClassifier(_VoteClassifier, format="pbjax compression vote"):
     """A vote of RBF kernels, each centred on one of the very rows that certify it.
 
     The sample-compression bound pays for that reuse. It is on the quadratic loss of the margin, and
@@ -389,9 +429,3 @@ def _claim(bound: Bound, sample: Sample, further: list[str]) -> Claim:
         assumptions=(*sample.rows.assumptions, _TWO_CLASSES, SCHEMA, *further),
         rounding=PRODUCTS,
     )
-
-
-store_dirichlet(DirichletStumpsClassifier)
-store_weighted(KLBoostClassifier, "pbjax boosted vote")
-store_weighted(MinCqClassifier, "pbjax mincq vote")
-store_weighted(SampleCompressionClassifier, "pbjax compression vote")

@@ -15,7 +15,6 @@ from pbjax import bounds
 from pbjax._numerics.checks import (
     NON_NEGATIVE,
     POSITIVE,
-    UNIT,
     Domain,
     check_list,
     interval,
@@ -33,10 +32,13 @@ from pbjax.certificates._display import figure
 from pbjax.certificates._ledger import with_weight
 from pbjax.certificates._statistics import SAMPLE_VARIANCE, Statistic
 from pbjax.certificates._theorems import ANY_TIME, THEOREMS, Bound
-from pbjax.models import _model_file as file
 from pbjax.models._certified import Certified
 from pbjax.optimize import minimize
 from pbjax.posteriors import Categorical
+from pbjax.storage import (
+    Stored,
+    require_match,
+)
 from pbjax.sweeps import sweep
 
 __all__ = ["Selection", "select"]
@@ -57,7 +59,7 @@ _ONE_MODEL = "The posterior has all its weight on the one model."
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Selection(Certified, file.Storable):
+class Selection(Certified, Stored, format="pbjax selection"):
     """A posterior over the models, and the single best. To rely on both certificates costs both δ.
 
     Attributes:
@@ -78,25 +80,11 @@ class Selection(Certified, file.Storable):
             "both costs both δ."
         )
 
+    def _check_loaded(self) -> None:
+        require_match(0 <= self.best < len(self.weights), "best model and weights")
 
-def _check_loaded(selection: Selection) -> None:
-    file.require_distributions("weights", selection.weights)
-    if not 0 <= selection.best < len(selection.weights):
-        raise ValueError("its best model is not among its models")
-
-
-_STORED = {
-    "weights": file.array("models", domain=UNIT),
-    "certificate": file.CERTIFICATE,
-    "best": file.exactly(int),
-    "best_certificate": file.CERTIFICATE,
-}
-file.store_as(
-    Selection,
-    "pbjax selection",
-    file.record(Selection, _STORED, check=_check_loaded),
-    certificates=["certificate", "best_certificate"],
-)
+    def _certificates_by_name(self) -> dict[str, Any]:
+        return {"certificate": self.certificate, "best_certificate": self.best_certificate}
 
 
 def select(

@@ -1,5 +1,6 @@
 """The file from which a run of `minimize` resumes."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +11,6 @@ import numpy as np
 
 from pbjax._jaxpr.digests import digest, program_digest, software
 from pbjax._numerics.arrays import on_host, one_key
-from pbjax._numerics.checks import FINITE, scalar
 from pbjax._numerics.sharing import is_first_process
 from pbjax._numerics.trees import from_storable, to_storable
 from pbjax.optimize import _migration
@@ -20,10 +20,12 @@ from pbjax.optimize._objective import Leaves, as_argument
 from pbjax.optimize._result import Code
 from pbjax.optimize._stream import Numbers
 from pbjax.optimize._views import Optimizer, use_of_paths
-from pbjax.storage._archive import ArrayReader, Format, Kind, register
+from pbjax.storage import (
+    Format,
+    RawArray,
+)
 
-_FORMAT = Format("pbjax training", 2, "training")
-register(Kind(_FORMAT, opener="minimize(checkpoint=its path)"))
+_FORMAT = Format("pbjax training", 2, "training", opener="minimize(checkpoint=its path)")
 _PROGRAM = "objective or optimiser"
 _RETRACED = 3  # steps
 
@@ -40,13 +42,19 @@ class Call(NamedTuple):
     tol: float | None = None
 
 
-class _Contents(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Contents:
     software: str
     identity: dict[str, str]
-    state: list[np.ndarray]
-    log: np.ndarray | None  # version 1 has its traces in the state
-    saw_paths: bool
-    notes: dict[str, float]
+    state: list[RawArray]
+    log: RawArray | None = None  # version 1 has its traces in the state
+    saw_paths: bool = False
+    notes: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    def _check_loaded(self) -> None:
+        step, code, *_ = self.state
+        if not -1 <= step.item() < 2**31 or code.item() not in list(Code):
+            raise ValueError("its step or its status is impossible")
 
 
 class Checkpoint:
@@ -89,7 +97,7 @@ class Checkpoint:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self.write(start, log)
             return start, log
-        stored = _FORMAT.read(self._path, _contents)
+        stored = _FORMAT.read(self._path, _Contents)
         is_foreign = stored.software != software()
         for part, expected in self._identity.items():
             if stored.identity.get(part) != expected and not (is_foreign and part == _PROGRAM):
@@ -118,8 +126,8 @@ class Checkpoint:
         if not is_first_process():
             return
         leaves = [*map(to_storable, jax.tree.leaves(state))]
-        fields = {"software": software(), "identity": self._identity, "state": leaves, "log": log}
-        _FORMAT.write(self._path, fields | {"saw_paths": True, "notes": self._notes})
+        contents = _Contents(software(), self._identity, leaves, log, True, self._notes)
+        _FORMAT.write(self._path, contents)
 
     def _in_todays_layout(self, stored: _Contents, start: Any, log: np.ndarray) -> tuple[Any, Any]:
         if stored.log is not None:
@@ -156,24 +164,10 @@ class Checkpoint:
 
 def stored_notes(path: str | os.PathLike[str] | None) -> dict[str, float]:
     """The notes of the checkpoint at `path`, if there is one."""
-    return _FORMAT.read(path, _contents).notes if path and Path(path).exists() else {}
+    return _FORMAT.read(path, _Contents).notes if path and Path(path).exists() else {}
 
 
 def was_trained_on(path: str | os.PathLike[str], data: Any) -> bool:
     """Whether the checkpoint at `path` is of a run on exactly these arrays."""
     arrays = map(as_argument, jax.tree.leaves(data))
-    return _FORMAT.read(path, _contents).identity.get("data") == digest(arrays)
-
-
-def _contents(document: dict[str, Any], array: ArrayReader) -> _Contents:
-    step, code, *_ = arrays = [*map(array, document["state"])]
-    if not -1 <= step.item() < 2**31 or code.item() not in list(Code):
-        raise ValueError("its step or its status is impossible")
-    return _Contents(
-        software=document["software"],
-        identity=dict(document["identity"]),
-        state=arrays,
-        log=array(document["log"]) if document["version"] > 1 else None,
-        saw_paths=document.get("saw_paths") is True,
-        notes={name: scalar(name, x, FINITE) for name, x in document.get("notes", {}).items()},
-    )
+    return _FORMAT.read(path, _Contents).identity.get("data") == digest(arrays)

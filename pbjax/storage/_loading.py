@@ -1,72 +1,109 @@
-"""`pbjax.load`, which opens a file of any kind."""
+"""Formats, the mixin that gives a class its file, and `pbjax.load`, which opens any of them."""
 
+import contextlib
+import dataclasses
 import importlib
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from pbjax.storage._archive import KINDS, FilePath, Kind, format_of, one_line, require_regular
+from pbjax.storage._archive import (
+    Archive,
+    FilePath,
+    NewerFormatError,
+    require_regular,
+    write_archive,
+)
+from pbjax.storage._codec import decode, encode, fields_of
+from pbjax.storage._migrations import upgrade
 
-_MOST_BYTES = 1 << 20
-_HOMES = ("pbjax.sweeps", "pbjax.estimators", "pbjax.models")
+_MOST_CERTIFICATE_BYTES = 1 << 20
+# The module whose import defines each format.
+_MODULES = {
+    "pbjax bandit": "models.bandits",
+    "pbjax boosted vote": "estimators._votes",
+    "pbjax certified": "problems",
+    "pbjax checkpoint": "sweeps",
+    "pbjax classifier": "estimators._classifier",
+    "pbjax clustering": "estimators._coclustering",
+    "pbjax compressed model": "models.compression",
+    "pbjax compression vote": "estimators._votes",
+    "pbjax density": "models.density",
+    "pbjax dirichlet stumps": "estimators._votes",
+    "pbjax dirichlet vote": "models.vote",
+    "pbjax kernel classifier": "models.linear",
+    "pbjax kernel ranker": "models.linear",
+    "pbjax kernel regressor": "models.linear",
+    "pbjax mincq vote": "estimators._votes",
+    "pbjax network": "models.neural",
+    "pbjax policy": "models.bandits",
+    "pbjax process classifier": "models.gp",
+    "pbjax process regressor": "models.gp",
+    "pbjax regressor": "estimators._regressor",
+    "pbjax selection": "models.finite",
+    "pbjax sweep": "sweeps",
+    "pbjax training": "optimize",
+    "pbjax vote": "models.vote",
+}
+_FORMATS: dict[str, "Format"] = {}
 
 
-def load(path: FilePath, **given: Any) -> Any:
-    """Open a saved model, bandit, sweep or certificate, as its own class's `load` would.
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """One kind of archive, which holds a record.
 
-    Args:
-        path: A file from any release so far. One that is damaged raises `ValueError`.
-        **given: What a file cannot hold, because it is code: `apply_fn` and `params` for a network,
-            `kernel` for a kernel that is a function, and `model` and `X` for a vote whose voters
-            are not decision trees, or for an estimator that `pick_to_learn` fitted.
+    Attributes:
+        noun: What such a file is called. Its document is the member `{noun}.json`.
+        opener: The call that opens such a file, for messages.
+        model: The class that `pbjax.load` gives. A checkpoint has none.
     """
-    require_regular(path)
-    with Path(path).open("rb") as file:
-        certificate = read_certificate(file, path)
-    if certificate is not None:
-        if given:
-            raise TypeError(f"{path} holds a certificate, which takes no {min(given)}")
-        return certificate
-    kind = kind_of(path)
-    if kind.load is None:
-        raise ValueError(f"{path} holds a {kind.format.name}: use {kind.opener}")
-    return kind.load(path, **given)
+
+    name: str
+    version: int
+    noun: str
+    opener: str
+    model: type["Stored"] | None = None
+
+    def __post_init__(self) -> None:
+        _FORMATS[self.name] = self
+
+    def write(self, path: FilePath, record: Any) -> None:
+        """Write a dataclass or a named tuple, atomically."""
+        document = {"format": self.name, "version": self.version, **encode(record, type(record))}
+        write_archive(path, self.noun, document, compress=self.noun == "model")
+
+    def read(self, path: FilePath, cls: type, then: Callable[[Any], Any] | None = None) -> Any:
+        """The record of class `cls`, or what `then` makes of it. Damage raises `ValueError`."""
+        with _opened(path, self.noun) as archive, np.errstate(all="ignore"):
+            other = archive.format_name()
+            if other == self.name or not re.fullmatch("pbjax [a-z ]{1,40}", other):
+                upgrade(document := archive.document(self.noun, self.name, self.version))
+                record = decode(document, cls, archive)
+                return then(record) if then else record
+        opener = _FORMATS[other].opener if other in _FORMATS else "pbjax.load"
+        raise ValueError(f"{path} holds a {other}: use {opener}")
 
 
-def read_certificate(file: IO[bytes], path: FilePath) -> Any:
-    """The certificate in a file of JSON, or None if the file is an archive."""
-    content = file.read(_MOST_BYTES + 1)
-    if content.startswith(b"PK"):
-        return None
-    if len(content) > _MOST_BYTES:
-        raise ValueError(f"{path}: this is not a certificate: it exceeds {_MOST_BYTES:,} bytes")
-    try:
-        return importlib.import_module("pbjax.certificates").Certificate.from_json(content)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
-
-
-def kind_of(path: FilePath, noun: str = "file") -> Kind:
-    """The record for an archive's format. `noun` says what was wanted, if it has none."""
+@contextlib.contextmanager
+def _opened(path: FilePath, noun: str) -> Iterator[Archive]:
+    """An archive. An error in the block means that it is damaged, which is said in one line."""
     require_regular(path)
     with Path(path).open("rb") as file:
         try:
-            name = format_of(file)
+            with Archive(file) as archive:
+                yield archive
+        except NewerFormatError as error:
+            raise NewerFormatError(f"{path}: {error}") from None
         except MemoryError:
             raise
-        except Exception as error:  # damage can make zipfile raise almost anything
-            message = f"{path} is not a pbjax {noun}, or is damaged ({one_line(error)})"
-            raise ValueError(message) from error
-    # A kind is registered beside its model, which is imported when its name is first used.
-    for package in map(importlib.import_module, _HOMES):
-        for public in package.__all__:
-            if name not in KINDS:
-                getattr(package, public)
-        if name in KINDS:
-            return KINDS[name]
-    raise ValueError(f"{path} has the unknown format {name!r:.60}: a newer pbjax may read it")
+        except Exception as error:  # damage can make zipfile and NumPy raise almost anything
+            words = str(error) or type(error).__name__
+            words = f"missing or unknown: {words}" if isinstance(error, KeyError) else words
+            cause = f"{words if words.isprintable() else ascii(words):.120}"
+            raise ValueError(f"{path} is not a pbjax {noun}, or is damaged ({cause})") from error
 
 
 class TableModel(NamedTuple):
@@ -86,3 +123,164 @@ class TableModel(NamedTuple):
     is_text: np.ndarray | None = None
     layout: Mapping[str, Any] | None = None
     takes_identifiers: bool = False
+
+
+class Stored:
+    """Gives a dataclass `save` and `load`, as in `class Vote(Stored, format="pbjax vote")`.
+
+    The file's layout follows from the annotations of the fields. Other keywords of the class are
+    `version`, `noun` and `contents`. The last is the record that stands in the file for a class
+    that is no dataclass: `_detach` must then make that record, and `_from_contents` undo it.
+
+    A class may define `_check_loaded(self)`, to try one prediction or compare shapes after loading,
+    and `_table_model(self)`, which gives a `TableModel` to `pbjax predict`.
+    """
+
+    _format: ClassVar[Format]
+    _contents: ClassVar[type | None] = None
+
+    def __init_subclass__(
+        cls,
+        *,
+        format: str | None = None,
+        version: int = 1,
+        noun: str = "model",
+        contents: type | None = None,
+        **others: Any,
+    ) -> None:
+        super().__init_subclass__(**others)
+        cls._contents = contents or cls._contents
+        if format:
+            opener = "pbjax" if cls.__name__.startswith("_") else cls.__name__
+            cls._format = Format(format, version, noun, f"{opener}.load", cls)
+
+    def save(self, path: FilePath, **given: Any) -> None:
+        """Write everything but code to one file, atomically.
+
+        The file of a kernel model holds training rows, so share it only as you would the data.
+        """
+        self._format.write(path, self._detach(**given))
+
+    @classmethod
+    def load(cls, path: FilePath, **given: Any) -> Self:
+        """Read what `save` wrote in any release so far. Anything else raises `ValueError`.
+
+        Nothing is unpickled. Code that the saved object held is given again, by keyword.
+        """
+        model = cls._read(path)
+        try:
+            return model._attach(**given)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from error
+
+    @classmethod
+    def _read(cls, path: FilePath) -> Self:
+        """The saved object, with stand-ins for any code."""
+        return cls._format.read(path, cls._contents or cls, cls._from_contents)
+
+    def _detach(self) -> Any:
+        """The record to write, with stand-ins for any code. It takes the keywords of `save`."""
+        return self
+
+    @classmethod
+    def _from_contents(cls, contents: Any) -> Self:
+        """The object for the record that was read. If this raises, the file counts as damaged."""
+        return contents
+
+    def _attach(self, *_: Any, **given: Any) -> Self:
+        """The loaded object with its code. It takes the keywords of `load`.
+
+        By default these are the fields that are not stored, and `like`: an example of the user's
+        containers in the fields that are annotated `Any`.
+        """
+        record: Any = self
+        fields = fields_of(record.__class__) if dataclasses.is_dataclass(record) else {}
+        trees = {k: getattr(self, k) for k, f in fields.items() if f.name and f.hint is Any}
+        left_out = {k.strip("_"): k for k, field in fields.items() if not field.name}
+        like = given.pop("like", None) if trees else None
+        if unknown := given.keys() - left_out.keys():
+            raise TypeError(f"loading a {self._format.name} takes no {min(unknown)}")
+        changes = {left_out[name]: value for name, value in given.items()}
+        if like is not None:
+            from pbjax.storage._trees import restored
+
+            changes |= restored(trees, like)
+        return dataclasses.replace(record, **changes) if changes else self
+
+    def _certificates_by_name(self) -> dict[str, Any]:
+        """The certificates that `pbjax verify` checks. One that is None is skipped."""
+        return {name: getattr(self, name, None) for name in ("certificate", "certificate_")}
+
+
+def require_match(is_match: Any, parts: str) -> None:
+    """Raise unless the named parts of a loaded record fit together."""
+    if not is_match:
+        raise ValueError(f"its {parts} do not match")
+
+
+def load(path: FilePath, **given: Any) -> Any:
+    """Open a saved model, bandit, sweep or certificate, as its own class's `load` would.
+
+    Args:
+        path: A file from any release so far. One that is damaged raises `ValueError`.
+        **given: What a file cannot hold, because it is code: `apply_fn` and `params` for a network,
+            `kernel` for a kernel that is a function, and `model` and `X` for a vote whose voters
+            are not decision trees, or for an estimator that `pick_to_learn` fitted. `like` is an
+            example of your own containers, such as a named tuple or a flax module, which would
+            otherwise come back as dictionaries.
+    """
+    require_regular(path)
+    with Path(path).open("rb") as file:
+        certificate = read_certificate(file, path)
+    if certificate is not None:
+        if given:
+            raise TypeError(f"{path} holds a certificate, which takes no {min(given)}")
+        return certificate
+    if (found := format_of(path)).model is None:
+        raise ValueError(f"{path} holds a {found.name}: use {found.opener}")
+    return found.model.load(path, **given)
+
+
+def read_certificate(file: IO[bytes], path: FilePath) -> Any:
+    """The `Certificate` in a file of JSON, or None if the file is an archive."""
+    content = file.read((most := _MOST_CERTIFICATE_BYTES) + 1)
+    if content.startswith(b"PK"):
+        return None
+    if len(content) > most:
+        raise ValueError(f"{path}: this is not a certificate: it exceeds {most:,} bytes")
+    try:
+        return importlib.import_module("pbjax.certificates").Certificate.from_json(content)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def format_of(path: FilePath, noun: str = "file") -> Format:
+    """The format of an archive. If it has none, the error says that it is no such `noun`."""
+    with _opened(path, noun) as archive:
+        name = archive.format_name()
+    if name in _MODULES:
+        importlib.import_module(f"pbjax.{_MODULES[name]}")
+    if name not in _FORMATS:
+        raise ValueError(f"{path} has the unknown format {name!r:.60}: a newer pbjax may read it")
+    return _FORMATS[name]
+
+
+def certificates_in(path: FilePath) -> dict[str, Any]:
+    """The certificates in an archive, by name. None of the model's code is needed."""
+    found = format_of(path, "model")
+    named = found.model._read(path)._certificates_by_name() if found.model else {}
+    if not any(named.values()):
+        raise ValueError(f"{path} holds a {found.name}, which has no certificate")
+    return {name: certificate for name, certificate in named.items() if certificate}
+
+
+def table_model(path: FilePath) -> TableModel:
+    """The model in an archive, with the columns that it predicts from."""
+    found = format_of(path, "model")
+    if found.model is None or not hasattr(found.model, "_table_model"):
+        raise ValueError(
+            f"{path} holds a {found.name}, which does not predict from a table: "
+            f"in Python, use {found.opener}"
+        )
+    model: Any = found.model.load(path)
+    return model._table_model()

@@ -1,25 +1,27 @@
 """Resuming from a folder, and how two runs or processes know that they make the same sweep."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from pbjax._jaxpr.digests import digest, software, steps_digest
 from pbjax._jaxpr.programs import Program
-from pbjax.storage._archive import ArrayReader, Format, Kind, NewerFormatError, register
-from pbjax.sweeps import _storage
+from pbjax.storage import (
+    Format,
+    NewerFormatError,
+)
 from pbjax.sweeps._grid import Box, Grid, Subgrid
 from pbjax.sweeps._tables import Record
 
 Identity = dict[str, str]  # a digest of each part of a sweep, under the word for that part
 
-_FORMAT = Format("pbjax checkpoint", 1, "checkpoint")
-register(Kind(_FORMAT, opener="sweep(checkpoint=its folder)"))
+_FORMAT = Format("pbjax checkpoint", 2, "checkpoint", opener="sweep(checkpoint=its folder)")
 
 
 def grid_identity(grid: Grid, keep: int | None) -> Identity:
@@ -59,10 +61,22 @@ def require_agreement(identity: Identity, settings: Sequence[Any]) -> None:
         )
 
 
-class _Header(NamedTuple):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Header:
+    """What a chunk's file says of its sweep, of the shape of all chunks, and of its own name."""
+
     identity: Identity
     chunk: tuple[int, ...]
-    has_own_name: bool
+    name: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Chunk(_Header):
+    record: dict[str, Any]
+
+    def _check_loaded(self) -> None:
+        if self.record["value"].dtype.kind != "f" or not self.record["value"].size:
+            raise ValueError("it holds no values")
 
 
 class Folder:
@@ -82,7 +96,7 @@ class Folder:
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"checkpoint must be a folder, and {path} is a file")
         self.path.mkdir(parents=True, exist_ok=True)
-        found = {file: _read(file, _header) for file in sorted(self.path.glob("chunk*.zip"))}
+        found = {file: _read(file, _Header) for file in sorted(self.path.glob("chunk*.zip"))}
         self.headers: dict[Path, _Header] = {file: x for file, x in found.items() if x}
         for header in self.headers.values():
             self.require_same(header, identity)
@@ -121,7 +135,7 @@ class StoredChunks:
             if self.chunk not in (None, header.chunk):
                 raise folder.refusal("was cut into other chunks")
             self.chunk = header.chunk
-            if is_foreign or not header.has_own_name:
+            if is_foreign or header.name is None:
                 self._unverified.add(path)
 
     def verify(self, boxes: Iterable[Box], evaluate: Callable[[Box], Record]) -> None:
@@ -145,12 +159,13 @@ class StoredChunks:
 
     def write(self, box: Box, record: Record) -> None:
         if self._folder.writes:
-            columns = {name: _storage.encoded(x) for name, x in record.items()}
-            path, fields = self._path(box), {"identity": self._identity, "chunk": self.chunk}
-            _FORMAT.write(path, fields | {"name": path.name, "record": columns})
+            path, shape = self._path(box), self.chunk or ()
+            chunk = _Chunk(identity=self._identity, chunk=shape, name=path.name, record=record)
+            _FORMAT.write(path, chunk)
 
     def _stored(self, box: Box) -> Record | None:
-        return _read(path, _record, warn=True) if (path := self._path(box)).exists() else None
+        found = _read(path, _Chunk, warn=True) if (path := self._path(box)).exists() else None
+        return found and found.record
 
     def _path(self, box: Box) -> Path:
         corner = (self._subgrid.fixed.get(k, span.start) for k, span in enumerate(box))
@@ -164,32 +179,18 @@ def _from_all_processes(value: np.ndarray) -> np.ndarray:
     return np.asarray(multihost_utils.process_allgather(value))
 
 
-def _header(document: dict[str, Any], _: ArrayReader) -> _Header:
-    chunk = tuple(document["chunk"])
-    if not all(type(length) is int and 0 < length < 2**40 for length in chunk):
-        raise ValueError("its chunk is no shape")
-    return _Header(dict(document["identity"].items()), chunk, "name" in document)
+def _read(path: Path, cls: type[_Header], *, warn: bool = False) -> Any:
+    """A chunk's file, read as `cls`, or None if it is damaged."""
 
-
-def _record(document: dict[str, Any], array: ArrayReader) -> Record:
-    record = {name: _storage.decoded(x, array) for name, x in document["record"].items()}
-    if record["value"].dtype.kind != "f" or not record["value"].size:
-        raise ValueError("it holds no values")
-    return record
-
-
-def _read(path: Path, build: Callable[..., Any], *, warn: bool = False) -> Any:
-    """What a chunk's file holds, or None if it is damaged."""
-
-    def checked(document: dict[str, Any], array: ArrayReader) -> Any:
-        if (name := document.get("name", path.name)) != path.name:  # it is optional
-            raise ValueError(f"it was written as {name}")
-        if len(_header(document, array).chunk) != path.name.count("-"):
+    def checked(found: _Header) -> _Header:
+        if found.name not in (None, path.name):
+            raise ValueError(f"it was written as {found.name}")
+        if len(found.chunk) != path.name.count("-") or not all(0 < n < 2**40 for n in found.chunk):
             raise ValueError("its chunk does not match its name")
-        return build(document, array)
+        return found
 
     try:
-        return _FORMAT.read(path, checked)
+        return _FORMAT.read(path, cls, checked)
     except NewerFormatError:
         raise
     except ValueError as error:

@@ -2,18 +2,20 @@
 
 import dataclasses
 import math
-import os
 import warnings
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import numpy as np
 
-from pbjax.storage._archive import Kind, register
-from pbjax.sweeps import _storage
+from pbjax.storage import (
+    Stored,
+    restored,
+)
 from pbjax.sweeps._axes import CHARGED, Axis
 from pbjax.sweeps._cells import params_in
 from pbjax.sweeps._grid import Grid
+from pbjax.sweeps._storage import SweepFile
 from pbjax.sweeps._tables import Results, take
 from pbjax.sweeps._winners import Certifier, Winners
 
@@ -75,8 +77,13 @@ class Best:
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Sweep:
-    """A bound on every cell of a grid, or with `keep` on the best cells."""
+class Sweep(Stored, format="pbjax sweep", version=3, noun="sweep", contents=SweepFile):
+    """A bound on every cell of a grid, or with `keep` on the best cells.
+
+    `save` stores all of it but the function. After `load`, a static entry that is neither a number
+    nor a string is its name, and a container of your own, such as a flax module, is a dictionary.
+    `load(path, like=example)` rebuilds such containers in `outputs` and in the winners' `params`.
+    """
 
     _results: Results
     _certificates: Winners | Certifier | None  # of the best cells, or what makes them when asked
@@ -192,23 +199,6 @@ class Sweep:
         notes |= {} if self.side == "upper" else {"side": self.side}
         return xr.Dataset(variables, coordinates, notes)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write everything to one file, atomically, with any certificates of the winners."""
-        try:
-            winners = self._winners
-        except (TypeError, ValueError) as error:
-            winners, message = None, f"the sweep is saved without certificates: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        _storage.write(path, self._results, winners)
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read what `save` wrote in any release so far. Nothing is unpickled.
-
-        A static entry that is neither a number nor a string comes back as its name.
-        """
-        return cls(*_storage.read(path))
-
     @property
     def _grid(self) -> Grid:
         return self._results.grid
@@ -235,6 +225,31 @@ class Sweep:
             f"{n:,} {end.replace('nan', 'NaN')}" for end, n in self.counts.items() if end != "ok"
         ]
         return f"Sweep({'; '.join(filter(None, [*notes, ', '.join(ends)]))})"
+
+    def _detach(self) -> SweepFile:
+        try:
+            winners = self._winners
+        except (TypeError, ValueError) as error:
+            winners, message = None, f"the sweep is saved without certificates: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return SweepFile.of(self._results, winners)
+
+    @classmethod
+    def _from_contents(cls, contents: SweepFile) -> Self:
+        return cls(*contents.unpacked())
+
+    def _attach(self, *, like: Any = None) -> Self:
+        if like is None:
+            return self
+        winners = self._winners
+        trees = {"params": winners and winners.params, "outputs": self.outputs}
+        trees = restored(trees, like, stacked=True)
+        results = dataclasses.replace(self._results, outputs=trees["outputs"])
+        return type(self)(results, winners and winners._replace(params=trees["params"]))
+
+    def _certificates_by_name(self) -> dict[str, Any]:
+        found = np.ndenumerate(self._winners.certificates) if self._winners else ()
+        return {f"winner {list(place)}": certificate for place, certificate in found}
 
 
 def _variables(results: Results, values: Any, status: Any, outputs: Any) -> dict[str, np.ndarray]:
@@ -271,15 +286,3 @@ def _labels(axis: Axis, index: np.ndarray) -> np.ndarray:
     """The labels at these positions, and NaN for −1."""
     labels = axis.labels[index]
     return np.where(index < 0, np.nan, labels) if (index < 0).any() else labels
-
-
-def _certificates_in(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The certificate of each slice's winner."""
-    _, winners = _storage.read(path)
-    if winners is None:
-        return {}
-    found = np.ndenumerate(winners.certificates)
-    return {f"winner {list(place)}": certificate for place, certificate in found if certificate}
-
-
-register(Kind(_storage.FORMAT, opener="Sweep.load", load=Sweep.load, certificates=_certificates_in))

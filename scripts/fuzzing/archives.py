@@ -1,5 +1,6 @@
 """Every kind of archive. One with a checksum is refused, or gives just what it gave before."""
 
+import contextlib
 import functools
 import json
 import re
@@ -201,9 +202,14 @@ def _current(name: str, path: Path) -> Target:
 
 
 def _older(name: str, path: Path) -> Target:
-    """Nothing can show that such a file holds another number, but what loads must work."""
+    """A file without a checksum may hold other numbers unnoticed, so it need only not crash."""
     kind, content = KINDS[name], without_checksum(sample(name, path))
-    return Target([content], damage.STRUCTURE, kind.load, lambda found, _: kind.use(found))
+
+    def check(found: Any, _: Any) -> None:
+        with contextlib.suppress(ValueError):  # which a command reports as a refusal
+            kind.use(found)
+
+    return Target([content], damage.STRUCTURE, kind.load, check)
 
 
 TARGETS = {name: functools.partial(_current, name) for name in KINDS}

@@ -93,7 +93,7 @@ def test_training_drops_the_bad_voters_and_the_bounds_hold(gibbs, mean_vote):
 @pytest.mark.parametrize("total", [1e-4, 3, 300])
 def test_the_gibbs_vote_errs_as_often_as_its_risk_says(gibbs, total):
     posterior = pb.posteriors.Dirichlet(np.log(total * gibbs.weights))
-    vote = DirichletVote._of(
+    vote = DirichletVote(
         **{k: x for k, x in vars(gibbs).items() if k != "weights"} | {"posterior": posterior}
     )
     votes, y = np.array([*np.ndindex((2,) * 6)])[1:-1], np.ones(62, int)

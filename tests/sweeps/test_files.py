@@ -108,6 +108,21 @@ def test_a_saved_sweep_comes_back_whole(tmp_path, keep):
     assert loaded.outputs["extra"][0]["left"].dtype == jnp.bfloat16
 
 
+def test_an_example_brings_back_the_containers_of_winners_and_outputs(tmp_path):
+    def fn(mu, delta):
+        posterior = Gaussian(Pair(mu * jnp.ones(2), mu))
+        return {"risk": 0.5 / (1 + mu), "kl": mu, "n": 100, "params": posterior}
+
+    sweep(fn, posteriors={"mu": [0.0, 1, 2]}, delta=[0.01, 0.1]).save(path := tmp_path / "file")
+    assert Sweep.load(path).best().params.mean.keys() == {"left", "right"}
+    for like in (Pair(np.zeros(2), 0.0), Gaussian(Pair(np.zeros(2), 0.0))):
+        loaded = Sweep.load(path, like=like)
+        np.testing.assert_array_equal(loaded.best().params.mean.left, [[2, 2], [2, 2]])
+        np.testing.assert_array_equal(loaded.outputs["params"].mean.right[:, 0], [0, 1, 2])
+    with pytest.raises(ValueError, match=r"mean/left' it has shape \(2, 2\), and like has \(3,\)"):
+        Sweep.load(path, like=Pair(np.zeros(3), 0.0))
+
+
 def test_tables_name_every_axis_and_output():
     grid = rich()
     dataset, frame = grid.to_xarray(), grid.to_pandas()

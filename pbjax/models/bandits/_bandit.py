@@ -9,8 +9,7 @@ whether or not float64 is on. A float32 stops counting at 2²⁴. A tally adds w
 """
 
 import dataclasses
-import os
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,10 @@ from jax.typing import ArrayLike
 
 from pbjax._numerics.arrays import check_arguments, one_key, poison
 from pbjax._numerics.checks import NON_NEGATIVE, POSITIVE, UNIT, Domain, count, is_traced, require
-from pbjax.storage._archive import ArrayReader, Format, Kind, register
+from pbjax.storage import (
+    Stored,
+    require_match,
+)
 
 TICKETS = 2.0**24  # equal parts of probability, dealt out whole so that every propensity is exact
 TALLY_STEP = 2.0**-24
@@ -29,14 +31,16 @@ _HIGH_STEP = TALLY_STEP * _WORD  # what 1 in a tally's high word is worth
 SQUARE_UNIT = 2.0**16  # squares are tallied in this unit, so that they have room
 _CENTRE = 0.5  # taken from every reward, which halves the largest size of its weighted estimate
 _FEW_ACTIONS, _MOST_ACTIONS = 64, 2**16
-_FORMAT = Format("pbjax bandit", 2, "bandit")
 _SETTING = Domain("between 1e-6 and 1e6", lambda x: (x >= 1e-6) & (x <= 1e6))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Bandit:
-    """All that the learner knows. Get one from `init`. It is a pytree, so `vmap` can stack them."""
+class Bandit(Stored, format="pbjax bandit", version=2, noun="bandit"):
+    """All that the learner knows. Get one from `init`. It is a pytree, so `vmap` can stack them.
+
+    After `save` and `load`, play resumes exactly where it stopped.
+    """
 
     _rounds: Array
     _sums: Array  # of (reward − _CENTRE)/propensity, for each state and action
@@ -44,7 +48,7 @@ class Bandit:
     _exploration: Array
     _greed: Array
     _sharing: Array
-    _squares: Array | None  # of the same addends. A file of version 1 has none.
+    _squares: Array | None = None  # of the same addends. A file of version 1 has none.
 
     @property
     def rounds(self) -> np.ndarray:
@@ -56,42 +60,30 @@ class Bandit:
         """The states × actions probabilities with which `act` plays now, exploration included."""
         return _policy(self)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the state atomically. Play resumes from the file exactly where it stopped."""
-        if np.isnan(self._marginal).any():
-            raise ValueError("the bandit is NaN, and is not saved over what may be a good file")
-        fields = {name[1:]: value for name, value in vars(self).items()}
-        _FORMAT.write(path, jax.tree.map(np.asarray, fields))
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Bandit":
-        """Read what `save` wrote in any release so far. Anything else raises `ValueError`."""
-
-        def build(document: dict, array: ArrayReader) -> "Bandit":
-            squares = document["squares"] if document["version"] > 1 else None
-            names = [f.name for f in dataclasses.fields(cls) if squares or f.name != "_squares"]
-            found = {name: array(document[name[1:]]) for name in names}
-            *batch, n_states, n_actions, _ = found["_sums"].shape
-            fresh = init(n_states, n_actions)
-            for name, like in ((name, getattr(fresh, name)) for name in names):
-                if (found[name].shape, found[name].dtype) != ((*batch, *like.shape), like.dtype):
-                    raise ValueError(f"{name[1:]} has the wrong shape or type")
-            _checked_settings(*(found[name] for name in ("_exploration", "_greed", "_sharing")))
-            require("rounds", tally_as_float64(found["_rounds"]) + 1, POSITIVE)
-            require("marginal", found["_marginal"], POSITIVE)
-            if squares:
-                require("squares", tally_as_float64(found["_squares"]), NON_NEGATIVE)
-            return cls(**{"_squares": None} | jax.tree.map(jnp.asarray, found))
-
-        return _FORMAT.read(path, build)
-
     def __repr__(self) -> str:
         *_, n_states, n_actions, _ = self._sums.shape
         rounds = "…" if is_traced(self) else self.rounds
         return f"Bandit(n_states={n_states}, n_actions={n_actions}, rounds={rounds})"
 
+    def _detach(self) -> Self:
+        if np.isnan(self._marginal).any():
+            raise ValueError("the bandit is NaN, and is not saved over what may be a good file")
+        return self
 
-register(Kind(_FORMAT, opener="Bandit.load", load=Bandit.load))
+    @classmethod
+    def _from_contents(cls, contents: Self) -> Self:
+        *batch, n_states, n_actions, _ = contents._sums.shape
+        for name, like in vars(init(n_states, n_actions)).items():
+            found = getattr(contents, name)
+            fits = found is None or (found.shape, found.dtype) == (
+                (*batch, *like.shape),
+                like.dtype,
+            )
+            require_match(fits, "arrays")
+        _checked_settings(contents._exploration, contents._greed, contents._sharing)
+        require("rounds", tally_as_float64(contents._rounds), NON_NEGATIVE)
+        require("marginal", contents._marginal, POSITIVE)
+        return jax.tree.map(jnp.asarray, contents)
 
 
 def init(

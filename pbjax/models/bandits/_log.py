@@ -8,7 +8,7 @@ adaptive or not. A log has a list of estimators, and the choice among them is ch
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, Self
 
@@ -33,12 +33,10 @@ from pbjax._rows.splitting import row_hashes
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import SUMS, Claim, Evidence, Quantity, Rounding
 from pbjax.certificates._composite import combine
-from pbjax.certificates._display import figure
 from pbjax.certificates._ledger import BOUND
-from pbjax.models._certified import Certified
 from pbjax.models._counts import require_uncopied
-from pbjax.models._model_file import Storable
 from pbjax.models.bandits._estimators import Clipping, Costs, Estimator, drifting_kl, smoothings
+from pbjax.models.bandits._policies import CertifiedPolicy
 from pbjax.models.bandits._propensities import Bets
 
 _ASSUMPTIONS = (
@@ -54,33 +52,6 @@ _STOPPING = {
     False: "The number of rounds was fixed without looking at them.",
     True: "The log may have been grown until the bound was large enough.",
 }
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class CertifiedPolicy(Certified, Storable):
-    """A policy, and what a log proves about it.
-
-    Attributes:
-        policy: A table of states × actions probabilities, or a `SoftmaxPolicy`.
-        certificate: A lower bound on its value: the expected reward per round.
-        gain: With `compare=True`, a lower bound on that value less the logging policy's average
-            value. Its parts are `certificate` and an upper bound on the latter, with δ/2 each.
-    """
-
-    policy: Any
-    certificate: Certificate
-    gain: Certificate | None = None
-
-    @property
-    def beats_logging(self) -> bool:
-        """Whether the policy is proved to be better than the logging policy was on average."""
-        if self.gain is None:
-            raise ValueError("pass compare=True: the comparison needs its own share of δ")
-        return self.gain.bound > 0
-
-    def _remarks(self) -> Iterator[str]:
-        if self.gain is not None:
-            yield f"Its gain over the logging policy is at least {figure(self.gain)}."
 
 
 class PolicyEstimate(NamedTuple):

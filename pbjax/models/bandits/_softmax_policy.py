@@ -1,19 +1,17 @@
 """Softmax policies on features, learned from a log through a Gaussian posterior."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from pbjax._numerics.arrays import floats, key_for, one_key
+from pbjax._numerics.arrays import key_for, one_key
 from pbjax._numerics.checks import (
     FINITE,
     POSITIVE,
-    UNIT,
     array_without_mask,
     count,
     require,
@@ -21,16 +19,15 @@ from pbjax._numerics.checks import (
 )
 from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import capacity
-from pbjax._numerics.special import unit_vector
-from pbjax._rows import Counted, Rows, column_names, in_order
+from pbjax._rows import Counted, Rows, column_names
 from pbjax._rows.splitting import row_hashes
 from pbjax.certificates import Ledger
 from pbjax.certificates._claim import PRODUCTS, Evidence
 from pbjax.certificates._ledger import MC_FRACTION
-from pbjax.models import _model_file as file
 from pbjax.models._counts import require_uncopied, without_groups
 from pbjax.models.bandits._estimators import Estimator
-from pbjax.models.bandits._log import CertifiedPolicy, Log, PolicyEstimate
+from pbjax.models.bandits._log import Log, PolicyEstimate
+from pbjax.models.bandits._policies import CertifiedPolicy, SoftmaxPolicy, directions
 from pbjax.optimize import minimize
 from pbjax.posteriors import Gaussian
 
@@ -39,75 +36,6 @@ _ASSUMPTIONS = (
     "The policy draws its weights afresh in every round.",
 )
 _TESTING_DRAWS = 16  # for each round, in the test of the propensities
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class SoftmaxPolicy:
-    """Draw weights from a Gaussian, and then an action from the softmax of its scores.
-
-    The features get a constant 1 at their end, and are scaled to length 1. An action's score is
-    their product with its weights.
-
-    Attributes:
-        posterior: Isotropic, with a mean of shape (features + 1) × actions.
-        columns: The names that the features had, by which a new table's are matched, or None.
-    """
-
-    posterior: Gaussian
-    columns: tuple[str, ...] | None = dataclasses.field(default=None, metadata={"static": True})
-
-    def act(self, key: Array, features: Any) -> Array:
-        """One action for each row of features, with weights of its own."""
-        scoring, choosing = jax.random.split(key)
-        return jax.random.categorical(choosing, self._draw_scores(scoring, self._scores(features)))
-
-    def probabilities(self, key: Array, features: Any, *, draws: int = 1000) -> Array:
-        """An unbiased estimate of each action's probability, for each row of features."""
-        return _mean_softmax(self, key, self._scores(features), count("draws", draws))
-
-    def _scores(self, features: Any) -> Array:
-        require("features", features := in_order(features, self.columns), FINITE)
-        features, mean = floats(features, self.posterior.mean)
-        if features.shape[-1:] != (len(mean) - 1,):
-            raise ValueError(f"each row needs {len(mean) - 1} features, got shape {features.shape}")
-        return jnp.matmul(_directions(features), mean, precision="highest")
-
-    def _draw_scores(self, key: Array, scores: Array) -> Array:
-        # On a row of length 1 the scores are independent, with the weights' own deviation.
-        return Gaussian(scores, self.posterior.log_scale).sample(key)
-
-
-def _check_loaded(found: CertifiedPolicy) -> None:
-    if isinstance(found.policy, np.ndarray):
-        file.require_distributions("probabilities", found.policy)
-    elif not found.policy.posterior.mean.size:
-        raise ValueError("its policy has no weights")
-    elif found.policy.columns and len(found.policy.columns) != len(found.policy.posterior.mean) - 1:
-        raise ValueError("its features and their names do not match")
-    if found.gain is not None and found.certificate not in found.gain.parts.values():
-        raise ValueError("its gain is not about its policy's value")
-
-
-_POSTERIOR = file.record(
-    Gaussian, {"mean": file.array("features", "actions"), "log_scale": file.array()}
-)
-_SOFTMAX = file.record(SoftmaxPolicy, {"posterior": _POSTERIOR, "columns": file.COLUMNS})
-_POLICIES = {
-    "table": (np.ndarray, file.array("states", "actions", domain=UNIT)),
-    "softmax": (SoftmaxPolicy, _SOFTMAX),
-}
-_STORED = {
-    "policy": file.either(_POLICIES),
-    "certificate": file.CERTIFICATE,
-    "gain": file.optional(file.CERTIFICATE),
-}
-file.store_as(
-    CertifiedPolicy,
-    "pbjax policy",
-    file.record(CertifiedPolicy, _STORED, check=_check_loaded),
-    certificates=["certificate", "gain"],
-)
 
 
 def learn_softmax_policy(
@@ -225,20 +153,6 @@ def _paid(log: Log) -> np.ndarray:
     return np.argsort(log.rewards == 0, kind="stable")[:kept]
 
 
-def _directions(features: Array) -> Array:
-    """The rows with a constant 1 at their end, scaled to length 1."""
-    ones = jnp.ones((*features.shape[:-1], 1), features.dtype)
-    return unit_vector(jnp.concatenate([features, ones], axis=-1))
-
-
-@jax.jit
-def _mean_softmax(policy: SoftmaxPolicy, key: Array, scores: Array, draws: int) -> Array:
-    def add(draw: Array, total: Array) -> Array:
-        return total + jax.nn.softmax(policy._draw_scores(jax.random.fold_in(key, draw), scores))
-
-    return lax.fori_loop(0, draws, add, jnp.zeros_like(scores)) / draws
-
-
 @jax.jit
 def _train(
     start: Array,
@@ -252,7 +166,7 @@ def _train(
 ) -> tuple[Array, Evidence]:
     """The posterior's mean over its scale, and rough evidence that serves only to choose."""
     # To train, the Gaussian noise is replaced by Gumbel noise of the same variance.
-    rows = _directions(features) / jnp.sqrt(1 / scale**2 + 6 / jnp.pi**2)
+    rows = directions(features) / jnp.sqrt(1 / scale**2 + 6 / jnp.pi**2)
     credit = terms[:, None] * jax.nn.one_hot(taken, start.shape[1]) / n
 
     def measure(shift: Array) -> Evidence:

@@ -19,12 +19,8 @@ from pbjax.divergences._clustering import clustering_kl
 from pbjax.divergences._families import categorical_kl
 from pbjax.models._counts import require_listed
 from pbjax.models.bandits._estimators import Estimator
-from pbjax.models.bandits._log import (
-    CertifiedPolicy,
-    Log,
-    PolicyEstimate,
-    checked_states,
-)
+from pbjax.models.bandits._log import Log, PolicyEstimate, checked_states
+from pbjax.models.bandits._policies import CertifiedPolicy
 from pbjax.optimize import minimize
 from pbjax.posteriors import Categorical
 

@@ -3,7 +3,6 @@
 `pick_to_learn` describes it by a few of the rows, and `learn_code` by a short message.
 """
 
-from pbjax.models.compression import _file as _file
 from pbjax.models.compression._code import code_length, learn_code
 from pbjax.models.compression._learners import KernelLearner
 from pbjax.models.compression._picking import pick_to_learn

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 
@@ -10,22 +10,30 @@ from pbjax._numerics.reduction import blocks
 from pbjax._rows import column
 from pbjax.certificates import Certificate
 from pbjax.models._certified import Certified
-from pbjax.models._model_file import Storable
 from pbjax.models.linear._kernels import Kernel, as_matrix
-from pbjax.models.neural._network import Apply, Network
-from pbjax.models.neural._result import Probe
+from pbjax.models.neural._network import Network
+from pbjax.models.neural._result import Probe, StoredWeights
 from pbjax.models.neural._rows import Arrays, Columns, with_columns
 from pbjax.models.neural._scoring import fixed_classes
-from pbjax.storage._archive import FilePath
+from pbjax.models.vote._ensemble import ListedVoters
+from pbjax.models.vote._stored_voters import Fingerprints
+from pbjax.storage import (
+    Labels,
+    Stored,
+    TableModel,
+    Variants,
+    require_match,
+)
 
 _ROWS_PER_BLOCK = 2048
+_NEEDS = {StoredWeights: ("apply_fn", "params"), Fingerprints: ("model", "X")}  # in `load`
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Constant:
     """Always names the one class in `classes_`. scikit-learn cannot learn from a single class."""
 
-    classes_: np.ndarray
+    classes_: Labels
 
     def predict(self, X: Any) -> np.ndarray:
         return np.repeat(self.classes_, len(X))
@@ -44,7 +52,7 @@ class KernelMachine:
     centre: np.ndarray
     landmarks: np.ndarray
     coefficients: np.ndarray
-    classes_: np.ndarray
+    classes_: Labels
 
     def predict(self, X: Any) -> np.ndarray:
         X = as_matrix(X)
@@ -55,6 +63,10 @@ class KernelMachine:
             for rows in blocks(len(X), _ROWS_PER_BLOCK)
         )
         return self.classes_[np.concatenate([each.argmax(axis=1) for each in scores])]
+
+    def _check_loaded(self) -> None:
+        require_match(self.coefficients.shape[1:] == self.classes_.shape, "scores and classes")
+        self.predict(self.centre[None])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,8 +85,12 @@ class FixedNetwork:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class CompressedModel(Certified, Storable):
+class CompressedModel(Certified, Stored, format="pbjax compressed model"):
     """One deterministic classifier. The certificate is about `predict`.
+
+    A file holds no code. For a network, `load` takes the function again as `apply_fn`, and an
+    example of its structure as `params`. For a scikit-learn estimator, call `save(path, X=X)` with
+    enough rows to tell it from others, and `load(path, model=model, X=X)` with the fitted `model`.
 
     Attributes:
         certificate: The guarantee.
@@ -84,7 +100,12 @@ class CompressedModel(Certified, Storable):
 
     certificate: Certificate
     picked: np.ndarray | None = None
-    _classifier: Any
+    _classifier: Annotated[
+        Any,
+        Variants(
+            constant=Constant, fingerprint=Fingerprints, kernel=KernelMachine, network=StoredWeights
+        ),
+    ]
     _columns: Columns = None
 
     @property
@@ -97,31 +118,36 @@ class CompressedModel(Certified, Storable):
         """Each row's class. Named columns are matched by name."""
         return column("the prediction", self._classifier.predict(with_columns(X, self._columns)))
 
-    def save(self, path: FilePath, *, X: Any = None) -> None:
-        """Write the model and its certificate to one file. That of a kernel holds the picked rows.
+    def _detach(self, *, X: Any = None) -> Self:
+        classifier = self._classifier
+        if isinstance(classifier, FixedNetwork):
+            classifier = StoredWeights.of(classifier.network, classifier.probe)
+        elif not isinstance(classifier, Constant | KernelMachine):
+            if X is None:
+                raise ValueError(
+                    "a scikit-learn estimator cannot be stored. Pass some rows as X=: the file "
+                    "then holds a fingerprint of its predictions, and load takes it and them "
+                    "again, as model= and X="
+                )
+            classifier = Fingerprints.of(ListedVoters([classifier]), X)
+        return dataclasses.replace(self, _classifier=classifier)
 
-        A scikit-learn estimator cannot be stored without running code from the file. For one, pass
-        enough rows `X` to tell it from others: the file then holds a digest of its predictions.
-        """
-        self._save(path, X=X)
+    def _attach(self, **given: Any) -> Self:
+        needed = _NEEDS.get(type(stored := self._classifier), ())
+        if {name for name, value in given.items() if value is not None} != set(needed):
+            names = " and ".join(f"{name}=" for name in needed)
+            raise ValueError(f"in Python, load must be given {names or 'nothing'} beside this file")
+        if isinstance(stored, StoredWeights):
+            network = stored.restore(given["apply_fn"], given["params"])
+            return dataclasses.replace(self, _classifier=FixedNetwork(network, stored.probe))
+        if isinstance(stored, Fingerprints):
+            if Fingerprints.of(ListedVoters([given["model"]]), given["X"]) != stored:
+                raise ValueError("model does not predict on X as the saved one did")
+            return dataclasses.replace(self, _classifier=given["model"])
+        return self
 
-    @classmethod
-    def load(
-        cls,
-        path: FilePath,
-        *,
-        apply_fn: Apply | None = None,
-        params: Any = None,
-        model: Any = None,
-        X: Any = None,
-    ) -> Self:
-        """Read what `save` wrote.
-
-        Args:
-            path: The file.
-            apply_fn: For a network, the function that was certified.
-            params: For a network, its structure, such as a fresh initialisation.
-            model: For a scikit-learn estimator, the fitted `model` that was certified.
-            X: For that too, the rows that were given to `save`.
-        """
-        return cls._load(path, apply_fn=apply_fn, params=params, model=model, X=X)
+    def _table_model(self) -> TableModel:
+        if not isinstance(self._classifier, KernelMachine):
+            raise ValueError("only the compressed model of a KernelLearner predicts from a table")
+        (names,) = self._columns or (None,)
+        return TableModel(self, len(self._classifier.centre), names)

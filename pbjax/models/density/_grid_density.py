@@ -21,7 +21,7 @@ from jax import Array, lax
 
 from pbjax import bounds
 from pbjax._numerics.arrays import on_host, one_key
-from pbjax._numerics.checks import POSITIVE, UNIT, count
+from pbjax._numerics.checks import FINITE, count, require
 from pbjax._numerics.precision import float64
 from pbjax._rows import column_names, in_order
 from pbjax._rows.splitting import row_hashes
@@ -29,7 +29,6 @@ from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import Claim, Evidence, Quantity
 from pbjax.certificates._composite import combine
 from pbjax.divergences._clustering import clustering_kl
-from pbjax.models import _model_file as file
 from pbjax.models._certified import Certified
 from pbjax.models._counts import require_listed, require_uncopied
 from pbjax.models.coclustering._block_updates import LEAST_PROBABILITY, floored_softmax
@@ -37,6 +36,10 @@ from pbjax.models.coclustering._estimator import expected_cells
 from pbjax.models.coclustering._initial_clusterings import cell_shape, k_means, spectral_embedding
 from pbjax.models.coclustering._ratings import checked_pairs, checked_sizes
 from pbjax.models.coclustering._tallies import Runs, cluster_costs, sum_by_cell
+from pbjax.storage import (
+    Stored,
+    require_match,
+)
 
 _BETAS = 2.0 ** np.arange(-6, 3)
 _SMOOTHINGS = np.geomspace(1e-7, 1e3, 41)
@@ -49,7 +52,7 @@ _ASSUMPTIONS = (
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class GridDensity(Certified, file.Storable):
+class GridDensity(Certified, Stored, format="pbjax density"):
     """A distribution over a grid, which gives every point a positive probability.
 
     Attributes:
@@ -74,25 +77,10 @@ class GridDensity(Certified, file.Storable):
             np.log(p[x]) for p, x in zip(self.marginals, pairs.T, strict=True)
         )
 
-
-def _check_loaded(density: GridDensity) -> None:
-    shapes = list(zip(map(len, density.marginals), density.lift.shape, strict=False))
-    if shapes != [side.shape for side in density.assignments] or not (
-        len(density.marginals) == density.lift.ndim == len(shapes) == len(density.columns or shapes)
-    ):
-        raise ValueError("its items, clusters and cells do not match")
-    for rows in (*density.marginals, *density.assignments):
-        file.require_distributions("probabilities", rows)
-
-
-_STORED = {
-    "marginals": file.sequence(file.array("items", domain=POSITIVE)),
-    "assignments": file.sequence(file.array("items", "clusters", domain=UNIT)),
-    "lift": file.array("clusters", domain=POSITIVE, more_axes=True),
-    "certificate": file.CERTIFICATE,
-    "columns": file.COLUMNS,
-}
-file.store_as(GridDensity, "pbjax density", file.record(GridDensity, _STORED, check=_check_loaded))
+    def _check_loaded(self) -> None:
+        shapes = [*zip(map(len, self.marginals), self.lift.shape, strict=True)]
+        require_match(shapes == [side.shape for side in self.assignments], "clusters and cells")
+        require("a trial density", self.log_prob([[0] * len(shapes)]), FINITE)
 
 
 def fit_grid_density(

@@ -1,4 +1,4 @@
-"""What `fit_regressor` and `fit_classifier` return, and their files."""
+"""What `fit_regressor` and `fit_classifier` return."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -7,21 +7,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from pbjax._numerics.checks import POSITIVE, Domain, one_of
+from pbjax._numerics.checks import FINITE, require
 from pbjax._numerics.precision import float64
 from pbjax._rows import in_order
 from pbjax.certificates import Certificate
-from pbjax.certificates._theorems import PREDICTORS
-from pbjax.models import _model_file as file
 from pbjax.models._certified import Certified
 from pbjax.models.gp._losses import Loss
-from pbjax.models.gp._posterior import Process, SparsePosterior, in_blocks, require_columns
-from pbjax.models.linear._file import RANGE
+from pbjax.models.gp._posterior import SparsePosterior, in_blocks, require_columns
 from pbjax.models.linear._kernels import as_matrix
+from pbjax.storage import (
+    Labels,
+    Stored,
+    TableModel,
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _CertifiedProcess(Certified, file.Storable):
+class _CertifiedProcess(Certified, Stored):
     certificate: Certificate
     posterior: SparsePosterior
     columns: tuple[str, ...] | None = dataclasses.field(default=None, kw_only=True)
@@ -39,6 +41,14 @@ class _CertifiedProcess(Certified, file.Storable):
             f"The prior has the {prior.kernel} kernel, with {sizes}. There are "
             f"{len(self.posterior.inducing):,} inducing points."
         )
+
+    def _check_loaded(self) -> None:
+        with float64():
+            means, deviations = self.posterior.marginals(self.posterior.inducing[:1])
+        require("a trial prediction", [means.item(), deviations.item()], FINITE)
+
+    def _table_model(self) -> TableModel:
+        return TableModel(self, self.posterior.inducing.shape[1], self.columns)
 
 
 def predictions(
@@ -67,7 +77,7 @@ def _in_words(value: Any) -> str:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class ProcessRegressor(_CertifiedProcess):
+class ProcessRegressor(_CertifiedProcess, format="pbjax process regressor"):
     """A Gaussian process that predicts a number.
 
     Attributes:
@@ -120,7 +130,7 @@ def _above_low(loss: Loss, rows: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class ProcessClassifier(_CertifiedProcess):
+class ProcessClassifier(_CertifiedProcess, format="pbjax process classifier"):
     """A Gaussian process whose sign tells two classes apart.
 
     Attributes:
@@ -130,7 +140,7 @@ class ProcessClassifier(_CertifiedProcess):
         columns: The names that the columns of X had, by which a new table's are matched, or None.
     """
 
-    classes: np.ndarray
+    classes: Labels
 
     def predict(self, X: Any) -> np.ndarray:
         """The certified predictor's label for each row."""
@@ -141,61 +151,3 @@ class ProcessClassifier(_CertifiedProcess):
         """The posterior's mean of f for each row, and with `return_std` also its deviation."""
         means, deviations = self._marginals(X)
         return (means, deviations) if return_std else means
-
-
-def _check_posterior(posterior: SparsePosterior) -> None:
-    if not posterior.inducing.size:
-        raise ValueError("it has no inducing points")
-    with float64():
-        found = posterior.marginals(posterior.inducing[:1])
-    if not np.isfinite(found).all():
-        raise ValueError("its posterior is not finite")
-
-
-def _check_model(model: _CertifiedProcess) -> None:
-    one_of("predictor", model.certificate.predictor, PREDICTORS)
-    if model.columns is not None and len(model.columns) != model.posterior.inducing.shape[1]:
-        raise ValueError("its columns and their names do not match")
-
-
-def _columns_of(model: _CertifiedProcess) -> file.TableModel:
-    return file.TableModel(model, model.posterior.inducing.shape[1], model.columns)
-
-
-_AS_GIVEN = file.exactly(float, int, list)  # `Process` checks these
-_PROCESS = file.record(
-    Process,
-    {
-        "kernel": file.TEXT,
-        "length": _AS_GIVEN,
-        "amplitude": file.number(POSITIVE),
-        "mean": file.number(),
-        "warp": _AS_GIVEN,
-    },
-)
-_POSTERIOR = file.record(
-    SparsePosterior,
-    {
-        "prior": _PROCESS,
-        "inducing": file.array("points", "columns"),
-        "mean": file.array("points", domain=file.MODERATE),
-        "log_scale": file.array("points", domain=Domain("below 100", lambda x: x < 100)),
-        "lower": file.array("points", "points", domain=file.MODERATE),
-        "jitter": file.number(),
-    },
-    check=_check_posterior,
-)
-_SHARED = {"certificate": file.CERTIFICATE, "posterior": _POSTERIOR, "columns": file.COLUMNS}
-UNCERTIFIED = file.record(
-    UncertifiedRegressor,
-    {"posterior": _POSTERIOR, "target_range": RANGE, "predictor": file.TEXT},
-    check=lambda model: one_of("predictor", model.predictor, PREDICTORS),
-)
-REGRESSOR = file.record(
-    ProcessRegressor, {**_SHARED, "target_range": file.optional(RANGE)}, check=_check_model
-)
-_CLASSIFIER = file.record(
-    ProcessClassifier, {**_SHARED, "classes": file.labels(2)}, check=_check_model
-)
-file.store_as(ProcessRegressor, "pbjax process regressor", REGRESSOR, for_tables=_columns_of)
-file.store_as(ProcessClassifier, "pbjax process classifier", _CLASSIFIER, for_tables=_columns_of)

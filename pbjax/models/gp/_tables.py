@@ -5,25 +5,25 @@ train the posterior and certify it.
 """
 
 import dataclasses
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from pbjax.certificates import Certificate
-from pbjax.models import _model_file as file
 from pbjax.models._encoding import Encoder, Inputs
 from pbjax.models._sample import Sample
 from pbjax.models.gp._fit import declared_range, default_prior, regression_loss, theorems_for
 from pbjax.models.gp._grid import HYPERPARAMETERS
 from pbjax.models.gp._predictors import (
-    REGRESSOR,
-    UNCERTIFIED,
     ProcessRegressor,
     UncertifiedRegressor,
 )
 from pbjax.models.gp._training import INDUCING, Settings, train, train_and_certify
 from pbjax.models.linear._kernels import SCHEMA
 from pbjax.models.linear._regressor import POWERS, seen_range
+from pbjax.storage import (
+    Variants,
+)
 
 _MOST_RESERVED, _MOST_SHOWN = 1000, 20_000
 _UNLABELLED = "The unlabelled rows are independent of the labelled ones."
@@ -34,7 +34,10 @@ class TableProcess:
     """A process, and the map from a table's rows to its inputs."""
 
     encoder: Encoder
-    process: ProcessRegressor | UncertifiedRegressor
+    process: Annotated[
+        ProcessRegressor | UncertifiedRegressor,
+        Variants(certified=ProcessRegressor, uncertified=UncertifiedRegressor),
+    ]
 
     holdout = untrained_bound = None  # no prior was learned
 
@@ -44,20 +47,6 @@ class TableProcess:
 
     def predict(self, inputs: Inputs, *, return_std: bool = False) -> Any:
         return self.process.predict(_points(self.encoder, inputs), return_std=return_std)
-
-
-def _encode(process: ProcessRegressor | UncertifiedRegressor) -> Any:
-    codec = UNCERTIFIED if process.certificate is None else REGRESSOR
-    return {"certificate": None, **codec.encode(process)}
-
-
-def _decode(entry: Any, reader: file.Reader) -> Any:
-    return (UNCERTIFIED if entry["certificate"] is None else REGRESSOR).decode(entry, reader)
-
-
-TABLE_PROCESS = file.record(
-    TableProcess, {"encoder": file.ENCODER, "process": file.Codec(_encode, _decode)}
-)
 
 
 def train_process(

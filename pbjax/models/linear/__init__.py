@@ -1,6 +1,5 @@
 """Gaussian posteriors over linear and kernel predictors."""
 
-from pbjax.models.linear import _file  # noqa: F401  (it registers the files)
 from pbjax.models.linear._certify_svm import certify_svm
 from pbjax.models.linear._kernel_ranker import kernel_ranker
 from pbjax.models.linear._kernel_ridge import kernel_ridge

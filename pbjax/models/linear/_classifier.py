@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -38,6 +38,9 @@ from pbjax.models.linear._kernels import SCHEMA, encoders_to_try, kernels_to_try
 from pbjax.models.linear._losses import leads, margin_losses, row_losses
 from pbjax.models.linear._selection import claimed_margin
 from pbjax.models.linear._spectral_posterior import SpectralMachine
+from pbjax.storage import (
+    Variants,
+)
 
 _DECLARED = "The declared scales and classes were known beforehand, not read off these rows."
 
@@ -93,7 +96,9 @@ class ClassifierSettings:
 class Component:
     """One Gaussian of a posterior, the classes that it scores, and the chance that it is used."""
 
-    mean: Expansion | SpectralMachine
+    mean: Annotated[
+        Expansion | SpectralMachine, Variants(expansion=Expansion, spectral=SpectralMachine)
+    ]
     classes: np.ndarray
     share: float
 

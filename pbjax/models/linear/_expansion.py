@@ -1,7 +1,7 @@
 """Functions in a kernel's feature space, and orthonormal coordinates in which to learn them."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from scipy import linalg
@@ -9,7 +9,10 @@ from scipy import linalg
 from pbjax._numerics import dense
 from pbjax._numerics.reduction import blocks
 from pbjax.models._encoding import Encoder
-from pbjax.models.linear._kernels import AnyKernel
+from pbjax.models.linear._kernels import AnyKernel, Kernel, KernelProbe, PrecomputedKernel
+from pbjax.storage import (
+    Variants,
+)
 
 _CELLS_PER_BLOCK = 1 << 20
 _KERNEL_ERROR = 1e-13  # the most that rounding moves κ(x, z), as a share of √(κ(x, x)·κ(z, z))
@@ -31,7 +34,9 @@ class Expansion:
         encoder: What turns the rows of a table into points. The landmarks are points already.
     """
 
-    kernel: AnyKernel
+    kernel: Annotated[
+        AnyKernel, Variants(named=Kernel, function=KernelProbe, precomputed=PrecomputedKernel)
+    ]
     landmarks: np.ndarray
     coefficients: np.ndarray
     bias: float | np.ndarray = 0.0

@@ -80,6 +80,9 @@ class Kernel:
             products = (products + self.coef0) ** self.degree
         return products + self.constant
 
+    def _check_loaded(self) -> None:
+        one_of("kernel", self.name, KERNELS)
+
 
 @jax.jit
 def _gaussian_on_device(scaled: Array, B: Array, a: Array, b: Array, constant: Array) -> Array:
@@ -97,6 +100,24 @@ class CustomKernel:
 
     def diagonal(self, A: np.ndarray) -> np.ndarray:
         return paired(self, A, A)
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelProbe:
+    """Stands for a `CustomKernel` in a file: some training rows, and its matrix on them."""
+
+    rows: np.ndarray
+    values: np.ndarray
+
+    def recognised(self, function: Any) -> CustomKernel:
+        """The kernel of a function, if that gives the stored matrix."""
+        if not callable(function):
+            raise ValueError("its kernel is a function: in Python, pass that to load as kernel=")
+        # The function may work in float32, which another machine rounds in another way.
+        error = CustomKernel(function)(self.rows, self.rows) - self.values
+        if abs(error).max() > 1e-6 * abs(self.values).max():
+            raise ValueError("kernel does not give the values of the one that was certified")
+        return CustomKernel(function)
 
 
 @dataclasses.dataclass(frozen=True)

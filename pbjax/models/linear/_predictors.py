@@ -6,19 +6,35 @@ from typing import Any, Self
 
 import numpy as np
 
-from pbjax._numerics.checks import NON_NEGATIVE, require
+from pbjax._numerics.checks import FINITE, NON_NEGATIVE, require
 from pbjax._rows import column, in_order
 from pbjax.certificates import Certificate
 from pbjax.models._certified import Certified
-from pbjax.models._model_file import Storable
 from pbjax.models.linear._expansion import Expansion
-from pbjax.models.linear._kernels import KernelFunction, PrecomputedKernel, as_matrix
-from pbjax.storage._archive import FilePath
+from pbjax.models.linear._kernels import (
+    CustomKernel,
+    Kernel,
+    KernelFunction,
+    KernelProbe,
+    PrecomputedKernel,
+    as_matrix,
+)
+from pbjax.storage import (
+    Labels,
+    Stored,
+    TableModel,
+    require_match,
+)
+
+_PROBED_ROWS = 32
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _KernelPredictor(Certified, Storable):
-    """The Gaussian process with this mean, and with covariance noise²·(κ + intercept²)."""
+class _KernelPredictor(Certified, Stored):
+    """The Gaussian process with this mean, and with covariance noise²·(κ + intercept²).
+
+    A kernel that is a function is code, so `load` takes it again as `kernel`, and checks it.
+    """
 
     certificate: Certificate
     settings: Mapping[str, float]
@@ -28,17 +44,17 @@ class _KernelPredictor(Certified, Storable):
     def decision_function(self, X: Any) -> np.ndarray:
         """The posterior's mean score. With a precomputed kernel, `X` is κ(new, training rows)."""
         X, mean = self._matrix(X), self._mean
-        table = mean.kernel.matrix if isinstance(mean.kernel, PrecomputedKernel) else mean.landmarks
-        if X.shape[1] != table.shape[1]:
-            raise ValueError(f"X must have {table.shape[1]} columns, got {X.shape[1]}")
+        if X.shape[1] != self._width:
+            raise ValueError(f"X must have {self._width} columns, got {X.shape[1]}")
         if isinstance(mean.kernel, PrecomputedKernel):
             return dataclasses.replace(mean, kernel=PrecomputedKernel(X)).scores(np.arange(len(X)))
         return mean.scores(X)
 
-    @classmethod
-    def load(cls, path: FilePath, *, kernel: KernelFunction | None = None) -> Self:
-        """Read what `save` wrote. A `kernel` that is a function is given again, and checked."""
-        return cls._load(path, kernel=kernel)
+    @property
+    def _width(self) -> int:
+        kernel = self._mean.kernel
+        table = kernel.matrix if isinstance(kernel, PrecomputedKernel) else self._mean.landmarks
+        return table.shape[1]
 
     def _matrix(self, X: Any) -> np.ndarray:
         return as_matrix(in_order(X, self.columns))
@@ -61,9 +77,40 @@ class _KernelPredictor(Certified, Storable):
         spread = np.maximum(self.settings.get("noise", 1) * spread, 1e-300)
         return scores + spread * np.random.default_rng().standard_normal(len(scores))
 
+    def _detach(self) -> Self:
+        kernel, rows = self._mean.kernel, self._mean.landmarks[:_PROBED_ROWS]
+        if isinstance(kernel, CustomKernel):
+            return self._with_kernel(KernelProbe(rows, kernel(rows, rows)))
+        if isinstance(kernel, PrecomputedKernel):  # only its width is needed
+            return self._with_kernel(PrecomputedKernel(kernel.matrix[:0]))
+        return self._with_kernel(kernel)
+
+    def _attach(self, *, kernel: KernelFunction | None = None) -> Self:
+        if isinstance(probe := self._mean.kernel, KernelProbe):
+            return self._with_kernel(probe.recognised(kernel))
+        if kernel is not None:
+            raise ValueError("its kernel is not a function, so load takes none")
+        return self
+
+    def _with_kernel(self, kernel: Any) -> Self:
+        mean = dataclasses.replace(self._mean.pruned(), kernel=kernel)
+        return dataclasses.replace(self, _mean=mean)
+
+    def _check_loaded(self) -> None:
+        kernel, landmarks = self._mean.kernel, self._mean.landmarks
+        fits = self._width and landmarks.size and self._mean.coefficients.ndim == 1
+        if isinstance(kernel, PrecomputedKernel):
+            fits = fits and landmarks.dtype.kind == "i" and abs(landmarks).max() < self._width
+        require_match(fits, "kernel and landmarks")
+        if isinstance(kernel, Kernel):
+            require("a trial score", self._mean.scores(landmarks[:1]), FINITE)
+
+    def _table_model(self) -> TableModel:
+        return TableModel(self, self._width, self.columns)
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class KernelClassifier(_KernelPredictor):
+class KernelClassifier(_KernelPredictor, format="pbjax kernel classifier", version=2):
     """A two-class predictor.
 
     Attributes:
@@ -74,7 +121,7 @@ class KernelClassifier(_KernelPredictor):
         untrained_bound: The bound of a posterior left at the learned prior's mean.
     """
 
-    classes: np.ndarray
+    classes: Labels
     untrained_bound: float | None
 
     def predict(self, X: Any, *, diagonal: Any = None) -> np.ndarray:
@@ -83,7 +130,7 @@ class KernelClassifier(_KernelPredictor):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class KernelRegressor(_KernelPredictor):
+class KernelRegressor(_KernelPredictor, format="pbjax kernel regressor", version=2):
     """A predictor of a target with a known range.
 
     Attributes:
@@ -101,7 +148,7 @@ class KernelRegressor(_KernelPredictor):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class KernelRanker(_KernelPredictor):
+class KernelRanker(_KernelPredictor, format="pbjax kernel ranker", version=2):
     """A scorer that ranks the second of two classes above the first.
 
     Attributes:
@@ -111,7 +158,7 @@ class KernelRanker(_KernelPredictor):
         classes: The label that should score low, and the one that should score high.
     """
 
-    classes: np.ndarray
+    classes: Labels
 
     def predict(self, X: Any) -> np.ndarray:
         """The scores. A Gibbs ranker draws one scorer for each call, and applies it to all rows."""

@@ -44,7 +44,7 @@ class GridPrior:
     mean: Any
     _: dataclasses.KW_ONLY
     index: int | None = None
-    family: type[Distribution] = Gaussian
+    family: type[Distribution] = dataclasses.field(default=Gaussian, metadata={"stored": False})
 
     def __post_init__(self) -> None:
         if self.index is not None:

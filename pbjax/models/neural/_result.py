@@ -2,10 +2,9 @@
 
 import dataclasses
 import itertools
-import os
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +16,7 @@ from pbjax._numerics.arrays import is_key, key_for, on_host
 from pbjax._numerics.trees import from_storable, to_storable
 from pbjax._rows import Rows
 from pbjax.certificates import Certificate
-from pbjax.certificates._certificate import guarantees_in, to_entry
 from pbjax.models._certified import Certified
-from pbjax.models._model_file import COLUMNS, Reader, optional, sequence
 from pbjax.models._sample import Sample
 from pbjax.models.neural._naming import Distribution, by_name, leaves_by_path
 from pbjax.models.neural._network import Apply, Network, is_close
@@ -27,18 +24,22 @@ from pbjax.models.neural._priors import GridPrior, kl_by_leaf, shaped_like_model
 from pbjax.models.neural._rows import Arrays, Columns, with_columns
 from pbjax.models.neural._scoring import drawn_classes, fixed_classes
 from pbjax.posteriors import Gaussian, Laplace
-from pbjax.storage._archive import ArrayReader, Format, Kind, register
+from pbjax.storage import (
+    FilePath,
+    RawArray,
+    Stored,
+    StoredAs,
+    Variants,
+)
 
 FAMILIES: dict[str, type[Distribution]] = {"gaussian": Gaussian, "laplace": Laplace}
-_FORMAT = Format("pbjax network", 1, "network")
-TABLES = optional(sequence(COLUMNS))._replace(is_required=False)  # the codec of `Columns`
 
 
 class Probe(NamedTuple):
     """A batch of one made-up row and its scores, by which to recognise a network's function."""
 
     x: np.ndarray
-    scores: np.ndarray
+    scores: RawArray
 
     @classmethod
     def of(cls, network: Network, X: Any) -> Self | None:
@@ -59,7 +60,7 @@ def _scores(network: Network, x: np.ndarray) -> np.ndarray:
 class StoredWeights(NamedTuple):
     """All that a file holds of a network: its arrays by name, their own types, and its probe."""
 
-    arrays: dict[str, np.ndarray]
+    params: dict[str, RawArray]
     types: dict[str, str]
     probe: Probe | None
 
@@ -69,40 +70,25 @@ class StoredWeights(NamedTuple):
         types = {name: "key" if is_key(x) else x.dtype.name for name, x in arrays.items()}
         return cls({name: to_storable(x) for name, x in arrays.items()}, types, probe)
 
-    @classmethod
-    def read(cls, document: dict[str, Any], array: ArrayReader) -> Self:
-        arrays = {name: array(entry) for name, entry in document["params"].items()}
-        types = {name: document["types"][name] for name in arrays}
-        types = {name: x if x == "key" else jnp.dtype(x).name for name, x in types.items()}
-        probe = document["probe"] and Probe(**{k: array(x) for k, x in document["probe"].items()})
-        return cls(arrays, types, probe)
-
-    def fields(self) -> dict[str, Any]:
-        """What `read` reads."""
-        probe = self.probe and self.probe._asdict()
-        return {"params": self.arrays, "types": self.types, "probe": probe}
-
-    def restore(self, apply_fn: Apply, params: Any, path: object) -> Network:
-        """The network with this function, and the structure of `params`. `path` is for messages."""
+    def restore(self, apply_fn: Apply, params: Any) -> Network:
+        """The network with this function, and the structure of `params`."""
         blank = Network.of(apply_fn, params)
-        if self.arrays.keys() & blank.aliases.keys():  # they were certified as separate weights
+        if self.params.keys() & blank.aliases.keys():  # they were certified as separate weights
             blank = Network.of(apply_fn, params, sharing="none")
-        stored, blanks, leaves = self.arrays, _arrays(blank), dict(blank.leaves)
+        stored, blanks, leaves = self.params, _arrays(blank), dict(blank.leaves)
         # A file from pbjax 0.1 lacks NumPy's scalars, which stayed as they are in `params`.
         scalars = {k for k, x in leaves_by_path(params).items() if isinstance(x, np.floating)}
         for name in sorted({*blanks} - scalars | {*stored}):
             shapes = [on_host(x[name]).shape if name in x else "nothing" for x in (stored, blanks)]
             if shapes[0] != shapes[1]:
-                raise ValueError(f"at {name!r}, {path} has {shapes[0]} and params has {shapes[1]}")
+                raise ValueError(f"at {name!r}, it has {shapes[0]} and params has {shapes[1]}")
             like = blanks[name] if self.types[name] == "key" else np.zeros((), self.types[name])
             if not is_key(like) and jax.dtypes.canonicalize_dtype(like.dtype) != like.dtype:
-                raise ValueError(
-                    f"{path} holds {like.dtype}: work inside `with jax.enable_x64(True):`"
-                )
+                raise ValueError(f"it holds {like.dtype}: work inside `with jax.enable_x64(True):`")
             leaves[name] = from_storable(stored[name], like)
         network = dataclasses.replace(blank, leaves=leaves)
         mismatch = ValueError(
-            f"apply_fn does not give the scores of the network in {path}: pass the same function, "
+            "apply_fn does not give the scores of the saved network: pass the same function, "
             "and call .eval() on a flax NNX model"
         )
         try:
@@ -113,9 +99,14 @@ class StoredWeights(NamedTuple):
             raise mismatch
         return network
 
+    def _check_loaded(self) -> None:
+        for name in self.params:
+            if self.types[name] != "key":
+                jnp.dtype(self.types[name])  # which raises for an unknown type
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class CertifiedNetwork(Certified):
+class CertifiedNetwork(Certified, Stored, format="pbjax network", version=2, noun="network"):
     """A network with its guarantee. The certificate is about `predict`.
 
     Attributes:
@@ -134,11 +125,13 @@ class CertifiedNetwork(Certified):
     kl_by_leaf: Mapping[str, float]
     seconds: Mapping[str, float]
     bound_rows: np.ndarray
-    _network: Network
-    _posterior: Distribution
-    _prior: Distribution | GridPrior
-    _probe: Probe | None
-    _columns: Columns
+    _network: Annotated[Network, StoredAs(StoredWeights)]
+    _posterior: Annotated[Distribution, Variants(gaussian=Gaussian, laplace=Laplace)]
+    _prior: Annotated[
+        Distribution | GridPrior, Variants(gaussian=Gaussian, laplace=Laplace, grid=GridPrior)
+    ]
+    _probe: Probe | None = dataclasses.field(metadata={"stored": False})  # `StoredWeights` has it
+    _columns: Columns = None
 
     @property
     def params(self) -> Any:
@@ -167,12 +160,8 @@ class CertifiedNetwork(Certified):
         rows = Rows(inputs.tree)
         return drawn_classes(self._network, self._posterior, rows, key, total=len(rows))[1]
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write every array and figure, atomically. `apply_fn` is code, and is not stored."""
-        _write(path, self)
-
     @classmethod
-    def load(cls, path: str | os.PathLike[str], apply_fn: Apply, params: Any) -> Self:
+    def load(cls, path: FilePath, apply_fn: Apply, params: Any) -> Self:  # type: ignore[override]
         """Read what `save` wrote. Nothing is unpickled.
 
         Args:
@@ -180,8 +169,27 @@ class CertifiedNetwork(Certified):
             apply_fn: The function that was certified. It is tried on a stored, made-up row.
             params: The model's structure, such as a fresh initialisation. Its arrays are replaced.
         """
-        fields, weights = _FORMAT.read(path, _contents)
-        return cls(**fields, _network=weights.restore(apply_fn, params, path))
+        return super().load(path, apply_fn=apply_fn, params=params)
+
+    def _detach(self) -> Self:
+        stored: Any = StoredWeights.of(self._network, self._probe)
+        return dataclasses.replace(self, _network=stored)
+
+    @classmethod
+    def _from_contents(cls, contents: Any) -> Self:
+        random = {name: contents._network.params[name] for name in contents.kl_by_leaf}
+        posterior, prior = by_name(contents._posterior, "posterior", random), contents._prior
+        if isinstance(prior, GridPrior):
+            mean = by_name((family := type(posterior))(prior.mean), "prior", random).mean
+            prior = GridPrior(mean, index=prior.index, family=family)
+        else:
+            prior = by_name(prior, "prior", random)
+        return dataclasses.replace(contents, _posterior=posterior, _prior=prior)
+
+    def _attach(self, *, apply_fn: Apply, params: Any) -> Self:
+        stored: Any = self._network
+        network = stored.restore(apply_fn, params)
+        return dataclasses.replace(self, _network=network, _probe=stored.probe)
 
 
 def certified_network(
@@ -207,69 +215,7 @@ def certified_network(
     )
 
 
-def _write(path: str | os.PathLike[str], result: CertifiedNetwork) -> None:
-    prior = result._prior
-    is_grid = isinstance(prior, GridPrior)
-    fields = {
-        "certificate": to_entry(result.certificate),
-        "holdout": to_entry(result.holdout),
-        "untrained_bound": result.untrained_bound,
-        "kl_by_leaf": dict(result.kl_by_leaf),
-        "seconds": dict(result.seconds),
-        "bound_rows": result.bound_rows,
-        "columns": TABLES.encode(result._columns),
-        "family": type(result._posterior).__name__.lower(),
-        **StoredWeights.of(result._network, result._probe).fields(),
-        "posterior": vars(result._posterior),
-        "prior": {k: getattr(prior, k) for k in ("mean", "index" if is_grid else "log_scale")},
-    }
-    _FORMAT.write(path, fields, to_storable)
-
-
-def _certificates_in(path: str | os.PathLike[str]) -> dict[str, Certificate]:
-    """The certificate alone, which needs no `apply_fn`."""
-    return {"certificate": _FORMAT.read(path, _contents)[0]["certificate"]}
-
-
 def _arrays(network: Network) -> dict[str, Any]:
     """The leaves that are stored. The others are code or settings."""
     leaves = network.leaves.items()
     return {k: x for k, x in leaves if isinstance(x, jax.Array | np.ndarray)}
-
-
-def _contents(document: dict[str, Any], array: ArrayReader) -> tuple[dict[str, Any], StoredWeights]:
-    def arrays(entries: dict[str, Any]) -> dict[str, np.ndarray]:
-        return {name: array(entry) for name, entry in entries.items()}
-
-    def distribution(role: str, like: Any) -> Distribution | GridPrior:
-        mean, index = arrays(document[role]["mean"]), document[role].get("index")
-        log_scale = 0.0 if index else arrays(document[role]["log_scale"])
-        checked = by_name(family(mean, log_scale), role, like)
-        return GridPrior(checked.mean, index=index, family=family) if index else checked
-
-    family, weights = FAMILIES[document["family"]], StoredWeights.read(document, array)
-    random = {name: weights.arrays[name] for name in document["kl_by_leaf"]}
-    certificate, untrained, holdout = guarantees_in(document)
-    fields = {
-        "certificate": certificate,
-        "holdout": holdout,
-        "untrained_bound": untrained,
-        "bound_rows": array(document["bound_rows"]),
-        "_posterior": distribution("posterior", random),
-        "_prior": distribution("prior", random),
-        "_probe": weights.probe,
-        "_columns": TABLES.decode(document.get("columns"), Reader("columns", array, {}, None)),
-    }
-    for name in ("kl_by_leaf", "seconds"):
-        fields[name] = {key: float(value) for key, value in document[name].items()}
-    return fields, weights
-
-
-register(
-    Kind(
-        _FORMAT,
-        opener="CertifiedNetwork.load",
-        load=CertifiedNetwork.load,
-        certificates=_certificates_in,
-    )
-)

@@ -1,6 +1,5 @@
 """Weighted majority votes."""
 
-from pbjax.models.vote import _file  # noqa: F401  (it registers the file)
 from pbjax.models.vote._alignment import align
 from pbjax.models.vote._dirichlet import DirichletVote, certify_dirichlet
 from pbjax.models.vote._dirichlet_risk import dirichlet_risk

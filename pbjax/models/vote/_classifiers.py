@@ -49,7 +49,7 @@ class Voters(Protocol):
 class Precomputed:
     """The columns themselves."""
 
-    encoder: None = None
+    encoder: None = dataclasses.field(default=None, init=False)
 
     def __call__(self, inputs: Inputs) -> np.ndarray:
         if inputs.texts.size:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from scipy.special import softmax
@@ -17,7 +17,12 @@ from pbjax.certificates._holdout import require_labels
 from pbjax.certificates._leaks import as_new_to
 from pbjax.models.vote._dirichlet_training import Lists, Training
 from pbjax.models.vote._ensemble import HELD_OUT, Vote, columns_of, rows_of, voters_of
+from pbjax.models.vote._stored_voters import Fingerprints, StoredTrees
 from pbjax.posteriors import Dirichlet
+from pbjax.storage import (
+    Labels,
+    Variants,
+)
 
 _MOST_CLASSES = 1000
 
@@ -31,8 +36,8 @@ class VoteColumns(BaseEstimator):
         is_text: Whether their labels are text.
     """
 
-    n_features_in_: int
-    feature_names_in_: tuple[str, ...] | None
+    n_features_in_: int = dataclasses.field(metadata={"stored": "width"})
+    feature_names_in_: tuple[str, ...] | None = dataclasses.field(metadata={"stored": "names"})
     is_text: bool
 
     @classmethod
@@ -63,7 +68,7 @@ def _matrix(X: Any) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class DirichletVote(Vote):
+class DirichletVote(Vote, format="pbjax dirichlet vote"):
     """A majority vote whose weights are drawn from a Dirichlet, or are its mean.
 
     Attributes:
@@ -73,12 +78,15 @@ class DirichletVote(Vote):
         untrained_bound: The bound of equal weights, under the most concentrated prior listed.
     """
 
+    weights: np.ndarray = dataclasses.field(init=False)
+    _voters: Annotated[
+        Any, Variants(trees=StoredTrees, fingerprints=Fingerprints, precomputed=VoteColumns)
+    ]
     posterior: Dirichlet
-    _classes: np.ndarray | None
+    _classes: Labels | None
 
-    @classmethod
-    def _of(cls, *, posterior: Dirichlet, **others: Any) -> Self:
-        return cls(weights=softmax(posterior.log_concentration), posterior=posterior, **others)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "weights", softmax(self.posterior.log_concentration))
 
     def predict(self, X: Any) -> np.ndarray:
         """The class with the most weight. The Gibbs predictor draws new weights for each row."""
@@ -174,7 +182,7 @@ def certify_dirichlet(
         ledger=ledger,
         assumptions=[HELD_OUT],
     ).run()
-    return DirichletVote._of(
+    return DirichletVote(
         posterior=posterior,
         certificate=beside_constant(certificate, y, rows.weights),
         untrained_bound=untrained,

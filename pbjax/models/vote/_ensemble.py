@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,12 +23,17 @@ from pbjax.certificates._holdout import require_labels
 from pbjax.certificates._leaks import as_new_to
 from pbjax.certificates._theorems import THEOREMS, Bound
 from pbjax.models._certified import Certified
-from pbjax.models._model_file import Storable
 from pbjax.models.vote._ensemble_members import KINDS, Members, PlainTree, is_tree_on_numbers
 from pbjax.models.vote._moments import BOUNDS, Moments
+from pbjax.models.vote._stored_voters import Fingerprints, StoredTrees
 from pbjax.optimize import minimize
 from pbjax.posteriors import Categorical
-from pbjax.storage._archive import FilePath
+from pbjax.storage import (
+    Stored,
+    TableModel,
+    Variants,
+    require_match,
+)
 
 _ROWS_PER_BLOCK = 1 << 16
 _OUT_OF_BAG = (
@@ -85,8 +90,11 @@ class ListedVoters:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Vote(Certified, Storable):
+class Vote(Certified, Stored, format="pbjax vote"):
     """A weighted majority vote, in which each voter names one class.
+
+    `save(path)` stores voters that are decision trees. Others are code: call `save(path, X=X)` with
+    enough rows to tell them apart, and `load(path, model=model, X=X)` to give them again.
 
     Attributes:
         weights: Those of the voters, in their order. They total 1.
@@ -98,7 +106,7 @@ class Vote(Certified, Storable):
     weights: np.ndarray
     certificate: Certificate
     untrained_bound: float
-    _voters: Members | ListedVoters
+    _voters: Annotated[Any, Variants(trees=StoredTrees, fingerprints=Fingerprints)]
     columns: tuple[str, ...] | None = dataclasses.field(default=None, kw_only=True)
 
     def _remarks(self) -> Iterator[str]:
@@ -116,19 +124,6 @@ class Vote(Certified, Storable):
         parts = blocks(rows_of(X), _ROWS_PER_BLOCK)
         return np.concatenate([self._winners(_safe_indexing(X, rows)) for rows in parts])
 
-    def save(self, path: FilePath, *, X: Any = None) -> None:
-        """Write the weights, the certificate and voters that are decision trees to one file.
-
-        Other voters cannot be stored without running code from the file. For them, pass enough rows
-        `X` to tell them apart: the file then holds a digest of each one's votes on those rows.
-        """
-        self._save(path, X=X)
-
-    @classmethod
-    def load(cls, path: FilePath, *, model: Any = None, X: Any = None) -> Self:
-        """Read what `save` wrote. If it needed `X`, pass that again, with the certified `model`."""
-        return cls._load(path, model=model, X=X)
-
     def _winners(self, X: Any) -> np.ndarray:
         labels, totals = self._tallies(X, self.weights)
         return labels[totals.argmax(axis=0)]
@@ -141,6 +136,52 @@ class Vote(Certified, Storable):
             for code, label in enumerate(named.tolist()):
                 tallies.setdefault(label, np.zeros(len(labels)))[codes == code] += weight
         return np.array([*tallies]), np.array([*tallies.values()])
+
+    def _detach(self, *, X: Any = None) -> Self:
+        if not isinstance(voters := self._voters, Members | ListedVoters):
+            return self
+        X = in_order(X, self.columns)
+        if trees := voters.plain_trees():
+            return dataclasses.replace(self, _voters=StoredTrees.of(trees))
+        if X is None:
+            raise ValueError(
+                "only voters that are decision trees on numbers can be stored. For others, pass "
+                "some rows as X=: the file then holds a fingerprint of each voter's votes on them, "
+                "and load takes the voters and those rows again, as model= and X="
+            )
+        if (stored := Fingerprints.of(voters, X)) != Fingerprints.of(voters, X):
+            raise ValueError("a voter's votes on X change from call to call: it has no fingerprint")
+        return dataclasses.replace(self, _voters=stored)
+
+    def _attach(self, *, model: Any = None, X: Any = None) -> Self:
+        if not isinstance(stored := self._voters, Fingerprints):
+            if model is not None or X is not None:
+                raise ValueError("it holds all that it needs, so load takes neither model nor X")
+            return self
+        if model is None or X is None:
+            raise ValueError(
+                "it does not hold its voters: in Python, pass load the model= that was certified, "
+                "and the rows X= that were given to save"
+            )
+        voters, X = voters_of(model), in_order(X, self.columns)
+        if len(voters) != len(stored):
+            raise ValueError(f"it has {len(stored)} voters, and model has {len(voters)}")
+        is_same = np.equal(Fingerprints.of(voters, X).digests, stored.digests)
+        if not is_same.all():
+            raise ValueError(
+                f"voter {is_same.argmin()} does not vote on X as the saved one did: pass the same "
+                "voters in the same order, and the rows that were given to save"
+            )
+        return dataclasses.replace(self, _voters=voters)
+
+    def _check_loaded(self) -> None:
+        require_match(self.weights.shape == (len(self._voters),), "weights and voters")
+
+    def _table_model(self) -> TableModel:
+        voters = self._voters
+        is_text = np.full(len(voters), voters.is_text) if hasattr(voters, "is_text") else None
+        names = voters.feature_names_in_ or self.columns
+        return TableModel(self, voters.n_features_in_, names, is_text)
 
 
 def certify_ensemble(
