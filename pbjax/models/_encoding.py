@@ -6,6 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from pbjax.storage import require_match
+
 SCALINGS = ("range", "standard", "log")
 _MOST_LEVELS = 100
 _FAR = 1e6  # an outlier is brought in to here, where its powers cannot overflow
@@ -93,6 +95,10 @@ class Encoder:
         return cls(
             low / 2 + high / 2, high / 2 - low / 2, gain, False, flagged, (), 0.0, np.empty(0)
         )
+
+    def _check_loaded(self) -> None:
+        shapes = {x.shape for x in (self.centre, self.unit, self.gain, self.flagged)}
+        require_match(len(shapes) == 1 and self.rare.shape == (len(self.levels),), "columns")
 
 
 def _measured(x: np.ndarray, centre: np.ndarray, unit: np.ndarray, logarithmic: bool) -> np.ndarray:

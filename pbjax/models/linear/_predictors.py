@@ -100,7 +100,8 @@ class _KernelPredictor(Certified, Stored):
         kernel, landmarks = self._mean.kernel, self._mean.landmarks
         fits = self._width and landmarks.size and self._mean.coefficients.ndim == 1
         if isinstance(kernel, PrecomputedKernel):
-            fits = fits and landmarks.dtype.kind == "i" and abs(landmarks).max() < self._width
+            are_rows = landmarks.dtype.kind == "i" and landmarks.ndim == 1
+            fits = fits and are_rows and landmarks.min() >= 0 and landmarks.max() < self._width
         require_match(fits, "kernel and landmarks")
         if isinstance(kernel, Kernel):
             require("a trial score", self._mean.scores(landmarks[:1]), FINITE)
