@@ -172,8 +172,17 @@ class Rows:
         """
         return despite_copies(certify, Counted.all(len(self), self.groups), self.is_original)
 
-    def _take(self, positions: np.ndarray | slice) -> Self:
-        """Some of the rows, each once. An original stays one, though its copies lie elsewhere."""
+    def counting(self, counted: Counted) -> Self:
+        """The rows that one of `countings` counts, with every one taken as an original."""
+        part = copy.copy(self) if len(counted.rows) == len(self) else self.take(counted.rows)
+        part.copies = part.is_original = None
+        return part
+
+    def take(self, positions: np.ndarray | slice) -> Self:
+        """The rows at these positions, none twice. Pick them without looking at the rows.
+
+        They keep their groups, and whether each is an original or may be a copy.
+        """
         part = copy.copy(self)
         for name in ("n", "members"):
             vars(part).pop(name, None)
@@ -188,7 +197,7 @@ class Rows:
         return part
 
     def _part(self, own: np.ndarray, other: np.ndarray) -> Self:
-        part = self._take(own)
+        part = self.take(own)
         part.assumptions = [*dict.fromkeys([*self.assumptions, BY_CONTENT])]
         if self.copies is not None and part.is_original is not None:
             part.is_original = part.is_original & ~np.isin(self.copies[own], self.copies[other])

@@ -1,4 +1,7 @@
-"""Certificates: bounds with everything that is needed to read them and to check them."""
+"""Certificates: bounds with everything that is needed to read them and to check them.
+
+A model that is no `Problem` states a `Claim`, measures `Evidence` for it and pays from a `Ledger`.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -8,23 +11,20 @@ from pbjax.certificates._ledger import Ledger
 from pbjax.certificates._verification import Verification
 
 if TYPE_CHECKING:
+    from pbjax.certificates._baseline import beside_constant
+    from pbjax.certificates._calling import as_function, name_among, theorem_of
     from pbjax.certificates._certify import certify
+    from pbjax.certificates._claim import Claim, ERROR_RATE, EXACT, Evidence, Measurement, PRODUCTS, Quantity, Rounding, SUMS, error_rate, tightest
+    from pbjax.certificates._composite import combine
     from pbjax.certificates._confusion import ClassCertificates, certify_confusion
-    from pbjax.certificates._holdout import certify_holdout
+    from pbjax.certificates._display import figure
+    from pbjax.certificates._holdout import certify_holdout, holdout_of_mistakes, require_labels
+    from pbjax.certificates._theorems import Bound, Theorem, theorem_named
 
-__all__ = [
-    "Certificate",
-    "ClassCertificates",
-    "Ledger",
-    "Verification",
-    "certify",
-    "certify_confusion",
-    "certify_holdout",
-]
+__all__ = ['Bound', 'Certificate', 'Claim', 'ClassCertificates', 'ERROR_RATE', 'EXACT', 'Evidence', 'Ledger', 'Measurement', 'PRODUCTS', 'Quantity', 'Rounding', 'SUMS', 'Theorem', 'Verification', 'as_function', 'beside_constant', 'certify', 'certify_confusion', 'certify_holdout', 'combine', 'error_rate', 'figure', 'holdout_of_mistakes', 'name_among', 'require_labels', 'theorem_named', 'theorem_of', 'tightest']
 
 # Making a certificate needs JAX. Reading and verifying one does not.
+_HOMES = {'_baseline': 'beside_constant', '_calling': 'as_function name_among theorem_of', '_certify': 'certify', '_claim': 'Claim ERROR_RATE EXACT Evidence Measurement PRODUCTS Quantity Rounding SUMS error_rate tightest', '_composite': 'combine', '_confusion': 'ClassCertificates certify_confusion', '_display': 'figure', '_holdout': 'certify_holdout holdout_of_mistakes require_labels', '_theorems': 'Bound Theorem theorem_named'}
 __getattr__, __dir__ = on_first_use(
-    __name__,
-    {"certify": "_certify", "certify_holdout": "_holdout"}
-    | dict.fromkeys(("ClassCertificates", "certify_confusion"), "_confusion"),
+    __name__, {name: home for home, names in _HOMES.items() for name in names.split()}
 )

@@ -21,9 +21,10 @@ from pbjax.certificates._composite import nest
 from pbjax.certificates._ledger import BOUND, MONTE_CARLO, Ledger
 from pbjax.certificates._record import REAL_LINE, UNIT_RANGE, is_bounded
 from pbjax.certificates._theorems import Bound
+from pbjax.predictors import Predictor
 
 _FIXED = "The prior and the loss were fixed without those examples, but for the choices charged."
-_DRAWS = (
+DRAWS_ASSUMPTION = (
     "The draws are independent, were made after the posterior was fixed, and cover every example "
     "equally."
 )
@@ -48,10 +49,11 @@ def certify(
     quantity: str | None = None,
     units: str | None = None,
 ) -> Any:
-    """Certify a posterior's Gibbs predictor, or with a bound on votes its vote, from statistics.
+    """Turn an empirical risk and a KL into a certificate.
 
-    The bound is evaluated in float64. The statistics are taken to be right to their last digit.
-    One in a narrower type is moved past that type's rounding, to the side that loosens the bound.
+    The certificate is about the posterior's Gibbs predictor, or for a bound on votes its vote. It
+    is evaluated in float64. The statistics are taken to be right to their last digit. One in a
+    narrower type is moved past that type's rounding, to the side that loosens the bound.
 
     Args:
         risk: The posterior's mean loss on the sample, within `loss_range`. Never a surrogate. It
@@ -167,7 +169,7 @@ def users_claim(
     """The claim for a posterior of which pbjax knows nothing, in the theorem's own words."""
     theorem, options = theorem_of(bound), unwrap(bound)[2]
     claim = Claim(
-        n=n, bound=bound, side=side or "upper", predictor=theorem.predictor, quantity=quantity
+        n=n, bound=bound, side=side or "upper", predictor=Predictor(theorem.predictor), quantity=quantity
     )
     if side not in (None, claim.side):
         raise ValueError(f"side is {side!r}, but the bound has side={claim.side!r} set")
@@ -175,7 +177,7 @@ def users_claim(
     if quantity.ends != (0, 1):
         assumptions.insert(1, mapped_from(quantity))
     assumptions += theorem.assumptions(options, is_sampled=is_sampled, side=claim.side)
-    return claim.but(assumptions=assumptions + [_DRAWS] * is_sampled)
+    return claim.but(assumptions=assumptions + [DRAWS_ASSUMPTION] * is_sampled)
 
 
 def mapped_from(quantity: Quantity) -> str:

@@ -1,7 +1,7 @@
-"""The one way to a certificate. A model states a `Claim`, and measures `Evidence` for it.
+"""The one way to a certificate: state a `Claim`, and measure `Evidence` for it.
 
 The claim gives the objective to train on, rounds the evidence outward, corrects it for sampling,
-spends the ledger's δ, and words the result. A model does none of these itself.
+spends the ledger's δ, and words the result. `Problem` is built on it.
 """
 
 import dataclasses
@@ -15,14 +15,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import ndtr
 
 from pbjax import bounds
 from pbjax._numerics.arrays import floats
-from pbjax._numerics.checks import FINITE, KL, NON_NEGATIVE, RISK, Domain, count, one_of, scalar
+from pbjax._numerics.checks import FINITE, KL, NON_NEGATIVE, RISK, Domain, count, is_traced, one_of, scalar
 from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import float_above, float_below, pad
-from pbjax._numerics.special import at_most
+from pbjax._numerics.special import at_most, one_minus_exp
+from pbjax._rows import Counted, Rows
 from pbjax.certificates._calling import as_function, evaluate, theorem_of, unwrap
 from pbjax.certificates._certificate import Certificate
 from pbjax.certificates._ledger import MC_FRACTION, MONTE_CARLO, Ledger
@@ -31,12 +31,14 @@ from pbjax.certificates._summaries import SUMMARIES, BoundCall
 from pbjax.certificates._theorems import Bound, Theorem
 from pbjax.certificates._verification import is_vacuous
 from pbjax.divergences import kl_inverse, kl_inverse_lower
+from pbjax.predictors import Predictor
 
 Side = Literal["upper", "lower"]
 
 
 _NUMBER = Domain("a number", lambda x: x > -math.inf)
 _STATIC = {"static": True}  # marks a field of a pytree that is no array
+_KNEE = 0.9  # the bound beyond which an objective with a factor grows linearly
 
 
 @jax.tree_util.register_dataclass
@@ -114,32 +116,26 @@ class Claim:
     Attributes:
         n: The number of independent examples that the prior never saw.
         bound: The inequality, with any options set by `functools.partial`.
-        predictor: What the guarantee is about.
+        predictor: What the guarantee is about, with any factor that the bound is multiplied by.
         quantity: What is bounded.
         assumptions: What must be true, in plain words.
         side: The side that is bounded, unless `bound` has that option set. A theorem with no lower
             side of its own is applied to 1 − loss, and the evidence's statistics are then of that.
-        margin: θ, if the risk is at margin θ and the claim is about the posterior's mean.
-        factor: Without a margin, what the bound is multiplied by to cover the predictor.
-        averaged: Whether the predictor is the posterior's mean prediction under a convex loss.
         rounding: How far the evidence may be off.
     """
 
     n: int
     bound: Bound = bounds.seeger
-    predictor: str = "gibbs"
+    predictor: Predictor = Predictor()  # noqa: RUF009
     quantity: Quantity = Quantity()  # noqa: RUF009
     assumptions: Sequence[str] = ()
     side: Side = "upper"
-    margin: float | None = None
-    factor: float = 1.0
-    averaged: bool = False
     rounding: Rounding = SUMS
 
     def __post_init__(self) -> None:
         theorem = self.theorem
         if theorem.lower:
-            side = unwrap(self.bound)[2].get("side", self.side)
+            side = self.options.get("side", self.side)
             object.__setattr__(self, "side", side)
             object.__setattr__(self, "bound", functools.partial(self.bound, side=side))
         one_of("side", self.side, ("upper", "lower"))
@@ -153,6 +149,11 @@ class Claim:
     def theorem(self) -> Theorem:
         """The record of `bound`."""
         return theorem_of(self.bound)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The options that `functools.partial` has set on `bound`."""
+        return unwrap(self.bound)[2]
 
     @property
     def is_reflected(self) -> bool:
@@ -177,15 +178,18 @@ class Claim:
     def objective(self, evidence: Evidence, delta: Any) -> Array:
         """A differentiable number that is least where the bound is best, and does not saturate.
 
-        It leaves out the factor, the units and the correction for sampling.
+        It includes the predictor's factor, but not the units or the correction for sampling. For
+        the default bound it is −ln(1 − bound).
         """
+        factor = self.predictor.multiplier
         if self.theorem.objective is None:
             value = self._evaluate(self.bound, evidence, delta)
-            return value if self.side == "upper" else 1 - value
+            return value * factor if self.side == "upper" else 1 - value
         (risk,) = floats(evidence.risk if self.side == "upper" else 1 - evidence.risk)
         risk = at_most(risk, 1 - max(1e-12, float(jnp.finfo(risk.dtype).eps)))  # ∞ at 1
-        options = {k: v for k, v in unwrap(self.bound)[2].items() if k != "side"}
-        return as_function(self.theorem.objective)(risk, evidence.kl, self.n, delta, **options)
+        options = {k: v for k, v in self.options.items() if k != "side"}
+        value = as_function(self.theorem.objective)(risk, evidence.kl, self.n, delta, **options)
+        return _with_factor(value, factor) if is_traced(factor) or factor != 1 else value
 
     def value(self, evidence: Evidence, delta: Any, delta_mc: Any = None) -> Array:
         """The bound in the quantity's units, for use inside `jit`. It is not rounded outward.
@@ -195,7 +199,7 @@ class Claim:
         value = self._evaluate(self.bound, self._corrected(evidence, delta_mc), delta)
         (low, high), most = self.quantity.ends, self.quantity.limits[1]
         return low + (high - low) * jnp.where(
-            (value < 0) & (self.side == "lower"), 0, at_most(value * self._factor(), most)
+            (value < 0) & (self.side == "lower"), 0, at_most(value * self.predictor.multiplier, most)
         )
 
     def certify(self, evidence: Evidence, ledger: Ledger) -> Certificate:
@@ -227,7 +231,8 @@ class Claim:
                 _check_custom(result, float(wide.risk), self.side)
         low, high = map(Fraction, self.quantity.ends)
         outward = float_above if self.side == "upper" else float_below
-        value = min(most, value * self._factor())
+        predictor = self.predictor
+        value = min(most, value * predictor.multiplier)
         if math.isinf(value) and self.side == "lower":
             raise ValueError(f"{theorem.name} overflows: is its risk the {theorem.risk_name}?")
         bound = value if math.isinf(value) else outward(low + (high - low) * Fraction(value))
@@ -237,26 +242,48 @@ class Claim:
             n=n,
             empirical_risk=float(low + (high - low) * Fraction(evidence.risk)),
             kl=evidence.kl,
-            predictor=self.predictor,
+            predictor=predictor.name,
             quantity=self.quantity.name,
             units=self.quantity.units,
             side=self.side,
             theorem=theorem.name,
             parameters={**call.parameters, **({"reflected": 1.0} if self.is_reflected else {})},
             draws=evidence.draws,
-            margin=self.margin,
-            factor=self._factor(),
+            margin=None if predictor.margin is None else float(predictor.margin),
+            factor=predictor.multiplier,
             ledger=ledger,
             assumptions=tuple(self.assumptions),
             vacuous=is_vacuous(bound, self.side, theorem.name, self.quantity.range),
             statistics=statistics,
             loss_range=self.quantity.range,
-            averaged=self.averaged,
+            averaged=predictor.uses == "average",
             is_error_rate=self.quantity.is_error_rate,
         )
 
-    def _factor(self) -> float:
-        return self.factor if self.margin is None else (1 + 1e-14) / float(ndtr(self.margin))
+    def certify_losses(self, losses: Any, kl: Any, rows: Rows, ledger: Ledger) -> Certificate:
+        """The certificate from the posterior's mean loss on each row, mapped to [0, 1].
+
+        It counts the groups of `rows`, and allows for their copies.
+        """
+        return rows.certified(
+            lambda counted: self.but(n=counted.n).certify(
+                Evidence(counted.mean(losses), kl), ledger
+            )
+        )
+
+    def certify_mistakes(self, mistakes: np.ndarray, rows: Rows, ledger: Ledger) -> Certificate:
+        """The test-set bound of a classifier that never saw the rows, from where it errs.
+
+        It is the exact binomial tail, or `bounds.occam` for groups, whose loss is not 0 or 1.
+        """
+
+        def certify(counted: Counted) -> Certificate:
+            own = self.but(n=counted.n, bound=bounds.test_set, quantity=ERROR_RATE, rounding=EXACT)
+            if counted.groups is not None:
+                own = own.but(bound=bounds.occam, quantity=error_rate("per group"), rounding=SUMS)
+            return own.certify(Evidence(counted.mean(mistakes)), ledger)
+
+        return rows.certified(certify)
 
     def _evaluate(self, bound: Bound, evidence: Evidence, delta: Any) -> Any:
         risk = 1 - evidence.risk if self.is_reflected else evidence.risk
@@ -315,9 +342,18 @@ class Claim:
             lambda mean: kl_inverse(jnp.clip(pad(mean), 0, 1), radius),
             1 - evidence.risk if self.is_reflected else evidence.risk,
             evidence.statistics,
-            unwrap(self.bound)[2],
+            self.options,
         )
         return Evidence(1 - risk if self.is_reflected else risk, evidence.kl, statistics)
+
+
+@jax.jit
+def _with_factor(objective: Array, factor: Any) -> Array:
+    """From −ln(1 − bound) to −ln(1 − factor·bound), continued linearly where that is near ∞."""
+    knee = -math.log1p(-_KNEE)
+    bound = one_minus_exp(at_most(objective, knee)) + (1 - _KNEE) * jax.nn.relu(objective - knee)
+    scaled = factor * bound
+    return jax.nn.relu(scaled - _KNEE) / (1 - _KNEE) - jnp.log1p(-at_most(scaled, _KNEE))
 
 
 def _numbers(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -366,8 +402,8 @@ class Measurement:
     _evidence: Evidence
     params: Any
     _claim: Claim = dataclasses.field(metadata=_STATIC)
-    # The lists that the problem has charged itself, and the part of δ for any sampling.
-    _choices: tuple[tuple[str, int], ...] = dataclasses.field(metadata=_STATIC, default=())
+    # The problem's ledger, of which a sweep takes the charges, and the part of δ for any sampling.
+    _ledger: Ledger | None = dataclasses.field(metadata=_STATIC, default=None)
     _mc_fraction: float = dataclasses.field(metadata=_STATIC, default=MC_FRACTION)
     # Whether a loss was seen outside its range, and the same problem's evidence for any posterior.
     _has_left_range: Any = False

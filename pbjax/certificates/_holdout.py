@@ -13,6 +13,7 @@ from pbjax.certificates._certificate import Certificate
 from pbjax.certificates._claim import ERROR_RATE, EXACT, SUMS, Claim, Evidence, error_rate
 from pbjax.certificates._leaks import as_new_to
 from pbjax.certificates._ledger import Ledger
+from pbjax.predictors import Predictor
 
 _UNSEEN = (
     "Nothing about the predictor was trained, tuned or chosen with these rows, but for the choices "
@@ -64,33 +65,24 @@ def certify_holdout(
     require_labels(predictions, y)
     predictor = getattr(getattr(model, "certificate_", None), "predictor", "deterministic")
     rows = as_new_to([model], X, y, rows or Rows.labelled(X, y, groups=groups))
-    found = holdout(predictions != y, rows, ledger, predictor, _AT_RANDOM)
+    found = holdout_of_mistakes(predictions != y, rows, ledger, predictor, _AT_RANDOM)
     return beside_constant(found, y, rows.weights)
 
 
-def holdout(
+def holdout_of_mistakes(
     mistakes: np.ndarray, rows: Rows, ledger: Ledger, predictor: str, *more: str
 ) -> Certificate:
-    """The test-set bound from a flag for each row, with any further assumptions."""
+    """The test-set bound of a classifier that never saw the rows, from where it errs.
+
+    `predictor` is its name in the certificate, and `more` are further assumptions.
+    """
     assumptions = [*rows.assumptions, _UNSEEN, *more]
-    claim = Claim(n=rows.n, predictor=predictor, assumptions=assumptions)
-    return certify_mistakes(claim, mistakes, rows, ledger)
-
-
-def certify_mistakes(claim: Claim, mistakes: np.ndarray, rows: Rows, ledger: Ledger) -> Certificate:
-    """The claim's predictor, which never saw these rows, certified by the binomial tail."""
-
-    def certify(counted: Counted) -> Certificate:
-        own = claim.but(n=counted.n, bound=bounds.test_set, quantity=ERROR_RATE, rounding=EXACT)
-        if counted.groups is not None:  # a group's loss is not 0 or 1, as the binomial tail needs
-            own = own.but(bound=bounds.occam, quantity=error_rate("per group"), rounding=SUMS)
-        return own.certify(Evidence(counted.mean(mistakes)), ledger)
-
-    return rows.certified(certify)
+    claim = Claim(n=rows.n, predictor=Predictor(predictor), assumptions=assumptions)
+    return claim.certify_mistakes(mistakes, rows, ledger)
 
 
 def require_labels(predictions: np.ndarray, y: np.ndarray) -> None:
-    """Catch outputs that could never equal a label, and would certify an error rate of 1."""
+    """Raise if the predictions could never equal a label, as scores or another coding cannot."""
     if len({isinstance(array[0], str) for array in (predictions, y)}) > 1 and not any(
         predictions == y
     ):

@@ -67,8 +67,10 @@ class Ledger:
             raise ValueError(f"the shares of delta must total less than 1, got {self.total}")
 
     @classmethod
-    def of(cls, delta: float, *, choices: Mapping[str, int] | None = None) -> Self:
-        """The ledger that gives all of δ to the bound."""
+    def of(cls, delta: "float | Ledger", *, choices: Mapping[str, int] | None = None) -> "Ledger":
+        """The ledger that gives all of δ to the bound, or a given one with these choices added."""
+        if isinstance(delta, Ledger):
+            return delta.charging(cls.of(delta.total, choices=choices).choices)
         return cls({BOUND: _share("delta", delta)}, {} if choices is None else choices)
 
     @property
@@ -82,9 +84,37 @@ class Ledger:
         return math.prod(self.choices.values())
 
     def charging(self, lists: Mapping[str, int]) -> Self:
-        """This ledger with more choices. A list of one entry is no choice."""
-        more = {name: self.choices.get(name, 1) * size for name, size in lists.items() if size > 1}
-        return dataclasses.replace(self, choices={**self.choices, **more})
+        """This ledger with more choices, each from a list of equally weighted entries."""
+        ledger = self
+        for name, size in lists.items():
+            if size > 1 and name in self.weights:  # which takes the place of 1/length
+                ledger = ledger.weighted(name, float_below(Fraction(1, size)), length=size)
+            elif size > 1:
+                choices = {**ledger.choices, name: self.choices.get(name, 1) * size}
+                ledger = dataclasses.replace(ledger, choices=choices)
+        return ledger
+
+    def weighted(self, name: str, weight: float, *, length: int = 1) -> Self:
+        """This ledger with one entry picked from a list whose weights total at most 1.
+
+        Args:
+            name: The list's name.
+            weight: That of the entry picked, fixed without the data.
+            length: The number of entries whose risks are sampled. A list may have no end.
+        """
+        size = self.choices.get(name, 1)  # a user's list may have the same name
+        weights = {**self.weights, name: weight * self.weights.get(name, 1 / size)}
+        choices = {**self.choices, name: size * length}
+        return dataclasses.replace(self, choices=choices, weights=weights)
+
+    def keeping_prior(self) -> tuple[Self, Self]:
+        """The ledgers of a prior and of a trained posterior, if the better of the two is kept.
+
+        A prior that never saw the rows is one fixed predictor, and has the tightest bounds there
+        are. Training seldom beats that, so the prior gets 95% of δ.
+        """
+        for_prior = self.weighted("keeping the prior", 0.95)
+        return for_prior, self.charging({"keeping the trained posterior": 20})
 
     def sampling(self, mc_fraction: float, *, compared: Mapping[str, int] | None = None) -> Self:
         """This ledger with a fraction of the bound's share moved to a risk that is sampled."""
@@ -112,14 +142,6 @@ class Ledger:
         if exact < sys.float_info.min:
             raise ValueError("delta divided among the choices underflows; add ln(count) to kl")
         return float_below(exact)
-
-
-def with_weight(ledger: Ledger, name: str, weight: float) -> Ledger:
-    """The ledger with one entry picked from a list without end, whose weights total at most 1."""
-    size = ledger.choices.get(name, 1)  # a user's list may have the same name
-    weight *= ledger.weights.get(name, 1 / size)
-    choices, weights = {**ledger.choices, name: size}, {**ledger.weights, name: weight}
-    return dataclasses.replace(ledger, choices=choices, weights=weights)
 
 
 def _share(name: str, value: float) -> float:

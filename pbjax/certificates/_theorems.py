@@ -221,6 +221,7 @@ _RECORDS = {
         sampling=f"{_INDEPENDENT}, and every test function lies in [0, 1].",
     ),
     "disintegrated": Theorem(
+        reflects=True,
         predictor="deterministic",
         further=(
             "The hypothesis is one draw from the posterior, made after training and kept whatever "

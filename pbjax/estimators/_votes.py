@@ -10,6 +10,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
+from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.checks import POSITIVE, check_list, one_of, scalar
 from pbjax._numerics.reduction import blocks
@@ -424,7 +425,7 @@ def _claim(bound: Bound, sample: Sample, further: list[str]) -> Claim:
     return Claim(
         n=sample.n,
         bound=bound,
-        predictor="vote",
+        predictor=Predictor("vote"),
         quantity=sample.quantity,
         assumptions=(*sample.rows.assumptions, _TWO_CLASSES, SCHEMA, *further),
         rounding=PRODUCTS,

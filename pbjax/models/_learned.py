@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from scipy.special import betainccinv
 
+from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._rows import Rows
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import Claim, Evidence
-from pbjax.certificates._ledger import with_weight
 from pbjax.certificates._statistics import curvature_of
 
 _STAKES = 1 / (1 + np.geomspace(1e-3, 1e3, 61))
@@ -24,7 +24,7 @@ _WORTH_A_FIT = 0.98  # of the bound that is expected without one
 
 def for_prior(ledger: Ledger) -> Ledger:
     """The ledger of the prior, if the better of it and a trained posterior is kept."""
-    return with_weight(ledger, "keeping the prior", 0.95)
+    return ledger.weighted("keeping the prior", 0.95)
 
 
 def for_posterior(ledger: Ledger) -> Ledger:
@@ -80,5 +80,6 @@ def certify_bet(claim: Claim, losses: np.ndarray, stake: float, ledger: Ledger) 
     evidence = Evidence(losses.mean(), 0, {"curvature": curvature_of(losses, stake).mean()})
     bound = functools.partial(bounds.fixed_stake, lam=stake)
     # A posterior with all of its mass on one predictor is its own mean.
-    averaged = not claim.predictor.endswith("gibbs")
-    return claim.but(bound=bound, averaged=averaged).certify(evidence, ledger)
+    name = claim.predictor.name
+    predictor = Predictor(name, uses="draws" if name.endswith("gibbs") else "average")
+    return claim.but(bound=bound, predictor=predictor).certify(evidence, ledger)

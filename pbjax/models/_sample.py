@@ -33,7 +33,7 @@ class Sample:
 
         `split` says what a certificate assumes of that order, if a split is cut from it.
         """
-        ordered = rows.with_data(rows.index)._take(order)
+        ordered = rows.with_data(rows.index).take(order)
         ordered.groups = None if ordered.groups is None else in_sequence(ordered.groups)
         if ordered.copies is not None:  # a row that another part of a split holds stays out
             is_own = np.isin(ordered.copies, ordered.copies[ordered.is_original])
@@ -103,4 +103,4 @@ class Sample:
 
     def take(self, rows: slice | np.ndarray) -> "Sample":
         """The rows at these ascending positions."""
-        return Sample(self.inputs[rows], self.labels[rows], self.rows._take(rows))
+        return Sample(self.inputs[rows], self.labels[rows], self.rows.take(rows))

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from scipy.special import betainccinv
 
+from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.checks import (
     NON_NEGATIVE,
@@ -29,10 +30,9 @@ from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._calling import as_function, name_among, theorem_of, unwrap
 from pbjax.certificates._claim import EXACT, Claim, Evidence, Quantity
 from pbjax.certificates._display import figure
-from pbjax.certificates._ledger import with_weight
 from pbjax.certificates._statistics import SAMPLE_VARIANCE, Statistic
 from pbjax.certificates._theorems import ANY_TIME, THEOREMS, Bound
-from pbjax.models._certified import Certified
+from pbjax.problems import WithCertificate
 from pbjax.optimize import minimize
 from pbjax.posteriors import Categorical
 from pbjax.storage import (
@@ -59,7 +59,7 @@ _ONE_MODEL = "The posterior has all its weight on the one model."
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Selection(Certified, Stored, format="pbjax selection"):
+class Selection(WithCertificate, Stored, format="pbjax selection"):
     """A posterior over the models, and the single best. To rely on both certificates costs both δ.
 
     Attributes:
@@ -275,7 +275,7 @@ class _Models:
             assumptions = (*claim.assumptions, ANY_TIME, _ONE_MODEL)
             claim = claim.but(bound=bounds.anytime, assumptions=assumptions)
         else:
-            claim = claim.but(bound=bounds.occam, predictor="deterministic")
+            claim = claim.but(bound=bounds.occam, predictor=Predictor("deterministic"))
         risks, kls = self._each.risk, abs(np.asarray(jax.nn.log_softmax(self.prior.logits)))
         if best is None:
             best = int(np.argmin(claim.objective(Evidence(risks, kls), ledger.delta())))
@@ -287,9 +287,9 @@ class _Models:
         weights = np.maximum(weights * (1 - 1e-12), 1e-200)  # so that they total at most 1
         limits = betainccinv(errors + 1, self._n - errors + 1e-9, ledger.delta() * weights)
         best, assumptions = int(limits.argmin()), (*claim.assumptions, _ZERO_ONE)
-        claim = claim.but(bound=bounds.test_set, predictor="deterministic", assumptions=assumptions)
+        claim = claim.but(bound=bounds.test_set, predictor=Predictor("deterministic"), assumptions=assumptions)
         evidence = Evidence(errors[best] / self._n)
-        ledger = with_weight(ledger, "the best model", float(weights[best]))
+        ledger = ledger.weighted("the best model", float(weights[best]))
         return best, claim.but(rounding=EXACT).certify(evidence, ledger)
 
 

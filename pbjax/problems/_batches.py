@@ -21,9 +21,9 @@ Integers = Callable[[Any], Any]
 _SMALL = 2**18  # numbers
 
 
-def take(rows: Rows, numbers: Any) -> Any:
-    """The data of these rows. Unless the numbers are traced, it stays on the host."""
-    return jax.tree.map(lambda leaf: _at(leaf, numbers), rows.data)
+def take(data: Any, numbers: Any) -> Any:
+    """The rows of `data` at these positions. They stay on the host unless the numbers are traced."""
+    return jax.tree.map(lambda leaf: _at(leaf, numbers), data)
 
 
 def one_of_each(rows: Rows, examples: Any, integers: Integers) -> Any:
@@ -35,30 +35,33 @@ def one_of_each(rows: Rows, examples: Any, integers: Integers) -> Any:
 
 
 def others(rows: Rows, examples: Any, integers: Integers) -> Any:
-    """For each of these examples another, picked at random. An only example gets itself."""
+    """For each of these examples a different one, picked at random, or itself if n is 1."""
     return (examples + 1 + integers(np.full(examples.shape, max(1, rows.n - 1)))) % rows.n
 
 
 def for_gathering(rows: Rows) -> Rows:
-    """The rows on the devices, with room after them so that a like number compile nothing."""
+    """The rows on the devices, padded so that a similar number of rows needs no new compilation."""
     ready = copy.copy(rows)
-    ready.data = placed(by_rows(jax.tree.map(padded, rows.data)))
+    if not is_traced(rows.data):
+        ready.data = placed(by_rows(jax.tree.map(padded, rows.data)))
     if rows.groups is not None:
         ready.members = jax.tree.map(padded, rows.members)
     return ready
 
 
-def filled_up(rows: Rows) -> tuple[Any, np.ndarray]:
-    """The data on the devices and each row's weight. A small table gains rows that weigh nothing.
+def filled_up(data: Any, shares: np.ndarray) -> tuple[Any, np.ndarray]:
+    """The data on the devices, and each row's share of the mean. Added rows have no share.
 
-    So tables of about one size share their compiled code, where compiling is most of the work.
+    A small table is padded to a power of 2, so that tables of about one size share their compiled
+    code. For them, compiling is most of the work.
     """
-    length, leaves = len(rows), jax.tree.leaves(rows.data)
+    length, leaves = len(shares), jax.tree.leaves(data)
     if not is_traced(leaves) and sum(leaf.size for leaf in leaves) <= _SMALL:
         length = capacity(length)
     length += -length % (shared.size if (shared := mesh()) else 1)
-    data = rows.data if length == len(rows) else take(rows, np.arange(length) % len(rows))
-    return by_rows(data), np.pad(rows.weights, (0, length - len(rows)))
+    if length > len(shares):
+        data = take(data, np.arange(length) % len(shares))
+    return by_rows(data), np.pad(shares, (0, length - len(shares)))
 
 
 def map_batches(data: Any, fn: Callable[[Any, Array], Any], size: int) -> Any:
@@ -68,9 +71,9 @@ def map_batches(data: Any, fn: Callable[[Any, Array], Any], size: int) -> Any:
 
     def batch(number: Array) -> Any:
         numbers = (number * size + jnp.arange(size)) % length
-        return by_rows(jax.tree.map(lambda leaf: _at(leaf, numbers), data))
+        return by_rows(take(data, numbers))
 
-    # Traced apart, so that its numbers stay outside the loop, where new ones compile nothing.
+    # Traced apart, so that its constants stay outside the loop, and new ones compile nothing.
     program = Program.of(lambda number: fn(batch(number), number), 0)
     one = jax.checkpoint(lambda number: program(number), prevent_cse=False)  # in the gradient too
     results = lax.map(one, jnp.arange(-(-length // size)))
@@ -89,7 +92,7 @@ def require_pairs_of_blocks(rows: Rows) -> None:
 
 
 def integers_from(key: Array) -> Integers:
-    """Whole numbers that may be traced. Call the result once."""
+    """A source of random whole numbers that works under a trace. Call it only once."""
     return lambda limits: jax.random.randint(key, limits.shape, 0, limits)
 
 

@@ -1,4 +1,4 @@
-"""A discrete draw has no slope, so its gradient comes through its log probability."""
+"""Score-function gradients, for the parts of a posterior whose draws are discrete."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ from pbjax.problems._draws import CORRELATED, Draws, numbers_in
 def with_score_gradient(
     fn: Callable[[Any, Any], Array], posterior: Any, batch: Any, key: Array
 ) -> Array | None:
-    """One draw's loss on each row, or None if every part of a draw has a slope.
+    """One draw's loss on each row, or None if every part of a draw is differentiable.
 
     Each array of the posterior gets one of two gradients, either of which has the right mean: that
     through the draw if it can, and else the score function's.
@@ -61,7 +61,7 @@ def with_score_gradient(
 
 
 def _log_prob(posterior: Any, marks: Any, hypothesis: Any) -> Any:
-    """That of the parts with an array that is marked. `marks` is laid out like the posterior."""
+    """The log probability of the parts that hold an array which the tree `marks` marks."""
     if not any(jax.tree.leaves(marks)):
         return 0.0
     if type(posterior) is Product:

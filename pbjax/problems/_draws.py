@@ -8,7 +8,7 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +21,9 @@ from pbjax._jaxpr.drawing import RowProgram, Weight, standard_normals
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import floats, is_key, nth_key
 from pbjax._numerics.devices import on_accelerator
+from pbjax._numerics.reduction import count_rows
 from pbjax._numerics.sharing import by_rows, is_first_process
 from pbjax._progress import progress_bar
-from pbjax._rows import Rows
 from pbjax.posteriors import FullGaussian, Gaussian, Laplace, LowRankGaussian
 from pbjax.posteriors._coordinates import Coordinates
 from pbjax.problems._batches import take
@@ -133,7 +133,7 @@ class Draws:
         return jnp.all(jnp.array([*map(self.program.is_faithful, self.program.local)], bool))
 
     def made_faithful(self) -> Self:
-        """The same, with real draws wherever rounding could rival the noise."""
+        """These draws, with every weight really drawn wherever rounding could rival the noise."""
         kept = [number for number in self.program.local if self.program.is_faithful(number)]
         for number, name in self.local_names.items():
             if number not in kept and self.program.weights[number].mean.size > _SLOW_TO_DRAW:
@@ -154,7 +154,10 @@ def numbers_in(hypothesis: Any) -> list[Array]:
 
 
 def purpose_of(name: str, *posteriors: Any) -> str:
-    """A name for some draws. A posterior that changed after seeing them gets new ones."""
+    """A purpose for `key_for` that includes a digest of the posteriors.
+
+    So a posterior that was changed after its draws were seen gets new draws.
+    """
     leaves = jax.tree.leaves(posteriors)
     arrays = [x for x in leaves if isinstance(x, Array | np.ndarray | np.generic | float)]
     return f"{name} {digest(arrays)}"
@@ -167,7 +170,8 @@ def whole_passes(draws: int, n: int) -> int:
 
 def in_passes(
     draws: Draws,
-    rows: Rows,
+    data: Any,
+    n: int,
     total: int,
     key: Array,
     progress: bool,
@@ -180,29 +184,57 @@ def in_passes(
     Call it at the highest matrix precision. The rows stay on the host but for one batch.
 
     Args:
+        n: The number of examples, which one pass covers.
         key: From `key_for`.
         rows_for: Picks the rows for some examples, if an example is not simply its row.
         convert: Makes a batch of the data into one for `draws`.
     """
-    draws, passes = draws.made_faithful(), total // rows.n
+    draws, passes = draws.made_faithful(), total // n
     # Draws that meet one row share the products of that row with the first weights.
     shares = rows_for is None and draws.program.local_weights > _WORTH_SHARING
     rounds = -(-passes // _MOST_SHARED) if shares else passes
     together, run = -(-passes // rounds), None
-    size = min(max(1, draws.batch_size // together), rounds * rows.n)
+    size = min(max(1, draws.batch_size // together), rounds * n)
 
     def results(batch: Any, numbers: Array) -> Array:
         return jax.vmap(lambda k: draws(by_rows(batch), nth_key(key, k)))(numbers)
 
     shown = progress and is_first_process()
     with progress_bar(total, shown=shown, unit="draw", unit_scale=True) as bar:
-        for number, start in enumerate(range(0, rounds * rows.n, size)):
+        for number, start in enumerate(range(0, rounds * n, size)):
             # The last batch and the last round are filled up, and cut below.
-            done, examples = np.divmod(np.arange(start, start + size), rows.n)
+            done, examples = np.divmod(np.arange(start, start + size), n)
             picked = rows_for(examples) if rows_for else examples
             own = np.arange(together, dtype=np.uint32)
-            given = convert(take(rows, picked)), own + np.uint32(number * together)
+            given = convert(take(data, picked)), own + np.uint32(number * together)
             run = run or compile_for(results, *given)
             counts = done * together + own[:, None] < passes
             yield np.stack([picked] * together)[counts], np.asarray(run(*given))[counts]
             bar.update(int(counts.sum()))
+
+
+class Fixed(NamedTuple):
+    """A posterior that always draws one hypothesis."""
+
+    hypothesis: Any
+
+    def sample(self, key: Array) -> Any:
+        return self.hypothesis
+
+
+def on_each_row(
+    fn: Callable[[Any, Any], Array],
+    posterior: Any,
+    data: Any,
+    key: Array,
+    *,
+    passes: int = 1,
+    convert: Callable[[Any], Any] = lambda batch: batch,
+    checked: bool = False,
+) -> np.ndarray:
+    """`fn(hypothesis, row)` with a new hypothesis each time, as an array of rows × passes × ...."""
+    n = count_rows(data)
+    draws = Draws(fn, posterior, convert(take(data, [0])), checked=checked)
+    batches = in_passes(draws, data, n, n * passes, key, False, convert=convert)
+    numbers, results = map(np.concatenate, zip(*batches, strict=True))
+    return results[np.argsort(numbers, kind="stable")].reshape(n, passes, *results.shape[1:])

@@ -1,6 +1,6 @@
-"""A loss that holds the rows which it is to score has seen them, so nothing can be certified of it.
+"""Refusing a loss that closes over the rows which it is to score, since it has seen them.
 
-Its arrays are compared with the rows by their values, in ways that other draws, such as the prior's
+The arrays are compared with the rows by their values, in ways that other draws, such as the prior's
 part of a split, match about once in a million times.
 """
 
@@ -57,7 +57,7 @@ def _is_readable(x: Any) -> bool:
 
 
 def _numbers_rows(leaf: np.ndarray, index: np.ndarray) -> bool:
-    """Whether it is one column of whole numbers, so close that draws would have repeated."""
+    """Whether a leaf holds row numbers: one column of distinct, closely spaced whole numbers."""
     if leaf.size != len(leaf) or leaf.min() < 0 or np.any(leaf % 1):
         return False
     is_dense = len(leaf) ** 2 > 30 * (float(leaf.max()) + 1)
@@ -67,7 +67,7 @@ def _numbers_rows(leaf: np.ndarray, index: np.ndarray) -> bool:
 def _sharing_a_column(
     arrays: list[np.ndarray], leaf: np.ndarray, index: np.ndarray
 ) -> Iterator[np.ndarray]:
-    """Those with a column that rises and falls in step with one of the leaf's, on any scale.
+    """The arrays with a column that rises and falls in step with one of the leaf's, on any scale.
 
     An array may have the rows in the problem's order, or be the table that they were taken from.
     """
@@ -98,7 +98,7 @@ def _agree(steps: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def _sharing_rows(arrays: list[np.ndarray], leaf: np.ndarray) -> Iterator[np.ndarray]:
-    """Those with more of the leaf's unrepeated rows or numbers than new draws would have."""
+    """The arrays with more of the leaf's unrepeated rows or numbers than new draws would have."""
     width = leaf[0].size
 
     @functools.cache

@@ -26,11 +26,10 @@ from pbjax._numerics.precision import float64, is_narrow
 from pbjax._numerics.reduction import capacity
 from pbjax._numerics.sharing import by_rows
 from pbjax._rows import Rows
-from pbjax.certificates._calling import unwrap
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, Rounding
 from pbjax.problems._batches import Integers, integers_from, map_batches, one_of_each, others, take
 from pbjax.problems._discrete import with_score_gradient
-from pbjax.problems._draws import Draws, in_passes, purpose_of, whole_passes
+from pbjax.problems._draws import Draws, Fixed, in_passes, on_each_row, purpose_of, whole_passes
 
 Loss = Callable[[Any, Any], Any]
 Measured = tuple[Evidence, Array]  # without the KL, and whether a loss was seen outside its range
@@ -57,7 +56,7 @@ def to_float64(tree: Any) -> Any:
 
 
 def _widened(x: Any) -> Any:
-    """NumPy's float64 is copied too, or JAX could use a float32 copy kept from a training."""
+    """A float64 copy of an array. Given the original, JAX could reuse a float32 copy of it."""
     if isinstance(x, Array) and not is_traced(x) and not is_staging():
         return jax.device_put(np.asarray(x, np.float64))  # which compiles nothing
     return x.astype(np.float64)
@@ -74,38 +73,42 @@ def shortfall(losses: Any, claim: Claim) -> Any:
 
 
 def squared_shortfall(losses: Losses, claim: Claim) -> Any:
-    """The mean of the square of that."""
+    """Each row's expected squared loss, mapped to [0, 1] so that 0 is best."""
     low, high = claim.quantity.ends
     best = low if claim.side == "upper" else high
     return (losses.second - 2 * best * losses.first + best**2) / (high - low) ** 2
 
 
 class DrawnLoss:
-    """`loss(hypothesis, row)`, and what is trained on in its place."""
+    """A loss `loss(hypothesis, row)` that is estimated by drawing, with its surrogate."""
 
     is_sampled = True
     hides_nan = True  # whether NaN among its inputs can come out as no loss
-    rounding = PRODUCTS._replace(absolute=0)
+    rows_at_once = 250
     assumptions: tuple[str, ...] = ()
 
     def __init__(self, loss: Loss, surrogate: Loss | None = None) -> None:
         self.loss, self.surrogate = loss, surrogate
 
+    def rounding(self, claim: Claim) -> Rounding:
+        """How far float64 arithmetic can move the evidence."""
+        return PRODUCTS._replace(absolute=0)
+
     def certifiable(self, posterior: Any, rows: Rows) -> "DrawnLoss":
         """This loss, or the same in float32 if its own arrays do not mix with float64 ones."""
         try:
             with float64():
-                like = to_float64(take(rows, np.zeros(1, int)))
+                like = to_float64(take(rows.data, np.zeros(1, int)))
                 Draws(_one_number("loss", self.loss), to_float64(posterior), like)
         except TypeError:  # one that has another cause comes again in float32
             with jax.enable_x64(False):
                 Rows(rows.data)  # what was checked with 64-bit types may overflow without them
-            return _NarrowLoss(self.loss)
+            return NarrowLoss(self.loss)
         return self
 
     def program(self, posterior: Any, rows: Rows) -> Program:
         """The loss on one row, with any hypothesis as an argument."""
-        row, found = self.in_precision(take(rows, 0)), []
+        row, found = self.in_precision(take(rows.data, 0)), []
         jax.eval_shape(
             lambda: found.append(_program(self.loss, posterior.sample(jax.random.key(0)), row))
         )
@@ -116,7 +119,7 @@ class DrawnLoss:
         return float64()
 
     def in_precision(self, tree: Any) -> Any:
-        """A posterior or a batch, as it is in that scope."""
+        """A posterior or a batch, in the precision in which a certificate's losses are computed."""
         return to_float64(tree)
 
     def for_training(self, posterior: Any, batch: Any, key: Array) -> Losses:
@@ -129,7 +132,7 @@ class DrawnLoss:
         return Losses(losses, losses**2)
 
     def measure(self, posterior: Any, rows: Rows, claim: Claim, key: Array, least: int) -> Measured:
-        """A loss that leaves its range makes the evidence NaN."""
+        """The evidence under a trace. A loss that leaves its range makes it NaN."""
         draws, total = self._draws(posterior, rows, claim), whole_passes(least, rows.n)
         size = min(draws.batch_size, total)
         batches, last = -(-total // size), (total - 1) % size + 1
@@ -139,7 +142,7 @@ class DrawnLoss:
             keys = jax.random.split(jax.random.fold_in(key, number), 4)
             examples = (first + jnp.arange(size)) % rows.n
             numbers = _rows_for(examples, rows, claim, *map(integers_from, keys[:3]))
-            (losses,) = floats(draws(self.in_precision(take(rows, numbers)), keys[3]))
+            (losses,) = floats(draws(self.in_precision(take(rows.data, numbers)), keys[3]))
             terms = _terms(jnp.where(_is_within(losses, claim), losses, jnp.nan), claim)
             counts = jnp.arange(size) < jnp.where(number == batches - 1, last, size)
             sums = jax.tree.map(lambda s, x: s + jnp.sum(x, where=counts, dtype=float), sums, terms)
@@ -156,7 +159,7 @@ class DrawnLoss:
     def measure_on_host(
         self, posterior: Any, rows: Rows, claim: Claim, key: Array, least: int, progress: bool
     ) -> Evidence:
-        """A loss that leaves its range raises."""
+        """The evidence for a certificate. A loss that leaves its range raises."""
 
         def sums_of(losses: np.ndarray, numbers: np.ndarray) -> dict[str, Any]:
             require_within(losses, numbers, claim)
@@ -174,7 +177,7 @@ class DrawnLoss:
         least: int,
         progress: bool,
     ) -> Evidence:
-        """The same from a function of a batch's losses and row numbers, which gives its sums."""
+        """Evidence from draws, where `sums_of(losses, row_numbers)` gives one batch's totals."""
         purpose, total = purpose_of("the posterior", posterior), whole_passes(least, rows.n)
         integers = generator_for(f"rows of {purpose}", key).integers
         key, sums = key_for(f"draws 0 of {purpose}", key), collections.Counter[str]()
@@ -186,15 +189,24 @@ class DrawnLoss:
         options: Any = {"rows_for": rows_for if is_random else None, "convert": self.in_precision}
         with self.precision():
             draws = self._draws(self.in_precision(posterior), rows, claim)
-            for numbers, found in in_passes(draws, rows, total, key, progress, **options):
+            for numbers, found in in_passes(draws, rows.data, rows.n, total, key, progress, **options):
                 sums.update(sums_of(found.astype(np.float64), rows.index[numbers]))
         means = {name: x / total for name, x in sums.items()}
         return Evidence(means.pop("risk"), statistics=means, draws=total)
 
+    def of_hypothesis(self, hypothesis: Any, rows: Rows, claim: Claim) -> np.ndarray:
+        """One hypothesis's loss on each row, mapped to [0, 1]. One outside its range raises."""
+        options: Any = {"convert": self.in_precision, "checked": self.hides_nan}
+        with self.precision():
+            fixed, fn = Fixed(self.in_precision(hypothesis)), _one_number("loss", self.loss)
+            losses = on_each_row(fn, fixed, rows.data, jax.random.key(0), **options)[:, 0]
+        require_within(losses := losses.astype(np.float64), rows.index, claim)
+        return _terms(losses, claim)["risk"]
+
     def _draws(self, posterior: Any, rows: Rows, claim: Claim) -> Draws:
-        """Of the loss, or of one hypothesis's losses on a pair of rows."""
+        """Draws of the loss on one row, or of one hypothesis's losses on a pair of rows."""
         fn, first = _one_number("loss", self.loss), np.zeros((1, 2) if _needs_pairs(claim) else 1)
-        like = self.in_precision(take(rows, first.astype(int)))
+        like = self.in_precision(take(rows.data, first.astype(int)))
 
         def of_pair(hypothesis: Any, pair: Any) -> Array:
             return jax.vmap(lambda row: fn(hypothesis, row))(pair)
@@ -203,7 +215,7 @@ class DrawnLoss:
         return Draws(scored, posterior, like, checked=self.hides_nan)
 
 
-class _NarrowLoss(DrawnLoss):
+class NarrowLoss(DrawnLoss):
     """A loss that runs only in float32. That is then the predictor that is certified."""
 
     assumptions = (
@@ -216,7 +228,7 @@ class _NarrowLoss(DrawnLoss):
             yield
 
     def in_precision(self, tree: Any) -> Any:
-        """The KL must be that of the very numbers from which hypotheses are drawn."""
+        """The tree in float32, so that the KL is that of the numbers that are drawn from."""
         leaves, layout = trees.flatten(tree)
         pairs = zip(leaves, layout.are_floating(leaves), strict=True)
         return layout.build(
@@ -229,37 +241,42 @@ class _NarrowLoss(DrawnLoss):
 
 @dataclasses.dataclass(frozen=True)
 class ExpectedLoss:
-    """`losses(posterior, rows)`, what is trained on in its place, and the expected squares."""
+    """A loss whose mean `losses(posterior, rows)` is exact, with its surrogate and its square."""
 
     losses: Loss
     surrogate: Loss | None
     squares: Loss | None
-    rounding: Rounding
+    rows_at_once: int = ROWS_AT_ONCE
 
     is_sampled = False
     assumptions = ()
 
-    @classmethod
-    def checked(cls, losses: Any, surrogate: Any, squares: Any, claim: Claim) -> Self:
+    def require_statistics(self, claim: Claim) -> None:
         """Raise unless the statistics that the claim needs follow from these functions."""
-        theorem, (low, high) = claim.theorem, claim.quantity.ends
+        theorem = claim.theorem
         for name, statistic in theorem.statistics.items():
             if statistic.of_moments is None:
                 raise ValueError(f"{theorem.name} needs {name}, which no expected loss gives")
-            if squares is None:
+            if self.squares is None:
                 raise ValueError(f"{theorem.name} needs squares, each row's expected squared loss")
+
+    def rounding(self, claim: Claim) -> Rounding:
+        """How far float64 arithmetic can move the evidence."""
         # A range far from 0 costs digits. So does a variance, which is a difference of moments.
+        low, high = claim.quantity.ends
         offset = max(1.0, abs(low) / (high - low), abs(high) / (high - low))
-        absolute = 4e-9 * offset**2 if theorem.statistics else PRODUCTS.absolute * offset
-        return cls(losses, surrogate, squares, PRODUCTS._replace(absolute=absolute))
+        has_moments = bool(claim.theorem.statistics)
+        return PRODUCTS._replace(
+            absolute=4e-9 * offset**2 if has_moments else PRODUCTS.absolute * offset
+        )
 
     def certifiable(self, posterior: Any, rows: Rows) -> Self:
-        """A closed form is certified in float64, or not at all."""
+        """This loss as it is, since a closed form is certified in float64 or not at all."""
         return self
 
     def program(self, posterior: Any, rows: Rows) -> Program:
         """The losses and squares of a batch, with the posterior's arrays as arguments."""
-        batch = to_float64(take(rows, np.arange(min(len(rows), ROWS_AT_ONCE))))
+        batch = to_float64(take(rows.data, np.arange(min(len(rows), ROWS_AT_ONCE))))
         return _program(self._expected, posterior, batch)
 
     def precision(self) -> contextlib.AbstractContextManager:
@@ -267,7 +284,7 @@ class ExpectedLoss:
         return float64()
 
     def in_precision(self, tree: Any) -> Any:
-        """A posterior or a batch, as it is for a certificate."""
+        """A posterior or a batch in float64."""
         return to_float64(tree)
 
     def for_training(self, posterior: Any, batch: Any, key: Array | None = None) -> Losses:
@@ -278,8 +295,8 @@ class ExpectedLoss:
         return Losses(losses, losses**2)
 
     def measure(self, posterior: Any, rows: Rows, claim: Claim, *_: Any) -> Measured:
-        """A loss that leaves its range makes the evidence NaN."""
-        found = map_batches(rows.data, lambda x, _: self._safe(posterior, x, claim), ROWS_AT_ONCE)
+        """The evidence under a trace. A loss that leaves its range makes it NaN."""
+        found = map_batches(rows.data, lambda x, _: self._safe(posterior, x, claim), self.rows_at_once)
         within = found._replace(
             first=jnp.where(_is_within(found.first, claim), found.first, jnp.nan)
         )
@@ -287,14 +304,14 @@ class ExpectedLoss:
         return evidence, _has_left_range(found.first, claim)
 
     def measure_on_host(self, posterior: Any, rows: Rows, claim: Claim, *_: Any) -> Evidence:
-        """A loss that leaves its range raises."""
+        """The evidence for a certificate. A loss that leaves its range raises."""
         with float64():
             # The last block is filled up, so that all have one shape, as have like tables.
-            size = min(ROWS_AT_ONCE, capacity(len(rows)))
+            size = min(self.rows_at_once, ROWS_AT_ONCE, capacity(len(rows)))
             starts, posterior = range(0, len(rows), size), to_float64(posterior)
 
             def block(start: int) -> Any:
-                return to_float64(take(rows, np.arange(start, start + size) % len(rows)))
+                return to_float64(take(rows.data, np.arange(start, start + size) % len(rows)))
 
             run = compile_for(lambda x: self._safe(posterior, by_rows(x), claim), block(0))
             parts = zip(*(jax.device_get(run(block(start))) for start in starts), strict=True)
@@ -340,7 +357,10 @@ def _program(fn: Loss, tree: Any, rows: Any) -> Program:
 
 
 def _exact_evidence(losses: Losses, weights: Any, claim: Claim) -> Evidence:
-    """A group's squared loss is at most the mean of its rows', so weights serve the squares too."""
+    """The evidence from each row's expected losses.
+
+    The weights serve the squares too, since a group's squared loss is at most its rows' mean one.
+    """
     if claim.risk_limits != (0, 1):
         return Evidence(_mean_rounded_up(losses.first, weights))
     mean = (weights * shortfall(losses.first, claim).clip(0, 1)).sum()
@@ -355,7 +375,7 @@ def _exact_evidence(losses: Losses, weights: Any, claim: Claim) -> Evidence:
 
 
 def _mean_rounded_up(losses: Any, weights: Any) -> Any:
-    """Of losses without a limit. Those of both signs cancel, so the error follows their sizes."""
+    """The weighted mean of losses without a limit, padded for cancellation between signs."""
     return (weights * (losses + PRODUCTS.relative * abs(losses))).sum()
 
 
@@ -369,7 +389,7 @@ def _terms(losses: Any, claim: Claim) -> dict[str, Any]:
     low, high = claim.quantity.ends
     own, other = (shortfall(x, claim).clip(0, 1) for x in (first, second))
     statistics = claim.theorem.statistics.items()
-    terms = {name: s.term(own, other, unwrap(claim.bound)[2]) for name, s in statistics if s.term}
+    terms = {name: s.term(own, other, claim.options) for name, s in statistics if s.term}
     return {"risk": ((first - low) / (high - low)).clip(0, 1), **terms}
 
 

@@ -68,7 +68,7 @@ class Tail:
         return {"risk": self.terms(losses, numbers).sum(axis=0)}
 
     def certify(self, claim: Claim, evidence: Evidence, ledger: Ledger) -> Certificate:
-        """The certificate of the best threshold. `claim` is this one's, with its assumptions."""
+        """The certificate of the best threshold. `claim` is `self.claim` with assumptions."""
         ledger = ledger.charging({"threshold": len(self.thresholds)})
         with float64():
             values = np.asarray(claim.value(evidence, ledger.delta(), ledger.delta(MONTE_CARLO)))

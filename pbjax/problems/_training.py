@@ -1,4 +1,4 @@
-"""What a problem minimises, and an optimiser for it that needs no tuning."""
+"""What a problem minimises, on which rows, and optimisers for it that need no tuning."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,17 +6,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
-from pbjax.certificates._calling import unwrap
+from pbjax._numerics.checks import FINITE_NON_NEGATIVE, count, require
+from pbjax._rows import Rows
 from pbjax.certificates._claim import Claim, Evidence
 from pbjax.posteriors import FullGaussian, Gaussian, Laplace, LowRankGaussian
 from pbjax.posteriors._coordinates import Coordinates
 from pbjax.problems._losses import Losses, shortfall, squared_shortfall
 
 STEPS, BATCH_SIZE = 1000, 250
-RATE = 3e-2  # Adam's highest rate for a posterior, in units of the prior's scale
+RATE = 3e-2  # Adam's highest learning rate for a posterior, in units of the prior's scale
 _WITH_SCALES = (FullGaussian, Gaussian, Laplace, LowRankGaussian)
 _BELOW_ONE = 1 - 1e-5  # the kl objective is infinite at a risk of 1
 _ROOM = 0.1  # between the risk and 1, below which a surrogate's excess weighs more
@@ -41,15 +43,34 @@ def bound_on(losses: Losses, weights: Any, kl: Array, claim: Claim, delta: Any) 
         if statistic.of_moments:
             statistics[name] = statistic.of_moments(mean, square, claim.n)
         elif statistic.term:
-            terms = statistic.term(clipped, clipped, unwrap(claim.bound)[2])
+            terms = statistic.term(clipped, clipped, claim.options)
             statistics[name] = jnp.sum(weights * terms)
     evidence = Evidence(mean if claim.side == "upper" else 1 - mean, kl, statistics)
     excess, room = jnp.sum(weights * jax.nn.relu(unclipped - 1)), jnp.sum(weights * (1 - clipped))
     return claim.objective(evidence, delta) + excess * _ROOM / jnp.minimum(room, _ROOM)
 
 
+def weighted_rows(rows: Rows, weights: Any, most_rows: int | None) -> tuple[Rows, np.ndarray]:
+    """The rows to train on, at most `most_rows` at random, and each one's share of the mean."""
+    if weights is None and (most_rows is None or count("most_rows", most_rows) >= len(rows)):
+        return rows, rows.weights
+    shares = rows.weights
+    if weights is not None:
+        require("weights", weights, FINITE_NON_NEGATIVE)
+        if np.shape(weights) != shares.shape or not np.any(weights):
+            raise ValueError(
+                f"weights needs a number for each of the {len(rows):,} rows, and not only zeros; "
+                f"got shape {np.shape(weights)}"
+            )
+        shares = shares * np.asarray(weights, np.float64)
+    if most_rows is not None and count("most_rows", most_rows) < len(rows):
+        kept = np.sort(np.random.default_rng(0).permutation(np.flatnonzero(shares))[:most_rows])
+        rows, shares = rows.take(kept), shares[kept]
+    return rows, shares / shares.sum()
+
+
 def adam(rate: float, steps: int, **options: float) -> optax.GradientTransformationExtraArgs:
-    """Adam with a rate that warms up to this one, and then decays to 0."""
+    """Adam with a learning rate that warms up to `rate`, and then decays to 0."""
     schedule = optax.warmup_cosine_decay_schedule(
         rate / 10, rate, max(1, steps // 20), max(2, steps)
     )
@@ -57,8 +78,8 @@ def adam(rate: float, steps: int, **options: float) -> optax.GradientTransformat
 
 
 def default_optimizer(posterior: Any, prior: Any, steps: int) -> optax.GradientTransformation:
-    """`adam`, which moves a mean in units of the prior's scale. So one rate suits any scale."""
-    # The slope is huge where the risk is near 1, and Adam would crawl for long after meeting it.
+    """Adam that moves a mean in units of the prior's scale, so one learning rate suits any."""
+    # The gradient is huge where the risk is near 1, and Adam would crawl for long after meeting it.
     steady = optax.chain(optax.clip_by_global_norm(1.0), adam(RATE, steps, b2=0.99))
     if not isinstance(posterior, _WITH_SCALES):
         return steady
@@ -75,9 +96,9 @@ def default_optimizer(posterior: Any, prior: Any, steps: int) -> optax.GradientT
 
 
 def in_prior_units(posterior: Any, prior: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """A start for L-BFGS that has the same units, and the function that makes it a posterior.
+    """Variables that hold the mean in units of the prior's scale, and their map to a posterior.
 
-    Without them, a prior whose scales span a few powers of ten stalls the search.
+    In other units, a prior whose scales span a few powers of ten stalls L-BFGS.
     """
     if not isinstance(posterior, _WITH_SCALES):
         return posterior, lambda point: point
@@ -93,6 +114,6 @@ def in_prior_units(posterior: Any, prior: Any) -> tuple[Any, Callable[[Any], Any
 
 
 def _log_units(posterior: Any, prior: Any) -> list[Array]:
-    """The prior's log scales. If it has no one scale, as a mixture has not, the start's serve."""
+    """The prior's log scale for each array of the mean, or the posterior's if it has none."""
     log_scale = (prior if isinstance(prior, _WITH_SCALES) else posterior).log_scale
     return Coordinates(posterior.mean).read(log_scale, "log_scale")

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from pbjax.predictors import Predictor
 from pbjax._numerics.checks import (
     POSITIVE_UNIT,
     Domain,
@@ -210,7 +211,7 @@ class Log:
             n=self.n,
             bound=estimator.bound(anytime=self.anytime),
             side="lower",
-            predictor="policy",
+            predictor=Predictor("policy"),
             quantity=Quantity("value", self._units, (next(ends), next(ends))),
             assumptions=(*_ASSUMPTIONS, *estimator.assumptions, stopping, *assumptions),
             rounding=rounding,
@@ -244,7 +245,7 @@ class Log:
         claim = Claim(
             n=counted.n,
             bound=drifting_kl("upper", anytime=self.anytime),
-            predictor="policy",
+            predictor=Predictor("policy"),
             quantity=Quantity("average value while logging", self._units, self.reward_range),
             assumptions=(_ASSUMPTIONS[0], _STOPPING[self.anytime]),
         )

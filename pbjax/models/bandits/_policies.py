@@ -19,7 +19,7 @@ from pbjax._numerics.special import unit_vector
 from pbjax._rows import in_order
 from pbjax.certificates import Certificate
 from pbjax.certificates._display import figure
-from pbjax.models._certified import Certified
+from pbjax.problems import WithCertificate
 from pbjax.posteriors import Gaussian
 from pbjax.storage import (
     Stored,
@@ -85,7 +85,7 @@ def directions(features: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class CertifiedPolicy(Certified, Stored, format="pbjax policy"):
+class CertifiedPolicy(WithCertificate, Stored, format="pbjax policy"):
     """A policy, and what a log proves about it.
 
     Attributes:

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import EXACT, Claim, Evidence, Quantity
-from pbjax.certificates._ledger import with_weight
 from pbjax.models._counts import FALSE_ALARM
 from pbjax.models.bandits._bandit import (
     SQUARE_UNIT,
@@ -64,7 +64,7 @@ def certify_regret(bandit: Bandit, *, delta: float = 0.05, policy: Any = None) -
     regret = measure_regret(bandit, policy, ledger.delta())
     _require_possible(bandit, regret.largest)
     if regret.stake is not None:
-        ledger = with_weight(ledger, "stake", float(regret.weight))
+        ledger = ledger.weighted("stake", float(regret.weight))
     return regret.claim.certify(regret.evidence, ledger)
 
 
@@ -115,7 +115,7 @@ class Regret(NamedTuple):
         return Claim(
             n=self.n,
             bound=bound,
-            predictor="policy",
+            predictor=Predictor("policy"),
             quantity=Quantity("regret per round"),
             assumptions=(*_ASSUMPTIONS, *[_WORST_RIVAL] * (self.stake is not None)),
             rounding=EXACT,  # the allowances for the learner's float32 dwarf float64's error

@@ -18,6 +18,7 @@ from pbjax._numerics.checks import one_of
 from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import pad
 from pbjax._numerics.special import at_most
+from pbjax.predictors import Predictor
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._calling import theorem_of
 from pbjax.certificates._claim import (
@@ -45,7 +46,7 @@ _ROUNDING = Rounding(relative=0, absolute=8 * WEIGHT_UNIT, absolute_kl=0)
 # predictor's draws err as much.
 _COVERS: dict[str, dict[str, Any]] = {
     "gibbs": {},
-    "mean": {"averaged": True},
+    "mean": {"uses": "average"},
     "median": {"factor": 2.0},
     "mode": {"factor": 2.0},
 }
@@ -223,11 +224,10 @@ def certify_with(
             return Claim(
                 n=counted.n,
                 bound=bound,
-                predictor=predictor,
+                predictor=Predictor(predictor, **_COVERS[predictor]),
                 quantity=error_quantity(ratings._scale),
                 assumptions=(*drawn, _FIXED, size if prior is None else UNSEEN),
                 rounding=_ROUNDING,
-                **_COVERS[predictor],
             )
 
         return certify_tightest([claim(bound) for bound in rivals], evidence, ledger)

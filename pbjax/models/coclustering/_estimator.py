@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from scipy.special import softmax
 
+from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._progress import progress_bar
 from pbjax._rows.splitting import BY_CONTENT, shuffle_by_content, split_at_random
@@ -341,7 +342,7 @@ def _test_set(
 
     def certify(predictor: str, ledger: Ledger, counted: Ratings, drawn: list[str]) -> Certificate:
         quantity, assumptions = error_quantity(block._scale), (*drawn, UNSEEN)
-        claim = Claim(n=counted.n, predictor=predictor, quantity=quantity, assumptions=assumptions)
+        claim = Claim(n=counted.n, predictor=Predictor(predictor), quantity=quantity, assumptions=assumptions)
         if settings.predictor == "mode":
             claim = claim.but(bound=bounds.test_set, rounding=EXACT)
             return claim.certify(Evidence(losses(counted).mean()), ledger)

@@ -168,7 +168,7 @@ class Ratings:
     def _subset(self, own: np.ndarray, other: np.ndarray | None = None) -> "Ratings":
         """Some entries. Any that repeat one of the `other` entries count as copies."""
         part = self._moved(self._pairs[own], self._ratings[own], self.shape)
-        part._rows = self._rows._take(own)
+        part._rows = self._rows.take(own)
         if other is not None:
             part._rows.is_original = self._rows._part(own, other).is_original
         return part

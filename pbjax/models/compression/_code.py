@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.arrays import generator_for, key_for
 from pbjax._numerics.checks import count
@@ -176,7 +177,7 @@ def _certify(
     claim = Claim(
         n=sample.n,
         bound=bounds.occam if sample.grouped else bounds.test_set,
-        predictor="deterministic",
+        predictor=Predictor("deterministic"),
         quantity=sample.quantity,
         assumptions=(*sample.rows.assumptions, _SETTLED, _MESSAGE),
         rounding=SUMS if sample.grouped else EXACT,

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.checks import count
 from pbjax._progress import progress_bar
@@ -26,7 +27,6 @@ from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._calling import theorem_of
 from pbjax.certificates._claim import ERROR_RATE, EXACT, Claim, Evidence
-from pbjax.certificates._ledger import with_weight
 from pbjax.models._fitting import rounded_size
 from pbjax.models.compression._learners import Learner, learner_for
 from pbjax.models.compression._result import CompressedModel
@@ -148,7 +148,7 @@ def _stops(
     """
     hashes, inputs = _hashes(learner.X, learner.y)
     sizes = _listed_sizes(start, most)
-    early = with_weight(ledger, "stopping early", 0.5).charging({"size": len(sizes)})
+    early = ledger.weighted("stopping early", 0.5).charging({"size": len(sizes)})
     picked, before = np.unique(hashes, return_index=True)[1][:start], 0
     with progress_bar(None, shown=progress, unit=" rows", desc="Picking") as bar:
         while can_win(picked):
@@ -199,7 +199,7 @@ def _plain(array: np.ndarray) -> np.ndarray:
 
 
 def _last(ledger: Ledger) -> Ledger:
-    return with_weight(ledger, "picking to the end", 0.5)
+    return ledger.weighted("picking to the end", 0.5)
 
 
 def _certify(rows: Rows, picked: np.ndarray, wrong: np.ndarray, ledger: Ledger) -> Certificate:
@@ -207,7 +207,7 @@ def _certify(rows: Rows, picked: np.ndarray, wrong: np.ndarray, ledger: Ledger) 
     claim = Claim(
         n=rows.n,
         bound=bounds.pick_to_learn,
-        predictor="deterministic",
+        predictor=Predictor("deterministic"),
         quantity=ERROR_RATE,
         assumptions=(*rows.assumptions, _SETTLED, *theorem_of(bounds.pick_to_learn).further),
         rounding=EXACT,

@@ -9,7 +9,7 @@ import numpy as np
 from pbjax._numerics.reduction import blocks
 from pbjax._rows import column
 from pbjax.certificates import Certificate
-from pbjax.models._certified import Certified
+from pbjax.problems import WithCertificate
 from pbjax.models.linear._kernels import Kernel, as_matrix
 from pbjax.models.neural._network import Network
 from pbjax.models.neural._result import Probe, StoredWeights
@@ -85,7 +85,7 @@ class FixedNetwork:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class CompressedModel(Certified, Stored, format="pbjax compressed model"):
+class CompressedModel(WithCertificate, Stored, format="pbjax compressed model"):
     """One deterministic classifier. The certificate is about `predict`.
 
     A file holds no code. For a network, `load` takes the function again as `apply_fn`, and an

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.arrays import on_host, one_key
 from pbjax._numerics.checks import FINITE, count, require
@@ -29,7 +30,7 @@ from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import Claim, Evidence, Quantity
 from pbjax.certificates._composite import combine
 from pbjax.divergences._clustering import clustering_kl
-from pbjax.models._certified import Certified
+from pbjax.problems import WithCertificate
 from pbjax.models._counts import require_listed, require_uncopied
 from pbjax.models.coclustering._block_updates import LEAST_PROBABILITY, floored_softmax
 from pbjax.models.coclustering._estimator import expected_cells
@@ -52,7 +53,7 @@ _ASSUMPTIONS = (
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class GridDensity(Certified, Stored, format="pbjax density"):
+class GridDensity(WithCertificate, Stored, format="pbjax density"):
     """A distribution over a grid, which gives every point a positive probability.
 
     Attributes:
@@ -219,10 +220,9 @@ def _certify(term: _Term, n: int, ledger: Ledger) -> Certificate:
     claim = Claim(
         n=n,
         bound=functools.partial(bounds.finite_alphabet, symbols=len(losses)),
-        predictor="density",
+        predictor=Predictor("density", uses="average"),
         quantity=Quantity("share of the log-loss", "nats", (float(low), float(high))),
         assumptions=_ASSUMPTIONS,
-        averaged=True,
     )
     statistics = {"frequencies": term.frequencies, "losses": losses}
     return claim.certify(Evidence(term.frequencies @ losses, term.kl, statistics), ledger)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.checks import FINITE, NON_NEGATIVE, POSITIVE, require, scalar
 from pbjax._numerics.precision import float64
@@ -78,7 +79,7 @@ def certify_kde(
         claim = Claim(
             n=len(X),
             bound=bounds.mmd,
-            predictor="density",
+            predictor=Predictor("density"),
             quantity=Quantity("maximum mean discrepancy", range=(0.0, math.sqrt(2))),
             assumptions=(*rows.assumptions, f"The kernel's width, {width:g}, was {_FIXED}"),
         )
@@ -100,7 +101,7 @@ def certify_kde(
         claim = Claim(
             n=len(X),
             bound=bounds.discrepancy,
-            predictor="density",
+            predictor=Predictor("density"),
             quantity=Quantity("largest bump error" if weights is None else "average bump error"),
             assumptions=(*rows.assumptions, fixed),
             rounding=PRODUCTS,

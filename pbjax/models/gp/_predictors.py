@@ -11,7 +11,7 @@ from pbjax._numerics.checks import FINITE, require
 from pbjax._numerics.precision import float64
 from pbjax._rows import in_order
 from pbjax.certificates import Certificate
-from pbjax.models._certified import Certified
+from pbjax.problems import WithCertificate
 from pbjax.models.gp._losses import Loss
 from pbjax.models.gp._posterior import SparsePosterior, in_blocks, require_columns
 from pbjax.models.linear._kernels import as_matrix
@@ -23,7 +23,7 @@ from pbjax.storage import (
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _CertifiedProcess(Certified, Stored):
+class _CertifiedProcess(WithCertificate, Stored):
     certificate: Certificate
     posterior: SparsePosterior
     columns: tuple[str, ...] | None = dataclasses.field(default=None, kw_only=True)

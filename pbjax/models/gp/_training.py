@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._numerics.checks import count, one_of
@@ -16,7 +17,6 @@ from pbjax._numerics.precision import float64
 from pbjax._rows import Counted, Rows
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import Rounding, certify_tightest
-from pbjax.certificates._ledger import with_weight
 from pbjax.certificates._theorems import PREDICTORS, Bound
 from pbjax.models.gp._grid import HYPERPARAMETERS
 from pbjax.models.gp._kernel import LEAST_JITTER, Kernel, Projection
@@ -93,7 +93,7 @@ def train(
     )
     for name in HYPERPARAMETERS:
         if name in settings.learned or np.any(getattr(found.steps, name)):
-            ledger = with_weight(ledger, f"prior's {name}", found.steps.weight(name))
+            ledger = ledger.weighted(f"prior's {name}", found.steps.weight(name))
     prior = found.steps.prior(settings.prior)
     return _trained(prior, found, X, y, rows, settings.loss, ledger), ledger
 
@@ -214,7 +214,7 @@ def _certificate(
 
     def certify(counted: Counted) -> Certificate:
         with float64():
-            part = rows.with_data((*marginals, y))._take(counted.rows)
+            part = rows.with_data((*marginals, y)).take(counted.rows)
             part.copies = part.is_original = None  # so that the problem counts every one
             problem = Problem.exact(
                 lambda _, rows: highest * sizes.expected(*rows),
@@ -229,7 +229,7 @@ def _certificate(
         claim = measured._claim.but(quantity=quantity, rounding=_rounding(posterior))
         if settings.predictor == "deterministic":
             factor = 1.0 if loss.is_clipped else FACTORS[loss.name]  # a clipped loss is convex
-            claim = claim.but(predictor="deterministic", factor=factor, averaged=loss.is_clipped)
+            claim = claim.but(predictor=Predictor("deterministic", factor=factor, uses="average" if loss.is_clipped else "mean"))
         claims = [claim.but(bound=bound) for bound in settings.theorems]
         return certify_tightest(claims, measured._evidence, ledger)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.precision import float64
 from pbjax._rows import Counted, Rows, column, in_order
@@ -111,10 +112,9 @@ def certify_svm(
     def certify(counted: Counted) -> Certificate:
         claim = Claim(
             n=counted.n,
-            predictor=predictor,
+            predictor=Predictor(predictor, margin=claimed_margin(at["margin"], predictor)),
             quantity=error_rate("" if rows.groups is None else "per group"),
             assumptions=assumptions,
-            margin=claimed_margin(at["margin"], predictor),
             rounding=PRODUCTS,
         )
         evidence = Evidence(counted.mean(losses), at["mu"] ** 2 / 2)

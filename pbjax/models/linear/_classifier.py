@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import capacity
@@ -24,7 +25,7 @@ from pbjax._rows import Counted
 from pbjax._rows.splitting import row_hashes
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence
-from pbjax.certificates._holdout import certify_mistakes, holdout
+from pbjax.certificates._holdout import holdout_of_mistakes
 from pbjax.certificates._theorems import Bound
 from pbjax.divergences import kl_inverse
 from pbjax.models._encoding import Encoder, Inputs
@@ -84,10 +85,9 @@ class ClassifierSettings:
         return Claim(
             bound=bound,
             n=sample.n,
-            predictor=self.predictor,
+            predictor=Predictor(self.predictor, margin=claimed_margin(margin, self.predictor)),
             quantity=sample.quantity,
             assumptions=[*sample.rows.assumptions, SCHEMA, *([_DECLARED] if is_declared else [])],
-            margin=claimed_margin(margin, self.predictor),
             rounding=PRODUCTS,
         )
 
@@ -172,7 +172,7 @@ def train_learned(sample: Sample, settings: ClassifierSettings) -> Classificatio
     if trained.bound < untrained.bound:
         kept, certificate = block.posterior, trained
     mistakes = block.prior_scores.argmax(axis=1) != rows.labels
-    beside = holdout(mistakes, rows.rows, ledger, "prior's deterministic")
+    beside = holdout_of_mistakes(mistakes, rows.rows, ledger, "prior's deterministic")
     return Classification([kept], certificate, untrained.bound, beside)
 
 
@@ -206,7 +206,7 @@ def train_sequential(sample: Sample, settings: ClassifierSettings) -> Classifica
             if counted.n > fewer.n:
                 # All rows certify a mixture with other shares, and the largest ratio covers ours.
                 ratios = shares * counted.n / np.diff([*cuts, sample.n])
-                own = own.but(factor=float(ratios.max()) * (1 + PRODUCTS.relative))
+                own = own.but(predictor=dataclasses.replace(own.predictor, factor=float(ratios.max()) * (1 + PRODUCTS.relative)))
             return own.certify(Evidence(counted.mean(np.concatenate(losses)), kl), ledger)
 
         return certified.rows.certified(on)
@@ -258,8 +258,8 @@ def _test_set(
         rng = np.random.default_rng(row_hashes([rows.inputs.numbers, rows.inputs.texts])[:1000])
         scores = scores + rng.standard_normal(scores.shape)
     mistakes = scores.argmax(axis=1) != rows.labels
-    claim = settings.claim(bounds.test_set, rows, margin=0.0).but(margin=None)
-    return certify_mistakes(claim, mistakes, rows.rows, ledger)
+    claim = settings.claim(bounds.test_set, rows, margin=0.0).but(predictor=Predictor(settings.predictor))
+    return claim.certify_mistakes(mistakes, rows.rows, ledger)
 
 
 def _catoni_c(risk: float, n: int, delta: float) -> float:

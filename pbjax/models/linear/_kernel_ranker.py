@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from pbjax.predictors import Predictor
 from pbjax._numerics.checks import count
 from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import blocks
@@ -85,10 +86,9 @@ def kernel_ranker(
         risk = _risk(mean, kernels, sides[0], sides[1], theta)
         claim = Claim(
             n=min(map(len, sides)),
-            predictor=predictor,
+            predictor=Predictor(predictor, margin=claimed_margin(theta, predictor)),
             quantity=Quantity("rate of misranked pairs (1 − AUC)"),
             assumptions=[*rows.assumptions, _PAIRING, *kernels.assumptions],
-            margin=claimed_margin(theta, predictor),
             rounding=PRODUCTS._replace(absolute=_RISK_ERROR * risk),
         )
         return claim.certify(Evidence(risk, mean.kl()), ledger)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.checks import count, interval, one_of, require, within
 from pbjax._numerics.reduction import mean_loss
@@ -110,7 +111,6 @@ def kernel_ridge(
     in_range = f"The target always lies in [{low}, {high}], a range that was known beforehand."
     claim = Claim(
         n=n,
-        predictor=predictor,
         quantity=Quantity("mean squared error", "in the target's units squared", (0.0, length**2)),
         assumptions=[*rows.assumptions, in_range, *kernels.assumptions],
         rounding=PRODUCTS,
@@ -118,7 +118,7 @@ def kernel_ridge(
 
     def certify(counted: Counted) -> Certificate:
         evidence, factor = in_one_cell(functools.partial(measure, counted.rows), at)
-        own = claim.but(n=counted.n, factor=float(factor))
+        own = claim.but(n=counted.n, predictor=Predictor(predictor, factor=float(factor)))
         return own.certify(evidence, search.ledger(outside))
 
     return KernelRegressor(

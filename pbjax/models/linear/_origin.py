@@ -19,7 +19,6 @@ from pbjax import bounds
 from pbjax._jaxpr.compilation import jit_by_size
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates._ledger import with_weight
 from pbjax.models._encoding import Encoder, Inputs
 from pbjax.models._fitting import pad_to, rounded_size
 from pbjax.models._learned import certify_losses
@@ -157,7 +156,7 @@ def _plan(sample: Sample, settings: ClassifierSettings) -> _Plan:
     ledger, seen, labels = Ledger.of(settings.delta), settings.unlabelled, sample.labels
     if seen is None and (settings.ranges is None or settings.classes is None):
         size, weight = _rows_to_reserve(sample, settings.classes is None)
-        ledger = ledger if weight == 1 else with_weight(ledger, "reserve", weight)
+        ledger = ledger if weight == 1 else ledger.weighted("reserve", weight)
         reserved, sample = sample.cut(size)
         seen, labels = reserved.thinned(_FINAL.landmarks).inputs, reserved.labels
     seen = None if seen is None else seen[: _FINAL.landmarks]

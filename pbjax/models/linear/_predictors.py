@@ -9,7 +9,7 @@ import numpy as np
 from pbjax._numerics.checks import FINITE, NON_NEGATIVE, require
 from pbjax._rows import column, in_order
 from pbjax.certificates import Certificate
-from pbjax.models._certified import Certified
+from pbjax.problems import WithCertificate
 from pbjax.models.linear._expansion import Expansion
 from pbjax.models.linear._kernels import (
     CustomKernel,
@@ -30,7 +30,7 @@ _PROBED_ROWS = 32
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _KernelPredictor(Certified, Stored):
+class _KernelPredictor(WithCertificate, Stored):
     """The Gaussian process with this mean, and with covariance noise²·(κ + intercept²).
 
     A kernel that is a function is code, so `load` takes it again as `kernel`, and checks it.

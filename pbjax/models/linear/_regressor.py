@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import capacity
@@ -127,7 +128,7 @@ def train_regressor(
             # when they cancel, and grow by n/(n − 1) ≤ 2.
             slack = 2 * (PRODUCTS.relative * float(evidence.risk) ** 2 + 1e-11)
             rounding = PRODUCTS._replace(absolute=slack)
-            own = claim.but(n=counted.n, bound=bound, averaged=True, rounding=rounding)
+            own = claim.but(n=counted.n, bound=bound, rounding=rounding)
             return own.certify(own.select(evidence), ledger)
 
         return block.rows.certified(on)
@@ -135,13 +136,13 @@ def train_regressor(
     def of_prior(predictor: str, ledger: Ledger) -> Certificate:
         def on(counted: Counted) -> Certificate:
             losses = block.take(counted.rows).group_means(errors[counted.rows])
-            return certify_bet(claim.but(n=counted.n, predictor=predictor), losses, bolder, ledger)
+            return certify_bet(claim.but(n=counted.n, predictor=Predictor(predictor)), losses, bolder, ledger)
 
         return block.rows.certified(on)
 
     centres = offset + prior.scores(block.inputs)[:, 0]
     errors = abs(clipped_mean(centres, noise) - block.labels) ** power
-    untrained = of_posterior(centres, 0) if theorem else of_prior(claim.predictor, for_prior(whole))
+    untrained = of_posterior(centres, 0) if theorem else of_prior("deterministic", for_prior(whole))
     objective = Partial(_objective(power, theorem), stake)
     shift = _best_shift(prior, block, centres, noise, objective, ledger.delta())
     moved = centres + noise * shift.scores(block.inputs, standard=True)[:, 0]
@@ -171,7 +172,7 @@ def _claim(block: Sample, loss: str, low: float, high: float) -> Claim:
     in_range = f"The target's range, [{low!r}, {high!r}], was known beforehand."
     return Claim(
         n=block.n,
-        predictor="deterministic",
+        predictor=Predictor("deterministic", uses="average"),
         quantity=Quantity(name, units, (0.0, (high - low) ** power)),
         assumptions=[*block.rows.assumptions, SCHEMA, in_range],
         rounding=PRODUCTS,

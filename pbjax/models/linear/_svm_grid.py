@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.checks import (
     AT_LEAST_ONE,
@@ -269,7 +270,7 @@ class GridBound:
     def _rows(self) -> Rows:
         """The last rows of the sample, which the prior never saw."""
         start = self.learner.cut if self.prior == "learned" else 0
-        return self.learner.sample.rows._take(slice(start, None))
+        return self.learner.sample.rows.take(slice(start, None))
 
     @property
     def _theorem(self) -> Bound:
@@ -309,10 +310,9 @@ class GridBound:
         return Claim(
             bound=self._theorem,
             n=n,
-            predictor=self.predictor,
+            predictor=Predictor(self.predictor, margin=claimed_margin(margin, self.predictor)),
             quantity=error_rate(qualifier),
             assumptions=assumptions,
-            margin=claimed_margin(margin, self.predictor),
             # The KL comes from a cosine, whose error it multiplies by μ².
             rounding=PRODUCTS._replace(absolute_kl=PRODUCTS.relative * mu**2),
         )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.arrays import generator_for, key_for
 from pbjax._numerics.checks import count
@@ -42,7 +43,7 @@ from pbjax.models.neural._scoring import drawn_classes, fixed_classes
 from pbjax.models.neural._split import shuffled
 from pbjax.models.neural._start import require_fresh_statistics, require_rows_outside
 from pbjax.problems._draws import DRAWS, purpose_of, whole_passes
-from pbjax.problems._problem import FRESH_KEY
+from pbjax.problems._wording import FRESH_KEY
 
 _UNSEEN_BY_STAGE = (
     "The stages were assigned without looking at the data. The first prior, the model and its "
@@ -178,7 +179,7 @@ def certify_recursive(
     stages = column("stage_of_row", stage_of_row, len(given.rows))
     if set(stages.tolist()) != set(range(len(chain))):
         raise ValueError(f"stage_of_row must hold each of 0 to {len(chain) - 1}, and nothing else")
-    if sum(given.rows._take(stages == stage).n for stage in range(len(chain))) > given.rows.n:
+    if sum(given.rows.take(stages == stage).n for stage in range(len(chain))) > given.rows.n:
         raise ValueError("a group has rows in more than one stage")
     order = given.rows.members[0]
     sample = Sample.of(*given, order[np.argsort(stages[order], kind="stable")])
@@ -202,7 +203,7 @@ def certify_one_draw(
     claim = Claim(
         n=sample.n,
         bound=bounds.disintegrated,
-        predictor="deterministic",
+        predictor=Predictor("deterministic"),
         quantity=sample.quantity,
         assumptions=[*sample.rows.assumptions, UNSEEN, *theorem_of(bounds.disintegrated).further],
         rounding=SUMS if sample.grouped else EXACT,

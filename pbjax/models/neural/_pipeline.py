@@ -21,7 +21,7 @@ from pbjax._rows import Rows
 from pbjax.certificates import Ledger
 from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._calling import as_function
-from pbjax.certificates._holdout import holdout
+from pbjax.certificates._holdout import holdout_of_mistakes
 from pbjax.certificates._ledger import MC_FRACTION
 from pbjax.certificates._theorems import PREDICTORS, Bound
 from pbjax.models._learned import for_posterior, for_prior
@@ -55,7 +55,7 @@ from pbjax.models.neural._split import cuts, for_given_split, for_own_split, shu
 from pbjax.models.neural._start import require_fresh_start, require_rows_outside
 from pbjax.optimize._checkpoint import stored_notes
 from pbjax.problems._draws import DRAWS
-from pbjax.problems._problem import FRESH_KEY
+from pbjax.problems._wording import FRESH_KEY
 from pbjax.problems._training import BATCH_SIZE, STEPS
 
 _QUIET_SPREAD = 0.03
@@ -297,10 +297,10 @@ class _Run:
         unmoved, ledger = both_by_name(kept._posterior, prior)[1], for_prior(whole)
         with self.timing("certificate"):
             mistakes = fixed_classes(self.network, unmoved.mean, sample.inputs) != sample.labels
-            beside = holdout(mistakes, sample.rows, whole, "prior's deterministic")
+            beside = holdout_of_mistakes(mistakes, sample.rows, whole, "prior's deterministic")
             if self.predictor == "gibbs":  # a grid's scale was learned with these rows
                 mistakes, ledger = self._one_pass(unmoved, sample), charge_index(ledger, prior)
-            untrained = holdout(mistakes, sample.rows, ledger, self.predictor)
+            untrained = holdout_of_mistakes(mistakes, sample.rows, ledger, self.predictor)
         if self.predictor == "gibbs":
             assumptions = (*untrained.assumptions, FRESH_KEY)
             untrained = dataclasses.replace(untrained, assumptions=assumptions)

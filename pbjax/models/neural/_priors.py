@@ -14,7 +14,7 @@ from pbjax._numerics import trees
 from pbjax._numerics.checks import count
 from pbjax._numerics.precision import float64
 from pbjax.certificates._claim import SUMS
-from pbjax.certificates._ledger import Ledger, with_weight
+from pbjax.certificates._ledger import Ledger
 from pbjax.models.neural._naming import Distribution, Weights, aliases_of, by_name, is_weight
 from pbjax.models.neural._network import Network
 from pbjax.posteriors import Gaussian
@@ -96,7 +96,7 @@ def charge_index(ledger: Ledger, prior: Any) -> Ledger:
     if not isinstance(prior, GridPrior) or prior.index is None:
         return ledger
     weight = 6 / (math.pi * prior.index) ** 2 * (1 - 1e-12)
-    return with_weight(ledger, "place in the grid of scales", weight)
+    return ledger.weighted("place in the grid of scales", weight)
 
 
 def nearest_index(posterior: Any, grid: GridPrior) -> Array:

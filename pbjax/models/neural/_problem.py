@@ -58,12 +58,7 @@ class SampleProblem(Problem):
         super().__init__(mistakes.loss, rows, prior, surrogate=surrogate, **options)
         self._loss, self._network, self._sample = mistakes, network, sample
         if self._claim.theorem.is_usual:
-            self._claim = self._claim.but(quantity=sample.quantity)
-
-    def _assumptions(self, claim: Claim) -> list[str]:
-        if not claim.theorem.is_usual:
-            return super()._assumptions(claim)
-        return [*self._rows.assumptions, UNSEEN]
+            self._claims = [self._claim.but(quantity=sample.quantity)]
 
     def _trusted(self, posterior: Any) -> tuple[str, ...]:
         is_grid = isinstance(self.prior, GridPrior)

@@ -16,7 +16,7 @@ from pbjax._numerics.arrays import is_key, key_for, on_host
 from pbjax._numerics.trees import from_storable, to_storable
 from pbjax._rows import Rows
 from pbjax.certificates import Certificate
-from pbjax.models._certified import Certified
+from pbjax.problems import WithCertificate
 from pbjax.models._sample import Sample
 from pbjax.models.neural._naming import Distribution, by_name, leaves_by_path
 from pbjax.models.neural._network import Apply, Network, is_close
@@ -106,7 +106,7 @@ class StoredWeights(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class CertifiedNetwork(Certified, Stored, format="pbjax network", version=2, noun="network"):
+class CertifiedNetwork(WithCertificate, Stored, format="pbjax network", version=2, noun="network"):
     """A network with its guarantee. The certificate is about `predict`.
 
     Attributes:

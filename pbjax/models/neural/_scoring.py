@@ -58,12 +58,14 @@ class Mistakes(DrawnLoss):
     The network runs in its own floating-point type, since that is the predictor that is deployed.
     """
 
-    rounding = ROUNDING
     hides_nan = False
 
     def __init__(self, network: Network, surrogate: Surrogate | None) -> None:
         super().__init__(lambda h, row: predicted_class(network, h, row[0]) != row[1])
         self._network, self._of_scores = network, surrogate or soft_error
+
+    def rounding(self, claim: Any) -> Any:
+        return ROUNDING
 
     def certifiable(self, posterior: Any, rows: Rows) -> DrawnLoss:
         return self
@@ -114,8 +116,8 @@ def drawn_classes(
     rows_for = functools.partial(one_of_each, inputs, integers=integers)
     options: Any = {} if inputs.groups is None else {"rows_for": rows_for}
     with jax.default_matmul_precision("highest"):
-        draws = Draws(functools.partial(predicted_class, network), posterior, take(inputs, [0]))
-        found = zip(*in_passes(draws, inputs, total, key, progress, **options), strict=True)
+        draws = Draws(functools.partial(predicted_class, network), posterior, take(inputs.data, [0]))
+        found = zip(*in_passes(draws, inputs.data, inputs.n, total, key, progress, **options), strict=True)
     numbers, classes = map(np.concatenate, found)
     order = np.argsort(numbers, kind="stable")  # so that two posteriors' draws pair up
     return numbers[order], classes[order]

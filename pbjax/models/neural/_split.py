@@ -67,7 +67,7 @@ def for_given_split(given: Labelled, key: Array, prior_rows: Any) -> tuple[Sampl
     others = np.setdiff1d(np.arange(len(rows)), own)
     if not 0 < len(own) < len(rows) or len(own) + len(others) > len(rows):
         raise ValueError("prior_rows must name some of the rows and not all, each only once")
-    first, second = rows._take(own), rows._take(others)
+    first, second = rows.take(own), rows.take(others)
     if first.n + second.n > rows.n:
         raise ValueError("prior_rows holds a part of a group: give Rows the same groups=")
     order = np.r_[own[first.members[0]], others[second.order(generator_for("stages", key))]]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.checks import Domain, check_list, one_of
 from pbjax._numerics.precision import float64
@@ -177,7 +178,7 @@ class _Search:
         claim = Claim(
             n=problem.n,
             bound=functools.partial(bounds.dirichlet_margin, margin=margin, classes=self.classes),
-            predictor="vote",
+            predictor=Predictor("vote"),
             quantity=error_rate("" if training.rows.groups is None else "per group"),
             rounding=PRODUCTS,
         )
@@ -193,7 +194,7 @@ class _Search:
     def _problem(self, prior: Dirichlet, margin: Any, data: Any, counted: Any) -> Problem:
         """The problem of one bound, on the votes and labels of the rows at these positions."""
         training = self.training
-        rows = training.rows._take(counted).with_data(data)
+        rows = training.rows.take(counted).with_data(data)
         rows.copies = rows.is_original = None
         n_classes = None if self.classes == 2 else training.labels
         margin = jnp.reshape(margin, 1)  # as an array, it shares the compiled code

@@ -22,7 +22,7 @@ from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, error_rate
 from pbjax.certificates._holdout import require_labels
 from pbjax.certificates._leaks import as_new_to
 from pbjax.certificates._theorems import THEOREMS, Bound
-from pbjax.models._certified import Certified
+from pbjax.problems import WithCertificate
 from pbjax.models.vote._ensemble_members import KINDS, Members, PlainTree, is_tree_on_numbers
 from pbjax.models.vote._moments import BOUNDS, Moments
 from pbjax.models.vote._stored_voters import Fingerprints, StoredTrees
@@ -90,7 +90,7 @@ class ListedVoters:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Vote(Certified, Stored, format="pbjax vote"):
+class Vote(WithCertificate, Stored, format="pbjax vote"):
     """A weighted majority vote, in which each voter names one class.
 
     `save(path)` stores voters that are decision trees. Others are code: call `save(path, X=X)` with

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from pbjax.predictors import Predictor
 from pbjax._numerics.arrays import floats
 from pbjax._numerics.checks import one_of
 from pbjax._numerics.reduction import blocks
@@ -107,7 +108,7 @@ class Moments:
         return Claim(
             n=self.pairs if theorem.risk_of_pairs else self.n,
             bound=functools.partial(bound, pairs=self.pairs) if theorem.statistics else bound,
-            predictor="vote",
+            predictor=Predictor("vote"),
             quantity=ERROR_RATE,
         )
 

@@ -1,0 +1,148 @@
+"""What a certificate is about: a way to predict from a posterior, and what it costs in the bound.
+
+A PAC-Bayes bound covers the Gibbs predictor. Each other predictor here is covered by a factor, by
+convexity or by a theorem of its own. Give one to `Problem` as `predictor`, and its factor enters
+the objective. A margin or a factor may be traced, so `tune` can train it.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax.numpy as jnp
+from scipy.special import ndtr
+
+from pbjax import bounds
+from pbjax._numerics.checks import NON_NEGATIVE, Domain, count, is_traced, scalar
+from pbjax._numerics.special import normal_tail
+
+__all__ = ["Predictor", "at_margin", "convex_mean", "gibbs", "one_draw", "scaled", "vote"]
+
+_ABOVE_ONE = Domain("finite and above 1", lambda x: (x > 1) & (x < float("inf")))
+_VOTE_MARGIN = Domain("at least 0 and below 0.5", lambda x: (x >= 0) & (x < 0.5))
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictor:
+    """A way to predict from a posterior. The functions of `pbjax.predictors` make the usual ones.
+
+    Attributes:
+        name: What a certificate calls it, such as "gibbs" or "deterministic".
+        uses: What it predicts with: new "draws" for each row, their "average", the posterior's
+            "mean", or "one draw" that is kept.
+        factor: Its true loss is at most this multiple of the Gibbs predictor's.
+        margin: θ, if the loss is taken at a margin of θ standard deviations. The factor is then
+            1/Φ(θ).
+        bound: Its own theorem, if it has one, which takes the place of the problem's.
+        assumptions: What must be true for the bound to cover it.
+    """
+
+    name: str = "gibbs"
+    _: dataclasses.KW_ONLY
+    uses: Literal["draws", "average", "mean", "one draw"] = "draws"
+    factor: Any = 1.0
+    margin: Any = None
+    bound: Callable[..., Any] | None = None
+    assumptions: tuple[str, ...] = ()
+
+    @property
+    def multiplier(self) -> Any:
+        """What a bound on the Gibbs loss is multiplied by, rounded up unless it is traced."""
+        if self.margin is None:
+            return self.factor if is_traced(self.factor) else float(self.factor)
+        if is_traced(self.margin):
+            return 1 / normal_tail(-self.margin)
+        return (1 + 1e-14) / float(ndtr(float(self.margin)))
+
+    def for_training(self, posterior: Any) -> "Predictor":
+        """A predictor without a theorem of its own, whose bound is close to this one's."""
+        return dataclasses.replace(self, bound=None)
+
+    def statistics(self, posterior: Any) -> dict[str, Any]:
+        """The figures of the posterior that the predictor's own theorem takes."""
+        return {}
+
+
+def gibbs() -> Predictor:
+    """Draw a new hypothesis from the posterior for every prediction."""
+    return Predictor()
+
+
+def one_draw() -> Predictor:
+    """Draw one hypothesis after training, and keep it. It is deterministic, and needs no factor.
+
+    The certificate is `bounds.disintegrated`, so the posterior and the prior need `log_prob`. The
+    hypothesis's loss is measured exactly, and no δ goes to sampling. To keep the best of several
+    keys, charge their number.
+    """
+    return Predictor("deterministic", uses="one draw", bound=bounds.disintegrated)
+
+
+def convex_mean() -> Predictor:
+    """Average the predictions of the posterior's hypotheses, for a loss that is convex in them.
+
+    By Jensen's inequality the Gibbs bound covers the average, also one over finitely many draws.
+    """
+    words = "The loss is convex in the prediction, which is averaged over the posterior."
+    return Predictor("deterministic", uses="average", assumptions=(words,))
+
+
+def at_margin(theta: Any) -> Predictor:
+    """The mean of a Gaussian posterior over linear classifiers, at a factor of 1/Φ(theta).
+
+    The problem's loss must be the margin loss: a drawn classifier errs unless its score leads by
+    `theta` of that score's standard deviations. The standard deviation that defines the margin may
+    depend on listed settings, but not on anything that is trained. At 0 the loss is the plain
+    error, and the factor is 2.
+    """
+    words = (
+        "Where the posterior's mean errs, a drawn hypothesis misses the margin with probability at "
+        "least Φ(margin), as for a Gaussian score whose standard deviation the loss fixes."
+    )
+    theta = _checked("theta", theta, NON_NEGATIVE)
+    return Predictor("deterministic", uses="mean", margin=theta, assumptions=(words,))
+
+
+def scaled(factor: Any) -> Predictor:
+    """The posterior's mean, where you know its loss to be at most `factor` times the Gibbs loss.
+
+    The factor is 2 for the sign of a score that is symmetric about its mean.
+    """
+    words = "On every row, the loss of the posterior's mean is at most factor times the Gibbs loss."
+    factor = _checked("factor", factor, _ABOVE_ONE)
+    return Predictor("deterministic", uses="mean", factor=factor, assumptions=(words,))
+
+
+def vote(margin: Any, *, classes: int = 2) -> Predictor:
+    """The majority vote whose weights are the mean of a `Dirichlet` posterior.
+
+    The problem is exact, and its loss is `models.vote.dirichlet_risk` at this margin. The
+    certificate is `bounds.dirichlet_margin`.
+
+    Args:
+        margin: γ, from 0 to below ½.
+        classes: 2 if the loss pools the voters that err. If it meets each rival class singly, the
+            number of classes that the voters can name.
+    """
+    margin, classes = _checked("margin", margin, _VOTE_MARGIN), count("classes", classes)
+    bound = functools.partial(bounds.dirichlet_margin, margin=margin, classes=classes)
+    return _Vote("vote", uses="mean", bound=bound)
+
+
+class _Vote(Predictor):
+    def for_training(self, posterior: Any) -> Predictor:
+        """The theorem divides by a Beta tail. A normal tail is near it, and compiles far faster."""
+        assert isinstance(self.bound, functools.partial)
+        margin, classes = (self.bound.keywords[name] for name in ("margin", "classes"))
+        total = self.statistics(posterior)["concentration"]
+        return at_margin(margin * jnp.sqrt(4 + 8 * total / classes))
+
+    def statistics(self, posterior: Any) -> dict[str, Any]:
+        if not hasattr(posterior, "concentration"):
+            raise TypeError(f"a vote needs a Dirichlet posterior, got {type(posterior).__name__}")
+        return {"concentration": posterior.concentration.sum()}
+
+
+def _checked(name: str, value: Any, domain: Domain) -> Any:
+    return value if is_traced(value) else scalar(name, value, domain)

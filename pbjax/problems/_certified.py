@@ -1,0 +1,106 @@
+"""`Certified`: a posterior with its certificate, which predicts and can be saved."""
+
+import dataclasses
+import html
+import secrets
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax import Array
+
+from pbjax._numerics.arrays import key_for
+from pbjax._rows import Rows, in_order
+from pbjax.certificates import Certificate
+from pbjax.problems._draws import Fixed, on_each_row
+from pbjax.problems._losses import DrawnLoss, NarrowLoss
+
+_AVERAGED_DRAWS = 256
+
+
+class WithCertificate:
+    """A result that prints as its `certificate` and any remarks. A dataclass needs `repr=False`."""
+
+    certificate: Certificate
+
+    def _remarks(self) -> Iterator[str]:
+        return iter(())
+
+    def __repr__(self) -> str:
+        remarks = (textwrap.fill(remark, 88) for remark in self._remarks())
+        heading = f"{type(self).__name__}, with this certificate:"
+        return "\n".join([heading, str(self.certificate), *remarks])
+
+    def _repr_html_(self) -> str:
+        remarks = "".join(f"<p>{html.escape(remark)}</p>" for remark in self._remarks())
+        return self.certificate._repr_html_() + remarks
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Certified(WithCertificate):
+    """What `Problem.fit` and `tune` return. The certificate is about `predict`.
+
+    Attributes:
+        certificate: The guarantee.
+        posterior: The distribution over hypotheses that was certified.
+        hypothesis: The one hypothesis that predicts, or None if the predictor draws.
+        settings: The entry that `tune` picked from each list.
+        untrained_bound: The bound of the untrained posterior, if that was compared.
+        columns: The names of the table's columns, by which `predict` matches them, or None.
+    """
+
+    certificate: Certificate
+    posterior: Any
+    hypothesis: Any = None
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    untrained_bound: float | None = None
+    columns: tuple[str, ...] | None = None
+    _is_narrow: bool = False
+    _example: Any = None
+    _predict: Callable[[Any, Any], Array] | None = None
+
+    def predict(self, X: Any, *, key: Array | None = None) -> np.ndarray:
+        """The certified predictor's result for each row of `X`, in the certificate's precision.
+
+        Args:
+            X: The inputs, as a table or a pytree of arrays with one entry for each row.
+            key: Repeats the draws of a predictor that draws. By default they are new in each call,
+                as the certificate assumes. An average is taken over 256 draws.
+        """
+        if self._predict is None:
+            raise TypeError("to predict, give predict=, a function of a hypothesis and one input, to the Problem or to load")
+        data = Rows(in_order(X, self.columns)).data
+        key = key_for("prediction", jax.random.key(secrets.randbits(31)) if key is None else key)
+        source = self.posterior if self.hypothesis is None else Fixed(self.hypothesis)
+        if self.hypothesis is None and self.certificate.averaged:
+            return self._on_rows(source, data, key, _AVERAGED_DRAWS).mean(axis=1)
+        return self._on_rows(source, data, key, 1)[:, 0]
+
+    def unless(self, untrained: Self) -> Self:
+        """This result, or `untrained` if its bound is as tight. Either has `untrained_bound` set.
+
+        One event must cover both certificates, as it does two exact posteriors of one problem, or
+        else their ledgers must come from `Ledger.keeping_prior`.
+        """
+        own, other = self.certificate, untrained.certificate
+        is_tighter = own.bound < other.bound if own.side == "upper" else own.bound > other.bound
+        return dataclasses.replace(self if is_tighter else untrained, untrained_bound=other.bound)
+
+    def _on_rows(self, source: Any, data: Any, key: Array, passes: int) -> np.ndarray:
+        predict = self._predict
+        assert predict is not None
+        scope = (NarrowLoss if self._is_narrow else DrawnLoss)(predict)
+        with scope.precision():
+            source, convert = scope.in_precision(source), scope.in_precision
+            return on_each_row(predict, source, data, key, passes=passes, convert=convert)
+
+    def _remarks(self) -> Iterator[str]:
+        if self.settings:
+            shown = (f"{name} = {_in_words(value)}" for name, value in self.settings.items())
+            yield f"The settings are {', '.join(shown)}."
+
+
+def _in_words(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else f"{value!r:.60}"

@@ -1,0 +1,381 @@
+"""`tune`: train a posterior together with settings from lists, and charge every list."""
+
+import dataclasses
+import itertools
+import math
+import pathlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pbjax._numerics.checks import FINITE, POSITIVE, check_list, one_of, require, scalar
+from pbjax.certificates import Ledger
+from pbjax.problems._certified import Certified
+from pbjax.problems._draws import DRAWS
+from pbjax.problems._problem import Problem
+from pbjax.problems._training import in_prior_units
+
+Search = Literal["round", "walk", "grid", "hold"]
+Settings = dict[str, Any]
+
+_PATIENCE = 1.1  # a walk ends at this many times the least objective so far
+_MOST_NATS = 500  # of one list's charge, so that its share of δ stays a float
+_THRESHOLDS = (0.5, 0.9, 1.5, math.inf)  # an array's smaller entries are rounded to 0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Listed:
+    """A list of candidates for one setting of `tune`, written down without looking at the rows.
+
+    Attributes:
+        values: The candidates. Floats are trained and then rounded to the list. Anything else,
+            such as whole numbers, names or functions, is tried one by one.
+        weights: Each candidate's share of δ, equal by default. They are scaled to total 1.
+        log: Whether the setting is trained, and rounded, on a logarithmic scale.
+        start: Where the search begins, by default in the middle of the list.
+        search: How this list is searched, if not as `tune` says.
+        unit: What a step of 1 in training moves the setting, or its logarithm, by. Lower it for a
+            setting on which the objective is much more curved than on the posterior.
+    """
+
+    values: Any
+    _: dataclasses.KW_ONLY
+    weights: Any = None
+    log: bool = False
+    start: Any = None
+    search: Search | None = None
+    unit: float = 1.0
+
+    def __post_init__(self) -> None:
+        values = self.values.tolist() if np.ndim(getattr(self.values, "shape", 0)) else self.values
+        if isinstance(values, str | Mapping) or not isinstance(values, Sequence) or not values:
+            raise TypeError(f"values must be a list with an entry or more, got {values!r:.60}")
+        values = [x.item() if getattr(x, "shape", None) == () else x for x in values]
+        weights = np.ones(len(values)) if self.weights is None else self.weights
+        require("weights", weights, POSITIVE)
+        if np.shape(weights) != (len(values),):
+            raise ValueError(f"weights needs a number for each of the {len(values)} values")
+        weights = np.asarray(weights, np.float64) / math.fsum(weights)
+        if all(type(x) in (int, float) for x in values):
+            require("values", values, POSITIVE if self.log else FINITE)
+            values, places = np.unique(values, return_inverse=True)
+            values, weights = values.tolist(), np.bincount(places, weights)
+        vars(self).update(values=tuple(values), weights=None if self.weights is None else weights)
+
+    @staticmethod
+    def integers(
+        weight: Callable[[Any], Any] | None = None,
+        *,
+        shape: tuple[int, ...] = (),
+        scale: Any = 2.0,
+        start: Any = 0,
+        search: Search | None = None,
+    ) -> "Listed":
+        """All whole numbers, as floats: a grid without an edge, whose far points cost more.
+
+        Args:
+            weight: `weight(k)` is a smooth, elementwise JAX function that totals at most 1 over
+                the whole numbers. The default is the mass of a Cauchy distribution within ½ of k,
+                so a far point costs about 2 ln k.
+            shape: That of the setting, each of whose entries is a whole number.
+            scale: The Cauchy distribution's. Several scales are mixed evenly, and all entries
+                share one. A scale of 0 puts all its weight on zeros.
+            start: Where the search begins.
+            search: "hold" keeps it there.
+        """
+        scales = check_list("scale", scale, FINITE)
+        if weight and not 0 < np.asarray(weight(np.arange(-1e5, 1e5)), float).sum() <= 1 + 1e-6:
+            raise ValueError("weight must total at most 1 over the whole numbers")
+        start = np.broadcast_to(np.asarray(start, float), shape)
+        return _Integers([0.0], start=start, search=search, weight=weight, scales=abs(scales))
+
+    def _searched(self, default: Search) -> Search:
+        """How the list is searched. What cannot be trained is tried one by one."""
+        one_of("search", search := self.search or default, ("round", "walk", "grid", "hold"))
+        if search == "round" and not all(type(x) is float for x in self.values):
+            return "grid"
+        return "hold" if len(self.values) == 1 else search
+
+    def _first(self) -> Any:
+        return self.values[len(self.values) // 2] if self.start is None else self.start
+
+    def _entries_near(self, value: Any) -> list[Any]:
+        """The entries to which a value may be rounded."""
+        if type(self.values[0]) in (int, float):
+            gaps = self._position(np.array(self.values)) - self._position(np.asarray(value))
+            return [self.values[abs(gaps).argmin()]]
+        return [self.values[self._place(value)]]
+
+    def _position(self, value: Any) -> Any:
+        """A value on the scale on which it is trained."""
+        return (np.log(np.maximum(value, 1e-300)) if self.log else value) / self.unit
+
+    def _value(self, position: Any, xp: Any) -> Any:
+        """The value at a position, within the list's ends. At an end it keeps its gradient."""
+        low, high = (float(self._position(x)) for x in (self.values[0], self.values[-1]))
+        within = self.unit * xp.where(position < low, low, xp.where(position > high, high, position))
+        return xp.exp(within) if self.log else within
+
+    def _smooth_charge(self, position: Array) -> Any:
+        """About what a position costs in nats, as a function that can be trained on."""
+        if self.weights is None:
+            return math.log(len(self.values))
+        return jnp.interp(position, self._position(np.array(self.values)), -np.log(self.weights))
+
+    def _charged(self, ledger: Ledger, name: str, value: Any) -> Ledger:
+        if self.weights is None:
+            return ledger.charging({name: len(self.values)})
+        weight = self.weights[self._place(value)] * (1 - 1e-12)
+        return ledger.weighted(name, float(weight), length=len(self.values))
+
+    def _place(self, value: Any) -> int:
+        for place, entry in enumerate(self.values):
+            if entry is value or (type(entry) in (int, float, str, tuple) and entry == value):
+                return place
+        raise ValueError(f"start must be an entry of its list, got {value!r:.60}")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class _Integers(Listed):
+    weight: Callable[[Any], Any] | None
+    scales: np.ndarray
+
+    def _searched(self, default: Search) -> Search:
+        return "hold" if self.search == "hold" else "round"
+
+    def _entries_near(self, value: Any) -> list[Any]:
+        """For an array there are several, since zeros are far cheaper than ones."""
+        if not np.ndim(value):
+            return [float(np.round(value)) + 0.0]
+        rounded = [np.round(value) * (abs(value) >= least) + 0.0 for least in _THRESHOLDS]
+        affordable = [x for x in np.unique(rounded, axis=0) if self._nats(x) < _MOST_NATS]
+        return affordable or [np.zeros_like(value)]
+
+    def _value(self, position: Any, xp: Any) -> Any:
+        return position
+
+    def _smooth_charge(self, position: Array) -> Any:
+        if self.weight:
+            return -jnp.sum(jnp.log(self.weight(position) + 1e-30))
+        width = 0.7 if np.ndim(position) else max(0.7, self.scales.max())
+        return self._nats(0 * self.start) + jnp.sum(jnp.log1p((position / width) ** 2))
+
+    def _nats(self, value: Any) -> float:
+        """−ln of the weight of these whole numbers."""
+        steps, scales = np.ravel(value), self.scales[:, None]
+        if self.weight:
+            masses = np.asarray(self.weight(steps), np.float64)[None] * (1 - 2e-6)
+        else:
+            masses = np.arctan2(scales, scales**2 + steps**2 - 0.25) / math.pi
+        weight = float(masses.prod(axis=1).mean()) * (1 - 1e-9)
+        return -math.log(weight) if weight > 0 else math.inf
+
+    def _charged(self, ledger: Ledger, name: str, value: Any) -> Ledger:
+        if (nats := self._nats(value)) > _MOST_NATS:
+            raise ValueError(f"{name} ended at {value}, where its list has next to no weight")
+        return ledger.weighted(name, math.exp(-nats))
+
+
+class Tuned(NamedTuple):
+    """What `search_lists` found, before any certificate.
+
+    Attributes:
+        settings: The entry picked from each list.
+        posterior: The posterior that was trained under them.
+        variables: The point that `coordinates` maps to the posterior, or else the posterior.
+        problem: What `build` gives for the settings, with every list charged to its `ledger`.
+        value: The objective at the end.
+    """
+
+    settings: Settings
+    posterior: Any
+    variables: Any
+    problem: Problem
+    value: float
+
+
+def tune(
+    build: Callable[..., Problem],
+    lists: Mapping[str, Listed],
+    start: Any,
+    *,
+    search: Search = "round",
+    key: Array | None = None,
+    keep_prior: bool = False,
+    draws: int = DRAWS,
+    **training: Any,
+) -> Certified:
+    """Pick a problem's settings from lists by the bound, train its posterior, and certify that.
+
+    Every list is charged to the certificate's ledger, so the settings may change the prior, the
+    features, the loss or the predictor.
+
+    Args:
+        build: `build(**settings)` gives a `Problem`, always with the same δ. A setting that is
+            being trained arrives as a traced number. Make a `Rows` once, outside `build`, so that
+            the data is checked once.
+        lists: A `Listed` for each setting.
+        start: The posterior to begin with, or a function that gives it from a problem.
+        search: "round" trains the settings with the posterior, rounds them to their lists, and
+            trains the posterior again. "walk" goes from entry to entry while the bound falls, each
+            time from the last posterior, which suits an objective with many local minima. "grid"
+            trains at every entry. "hold" stays at the list's `start`.
+        key: The source of any draws.
+        keep_prior: As in `Problem.fit`, like `draws`.
+        **training: Options of `Problem.train`. `coordinates` also gets the settings as keywords,
+            and `checkpoint` is a folder.
+
+    Example:
+        >>> from pbjax.posteriors import Gaussian
+        >>> points = np.random.default_rng(0).normal(2, 0.3, size=1000)
+        >>> def losses(posterior, x):  # the mean of 1 − exp(−(h − x)²/2)
+        ...     variance = 1 + jnp.exp(2 * posterior.log_scale)
+        ...     return 1 - jnp.exp(-((posterior.mean - x) ** 2) / (2 * variance)) / variance**0.5
+        >>> def build(scale):
+        ...     return Problem.exact(losses, points, Gaussian(0.0, jnp.log(scale)))
+        >>> found = tune(build, {"scale": Listed([0.02, 0.2, 2.0, 20.0], log=True)}, Gaussian(0.0))
+        >>> found.settings, found.certificate.ledger.choices
+        ({'scale': 2.0}, {'scale': 4})
+    """
+    found = search_lists(build, lists, start, search=search, key=key, **training)
+    shown = {name: training[name] for name in ("devices", "progress") if name in training}
+    certified = found.problem.certified(
+        found.posterior, key=key, keep_prior=keep_prior, draws=draws, **shown
+    )
+    return dataclasses.replace(certified, settings=found.settings)
+
+
+def search_lists(
+    build: Callable[..., Problem],
+    lists: Mapping[str, Listed],
+    start: Any,
+    *,
+    search: Search = "round",
+    coordinates: Callable[..., Any] | None = None,
+    **training: Any,
+) -> Tuned:
+    """The search of `tune`, with the same arguments, but without a certificate.
+
+    Use it to pick settings on a cheap stand-in for a problem. Then give the real one
+    `delta=found.problem.ledger`, which has paid for them.
+    """
+    if not isinstance(lists, Mapping) or not all(isinstance(x, Listed) for x in lists.values()):
+        raise TypeError(f"lists must map each setting's name to a Listed, got {lists!r:.60}")
+    run = _Search(build, lists, {k: x._searched(search) for k, x in lists.items()}, coordinates)
+    first = {
+        name: listed._first() if run.ways[name] == "round" else listed._entries_near(listed._first())[0]
+        for name, listed in lists.items()
+    }
+    run.options, grid = training, run.searched_by("grid")
+    combinations = itertools.product(*(lists[name].values for name in grid))
+    starts = (first | dict(zip(grid, entries, strict=True)) for entries in combinations)
+    return min((run.from_start(settings, start) for settings in starts), key=_value)
+
+
+@dataclasses.dataclass
+class _Search:
+    """The training runs of one call of `search_lists`."""
+
+    build: Callable[..., Problem]
+    lists: Mapping[str, Listed]
+    ways: Mapping[str, Search]
+    coordinates: Callable[..., Any] | None
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    runs: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+    delta: float | None = None
+
+    def searched_by(self, way: Search) -> list[str]:
+        return [name for name in self.lists if self.ways[name] == way]
+
+    def from_start(self, settings: Settings, start: Any) -> Tuned:
+        """Train with the rounded settings free, walk, and then round them and train again."""
+        if callable(start) and not hasattr(start, "kl"):
+            start = start(self.problem(settings, ()))
+        free = self.searched_by("round")
+        best = self.descend(settings, start, free)
+        for name in self.searched_by("walk"):
+            best = min([best, *self.walk(best, name, free)], key=_value)
+        # An array is rounded by itself, so that the other settings can adapt to that.
+        arrays = [name for name in free if np.ndim(settings[name])]
+        numbers = [name for name in free if name not in arrays]
+        for names in filter(None, [*([name] for name in arrays), numbers]):
+            free = [name for name in free if name not in names]
+            near = [self.lists[name]._entries_near(best.settings[name]) for name in names]
+            rounded = [
+                best.settings | dict(zip(names, entries, strict=True))
+                for entries in itertools.product(*near)
+            ]
+            best = min((self.descend(each, best.variables, free) for each in rounded), key=_value)
+        return best
+
+    def walk(self, start: Tuned, name: str, free: list[str]) -> Iterator[Tuned]:
+        """Go each way along one list, until the objective is clearly above the least so far."""
+        listed, least = self.lists[name], start.value
+        place = listed._place(start.settings[name])
+        for entries in (listed.values[:place][::-1], listed.values[place + 1 :]):
+            last = start
+            for entry in entries:
+                yield (last := self.descend(last.settings | {name: entry}, last.variables, free))
+                least = min(least, last.value)
+                if not last.value - least < (_PATIENCE - 1) * abs(least):
+                    break
+
+    def problem(self, settings: Settings, charged: Sequence[str]) -> Problem:
+        """The problem for some settings, with these lists charged."""
+        problem = self.build(**settings)
+        if not isinstance(problem, Problem):
+            raise TypeError(f"build must return a Problem, got {type(problem).__name__}")
+        ledger = problem.ledger
+        if (self.delta or ledger.total) != ledger.total:
+            raise ValueError("build must give every problem the same delta")
+        self.delta = ledger.total
+        for name in charged:
+            ledger = self.lists[name]._charged(ledger, name, settings[name])
+        return problem.with_ledger(ledger)
+
+    def descend(self, settings: Settings, start: Any, free: list[str]) -> Tuned:
+        """One training run, in which the settings named in `free` move too."""
+        charged = [name for name in self.lists if name not in free]
+        first, rounded = self.problem(settings, charged), self.searched_by("round")
+        point, restored = start, lambda point: point
+        if self.coordinates is None and self.options.get("optimizer") is None:
+            point, restored = in_prior_units(start, first.prior)
+        origin = {k: self.lists[k]._position(np.asarray(settings[k], float)) for k in rounded}
+
+        def posterior_at(point: Any, settings: Settings) -> Any:
+            return self.coordinates(point, **settings) if self.coordinates else restored(point)
+
+        def at(state: Any) -> tuple[Problem, Any, Any]:
+            """The problem, the posterior and the free settings' charge at a point of the run.
+
+            A fixed setting's move is multiplied by 0, so that all runs share one compiled program.
+            """
+            own, nats = dict(settings), 0.0
+            for name in rounded:
+                listed, moves = self.lists[name], float(name in free)
+                position = origin[name] + moves * state[1][name]
+                own[name] = listed._value(position, jnp)
+                nats += moves * listed._smooth_charge(position)
+            problem = self.build(**own).with_ledger(first.ledger) if rounded else first
+            return problem, posterior_at(state[0], own), nats
+
+        options = dict(self.options)
+        if folder := options.get("checkpoint"):
+            options["checkpoint"] = pathlib.Path(folder, f"run-{next(self.runs)}.zip")
+        first._require_trainable(posterior_at(point, settings), point)
+        zeros = {name: np.zeros_like(origin[name]) for name in rounded}
+        fit = first._train(at, (point, zeros), **options)
+        point, moved = fit.params
+        for name in free:
+            value = self.lists[name]._value(origin[name] + np.asarray(moved[name], float), np)
+            settings = settings | {name: value if np.ndim(value) else scalar(name, value, FINITE)}
+        posterior = posterior_at(point, settings)
+        value = float(np.nan_to_num(fit.value, nan=np.inf))
+        return Tuned(settings, posterior, point if self.coordinates else posterior, first, value)
+
+
+def _value(found: Tuned) -> float:
+    return found.value

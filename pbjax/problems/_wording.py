@@ -1,0 +1,152 @@
+"""What a problem claims, and the assumptions that its certificates list."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from pbjax._numerics.checks import is_traced
+from pbjax._rows import Rows
+from pbjax._rows.splitting import BY_CONTENT
+from pbjax.certificates._calling import as_function, require_options, statistic_names, theorem_of
+from pbjax.certificates._certify import DRAWS_ASSUMPTION, mapped_from, requested_quantity
+from pbjax.certificates._claim import Claim, Quantity, Side
+from pbjax.certificates._record import is_bounded
+from pbjax.certificates._theorems import Bound
+from pbjax.predictors import Predictor
+
+FRESH_KEY = "The key was not picked for its result, and the posterior was fixed before the draws."
+_UNSEEN = (
+    "The prior, the loss, any preprocessing and whatever a draw holds fixed were settled without "
+    "those examples, but for the choices charged."
+)
+_EXACT = "The losses given are each row's exact mean over the posterior, or on the safe side of it."
+_EXACT_MOMENTS = "The losses and the squares given are each row's exact means over the posterior."
+_MEAN_OF_GROUP = "Each group is one term, with the mean loss of its rows."
+_ROW_OF_GROUP = "Each group is one example. The loss is that on one of its rows, picked at random."
+
+
+def claim_of(
+    bound: Bound,
+    n: int,
+    predictor: Predictor | None,
+    side: Side | None,
+    quantity: str | Quantity | None,
+    units: str | None,
+    loss_range: Any,
+    assumptions: Sequence[str],
+) -> Claim:
+    """The claim that the arguments of `Problem` ask for. It raises if they do not go together."""
+    if isinstance(assumptions, str) or not all(isinstance(a, str) for a in assumptions):
+        raise TypeError(f"assumptions must be a list of sentences, got {assumptions!r:.60}")
+    if not isinstance(predictor, Predictor | None):
+        raise TypeError(f"predictor must be like pbjax.predictors.gibbs(), got {predictor!r:.60}")
+    theorem, is_named = theorem_of(bound), quantity is not None
+    if not isinstance(quantity, Quantity):
+        quantity = requested_quantity(bound, quantity, units, loss_range)
+    claim = Claim(
+        n=n,
+        bound=bound,
+        predictor=predictor or Predictor(theorem.predictor),
+        side=side or "upper",
+        quantity=quantity,
+        assumptions=tuple(assumptions),
+    )
+    if side not in (None, claim.side):
+        raise ValueError(f"side is {side!r}, but the bound has side={claim.side!r} set")
+    _require_covered(claim)
+    if not is_named and claim.side == "lower" and theorem.is_usual:
+        return claim.but(quantity=quantity._replace(name="reward"))
+    return claim
+
+
+def _require_covered(claim: Claim) -> None:
+    """Raise unless the claim's bound covers its predictor."""
+    predictor, theorem = claim.predictor, claim.theorem
+    if predictor.bound and theorem.name != "seeger":
+        raise ValueError("this predictor has a theorem of its own, so leave out bound")
+    has_factor = is_traced(predictor.multiplier) or predictor.multiplier != 1
+    is_gibbs_loss = has_factor or predictor.uses == "average"
+    if is_gibbs_loss and (claim.side == "lower" or not is_bounded(claim.quantity.range)):
+        raise ValueError("this predictor needs an upper bound on a loss with a range")
+    if predictor.uses == "average" and claim.quantity.is_error_rate:
+        raise ValueError("an error rate is not convex, so averaging does not cover it")
+    if predictor.uses == "mean" and not (has_factor or predictor.bound):
+        raise ValueError("the posterior's mean needs a factor: see pbjax.predictors")
+
+
+def general_bound(given: str | Bound) -> Bound:
+    """The bound's function. It raises unless that needs only the losses on the rows and a KL."""
+    bound = as_function(given)
+    theorem = theorem_of(bound)
+    if theorem.certify_with:
+        raise ValueError(
+            f"give the bound {theorem.certify_with}, and the problem trains on "
+            f"{theorem.name} by itself"
+        )
+    if theorem.general:
+        require_options(bound)
+    if not theorem.general or set(statistic_names(bound)) - set(theorem.statistics):
+        raise ValueError(
+            "a problem needs a bound that holds for any posterior, from its losses on the sample "
+            f"and its KL, unlike {theorem.name}: see Problem.from_statistics, or pbjax.certify. "
+            "For the largest losses, see certify_quantile and certify_cvar"
+        )
+    return bound
+
+
+def allows_copies(claim: Claim, rows: Rows) -> bool:
+    """Whether the bound holds for rows that are copies, as one on a risk given the past does.
+
+    It does not if that risk must be the same at every step, or if a split gave the prior twins.
+    """
+    if "given the past" not in claim.theorem.quantity or BY_CONTENT in rows.assumptions:
+        return False
+    drift = inspect.signature(claim.bound).parameters.get("drift")
+    return bool(not drift or drift.default)
+
+
+def assumptions(claim: Claim, rows: Rows, *, is_sampled: bool) -> list[str]:
+    """What a claim about a loss on these rows assumes."""
+    theorem, (low, high) = claim.theorem, claim.quantity.ends
+    if is_sampled and not theorem.bounded_risk:
+        raise ValueError(
+            f"{theorem.name} needs Problem.exact: no number of draws bounds the mean of a loss "
+            "that has no limit"
+        )
+    sampling = rows.assumptions
+    if not (theorem.is_usual or claim.predictor.bound):
+        grouped = _ROW_OF_GROUP if theorem.risk_name else _MEAN_OF_GROUP
+        sampling = [
+            # A random split keeps the prior from the bound's rows only if they are independent.
+            *(sampling if BY_CONTENT in sampling else sampling[1:]),
+            theorem.sampling,
+            *[mapped_from(claim.quantity)] * ((low, high) != (0, 1)),
+            *[grouped] * (rows.groups is not None),
+        ]
+    bounded = f"The loss lies in [{low!r}, {high!r}] for every hypothesis and row, seen or not."
+    is_evident = claim.quantity.is_error_rate or not is_bounded(claim.quantity.range)
+    has_moments = any(statistic.of_moments for statistic in theorem.statistics.values())
+    return [
+        *sampling,
+        *[bounded] * (not is_evident),
+        _UNSEEN,
+        *claim.assumptions,
+        FRESH_KEY if is_sampled else _EXACT_MOMENTS if has_moments else _EXACT,
+        *theorem.assumptions(claim.options, is_sampled=is_sampled, side=claim.side),
+        *claim.predictor.assumptions,
+    ]
+
+
+def of_statistics(claim: Claim, rows: Rows | None, *, is_sampled: bool) -> list[str]:
+    """What a claim from a user's statistics assumes, in its theorem's own words."""
+    theorem = claim.theorem
+    return [
+        *(rows.assumptions if rows else []),
+        *[theorem.sampling] * (not (rows and theorem.is_usual)),
+        *[mapped_from(claim.quantity)] * (claim.quantity.ends != (0, 1)),
+        _UNSEEN,
+        *claim.assumptions,
+        *theorem.assumptions(claim.options, is_sampled=is_sampled, side=claim.side),
+        *[DRAWS_ASSUMPTION] * is_sampled,
+        *claim.predictor.assumptions,
+    ]
