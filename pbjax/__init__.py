@@ -1,7 +1,8 @@
 """PAC-Bayes bounds as differentiable JAX objectives, with certificates that can be checked.
 
-- `Problem` trains any posterior on any bounded loss, and certifies it. `posteriors` has families,
-  and `Rows` splits data between a prior and a bound.
+- `Problem` trains any posterior on any bounded loss, and certifies it. `tune` also picks its
+  settings from lists. `posteriors` has families, `predictors` has ways to predict from them, and
+  `Rows` splits data between a prior and a bound.
 - `bounds` holds the inequalities. `minimize` trains on one, `sweep` tries a grid, and `certify`
   turns a risk and a KL into a `Certificate`.
 - `estimators.PACBayesClassifier` trains and certifies on a table, and `certify_holdout` covers any
@@ -19,12 +20,12 @@ from typing import TYPE_CHECKING
 from pbjax._lazy import on_first_use
 
 if TYPE_CHECKING:
-    from pbjax import bounds, posteriors
+    from pbjax import bounds, posteriors, predictors
     from pbjax._numerics.reduction import mean_loss
-    from pbjax.certificates import Certificate, certify, certify_confusion, certify_holdout
+    from pbjax.certificates import Certificate, Evidence, Ledger, certify, certify_confusion, certify_holdout
     from pbjax.divergences import comparator_inverse, kl, kl_inverse, kl_inverse_lower
     from pbjax.optimize import minimize
-    from pbjax.problems import Problem, Rows
+    from pbjax.problems import Certified, Listed, Problem, Rows, tune
     from pbjax.storage import load
     from pbjax.sweeps import static, sweep
 
@@ -32,7 +33,13 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Certificate",
+    "Certified",
+    "Evidence",
+    "Ledger",
+    "Listed",
     "Problem",
+    "predictors",
+    "tune",
     "Rows",
     "bounds",
     "certify",
@@ -61,6 +68,7 @@ _PACKAGES = (
     "optimize",
     "plot",
     "posteriors",
+    "predictors",
     "problems",
     "storage",
     "sweeps",
@@ -73,6 +81,7 @@ __getattr__, __dir__ = on_first_use(
     )
     | dict.fromkeys(("comparator_inverse", "kl", "kl_inverse", "kl_inverse_lower"), "divergences")
     | dict.fromkeys(("static", "sweep"), "sweeps")
-    | {"Problem": "problems", "Rows": "problems", "minimize": "optimize"}
+    | dict.fromkeys(("Certified", "Listed", "Problem", "Rows", "tune"), "problems")
+    | {"Evidence": "certificates", "Ledger": "certificates", "minimize": "optimize"}
     | {"load": "storage", "mean_loss": "_numerics.reduction"},
 )

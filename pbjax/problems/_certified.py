@@ -16,6 +16,7 @@ from pbjax._rows import Rows, in_order
 from pbjax.certificates import Certificate
 from pbjax.problems._draws import Fixed, on_each_row
 from pbjax.problems._losses import DrawnLoss, NarrowLoss
+from pbjax.storage import Stored, restored
 
 _AVERAGED_DRAWS = 256
 
@@ -39,8 +40,11 @@ class WithCertificate:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Certified(WithCertificate):
+class Certified(WithCertificate, Stored, format="pbjax certified"):
     """What `Problem.fit` and `tune` return. The certificate is about `predict`.
+
+    A file holds no code, so `load(path, predict=predict)` takes that function again, and tries it
+    on a made-up input. For a posterior of your own family, also give an example of it as `like`.
 
     Attributes:
         certificate: The guarantee.
@@ -58,8 +62,9 @@ class Certified(WithCertificate):
     untrained_bound: float | None = None
     columns: tuple[str, ...] | None = None
     _is_narrow: bool = False
-    _example: Any = None
-    _predict: Callable[[Any, Any], Array] | None = None
+    _example: Any = None  # a batch of one made-up input
+    _trial: Any = None  # in a file: a hypothesis, and its prediction for that input
+    _predict: Callable[[Any, Any], Array] | None = dataclasses.field(default=None, metadata={"stored": False})
 
     def predict(self, X: Any, *, key: Array | None = None) -> np.ndarray:
         """The certified predictor's result for each row of `X`, in the certificate's precision.
@@ -73,6 +78,8 @@ class Certified(WithCertificate):
             raise TypeError("to predict, give predict=, a function of a hypothesis and one input, to the Problem or to load")
         data = Rows(in_order(X, self.columns)).data
         key = key_for("prediction", jax.random.key(secrets.randbits(31)) if key is None else key)
+        if self.hypothesis is None and not hasattr(self.posterior, "sample"):
+            raise TypeError("the posterior is of your own family: give load an example of it as like=")
         source = self.posterior if self.hypothesis is None else Fixed(self.hypothesis)
         if self.hypothesis is None and self.certificate.averaged:
             return self._on_rows(source, data, key, _AVERAGED_DRAWS).mean(axis=1)
@@ -87,6 +94,45 @@ class Certified(WithCertificate):
         own, other = self.certificate, untrained.certificate
         is_tighter = own.bound < other.bound if own.side == "upper" else own.bound > other.bound
         return dataclasses.replace(self if is_tighter else untrained, untrained_bound=other.bound)
+
+    def _detach(self) -> Self:
+        """With one prediction, by which `load` recognises the function `predict`."""
+        if self._predict is None:
+            return self
+        drawn = self.posterior.sample(jax.random.key(0)) if self.hypothesis is None else None
+        try:
+            return dataclasses.replace(self, _trial={"drawn": drawn, "result": self._tried(drawn)})
+        except (IndexError, KeyError, TypeError, ValueError):  # its input is no part of the data
+            return dataclasses.replace(self, _trial=None)
+
+    def _attach(self, predict: Any = None, like: Any = None) -> Self:  # type: ignore[override]
+        found, trial = dataclasses.replace(self, _predict=predict), self._trial
+        if like is not None:
+            drawn = like.sample(jax.random.key(0)) if hasattr(like, "sample") else None
+
+            def rebuilt(stored: Any) -> Any:
+                return stored if stored is None or drawn is None else restored(stored, drawn)
+
+            trial = trial and trial | {"drawn": rebuilt(trial["drawn"])}
+            posterior, hypothesis = restored(self.posterior, like), rebuilt(self.hypothesis)
+            found = dataclasses.replace(found, posterior=posterior, hypothesis=hypothesis)
+        if predict is None or trial is None:
+            return found
+        mismatch = ValueError(
+            "predict does not give what the certified function did: pass the same one, and if a "
+            "hypothesis holds your own classes, an example of the posterior as like="
+        )
+        try:
+            result, stored = found._tried(trial["drawn"]), trial["result"]
+        except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+            raise mismatch from error
+        if result.shape != np.shape(stored) or not np.allclose(result, stored, 1e-3, 1e-6, True):
+            raise mismatch
+        return found
+
+    def _tried(self, drawn: Any) -> np.ndarray:
+        fixed = Fixed(drawn if self.hypothesis is None else self.hypothesis)
+        return self._on_rows(fixed, self._example, jax.random.key(0), 1)
 
     def _on_rows(self, source: Any, data: Any, key: Array, passes: int) -> np.ndarray:
         predict = self._predict

@@ -14,8 +14,7 @@ from pbjax._numerics.arrays import is_key, key_for
 from pbjax._numerics.precision import float64
 from pbjax._rows import Rows
 from pbjax.certificates._claim import Claim
-from pbjax.posteriors import Gaussian, Laplace
-from pbjax.posteriors._coordinates import Coordinates
+from pbjax.posteriors import Gaussian, Laplace, RandomCoordinates
 from pbjax.problems._draws import numbers_in, purpose_of
 from pbjax.problems._losses import to_float64
 
@@ -65,7 +64,7 @@ def typical(prior: Any, key: Array) -> Any:
 def as_posterior(prior: Any, like: Any) -> Any:
     """The prior, shaped like a posterior. In a prior, one number may stand for every coordinate."""
     if type(prior) in (Gaussian, Laplace) and hasattr(like, "log_scale"):
-        coordinates = Coordinates(like.mean)
+        coordinates = RandomCoordinates(like.mean)
         mean, log_scale = (coordinates.read(getattr(prior, k), k) for k in ("mean", "log_scale"))
         return type(prior)(coordinates.tree(mean), coordinates.tree(log_scale, fixed=False))
     if type(prior) is not type(like):
@@ -85,11 +84,11 @@ def is_zero_one(loss: Any, posterior: Any, rows: Rows, claim: Claim) -> bool:
 
 
 def made_up_input(data: Any) -> Any:
-    """One input like those in the data, or in its first part, that holds none of its values."""
+    """A batch of one input, shaped like the data or its first part, without any of its values."""
     rng = np.random.default_rng(0)
 
     def like(leaf: Any) -> Any:
-        x = rng.random((1, *leaf.shape[1:]))
+        x = rng.normal(size=(1, *leaf.shape[1:]))
         return None if is_key(leaf) else (x if leaf.dtype.kind == "f" else 0 * x).astype(leaf.dtype)
 
     return jax.tree.map(like, data[0] if type(data) is tuple else data)
