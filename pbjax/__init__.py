@@ -22,7 +22,14 @@ from pbjax._lazy import on_first_use
 if TYPE_CHECKING:
     from pbjax import bounds, posteriors, predictors
     from pbjax._numerics.reduction import mean_loss
-    from pbjax.certificates import Certificate, Evidence, Ledger, certify, certify_confusion, certify_holdout
+    from pbjax.certificates import (
+        Certificate,
+        Evidence,
+        Ledger,
+        certify,
+        certify_confusion,
+        certify_holdout,
+    )
     from pbjax.divergences import comparator_inverse, kl, kl_inverse, kl_inverse_lower
     from pbjax.optimize import minimize
     from pbjax.problems import Certified, Listed, Problem, Rows, tune
@@ -38,8 +45,6 @@ __all__ = [
     "Ledger",
     "Listed",
     "Problem",
-    "predictors",
-    "tune",
     "Rows",
     "bounds",
     "certify",
@@ -53,8 +58,10 @@ __all__ = [
     "mean_loss",
     "minimize",
     "posteriors",
+    "predictors",
     "static",
     "sweep",
+    "tune",
 ]
 
 

@@ -62,7 +62,10 @@ def surface():
             is_result = dataclasses.is_dataclass(thing) or (
                 is_class and issubclass(thing, tuple | Exception)
             )
-            is_called = callable(thing) and type(thing).__module__ not in ("typing", "collections.abc")
+            is_called = callable(thing) and type(thing).__module__ not in (
+                "typing",
+                "collections.abc",
+            )
             yield path, thing if is_called and (not is_result or name in BUILT_BY_USERS) else None
             for member in members(thing) if is_class else ():
                 found = getattr(thing, member, None)

@@ -14,17 +14,69 @@ if TYPE_CHECKING:
     from pbjax.certificates._baseline import beside_constant
     from pbjax.certificates._calling import as_function, name_among, theorem_of
     from pbjax.certificates._certify import certify
-    from pbjax.certificates._claim import Claim, ERROR_RATE, EXACT, Evidence, Measurement, PRODUCTS, Quantity, Rounding, SUMS, error_rate, tightest
+    from pbjax.certificates._claim import (
+        ERROR_RATE,
+        EXACT,
+        PRODUCTS,
+        SUMS,
+        Claim,
+        Evidence,
+        Measurement,
+        Quantity,
+        Rounding,
+        error_rate,
+        tightest,
+    )
     from pbjax.certificates._composite import combine
     from pbjax.certificates._confusion import ClassCertificates, certify_confusion
     from pbjax.certificates._display import figure
     from pbjax.certificates._holdout import certify_holdout, holdout_of_mistakes, require_labels
     from pbjax.certificates._theorems import Bound, Theorem, theorem_named
 
-__all__ = ['Bound', 'Certificate', 'Claim', 'ClassCertificates', 'ERROR_RATE', 'EXACT', 'Evidence', 'Ledger', 'Measurement', 'PRODUCTS', 'Quantity', 'Rounding', 'SUMS', 'Theorem', 'Verification', 'as_function', 'beside_constant', 'certify', 'certify_confusion', 'certify_holdout', 'combine', 'error_rate', 'figure', 'holdout_of_mistakes', 'name_among', 'require_labels', 'theorem_named', 'theorem_of', 'tightest']
+__all__ = [
+    "ERROR_RATE",
+    "EXACT",
+    "PRODUCTS",
+    "SUMS",
+    "Bound",
+    "Certificate",
+    "Claim",
+    "ClassCertificates",
+    "Evidence",
+    "Ledger",
+    "Measurement",
+    "Quantity",
+    "Rounding",
+    "Theorem",
+    "Verification",
+    "as_function",
+    "beside_constant",
+    "certify",
+    "certify_confusion",
+    "certify_holdout",
+    "combine",
+    "error_rate",
+    "figure",
+    "holdout_of_mistakes",
+    "name_among",
+    "require_labels",
+    "theorem_named",
+    "theorem_of",
+    "tightest",
+]
 
 # Making a certificate needs JAX. Reading and verifying one does not.
-_HOMES = {'_baseline': 'beside_constant', '_calling': 'as_function name_among theorem_of', '_certify': 'certify', '_claim': 'Claim ERROR_RATE EXACT Evidence Measurement PRODUCTS Quantity Rounding SUMS error_rate tightest', '_composite': 'combine', '_confusion': 'ClassCertificates certify_confusion', '_display': 'figure', '_holdout': 'certify_holdout holdout_of_mistakes require_labels', '_theorems': 'Bound Theorem theorem_named'}
+_HOMES = {
+    "_baseline": "beside_constant",
+    "_calling": "as_function name_among theorem_of",
+    "_certify": "certify",
+    "_claim": "Claim ERROR_RATE EXACT Evidence Measurement PRODUCTS Quantity Rounding SUMS error_rate tightest",
+    "_composite": "combine",
+    "_confusion": "ClassCertificates certify_confusion",
+    "_display": "figure",
+    "_holdout": "certify_holdout holdout_of_mistakes require_labels",
+    "_theorems": "Bound Theorem theorem_named",
+}
 __getattr__, __dir__ = on_first_use(
     __name__, {name: home for home, names in _HOMES.items() for name in names.split()}
 )

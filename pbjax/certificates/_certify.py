@@ -169,7 +169,11 @@ def users_claim(
     """The claim for a posterior of which pbjax knows nothing, in the theorem's own words."""
     theorem, options = theorem_of(bound), unwrap(bound)[2]
     claim = Claim(
-        n=n, bound=bound, side=side or "upper", predictor=Predictor(theorem.predictor), quantity=quantity
+        n=n,
+        bound=bound,
+        side=side or "upper",
+        predictor=Predictor(theorem.predictor),
+        quantity=quantity,
     )
     if side not in (None, claim.side):
         raise ValueError(f"side is {side!r}, but the bound has side={claim.side!r} set")

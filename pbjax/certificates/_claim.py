@@ -18,7 +18,17 @@ from jax import Array
 
 from pbjax import bounds
 from pbjax._numerics.arrays import floats
-from pbjax._numerics.checks import FINITE, KL, NON_NEGATIVE, RISK, Domain, count, is_traced, one_of, scalar
+from pbjax._numerics.checks import (
+    FINITE,
+    KL,
+    NON_NEGATIVE,
+    RISK,
+    Domain,
+    count,
+    is_traced,
+    one_of,
+    scalar,
+)
 from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import float_above, float_below, pad
 from pbjax._numerics.special import at_most, one_minus_exp
@@ -199,7 +209,9 @@ class Claim:
         value = self._evaluate(self.bound, self._corrected(evidence, delta_mc), delta)
         (low, high), most = self.quantity.ends, self.quantity.limits[1]
         return low + (high - low) * jnp.where(
-            (value < 0) & (self.side == "lower"), 0, at_most(value * self.predictor.multiplier, most)
+            (value < 0) & (self.side == "lower"),
+            0,
+            at_most(value * self.predictor.multiplier, most),
         )
 
     def certify(self, evidence: Evidence, ledger: Ledger) -> Certificate:

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pbjax import bounds
-from pbjax._rows import Counted, Rows, column, unpacked
+from pbjax._rows import Rows, column, unpacked
 from pbjax.certificates._baseline import beside_constant
 from pbjax.certificates._certificate import Certificate
-from pbjax.certificates._claim import ERROR_RATE, EXACT, SUMS, Claim, Evidence, error_rate
+from pbjax.certificates._claim import Claim
 from pbjax.certificates._leaks import as_new_to
 from pbjax.certificates._ledger import Ledger
 from pbjax.predictors import Predictor

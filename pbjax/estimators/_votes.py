@@ -10,7 +10,6 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
-from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.checks import POSITIVE, check_list, one_of, scalar
 from pbjax._numerics.reduction import blocks
@@ -38,6 +37,7 @@ from pbjax.models.vote._classifiers import (
 from pbjax.models.vote._dirichlet import drawn_winners
 from pbjax.models.vote._dirichlet_training import Lists, Training
 from pbjax.posteriors import Dirichlet
+from pbjax.predictors import Predictor
 from pbjax.storage import (
     Labels,
     Variants,

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from scipy.special import betainccinv
 
-from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._rows import Rows
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import Claim, Evidence
 from pbjax.certificates._statistics import curvature_of
+from pbjax.predictors import Predictor
 
 _STAKES = 1 / (1 + np.geomspace(1e-3, 1e3, 61))
 _FRACTIONS = (0.6, 0.7, 0.8)

@@ -11,7 +11,6 @@ import numpy as np
 from jax import Array
 from scipy.special import betainccinv
 
-from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.checks import (
     NON_NEGATIVE,
@@ -32,9 +31,10 @@ from pbjax.certificates._claim import EXACT, Claim, Evidence, Quantity
 from pbjax.certificates._display import figure
 from pbjax.certificates._statistics import SAMPLE_VARIANCE, Statistic
 from pbjax.certificates._theorems import ANY_TIME, THEOREMS, Bound
-from pbjax.problems import WithCertificate
 from pbjax.optimize import minimize
 from pbjax.posteriors import Categorical
+from pbjax.predictors import Predictor
+from pbjax.problems import WithCertificate
 from pbjax.storage import (
     Stored,
     require_match,
@@ -287,7 +287,9 @@ class _Models:
         weights = np.maximum(weights * (1 - 1e-12), 1e-200)  # so that they total at most 1
         limits = betainccinv(errors + 1, self._n - errors + 1e-9, ledger.delta() * weights)
         best, assumptions = int(limits.argmin()), (*claim.assumptions, _ZERO_ONE)
-        claim = claim.but(bound=bounds.test_set, predictor=Predictor("deterministic"), assumptions=assumptions)
+        claim = claim.but(
+            bound=bounds.test_set, predictor=Predictor("deterministic"), assumptions=assumptions
+        )
         evidence = Evidence(errors[best] / self._n)
         ledger = ledger.weighted("the best model", float(weights[best]))
         return best, claim.but(rounding=EXACT).certify(evidence, ledger)

@@ -6,4 +6,14 @@ from pbjax.problems._certified import Certified, WithCertificate
 from pbjax.problems._problem import Problem
 from pbjax.problems._tuning import Listed, Tuned, search_lists, tune
 
-__all__ = ["Certified", "Listed", "Measurement", "Problem", "Rows", "Tuned", "WithCertificate", "search_lists", "tune"]
+__all__ = [
+    "Certified",
+    "Listed",
+    "Measurement",
+    "Problem",
+    "Rows",
+    "Tuned",
+    "WithCertificate",
+    "search_lists",
+    "tune",
+]

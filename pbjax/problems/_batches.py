@@ -22,7 +22,7 @@ _SMALL = 2**18  # numbers
 
 
 def take(data: Any, numbers: Any) -> Any:
-    """The rows of `data` at these positions. They stay on the host unless the numbers are traced."""
+    """The rows of `data` at these positions. Unless those are traced, they stay on the host."""
     return jax.tree.map(lambda leaf: _at(leaf, numbers), data)
 
 

@@ -64,7 +64,9 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
     _is_narrow: bool = False
     _example: Any = None  # a batch of one made-up input
     _trial: Any = None  # in a file: a hypothesis, and its prediction for that input
-    _predict: Callable[[Any, Any], Array] | None = dataclasses.field(default=None, metadata={"stored": False})
+    _predict: Callable[[Any, Any], Array] | None = dataclasses.field(
+        default=None, metadata={"stored": False}
+    )
 
     def predict(self, X: Any, *, key: Array | None = None) -> np.ndarray:
         """The certified predictor's result for each row of `X`, in the certificate's precision.
@@ -75,11 +77,15 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
                 as the certificate assumes. An average is taken over 256 draws.
         """
         if self._predict is None:
-            raise TypeError("to predict, give predict=, a function of a hypothesis and one input, to the Problem or to load")
+            raise TypeError(
+                "give predict=, a function of a hypothesis and one input, to Problem or to load"
+            )
         data = Rows(in_order(X, self.columns)).data
         key = key_for("prediction", jax.random.key(secrets.randbits(31)) if key is None else key)
         if self.hypothesis is None and not hasattr(self.posterior, "sample"):
-            raise TypeError("the posterior is of your own family: give load an example of it as like=")
+            raise TypeError(
+                "the posterior is of your own family: give load an example of it as like="
+            )
         source = self.posterior if self.hypothesis is None else Fixed(self.hypothesis)
         if self.hypothesis is None and self.certificate.averaged:
             return self._on_rows(source, data, key, _AVERAGED_DRAWS).mean(axis=1)

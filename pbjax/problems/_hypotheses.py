@@ -45,7 +45,7 @@ def one_draw(posterior: Any, prior: Any, key: Array) -> tuple[Any, float]:
         arrays = [x.astype(like.dtype) for x, like in zip(arrays, own, strict=True)]
     size, drawn = abs(of_posterior) + abs(of_prior) + 10 * sum(map(np.size, arrays)), iter(arrays)
     if not math.isfinite(size):
-        raise ValueError(f"log_prob is {of_posterior} and {of_prior} at the hypothesis that was drawn")
+        raise ValueError(f"log_prob is {of_posterior} and {of_prior} at the hypothesis drawn")
     hypothesis = layout.build([next(drawn) if numbers_in([x]) else x for x in leaves])
     return hypothesis, of_posterior - of_prior + _SLACK * size
 
@@ -58,7 +58,9 @@ def mean_of(posterior: Any) -> Any:
 
 def typical(prior: Any, key: Array) -> Any:
     """One hypothesis that owes nothing to the rows: the prior's centre, or else a draw."""
-    return prior.mean if isinstance(prior, Gaussian | Laplace) else prior.sample(key_for("prior", key))
+    return (
+        prior.mean if isinstance(prior, Gaussian | Laplace) else prior.sample(key_for("prior", key))
+    )
 
 
 def as_posterior(prior: Any, like: Any) -> Any:
@@ -66,7 +68,9 @@ def as_posterior(prior: Any, like: Any) -> Any:
     if type(prior) in (Gaussian, Laplace) and hasattr(like, "log_scale"):
         coordinates = RandomCoordinates(like.mean)
         mean, log_scale = (coordinates.read(getattr(prior, k), k) for k in ("mean", "log_scale"))
-        return type(prior)(coordinates.tree(mean), coordinates.tree(log_scale, fixed=False))
+        is_shared = not any(map(np.ndim, jax.tree.leaves((prior.log_scale, like.log_scale))))
+        log_scale = prior.log_scale if is_shared else coordinates.tree(log_scale, fixed=False)
+        return type(prior)(coordinates.tree(mean), log_scale)
     if type(prior) is not type(like):
         raise TypeError(
             f"keep_prior needs a prior that can predict as the {type(like).__name__} does, and "
@@ -76,7 +80,7 @@ def as_posterior(prior: Any, like: Any) -> Any:
 
 
 def is_zero_one(loss: Any, posterior: Any, rows: Rows, claim: Claim) -> bool:
-    """Whether the loss is a boolean, as its type shows. Values that are all 0 or 1 prove nothing."""
+    """Whether the loss is a boolean, as its type shows. Values of 0 and 1 prove nothing."""
     if not loss.is_sampled or claim.quantity.range != (0, 1):
         return False
     with loss.precision():

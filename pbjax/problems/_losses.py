@@ -189,7 +189,9 @@ class DrawnLoss:
         options: Any = {"rows_for": rows_for if is_random else None, "convert": self.in_precision}
         with self.precision():
             draws = self._draws(self.in_precision(posterior), rows, claim)
-            for numbers, found in in_passes(draws, rows.data, rows.n, total, key, progress, **options):
+            for numbers, found in in_passes(
+                draws, rows.data, rows.n, total, key, progress, **options
+            ):
                 sums.update(sums_of(found.astype(np.float64), rows.index[numbers]))
         means = {name: x / total for name, x in sums.items()}
         return Evidence(means.pop("risk"), statistics=means, draws=total)
@@ -296,7 +298,9 @@ class ExpectedLoss:
 
     def measure(self, posterior: Any, rows: Rows, claim: Claim, *_: Any) -> Measured:
         """The evidence under a trace. A loss that leaves its range makes it NaN."""
-        found = map_batches(rows.data, lambda x, _: self._safe(posterior, x, claim), self.rows_at_once)
+        found = map_batches(
+            rows.data, lambda x, _: self._safe(posterior, x, claim), self.rows_at_once
+        )
         within = found._replace(
             first=jnp.where(_is_within(found.first, claim), found.first, jnp.nan)
         )

@@ -27,7 +27,16 @@ from pbjax._rows import Rows
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._calling import as_function
 from pbjax.certificates._certify import loosest, outward_corners
-from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, Measurement, Quantity, Rounding, Side, tightest
+from pbjax.certificates._claim import (
+    PRODUCTS,
+    Claim,
+    Evidence,
+    Measurement,
+    Quantity,
+    Rounding,
+    Side,
+    tightest,
+)
 from pbjax.certificates._ledger import MC_FRACTION, MONTE_CARLO
 from pbjax.certificates._theorems import Bound
 from pbjax.optimize import Fit, minimize
@@ -47,7 +56,14 @@ from pbjax.problems._batches import (
 from pbjax.problems._certified import Certified
 from pbjax.problems._draws import DRAWS
 from pbjax.problems._leaks import require_unseen
-from pbjax.problems._losses import ROWS_AT_ONCE, DrawnLoss, ExpectedLoss, Loss, NarrowLoss, to_float64
+from pbjax.problems._losses import (
+    ROWS_AT_ONCE,
+    DrawnLoss,
+    ExpectedLoss,
+    Loss,
+    NarrowLoss,
+    to_float64,
+)
 from pbjax.problems._tails import Tail
 from pbjax.problems._training import (
     BATCH_SIZE,
@@ -150,7 +166,9 @@ class Problem:
         self.ledger = ledger.charging({"bound": len(listed)})
         uses = self._claim.predictor.uses
         if uses == "one draw" and not loss.is_sampled:
-            raise ValueError("one_draw needs the loss of one hypothesis: use Problem, and not an exact one")
+            raise ValueError(
+                "one_draw needs the loss of one hypothesis: use Problem, and not an exact one"
+            )
         if uses == "mean" and self._claim.predictor.bound and loss.is_sampled:
             raise ValueError("the theorem of this predictor needs exact losses: use Problem.exact")
 
@@ -178,7 +196,9 @@ class Problem:
             rows_at_once: The most rows in one call of `losses`. More are faster, and take memory.
             **options: Those of `Problem`.
         """
-        _require_functions(losses=losses, surrogate=surrogate, squares=squares, predict=options.get("predict"))
+        _require_functions(
+            losses=losses, surrogate=surrogate, squares=squares, predict=options.get("predict")
+        )
         loss: Any = ExpectedLoss(losses, surrogate, squares, count("rows_at_once", rows_at_once))
         problem = Problem(loss, data, prior, **options)
         problem._rounding = rounding
@@ -213,9 +233,9 @@ class Problem:
         Example:
             >>> from pbjax.posteriors import Categorical
             >>> risks = np.array([0.1, 0.12, 0.4])  # of three models on 1,000 rows
-            >>> problem = Problem.from_statistics(
-            ...     lambda posterior: Evidence(posterior.weights @ risks), Categorical.uniform(3), n=1000
-            ... )
+            >>> def measure(posterior):
+            ...     return Evidence(posterior.weights @ risks)
+            >>> problem = Problem.from_statistics(measure, Categorical.uniform(3), n=1000)
             >>> print(f"{problem.fit(problem.prior).certificate.bound:.2f}")
             0.14
         """
@@ -260,7 +280,9 @@ class Problem:
         if weights is not None:
             rows = len(jax.tree.leaves(data)[0])
             if np.shape(weights := trees.with_arrays(weights)) != (rows,):
-                raise ValueError(f"weights needs a number for each of {rows} rows, got shape {np.shape(weights)}")
+                raise ValueError(
+                    f"weights needs a number for each of {rows} rows, got shape {np.shape(weights)}"
+                )
             shares = jnp.asarray(weights) * (1 if shares is None else shares)
             shares /= shares.sum()
         return self._objective(posterior, self._needed(key), data, shares, batch is not None)[0]
@@ -415,7 +437,9 @@ class Problem:
             problem = self.with_ledger(self.ledger.charging({"trained or untrained": 2}))
         found, other = (problem._result(each, *options) for each in (posterior, untrained))
         if found.certificate.draws and problem is self:
-            raise ValueError("untrained needs exact evidence, since comparing sampled risks costs δ")
+            raise ValueError(
+                "untrained needs exact evidence, since comparing sampled risks costs δ"
+            )
         return found.unless(other)
 
     def certify_quantile(
@@ -525,7 +549,9 @@ class Problem:
     ) -> Fit:
         """Minimise the objective over a point, which may change the problem too."""
         key, options["steps"] = self._needed(key), count("steps", steps)
-        is_inner = is_staging() or is_traced((start, self.prior, self._rows.data, self._traced_delta))
+        is_inner = is_staging() or is_traced(
+            (start, self.prior, self._rows.data, self._traced_delta)
+        )
         if devices is not None and is_inner:
             raise TypeError("devices is for training outside jit and vmap: sweep takes its own")
 
@@ -554,7 +580,9 @@ class Problem:
         with among(devices):
             if batch_size is None and not self._loss.is_sampled:
                 return minimize(on_all, start, optimizer, has_aux=True, **options)
-            options["batch_size"] = count("batch_size", BATCH_SIZE if batch_size is None else batch_size)
+            options["batch_size"] = count(
+                "batch_size", BATCH_SIZE if batch_size is None else batch_size
+            )
             # A small sample is repeated, since more draws still cut the gradient's noise.
             options["data"] = Numbers(gathering(self._rows)[0].n, self._loss.is_sampled)
             options["key"] = key_for("training", jax.random.key(0) if key is None else key)
@@ -611,7 +639,9 @@ class Problem:
             new = dict(zip(chosen, floating, strict=True))
             point = layout.build([new.get(k, leaf) for k, leaf in enumerate(leaves)])
             rows = take(self._rows.data, np.arange(min(2, len(self._rows))))
-            return self._loss.for_training(point, jax.tree.map(jnp.asarray, rows), jax.random.key(0)).first
+            return self._loss.for_training(
+                point, jax.tree.map(jnp.asarray, rows), jax.random.key(0)
+            ).first
 
         if variables is posterior and not has_slope(losses, [leaves[k] for k in chosen]):
             raise ValueError(
@@ -658,18 +688,24 @@ class Problem:
                 losses = loss.of_hypothesis(hypothesis, self._rows, self._claim)
             ledger = ledger.charging(compared or {})
             return self._rows.certified(
-                lambda c: claim.but(n=c.n).certify(Evidence(c.mean(losses), kl, {"log_ratio": ratio}), ledger)
+                lambda c: claim.but(n=c.n).certify(
+                    Evidence(c.mean(losses), kl, {"log_ratio": ratio}), ledger
+                )
             ), hypothesis
         with float64():
             statistics = predictor.statistics(to_float64(posterior)) if predictor.bound else {}
 
         def certify(own: Claim, rows: Rows) -> Certificate:
             with among(devices):
-                found = loss.measure_on_host(posterior, rows, own.but(n=rows.n), key, draws, progress)
+                found = loss.measure_on_host(
+                    posterior, rows, own.but(n=rows.n), key, draws, progress
+                )
             evidence = Evidence(found.risk, kl, {**found.statistics, **statistics}, found.draws)
             return self._worded(own, given, loss).but(n=rows.n).certify(evidence, ledger)
 
-        return self._despite_copies(lambda rows: tightest(certify(c, rows) for c in self._claims)), None
+        return self._despite_copies(
+            lambda rows: tightest(certify(c, rows) for c in self._claims)
+        ), None
 
     def _kept_prior(self, like: Any, key: Any, *options: Any) -> Certified:
         """The prior's predictor with a test-set bound, as its losses on the rows are independent."""
@@ -733,16 +769,24 @@ class Problem:
 
     def _certain_kl(self, posterior: Any, prior: Any) -> Any:
         with float64():
-            kl = np.asarray(compile_for(lambda: self._kl(to_float64(posterior), to_float64(prior)))())
+            kl = np.asarray(
+                compile_for(lambda: self._kl(to_float64(posterior), to_float64(prior)))()
+            )
         scalar("the posterior's KL", kl, KL)
         return past_rounding(kl, up=True)
 
     def _paying(self, ledger: Ledger, compared: Mapping[str, int] | None) -> Ledger:
         """The ledger with a share of δ for estimating the risk, if that is sampled."""
         if MONTE_CARLO in ledger.shares:
-            raise ValueError("give delta a ledger without a share for sampling: mc_fraction sets that")
+            raise ValueError(
+                "give delta a ledger without a share for sampling: mc_fraction sets that"
+            )
         is_estimated = self._loss.is_sampled and self._claim.predictor.uses != "one draw"
-        return ledger.sampling(self._mc_fraction, compared={**ledger.compared, **(compared or {})}) if is_estimated else ledger
+        return (
+            ledger.sampling(self._mc_fraction, compared={**ledger.compared, **(compared or {})})
+            if is_estimated
+            else ledger
+        )
 
     def _despite_copies(self, certify: Callable[[Rows], Certificate]) -> Certificate:
         if not self._may_count_copies:
@@ -756,7 +800,10 @@ class Problem:
 
     @property
     def _may_count_copies(self) -> bool:
-        return not _wording.allows_copies(self._claim, self._rows) and self._rows.is_original is not None
+        return (
+            not _wording.allows_copies(self._claim, self._rows)
+            and self._rows.is_original is not None
+        )
 
     # What is claimed and assumed
 
@@ -779,7 +826,9 @@ class Problem:
 
     def _measured_claim(self, posterior: Any) -> Claim:
         if self._claim.predictor.bound or self._claims[1:]:
-            raise ValueError("measure needs one bound, and a predictor without a theorem of its own")
+            raise ValueError(
+                "measure needs one bound, and a predictor without a theorem of its own"
+            )
         return self._worded(self._claim, posterior, self._loss)
 
     def _claim_on_draws(self, purpose: str) -> Claim:
@@ -846,12 +895,18 @@ class _Measured(Problem):
     def n(self) -> int:
         return self._rows.n if self._n is None else self._n
 
-    def measure(self, posterior: Any, *, key: Array | None = None, draws: int = DRAWS) -> Measurement:
+    def measure(
+        self, posterior: Any, *, key: Array | None = None, draws: int = DRAWS
+    ) -> Measurement:
         if self._may_count_copies:
-            raise ValueError('rows repeat as copies would: use certify, or pass groups="independent"')
+            raise ValueError(
+                'rows repeat as copies would: use certify, or pass groups="independent"'
+            )
         posterior, claim = to_float64(posterior), self._measured_claim(posterior)
         evidence = self._evidence(self._measure, posterior, self._rows)
-        evidence = dataclasses.replace(evidence, kl=evidence.kl + self._kl(posterior, to_float64(self.prior)))
+        evidence = dataclasses.replace(
+            evidence, kl=evidence.kl + self._kl(posterior, to_float64(self.prior))
+        )
         return Measurement(evidence, posterior, claim, self.ledger, self._mc_fraction)
 
     def _evidence(self, measure: Any, posterior: Any, rows: Rows) -> Evidence:
@@ -860,7 +915,9 @@ class _Measured(Problem):
             raise TypeError(f"measure must give a pbjax.Evidence, got {evidence!r:.60}")
         takes_kl = self._claim.theorem.kl_argument is not None
         if takes_kl and isinstance(evidence.kl, int) and not hasattr(posterior, "kl"):
-            raise TypeError("the posterior has no method kl, so its Evidence must hold the kl, as a float")
+            raise TypeError(
+                "the posterior has no method kl, so its Evidence must hold the kl, as a float"
+            )
         return evidence
 
     def _train(self, at: _At, start: Any, **options: Any) -> Fit:
@@ -874,7 +931,9 @@ class _Measured(Problem):
     ) -> tuple[Array, dict[str, Array]]:
         evidence = self._evidence(self._surrogate, posterior, self._countings()[-1])
         kl, (claim, delta) = evidence.kl + self._kl(posterior, self.prior), self._goal(posterior)
-        charged = dataclasses.replace(self._for(claim, evidence), kl=kl if nats is None else kl + nats)
+        charged = dataclasses.replace(
+            self._for(claim, evidence), kl=kl if nats is None else kl + nats
+        )
         return claim.objective(charged, delta), {"risk": evidence.risk, "kl": kl}
 
     def _certificate(self, posterior: Any, key: Any, _: int, compared: Any, *__: Any) -> Any:
@@ -893,7 +952,10 @@ class _Measured(Problem):
                 own = self._for(claim, evidence)
                 own = dataclasses.replace(own, statistics={**own.statistics, **statistics})
                 worded = self._worded(claim, posterior, own).but(n=self._n or rows.n)
-                corners = (dataclasses.replace(x, kl=float(x.kl) + float(kl)) for x in outward_corners(own, worded))
+                corners = (
+                    dataclasses.replace(x, kl=float(x.kl) + float(kl))
+                    for x in outward_corners(own, worded)
+                )
                 found.append(loosest(worded.certify(x, ledger) for x in corners))
             return tightest(found)
 
@@ -912,7 +974,10 @@ class _Measured(Problem):
     def _worded(self, claim: Claim, posterior: Any, evidence: Any) -> Claim:
         assert self._rounding
         claim = claim.but(bound=claim.predictor.bound or claim.bound, rounding=self._rounding)
-        rows, is_sampled = self._rows if self._n is None else None, bool(getattr(evidence, "draws", 0))
+        rows, is_sampled = (
+            self._rows if self._n is None else None,
+            bool(getattr(evidence, "draws", 0)),
+        )
         assumptions = _wording.of_statistics(claim, rows, is_sampled=is_sampled)
         return claim.but(assumptions=[*assumptions, *self._trusted(posterior)])
 

@@ -116,7 +116,9 @@ class Listed:
     def _value(self, position: Any, xp: Any) -> Any:
         """The value at a position, within the list's ends. At an end it keeps its gradient."""
         low, high = (float(self._position(x)) for x in (self.values[0], self.values[-1]))
-        within = self.unit * xp.where(position < low, low, xp.where(position > high, high, position))
+        within = self.unit * xp.where(
+            position < low, low, xp.where(position > high, high, position)
+        )
         return xp.exp(within) if self.log else within
 
     def _smooth_charge(self, position: Array) -> Any:
@@ -266,7 +268,9 @@ def search_lists(
         raise TypeError(f"lists must map each setting's name to a Listed, got {lists!r:.60}")
     run = _Search(build, lists, {k: x._searched(search) for k, x in lists.items()}, coordinates)
     first = {
-        name: listed._first() if run.ways[name] == "round" else listed._entries_near(listed._first())[0]
+        name: listed._first()
+        if run.ways[name] == "round"
+        else listed._entries_near(listed._first())[0]
         for name, listed in lists.items()
     }
     run.options, grid = training, run.searched_by("grid")

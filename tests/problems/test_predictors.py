@@ -108,7 +108,7 @@ def test_a_vote_takes_its_concentration_from_the_posterior():
     found = problem.certified(Dirichlet(np.log([60.0, 20, 20])))
     certificate = found.certificate
     assert certificate.statistics == pytest.approx({"concentration": 100})
-    gibbs = pb.bounds.seeger(certificate.empirical_risk, certificate.kl, 400, 0.05)
+    gibbs = float(pb.bounds.seeger(certificate.empirical_risk, certificate.kl, 400, 0.05))
     assert certificate.bound == pytest.approx(gibbs / stats.beta.cdf(0.55, 50, 50), rel=1e-4)
     np.testing.assert_allclose(found.hypothesis, [0.6, 0.2, 0.2], rtol=1e-5)
     assert certificate.verify()
@@ -128,7 +128,7 @@ def test_an_average_of_draws_predicts_under_a_convex_loss():
     )
     found = problem.certified(Gaussian(np.array([0.3, 0, 0]), np.log(0.1)), key=KEY, draws=400)
     assert found.certificate.averaged and found.certificate.verify()
-    np.testing.assert_allclose(found.predict(NEW[:20]), 0.3 * NEW[:20, 0], atol=0.05)
+    np.testing.assert_allclose(found.predict(NEW[:20] / 2), 0.15 * NEW[:20, 0], atol=0.03)
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,9 @@ def test_a_good_prior_is_kept_with_the_binomial_tail(predictor):
 
 
 def test_a_poor_prior_gives_way_to_a_posterior_with_a_twentieth_of_delta():
-    problem = pb.Problem.exact(margin_losses(0), (X, Y), Gaussian(0.0), predictor=predictors.scaled(2))
+    problem = pb.Problem.exact(
+        margin_losses(0), (X, Y), Gaussian(0.0), predictor=predictors.scaled(2)
+    )
     found = problem.certified(POSTERIOR, keep_prior=True)
     assert found.certificate.ledger.delta() == pytest.approx(0.05 / 20)
     assert found.certificate.bound < found.untrained_bound == 1
@@ -203,13 +205,13 @@ def test_weights_steer_training_and_never_the_certificate(batch_size):
     assert found.certificate.empirical_risk == pytest.approx(risk, rel=1e-4)
     only = pb.Problem.exact(losses, np.tile(points[300:], 4), Gaussian(0.0), groups="independent")
     weighted = problem.objective(Gaussian(0.3), weights=points > 0)
-    assert weighted == pytest.approx(only.objective(Gaussian(0.3)), rel=1e-5)
+    assert weighted == pytest.approx(float(only.objective(Gaussian(0.3))), rel=1e-5)
 
 
 def test_training_on_some_rows_in_other_coordinates_keeps_n():
     problem = pb.Problem.exact(margin_losses(0), (X, Y), PRIOR)
     found = problem.fit(np.ones(3), coordinates=lambda w: Gaussian(2 * w), most_rows=100)
-    best = problem.fit(Gaussian(np.ones(3))).certificate
+    best = problem.fit(np.ones(3), coordinates=Gaussian).certificate
     assert found.certificate.n == 400 and best.bound < found.certificate.bound < 1.3 * best.bound
 
 

@@ -29,7 +29,9 @@ def build(scale=1.0, centre=0.0, **options):
 def least_bound(scale, delta, centre=0.0):
     def bound(point):
         mean, variance = point[0], math.exp(2 * point[1])
-        risk = 1 - np.exp(-((mean - POINTS) ** 2) / (2 + 2 * variance)).mean() / (1 + variance) ** 0.5
+        risk = (
+            1 - np.exp(-((mean - POINTS) ** 2) / (2 + 2 * variance)).mean() / (1 + variance) ** 0.5
+        )
         kl = ((variance + (mean - centre) ** 2) / scale**2 - 1 - math.log(variance / scale**2)) / 2
         return float(pb.bounds.seeger(risk, kl, 500, delta))
 
@@ -74,7 +76,9 @@ def test_names_are_tried_one_by_one_and_a_held_list_is_still_charged():
         "bound": pb.Listed(["mcallester", "seeger"]),
         "scale": pb.Listed(SCALES, start=0.9, search="hold"),
     }
-    found = pb.tune(lambda **settings: build(**settings, choices={"mine": 3}), lists, lambda p: p.prior)
+    found = pb.tune(
+        lambda **settings: build(**settings, choices={"mine": 3}), lists, lambda p: p.prior
+    )
     assert found.settings == {"bound": "seeger", "scale": 1.0}
     assert found.certificate.ledger.choices == {"mine": 3, "bound": 2, "scale": 7}
 

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from pbjax.predictors import Predictor
 from pbjax._numerics.checks import (
     POSITIVE_UNIT,
     Domain,
@@ -39,6 +38,7 @@ from pbjax.models._counts import require_uncopied
 from pbjax.models.bandits._estimators import Clipping, Costs, Estimator, drifting_kl, smoothings
 from pbjax.models.bandits._policies import CertifiedPolicy
 from pbjax.models.bandits._propensities import Bets
+from pbjax.predictors import Predictor
 
 _ASSUMPTIONS = (
     "The states are independent draws from one distribution, and each reward has a law that "

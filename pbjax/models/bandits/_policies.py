@@ -19,8 +19,8 @@ from pbjax._numerics.special import unit_vector
 from pbjax._rows import in_order
 from pbjax.certificates import Certificate
 from pbjax.certificates._display import figure
-from pbjax.problems import WithCertificate
 from pbjax.posteriors import Gaussian
+from pbjax.problems import WithCertificate
 from pbjax.storage import (
     Stored,
     Variants,

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Certificate, Ledger
@@ -31,6 +30,7 @@ from pbjax.models.bandits._bandit import (
     tally_as_float64,
 )
 from pbjax.models.bandits._table_policy import LISTED, checked_policy, policy_kl
+from pbjax.predictors import Predictor
 
 _ASSUMPTIONS = (
     "The states are independent draws from one distribution, and each reward lies in [0, 1] with a "

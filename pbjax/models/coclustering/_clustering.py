@@ -18,7 +18,6 @@ from pbjax._numerics.checks import one_of
 from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import pad
 from pbjax._numerics.special import at_most
-from pbjax.predictors import Predictor
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._calling import theorem_of
 from pbjax.certificates._claim import (
@@ -34,6 +33,7 @@ from pbjax.divergences._clustering import clustering_kl
 from pbjax.divergences._families import categorical_kl
 from pbjax.models.coclustering._ratings import SAMPLING, Ratings, Scale, checked_sizes
 from pbjax.models.coclustering._tallies import WEIGHT_UNIT, EntryLayout, masses
+from pbjax.predictors import Predictor
 
 _BOUNDS = {bound.__name__: bound for bound in (bounds.seeger, bounds.empirical_bernstein)}
 

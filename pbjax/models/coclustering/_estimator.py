@@ -13,7 +13,6 @@ import numpy as np
 from jax import Array
 from scipy.special import softmax
 
-from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._progress import progress_bar
 from pbjax._rows.splitting import BY_CONTENT, shuffle_by_content, split_at_random
@@ -33,6 +32,7 @@ from pbjax.models.coclustering._clustering import (
 from pbjax.models.coclustering._initial_clusterings import initial_clusterings
 from pbjax.models.coclustering._merging import fewer_clusters
 from pbjax.models.coclustering._ratings import Ratings, Scale
+from pbjax.predictors import Predictor
 
 _BLOCK = 2**21  # numbers in a temporary array
 _PRIOR_SHARE, _VALIDATION_SHARE, _MOST_VALIDATION = 0.75, 0.1, 100_000
@@ -342,7 +342,9 @@ def _test_set(
 
     def certify(predictor: str, ledger: Ledger, counted: Ratings, drawn: list[str]) -> Certificate:
         quantity, assumptions = error_quantity(block._scale), (*drawn, UNSEEN)
-        claim = Claim(n=counted.n, predictor=Predictor(predictor), quantity=quantity, assumptions=assumptions)
+        claim = Claim(
+            n=counted.n, predictor=Predictor(predictor), quantity=quantity, assumptions=assumptions
+        )
         if settings.predictor == "mode":
             claim = claim.but(bound=bounds.test_set, rounding=EXACT)
             return claim.certify(Evidence(losses(counted).mean()), ledger)

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.arrays import generator_for, key_for
 from pbjax._numerics.checks import count
@@ -35,6 +34,7 @@ from pbjax.models.neural._scoring import Surrogate, soft_error
 from pbjax.models.neural._split import shuffled
 from pbjax.models.neural._start import require_fresh_start, require_rows_outside
 from pbjax.optimize import minimize
+from pbjax.predictors import Predictor
 from pbjax.problems._training import BATCH_SIZE, adam
 
 _RATE, _STEP_RATE = 0.1, 0.1

@@ -16,7 +16,6 @@ import jax
 import numpy as np
 import pandas as pd
 
-from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.checks import count
 from pbjax._progress import progress_bar
@@ -32,6 +31,7 @@ from pbjax.models.compression._learners import Learner, learner_for
 from pbjax.models.compression._result import CompressedModel
 from pbjax.models.neural._network import Apply
 from pbjax.models.neural._rows import columns_of
+from pbjax.predictors import Predictor
 
 _GROWTH = 32  # by default a round adds one row for each so many that are picked already
 _SETTLED = (

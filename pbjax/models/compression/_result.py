@@ -9,7 +9,6 @@ import numpy as np
 from pbjax._numerics.reduction import blocks
 from pbjax._rows import column
 from pbjax.certificates import Certificate
-from pbjax.problems import WithCertificate
 from pbjax.models.linear._kernels import Kernel, as_matrix
 from pbjax.models.neural._network import Network
 from pbjax.models.neural._result import Probe, StoredWeights
@@ -17,6 +16,7 @@ from pbjax.models.neural._rows import Arrays, Columns, with_columns
 from pbjax.models.neural._scoring import fixed_classes
 from pbjax.models.vote._ensemble import ListedVoters
 from pbjax.models.vote._stored_voters import Fingerprints
+from pbjax.problems import WithCertificate
 from pbjax.storage import (
     Labels,
     Stored,

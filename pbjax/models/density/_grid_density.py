@@ -19,7 +19,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.arrays import on_host, one_key
 from pbjax._numerics.checks import FINITE, count, require
@@ -30,13 +29,14 @@ from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import Claim, Evidence, Quantity
 from pbjax.certificates._composite import combine
 from pbjax.divergences._clustering import clustering_kl
-from pbjax.problems import WithCertificate
 from pbjax.models._counts import require_listed, require_uncopied
 from pbjax.models.coclustering._block_updates import LEAST_PROBABILITY, floored_softmax
 from pbjax.models.coclustering._estimator import expected_cells
 from pbjax.models.coclustering._initial_clusterings import cell_shape, k_means, spectral_embedding
 from pbjax.models.coclustering._ratings import checked_pairs, checked_sizes
 from pbjax.models.coclustering._tallies import Runs, cluster_costs, sum_by_cell
+from pbjax.predictors import Predictor
+from pbjax.problems import WithCertificate
 from pbjax.storage import (
     Stored,
     require_match,

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.checks import FINITE, NON_NEGATIVE, POSITIVE, require, scalar
 from pbjax._numerics.precision import float64
@@ -17,6 +16,7 @@ from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, Quantity
 from pbjax.models._counts import without_groups
 from pbjax.posteriors import Categorical
+from pbjax.predictors import Predictor
 
 _BLOCK = 2**21  # distances held at once
 _FIXED = "fixed without those rows, but for the choices charged."

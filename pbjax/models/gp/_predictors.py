@@ -11,10 +11,10 @@ from pbjax._numerics.checks import FINITE, require
 from pbjax._numerics.precision import float64
 from pbjax._rows import in_order
 from pbjax.certificates import Certificate
-from pbjax.problems import WithCertificate
 from pbjax.models.gp._losses import Loss
 from pbjax.models.gp._posterior import SparsePosterior, in_blocks, require_columns
 from pbjax.models.linear._kernels import as_matrix
+from pbjax.problems import WithCertificate
 from pbjax.storage import (
     Labels,
     Stored,

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._numerics.checks import count, one_of
@@ -30,6 +29,7 @@ from pbjax.models.gp._posterior import (
 )
 from pbjax.models.gp._search import Found, LeastSquares, search
 from pbjax.models.linear._regressor import POWERS
+from pbjax.predictors import Predictor
 from pbjax.problems import Problem
 
 INDUCING = 256
@@ -229,7 +229,11 @@ def _certificate(
         claim = measured._claim.but(quantity=quantity, rounding=_rounding(posterior))
         if settings.predictor == "deterministic":
             factor = 1.0 if loss.is_clipped else FACTORS[loss.name]  # a clipped loss is convex
-            claim = claim.but(predictor=Predictor("deterministic", factor=factor, uses="average" if loss.is_clipped else "mean"))
+            claim = claim.but(
+                predictor=Predictor(
+                    "deterministic", factor=factor, uses="average" if loss.is_clipped else "mean"
+                )
+            )
         claims = [claim.but(bound=bound) for bound in settings.theorems]
         return certify_tightest(claims, measured._evidence, ledger)
 

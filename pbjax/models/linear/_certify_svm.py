@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.precision import float64
 from pbjax._rows import Counted, Rows, column, in_order
@@ -25,6 +24,7 @@ from pbjax.models.linear._selection import (
     margins,
 )
 from pbjax.models.linear._sklearn import ModelFigures, Unwrapped, figures_of, refusal
+from pbjax.predictors import Predictor
 
 _SEARCH_SCORES = 8192
 _BY_HAND = (

@@ -16,7 +16,6 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import capacity
@@ -39,6 +38,7 @@ from pbjax.models.linear._kernels import SCHEMA, encoders_to_try, kernels_to_try
 from pbjax.models.linear._losses import leads, margin_losses, row_losses
 from pbjax.models.linear._selection import claimed_margin
 from pbjax.models.linear._spectral_posterior import SpectralMachine
+from pbjax.predictors import Predictor
 from pbjax.storage import (
     Variants,
 )
@@ -206,7 +206,11 @@ def train_sequential(sample: Sample, settings: ClassifierSettings) -> Classifica
             if counted.n > fewer.n:
                 # All rows certify a mixture with other shares, and the largest ratio covers ours.
                 ratios = shares * counted.n / np.diff([*cuts, sample.n])
-                own = own.but(predictor=dataclasses.replace(own.predictor, factor=float(ratios.max()) * (1 + PRODUCTS.relative)))
+                own = own.but(
+                    predictor=dataclasses.replace(
+                        own.predictor, factor=float(ratios.max()) * (1 + PRODUCTS.relative)
+                    )
+                )
             return own.certify(Evidence(counted.mean(np.concatenate(losses)), kl), ledger)
 
         return certified.rows.certified(on)
@@ -258,7 +262,9 @@ def _test_set(
         rng = np.random.default_rng(row_hashes([rows.inputs.numbers, rows.inputs.texts])[:1000])
         scores = scores + rng.standard_normal(scores.shape)
     mistakes = scores.argmax(axis=1) != rows.labels
-    claim = settings.claim(bounds.test_set, rows, margin=0.0).but(predictor=Predictor(settings.predictor))
+    claim = settings.claim(bounds.test_set, rows, margin=0.0).but(
+        predictor=Predictor(settings.predictor)
+    )
     return claim.certify_mistakes(mistakes, rows.rows, ledger)
 
 

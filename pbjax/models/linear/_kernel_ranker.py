@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from pbjax.predictors import Predictor
 from pbjax._numerics.checks import count
 from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import blocks
@@ -25,6 +24,7 @@ from pbjax.models.linear._kernels import AnyKernel, KernelFunction, KernelList, 
 from pbjax.models.linear._losses import margin_losses, row_losses
 from pbjax.models.linear._predictors import KernelRanker, classes_and_signs
 from pbjax.models.linear._selection import bound_on_predictor, claimed_margin, lengths, margins
+from pbjax.predictors import Predictor
 
 _TRAINING_PAIRS = 1 << 15
 _INDISTINCT = 1e-9  # a squared distance this small, beside the squared norms, is rounding error

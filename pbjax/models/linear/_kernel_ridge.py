@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.checks import count, interval, one_of, require, within
 from pbjax._numerics.reduction import mean_loss
@@ -23,6 +22,7 @@ from pbjax.models.linear._losses import clipped_square
 from pbjax.models.linear._predictors import KernelRegressor
 from pbjax.models.linear._ridge import RidgePath
 from pbjax.models.linear._selection import ROWS_PER_STEP, ListSearch, in_one_cell, position
+from pbjax.predictors import Predictor
 
 _NOISES = 2.0 ** np.arange(-9, 0)  # of the prior, as a share of the target's range
 _PENALTIES = np.logspace(-3, 4, 29)

@@ -9,7 +9,6 @@ import numpy as np
 from pbjax._numerics.checks import FINITE, NON_NEGATIVE, require
 from pbjax._rows import column, in_order
 from pbjax.certificates import Certificate
-from pbjax.problems import WithCertificate
 from pbjax.models.linear._expansion import Expansion
 from pbjax.models.linear._kernels import (
     CustomKernel,
@@ -19,6 +18,7 @@ from pbjax.models.linear._kernels import (
     PrecomputedKernel,
     as_matrix,
 )
+from pbjax.problems import WithCertificate
 from pbjax.storage import (
     Labels,
     Stored,

@@ -16,7 +16,6 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import capacity
@@ -40,6 +39,7 @@ from pbjax.models.linear._descent import descend
 from pbjax.models.linear._expansion import Basis, Expansion
 from pbjax.models.linear._kernels import SCHEMA, encoders_to_try, kernels_to_try
 from pbjax.models.linear._losses import clipped_mean, error_moment
+from pbjax.predictors import Predictor
 
 POWERS = {"absolute": 1, "squared": 2}
 BOUNDS: dict[str, tuple[Bound, ...]] = {
@@ -136,7 +136,9 @@ def train_regressor(
     def of_prior(predictor: str, ledger: Ledger) -> Certificate:
         def on(counted: Counted) -> Certificate:
             losses = block.take(counted.rows).group_means(errors[counted.rows])
-            return certify_bet(claim.but(n=counted.n, predictor=Predictor(predictor)), losses, bolder, ledger)
+            return certify_bet(
+                claim.but(n=counted.n, predictor=Predictor(predictor)), losses, bolder, ledger
+            )
 
         return block.rows.certified(on)
 

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.checks import (
     AT_LEAST_ONE,
@@ -46,6 +45,7 @@ from pbjax.models.linear._selection import (
 )
 from pbjax.models.linear._svm_learners import LEARNERS, MINIMISERS, Learner, Solutions
 from pbjax.posteriors import ElongatedGaussian, Gaussian
+from pbjax.predictors import Predictor
 from pbjax.sweeps import Sweep
 
 _MOST_ROWS = 20_000

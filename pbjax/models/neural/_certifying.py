@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.arrays import generator_for, key_for
 from pbjax._numerics.checks import count
@@ -42,6 +41,7 @@ from pbjax.models.neural._rows import FEW_ROWS, checked_rows
 from pbjax.models.neural._scoring import drawn_classes, fixed_classes
 from pbjax.models.neural._split import shuffled
 from pbjax.models.neural._start import require_fresh_statistics, require_rows_outside
+from pbjax.predictors import Predictor
 from pbjax.problems._draws import DRAWS, purpose_of, whole_passes
 from pbjax.problems._wording import FRESH_KEY
 

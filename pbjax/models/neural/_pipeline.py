@@ -55,8 +55,8 @@ from pbjax.models.neural._split import cuts, for_given_split, for_own_split, shu
 from pbjax.models.neural._start import require_fresh_start, require_rows_outside
 from pbjax.optimize._checkpoint import stored_notes
 from pbjax.problems._draws import DRAWS
-from pbjax.problems._wording import FRESH_KEY
 from pbjax.problems._training import BATCH_SIZE, STEPS
+from pbjax.problems._wording import FRESH_KEY
 
 _QUIET_SPREAD = 0.03
 _PROBE_ROWS = 64

@@ -12,7 +12,6 @@ from pbjax import bounds
 from pbjax._numerics import trees
 from pbjax._numerics.precision import float64
 from pbjax.certificates import Ledger
-from pbjax.certificates._claim import Claim
 from pbjax.certificates._ledger import MC_FRACTION
 from pbjax.certificates._theorems import Bound
 from pbjax.models._sample import Sample

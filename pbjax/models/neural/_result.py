@@ -16,7 +16,6 @@ from pbjax._numerics.arrays import is_key, key_for, on_host
 from pbjax._numerics.trees import from_storable, to_storable
 from pbjax._rows import Rows
 from pbjax.certificates import Certificate
-from pbjax.problems import WithCertificate
 from pbjax.models._sample import Sample
 from pbjax.models.neural._naming import Distribution, by_name, leaves_by_path
 from pbjax.models.neural._network import Apply, Network, is_close
@@ -24,6 +23,7 @@ from pbjax.models.neural._priors import GridPrior, kl_by_leaf, shaped_like_model
 from pbjax.models.neural._rows import Arrays, Columns, with_columns
 from pbjax.models.neural._scoring import drawn_classes, fixed_classes
 from pbjax.posteriors import Gaussian, Laplace
+from pbjax.problems import WithCertificate
 from pbjax.storage import (
     FilePath,
     RawArray,

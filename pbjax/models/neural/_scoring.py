@@ -116,8 +116,12 @@ def drawn_classes(
     rows_for = functools.partial(one_of_each, inputs, integers=integers)
     options: Any = {} if inputs.groups is None else {"rows_for": rows_for}
     with jax.default_matmul_precision("highest"):
-        draws = Draws(functools.partial(predicted_class, network), posterior, take(inputs.data, [0]))
-        found = zip(*in_passes(draws, inputs.data, inputs.n, total, key, progress, **options), strict=True)
+        draws = Draws(
+            functools.partial(predicted_class, network), posterior, take(inputs.data, [0])
+        )
+        found = zip(
+            *in_passes(draws, inputs.data, inputs.n, total, key, progress, **options), strict=True
+        )
     numbers, classes = map(np.concatenate, found)
     order = np.argsort(numbers, kind="stable")  # so that two posteriors' draws pair up
     return numbers[order], classes[order]

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pbjax.predictors import Predictor
 from pbjax import bounds
 from pbjax._numerics.checks import Domain, check_list, one_of
 from pbjax._numerics.precision import float64
@@ -23,6 +22,7 @@ from pbjax.certificates._theorems import PREDICTORS
 from pbjax.models.vote._dirichlet_risk import dirichlet_risk
 from pbjax.optimize import minimize
 from pbjax.posteriors import Dirichlet
+from pbjax.predictors import Predictor
 from pbjax.problems import Problem
 
 CONCENTRATIONS = tuple(4.0**k for k in range(9))

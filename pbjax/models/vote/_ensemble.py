@@ -22,12 +22,12 @@ from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, error_rate
 from pbjax.certificates._holdout import require_labels
 from pbjax.certificates._leaks import as_new_to
 from pbjax.certificates._theorems import THEOREMS, Bound
-from pbjax.problems import WithCertificate
 from pbjax.models.vote._ensemble_members import KINDS, Members, PlainTree, is_tree_on_numbers
 from pbjax.models.vote._moments import BOUNDS, Moments
 from pbjax.models.vote._stored_voters import Fingerprints, StoredTrees
 from pbjax.optimize import minimize
 from pbjax.posteriors import Categorical
+from pbjax.problems import WithCertificate
 from pbjax.storage import (
     Stored,
     TableModel,

@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from pbjax.predictors import Predictor
 from pbjax._numerics.arrays import floats
 from pbjax._numerics.checks import one_of
 from pbjax._numerics.reduction import blocks
@@ -17,6 +16,7 @@ from pbjax._rows.groups import number_groups
 from pbjax.certificates._calling import as_function, evaluate
 from pbjax.certificates._claim import ERROR_RATE, Claim, Evidence
 from pbjax.certificates._theorems import THEOREMS, Theorem
+from pbjax.predictors import Predictor
 
 # The bounds that hold for any weights, and take a rate of errors.
 BOUNDS = tuple(
