@@ -70,7 +70,8 @@ _HOMES = {
     "_baseline": "beside_constant",
     "_calling": "as_function name_among theorem_of",
     "_certify": "certify",
-    "_claim": "Claim ERROR_RATE EXACT Evidence Measurement PRODUCTS Quantity Rounding SUMS error_rate tightest",
+    "_claim": "Claim ERROR_RATE EXACT Evidence Measurement PRODUCTS Quantity Rounding SUMS "
+    "error_rate tightest",
     "_composite": "combine",
     "_confusion": "ClassCertificates certify_confusion",
     "_display": "figure",

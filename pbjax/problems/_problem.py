@@ -708,7 +708,7 @@ class Problem:
         ), None
 
     def _kept_prior(self, like: Any, key: Any, *options: Any) -> Certified:
-        """The prior's predictor with a test-set bound, as its losses on the rows are independent."""
+        """The prior's predictor, with a test-set bound, since it never saw the rows."""
         claim, prior = self._claim, _hypotheses.as_posterior(self.prior, like)
         self._require_independent("keep_prior")
         if claim.predictor.bound and claim.predictor.uses == "mean":

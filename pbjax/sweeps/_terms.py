@@ -149,7 +149,7 @@ class MeasuredTerms:
         # Under an axis's name, a list would be taken for that axis, and have its weights.
         choices = {
             f"{name} (within a cell)" if name in grid.lengths("priors", "choices") else name: length
-            for name, length in measurement._choices
+            for name, length in (measurement._ledger.choices if measurement._ledger else {}).items()
         }
         splits_delta = evidence.draws is not None and grid.delta_mc is None
         parts = {"": (claim.n, evidence)}
