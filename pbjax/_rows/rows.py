@@ -153,13 +153,48 @@ class Rows:
             raise TypeError("a split reads the rows, so make it outside jit, vmap and sweep")
         return shuffle_by_content(self._arrays(), self.groups, rng)
 
-    def with_data(self, data: Any) -> Self:
-        """The same examples as other arrays, such as features that the prior's rows have fixed."""
-        new, same = Rows(data), copy.copy(self)
-        if len(new) != len(self):
-            raise ValueError(f"data must have these {len(self):,} rows, got {len(new):,}")
-        same.copies, same.is_original = self.copies, self.is_original
-        same.data, same.columns, same._may_be_copies = new.data, new.columns, False
+    def shuffled(self, rng: np.random.Generator) -> Self:
+        """The rows in the random order of `order`, from which `examples` cuts any splits."""
+        rows = self.in_order(self.order(rng))
+        rows.assumptions = [*dict.fromkeys([*self.assumptions, BY_CONTENT])]
+        return rows
+
+    def in_order(self, positions: np.ndarray) -> Self:
+        """All rows in an order that keeps each group together. Of equal rows, the first counts."""
+        rows = self.take(positions)
+        rows.groups = None if rows.groups is None else in_sequence(rows.groups)
+        if rows.copies is not None:  # a row that another part of a split holds stays out
+            is_own = np.isin(rows.copies, rows.copies[rows.is_original])
+            rows.is_original = firsts(rows.copies) & is_own
+        return rows
+
+    def examples(self, start: int, stop: int | None = None) -> Self:
+        """The examples from `start` up to `stop`, of rows that are `shuffled` or `in_order`."""
+        if self.groups is None:
+            return self.take(slice(start, stop))
+        return self.take(
+            slice(*self.groups.searchsorted([start, self.n if stop is None else stop]))
+        )
+
+    def thinned(self, most: int) -> Self:
+        """At most this many of the first rows, from as many groups as possible."""
+        if len(self) <= most or self.groups is None:
+            return self.take(slice(most))
+        order, starts, _ = self.members
+        places = np.empty(len(self), int)
+        places[order] = np.arange(len(self)) - starts[self.groups[order]]
+        return self.take(np.sort(np.argsort(places, kind="stable")[:most]))
+
+    def with_data(self, data: Any, *, checked: bool = True) -> Self:
+        """The same examples as other arrays, such as features that the prior's rows have fixed.
+
+        Unless they are `checked`, the arrays may hold text or gaps, and are kept as they are.
+        """
+        same, new = copy.copy(self), Rows(data) if checked else None
+        if (length := len(new) if new else len(jax.tree.leaves(data)[0])) != len(self):
+            raise ValueError(f"data must have these {len(self):,} rows, got {length:,}")
+        same.copies, same.is_original, same._may_be_copies = self.copies, self.is_original, False
+        same.data, same.columns = (new.data, new.columns) if new else (data, self.columns)
         return same
 
     def certified(self, certify: Callable[[Counted], Certified]) -> Certified:

@@ -104,7 +104,7 @@ def test_float32_losses_without_a_limit_round_upward():
     ],
 )
 def test_a_bound_that_takes_something_else_than_the_mean_over_rows_is_refused(bound):
-    with pytest.raises(ValueError, match="see Problem.from_statistics"):
+    with pytest.raises(ValueError, match="from_statistics"):
         pb.Problem.exact(lambda q, x: 0.03 + 0 * x, POINTS, PRIOR, bound=bound)
 
 
