@@ -9,84 +9,24 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from scipy.spatial.distance import cdist
-from sklearn.utils import check_array
-from sklearn.utils.extmath import row_norms
 
-from pbjax._numerics import dense
-from pbjax._numerics.checks import array_without_mask, check_list, count, one_of
+from pbjax._numerics.checks import check_list, count, one_of
 from pbjax._numerics.reduction import blocks
 from pbjax._rows import Rows
 from pbjax.models._encoding import SCALINGS, Encoder, Inputs
+from pbjax.models._kernels import KERNELS, Kernel, as_matrix, checked_gram
+from pbjax.models._kernels import SCHEMA as SCHEMA
 
 KernelFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
-KERNELS = ("rbf", "linear", "poly")
 FIXED_INPUTS = (
     "The kernel, every list of settings or classes, and any scaling or selection of the columns "
     "were fixed without looking at these rows, not even at their inputs."
 )
-SCHEMA = (
-    "The columns, their types (number or text), the settings and the seed would be the same for "
-    "any sample. Keeping the best of several runs voids the guarantee."
-)
 SEMIDEFINITE = "The kernel is positive semidefinite, on all inputs and not only on these."
 _GAMMAS = {"rbf": 2.0 ** np.arange(-6, 7), "poly": 2.0 ** np.arange(-4, 3), "linear": np.ones(1)}
-_FAR = 100.0  # the γ‖x‖² past which ‖x − z‖² is computed from differences
 _CHECKED_ROWS = 500
-
-
-@dataclasses.dataclass(frozen=True)
-class Kernel:
-    """exp(−γ‖x − z‖²), γ⟨x,z⟩ or (γ⟨x,z⟩ + coef0)^degree, plus a constant for the intercept."""
-
-    name: str
-    gamma: float = 1.0
-    constant: float = 1.0
-    degree: int = 3
-    coef0: float = 1.0
-
-    def __call__(self, A: np.ndarray, B: np.ndarray) -> np.ndarray:
-        matrix = self._gaussian(A, B) if self.name == "rbf" else self._of_products(A @ B.T)
-        return _checked(matrix, A, B)
-
-    def diagonal(self, A: np.ndarray) -> np.ndarray:
-        """κ(x, x) for each row of a dense or sparse matrix."""
-        if self.name == "rbf":
-            return np.full(A.shape[0], 1.0 + self.constant)
-        return self._of_products(row_norms(A, squared=True))
-
-    def _gaussian(self, A: np.ndarray, B: np.ndarray) -> np.ndarray:
-        a, b = (self.gamma * np.einsum("ij,ij->i", rows, rows) for rows in (A, B))
-        if dense.is_worth_moving(len(A) * len(B)) and min(a.max(), b.max()) <= _FAR:
-            return dense.on_device(_gaussian_on_device, 2 * self.gamma * A, B, a, b, self.constant)
-        matrix = (2 * self.gamma * A) @ B.T
-        matrix -= a[:, None]
-        matrix -= b
-        # Between two points that are both far out, that sum cancels to noise.
-        if (far_a := a > _FAR).any() and (far_b := b > _FAR).any():
-            matrix[np.ix_(far_a, far_b)] = -self.gamma * cdist(A[far_a], B[far_b], "sqeuclidean")
-        np.exp(np.clip(matrix, -700, 0, out=matrix), out=matrix)
-        matrix += self.constant
-        return matrix
-
-    def _of_products(self, products: np.ndarray) -> np.ndarray:
-        products *= self.gamma
-        if self.name == "poly":
-            products = (products + self.coef0) ** self.degree
-        return products + self.constant
-
-    def _check_loaded(self) -> None:
-        one_of("kernel", self.name, KERNELS)
-
-
-@jax.jit
-def _gaussian_on_device(scaled: Array, B: Array, a: Array, b: Array, constant: Array) -> Array:
-    return jnp.exp(jnp.clip(scaled @ B.T - a[:, None] - b, -700, 0)) + constant
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +36,7 @@ class CustomKernel:
     function: KernelFunction
 
     def __call__(self, A: np.ndarray, B: np.ndarray) -> np.ndarray:
-        return _checked(np.array(self.function(A, B), np.float64), A, B)
+        return checked_gram(np.array(self.function(A, B), np.float64), A, B)
 
     def diagonal(self, A: np.ndarray) -> np.ndarray:
         return paired(self, A, A)
@@ -139,18 +79,6 @@ AnyKernel = Kernel | CustomKernel | PrecomputedKernel
 def paired(kernel: AnyKernel, A: np.ndarray, B: np.ndarray) -> np.ndarray:
     """κ(A[i], B[i]) for each i."""
     return np.concatenate([np.diag(kernel(A[rows], B[rows])) for rows in blocks(len(A), 128)])
-
-
-def _checked(matrix: np.ndarray, A: np.ndarray, B: np.ndarray) -> np.ndarray:
-    if matrix.shape != (len(A), len(B)) or not np.isfinite(matrix).all():
-        raise ValueError("kernel(A, B) must give a finite matrix of shape (len(A), len(B))")
-    return matrix
-
-
-def as_matrix(X: Any) -> np.ndarray:
-    """A private copy of `X`, as finite float64."""
-    X = array_without_mask("X", X) if np.ma.isMaskedArray(X) else X
-    return check_array(X, dtype=np.float64, copy=True, input_name="X")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
-from scipy.special import ndtr
 
 from pbjax._numerics.arrays import check_arguments, floats, poison
 from pbjax._numerics.checks import FINITE, NON_NEGATIVE, Domain, is_traced, require
@@ -25,11 +24,12 @@ from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import blocks, mean_loss
 from pbjax._numerics.special import normal_tail, unit_vector
 from pbjax.models._fitting import pad_to
+from pbjax.models._regression import clipped_mean as clipped_mean
+from pbjax.models._regression import error_moment as error_moment
 
 _ROWS_PER_STEP = 8192
 _ROWS_PER_CALL = 4096
 _NEAREST_RIVALS = 15
-_FAR = 40  # standard deviations, past which the tail is 0 in float64
 
 SIGNS = Domain("−1 or +1", lambda y: (y == 1) | (y == -1))
 
@@ -170,33 +170,3 @@ def clipped_square(residual: Any, spread: Any) -> Array:
     exact = outside + (r**2 + spread**2) * inside + edges
     # That sum cancels for a wide spread. There, take the least density on [−1, 1] for all of it.
     return jnp.clip(jnp.where(spread > 100, 1 - 4 / 3 * density_a / spread, exact), 0, 1)
-
-
-def clipped_mean(centre: np.ndarray, noise: float) -> np.ndarray:
-    """E clip(centre + noise·z, 0, 1), for a standard normal z and a noise of at most 0.1."""
-
-    def above(x: np.ndarray) -> np.ndarray:
-        z = x / noise
-        return x * ndtr(z) + noise * np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
-
-    centre = np.clip(centre, -_FAR * noise, 1 + _FAR * noise)
-    return above(centre) - above(centre - 1)
-
-
-def error_moment(centre: Array, noise: Array, target: Array, power: int) -> Array:
-    """E |clip(centre + noise·z, 0, 1) − target|^power, for a target in [0, 1] and noise ≤ 0.1."""
-    bias = jnp.clip(centre, -_FAR * noise, 1 + _FAR * noise) - target
-    moment = _clipped_moment(bias, noise, 1 - target, power)
-    moment += _clipped_moment(-bias, noise, target, power)
-    return jnp.where(moment > 0, moment, 0)
-
-
-def _clipped_moment(bias: Array, noise: Array, most: Array, power: int) -> Array:
-    """E clip(r, 0, most)^power for r ~ N(bias, noise²), by integrating by parts."""
-    start, end = -bias / noise, (most - bias) / noise
-    at_start, at_end = (noise * jnp.exp(-(z**2) / 2) / math.sqrt(2 * math.pi) for z in (start, end))
-    before = normal_tail(start) - normal_tail(end)
-    inside = bias * before + at_start - at_end
-    for k in range(1, power):
-        before, inside = inside, bias * inside + k * noise**2 * before - most**k * at_end
-    return inside + most**power * normal_tail(end)

@@ -7,8 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from pbjax._numerics.checks import FINITE, NON_NEGATIVE, require
-from pbjax._rows import column, in_order
+from pbjax._rows import in_order
 from pbjax.certificates import Certificate
+from pbjax.models._kernels import classes_and_signs as classes_and_signs
 from pbjax.models.linear._expansion import Expansion
 from pbjax.models.linear._kernels import (
     CustomKernel,
@@ -170,12 +171,3 @@ class KernelRanker(_KernelPredictor, format="pbjax kernel ranker", version=2):
         values, vectors = np.linalg.eigh(self._mean.kernel(distinct, distinct))
         draw = np.sqrt(np.maximum(values, 0)) * np.random.default_rng().standard_normal(len(values))
         return scores + (vectors @ draw)[rows.ravel()]
-
-
-def classes_and_signs(y: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """The two labels in order, and for each row −1 for the first or +1 for the second."""
-    classes, codes = np.unique(column("y", y, rows), return_inverse=True)
-    if len(classes) != 2:
-        remedy = ": PACBayesClassifier takes more" if len(classes) > 2 else ""
-        raise ValueError(f"y must hold two classes, got {len(classes)}{remedy}")
-    return classes, 2.0 * codes - 1

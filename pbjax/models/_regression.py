@@ -1,0 +1,52 @@
+"""What regressors share: the target's range, and the errors of a clipped Gaussian prediction."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import ndtr
+
+from pbjax._numerics.special import normal_tail
+
+POWERS = {"absolute": 1, "squared": 2}
+_FAR = 40  # standard deviations, past which the tail is 0 in float64
+
+
+def seen_range(targets: np.ndarray) -> tuple[float, float]:
+    """The least and the greatest target, or an interval around them if all are equal."""
+    low, high = float(targets.min()), float(targets.max())
+    room = 0 if high > low else max(0.5, abs(low) / 2)
+    if not 1e-150 < high - low + 2 * room < 1e150:
+        raise ValueError(f"y runs from {low:g} to {high:g}, whose square overflows: rescale it")
+    return low - room, high + room
+
+
+def clipped_mean(centre: np.ndarray, noise: float) -> np.ndarray:
+    """E clip(centre + noise·z, 0, 1), for a standard normal z and a noise of at most 0.1."""
+
+    def above(x: np.ndarray) -> np.ndarray:
+        z = x / noise
+        return x * ndtr(z) + noise * np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
+
+    centre = np.clip(centre, -_FAR * noise, 1 + _FAR * noise)
+    return above(centre) - above(centre - 1)
+
+
+def error_moment(centre: Array, noise: Array, target: Array, power: int) -> Array:
+    """E |clip(centre + noise·z, 0, 1) − target|^power, for a target in [0, 1] and noise ≤ 0.1."""
+    bias = jnp.clip(centre, -_FAR * noise, 1 + _FAR * noise) - target
+    moment = _clipped_moment(bias, noise, 1 - target, power)
+    moment += _clipped_moment(-bias, noise, target, power)
+    return jnp.where(moment > 0, moment, 0)
+
+
+def _clipped_moment(bias: Array, noise: Array, most: Array, power: int) -> Array:
+    """E clip(r, 0, most)^power for r ~ N(bias, noise²), by integrating by parts."""
+    start, end = -bias / noise, (most - bias) / noise
+    at_start, at_end = (noise * jnp.exp(-(z**2) / 2) / math.sqrt(2 * math.pi) for z in (start, end))
+    before = normal_tail(start) - normal_tail(end)
+    inside = bias * before + at_start - at_end
+    for k in range(1, power):
+        before, inside = inside, bias * inside + k * noise**2 * before - most**k * at_end
+    return inside + most**power * normal_tail(end)
