@@ -102,23 +102,27 @@ class TableEstimator(Stored, BaseEstimator):
         """The encoder that knows the categories seen in training."""
         raise NotImplementedError
 
-    def _shuffled(
+    def _shuffled(self, *table: Any) -> Sample:
+        rows = self._shuffled_rows(*table)
+        return Sample(*rows.data, rows)
+
+    def _shuffled_rows(
         self, frame: pd.DataFrame, is_text: np.ndarray, labels: np.ndarray, groups: Any
-    ) -> Sample:
-        """The rows in a random order, with 0 in any column that numbers them."""
+    ) -> Rows:
+        """Rows of `(Inputs, labels)` in a random order, with 0 in any column that numbers them."""
         inputs = as_inputs(frame, is_text)
         _warn_of_singles(frame, is_text)
         names, numbers = frame.columns[~is_text], number_groups(groups, len(frame))
         inputs.numbers[:, numbering_columns(inputs, names, labels, numbers)] = 0
         rows = Rows.labelled((inputs.numbers, inputs.texts), labels, groups=groups)
-        sample = Sample.shuffled(rows, inputs, labels, self._rng())
-        if sample.n < 2:
+        if rows.n < 2:
             cause = "there is 1 sample" if groups is None else "all rows are in one group"
             raise ValueError(f"{cause}: a certificate needs many independent ones")
-        return sample
+        rows = rows.shuffled(self._rng())
+        return rows.with_data((inputs[rows.index], labels[rows.index]), checked=False)
 
     def _unlabelled(
-        self, given: Any, frame: pd.DataFrame, is_text: np.ndarray, sample: Sample
+        self, given: Any, frame: pd.DataFrame, is_text: np.ndarray, rows: Any
     ) -> Inputs | None:
         """The `unlabelled` argument of `fit`, checked against X and in a random order."""
         if given is None:
@@ -132,19 +136,17 @@ class TableEstimator(Stored, BaseEstimator):
         if len(others) < 2:
             raise ValueError("unlabelled needs at least 2 rows")
         inputs = as_inputs(others, is_text)
-        inputs.numbers[:, _blanked(frame, is_text, sample)] = 0
-        _require_other_rows(inputs, sample.inputs)
+        inputs.numbers[:, _blanked(frame, is_text, rows)] = 0
+        _require_other_rows(inputs, _inputs_of(rows))
         return inputs[shuffle_by_content([inputs.numbers, inputs.texts], None, self._rng())]
 
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng(check_random_state(self.random_state).randint(2**31, size=4))
 
-    def _note_columns(
-        self, X: Any, frame: pd.DataFrame, is_text: np.ndarray, sample: Sample
-    ) -> None:
+    def _note_columns(self, X: Any, frame: pd.DataFrame, is_text: np.ndarray, rows: Any) -> None:
         validate_data(self, X if hasattr(X, "columns") else frame, skip_check_array=True)
         self._is_text, self._table_layout = is_text, None
-        self._left_out = _blanked(frame, is_text, sample)
+        self._left_out = _blanked(frame, is_text, rows)
 
     def _inputs(self, X: Any) -> Inputs:
         check_is_fitted(self)
@@ -192,9 +194,13 @@ class TableEstimator(Stored, BaseEstimator):
         return TableModel(self, self.n_features_in_, names, self._is_text, self._table_layout)
 
 
-def _blanked(frame: pd.DataFrame, is_text: np.ndarray, sample: Sample) -> list[int]:
+def _inputs_of(rows: Rows | Sample) -> Inputs:
+    return rows.data[0] if isinstance(rows, Rows) else rows.inputs
+
+
+def _blanked(frame: pd.DataFrame, is_text: np.ndarray, rows: Any) -> list[int]:
     """The numeric columns that vary in the table, and that its sample holds as 0."""
-    zeros, places = np.flatnonzero(~sample.inputs.numbers.any(axis=0)), np.flatnonzero(~is_text)
+    zeros, places = np.flatnonzero(~_inputs_of(rows).numbers.any(axis=0)), np.flatnonzero(~is_text)
     return [k for k in zeros.tolist() if frame.iloc[:, places[k]].nunique() > 1]
 
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from pbjax.storage import require_match
@@ -13,6 +14,7 @@ _MOST_LEVELS = 100
 _FAR = 1e6  # an outlier is brought in to here, where its powers cannot overflow
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Inputs:
     """The rows of a table. Missing values are NaN among `numbers` and None among `texts`."""
