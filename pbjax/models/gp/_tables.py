@@ -9,11 +9,12 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from pbjax._rows import Rows
 from pbjax.certificates import Certificate
 from pbjax.models._encoding import Encoder, Inputs
-from pbjax.models._sample import Sample
 from pbjax.models.gp._fit import declared_range, default_prior, regression_loss, theorems_for
 from pbjax.models.gp._grid import HYPERPARAMETERS
+from pbjax.models.gp._losses import REGRESSION_LOSSES as REGRESSION_LOSSES
 from pbjax.models.gp._predictors import (
     ProcessRegressor,
     UncertifiedRegressor,
@@ -50,7 +51,7 @@ class TableProcess:
 
 
 def train_process(
-    sample: Sample,
+    rows: Rows,
     unlabelled: Inputs | None,
     *,
     delta: float,
@@ -65,13 +66,14 @@ def train_process(
 
     A loss that lacks its range trains on that of the reserved rows, and gets no certificate.
     """
+    rows = getattr(rows, "rows", rows)
     ends, assumptions = target_range, [SCHEMA, *declared_range(target_range)]
     lacks_range, middle = loss in POWERS and ends is None, None
     if unlabelled is None or lacks_range:
-        reserved, sample = sample.cut(_reserved(sample.n))
-        ends = seen_range(reserved.labels) if lacks_range else ends
-        middle = float(np.quantile(reserved.labels, 0.5, method="lower"))
-        shown = reserved.thinned(_MOST_SHOWN).inputs
+        reserved, rows = rows.examples(0, _reserved(rows.n)), rows.examples(_reserved(rows.n))
+        ends = seen_range(reserved.data[1]) if lacks_range else ends
+        middle = float(np.quantile(reserved.data[1], 0.5, method="lower"))
+        shown = reserved.thinned(_MOST_SHOWN).data[0]
     if unlabelled is not None:
         shown = unlabelled[:_MOST_SHOWN]
         assumptions.append(_UNLABELLED)
@@ -88,11 +90,11 @@ def train_process(
         theorems=theorems_for(sized, bound),
         assumptions=assumptions,
     )
-    X, y = _points(encoder, sample.inputs), sample.labels
+    X, y = _points(encoder, rows.data[0]), rows.data[1]
     if lacks_range and ends is not None:
-        posterior, _ = train(X, np.clip(y, *ends), sample.rows, settings)
+        posterior, _ = train(X, np.clip(y, *ends), rows, settings)
         return TableProcess(encoder, UncertifiedRegressor(posterior, ends, predictor))
-    posterior, certificate = train_and_certify(X, y, sample.rows, settings)
+    posterior, certificate = train_and_certify(X, y, rows, settings)
     return TableProcess(encoder, ProcessRegressor(certificate, posterior, ends))
 
 
