@@ -1,18 +1,22 @@
 """`pbjax verify`."""
 
 import argparse
+import contextlib
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 
-from pbjax.certificates import Certificate
-from pbjax.cli._printing import say
+from pbjax.cli._output import say
 from pbjax.storage import certificates_in, read_certificate
 
 
-def run(arguments: argparse.Namespace) -> int:
-    """Print each certificate and its verdict. The status is 0 only if all are "verified"."""
-    certificates, all_hold = _certificates_in(arguments.certificate), True
+def run(a: argparse.Namespace) -> int:
+    """Prints each certificate and its verdict. The status is 0 only if all are verified."""
+    path, all_hold = a.certificate, True
+    with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as file:
+        single = read_certificate(file, path)
+    if single is None and path == "-":
+        raise ValueError("standard input takes a certificate in JSON: give a model by its path")
+    certificates = certificates_in(path) if single is None else {"certificate": single}
     for number, (name, certificate) in enumerate(certificates.items()):
         if len(certificates) > 1:
             print("\n" * (number > 0) + f"{name}:")
@@ -24,14 +28,3 @@ def run(arguments: argparse.Namespace) -> int:
     if all_hold:
         say("This checks the arithmetic and the ledger, not the data or assumptions.", sys.stdout)
     return 0 if all_hold else 1
-
-
-def _certificates_in(path: str) -> Mapping[str, Certificate]:
-    if path == "-":
-        certificate = read_certificate(sys.stdin.buffer, path)
-        if certificate is None:
-            raise ValueError("standard input takes a certificate in JSON: give a model by its path")
-    else:
-        with Path(path).open("rb") as file:
-            certificate = read_certificate(file, path)
-    return certificates_in(path) if certificate is None else {"certificate": certificate}

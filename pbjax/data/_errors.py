@@ -1,12 +1,37 @@
-"""The one exception that reading raises, and the wording its messages share."""
+"""The one exception that reading raises, the size limits, and the wording that messages share."""
 
+import importlib
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import ModuleType
+
+MAX_BYTES = 2 * 1024**3
+MAX_ROWS = 10_000_000
+MAX_COLUMNS = 50_000
+MAX_CELLS = 100_000_000
 
 
 class DataError(ValueError):
     """A table cannot be read, or has no such column. The message names the cause."""
+
+
+def check_limit(count: int, limit: int, noun: str) -> None:
+    """Refuses a table that has more of something than the limit."""
+    if count > limit:
+        raise DataError(f"the table exceeds the limit of {limit:,} {noun}")
+
+
+def check_bytes(size: int) -> None:
+    """Refuses content that is too large once decompressed."""
+    check_limit(size, MAX_BYTES, "bytes, uncompressed")
+
+
+def check_shape(rows: int, columns: int) -> None:
+    """Refuses a table with too many rows, columns or cells."""
+    check_limit(rows, MAX_ROWS, "rows")
+    check_limit(columns, MAX_COLUMNS, "columns")
+    check_limit(rows * columns, MAX_CELLS, "cells")
 
 
 def show(value: str) -> str:
@@ -26,17 +51,18 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def missing_reader(kind: str, package: str) -> DataError:
-    """Returns the error for a format whose optional reader is not installed."""
-    return DataError(f"reading {kind} needs {package}: pip install {package}")
+def optional(module: str, package: str, kind: str) -> ModuleType:
+    """Imports the reader of a format that needs the extra `tables`."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        remedy = f"pip install {package}, or pbjax with the extra 'tables'"
+        raise DataError(f"reading {kind} needs {package}: {remedy}") from None
 
 
 @contextmanager
-def reading(kind: str) -> Iterator[None]:
-    """Silences another library's reader, and reports its failure as a damaged file.
-
-    Archive, XML and Parquet readers raise almost any exception on damaged input, so all are caught.
-    """
+def reporting_damage(kind: str) -> Iterator[None]:
+    """Silences another library's reader, and reports any failure of it as a damaged file."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

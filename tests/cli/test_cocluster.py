@@ -64,7 +64,8 @@ def test_a_useless_bound_comes_with_advice(pbjax, ratings):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--labels 1 2 3", "off the scale '1', '2', '3': declare the scale with --labels"),
+        ("--labels 1 2 3", "outside --labels 1 3"),
+        ("--labels 1 5 --loss zero_one", "which is not among --labels"),
         ("--value film", "--row, --column and --value must differ"),
         ("--row stars --value user", "column 'user' holds text"),
         ("--shape 5 5", "(30, 20) different items, but (5, 5) are declared"),

@@ -31,9 +31,7 @@ def test_columns_are_matched_by_name_or_else_by_position(pbjax, frame):
     features.drop(columns="weight").to_csv("new.csv", index=False)
     assert "the file lacks: 'weight'" in pbjax("predict model new.csv").err
     features.drop(columns="weight").to_csv("new.csv", index=False, header=False)
-    assert (
-        "has 2 columns to match by position, and needs 3 or 4" in pbjax("predict model new.csv").err
-    )
+    assert "has 2 columns to match by position, not 3 or 4" in pbjax("predict model new.csv").err
 
 
 def test_a_model_from_python_works_and_its_labels_stay_text(pbjax):
@@ -177,4 +175,4 @@ def test_the_training_table_is_remembered_when_saved_again_but_not_when_fitted_a
     (model := load("model")).save("model")
     assert pbjax("predict model new.csv").status == 0
     model.fit(frame.drop(columns="label"), frame.label).save("model")
-    assert "has 4 columns to match by position, and needs 3" in pbjax("predict model new.csv").err
+    assert "has 4 columns to match by position, not 3" in pbjax("predict model new.csv").err

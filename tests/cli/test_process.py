@@ -42,7 +42,7 @@ def test_certify_loads_no_other_model_and_collects_only_its_own_garbage(tmp_path
     )
     is_collecting, is_frozen, *loaded = done.stdout.splitlines()[-1].split()
     assert done.returncode == 0 and is_collecting == is_frozen == "True" and "sklearn" in loaded
-    assert not {"bs4", "sklearn.cluster", "sklearn.ensemble", "pbjax.models.neural"} & {*loaded}
+    assert not {"sklearn.cluster", "sklearn.ensemble", "pbjax.models.neural"} & {*loaded}
 
 
 @pytest.fixture

@@ -161,6 +161,30 @@ def test_dates_are_numbers(pbjax, form):
     assert "'soon' in data row 2" in pbjax("predict m bad.csv").text
 
 
+@pytest.mark.parametrize("form", ["%Y/%m/%d", "%d %b %Y", "%B %d, %Y", "%d.%m.%Y", "%m/%d/%Y"])
+def test_dates_that_can_be_read_in_one_way_need_not_be_written_as_in_training(pbjax, form):
+    save("train.csv", day=DATES, z=NOISE, y=HIGH)
+    save("new.csv", day=DATES.dt.strftime(form), z=NOISE)
+    pbjax(TRAIN)
+    assert accuracy(pbjax("predict m new.csv")) == accuracy(pbjax("predict m train.csv")) > 0.9
+    for day in "01/06/2024", "2024/13/06":
+        save("new.csv", day=[day], z=1)
+        assert f"'{day}' in data row 1" in pbjax("predict m new.csv").text
+
+
+def test_embeddings_in_parquet_are_features_unless_they_are_dropped(pbjax):
+    frame = pd.DataFrame({"z": NOISE, "embedding": list(np.c_[X + NOISE, -X]), "y": HIGH})
+    frame.to_parquet("train.csv", engine="pyarrow")
+    assert "1 feature." in pbjax(f"{TRAIN} --drop embedding").text
+    assert pbjax("predict m train.csv").status == 0
+    assert "3 features" in pbjax(TRAIN).text and accuracy(pbjax("predict m train.csv")) > 0.9
+
+
+def test_a_position_does_not_count_a_row_index_that_was_left_out(pbjax):
+    pd.DataFrame({"x": X, "z": NOISE, "y": np.where(X > 50, "3.10", "3.1")}).to_csv("train.csv")
+    assert "2 features. The target 'y' has 2 classes" in pbjax(f"{TRAIN} --target 3").text
+
+
 def test_useless_columns_are_named_and_not_demanded(pbjax):
     save("train.csv", x=X, z=NOISE, note=None, story=[f"tale {k} ends" for k in range(240)], y=HIGH)
     save("without.csv", x=X, z=NOISE)

@@ -64,6 +64,8 @@ def test_select_counts_groups(pbjax, losses):
         ("certify data.csv --task regression --range 0 1", "'label' must hold numbers"),
         ("certify data.csv --task regression --range 0 1 --target größe", "in data row 2, outside"),
         ("certify data.csv --task regression --range 0 1 --prior sequential", "a learned prior"),
+        ("certify data.csv --task regression --range 0 1 --predictor gibbs", "needs --prior"),
+        ("certify data.csv --prior sequential --predictor deterministic", "gibbs"),
     ],
 )
 def test_bad_input(pbjax, losses, frame, line, message):

@@ -45,7 +45,7 @@ def test_a_question_counts_once_and_its_filters_are_charged(pbjax):
     harness.write("table", older)
     assert certificate(pbjax(SELECT)).bound == occam(mean(lines, "exact_match"), 120, 1)
     harness.write("table", lines[:-5])
-    assert "row 116 has no line for the filter 'flexible-extract'" in pbjax(SELECT).err
+    assert "row 116, which has no line for the filter 'flexible-extract'" in pbjax(SELECT).err
 
 
 def test_the_metrics_of_joined_tasks_are_charged_and_nothing_else_is_a_score(pbjax):
@@ -83,9 +83,9 @@ def test_a_repeated_identifier_needs_a_decision(pbjax, name, values, options):
     assert certificate(pbjax(f"{SELECT} {options} --independent")).n == 120
 
 
-@pytest.mark.parametrize("write", [pd.DataFrame.to_csv, pd.DataFrame.to_parquet])
-def test_the_index_of_joined_runs_is_a_repeated_identifier(pbjax, write):
-    write(pd.concat([RIGHT, RIGHT]), "table")
+@pytest.mark.parametrize(("kind", "options"), [("csv", {}), ("parquet", {"engine": "pyarrow"})])
+def test_the_index_of_joined_runs_is_a_repeated_identifier(pbjax, kind, options):
+    getattr(pd.concat([RIGHT, RIGHT]), f"to_{kind}")("table", **options)
     assert "row index repeats" in pbjax(SELECT).err
 
 

@@ -39,6 +39,15 @@ def test_a_comment_may_end_a_line(columns):
     assert columns(HEADER + "1,EU % isn't sure\n") == {"x": [1], "class": ["EU"]}
 
 
+def test_a_comma_may_end_a_row(columns):
+    assert columns(HEADER + "1,EU,\n") == {"x": [1], "class": ["EU"]}
+
+
+def test_an_unsupported_type_is_located(read):
+    with pytest.raises(DataError, match=r"line 2: .* no ARFF attribute of a supported type"):
+        read("@relation r\n@attribute update relational\n@data\n1\n")
+
+
 def test_text_columns_are_not_checked(columns):
     assert columns(HEADER + "01,US\n", text=["x", "class"]) == {"x": ["01"], "class": ["US"]}
 
@@ -48,11 +57,11 @@ def test_text_columns_are_not_checked(columns):
     [
         ("1,E", "line 5, column 'class': 'E' is not among the declared values"),
         ("one,EU", "line 5, column 'x': 'one' is not a number"),
-        ("inf,EU", "line 5, column 'x': 'inf' is infinite"),
+        ("inf,EU", "line 5, column 'x': the value is infinite"),
         ("1", "line 5 has 1 value where the header declares 2"),
         ("1,,EU", "line 5 has 3 values where the header declares 2"),
-        ("{0 1, 0 2}", "line 5: the index 0 appears twice"),
-        ("{2 1}", "line 5: '2 1' is not an attribute's index"),
+        ("{0 1, 0 2}", "line 5: ' 0 2' is not a new index"),
+        ("{2 1}", "line 5: '2 1' is not a new index"),
         ("", "no data rows"),
     ],
 )

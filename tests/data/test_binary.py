@@ -24,7 +24,7 @@ def npz(**arrays):
 
 
 def parquet(frame):
-    return frame.to_parquet()
+    return frame.to_parquet(engine="pyarrow")
 
 
 def xlsx(**sheets):
@@ -47,6 +47,11 @@ def test_npz_features_are_flattened_before_their_labels(read, names):
     np.testing.assert_array_equal(frame, np.column_stack([x.reshape(5, 6), y]))
 
 
+def test_npz_arrays_beside_x_and_y_are_not_loaded(read):
+    table = read(npz(X=[[1, 2], [3, 4]], y=[0, 1], names=np.array(["a", "b"], object)))
+    assert table.frame.shape == (2, 3) and "did not read 'names'" in table.notes
+
+
 def test_npz_vectors_are_named_columns(columns):
     assert columns(npz(y=[b"a", b"b"], age=[3, 4])) == {"age": [3, 4], "label": ["a", "b"]}
 
@@ -55,12 +60,12 @@ def test_npz_vectors_are_named_columns(columns):
     ("arrays", "message"),
     [
         ({"X": np.ones((2, 2)), "y": np.ones(3)}, "'X' has 2 rows"),
-        ({"X": np.ones((2, 2)), "y": np.eye(2)}, "one label per row"),
+        ({"X": np.ones((2, 2)), "y": np.eye(2)}, r"'y' has shape \(2, 2\)"),
         ({"a": np.ones((2, 2)), "b": np.ones((2, 2))}, "save them as X and y"),
         ({"X": np.ones((0, 2))}, "is empty"),
         ({"X": np.ones((2, 2), complex)}, "not real numbers"),
         ({"X": np.frombuffer(b"\xff" * 8, "U2")}, "text is not Unicode"),
-        ({"X": [[1], [np.inf]]}, "row 2, column '1': 'inf' is infinite"),
+        ({"X": [[1], [np.inf]]}, "row 2, column '1': the value is infinite"),
     ],
 )
 def test_npz_refusals(read, arrays, message):
@@ -93,14 +98,29 @@ def test_parquet_named_index_comes_first(columns, index):
 
 def test_parquet_checksums_are_checked_where_the_writer_left_them(read):
     options = {"compression": None, "write_statistics": False, "write_page_checksum": True}
-    content = pd.DataFrame({"class": ["spam", "ham"]}).to_parquet(**options)
+    content = pd.DataFrame({"class": ["spam", "ham"]}).to_parquet(engine="pyarrow", **options)
     with pytest.raises(DataError, match=r"damaged.*checksum"):
         read(content.replace(b"spam", b"spat"))
 
 
-def test_parquet_lists_are_refused(read):
-    with pytest.raises(DataError, match="column 'x' holds lists"):
-        read(parquet(pd.DataFrame({"x": [[1], [2]]})))
+def test_parquet_lists_of_one_length_are_that_many_columns(columns):
+    content = parquet(pd.DataFrame({"e": [[0.5, 2], None, [1.5, 3]], "y": [1, 2, 3]}))
+    expected = {"e.1": [0.5, None, 1.5], "e.2": [2, None, 3], "y": [1, 2, 3]}
+    assert list(columns(content).items()) == list(expected.items())
+    assert columns(content, text=["e"])["e"] == ["[0.5, 2.0]", None, "[1.5, 3.0]"]
+
+
+@pytest.mark.parametrize("cells", [[[1], [2, 3]], [["a"], ["b"]], [{"k": 1}, {"k": 2}], [[], []]])
+def test_other_nested_parquet_columns_must_be_left_out(columns, cells):
+    content = parquet(pd.DataFrame({"x": cells, "y": [1, 2]}))
+    with pytest.raises(DataError, match=r"column 'x' holds lists .* --drop"):
+        columns(content)
+    assert columns(content, text=["x"]) == {"x": [*map(str, cells)], "y": [1, 2]}
+
+
+def test_parquet_keeps_long_integers_beside_a_gap(columns):
+    frame = pd.DataFrame({"id": pd.array([2**53 + 1, None], "Int64"), "ok": [True, False]})
+    assert columns(parquet(frame)) == {"id": [str(2**53 + 1), None], "ok": ["True", "False"]}
 
 
 def test_xlsx_table_away_from_the_corner(columns):
@@ -142,9 +162,9 @@ def test_a_typed_number_keeps_its_value_beside_decimal_commas(columns, options):
         assert columns(content, **options) == {"x": [1.234, 2.5], "t": [1.5, 2.25]}
 
 
-@pytest.mark.parametrize("package", ["python_calamine", "openpyxl"])
-def test_a_missing_reader_is_named(read, monkeypatch, package):
-    content = xlsx(Data=ROWS) if package == "openpyxl" else b"\xd0\xcf\x11\xe0"
-    monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(DataError, match=f"needs {package.replace('_', '-')}: pip install"):
-        read(content)
+@pytest.mark.parametrize("module", ["python_calamine", "openpyxl", "pyarrow.parquet"])
+def test_a_missing_reader_is_named(read, monkeypatch, module):
+    content = {"openpyxl": xlsx(Data=ROWS), "pyarrow.parquet": b"PAR1\0"}
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(DataError, match=f"needs {module[:6]}.*: pip install .* extra 'tables'"):
+        read(content.get(module, b"\xd0\xcf\x11\xe0"))

@@ -78,11 +78,25 @@ def test_missing_values(columns, missing):
     assert columns(saved(missing=missing)) == TABLE
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_detected_encodings(columns, encoding):
     assert columns(saved().encode(encoding)) == TABLE
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("name", ["x", "BMI", "MZ", "ID3"])  # as some binary formats begin
+@pytest.mark.parametrize(("cell", "above"), [("é", 1), ("€uro", 1), ("°C ±", 1), ("é", 50_000)])
+def test_a_single_accent_anywhere_decides_the_encoding(read, encoding, name, cell, above):
+    content = f"{name},n\n" + "a,1\n" * above + f"{cell},2"
+    assert read(content.encode(encoding)).frame[name].iloc[-1] == cell
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_must_be_named(columns, encoding):
+    for content in saved(), "a,b\n1,2\n":
+        with pytest.raises(DataError, match="--encoding"):
+            columns(content.encode(encoding))
+    assert columns(saved().encode(encoding), encoding=encoding) == TABLE
 
 
 def test_other_encodings_must_be_named(columns):
@@ -116,7 +130,7 @@ def test_notes_say_how_the_file_was_read(read):
 
 
 def test_given_separator(columns):
-    assert columns(saved("~"), separator="~") == TABLE
+    assert columns(saved("~"), separator="~") == columns(saved("§"), separator="§") == TABLE
     assert columns(saved("\t"), separator="tab") == TABLE
 
 

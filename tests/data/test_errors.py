@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from pbjax.data import DataError, _limits, read_table
+from pbjax.data import DataError, read_table
 
 CSV = "Age,Body mass,label\n" + "1,2,3\n4,5,6\n" * 50
 
@@ -18,9 +18,9 @@ CSV = "Age,Body mass,label\n" + "1,2,3\n4,5,6\n" * 50
         (gzip.compress(b"", mtime=0), "is empty"),
         ("a,b\n", "no data rows"),
         (gzip.compress(CSV.encode(), mtime=0)[:-9], "compressed file is damaged"),
-        (bytes(range(256)), "binary data"),
+        (bytes(range(256)), "save the table as CSV"),
         (CSV + "1,\0,3\n", "line 102 holds a NUL"),
-        ("a\nü\n".encode() + b"\xfc\n", "only partly valid UTF-8"),
+        ("a\nü\n".encode() + b"\xfc\n", "neither wholly UTF-8"),
         ('[{"a": 1}]', "JSON"),
         ("<!DOCTYPE html>", "HTML"),
         (b"\xd0\xcf\x11\xe0", "xls"),
@@ -64,18 +64,18 @@ def test_unknown_columns(read, key, message):
 @pytest.mark.parametrize(
     ("limit", "size", "unit"),
     [
-        ("MAX_BYTES", len(CSV), "bytes"),
-        ("MAX_ROWS", 100, "rows"),
-        ("MAX_COLUMNS", 3, "columns"),
-        ("MAX_CELLS", 300, "cells"),
-        ("MAX_LINES", 101, "lines"),
-        ("MAX_LINE_LENGTH", 20, "characters"),
+        ("_errors.MAX_BYTES", len(CSV), "bytes"),
+        ("_errors.MAX_ROWS", 100, "rows"),
+        ("_errors.MAX_COLUMNS", 3, "columns"),
+        ("_errors.MAX_CELLS", 300, "cells"),
+        ("_read.MAX_LINES", 101, "lines"),
+        ("_read.MAX_LINE_LENGTH", 20, "characters"),
     ],
 )
 def test_limits_are_exact_and_apply_after_decompression(read, monkeypatch, limit, size, unit):
     content = gzip.compress(CSV.encode())
-    monkeypatch.setattr(_limits, limit, size)
+    monkeypatch.setattr(f"pbjax.data.{limit}", size)
     assert read(content).frame.shape == (100, 3)
-    monkeypatch.setattr(_limits, limit, size - 1)
+    monkeypatch.setattr(f"pbjax.data.{limit}", size - 1)
     with pytest.raises(DataError, match=f"limit of {size - 1} {unit}"):
         read(content)

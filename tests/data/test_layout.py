@@ -66,7 +66,7 @@ def test_a_title_above_rows_without_a_header(columns):
 @pytest.mark.parametrize("header", [None, False])
 def test_a_sparse_first_row_is_not_dropped_as_a_title(columns, header):
     rows = "blue,1,2\ngreen,3,4\nblue,5,6\n"
-    with pytest.raises(DataError, match=r"line 1 .* is a title or data"):
+    with pytest.raises(DataError, match=r"line 1 .* could be a title or data"):
         columns("red,,\n" + rows, header=header)
     assert columns("red,NA,NA\n" + rows, header=False)["1"] == ["red", "blue", "green", "blue"]
 

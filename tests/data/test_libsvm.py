@@ -37,11 +37,11 @@ def test_times_of_day_are_not_pairs(columns):
 @pytest.mark.parametrize(
     ("first", "message"),
     [
-        ("My data", "line 1: 'data' is not a LIBSVM index:value pair"),
-        ("1 1:x", "line 1: '1:x' is not a LIBSVM index:value pair"),
+        ("My data", "line 1: 'data' is not a LIBSVM pair"),
+        ("1 1:x", "line 1: '1:x' is not a LIBSVM pair"),
         ("1,2 1:1", "line 1 has several labels"),
-        ("1 1:1 1:2", "line 1: the index 1 appears twice"),
-        ("1 1:inf", "line 1, column '1': 'inf' is infinite"),
+        ("1 1:1 1:2", "line 1: '1:2' is not a LIBSVM pair of a new index"),
+        ("1 1:inf", "line 1, column '1': the value is infinite"),
         ("1 99999999999:1", "limit of 50,000 columns"),
     ],
 )

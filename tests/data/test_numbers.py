@@ -3,18 +3,13 @@
 import numpy as np
 import pytest
 
-from pbjax.data import DataError, _body, _columns
+from pbjax.data import DataError
 
 PAST_THE_SAMPLE = 1200
 
 
 def column(*cells):
     return "n\tx\n" + "".join(f"0\t{cell}\n" for cell in cells)
-
-
-@pytest.fixture
-def fast_path_only(monkeypatch):
-    monkeypatch.setattr(_columns, "_interpret", lambda *_: pytest.fail("parsed cell by cell"))
 
 
 @pytest.mark.filterwarnings("error")
@@ -67,7 +62,7 @@ def test_mixed_decimal_marks_are_refused(read, before):
 
 @pytest.mark.parametrize("cell", ["inf", "-Infinity", "1e999"])
 def test_infinite_values_are_located(read, cell):
-    with pytest.raises(DataError, match=f"line 3, column 'x': '{cell}' is infinite"):
+    with pytest.raises(DataError, match="line 3, column 'x': the value is infinite"):
         read(column(1.5, cell, 2))
 
 
@@ -78,15 +73,21 @@ def test_a_stray_word_is_located_unless_the_column_is_text(columns):
     assert columns(content, text=["x"])["x"][-2:] == ["#DIV/0!", "5"]
 
 
-@pytest.mark.usefixtures("fast_path_only")
 @pytest.mark.parametrize(("cell", "value"), [("0.5", 0.5), ("0,5", 0.5), ("null", None)])
-def test_a_late_fraction_or_gap_stays_on_the_fast_path(columns, cell, value):
+def test_a_late_fraction_or_gap_keeps_its_value(columns, cell, value):
     start = [1] * PAST_THE_SAMPLE
     assert columns(column(*start, cell, 2.0 if value is None else 2))["x"] == [*start, value, 2]
 
 
 def test_blocks_of_different_types_are_joined_exactly(columns, monkeypatch):
-    monkeypatch.setattr(_body, "_BLOCK_LENGTH", 1)
+    monkeypatch.setattr("pbjax.data._delimited._BLOCK_LENGTH", 1)
     assert columns(column(1, 2.5, "NA"))["x"] == [1, 2.5, None]
     assert columns(column(2**53 + 1, "1.0"))["x"] == [2**53 + 1, 1]
     assert columns(column(*"123456", *"abcdefg"))["x"] == list("123456abcdefg")
+
+
+@pytest.mark.parametrize("cell", ["007", "True", "0x10", "1e", str(2**63)])
+def test_a_column_that_turns_out_to_be_text_keeps_its_cells_as_written(columns, monkeypatch, cell):
+    monkeypatch.setattr("pbjax.data._delimited._BLOCK_LENGTH", 500)
+    cells = [*["01"] * PAST_THE_SAMPLE, *[cell] * 200, *["x"] * 200]
+    assert columns(column(*cells))["x"] == cells

@@ -9,7 +9,6 @@ import pytest
 from sklearn import datasets
 
 from pbjax.data import DataError, load_example, read_table
-from pbjax.data._examples import EXAMPLES
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 NAMES = [
@@ -36,7 +35,7 @@ def test_agrees_with_pandas_with_and_without_the_header(read, name):
             assert named[column].tolist() == [None if pd.isna(v) else v for v in values]
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", ["digits", "iris", "wine", "breast_cancer"])
 def test_examples(name):
     x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
     frame = load_example(name).frame
