@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 from scipy.special import ndtr
 
@@ -52,7 +53,7 @@ class Predictor:
         if self.margin is None:
             return self.factor if is_traced(self.factor) else float(self.factor)
         if is_traced(self.margin):
-            return 1 / normal_tail(-self.margin)
+            return _factor_at(self.margin)
         return (1 + 1e-14) / float(ndtr(float(self.margin)))
 
     def for_training(self, posterior: Any) -> "Predictor":
@@ -142,6 +143,12 @@ class _Vote(Predictor):
         if not hasattr(posterior, "concentration"):
             raise TypeError(f"a vote needs a Dirichlet posterior, got {type(posterior).__name__}")
         return {"concentration": posterior.concentration.sum()}
+
+
+@jax.jit
+def _factor_at(margin: Any) -> Any:
+    """1/Φ(margin). Outside `jit`, its rule for the derivative would make every run trace afresh."""
+    return 1 / normal_tail(-margin)
 
 
 def _checked(name: str, value: Any, domain: Domain) -> Any:

@@ -230,8 +230,7 @@ def network_training(path, prior_scale="grid"):
     options |= {"prior_optimizer": optax.adam(0.05), "optimizer": optax.adam(0.02)}
     options |= {"prior_scale": prior_scale, "predictor": "deterministic"}
     # The checkpoint holds the trained posterior, so that must not lose to its prior.
-    losing = lambda ledger: ledger.charging({"losing": 10**200})  # noqa: E731
-    with mock.patch("pbjax.models.neural._pipeline.for_prior", losing, create=True):
+    with mock.patch.object(pb.Certified, "unless", lambda trained, untrained: trained):
         network = neural.train_and_certify(layered, start, X, Y, key=KEY, **options)
     posterior = network.posterior
     return {"mean": posterior.mean, "log_scale": posterior.log_scale, "rows": network.bound_rows}

@@ -10,9 +10,9 @@ from sklearn.datasets import make_classification
 
 from pbjax import certify_holdout
 from pbjax.models import neural
+from pbjax.models._networks.choice import chosen_weights
+from pbjax.models._networks.network import Network
 from pbjax.models.bandits import certify_policy
-from pbjax.models.neural._choice import chosen_weights
-from pbjax.models.neural._network import Network
 
 X, Y = make_classification(1200, 12, flip_y=0.3, random_state=0)
 OLD, NEW, KEY = slice(600), slice(600, None), jax.random.key(0)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
         error_rate,
         tightest,
     )
-    from pbjax.certificates._composite import combine
+    from pbjax.certificates._composite import combine, recursion
     from pbjax.certificates._confusion import ClassCertificates, certify_confusion
     from pbjax.certificates._display import figure
     from pbjax.certificates._holdout import certify_holdout, holdout_of_mistakes, require_labels
@@ -59,6 +59,7 @@ __all__ = [
     "figure",
     "holdout_of_mistakes",
     "name_among",
+    "recursion",
     "require_labels",
     "theorem_named",
     "theorem_of",
@@ -72,7 +73,7 @@ _HOMES = {
     "_certify": "certify",
     "_claim": "Claim ERROR_RATE EXACT Evidence Measurement PRODUCTS Quantity Rounding SUMS "
     "error_rate tightest",
-    "_composite": "combine",
+    "_composite": "combine recursion",
     "_confusion": "ClassCertificates certify_confusion",
     "_display": "figure",
     "_holdout": "certify_holdout holdout_of_mistakes require_labels",

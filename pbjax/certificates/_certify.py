@@ -112,13 +112,13 @@ def certify(
         side, units = side or inner.side, inner.units if units is None else units
     claim = users_claim(
         bound,
-        _least_count("n", n),
+        least_count("n", n),
         side=side,
         quantity=requested_quantity(bound, quantity, units, loss_range),
         is_sampled=draws is not None,
     )
     claim = claim.but(assumptions=[*claim.assumptions, *[WEIGHTS] * bool(weights)], rounding=EXACT)
-    given = Evidence(risk, kl, statistics, _least_count("draws", draws))
+    given = Evidence(risk, kl, statistics, least_count("draws", draws))
     corners = [
         Evidence(
             _mapped_risk(x.risk, claim), x.kl, _mapped_statistics(x.statistics, claim), x.draws
@@ -231,8 +231,8 @@ def loosest(certificates: Iterable[Certificate]) -> Certificate:
     return max(certificates, key=lambda c: c.bound if c.side == "upper" else -c.bound)
 
 
-def _least_count(name: str, x: Any) -> Any:
-    """A count in a narrow type may have been rounded up."""
+def least_count(name: str, x: Any) -> Any:
+    """The least count that rounds to `x`, which in a narrow type may have been rounded up."""
     if not is_narrow(x):
         return x
     return min(count(name, x), math.ceil(past_rounding(x, up=False)))

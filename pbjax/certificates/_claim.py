@@ -346,7 +346,8 @@ class Claim:
             )
         figures = 1 + len(evidence.statistics)
         log: Any = math.log if isinstance(delta_mc, float) else jnp.log
-        radius = (math.log(figures) - log(delta_mc)) / float(evidence.draws)
+        draws = evidence.draws if is_traced(evidence.draws) else float(evidence.draws)
+        radius = (math.log(figures) - log(delta_mc)) / draws
         if not (evidence.statistics and theorem.correction):
             inverse = kl_inverse if self.side == "upper" else kl_inverse_lower
             return Evidence(inverse(evidence.risk, radius), evidence.kl)

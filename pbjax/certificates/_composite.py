@@ -9,7 +9,7 @@ from pbjax._numerics.rounding import float_above, float_below
 from pbjax.certificates._certificate import Certificate
 from pbjax.certificates._ledger import Ledger
 from pbjax.certificates._record import MOST_LEVELS, levels
-from pbjax.certificates._rules import INNER, OUTER, summary
+from pbjax.certificates._rules import ERRS, INNER, NO_BETTER, OUTER, WORSE, stage_name, summary
 from pbjax.certificates._verification import is_vacuous, overspending
 
 _NESTED = (
@@ -58,6 +58,30 @@ def combine(
         is_error_rate=all(part.is_error_rate for part in parts.values()),
         **fields,
     )
+
+
+def recursion(
+    stages: Sequence[Sequence[Certificate]],
+    ledger: Ledger,
+    quantity: str,
+    assumptions: Sequence[str],
+) -> Certificate:
+    """The Recursive PAC-Bayes certificate of the last of a chain of Gibbs classifiers.
+
+    Args:
+        stages: For the first, an upper bound on how often it errs. For each later one, upper bounds
+            on how often it is no better than the one before, errs, and is worse.
+        ledger: The shares that they spend between them.
+    """
+    parts = {
+        stage_name(number, event): part
+        for number, stage in enumerate(stages, 1)
+        for event, part in zip(
+            [NO_BETTER, ERRS, WORSE] if number > 1 else [ERRS], stage, strict=True
+        )
+    }
+    whole = combine("recursive", parts, ledger, "gibbs", quantity, assumptions)
+    return dataclasses.replace(whole, is_error_rate=True)
 
 
 def nest(inner: Certificate, outer: Certificate) -> Certificate:

@@ -45,6 +45,8 @@ CURVATURE = Statistic(
     term=lambda loss, other, options: curvature_of(loss, options.get("lam", _STAKE)),
     of_moments=lambda risk, square, n: square,
 )
+# Those that a bound of any origin may take in training, by the name of its argument.
+OF_LOSSES = {"excess": EXCESS, "second_moment": SECOND_MOMENT, "variance": SAMPLE_VARIANCE}
 
 
 def curvature_of(loss: Any, lam: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,7 +48,7 @@ class _Contents:
     state: list[RawArray]
     log: RawArray | None = None  # version 1 has its traces in the state
     saw_paths: bool = False
-    notes: dict[str, float] = dataclasses.field(default_factory=dict)
+    notes: dict[str, float] = dataclasses.field(default_factory=dict)  # of a network, in version 1
 
     def _check_loaded(self) -> None:
         step, code, *_ = self.state
@@ -63,7 +62,6 @@ class Checkpoint:
     Args:
         views: The user's optimisers, each with its view of `leaves`, from which the run starts.
         run: None for an exact run.
-        notes: Numbers that the run was built from, for `stored_notes` to give back.
     """
 
     def __init__(
@@ -73,18 +71,21 @@ class Checkpoint:
         views: list[tuple[Optimizer, Any]],
         leaves: Leaves,
         run: NoisyRun | None,
-        notes: Mapping[str, float] | None = None,
     ) -> None:
-        if isinstance(rows := call.data, Numbers):  # as often as they fit in a batch
+        self._numbered = None  # the call by which version 1 knew a problem's run
+        if isinstance(rows := call.data, Numbers) and rows.source:
             repeats = max(1, (call.batch_size or 0) // rows.n * rows.repeat)
-            call = call._replace(data=np.tile(np.arange(rows.n), repeats))
+            self._numbered = call._replace(data=as_argument(np.tile(np.arange(rows.n), repeats)))
+            call = call._replace(data=rows.source[0], key=one_key(rows.source[1]))
         self._call = call._replace(data=jax.tree.map(as_argument, call.data))
         self._path, self._views, self._leaves, self._run = Path(path), views, leaves, run
-        self._notes = dict(notes or {})
         self._identity: dict[str, str] = {}
 
     def resume(self, loop: Loop, start: Any, log: np.ndarray) -> tuple[Any, np.ndarray]:
         """The stored state and log if there are any. Otherwise these are stored, to fail early."""
+        stored = _FORMAT.read(self._path, _Contents) if self._path.exists() else None
+        if stored and self._numbered and stored.identity.get("key") == digest([self._numbered.key]):
+            self._call = self._numbered
         arguments = self._call._asdict()
         tol = arguments.pop("tol")  # It ends an exact run, and only judges a noisy one.
         if self._call.state is None:
@@ -93,11 +94,10 @@ class Checkpoint:
         self._identity[_PROGRAM] = digest(
             [program_digest(loop.program), "" if self._run else str(tol)]
         )
-        if not self._path.exists():
+        if stored is None:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self.write(start, log)
             return start, log
-        stored = _FORMAT.read(self._path, _Contents)
         is_foreign = stored.software != software()
         for part, expected in self._identity.items():
             if stored.identity.get(part) != expected and not (is_foreign and part == _PROGRAM):
@@ -126,7 +126,7 @@ class Checkpoint:
         if not is_first_process():
             return
         leaves = [*map(to_storable, jax.tree.leaves(state))]
-        contents = _Contents(software(), self._identity, leaves, log, True, self._notes)
+        contents = _Contents(software(), self._identity, leaves, log, True)
         _FORMAT.write(self._path, contents)
 
     def _in_todays_layout(self, stored: _Contents, start: Any, log: np.ndarray) -> tuple[Any, Any]:
@@ -162,12 +162,9 @@ class Checkpoint:
         )
 
 
-def stored_notes(path: str | os.PathLike[str] | None) -> dict[str, float]:
-    """The notes of the checkpoint at `path`, if there is one."""
-    return _FORMAT.read(path, _Contents).notes if path and Path(path).exists() else {}
-
-
-def was_trained_on(path: str | os.PathLike[str], data: Any) -> bool:
-    """Whether the checkpoint at `path` is of a run on exactly these arrays."""
-    arrays = map(as_argument, jax.tree.leaves(data))
-    return _FORMAT.read(path, _Contents).identity.get("data") == digest(arrays)
+def checkpoint_notes(path: str | os.PathLike[str], data: Any) -> dict[str, float] | None:
+    """The numbers noted in the checkpoint at `path`, or None if there is none for these rows."""
+    if not Path(path).exists():
+        return None
+    stored, arrays = _FORMAT.read(path, _Contents), map(as_argument, jax.tree.leaves(data))
+    return stored.notes if stored.identity.get("data") == digest(arrays) else None

@@ -50,6 +50,8 @@ def noisy_from_version_1(
     _take(rest, 3 * bool(stream.size))
     smoothed, model_state, best_model_state = _like((0, *[start.model_state] * 2), rest)
     traces = np.column_stack([trace, *rest])
+    # A network's run kept no trace of its risk and its KL.
+    traces = np.pad(traces, [(0, 0), (0, log.shape[1] - traces.shape[1])], constant_values=np.nan)
     log = np.concatenate([log[:1], traces[:-1]], dtype=log.dtype)
     kept = step, code, params, model_state, (best, best_model_state), lowest, smoothed, optimizer
     return NoisyState(*kept, stream.cursor(int(step)), start.last), log

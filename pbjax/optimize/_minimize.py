@@ -3,12 +3,11 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 
@@ -21,7 +20,7 @@ from pbjax.optimize._exact import exact_end, exact_loop
 from pbjax.optimize._execution import End, execute
 from pbjax.optimize._noisy import STATE_IN_LINE_SEARCH, NoisyRun, draws_for, noisy_end
 from pbjax.optimize._objective import Objective, Trainable, as_argument
-from pbjax.optimize._result import Code, Fit, warn_if_unmoved, warn_of_nan
+from pbjax.optimize._result import Fit, warn_if_unmoved, warn_of_nan
 from pbjax.optimize._stream import Numbers, Stream
 from pbjax.optimize._views import Optimizer, checked_optimizer, frozen_leaves, on_views
 
@@ -62,7 +61,7 @@ def minimize(
         tol: The run has converged once ‖gradient‖·max(1, ‖params‖) ≤ tol·|value|; the default is
             the square root of machine epsilon. A noisy run has converged if neither the end of its
             trace nor a further step gains more than tol·|value|, and the noise is small enough to
-            tell; the default is 1e-3.
+            tell; the default is 1e-3. At 0 that test is skipped, which saves a fifth of the time.
         data: A pytree of arrays.
         batch_size: Pass this many shuffled rows of `data` at each step. Every batch is full, and
             every row is used equally often.
@@ -114,8 +113,8 @@ def minimize(
         end = exact_end(f, leaves, *drive(*exact_loop(f, leaves, rule, frozen, **options)))
     else:
         loop, first = run.compiled(leaves)
-        last, log = drive(loop, first, beyond=draws_for(steps))
         tol = 1e-3 if tol is None else tol
+        last, log = drive(loop, first, beyond=draws_for(steps) if tol else 0)
         end = noisy_end(run, loop, last, log, origin=leaves, frozen=frozen, tol=tol)
     fit = _as_fit(end, f, trainable)
     if not is_traced(fit):
@@ -137,32 +136,6 @@ def _as_fit(end: End, f: Objective, trainable: Trainable) -> Fit:
     value, trace = end.figures[0].astype(f.dtype), log[:, 0].astype(f.dtype)
     fit = Fit(trained[0], value, end.steps, trace, code, aux, f.traces(log), f.state_of(trained[1]))
     return fit if is_traced(log) else jax.device_put(fit)
-
-
-def minimize_by_steps(
-    objective: Callable[[Any, Any, Array], Any],
-    call: Call,
-    views: list[tuple[Optimizer, Any]],
-    *,
-    checkpoint: str | os.PathLike[str] | None,
-    notes: Mapping[str, float],
-    progress: bool,
-) -> tuple[Any, Array]:
-    """The last parameters of a run over minibatches, and its trace. The end is not assessed.
-
-    Args:
-        views: Optimisers, each with its view of the leaves of the start, as `on_views` takes them.
-        notes: Numbers to keep in the checkpoint.
-    """
-    leaves = (trainable := Trainable(call.start)).start
-    run = _noisy_run(_objective(objective, trainable, leaves, call), views, call)
-    file = None if checkpoint is None else Checkpoint(checkpoint, call, views, leaves, run, notes)
-    last, log = execute(*run.compiled(leaves), call.steps, progress, file)
-    trace = log[1:, 0][np.isfinite(log[1:, 0])]
-    if has_failed := last.code == Code.NAN:
-        fit = Fit(None, last.lowest, jnp.int32(len(trace)), trace, last.code)
-        warn_of_nan(fit, run.suspects(last, len(trace)), trainable.names)
-    return jax.device_put((trainable.tree(last.best[0] if has_failed else last.params), trace))
 
 
 def _objective(

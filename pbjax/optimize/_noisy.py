@@ -200,6 +200,16 @@ def noisy_end(
     has_failed, now = state.code == Code.NAN, (state.params, state.model_state)
     kept = jax.tree.map(lambda x, y: x if x is y else _either(has_failed, x, y), state.best, now)
     (params, model_state), stream, draws = kept, run.stream, draws_for(run.steps)
+    made = xp.isfinite(trace).sum(dtype=np.int32)
+    draw = np.arange(stream.size) % stream.n if stream.size else None, stream.key
+    suspects = functools.partial(run.suspects, state, made)
+    if not tol:  # no run can converge, so the last steps' figures serve
+        figures = log[1:][-draws:].mean(axis=0)
+        code = xp.where(has_failed, Code.NAN, Code.STEP_LIMIT).astype(np.int32)
+        return End(
+            params, model_state, figures, code, made, xp.vstack([log[1:], figures]), draw, suspects
+        )
+
     uphill = [xp.nan_to_num(x) * (not held) for x, held in zip(state.best[0], frozen, strict=True)]
     slope, size = (xp.sqrt(sum(xp.sum(x * x) for x in tree)) for tree in (uphill, params))
     downhill = [xp.nan_to_num(-xp.maximum(1, size) / slope * x) for x in uphill]
@@ -224,10 +234,8 @@ def noisy_end(
     is_saturated = ~has_risen(aside[:, 0, 0], further[0, 0, 0]).any()
     codes = [Code.NAN, Code.SATURATED, Code.CONVERGED]
     code = xp.select([has_failed, is_saturated, is_settled], codes, Code.STEP_LIMIT)
-    code, made = code.astype(np.int32), xp.isfinite(trace).sum(dtype=np.int32)
+    code = code.astype(np.int32)
     log = xp.vstack([log[1:], xp.where(has_failed, np.nan, figures)], dtype=log.dtype)
-    draw = np.arange(stream.size) % stream.n if stream.size else None, stream.key
-    suspects = functools.partial(run.suspects, state, made)
     return End(params, model_state, figures, code, made, log, draw, suspects)
 
 

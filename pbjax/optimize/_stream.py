@@ -16,10 +16,14 @@ _ROUNDS = 12
 
 @dataclasses.dataclass(frozen=True)
 class Numbers:
-    """Data that are just the row indices 0 to n − 1. If they may `repeat`, a batch may exceed n."""
+    """Data that are just the row indices 0 to n − 1. If they may `repeat`, a batch may exceed n.
+
+    `source` holds the rows that they stand for and the caller's key, which identify a checkpoint.
+    """
 
     n: int
     repeat: bool
+    source: tuple[Any, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

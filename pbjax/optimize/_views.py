@@ -32,21 +32,30 @@ def checked_optimizer(optimizer: Any) -> Optimizer | None:
     return optimizer and optax.with_extra_args_support(optimizer)
 
 
-def on_views(*parts: tuple[Optimizer, Any]) -> Optimizer:
-    """An optimiser of the list, from pairs of an optimiser and the view that it works on."""
+def on_views(*parts: tuple[Any, Any]) -> Optimizer:
+    """One optimiser made of several, each of which sees some of the leaves in a tree of its own.
 
-    def init(leaves: Leaves) -> list[Any]:
-        return [_reorder_state(part.init(_to_view(view, leaves)), view) for part, view in parts]
+    Args:
+        parts: Pairs of an optax optimiser and its view. A view is the tree that the optimiser's
+            masks were written for, with a leaf's position in `jax.tree.leaves` in place of it.
+    """
+    pairs: list[Any] = [(checked_optimizer(part), view) for part, view in parts]
+
+    def init(params: Any) -> list[Any]:
+        leaves = jax.tree.leaves(params)
+        return [_reorder_state(part.init(_to_view(view, leaves)), view) for part, view in pairs]
 
     def update(
-        gradient: Leaves, states: list[Any], leaves: Leaves, **extras: Any
-    ) -> tuple[Leaves, list[Any]]:
-        updates, after = optax.tree.zeros_like(leaves), []
-        for (part, view), state in zip(parts, states, strict=True):
-            found, state = _update(part, view, gradient, state, leaves, **extras)
+        gradient: Any, states: list[Any], params: Any, *, value: Array, grad: Any, value_fn: Any
+    ) -> tuple[Any, list[Any]]:
+        leaves, structure = jax.tree.flatten(params)
+        updates, after, gradient = optax.tree.zeros_like(leaves), [], jax.tree.leaves(gradient)
+        extras = value, jax.tree.leaves(grad), lambda x: value_fn(jax.tree.unflatten(structure, x))
+        for (part, view), state in zip(pairs, states, strict=True):
+            found, state = _update(part, view, gradient, state, leaves, *extras)
             updates = _from_view(updates, view, found)
             after.append(state)
-        return updates, after
+        return jax.tree.unflatten(structure, updates), after
 
     return Optimizer(init, update)
 
@@ -57,7 +66,6 @@ def _update(
     gradient: Leaves,
     state: Any,
     leaves: Leaves,
-    *,
     value: Array,
     grad: Leaves,
     value_fn: Callable[[Leaves], Array],
@@ -116,11 +124,12 @@ def frozen_leaves(optimizer: Optimizer, leaves: Leaves) -> tuple[bool, ...]:
 
 
 def use_of_paths(
-    optimizer: Optimizer, view: Any, leaves: Leaves, *, against: Any = None
+    optimizer: Any, view: Any, leaves: Leaves, *, against: Any = None
 ) -> Literal["blind", "reads", "fails"]:
     """Whether an optimiser treats a view as it would a list, reads its paths, or fails on it.
 
     Args:
+        view: As in `on_views`, for these `leaves`.
         against: Another view of the same leaves, to compare with in place of the list.
     """
 

@@ -14,7 +14,7 @@ from jax import Array
 from pbjax._numerics.arrays import key_for
 from pbjax._rows import Rows, in_order
 from pbjax.certificates import Certificate
-from pbjax.problems._draws import Fixed, on_each_row
+from pbjax.problems._draws import Fixed
 from pbjax.problems._losses import DrawnLoss, NarrowLoss
 from pbjax.storage import Stored, restored
 
@@ -61,7 +61,7 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     untrained_bound: float | None = None
     columns: tuple[str, ...] | None = None
-    _is_narrow: bool = False
+    _dtype: str | None = None
     _example: Any = None  # a batch of one made-up input
     _trial: Any = None  # in a file: a hypothesis, and its prediction for that input
     _predict: Callable[[Any, Any], Array] | None = dataclasses.field(
@@ -80,7 +80,7 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
             raise TypeError(
                 "give predict=, a function of a hypothesis and one input, to Problem or to load"
             )
-        data = Rows(in_order(X, self.columns)).data
+        data = in_order(X, self.columns)
         key = key_for("prediction", jax.random.key(secrets.randbits(31)) if key is None else key)
         if self.hypothesis is None and not hasattr(self.posterior, "sample"):
             raise TypeError(
@@ -141,12 +141,11 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
         return self._on_rows(fixed, self._example, jax.random.key(0), 1)
 
     def _on_rows(self, source: Any, data: Any, key: Array, passes: int) -> np.ndarray:
-        predict = self._predict
-        assert predict is not None
-        scope = (NarrowLoss if self._is_narrow else DrawnLoss)(predict)
-        with scope.precision():
-            source, convert = scope.in_precision(source), scope.in_precision
-            return on_each_row(predict, source, data, key, passes=passes, convert=convert)
+        assert self._predict is not None
+        function = DrawnLoss(self._predict, dtype=self._dtype)
+        if NarrowLoss.assumptions[0] in self.certificate.assumptions:
+            function = NarrowLoss(self._predict)
+        return function.on_rows(source, Rows(data), key=key, passes=passes)
 
     def _remarks(self) -> Iterator[str]:
         if self.settings:

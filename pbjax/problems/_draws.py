@@ -21,7 +21,6 @@ from pbjax._jaxpr.drawing import RowProgram, Weight, standard_normals
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import floats, is_key, nth_key
 from pbjax._numerics.devices import on_accelerator
-from pbjax._numerics.reduction import count_rows
 from pbjax._numerics.sharing import by_rows, is_first_process
 from pbjax._progress import progress_bar
 from pbjax.posteriors import FullGaussian, Gaussian, Laplace, LowRankGaussian
@@ -219,22 +218,5 @@ class Fixed(NamedTuple):
     hypothesis: Any
 
     def sample(self, key: Array) -> Any:
+        """The hypothesis."""
         return self.hypothesis
-
-
-def on_each_row(
-    fn: Callable[[Any, Any], Array],
-    posterior: Any,
-    data: Any,
-    key: Array,
-    *,
-    passes: int = 1,
-    convert: Callable[[Any], Any] = lambda batch: batch,
-    checked: bool = False,
-) -> np.ndarray:
-    """`fn(hypothesis, row)` with a new hypothesis each time, as an array of rows × passes × ...."""
-    n = count_rows(data)
-    draws = Draws(fn, posterior, convert(take(data, [0])), checked=checked)
-    batches = in_passes(draws, data, n, n * passes, key, False, convert=convert)
-    numbers, results = map(np.concatenate, zip(*batches, strict=True))
-    return results[np.argsort(numbers, kind="stable")].reshape(n, passes, *results.shape[1:])

@@ -6,6 +6,7 @@ ways: `measure` may be traced, and `measure_on_host` names the row that is at fa
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
@@ -26,10 +27,10 @@ from pbjax._numerics.precision import float64, is_narrow
 from pbjax._numerics.reduction import capacity
 from pbjax._numerics.sharing import by_rows
 from pbjax._rows import Rows
-from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, Rounding
+from pbjax.certificates._claim import PRODUCTS, SUMS, Claim, Evidence, Rounding
 from pbjax.problems._batches import Integers, integers_from, map_batches, one_of_each, others, take
 from pbjax.problems._discrete import with_score_gradient
-from pbjax.problems._draws import Draws, Fixed, in_passes, on_each_row, purpose_of, whole_passes
+from pbjax.problems._draws import Draws, Fixed, in_passes, purpose_of, whole_passes
 
 Loss = Callable[[Any, Any], Any]
 Measured = tuple[Evidence, Array]  # without the KL, and whether a loss was seen outside its range
@@ -80,22 +81,72 @@ def squared_shortfall(losses: Losses, claim: Claim) -> Any:
 
 
 class DrawnLoss:
-    """A loss `loss(hypothesis, row)` that is estimated by drawing, with its surrogate."""
+    """A loss that is estimated by drawing hypotheses, with more options than `Problem` has for it.
 
-    is_sampled = True
-    hides_nan = True  # whether NaN among its inputs can come out as no loss
-    rows_at_once = 250
+    Give it to `Problem` in place of the loss's function.
+
+    Args:
+        loss: `loss(hypothesis, row)`. For `on_rows` it may be any such function.
+        surrogate: A smooth stand-in for training, which is called in the same way.
+        outputs: If the surrogate needs a whole batch, `outputs(hypothesis, row)` gives one row's
+            scores. The call is then `surrogate(scores, batch)`, with a loss for each row.
+        dtype: The name of the floating-point type in which a certificate draws and scores, as for
+            a model that is deployed in it. The loss must then give a NaN its worst value itself.
+            The default is float64, or float32 if the loss runs in nothing wider.
+    """
+
+    is_sampled, rows_at_once = True, 250
     assumptions: tuple[str, ...] = ()
 
-    def __init__(self, loss: Loss, surrogate: Loss | None = None) -> None:
-        self.loss, self.surrogate = loss, surrogate
+    def __init__(
+        self,
+        loss: Loss,
+        *,
+        surrogate: Loss | None = None,
+        outputs: Loss | None = None,
+        dtype: str | None = None,
+    ) -> None:
+        self.loss, self.surrogate, self.outputs, self.dtype = loss, surrogate, outputs, dtype
+
+    def on_rows(
+        self,
+        posterior: Any,
+        rows: Rows,
+        *,
+        key: Array,
+        passes: int = 1,
+        picks: np.random.Generator | None = None,
+        checked: bool = False,
+        progress: bool = False,
+    ) -> np.ndarray:
+        """The function's results as an array of rows × passes, each with a new hypothesis.
+
+        Args:
+            posterior: What draws the hypotheses. `Fixed` always draws one.
+            picks: If this is given, there is a result for each group and pass, on one of its rows
+                that this generator picks.
+            checked: Whether a result is NaN where a draw or a product has overflowed.
+        """
+        n, convert, options = len(rows), self.in_precision, {}
+        if picks is not None and rows.groups is not None:
+            n, options = rows.n, {"rows_for": lambda x: one_of_each(rows, x, picks.integers)}
+        with self.precision():
+            like = convert(take(rows.data, [0]))
+            draws = Draws(self.loss, convert(posterior), like, checked=checked)
+            given = draws, rows.data, n, n * passes, key_for("rows", key), progress
+            batches = zip(*in_passes(*given, convert=convert, **options), strict=True)
+        numbers, results = map(np.concatenate, batches)
+        order = np.argsort(rows.groups[numbers] if options else numbers, kind="stable")  # type: ignore[index]
+        return results[order].reshape(n, passes, *results.shape[1:])
 
     def rounding(self, claim: Claim) -> Rounding:
         """How far float64 arithmetic can move the evidence."""
-        return PRODUCTS._replace(absolute=0)
+        return SUMS._replace(absolute_kl=0) if self.dtype else PRODUCTS._replace(absolute=0)
 
     def certifiable(self, posterior: Any, rows: Rows) -> "DrawnLoss":
         """This loss, or the same in float32 if its own arrays do not mix with float64 ones."""
+        if self.dtype:
+            return self
         try:
             with float64():
                 like = to_float64(take(rows.data, np.zeros(1, int)))
@@ -116,16 +167,38 @@ class DrawnLoss:
 
     def precision(self) -> contextlib.AbstractContextManager:
         """The scope in which a certificate's losses are computed."""
-        return float64()
+        return jax.default_matmul_precision("highest") if self.dtype else float64()
 
     def in_precision(self, tree: Any) -> Any:
-        """A posterior or a batch, in the precision in which a certificate's losses are computed."""
-        return to_float64(tree)
+        """A posterior or a batch, in the precision in which a certificate's losses are computed.
+
+        The KL is then that of the very numbers from which hypotheses are drawn.
+        """
+        if self.dtype is None:
+            return to_float64(tree)
+        (leaves, layout), own = trees.flatten(tree), np.dtype(self.dtype)
+        narrowed = (
+            x.astype(own) if _is_float(x) and x.itemsize > own.itemsize else x for x in leaves
+        )
+        return layout.build([*narrowed])
 
     def for_training(self, posterior: Any, batch: Any, key: Array) -> Losses:
         """One draw's surrogate loss on each row, with a gradient whose mean is the true one."""
         fn = _one_number("surrogate" if self.surrogate else "loss", self.surrogate or self.loss)
-        if (losses := with_score_gradient(fn, posterior, batch, key)) is None:
+        losses, outputs, surrogate = None, self.outputs, self.surrogate
+        if outputs and surrogate:
+            scores = Draws(outputs, posterior, batch)(batch, key, shared=True)
+            losses = _for_each_row("surrogate", surrogate, scores, batch)
+
+            def fn(hypothesis: Any, row: Any) -> Array:
+                """One row's surrogate loss, among the other rows' scores."""
+                own, others = (outputs(hypothesis, row), row), (lax.stop_gradient(scores), batch)
+                joined = jax.tree.map(lambda x, xs: jnp.concatenate([x[None], xs]), own, others)
+                return surrogate(*joined)[0]
+
+        if (scored := with_score_gradient(fn, posterior, batch, key)) is not None:
+            losses = scored
+        elif losses is None:
             draws = Draws(fn, posterior, batch)
             is_costly = draws.real_draws > _CHEAP_TO_DRAW or draws.program.has_convolution
             (losses,) = floats(draws(batch, key, shared=is_costly))
@@ -198,12 +271,16 @@ class DrawnLoss:
 
     def of_hypothesis(self, hypothesis: Any, rows: Rows, claim: Claim) -> np.ndarray:
         """One hypothesis's loss on each row, mapped to [0, 1]. One outside its range raises."""
-        options: Any = {"convert": self.in_precision, "checked": self.hides_nan}
-        with self.precision():
-            fixed, fn = Fixed(self.in_precision(hypothesis)), _one_number("loss", self.loss)
-            losses = on_each_row(fn, fixed, rows.data, jax.random.key(0), **options)[:, 0]
+        (one := copy.copy(self)).loss = _one_number("loss", self.loss)
+        options: Any = {"key": jax.random.key(0), "checked": self._hides_nan}
+        losses = one.on_rows(Fixed(hypothesis), rows, **options)[:, 0]
         require_within(losses := losses.astype(np.float64), rows.index, claim)
         return _terms(losses, claim)["risk"]
+
+    @property
+    def _hides_nan(self) -> bool:
+        """Whether NaN among its inputs can come out as no loss."""
+        return self.dtype is None
 
     def _draws(self, posterior: Any, rows: Rows, claim: Claim) -> Draws:
         """Draws of the loss on one row, or of one hypothesis's losses on a pair of rows."""
@@ -214,7 +291,7 @@ class DrawnLoss:
             return jax.vmap(lambda row: fn(hypothesis, row))(pair)
 
         scored = of_pair if _needs_pairs(claim) else fn
-        return Draws(scored, posterior, like, checked=self.hides_nan)
+        return Draws(scored, posterior, like, checked=self._hides_nan)
 
 
 class NarrowLoss(DrawnLoss):
@@ -230,7 +307,6 @@ class NarrowLoss(DrawnLoss):
             yield
 
     def in_precision(self, tree: Any) -> Any:
-        """The tree in float32, so that the KL is that of the numbers that are drawn from."""
         leaves, layout = trees.flatten(tree)
         pairs = zip(leaves, layout.are_floating(leaves), strict=True)
         return layout.build(

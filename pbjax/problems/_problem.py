@@ -24,10 +24,12 @@ from pbjax._numerics.checks import KL, OPEN_UNIT, count, is_traced, scalar
 from pbjax._numerics.precision import float64
 from pbjax._numerics.sharing import among, by_rows
 from pbjax._rows import Rows
+from pbjax._rows.leaks import require_unseen
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._calling import as_function
 from pbjax.certificates._certify import loosest, outward_corners
 from pbjax.certificates._claim import (
+    EXACT,
     PRODUCTS,
     Claim,
     Evidence,
@@ -55,13 +57,11 @@ from pbjax.problems._batches import (
 )
 from pbjax.problems._certified import Certified
 from pbjax.problems._draws import DRAWS
-from pbjax.problems._leaks import require_unseen
 from pbjax.problems._losses import (
     ROWS_AT_ONCE,
     DrawnLoss,
     ExpectedLoss,
     Loss,
-    NarrowLoss,
     to_float64,
 )
 from pbjax.problems._tails import Tail
@@ -148,13 +148,14 @@ class Problem:
     ) -> None:
         if not isinstance(loss, DrawnLoss | ExpectedLoss):
             _require_functions(loss=loss, surrogate=surrogate, predict=predict)
-            loss = DrawnLoss(loss, surrogate)
+            loss = DrawnLoss(loss, surrogate=surrogate)
         if isinstance(data, Rows) and groups is not None:
             raise ValueError("data is a Rows, which holds its groups: give groups= to pbjax.Rows")
         self._rows = data if isinstance(data, Rows) else Rows(data, groups=groups)
         self._loss: DrawnLoss | ExpectedLoss = loss
         self.prior, self._predict = prior, predict
         self._rounding: Rounding | None = None
+        self._aim: Mapping[str, Any] = {}  # what a training run changes of the claim
         self._mc_fraction = scalar("mc_fraction", mc_fraction, OPEN_UNIT)
         listed = bound if isinstance(bound, list | tuple) and bound else [bound]
         words = side, quantity, units, loss_range, assumptions
@@ -299,6 +300,8 @@ class Problem:
         weights: Any = None,
         most_rows: int | None = None,
         coordinates: Callable[[Any], Any] | None = None,
+        bound: str | Bound | None = None,
+        n: int | None = None,
         devices: Devices = None,
         checkpoint: str | os.PathLike[str] | None = None,
         progress: bool = True,
@@ -312,13 +315,16 @@ class Problem:
                 exact problem without batches it is L-BFGS, in the same units.
             key: The source of the draws and the batches. `certify` may be given the same one.
             steps: The most updates to make.
-            tol: The tolerance of `minimize`.
+            tol: The tolerance of `minimize`. At 0 a run on batches skips its test of convergence.
             batch_size: The examples in one update: by default 250, or all for an exact problem.
             weights: What each row counts for in training, relative to the others. A certificate
                 always counts them equally.
             most_rows: Train on at most this many rows, picked at random. The bound keeps its n.
             coordinates: Maps a pytree of well-scaled variables to a posterior. The start is then
                 such a pytree, and the optimiser moves that.
+            bound: The inequality to minimise, if not the one that certifies. A function of your
+                own may also take the batch's `variance`, `second_moment` or `excess`.
+            n: The sample size in the bound that is minimised, if not the problem's.
             devices: "cpu", "gpu" or a list of JAX devices, which share the rows of each step. By
                 default one does. With devices of several processes, each makes the same call.
             checkpoint: A file from which the same call resumes.
@@ -345,6 +351,8 @@ class Problem:
             batch_size=batch_size,
             weights=weights,
             most_rows=most_rows,
+            bound=bound,
+            n=n,
             devices=devices,
             checkpoint=checkpoint,
             progress=progress,
@@ -429,7 +437,7 @@ class Problem:
         problem, options = self, (key, draws, compared, devices, progress)
         if keep_prior:
             for_prior, for_posterior = map(self.with_ledger, self.ledger.keeping_prior())
-            kept = for_prior._kept_prior(posterior, *options)
+            kept = for_prior.certify_prior(key=key, like=posterior)
             return for_posterior._result(posterior, *options).unless(kept)
         if untrained is None:
             return problem._result(posterior, *options)
@@ -441,6 +449,42 @@ class Problem:
                 "untrained needs exact evidence, since comparing sampled risks costs δ"
             )
         return found.unless(other)
+
+    def certify_prior(self, *, key: Array | None = None, like: Any = None) -> Certified:
+        """The prior's own predictor with a test-set bound, since it never saw the rows.
+
+        That is the exact binomial tail for a boolean loss, and else `bounds.occam`. A Gibbs
+        predictor is drawn once for each example. For `one_draw`, the hypothesis is the prior's mean
+        if it is a `Gaussian` or a `Laplace`.
+
+        Args:
+            key: The source of the draws. An exact problem needs none.
+            like: A posterior whose shape the prior takes, if one number stands for all its means.
+        """
+        claim = self._claim
+        prior = _hypotheses.as_posterior(self.prior, self.prior if like is None else like)
+        self._require_independent("keep_prior")
+        if claim.predictor.bound and claim.predictor.uses == "mean":
+            return self._result(prior, key, 1, None, None, False)
+        loss, posterior, _, _, _ = self._prepared(prior, key := self._needed(key), None)
+        predictor, hypothesis, losses = dataclasses.replace(claim.predictor, bound=None), None, None
+        plain = claim.but(bound=bounds.seeger, predictor=predictor)
+        if predictor.uses == "one draw":
+            hypothesis = _hypotheses.typical(prior, key)
+            losses = loss.of_hypothesis(hypothesis, self._rows, plain)
+        own = self._worded(plain, prior, loss).but(bound=bounds.occam)
+        if claim.side == "upper" and _hypotheses.is_zero_one(loss, posterior, self._rows, claim):
+            is_mean = losses is not None and self._rows.groups is not None
+            own = own if is_mean else own.but(bound=bounds.test_set, rounding=EXACT)
+
+        def certify(rows: Rows) -> Certificate:
+            if losses is None:  # with one draw for each example, if the loss is sampled
+                risk = loss.measure_on_host(posterior, rows, plain, key, 1, False).risk
+            else:
+                risk = rows.weights @ losses[np.isin(self._rows.index, rows.index)]
+            return own.but(n=rows.n).certify(Evidence(min(1, risk)), self.ledger)
+
+        return self._as_result(prior, self._despite_copies(certify), hypothesis)
 
     def certify_quantile(
         self,
@@ -493,13 +537,13 @@ class Problem:
         A sweep whose cells return this certifies its winner. A loss that leaves its range makes
         the risk NaN. The arguments are those of `certify`.
         """
-        claim, draws = self._measured_claim(posterior), count("draws", draws)
+        claim, draws = self._measured_claim(posterior, self._loss), count("draws", draws)
         source: Any = None if self._needed(key) is None else key_for("measurement", key)
         countings, data = self._countings(), self._rows.data
 
         def found(posterior: Any, key: Any, draws: int = 1) -> tuple[list[Any], Any]:
             with jax.default_matmul_precision("highest"):
-                kl = self._kl(to_float64(posterior), to_float64(self.prior))
+                kl = self.divergence(to_float64(posterior), to_float64(self.prior))
                 each = [
                     self._loss.measure(posterior, rows, claim.but(n=rows.n), key, draws)
                     for rows in countings
@@ -523,6 +567,17 @@ class Problem:
             _traced_rows=(data, self._rows._may_be_copies) if is_traced(data) else None,
         )
 
+    def divergence(self, posterior: Any, prior: Any) -> Array:
+        """KL(posterior‖prior). A subclass may override this for a prior of its own kind."""
+        kl = divergence(posterior, prior)
+        if jnp.shape(kl) != ():
+            raise ValueError(f"the posterior's kl must be one number, got shape {jnp.shape(kl)}")
+        return jnp.asarray(kl)
+
+    def picked_prior(self, posterior: Any, ledger: Ledger) -> tuple[Any, Ledger]:
+        """The prior to certify against, and the ledger. A subclass may pick one, and charge it."""
+        return self.prior, ledger
+
     def __repr__(self) -> str:
         kind, claim = "sampled" if self._loss.is_sampled else "exact", self._claim
         delta = self.ledger.total if self._traced_delta is None else self._traced_delta
@@ -544,6 +599,8 @@ class Problem:
         batch_size: int | None = None,
         weights: Any = None,
         most_rows: int | None = None,
+        bound: str | Bound | None = None,
+        n: int | None = None,
         devices: Devices = None,
         **options: Any,
     ) -> Fit:
@@ -555,8 +612,16 @@ class Problem:
         if devices is not None and is_inner:
             raise TypeError("devices is for training outside jit and vmap: sweep takes its own")
 
-        def on_all(point: Any) -> tuple[Array, Any]:
+        aim: dict[str, Any] = {} if bound is None else {"bound": _wording.to_train_on(bound)}
+        aim |= {} if n is None else {"n": n if is_traced(n) else count("n", n)}
+
+        def aimed_at(point: Any) -> tuple["Problem", Any, Any]:
             problem, posterior, nats = at(point)
+            (problem := copy.copy(problem))._aim = aim
+            return problem, posterior, nats
+
+        def on_all(point: Any) -> tuple[Array, Any]:
+            problem, posterior, nats = aimed_at(point)
             rows, shares = weighted_rows(problem._rows, weights, most_rows)
             data = (rows.data, shares) if is_inner else filled_up(rows.data, shares)
             return problem._objective(posterior, None, *data, False, nats)
@@ -567,7 +632,7 @@ class Problem:
             return for_gathering(rows), None if weights is None else shares / rows.weights
 
         def on_batch(point: Any, examples: Array, key: Array) -> tuple[Array, Any]:
-            problem, posterior, nats = at(point)
+            problem, posterior, nats = aimed_at(point)
             rows, shares = gathering(problem._rows)
             if rows.groups is not None:
                 picks, key = jax.random.split(key)
@@ -584,8 +649,9 @@ class Problem:
                 "batch_size", BATCH_SIZE if batch_size is None else batch_size
             )
             # A small sample is repeated, since more draws still cut the gradient's noise.
-            options["data"] = Numbers(gathering(self._rows)[0].n, self._loss.is_sampled)
-            options["key"] = key_for("training", jax.random.key(0) if key is None else key)
+            rows, key = gathering(self._rows)[0], jax.random.key(0) if key is None else key
+            options["data"] = Numbers(rows.n, self._loss.is_sampled, (self._rows.data, key))
+            options["key"] = key_for("training", key)
             optimizer = optimizer or default_optimizer(None, None, steps)
             return minimize(on_batch, start, optimizer, has_aux=True, **options)
 
@@ -602,7 +668,7 @@ class Problem:
             losses = self._loss.for_training(posterior, jax.tree.map(jnp.asarray, data), key)
         else:
             losses = map_batches(data, of_part, self._loss.rows_at_once)
-        kl = self._kl(posterior, self.prior)
+        kl = self.divergence(posterior, self.prior)
         shares = np.array(1 / len(losses.first)) if shares is None else shares
         shares, charged = jnp.asarray(shares, losses.first.dtype), kl if nats is None else kl + nats
         value = bound_on(losses, shares, charged, *self._goal(posterior))
@@ -620,7 +686,8 @@ class Problem:
         delta = max(1e-30, self._paying(ledger, None).delta())  # within float32
         if self._traced_delta is not None:
             delta = self._traced_delta * (delta / ledger.total)
-        return claim.but(n=n, predictor=claim.predictor.for_training(posterior)), delta
+        predictor = claim.predictor.for_training(posterior)
+        return claim.but(**{"n": n, "predictor": predictor, **self._aim}), delta
 
     def _require_trainable(self, posterior: Any, variables: Any) -> None:
         """Raise if the loss has no gradient, with which a run would only shrink the KL."""
@@ -663,7 +730,7 @@ class Problem:
             posterior=posterior,
             hypothesis=hypothesis,
             columns=self._rows.columns,
-            _is_narrow=NarrowLoss.assumptions[0] in certificate.assumptions,
+            _dtype=getattr(self._loss, "dtype", None),
             _example=self._predict and _hypotheses.made_up_input(self._rows.data),
             _predict=self._predict,
         )
@@ -707,32 +774,6 @@ class Problem:
             lambda rows: tightest(certify(c, rows) for c in self._claims)
         ), None
 
-    def _kept_prior(self, like: Any, key: Any, *options: Any) -> Certified:
-        """The prior's predictor, with a test-set bound, since it never saw the rows."""
-        claim, prior = self._claim, _hypotheses.as_posterior(self.prior, like)
-        self._require_independent("keep_prior")
-        if claim.predictor.bound and claim.predictor.uses == "mean":
-            return self._result(prior, key, *options)
-        loss, posterior, _, _, _ = self._prepared(prior, key := self._needed(key), None)
-        predictor, hypothesis, losses = dataclasses.replace(claim.predictor, bound=None), None, None
-        plain = claim.but(bound=bounds.seeger, predictor=predictor)
-        if predictor.uses == "one draw":
-            hypothesis = _hypotheses.typical(prior, key)
-            losses = loss.of_hypothesis(hypothesis, self._rows, plain)
-        own = self._worded(plain, prior, loss).but(bound=bounds.occam)
-        if claim.side == "upper" and _hypotheses.is_zero_one(loss, posterior, self._rows, claim):
-            is_mean = losses is not None and self._rows.groups is not None
-            own = own if is_mean else own.but(bound=bounds.test_set)
-
-        def certify(rows: Rows) -> Certificate:
-            if losses is None:  # with one draw for each example, if the loss is sampled
-                risk = loss.measure_on_host(posterior, rows, plain, key, 1, False).risk
-            else:
-                risk = rows.weights @ losses[np.isin(self._rows.index, rows.index)]
-            return own.but(n=rows.n).certify(Evidence(min(1, risk)), self.ledger)
-
-        return self._as_result(prior, self._despite_copies(certify), hypothesis)
-
     def _certify_tail(
         self,
         tail: Tail,
@@ -764,13 +805,13 @@ class Problem:
         posterior = loss.in_precision(posterior)
         with loss.precision():
             self._require_unseen(loss, loss.in_precision(posterior))
-        prior, ledger = self._picked_prior(posterior, self._paying(self.ledger, compared))
+        prior, ledger = self.picked_prior(posterior, self._paying(self.ledger, compared))
         return loss, posterior, prior, self._certain_kl(posterior, prior), ledger
 
     def _certain_kl(self, posterior: Any, prior: Any) -> Any:
         with float64():
             kl = np.asarray(
-                compile_for(lambda: self._kl(to_float64(posterior), to_float64(prior)))()
+                compile_for(lambda: self.divergence(to_float64(posterior), to_float64(prior)))()
             )
         scalar("the posterior's KL", kl, KL)
         return past_rounding(kl, up=True)
@@ -824,12 +865,12 @@ class Problem:
         assumptions = _wording.assumptions(claim, self._rows, is_sampled=loss.is_sampled)
         return claim.but(assumptions=[*assumptions, *self._trusted(posterior), *loss.assumptions])
 
-    def _measured_claim(self, posterior: Any) -> Claim:
+    def _measured_claim(self, posterior: Any, loss: Any) -> Claim:
         if self._claim.predictor.bound or self._claims[1:]:
             raise ValueError(
                 "measure needs one bound, and a predictor without a theorem of its own"
             )
-        return self._worded(self._claim, posterior, self._loss)
+        return self._worded(self._claim, posterior, loss)
 
     def _claim_on_draws(self, purpose: str) -> Claim:
         """The problem's claim, if the losses of single draws can be certified in its place."""
@@ -851,16 +892,6 @@ class Problem:
                 f"{purpose} needs independent examples and a bound of its own, so it cannot use "
                 f"{theorem.name!r}: if yours are independent, use a Problem with the default bound"
             )
-
-    def _kl(self, posterior: Any, prior: Any) -> Array:
-        kl = divergence(posterior, prior)
-        if jnp.shape(kl) != ():
-            raise ValueError(f"the posterior's kl must be one number, got shape {jnp.shape(kl)}")
-        return jnp.asarray(kl)
-
-    def _picked_prior(self, posterior: Any, ledger: Ledger) -> tuple[Any, Ledger]:
-        """The prior to certify against, and the ledger with anything that picking it costs."""
-        return self.prior, ledger
 
     def _trusted(self, posterior: Any) -> tuple[str, ...]:
         """What is assumed of the posterior's code. It raises if that is no posterior to certify."""
@@ -902,12 +933,16 @@ class _Measured(Problem):
             raise ValueError(
                 'rows repeat as copies would: use certify, or pass groups="independent"'
             )
-        posterior, claim = to_float64(posterior), self._measured_claim(posterior)
-        evidence = self._evidence(self._measure, posterior, self._rows)
-        evidence = dataclasses.replace(
-            evidence, kl=evidence.kl + self._kl(posterior, to_float64(self.prior))
-        )
-        return Measurement(evidence, posterior, claim, self.ledger, self._mc_fraction)
+
+        def found(posterior: Any) -> Evidence:
+            evidence = self._evidence(self._measure, to_float64(posterior), self._rows)
+            kl = self.divergence(to_float64(posterior), to_float64(self.prior))
+            return dataclasses.replace(evidence, kl=evidence.kl + kl)
+
+        evidence = found(posterior)
+        claim = self._measured_claim(posterior, evidence)
+        given = evidence, to_float64(posterior), claim, self.ledger, self._mc_fraction
+        return Measurement(*given, _of_posterior=found)
 
     def _evidence(self, measure: Any, posterior: Any, rows: Rows) -> Evidence:
         evidence = measure(posterior, rows) if self._n is None else measure(posterior)
@@ -930,7 +965,10 @@ class _Measured(Problem):
         self, posterior: Any, key: Any, data: Any, shares: Any, is_batch: bool, nats: Any = None
     ) -> tuple[Array, dict[str, Array]]:
         evidence = self._evidence(self._surrogate, posterior, self._countings()[-1])
-        kl, (claim, delta) = evidence.kl + self._kl(posterior, self.prior), self._goal(posterior)
+        kl, (claim, delta) = (
+            evidence.kl + self.divergence(posterior, self.prior),
+            self._goal(posterior),
+        )
         charged = dataclasses.replace(
             self._for(claim, evidence), kl=kl if nats is None else kl + nats
         )
@@ -965,7 +1003,7 @@ class _Measured(Problem):
         """The evidence for one of the problem's bounds."""
         return claim.select(evidence) if self._claims[1:] else evidence
 
-    def _kept_prior(self, like: Any, key: Any, *options: Any) -> Certified:
+    def certify_prior(self, *, key: Array | None = None, like: Any = None) -> Certified:
         raise ValueError("keep_prior needs a loss on each row: call certified with untrained=")
 
     def _checked(self, bound: str | Bound) -> Bound:
@@ -981,8 +1019,8 @@ class _Measured(Problem):
         assumptions = _wording.of_statistics(claim, rows, is_sampled=is_sampled)
         return claim.but(assumptions=[*assumptions, *self._trusted(posterior)])
 
-    def _kl(self, posterior: Any, prior: Any) -> Array:
-        return super()._kl(posterior, prior) if hasattr(posterior, "kl") else jnp.zeros(())
+    def divergence(self, posterior: Any, prior: Any) -> Array:
+        return super().divergence(posterior, prior) if hasattr(posterior, "kl") else jnp.zeros(())
 
     def _trusted(self, posterior: Any) -> tuple[str, ...]:
         return super()._trusted(posterior) if hasattr(posterior, "kl") else ()

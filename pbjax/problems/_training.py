@@ -12,7 +12,9 @@ from jax import Array
 
 from pbjax._numerics.checks import FINITE_NON_NEGATIVE, count, require
 from pbjax._rows import Rows
+from pbjax.certificates._calling import statistic_names
 from pbjax.certificates._claim import Claim, Evidence
+from pbjax.certificates._statistics import OF_LOSSES
 from pbjax.posteriors import FullGaussian, Gaussian, Laplace, LowRankGaussian
 from pbjax.posteriors._coordinates import Coordinates
 from pbjax.problems._losses import Losses, shortfall, squared_shortfall
@@ -39,7 +41,8 @@ def bound_on(losses: Losses, weights: Any, kl: Array, claim: Claim, delta: Any) 
     mean = jnp.sum(weights * clipped)
     square = jnp.sum(weights * squared_shortfall(losses, claim).clip(0, 1))
     statistics = {}
-    for name, statistic in claim.theorem.statistics.items():
+    for name in statistic_names(claim.bound):
+        statistic = OF_LOSSES.get(name) or claim.theorem.statistics[name]
         if statistic.of_moments:
             statistics[name] = statistic.of_moments(mean, square, claim.n)
         elif statistic.term:

@@ -5,7 +5,7 @@ import itertools
 import math
 import pathlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,11 +18,12 @@ from pbjax.problems._draws import DRAWS
 from pbjax.problems._problem import Problem
 from pbjax.problems._training import in_prior_units
 
-Search = Literal["round", "walk", "grid", "hold"]
+Search = Literal["round", "snap", "walk", "grid", "hold"]
 Settings = dict[str, Any]
 
+_TRAINED = ("round", "snap")
 _PATIENCE = 1.1  # a walk ends at this many times the least objective so far
-_MOST_NATS = 500  # of one list's charge, so that its share of δ stays a float
+_MOST_NATS = 300  # of one list's charge, so that the share of δ stays a float, for two lists too
 _THRESHOLDS = (0.5, 0.9, 1.5, math.inf)  # an array's smaller entries are rounded to 0
 
 
@@ -71,8 +72,10 @@ class Listed:
         *,
         shape: tuple[int, ...] = (),
         scale: Any = 2.0,
+        lowest: float = -math.inf,
         start: Any = 0,
         search: Search | None = None,
+        unit: float = 1.0,
     ) -> "Listed":
         """All whole numbers, as floats: a grid without an edge, whose far points cost more.
 
@@ -83,19 +86,29 @@ class Listed:
             shape: That of the setting, each of whose entries is a whole number.
             scale: The Cauchy distribution's. Several scales are mixed evenly, and all entries
                 share one. A scale of 0 puts all its weight on zeros.
-            start: Where the search begins.
-            search: "hold" keeps it there.
+            lowest: The least number on the list.
+            start: As in `Listed`, like `search` and `unit`. It is neither walked nor a grid.
         """
         scales = check_list("scale", scale, FINITE)
-        if weight and not 0 < np.asarray(weight(np.arange(-1e5, 1e5)), float).sum() <= 1 + 1e-6:
+        one_of("search", search or "round", (*_TRAINED, "hold"))
+        some = max(lowest, -1e5) + np.arange(2e5)
+        if weight and not 0 < np.asarray(weight(some), float).sum() <= 1 + 1e-6:
             raise ValueError("weight must total at most 1 over the whole numbers")
         start = np.broadcast_to(np.asarray(start, float), shape)
-        return _Integers([0.0], start=start, search=search, weight=weight, scales=abs(scales))
+        return _Integers(
+            [0.0],
+            start=start,
+            search=search,
+            unit=unit,
+            weight=weight,
+            scales=abs(scales),
+            lowest=float(np.ceil(lowest)),
+        )
 
     def _searched(self, default: Search) -> Search:
         """How the list is searched. What cannot be trained is tried one by one."""
-        one_of("search", search := self.search or default, ("round", "walk", "grid", "hold"))
-        if search == "round" and not all(type(x) is float for x in self.values):
+        one_of("search", search := self.search or default, get_args(Search))
+        if search in _TRAINED and not all(type(x) is float for x in self.values):
             return "grid"
         return "hold" if len(self.values) == 1 else search
 
@@ -144,22 +157,25 @@ class Listed:
 class _Integers(Listed):
     weight: Callable[[Any], Any] | None
     scales: np.ndarray
+    lowest: float
 
     def _searched(self, default: Search) -> Search:
-        return "hold" if self.search == "hold" else "round"
+        return self.search or (default if default in (*_TRAINED, "hold") else "round")
 
     def _entries_near(self, value: Any) -> list[Any]:
         """For an array there are several, since zeros are far cheaper than ones."""
         if not np.ndim(value):
-            return [float(np.round(value)) + 0.0]
+            return [max(self.lowest, float(np.round(value))) + 0.0]
         rounded = [np.round(value) * (abs(value) >= least) + 0.0 for least in _THRESHOLDS]
-        affordable = [x for x in np.unique(rounded, axis=0) if self._nats(x) < _MOST_NATS]
+        distinct = {x.tobytes(): x for x in rounded}.values()  # with the nearest first
+        affordable = [x for x in distinct if self._nats(x) < _MOST_NATS]
         return affordable or [np.zeros_like(value)]
 
     def _value(self, position: Any, xp: Any) -> Any:
-        return position
+        return xp.where(self.unit * position < self.lowest, self.lowest, self.unit * position)
 
     def _smooth_charge(self, position: Array) -> Any:
+        position = self._value(position, jnp)
         if self.weight:
             return -jnp.sum(jnp.log(self.weight(position) + 1e-30))
         width = 0.7 if np.ndim(position) else max(0.7, self.scales.max())
@@ -173,7 +189,7 @@ class _Integers(Listed):
         else:
             masses = np.arctan2(scales, scales**2 + steps**2 - 0.25) / math.pi
         weight = float(masses.prod(axis=1).mean()) * (1 - 1e-9)
-        return -math.log(weight) if weight > 0 else math.inf
+        return -math.log(weight) if weight > 0 and steps.min() >= self.lowest else math.inf
 
     def _charged(self, ledger: Ledger, name: str, value: Any) -> Ledger:
         if (nats := self._nats(value)) > _MOST_NATS:
@@ -190,6 +206,7 @@ class Tuned(NamedTuple):
         variables: The point that `coordinates` maps to the posterior, or else the posterior.
         problem: What `build` gives for the settings, with every list charged to its `ledger`.
         value: The objective at the end.
+        trace: The objective at each step of the last training run.
     """
 
     settings: Settings
@@ -197,6 +214,7 @@ class Tuned(NamedTuple):
     variables: Any
     problem: Problem
     value: float
+    trace: Any
 
 
 def tune(
@@ -222,13 +240,14 @@ def tune(
         lists: A `Listed` for each setting.
         start: The posterior to begin with, or a function that gives it from a problem.
         search: "round" trains the settings with the posterior, rounds them to their lists, and
-            trains the posterior again. "walk" goes from entry to entry while the bound falls, each
+            trains the posterior again. "snap" only rounds, which suits a fine list.
+            "walk" goes from entry to entry while the bound falls, each
             time from the last posterior, which suits an objective with many local minima. "grid"
             trains at every entry. "hold" stays at the list's `start`.
         key: The source of any draws.
         keep_prior: As in `Problem.fit`, like `draws`.
         **training: Options of `Problem.train`. `coordinates` also gets the settings as keywords,
-            and `checkpoint` is a folder.
+            and later runs keep their checkpoints in numbered files beside `checkpoint`.
 
     Example:
         >>> from pbjax.posteriors import Gaussian
@@ -269,7 +288,7 @@ def search_lists(
     run = _Search(build, lists, {k: x._searched(search) for k, x in lists.items()}, coordinates)
     first = {
         name: listed._first()
-        if run.ways[name] == "round"
+        if run.ways[name] in _TRAINED
         else listed._entries_near(listed._first())[0]
         for name, listed in lists.items()
     }
@@ -291,14 +310,14 @@ class _Search:
     runs: Iterator[int] = dataclasses.field(default_factory=itertools.count)
     delta: float | None = None
 
-    def searched_by(self, way: Search) -> list[str]:
-        return [name for name in self.lists if self.ways[name] == way]
+    def searched_by(self, *ways: str) -> list[str]:
+        return [name for name in self.lists if self.ways[name] in ways]
 
     def from_start(self, settings: Settings, start: Any) -> Tuned:
         """Train with the rounded settings free, walk, and then round them and train again."""
         if callable(start) and not hasattr(start, "kl"):
             start = start(self.problem(settings, ()))
-        free = self.searched_by("round")
+        free = self.searched_by(*_TRAINED)
         best = self.descend(settings, start, free)
         for name in self.searched_by("walk"):
             best = min([best, *self.walk(best, name, free)], key=_value)
@@ -312,8 +331,16 @@ class _Search:
                 best.settings | dict(zip(names, entries, strict=True))
                 for entries in itertools.product(*near)
             ]
+            if not free and not self.searched_by("round"):
+                return self.snapped(best, rounded[0])
             best = min((self.descend(each, best.variables, free) for each in rounded), key=_value)
         return best
+
+    def snapped(self, found: Tuned, settings: Settings) -> Tuned:
+        """What was found, under settings nearby and without more training."""
+        if self.coordinates:
+            found = found._replace(posterior=self.coordinates(found.variables, **settings))
+        return found._replace(settings=settings, problem=self.problem(settings, [*self.lists]))
 
     def walk(self, start: Tuned, name: str, free: list[str]) -> Iterator[Tuned]:
         """Go each way along one list, until the objective is clearly above the least so far."""
@@ -343,7 +370,11 @@ class _Search:
     def descend(self, settings: Settings, start: Any, free: list[str]) -> Tuned:
         """One training run, in which the settings named in `free` move too."""
         charged = [name for name in self.lists if name not in free]
-        first, rounded = self.problem(settings, charged), self.searched_by("round")
+        first, rounded = self.problem(settings, charged), self.searched_by(*_TRAINED)
+        # Whole numbers are traced when held too, so that the stages of a search share a program.
+        rounded = [k for k, x in self.lists.items() if k in rounded or isinstance(x, _Integers)]
+        # The objective takes δ as at least 10⁻³⁰, for float32. Any further charge is added here.
+        excess = max(0.0, math.log(1e-30 / first.ledger.delta()))
         point, restored = start, lambda point: point
         if self.coordinates is None and self.options.get("optimizer") is None:
             point, restored = in_prior_units(start, first.prior)
@@ -357,7 +388,7 @@ class _Search:
 
             A fixed setting's move is multiplied by 0, so that all runs share one compiled program.
             """
-            own, nats = dict(settings), 0.0
+            own, nats = dict(settings), excess
             for name in rounded:
                 listed, moves = self.lists[name], float(name in free)
                 position = origin[name] + moves * state[1][name]
@@ -367,8 +398,8 @@ class _Search:
             return problem, posterior_at(state[0], own), nats
 
         options = dict(self.options)
-        if folder := options.get("checkpoint"):
-            options["checkpoint"] = pathlib.Path(folder, f"run-{next(self.runs)}.zip")
+        if (file := options.get("checkpoint")) and (number := next(self.runs)):
+            options["checkpoint"] = pathlib.Path(file).with_suffix(f".{number}.zip")
         first._require_trainable(posterior_at(point, settings), point)
         zeros = {name: np.zeros_like(origin[name]) for name in rounded}
         fit = first._train(at, (point, zeros), **options)
@@ -378,7 +409,8 @@ class _Search:
             settings = settings | {name: value if np.ndim(value) else scalar(name, value, FINITE)}
         posterior = posterior_at(point, settings)
         value = float(np.nan_to_num(fit.value, nan=np.inf))
-        return Tuned(settings, posterior, point if self.coordinates else posterior, first, value)
+        variables = point if self.coordinates else posterior
+        return Tuned(settings, posterior, variables, first, value, fit.trace)
 
 
 def _value(found: Tuned) -> float:

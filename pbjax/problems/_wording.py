@@ -1,5 +1,6 @@
 """What a problem claims, and the assumptions that its certificates list."""
 
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -7,10 +8,17 @@ from typing import Any
 from pbjax._numerics.checks import is_traced
 from pbjax._rows import Rows
 from pbjax._rows.splitting import BY_CONTENT
-from pbjax.certificates._calling import as_function, require_options, statistic_names, theorem_of
+from pbjax.certificates._calling import (
+    as_function,
+    require_options,
+    statistic_names,
+    theorem_of,
+    unwrap,
+)
 from pbjax.certificates._certify import DRAWS_ASSUMPTION, mapped_from, requested_quantity
 from pbjax.certificates._claim import Claim, Quantity, Side
 from pbjax.certificates._record import is_bounded
+from pbjax.certificates._statistics import OF_LOSSES
 from pbjax.certificates._theorems import Bound
 from pbjax.predictors import Predictor
 
@@ -90,6 +98,20 @@ def general_bound(given: str | Bound) -> Bound:
             "a problem needs a bound that holds for any posterior, from its losses on the sample "
             f"and its KL, unlike {theorem.name}: see Problem.from_statistics, or pbjax.certify. "
             "For the largest losses, see certify_quantile and certify_cvar"
+        )
+    return bound
+
+
+def to_train_on(given: str | Bound) -> Bound:
+    """The function of a bound that only trains. It raises unless a batch's losses can feed it."""
+    theorem = theorem_of(bound := as_function(given))
+    if theorem.certify_with:  # whose claim trains on this one
+        return functools.partial(as_function(theorem.certify_with), **unwrap(bound)[2])
+    unknown = set(statistic_names(bound)) - {*OF_LOSSES, *theorem.statistics}
+    if unknown or not (theorem.is_usual and theorem.kl_argument == "kl"):
+        raise ValueError(
+            "the objective must bound a Gibbs risk by a mean loss on independent rows and a KL, "
+            f"unlike {theorem.name}"
         )
     return bound
 

@@ -49,7 +49,7 @@ _SAMPLES: dict[str, Callable[[], bytes]] = {
     "npz": lambda: _written(np.savez, X=_FRAME[["n", "x"]].to_numpy(), y=np.arange(12) % 3),
     "npz of text": lambda: _written(np.savez, n=_FRAME["n"], y=_FRAME["class"].to_numpy("U3")),
     "xlsx": lambda: _written(_FRAME.to_excel),
-    "parquet": lambda: _written(_FRAME.to_parquet),
+    "parquet": lambda: _written(_FRAME.to_parquet, engine="pyarrow"),
 }
 _INSIDE = {
     "npz": [damage.inside(damage.spliced), damage.inside(damage.recast), damage.rearranged] * 2,

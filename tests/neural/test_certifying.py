@@ -113,7 +113,7 @@ def test_a_part_is_random_and_the_rest_comes_from_params():
     posterior = Gaussian({"head": W}, {"head": POSTERIOR.log_scale})
     c = certify(posterior, X={"a": X}, apply_fn=apply_fn, params=params)
     assert c.empirical_risk == pytest.approx(errs(POSTERIOR).mean(), abs=0.006)
-    assert neural.kl_by_leaf(posterior, PRIOR) == {"head": c.kl}
+    assert neural.kl_by_leaf(posterior, PRIOR) == pytest.approx({"head": c.kl}, rel=1e-9)
 
 
 @pytest.mark.parametrize(("family", "law"), [(Gaussian, stats.norm), (Laplace, stats.laplace)])

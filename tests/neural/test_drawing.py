@@ -7,14 +7,18 @@ import pytest
 from jax import lax
 from scipy import stats
 
-from pbjax.models.neural._naming import by_name
-from pbjax.models.neural._network import Network
-from pbjax.models.neural._scoring import drawn_scores
+from pbjax.models._networks.network import Network
+from pbjax.models.neural._distributions import by_name
 from pbjax.posteriors import Gaussian, Laplace
+from pbjax.problems._draws import Draws
 
 KEY = jax.random.key(0)
 ROW = np.array([[1.0, -0.5]], np.float32)
 MEAN = {"v": np.array([[0.3, -1.0], [0.5, 0.2]], np.float32), "w": np.eye(2, dtype=np.float32)}
+
+
+def drawn_scores(network, posterior, inputs):
+    return Draws(network.alone, posterior, inputs)
 
 
 def convolved(w, x):

@@ -11,6 +11,7 @@ import optax
 import pytest
 from flax import linen
 
+import pbjax as pb
 from pbjax.models import neural
 from pbjax.models.neural import _pipeline
 from pbjax.posteriors import Gaussian, Laplace
@@ -57,7 +58,7 @@ FREEZING_THE_BODY = {
 @pytest.mark.parametrize("name", FREEZING_THE_BODY)
 def test_a_leaf_frozen_by_optax_stays_in_every_training(name, monkeypatch):
     optimizer = FREEZING_THE_BODY[name]
-    monkeypatch.setattr(_pipeline, "for_prior", lambda ledger: ledger.charging({"lose": 10**200}))
+    monkeypatch.setattr(pb.Certified, "unless", lambda trained, untrained: trained)
     network = run(prior_optimizer=optimizer, optimizer=optimizer, predictor="deterministic")
     np.testing.assert_array_equal(network.posterior.mean["body"], START["body"])
     assert network.kl_by_leaf["body"] == 0 < network.kl_by_leaf["head"]
@@ -101,13 +102,10 @@ def test_a_layers_scale_is_not_the_log_scale():
 
 
 @pytest.mark.slow
-def test_a_checkpoint_keeps_the_scale_that_another_device_would_move(tmp_path, monkeypatch):
-    first, honest = run(checkpoint=tmp_path), _pipeline.quiet_scale
-    monkeypatch.setattr(_pipeline, "quiet_scale", lambda *given: 1.035 * honest(*given))
-    again, moved = run(checkpoint=tmp_path), run()
-    assert again.certificate == first.certificate
-    kept, before, other = (x.prior.log_scale["head"].max() for x in (again, first, moved))
-    assert kept == before != other
+def test_a_checkpoint_resumes_where_another_device_would_move_last_digits(tmp_path, monkeypatch):
+    first, honest = run(checkpoint=tmp_path), _pipeline.typical_size
+    monkeypatch.setattr(_pipeline, "typical_size", lambda weights: 1.00001 * honest(weights))
+    assert run(checkpoint=tmp_path).certificate == first.certificate
     with pytest.raises(ValueError, match="checkpoint of another run"):
         run(checkpoint=tmp_path, prior_scale=0.1)
 

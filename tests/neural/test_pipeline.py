@@ -13,8 +13,7 @@ from scipy import stats
 
 from pbjax import Rows, bounds
 from pbjax.models import neural
-from pbjax.models.neural._descent import bound_of_losses
-from pbjax.models.neural._scoring import soft_error
+from pbjax.models._networks.network import soft_error
 from pbjax.posteriors import Gaussian, Laplace
 
 KEY, N = jax.random.key(0), 400
@@ -166,11 +165,20 @@ def test_the_steps_one_by_one():
 )
 def test_objectives_get_their_statistics_from_the_losses(objective):
     losses = np.float32([0.1, 0.2, 0.9, 0.4])
-    further = {"bernstein": [0.095], "unexpected_bernstein": [0.255], "split_kl": [0.1]}
-    expected = objective(0.4, *further.get(objective.__name__, []), 3.0, 1000, 0.05)
-    assert bound_of_losses(objective, 1000, 0.05)(losses, 3.0) == pytest.approx(
-        float(expected), rel=1e-4
-    )
+    further = {
+        "bernstein": [0.095 * 1000 / 999],
+        "unexpected_bernstein": [0.255],
+        "split_kl": [0.1],
+    }
+    expected = objective(0.4, *further.get(objective.__name__, []), 0.0, 1000, 0.05)
+
+    def surrogate(scores, labels):
+        return losses + 1e-9 * scores[:, 0]
+
+    options = {"objective": objective, "surrogate": surrogate, "n": 1000, "batch_size": 4}
+    prior = Gaussian.isotropic(START, scale=0.1)
+    trained = neural.train_posterior(score, prior, X, Y, key=KEY, steps=1, **options)
+    assert trained.trace[0] == pytest.approx(float(expected), rel=1e-4)
 
 
 def test_the_surrogate_is_bounded_and_ignores_the_scale_of_the_scores():
@@ -282,7 +290,7 @@ BAD = {
     "unlike tandem": {"objective": bounds.tandem},
     "prior_steps must be": {"prior_steps": 0},
     "optimizer must be like": {"optimizer": optax.adam},
-    "one loss for each row": {"prior": "init", "surrogate": lambda scores, y: scores.sum()},
+    "one number for each of": {"prior": "init", "surrogate": lambda scores, y: scores.sum()},
 }
 
 

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from flax import linen
 
+import pbjax as pb
 from pbjax.models import neural
-from pbjax.models.neural._choice import chosen_weights
-from pbjax.models.neural._network import Network
-from pbjax.models.neural._rows import Arrays
-from pbjax.models.neural._start import require_fresh_start, require_fresh_statistics
+from pbjax.models._networks.choice import chosen_weights
+from pbjax.models._networks.network import Network
+from pbjax.models._networks.start import require_fresh_start, require_fresh_statistics
 
 KEY = jax.random.key(0)
 LAYERS = {name: {"w": np.ones((2, 2)), "b": np.ones(2)} for name in ("body", "head")}
@@ -122,7 +122,7 @@ def test_a_fresh_start_that_is_good_by_luck_passes():
     X = rng.normal(size=(200, 10)) + 6 * y[:, None] - 3
     assert np.mean((X @ starts.T > 0) != y[:, None], axis=0).min() < 0.02
     for start in starts:
-        require_fresh_start(Network.of(linear, start), Arrays.of(X), y)
+        require_fresh_start(Network.of(linear, start), pb.Rows((X, y)))
 
 
 def test_the_vectors_of_spectral_normalisation_are_no_running_statistics(nnx):

@@ -1,43 +1,49 @@
 """Training a network whose weights take a short message, by minimising the bound on that message.
 
+Each weight is its start plus the step of its leaf times one of those numbers. In a subspace several
+weights of a leaf share a number, each with a sign of its own, as a key that saw no data has drawn.
+
 Each number of the message starts as a distribution over the levels. Its entropy is refunded at
 first, which makes the objective a PAC-Bayes bound. As the refund is withdrawn, the objective
 becomes the bound of one message, and each distribution settles on one level.
 """
 
+import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
+from jax.scipy.special import gammaln
+from jax.typing import ArrayLike
 
 from pbjax import bounds
-from pbjax._numerics.arrays import generator_for, key_for
-from pbjax._numerics.checks import count
+from pbjax._numerics.arrays import check_arguments, generator_for, key_for, poison
+from pbjax._numerics.checks import NON_NEGATIVE, count
 from pbjax._numerics.precision import float64
-from pbjax._rows import Counted
-from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates._baseline import beside_constant
-from pbjax.certificates._claim import EXACT, SUMS, Claim, Evidence
-from pbjax.models._sample import Sample
-from pbjax.models.compression._result import CompressedModel, FixedNetwork
-from pbjax.models.compression._subspace import STEPS, Subspace, code_length, listed_step
-from pbjax.models.neural._choice import chosen_weights
-from pbjax.models.neural._descent import Optimizer
-from pbjax.models.neural._naming import Weights
-from pbjax.models.neural._network import Apply, Network
-from pbjax.models.neural._rows import checked_rows
-from pbjax.models.neural._scoring import Surrogate, soft_error
-from pbjax.models.neural._split import shuffled
-from pbjax.models.neural._start import require_fresh_start, require_rows_outside
+from pbjax.certificates import EXACT, SUMS, Claim, Ledger, beside_constant, error_rate
+from pbjax.models._networks.choice import chosen_weights
+from pbjax.models._networks.network import (
+    Apply,
+    Network,
+    Surrogate,
+    Weights,
+    soft_error,
+    typical_size,
+)
+from pbjax.models._networks.start import require_fresh_start, require_rows_outside
+from pbjax.models.compression._result import CompressedModel
 from pbjax.optimize import minimize
 from pbjax.predictors import Predictor
-from pbjax.problems._training import BATCH_SIZE, adam
+from pbjax.problems import adam
 
 _RATE, _STEP_RATE = 0.1, 0.1
+_STEPS = 256  # the logarithm of a leaf's step is one of this many multiples of 1/16
+_PER_NAT = 16
 _REFUND = 0.8  # the share of the entropy that is refunded at first
 _SETTLED = (
     "The model, the weights that it started from, the key, the dimensions, the levels and any "
@@ -58,9 +64,9 @@ def learn_code(
     levels: int = 5,
     only: Any = None,
     surrogate: Surrogate | None = None,
-    optimizer: Optimizer = None,
+    optimizer: optax.GradientTransformation | None = None,
     steps: int = 5000,
-    batch_size: int = BATCH_SIZE,
+    batch_size: int = 250,
     groups: Any = None,
     held_out: bool = False,
     choices: Mapping[str, int] | None = None,
@@ -94,11 +100,11 @@ def learn_code(
         raise ValueError(f"levels must be odd and at least 3, got {levels}")
     network = Network.of(apply_fn, params)
     start = chosen_weights(network, only)
-    sample = shuffled(checked_rows(network, start, X, y, groups), key)
-    require_rows_outside(network, sample.rows, sample.inputs, sample.labels)
+    network, rows = network.for_rows(X, y, groups)
+    require_rows_outside(network, rows)
     if not held_out:
-        require_fresh_start(network, sample.inputs, sample.labels)
-    subspace = Subspace.around(start, dimensions, generator_for("subspace", key))
+        require_fresh_start(network, rows)
+    subspace = _Subspace.around(start, dimensions, generator_for("subspace", key))
     values = np.arange(levels) - levels // 2
 
     def objective(trained: Any, step: Array, batch: Any, key: Array) -> tuple[Array, Array]:
@@ -107,14 +113,14 @@ def learn_code(
         numbers, length = _relaxed_message(logits, values, refund, key)
         scores = network.logits(subspace.weights(numbers, _slowed(log_steps)), x)
         risk = weights @ (surrogate or soft_error)(scores, labels) / weights.sum()
-        return bounds.seeger_objective(risk * (1 - 1e-5), length, sample.n, delta), step + 1
+        return bounds.seeger_objective(risk * (1 - 1e-5), length, rows.n, delta), step + 1
 
     logits, log_steps = minimize(
         objective,
-        _first_message(subspace, values, sample.n),
+        _first_message(subspace, values, rows.n),
         optimizer or adam(_RATE, steps),
         steps=steps,
-        data=(sample.inputs.tree, sample.labels, sample.weights.astype(np.float32)),
+        data=(*rows.data, rows.weights.astype(np.float32)),
         batch_size=batch_size,
         key=key_for("training", key),
         state=jnp.zeros((), jnp.int32),
@@ -122,16 +128,23 @@ def learn_code(
     ).params
     symbols = {name: np.argmax(each, axis=0) for name, each in logits.items()}
     numbers = {name: jnp.asarray(values[each]) for name, each in symbols.items()}
-    weights = subspace.weights(numbers, jax.tree.map(listed_step, _slowed(log_steps)))
-    classifier = FixedNetwork.of(network.at(weights), sample.inputs)
-    certificate = _certify(classifier, _length(symbols, levels), sample, ledger)
-    certificate = beside_constant(certificate, sample.labels, sample.weights)
-    return CompressedModel(
-        certificate=certificate, _classifier=classifier, _columns=sample.inputs.columns
+    weights = subspace.weights(numbers, jax.tree.map(_listed_step, _slowed(log_steps)))
+    network, (inputs, labels), is_grouped = network.at(weights), rows.data, rows.groups is not None
+    claim = Claim(
+        n=rows.n,
+        bound=bounds.occam if is_grouped else bounds.test_set,
+        predictor=Predictor("deterministic"),
+        quantity=error_rate("per group" * is_grouped),
+        assumptions=(*rows.assumptions, _SETTLED, _MESSAGE),
+        rounding=SUMS if is_grouped else EXACT,
     )
+    mistakes = network.predict(inputs) != labels
+    found = claim.certify_losses(mistakes, _length(symbols, levels), rows, ledger)
+    certificate = beside_constant(found, labels, rows.weights)
+    return CompressedModel(certificate=certificate, _classifier=network, _columns=network.columns)
 
 
-def _first_message(subspace: Subspace, values: np.ndarray, n: int) -> tuple[Weights, Weights]:
+def _first_message(subspace: "_Subspace", values: np.ndarray, n: int) -> tuple[Weights, Weights]:
     """Levels × dimensions of logits that favour 0, and the logarithm of each leaf's step.
 
     About one number for each 250 examples starts away from 0, which a bound can afford.
@@ -143,7 +156,7 @@ def _first_message(subspace: Subspace, values: np.ndarray, n: int) -> tuple[Weig
 
 
 def _slowed(log_steps: Weights) -> Weights:
-    """A step moves every weight of its leaf, so it learns more slowly than one logit."""
+    """The steps' logarithms, which learn more slowly than a logit as each moves a whole leaf."""
     return {name: _STEP_RATE * each for name, each in log_steps.items()}
 
 
@@ -163,27 +176,84 @@ def _relaxed_message(
 
 
 def _length(symbols: Mapping[str, np.ndarray], levels: int) -> float:
-    """Of the whole message, raised past the rounding of ln Γ, whose values nearly cancel."""
+    """The whole message's length, raised past the rounding of ln Γ, whose values nearly cancel."""
     counts = np.array([np.bincount(each, minlength=levels) for each in symbols.values()], float)
     with float64():
         length = float(code_length(counts).sum())
-    return length + len(counts) * math.log(STEPS) + 1e-11 * (counts.sum() + counts.size)
+    return length + len(counts) * math.log(_STEPS) + 1e-11 * (counts.sum() + counts.size)
 
 
-def _certify(
-    classifier: FixedNetwork, length: float, sample: Sample, ledger: Ledger
-) -> Certificate:
-    mistakes = classifier.predict(sample.inputs.tree) != sample.labels
-    claim = Claim(
-        n=sample.n,
-        bound=bounds.occam if sample.grouped else bounds.test_set,
-        predictor=Predictor("deterministic"),
-        quantity=sample.quantity,
-        assumptions=(*sample.rows.assumptions, _SETTLED, _MESSAGE),
-        rounding=SUMS if sample.grouped else EXACT,
-    )
+def code_length(counts: ArrayLike) -> Array:
+    """The nats that a list of symbols takes, from how often each symbol occurs in it.
 
-    def certify(counted: Counted) -> Certificate:
-        return claim.but(n=counted.n).certify(Evidence(counted.mean(mistakes), length), ledger)
+    It is −ln of the list's probability when the symbols' frequencies are drawn from a Dirichlet
+    with all concentrations ½. So exp(−length) totals 1 over the lists of one size, and the length
+    serves as the `kl` of `bounds.occam` and `bounds.test_set`. It is differentiable in the counts.
 
-    return sample.rows.certified(certify)
+    Args:
+        counts: Along the last axis, the count or the expected count of every possible symbol.
+
+    Example:
+        >>> print(f"{code_length([50, 200, 500, 200, 50]):.1f}")
+        1302.6
+    """
+    (counts,), valid = check_arguments(counts=(counts, NON_NEGATIVE))
+    if not counts.ndim or not counts.shape[-1]:
+        raise ValueError(f"counts must hold one count for each symbol, got shape {counts.shape}")
+    prior = counts.shape[-1] / 2
+    each = gammaln(counts + 0.5) - math.lgamma(0.5)
+    length = gammaln(counts.sum(axis=-1) + prior) - math.lgamma(prior) - each.sum(axis=-1)
+    return poison(length, jnp.broadcast_to(valid, counts.shape).all(axis=-1))
+
+
+class _Leaf(NamedTuple):
+    """Where one leaf starts, and which of its `size` numbers moves each weight, and how far."""
+
+    start: Array
+    size: int
+    places: np.ndarray | None
+    units: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class _Subspace:
+    """The fixed rule from a message to weights."""
+
+    leaves: dict[str, _Leaf]
+
+    @classmethod
+    def around(cls, start: Weights, dimensions: int | None, rng: np.random.Generator) -> Self:
+        """With about this many dimensions, or with one for each weight."""
+        sizes, leaves = _shared_out([leaf.size for leaf in start.values()], dimensions), {}
+        for (name, leaf), size in zip(start.items(), sizes, strict=True):
+            places, signs = None, np.ones(())
+            if size < leaf.size:
+                places = rng.permutation(np.arange(leaf.size) % size).reshape(leaf.shape)
+                signs = rng.choice([-1.0, 1.0], leaf.shape)
+            units = (signs * typical_size([leaf])).astype(leaf.dtype)
+            leaves[name] = _Leaf(leaf, size, places, units)
+        return cls(leaves)
+
+    def weights(self, numbers: Weights, log_steps: Weights) -> Weights:
+        """For any real numbers and steps, as training needs."""
+        found = {}
+        for name, (start, _, places, units) in self.leaves.items():
+            own = numbers[name].reshape(start.shape) if places is None else numbers[name][places]
+            found[name] = start + jnp.exp(log_steps[name]) * units * own.astype(start.dtype)
+        return found
+
+
+def _shared_out(sizes: list[int], dimensions: int | None) -> list[int]:
+    """Dimensions in proportion to the root of each leaf's size, since small leaves matter more."""
+    shares, left = list(sizes), dimensions or sum(sizes)
+    order = np.argsort(sizes, kind="stable")
+    for rank, k in enumerate(order):
+        fair = left * math.sqrt(sizes[k]) / (sum(math.sqrt(sizes[j]) for j in order[rank:]) or 1)
+        shares[k] = min(sizes[k], max(1, round(fair)))
+        left -= shares[k]
+    return shares
+
+
+def _listed_step(log_step: Array) -> Array:
+    """The nearest logarithm of a step that a message can name."""
+    return jnp.clip(jnp.round(log_step * _PER_NAT), -_STEPS // 2, _STEPS // 2 - 1) / _PER_NAT

@@ -19,12 +19,10 @@ from pbjax._numerics.checks import POSITIVE, array_without_mask, scalar
 from pbjax._numerics.reduction import capacity
 from pbjax._rows import column
 from pbjax.models._fitting import pad_to
-from pbjax.models.compression._result import Constant, FixedNetwork, KernelMachine
-from pbjax.models.linear._kernels import Kernel, as_matrix
-from pbjax.models.neural._network import Apply, Network
-from pbjax.models.neural._rows import checked_rows
-from pbjax.models.neural._scoring import fixed_scores
-from pbjax.models.neural._start import require_fresh_start, require_rows_outside
+from pbjax.models._kernels import Kernel, as_matrix
+from pbjax.models._networks.network import Apply, Network
+from pbjax.models._networks.start import require_fresh_start, require_rows_outside
+from pbjax.models.compression._result import Constant, KernelMachine
 
 Train = Callable[[Any, Any, np.ndarray], Any]
 
@@ -74,7 +72,7 @@ class KernelLearner:
 
 
 def learner_for(given: Any, X: Any, y: Any, apply_fn: Apply | None, params: Any) -> Learner:
-    """From the arguments of `pick_to_learn`."""
+    """The learner that the arguments of `pick_to_learn` describe."""
     if sparse.issparse(X):
         raise TypeError("X must be dense: pass X.toarray(), or let a pipeline make the features")
     is_estimator = isinstance(given, BaseEstimator) and is_classifier(given)
@@ -197,20 +195,20 @@ class _OfNetwork:
     """Each round's training goes on from the last one's parameters."""
 
     def __init__(self, train: Train, network: Network, X: Any, y: Any) -> None:
-        rows, self._inputs, self.y = checked_rows(network, {}, X, y, None)
-        require_rows_outside(network, rows, self._inputs, self.y)
-        self.X, self._train, self._network = self._inputs.tree, train, network
+        self._network, self._rows = network.for_rows(X, y)
+        require_rows_outside(network, self._rows)
+        (self.X, self.y), self._train = self._rows.data, train
 
     def require_fresh(self) -> None:
-        require_fresh_start(self._network, self._inputs, self.y)
+        require_fresh_start(self._network, self._rows)
 
     def learn(self, picked: np.ndarray) -> Round:
-        params = self._train(self._network.params, self._inputs[picked].tree, self.y[picked])
+        params = self._train(self._network.params, *self._rows.take(picked).data)
         network = Network.of(self._network.apply_fn, params)
         if network.leaves.keys() != self._network.leaves.keys():
             raise TypeError(
                 f"learner must return params like those it is given, got {params!r:.60}"
             )
-        self._network, scores = network, fixed_scores(network, self._inputs)
-        classifier = FixedNetwork.of(network, self._inputs)
-        return _judged(classifier, scores, np.arange(scores.shape[1]), self.y)
+        self._network = network = dataclasses.replace(network, made_up=self._network.made_up)
+        scores = network.scores(self.X).astype(np.float64)
+        return _judged(network, scores, np.arange(scores.shape[1]), self.y)

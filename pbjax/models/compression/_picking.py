@@ -22,15 +22,20 @@ from pbjax._progress import progress_bar
 from pbjax._rows import Counted, Rows
 from pbjax._rows.groups import INDEPENDENT
 from pbjax._rows.repeats import firsts
-from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates._baseline import beside_constant
-from pbjax.certificates._calling import theorem_of
-from pbjax.certificates._claim import ERROR_RATE, EXACT, Claim, Evidence
+from pbjax.certificates import (
+    ERROR_RATE,
+    EXACT,
+    Certificate,
+    Claim,
+    Evidence,
+    Ledger,
+    beside_constant,
+    theorem_of,
+)
 from pbjax.models._fitting import rounded_size
+from pbjax.models._networks.network import Apply, columns_of
 from pbjax.models.compression._learners import Learner, learner_for
 from pbjax.models.compression._result import CompressedModel
-from pbjax.models.neural._network import Apply
-from pbjax.models.neural._rows import columns_of
 from pbjax.predictors import Predictor
 
 _GROWTH = 32  # by default a round adds one row for each so many that are picked already
@@ -114,7 +119,7 @@ def pick_to_learn(
     best, least, counted = None, np.inf, np.inf
 
     def can_win(picked: np.ndarray) -> bool:
-        """No later stop counts fewer rows than these, or has more of δ than the last round."""
+        """Whether a stop that has picked at least these rows could still beat the best one."""
         return len(picked) < counted or _certify(rows, picked, picked, _last(ledger)).bound < least
 
     for stop in _stops(learner, ledger, min(start, most), batch, most, progress, can_win):
@@ -203,7 +208,7 @@ def _last(ledger: Ledger) -> Ledger:
 
 
 def _certify(rows: Rows, picked: np.ndarray, wrong: np.ndarray, ledger: Ledger) -> Certificate:
-    """From the rows that are picked or wrong. Among the originals, equal errors count once."""
+    """The certificate from the picked and wrong rows. Among originals, equal errors count once."""
     claim = Claim(
         n=rows.n,
         bound=bounds.pick_to_learn,

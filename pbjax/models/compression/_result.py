@@ -2,20 +2,17 @@
 
 import copy
 import dataclasses
-from typing import Annotated, Any, Self
+import hashlib
+import json
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 
 from pbjax._numerics.reduction import blocks
-from pbjax._rows import column
+from pbjax._rows import column, in_order
 from pbjax.certificates import Certificate
-from pbjax.models.linear._kernels import Kernel, as_matrix
-from pbjax.models.neural._network import Network
-from pbjax.models.neural._result import Probe, StoredWeights
-from pbjax.models.neural._rows import Arrays, Columns, with_columns
-from pbjax.models.neural._scoring import fixed_classes
-from pbjax.models.vote._ensemble import ListedVoters
-from pbjax.models.vote._stored_voters import Fingerprints
+from pbjax.models._kernels import Kernel, as_matrix
+from pbjax.models._networks.network import Columns, Network, StoredWeights, with_columns
 from pbjax.problems import WithCertificate
 from pbjax.storage import (
     Labels,
@@ -26,6 +23,20 @@ from pbjax.storage import (
 )
 
 _ROWS_PER_BLOCK = 2048
+
+
+class Fingerprints(NamedTuple):
+    """Stands in a file for an estimator: the digest of its predictions on some rows."""
+
+    digests: tuple[str, ...]
+
+    @classmethod
+    def of(cls, model: Any, X: Any) -> Self:
+        X = in_order(X, getattr(model, "feature_names_in_", None))
+        text = json.dumps(column("a prediction", model.predict(X)).tolist(), default=str)
+        return cls((hashlib.sha256(text.encode()).hexdigest(),))
+
+
 _NEEDS = {StoredWeights: ("apply_fn", "params"), Fingerprints: ("model", "X")}  # in `load`
 
 
@@ -69,21 +80,6 @@ class KernelMachine:
         self.predict(self.centre[None])
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class FixedNetwork:
-    """A network that scores each row alone, and the probe by which a file recognises it."""
-
-    network: Network
-    probe: Probe | None
-
-    @classmethod
-    def of(cls, network: Network, inputs: Arrays) -> Self:
-        return cls(network, Probe.of(network, inputs.tree))
-
-    def predict(self, X: Any) -> np.ndarray:
-        return fixed_classes(self.network, {}, Arrays.of(X))
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class CompressedModel(WithCertificate, Stored, format="pbjax compressed model"):
     """One deterministic classifier. The certificate is about `predict`.
@@ -112,7 +108,7 @@ class CompressedModel(WithCertificate, Stored, format="pbjax compressed model"):
     def model(self) -> Any:
         """A copy of a network's parameters, or else of the fitted classifier."""
         found = self._classifier
-        return found.network.params if isinstance(found, FixedNetwork) else copy.deepcopy(found)
+        return found.params if isinstance(found, Network) else copy.deepcopy(found)
 
     def predict(self, X: Any) -> np.ndarray:
         """Each row's class. Named columns are matched by name."""
@@ -120,8 +116,8 @@ class CompressedModel(WithCertificate, Stored, format="pbjax compressed model"):
 
     def _detach(self, *, X: Any = None) -> Self:
         classifier = self._classifier
-        if isinstance(classifier, FixedNetwork):
-            classifier = StoredWeights.of(classifier.network, classifier.probe)
+        if isinstance(classifier, Network):
+            classifier = StoredWeights.of(classifier)
         elif not isinstance(classifier, Constant | KernelMachine):
             if X is None:
                 raise ValueError(
@@ -129,7 +125,7 @@ class CompressedModel(WithCertificate, Stored, format="pbjax compressed model"):
                     "then holds a fingerprint of its predictions, and load takes it and them "
                     "again, as model= and X="
                 )
-            classifier = Fingerprints.of(ListedVoters([classifier]), X)
+            classifier = Fingerprints.of(classifier, X)
         return dataclasses.replace(self, _classifier=classifier)
 
     def _attach(self, **given: Any) -> Self:
@@ -138,10 +134,10 @@ class CompressedModel(WithCertificate, Stored, format="pbjax compressed model"):
             names = " and ".join(f"{name}=" for name in needed)
             raise ValueError(f"in Python, load must be given {names or 'nothing'} beside this file")
         if isinstance(stored, StoredWeights):
-            network = stored.restore(given["apply_fn"], given["params"])
-            return dataclasses.replace(self, _classifier=FixedNetwork(network, stored.probe))
+            network = stored.restore(given["apply_fn"], given["params"], None)
+            return dataclasses.replace(self, _classifier=network)
         if isinstance(stored, Fingerprints):
-            if Fingerprints.of(ListedVoters([given["model"]]), given["X"]) != stored:
+            if Fingerprints.of(given["model"], given["X"]) != stored:
                 raise ValueError("model does not predict on X as the saved one did")
             return dataclasses.replace(self, _classifier=given["model"])
         return self

@@ -4,10 +4,14 @@
 your own, and any family of posteriors. The other functions are single steps.
 """
 
-from pbjax.models.neural._certifying import certify_draw, certify_posterior, certify_recursive
+from pbjax.models.neural._certifying import (
+    NetworkProblem,
+    certify_draw,
+    certify_posterior,
+    certify_recursive,
+)
+from pbjax.models.neural._distributions import GridPrior, kl_by_leaf
 from pbjax.models.neural._pipeline import train_and_certify
-from pbjax.models.neural._priors import GridPrior, kl_by_leaf
-from pbjax.models.neural._problem import NetworkProblem
 from pbjax.models.neural._result import CertifiedNetwork
 from pbjax.models.neural._training import TrainedPosterior, train_posterior, train_prior
 

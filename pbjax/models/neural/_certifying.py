@@ -1,55 +1,193 @@
-"""Certificates for posteriors that are already trained."""
+"""A classifier's error rate as a `Problem`, and certificates for posteriors that are trained."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import inspect
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pbjax import bounds
+from pbjax import bounds, predictors
+from pbjax._jaxpr.digests import digest
+from pbjax._numerics import trees
 from pbjax._numerics.arrays import generator_for, key_for
 from pbjax._numerics.checks import count
+from pbjax._numerics.precision import float64
 from pbjax._rows import Counted, column
-from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates._calling import as_function, statistic_names, theorem_of
-from pbjax.certificates._claim import EXACT, SUMS, Claim, Evidence, Quantity
-from pbjax.certificates._composite import combine
-from pbjax.certificates._ledger import MC_FRACTION
-from pbjax.certificates._rules import ERRS, NO_BETTER, WORSE, stage_name
-from pbjax.certificates._theorems import Bound
-from pbjax.models._sample import Sample
-from pbjax.models.neural._naming import (
-    Distribution,
-    Weights,
-    by_name,
-    family_of,
-    require_fixed_in_prior,
+from pbjax.certificates import (
+    EXACT,
+    Bound,
+    Certificate,
+    Claim,
+    Evidence,
+    Ledger,
+    Quantity,
+    as_function,
+    error_rate,
+    recursion,
+    theorem_of,
 )
-from pbjax.models.neural._network import Apply, Network
-from pbjax.models.neural._priors import (
+from pbjax.models._networks.network import Apply, Network, Surrogate
+from pbjax.models._networks.start import require_fresh_statistics, require_rows_outside
+from pbjax.models.neural._distributions import (
+    LOG_STEP,
+    LOG_TOP,
+    Distribution,
     GridPrior,
-    both_by_name,
+    by_name,
     charge_index,
     distribution_of,
+    family_of,
+    index_weight,
+    kl_by_leaf,
     named_prior,
-    one_draw,
-    total_kl,
+    nearest_index,
+    network_around,
+    require_fixed_in_prior,
+    whole_model,
 )
-from pbjax.models.neural._problem import UNSEEN, SampleProblem
-from pbjax.models.neural._rows import FEW_ROWS, checked_rows
-from pbjax.models.neural._scoring import drawn_classes, fixed_classes
-from pbjax.models.neural._split import shuffled
-from pbjax.models.neural._start import require_fresh_statistics, require_rows_outside
-from pbjax.predictors import Predictor
-from pbjax.problems._draws import DRAWS, purpose_of, whole_passes
-from pbjax.problems._wording import FRESH_KEY
+from pbjax.models.neural._result import CertifiedNetwork, certified_network
+from pbjax.posteriors import RandomCoordinates
+from pbjax.problems import DRAWS, Problem, Rows
 
+_UNSEEN = "Nor did the model or the weights that it started from owe anything to those examples."
 _UNSEEN_BY_STAGE = (
     "The stages were assigned without looking at the data. The first prior, the model and its "
     "fixed leaves were settled without any rows, and each posterior without those of later "
-    "stages, but for the choices charged."
+    "stages, but for the choices charged.",
+    "The key was not picked for its result, and the posteriors were fixed before the draws.",
 )
+
+
+def problem_options(rows: Rows, bound: str | Bound = bounds.seeger) -> dict[str, Any]:
+    """What a `Problem` is told of a network's error rate on these rows."""
+    is_usual = theorem_of(as_function(bound)).is_usual
+    quantity = error_rate("" if rows.groups is None else "per group") if is_usual else None
+    return {"bound": bound, "quantity": quantity, "assumptions": [_UNSEEN]}
+
+
+def problem_of(
+    network: Network, rows: Rows, prior: Distribution | GridPrior, ledger: Ledger, **options: Any
+) -> Problem:
+    """The error rate under a prior over named weights, with any place in a grid charged."""
+    options |= problem_options(rows, options.get("bound", bounds.seeger))
+    given = network.mistakes(), rows, distribution_of(prior)
+    return Problem(*given, delta=charge_index(ledger, prior), **options)
+
+
+class NetworkProblem(Problem):
+    """A `Problem` whose loss is a classifier's error rate, with a surrogate ready for training.
+
+    Its rows are `(X, y)`, and so is a batch. The posterior may be of any family whose draws are
+    shaped like the model. Every prediction is made in the model's own floating-point type.
+
+    Args:
+        apply_fn: `apply_fn(params, x)` gives a batch's scores, rows × classes.
+        X: Rows that played no part in the prior, in the fixed leaves or in any preprocessing.
+            The second part of `Rows((X, y)).split` also knows which of them repeat the first's.
+        y: Their classes, numbered from 0, or None beside a `Rows`.
+        prior: A distribution over the model's leaves, or over some of them. A `GridPrior` without
+            an index follows the posterior, and the certificate pays for the scale that it takes.
+        params: The whole model, if the prior's mean is not that.
+        delta: The total probability of failure.
+        surrogate: `surrogate(scores, labels)` gives a loss in [0, 1] for each row of a batch. The
+            default is a softmax of rescaled scores.
+        bound: As in `Problem`.
+        groups: For each row, the subject that it belongs to. Each group then counts once.
+        choices: The lists from which anything that changes the prior was picked with these rows.
+        mc_fraction: The part of `delta` that pays for estimating the error by sampling.
+        held_out: Vouches that the model's running statistics saw other rows alone. Without it, any
+            that have been updated are refused.
+    """
+
+    def __init__(
+        self,
+        apply_fn: Apply,
+        X: Any,
+        y: Any,
+        prior: Any,
+        *,
+        params: Any = None,
+        delta: float = 0.05,
+        surrogate: Surrogate | None = None,
+        bound: str | Bound = bounds.seeger,
+        groups: Any = None,
+        choices: Mapping[str, int] | None = None,
+        mc_fraction: float = 0.2,
+        held_out: bool = False,
+    ) -> None:
+        mean = getattr(prior, "mean", None)
+        if params is None and (mean is None or inspect.ismethod(mean)):
+            raise TypeError(f"a {type(prior).__name__} has no mean: give the model as params")
+        network = Network.of(apply_fn, whole_model(mean, params))
+        if not held_out:
+            require_fresh_statistics(network)
+        self._network, self._given = network.for_rows(X, y, groups)
+        super().__init__(
+            network.mistakes(surrogate),
+            self._given,
+            prior,
+            predict=network.predicted_class,
+            delta=delta,
+            choices=choices,
+            mc_fraction=mc_fraction,
+            **problem_options(self._given, bound),
+        )
+
+    def divergence(self, posterior: Any, prior: Any) -> Array:
+        """The KL of the weights. To a grid, it is that to one point plus the cost of naming it."""
+        posterior = _without_fixed_leaves(posterior)
+        if not isinstance(prior, GridPrior):
+            return super().divergence(posterior, prior)
+        index = nearest_index(posterior, prior)
+        kl = posterior.kl(prior.family(prior.mean, LOG_TOP - LOG_STEP * index))
+        return kl - jnp.log(index_weight(index))
+
+    def picked_prior(self, posterior: Any, ledger: Ledger) -> tuple[Any, Ledger]:
+        """The prior, or a grid's point that is nearest to the posterior, with its place charged."""
+        prior = self._with_index(posterior)
+        return distribution_of(prior), charge_index(ledger, prior)
+
+    def certify_network(
+        self,
+        posterior: Any,
+        *,
+        key: Array,
+        draws: int = DRAWS,
+        compared: Mapping[str, int] | None = None,
+        progress: bool = True,
+    ) -> CertifiedNetwork:
+        """`certify`, with the certified network itself, which predicts and can be saved.
+
+        The posterior is a `Gaussian` or a `Laplace`, and the prior is of the same family.
+        """
+        own = self._network
+        posterior = own.mistakes().in_precision(posterior)
+        network, named = network_around(own.apply_fn, posterior, "posterior", own.params)
+        prior = named_prior(self._with_index(posterior), named, network.aliases)
+        found = self.certify(posterior, key=key, draws=draws, compared=compared, progress=progress)
+        return certified_network(own.at(named.mean), [prior, named], found, self._given)
+
+    def _with_index(self, posterior: Any) -> Any:
+        """The prior. If that is a grid without an index, it gets the best for this posterior."""
+        if not isinstance(self.prior, GridPrior) or self.prior.index:
+            return self.prior
+        with float64():
+            index = float(nearest_index(_without_fixed_leaves(posterior), self.prior))
+        return dataclasses.replace(self.prior, index=int(index) if np.isfinite(index) else 1)
+
+
+def _without_fixed_leaves(posterior: Any) -> Any:
+    """The posterior with flags for its fixed leaves, which a network never reads from a draw."""
+    if not (trees.comes_from(posterior, "pbjax.posteriors") and "mean" in vars(posterior)):
+        return posterior
+    leaves, layout = trees.flatten(posterior.mean)
+    pairs = zip(leaves, RandomCoordinates(posterior.mean).are_random, strict=True)
+    mean = layout.build([leaf if is_random else False for leaf, is_random in pairs])
+    return dataclasses.replace(posterior, mean=mean)
 
 
 def certify_posterior(
@@ -62,7 +200,7 @@ def certify_posterior(
     key: Array,
     params: Any = None,
     delta: float = 0.05,
-    mc_fraction: float = MC_FRACTION,
+    mc_fraction: float = 0.2,
     draws: int = DRAWS,
     bound: str | Bound = bounds.seeger,
     groups: Any = None,
@@ -94,16 +232,10 @@ def certify_posterior(
             that have been updated are refused.
         progress: Whether a long run shows a bar.
     """
-    bound = as_function(bound)
-    require_gibbs("bound", bound)
-    _require_paid_for([posterior], prior, params)
-    network, posterior = _network(apply_fn, posterior, params, held_out=held_out)
-    prior = named_prior(prior, posterior.mean, network.aliases)
-    sample = shuffled(checked_rows(network, posterior.mean, X, y, groups), key)
-    both_by_name(posterior, prior)  # they must be of one family
-    problem = SampleProblem(
-        network, sample, prior, delta=delta, bound=bound, choices=choices, mc_fraction=mc_fraction
-    )
+    require_gibbs("bound", bound, may_take_spread=False)
+    network, (prior, posterior) = _checked(apply_fn, prior, [posterior], params, held_out)
+    ledger, (network, rows) = Ledger.of(delta, choices=choices), network.for_rows(X, y, groups)
+    problem = problem_of(network, rows, prior, ledger, bound=bound, mc_fraction=mc_fraction)
     return problem.certify(posterior, key=key, draws=draws, compared=compared, progress=progress)
 
 
@@ -129,14 +261,13 @@ def certify_draw(
     Returns:
         The parameters that were drawn, for `apply_fn`, and their certificate.
     """
-    ledger = Ledger.of(delta, choices=choices)
-    _require_paid_for([posterior], prior, params)
-    network, posterior = _network(apply_fn, posterior, params, held_out=held_out)
-    prior = named_prior(prior, posterior.mean, network.aliases)
-    sample = shuffled(checked_rows(network, posterior.mean, X, y, groups), key)
-    require_rows_outside(network, sample.rows, sample.inputs, sample.labels)
-    weights, certificate = certify_one_draw(network, posterior, prior, sample, ledger, key)
-    return network.at(weights).params, certificate
+    network, (prior, posterior) = _checked(apply_fn, prior, [posterior], params, held_out)
+    ledger, (network, rows) = Ledger.of(delta, choices=choices), network.for_rows(X, y, groups)
+    problem = problem_of(network, rows, prior, ledger, predictor=predictors.one_draw())
+    found = problem.certified(posterior, key=key)
+    network = network.at(found.hypothesis)
+    network.require_separate_rows(rows.data[0])
+    return network.params, found.certificate
 
 
 def certify_recursive(
@@ -150,7 +281,7 @@ def certify_recursive(
     stage_of_row: Any,
     params: Any = None,
     delta: float = 0.05,
-    mc_fraction: float = MC_FRACTION,
+    mc_fraction: float = 0.2,
     draws: int = DRAWS,
     groups: Any = None,
     choices: Mapping[str, int] | None = None,
@@ -169,58 +300,23 @@ def certify_recursive(
     if not isinstance(posteriors, Sequence) or not posteriors:
         raise TypeError("posteriors must be a list with one posterior for each stage")
     ledger = Ledger.of(delta, choices=choices).sampling(mc_fraction)
-    _require_paid_for(posteriors, prior, params)
-    network, first = _network(apply_fn, posteriors[0], params, held_out=held_out)
-    prior = named_prior(prior, first.mean, network.aliases)
-    chain = [by_name(q, "posterior", first.mean, network.aliases) for q in posteriors]
-    chain = [both_by_name(posterior, prior)[0] for posterior in chain]
-    given = checked_rows(network, chain[0].mean, X, y, groups)
-    require_rows_outside(network, *given)
-    stages = column("stage_of_row", stage_of_row, len(given.rows))
-    if set(stages.tolist()) != set(range(len(chain))):
-        raise ValueError(f"stage_of_row must hold each of 0 to {len(chain) - 1}, and nothing else")
-    if sum(given.rows.take(stages == stage).n for stage in range(len(chain))) > given.rows.n:
+    network, chain = _checked(apply_fn, prior, posteriors, params, held_out)
+    network, rows = network.for_rows(X, y, groups)
+    require_rows_outside(network, rows)
+    stages, each = column("stage_of_row", stage_of_row, len(rows)), range(len(posteriors))
+    if set(stages.tolist()) != set(each):
+        raise ValueError(f"stage_of_row must hold each of 0 to {len(each) - 1}, and nothing else")
+    if sum(rows.take(stages == stage).n for stage in each) > rows.n:
         raise ValueError("a group has rows in more than one stage")
-    order = given.rows.members[0]
-    sample = Sample.of(*given, order[np.argsort(stages[order], kind="stable")])
-    samples = [sample.take(slice(np.sum(stages < stage), None)) for stage in range(len(chain))]
-    return certify_stages(network, [prior, *chain], samples, ledger, key, draws, progress)
-
-
-def certify_one_draw(
-    network: Network,
-    posterior: Distribution,
-    prior: Distribution | GridPrior,
-    sample: Sample,
-    ledger: Ledger,
-    key: Array,
-) -> tuple[Weights, Certificate]:
-    """`certify_draw` on checked arguments, with distributions over named weights."""
-    rng = generator_for(purpose_of("the one draw", posterior), key)
-    weights, log_ratio = one_draw(*both_by_name(posterior, prior), rng)
-    network.require_separate_rows(weights, sample.inputs[:FEW_ROWS].tree)
-    mistakes = fixed_classes(network, weights, sample.inputs) != sample.labels
-    claim = Claim(
-        n=sample.n,
-        bound=bounds.disintegrated,
-        predictor=Predictor("deterministic"),
-        quantity=sample.quantity,
-        assumptions=[*sample.rows.assumptions, UNSEEN, *theorem_of(bounds.disintegrated).further],
-        rounding=SUMS if sample.grouped else EXACT,
-    )
-    kl, statistics = total_kl(posterior, prior), {"log_ratio": log_ratio}
-
-    def certify(counted: Counted) -> Certificate:
-        evidence = Evidence(counted.mean(mistakes), kl, statistics)
-        return claim.but(n=counted.n).certify(evidence, charge_index(ledger, prior))
-
-    return weights, sample.rows.certified(certify)
+    rows = rows.in_order(rows.members[0][np.argsort(stages[rows.members[0]], kind="stable")])
+    rests = [rows.take(slice(np.sum(stages < stage), None)) for stage in each]
+    return certify_stages(network, chain, rests, ledger, key, draws, progress)
 
 
 def certify_stages(
     network: Network,
     chain: Sequence[Any],
-    samples: Sequence[Sample],
+    rests: Sequence[Rows],
     ledger: Ledger,
     key: Array,
     draws: int,
@@ -230,98 +326,71 @@ def certify_stages(
 
     Args:
         chain: Over named weights, the first prior and then each stage's posterior.
-        samples: For each stage, its rows and those of all later ones, as ever shorter ends of one
+        rests: For each stage, its rows and those of all later ones, as ever shorter ends of one
             sample. So a row that repeats one of an earlier stage is no original.
     """
+    each, loss = ledger.divided(len(rests)), network.mistakes()
+
+    def of_stage(stage: int, rows: Rows) -> list[Certificate]:
+        """The frequencies with which a posterior errs, or else is no better, errs and is worse."""
+        before, posterior = chain[stage : stage + 2]
+        compared = [posterior, before] if stage else [posterior]
+        # A posterior that changed after its draws were seen gets new ones.
+        own = key_for(f"stage {stage} {digest(trees.flatten(compared)[0])}", key)
+        options: Any = {"passes": -(-count("draws", draws) // rows.n), "progress": progress}
+        new, *old = (
+            loss.on_rows(
+                q, rows, key=key_for(str(k), own), picks=generator_for("rows", own), **options
+            )
+            for k, q in enumerate(compared)
+        )
+        events = [new >= old[0], new, new > old[0]] if stage else [new]
+        share = each.divided(3) if stage else charge_index(each, before)
+        claim = Claim(
+            n=rows.n, quantity=Quantity("frequency"), assumptions=rows.assumptions, rounding=EXACT
+        )
+        kl = math.fsum(kl_by_leaf(posterior, before).values())
+        return [claim.certify(Evidence(x.mean(), kl, draws=x.size), share) for x in events]
 
     def certify(counted: Counted) -> Certificate:
-        is_all = len(counted.rows) == len(samples[0].rows)
-        own = samples if is_all else [x.take(x.rows.countings[-1].rows) for x in samples]
-        return _recursion(network, chain, own, ledger, key, draws, progress)
-
-    return samples[0].rows.certified(certify)
-
-
-def _recursion(
-    network: Network,
-    chain: Sequence[Any],
-    samples: Sequence[Sample],
-    ledger: Ledger,
-    key: Array,
-    draws: int,
-    progress: bool,
-) -> Certificate:
-    """The recursive certificate that counts every row of these samples."""
-
-    def mistakes(stage: int, sample: Sample, *posteriors: Distribution) -> Iterator[np.ndarray]:
-        """For each posterior, whether it errs on each row of the same passes."""
-        purpose = purpose_of(f"stage {stage}", *posteriors)
-        for k, posterior in enumerate(posteriors):
-            numbers, classes = drawn_classes(
-                network,
-                posterior,
-                sample.rows.with_data(sample.inputs.tree),
-                key_for(f"draws {k} of {purpose}", key),
-                total=whole_passes(count("draws", draws), sample.n),
-                integers=generator_for(f"rows of {purpose}", key).integers,
-                progress=progress,
-            )
-            yield classes != sample.labels[numbers]
-
-    each, parts = ledger.divided(len(samples)), {}
-    for stage, sample in enumerate(samples, 1):
-        before, posterior = chain[stage - 1], chain[stage]
-        if stage == 1:
-            share, (errs,) = charge_index(each, before), mistakes(stage, sample, posterior)
-            events = {ERRS: errs}
-        else:
-            share, (new, old) = each.divided(3), mistakes(stage, sample, posterior, before)
-            events = {NO_BETTER: new >= old, ERRS: new, WORSE: new > old}
-        claim = Claim(
-            n=sample.n,
-            quantity=Quantity("frequency"),
-            assumptions=sample.rows.assumptions,
-            rounding=EXACT,
+        is_all = len(counted.rows) == len(rests[0])
+        own = rests if is_all else [rows.counting(rows.countings[-1]) for rows in rests]
+        stages = [of_stage(stage, rows) for stage, rows in enumerate(own)]
+        assumptions = [*own[0].assumptions, *_UNSEEN_BY_STAGE]
+        return recursion(
+            stages, Ledger(ledger.shares), problem_options(own[0])["quantity"].name, assumptions
         )
-        kl = total_kl(posterior, before)
-        for event, happened in events.items():
-            evidence = Evidence(happened.mean(), kl, draws=happened.size)
-            parts[stage_name(stage, event)] = claim.certify(evidence, share)
-    first = samples[0]
-    assumptions = [*first.rows.assumptions, _UNSEEN_BY_STAGE, FRESH_KEY]
-    whole = combine(
-        "recursive", parts, Ledger(ledger.shares), "gibbs", first.quantity.name, assumptions
-    )
-    return dataclasses.replace(whole, is_error_rate=True)
+
+    return rests[0].certified(certify)
 
 
-def require_gibbs(name: str, bound: Bound, statistics: Collection[str] = ()) -> None:
-    """Raise unless this bounds a Gibbs risk, from its mean, a KL and at most these statistics."""
-    theorem = theorem_of(bound)
+def require_gibbs(name: str, bound: str | Bound, *, may_take_spread: bool) -> None:
+    """Raise unless this bounds a Gibbs risk, from a mean loss on independent rows and a KL."""
+    theorem = theorem_of(as_function(bound))
     is_gibbs = theorem.is_usual and theorem.kl_argument == "kl"
-    if not is_gibbs or set(statistic_names(bound)) - set(statistics):
+    if not is_gibbs or (theorem.statistics and not may_take_spread):
         raise ValueError(
             f"{name} must bound a Gibbs risk by a mean loss on independent rows and a KL, "
             f"unlike {theorem.name}"
         )
 
 
-def _network(
-    apply_fn: Apply, posterior: Distribution, params: Any, *, held_out: bool = False
-) -> tuple[Network, Distribution]:
-    """The network, and the posterior over its named weights."""
-    network, named = Network.around(apply_fn, posterior, "posterior", params)
-    if not held_out:
-        require_fresh_statistics(network)
-    return network, named
-
-
-def _require_paid_for(
-    posteriors: Sequence[Distribution], prior: Distribution | GridPrior, params: Any
-) -> None:
-    """Without `params` the fixed leaves come from the posterior, which has seen the rows."""
+def _checked(
+    apply_fn: Apply,
+    prior: Distribution | GridPrior,
+    posteriors: Sequence[Distribution],
+    params: Any,
+    held_out: bool,
+) -> tuple[Network, list[Any]]:
+    """The network, and the prior and then the posteriors over its named weights."""
     family_of(distribution_of(prior), "prior")
     for posterior in posteriors:
         family_of(posterior, "posterior")
-        if params is None:
+        if params is None:  # the fixed leaves then come from a posterior, which has seen the rows
             require_fixed_in_prior(posterior.mean, prior.mean)
+    network, first = network_around(apply_fn, posteriors[0], "posterior", params)
+    if not held_out:
+        require_fresh_statistics(network)
+    chain = [first, *(by_name(q, "posterior", first.mean, network.aliases) for q in posteriors[1:])]
+    priors = [named_prior(prior, posterior, network.aliases) for posterior in chain]
+    return network.at(first.mean), [priors[0], *chain]

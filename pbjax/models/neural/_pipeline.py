@@ -2,64 +2,73 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import math
 import pathlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pbjax import bounds
-from pbjax._jaxpr.compilation import compile_for
-from pbjax._numerics.arrays import key_for
-from pbjax._numerics.checks import OPEN_UNIT, POSITIVE, count, one_of, require, scalar
-from pbjax._rows import Rows
-from pbjax.certificates import Ledger
-from pbjax.certificates._baseline import beside_constant
-from pbjax.certificates._calling import as_function
-from pbjax.certificates._holdout import holdout_of_mistakes
-from pbjax.certificates._ledger import MC_FRACTION
-from pbjax.certificates._theorems import PREDICTORS, Bound
-from pbjax.models._learned import for_posterior, for_prior
-from pbjax.models._sample import Sample
-from pbjax.models.neural._certifying import certify_one_draw, certify_stages
-from pbjax.models.neural._choice import chosen_weights, warn_of_copies
-from pbjax.models.neural._descent import (
-    Augment,
-    Descent,
-    Goal,
-    Optimizer,
-    Path,
-    bound_of_losses,
-    descend_posterior,
-    descend_prior,
+from pbjax import bounds, predictors
+from pbjax._numerics.arrays import generator_for, key_for
+from pbjax._numerics.checks import (
+    OPEN_UNIT,
+    POSITIVE,
+    array_without_mask,
+    count,
+    one_of,
+    require,
+    scalar,
 )
-from pbjax.models.neural._naming import Distribution, Weights, by_name
-from pbjax.models.neural._network import Apply, Network
-from pbjax.models.neural._priors import (
-    GridPrior,
-    both_by_name,
-    charge_index,
+from pbjax.certificates import Bound, Ledger, beside_constant
+from pbjax.models._networks.choice import chosen_weights, warn_of_copies
+from pbjax.models._networks.network import (
+    Apply,
+    Network,
+    Surrogate,
+    Weights,
+    shuffled,
     typical_size,
+)
+from pbjax.models._networks.start import require_fresh_start, require_rows_outside
+from pbjax.models.neural._certifying import certify_stages, problem_of, require_gibbs
+from pbjax.models.neural._distributions import (
+    Distribution,
+    GridPrior,
+    by_name,
+    distribution_of,
     with_start_index,
 )
-from pbjax.models.neural._problem import SampleProblem
-from pbjax.models.neural._result import FAMILIES, CertifiedNetwork, certified_network
-from pbjax.models.neural._rows import Labelled, checked_rows
-from pbjax.models.neural._scoring import Surrogate, drawn_classes, drawn_scores, fixed_classes
-from pbjax.models.neural._split import cuts, for_given_split, for_own_split, shuffled
-from pbjax.models.neural._start import require_fresh_start, require_rows_outside
-from pbjax.optimize._checkpoint import stored_notes
-from pbjax.problems._draws import DRAWS
-from pbjax.problems._training import BATCH_SIZE, STEPS
-from pbjax.problems._wording import FRESH_KEY
+from pbjax.models.neural._result import CertifiedNetwork, certified_network
+from pbjax.models.neural._training import (
+    BATCH_SIZE,
+    STEPS,
+    Augment,
+    Optimizer,
+    Path,
+    trained_mean,
+    trained_posterior,
+)
+from pbjax.optimize import checkpoint_notes, on_views
+from pbjax.posteriors import Gaussian, Laplace
+from pbjax.problems import DRAWS, Rows
 
-_QUIET_SPREAD = 0.03
-_PROBE_ROWS = 64
+_FAMILIES: dict[str, type[Distribution]] = {"gaussian": Gaussian, "laplace": Laplace}
+_QUIET_SPREAD, _PROBE_ROWS = 0.03, 64
+_OWN_SPLIT = (
+    "No prior_rows were given, and this split is not that of Rows.split. So nothing was fitted or "
+    "tuned beforehand on any of the rows."
+)
+_GIVEN_SPLIT = (
+    "The rows set aside were named by position, in prior_rows or by a checkpoint. They were drawn "
+    "at random as by Rows.split, neither stratified nor drawn again for a better result, and "
+    "whatever was fitted or tuned beforehand saw no others."
+)
 
 
 def train_and_certify(
@@ -87,7 +96,7 @@ def train_and_certify(
     steps: int = STEPS,
     batch_size: int = BATCH_SIZE,
     draws: int = DRAWS,
-    mc_fraction: float = MC_FRACTION,
+    mc_fraction: float = 0.2,
     groups: Any = None,
     choices: Mapping[str, int] | None = None,
     held_out: bool = False,
@@ -143,221 +152,227 @@ def train_and_certify(
         progress: Whether long steps show a bar.
     """
     one_of("prior", prior, ("learned", "init", "recursive"))
-    one_of("predictor", predictor, PREDICTORS)
-    one_of("family", family, FAMILIES)
+    one_of("predictor", predictor, ("deterministic", "gibbs"))
+    one_of("family", family, _FAMILIES)
     if (prior, predictor) == ("recursive", "deterministic"):
         raise ValueError("the recursive bound is about a Gibbs predictor: pick another prior")
     if prior != "learned" and (augment is not None or prior_optimizer is not None):
         raise ValueError(f"augment and prior_optimizer train a learned prior, and not {prior!r}")
+    require_gibbs("objective", objective, may_take_spread=True)
+    on_views((optimizer, None))  # which refuses a bad optimiser before the prior is trained
+    whole, seconds = Ledger.of(delta, choices=choices), dict[str, float]()
+    sampled, draws = whole.sampling(mc_fraction), count("draws", draws)
     network = Network.of(apply_fn, params)
     start = chosen_weights(network, only)
     warn_of_copies(network, start)
-    given = checked_rows(network, start, X, y, groups)
-    split = prior_fraction, prior_rows, count("stages", stages)
-    sample, aside, ends = _split(given, key, checkpoint, prior, *split)
-    unseen = sample.draws(aside, sample.n)
-    _ = sample.draws(max([aside, *ends]), sample.n).rows.countings  # refuse before any training
-    require_rows_outside(network, unseen.rows, unseen.inputs, unseen.labels)
-    if not held_out:
-        require_fresh_start(network, unseen.inputs, unseen.labels)
-    whole = Ledger.of(delta, choices=choices)
-    ledger = whole.sampling(mc_fraction) if predictor == "gibbs" else whole
-    objective = as_function(objective)
-    bound_of_losses(objective, sample.n, delta)  # refuse a bad one before the prior is trained
-    centred = _centred(FAMILIES[family], start, prior_scale, network)
-    run = _Run(
-        network=network,
-        descent=Descent(optimizer, steps, batch_size, key, checkpoint, progress),
-        goal=Goal(objective, surrogate, ledger.delta()),
-        ledger=ledger,
-        mc_fraction=mc_fraction,
-        draws=count("draws", draws),
-        predictor=predictor,
+    first = _centred(_FAMILIES[family], start, prior_scale, network)
+    network, rows = network.for_rows(X, y, groups)
+
+    def file(name: str) -> pathlib.Path | None:
+        return None if checkpoint is None else pathlib.Path(checkpoint, f"{name}.zip")
+
+    def options(name: str, **others: Any) -> Any:
+        """Those of one training run, with a key and a checkpoint of its own."""
+        own = {"key": key_for(name, key), "checkpoint": file(name), "progress": progress}
+        return {"steps": count("steps", steps), "batch_size": batch_size, **own, **others}
+
+    rows, starts = _split(
+        rows, key, file, prior, prior_fraction, prior_rows, count("stages", stages)
     )
-    if prior == "recursive":
-        result = run.recursion(centred, sample, [aside, *ends])
-    elif prior == "init":
-        result = run.one_posterior(centred, sample)
-    else:
-        own = sample.draws(0, aside)
-        settings = {"optimizer": prior_optimizer, "steps": count("prior_steps", prior_steps)}
-        with run.timing("prior"):
-            mean = descend_prior(network, start, own, run.descent_for("prior", **settings), augment)
-            notes = {}
+    rests = [rows.examples(start) for start in starts]
+    _ = rests[-1].countings  # which refuses rows that are all copies, before any training
+    require_rows_outside(network, rests[0])
+    if not held_out:
+        require_fresh_start(network, rests[0])
+    if prior == "learned":
+        own, run = (
+            rows.examples(0, starts[0]),
+            options("prior", steps=count("prior_steps", prior_steps)),
+        )
+        with _timing(seconds, "prior"):
+            mean = trained_mean(network, start, own, prior_optimizer, augment, **run)
             if prior_scale is None:
-                # Another device would compute other digits, and then refuse the run's checkpoint.
-                stored = stored_notes(run.descent_for("posterior").checkpoint).get("prior_scale")
-                prior_scale = notes["prior_scale"] = stored or quiet_scale(
-                    network, FAMILIES[family], mean, own, key_for("scale", key)
-                )
-        learned = _centred(FAMILIES[family], mean, prior_scale, network)
-        result = run.prior_or_posterior(learned, unseen, notes)
-    certificate = beside_constant(result.certificate, sample.labels, sample.weights)
-    return dataclasses.replace(result, certificate=certificate, seconds=run.seconds)
+                noted = (path := file("posterior")) and checkpoint_notes(path, rests[0].data)
+                quiet = functools.partial(quiet_scale, network, _FAMILIES[family], mean, own)
+                prior_scale = (noted or {}).get("prior_scale") or quiet(key_for("scale", key))
+        first = _centred(_FAMILIES[family], mean, prior_scale, network)
+
+    # A stage trains on the rows so far, for the bound on its own and the later ones.
+    chain, share = [first], (sampled if predictor == "gibbs" else whole).delta()
+    goal = {"surrogate": surrogate, "bound": objective, "delta": share}
+    with _timing(seconds, "posterior"):
+        for stage, (rest, stop) in enumerate(zip(rests, [*starts[1:], None], strict=True), 1):
+            is_stage = prior == "recursive"
+            seen, run = (
+                (rows.examples(0, stop), options(f"stage-{stage}"))
+                if is_stage
+                else (rest, options("posterior"))
+            )
+            chain[-1:] = trained_posterior(
+                network, chain[-1], seen, optimizer, n=rest.n, **goal, **run
+            )[1::-1]
+
+    with _timing(seconds, "certificate"):
+        if prior == "recursive":
+            found = certify_stages(network, chain, rests, sampled, key, draws, progress)
+            result = certified_network(network.at(chain[-1].mean), chain, found, rests[-1])
+        else:
+            drawing: Any = {"key": key, "draws": draws, "progress": progress}
+            settings = whole, predictor, prior == "learned", mc_fraction
+            result = _certified(network, chain, rests[0], *settings, **drawing)
+    certificate = beside_constant(result.certificate, rows.data[1], rows.weights)
+    return dataclasses.replace(result, certificate=certificate, seconds=seconds)
+
+
+def _certified(
+    network: Network,
+    chain: Sequence[Any],
+    rows: Rows,
+    whole: Ledger,
+    predictor: str,
+    is_learned: bool,
+    mc_fraction: float,
+    **drawing: Any,
+) -> CertifiedNetwork:
+    """Certify the posterior in `chain`. A learned prior is kept unless that beats it."""
+    (prior, posterior), one, key = chain, predictors.one_draw(), drawing["key"]
+    options: Any = {"predictor": None if predictor == "gibbs" else one, "mc_fraction": mc_fraction}
+    for_prior, for_posterior = whole.keeping_prior() if is_learned else (whole, whole)
+    found = problem_of(network, rows, prior, for_posterior, **options).certified(
+        posterior, **drawing
+    )
+    holdout = None
+    if is_learned:
+        # A grid's scale was learned with these rows, but the prior's mean does not depend on it.
+        centred = distribution_of(prior)
+        kept = problem_of(
+            network, rows, prior if predictor == "gibbs" else centred, for_prior, **options
+        )
+        found = found.unless(kept.certify_prior(key=key))
+        named = dataclasses.replace(one, name="prior's deterministic")
+        holdout = problem_of(network, rows, centred, whole, predictor=named).certify_prior(key=key)
+    if found.hypothesis is not None:
+        network.at(found.hypothesis).require_separate_rows(rows.data[0])
+    weights = found.posterior.mean if found.hypothesis is None else found.hypothesis
+    result = certified_network(
+        network.at(weights), [prior, found.posterior], found.certificate, rows
+    )
+    return dataclasses.replace(
+        result, holdout=holdout and holdout.certificate, untrained_bound=found.untrained_bound
+    )
 
 
 def _split(
-    given: Labelled,
+    rows: Rows,
     key: Array,
-    folder: Path | None,
+    file: Callable[[str], pathlib.Path | None],
     prior: str,
     fraction: float | None,
     prior_rows: Any,
     stages: int,
-) -> tuple[Sample, int, list[int]]:
-    """The rows in order, the number of draws that no bound counts, and where later stages start."""
-    n, things = given.rows.n, "rows" if given.rows.groups is None else "groups"
+) -> tuple[Rows, list[int]]:
+    """The rows in order, and for each stage the number of examples that its bound leaves out."""
+    n, things = rows.n, "rows" if rows.groups is None else "groups"
     share = 0.5 if fraction is None else scalar("prior_fraction", fraction, OPEN_UNIT)
     doubling = [2.0**-k for k in range(stages - 1, 0, -1)] if prior == "recursive" else []
+
+    def cuts(size: int, fractions: list[float]) -> list[int]:
+        ends = [round(fraction * size) for fraction in fractions]
+        if any(start >= stop for start, stop in itertools.pairwise([0, *ends, size])):
+            setting = f"stages={stages}" if doubling else f"prior_fraction={share}"
+            raise ValueError(f"{size} {things} are too few for {setting}")
+        return ends
+
     if prior == "init":
         if prior_rows is not None:
             raise ValueError('prior="init" counts every row: leave the prior_rows out of X and y')
-        return shuffled(given, key), 0, []
+        return shuffled(rows, key), [0]
     if prior_rows is not None:
-        sample, aside = for_given_split(given, key, prior_rows)
+        rows, aside = _given_split(rows, key, prior_rows)
         if fraction is not None and round(share * n) != aside:
             raise ValueError(
                 f"prior_rows holds {aside} of the {n} {things}: leave out prior_fraction={fraction}"
             )
-        ends = cuts(n - aside, doubling, things, f"stages={stages}")
-        return sample, aside, [aside + end for end in ends]
+        return rows, [aside + end for end in [0, *cuts(n - aside, doubling)]]
     if prior == "recursive":
-        ends = cuts(n, doubling, things, f"stages={stages}")
-        return for_own_split(given, key, min([n, *ends]), _file(folder, "stage-1")), 0, ends
-    (aside,) = cuts(n, [share], things, f"prior_fraction={share}")
-    return for_own_split(given, key, aside, _file(folder, "prior")), aside, []
+        ends = cuts(n, doubling)
+        return _own_split(rows, key, min([n, *ends]), file("stage-1")), [0, *ends]
+    return _own_split(rows, key, *(ends := cuts(n, [share])), file("prior")), ends
 
 
-def _file(folder: Path | None, name: str) -> pathlib.Path | None:
-    return None if folder is None else pathlib.Path(folder, f"{name}.zip")
+def _own_split(rows: Rows, key: Array, size: int, checkpoint: pathlib.Path | None) -> Rows:
+    """The rows in the order of a split by content, which no public call repeats.
+
+    If `Rows.split` repeated it on raw rows, a scaler would seem safe, and scaled rows split anew.
+
+    Args:
+        size: The number of examples that the first training run sees.
+        checkpoint: That run's file. One from pbjax 0.1 keeps the split that it was made for. A run
+            resumes on no other rows than its own, so it never sees the bound's.
+    """
+    if checkpoint is not None and checkpoint.exists():
+        for earlier in (
+            shuffled(rows, key),
+            rows.in_order(rows.order(generator_for("split", key))),
+        ):
+            if checkpoint_notes(checkpoint, earlier.examples(0, size).data) is not None:
+                return _assuming(earlier, _GIVEN_SPLIT)
+    return _assuming(rows.shuffled(generator_for("a network's own split", key)), _OWN_SPLIT)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _Run:
-    """Settings for training and certifying one network, and the time that each part took."""
-
-    network: Network
-    descent: Descent
-    goal: Goal
-    ledger: Ledger
-    mc_fraction: float
-    draws: int
-    predictor: str
-    seconds: dict[str, float] = dataclasses.field(default_factory=dict)
-
-    def descent_for(self, name: str, **settings: Any) -> Descent:
-        """A descent with a key and a checkpoint of its own."""
-        key, file = key_for(name, self.descent.key), _file(self.descent.checkpoint, name)
-        return dataclasses.replace(self.descent, key=key, checkpoint=file, **settings)
-
-    @contextlib.contextmanager
-    def timing(self, name: str) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - began
-
-    def one_posterior(
-        self,
-        prior: Distribution | GridPrior,
-        sample: Sample,
-        notes: Mapping[str, float] | None = None,
-    ) -> CertifiedNetwork:
-        """Train a posterior, and certify it on the same rows."""
-        network, key = self.network, self.descent.key
-        descent = self.descent_for("posterior", notes=notes or {})
-        with self.timing("posterior"):
-            posterior, prior, _ = descend_posterior(
-                network, prior, sample, sample.n, self.goal, descent
-            )
-        with self.timing("certificate"):
-            if self.predictor == "deterministic":
-                weights, found = certify_one_draw(
-                    network, posterior, prior, sample, self.ledger, key
-                )
-                return certified_network(network.at(weights), [prior, posterior], found, sample)
-            problem = SampleProblem(
-                network,
-                sample,
-                prior,
-                delta=self.ledger.total,
-                choices=self.ledger.choices,
-                mc_fraction=self.mc_fraction,
-            )
-            found = problem.certify(posterior, key=key, draws=self.draws, progress=descent.progress)
-        return certified_network(network.at(posterior.mean), [prior, posterior], found, sample)
-
-    def prior_or_posterior(
-        self, learned: Distribution | GridPrior, sample: Sample, notes: Mapping[str, float]
-    ) -> CertifiedNetwork:
-        """Keep a learned prior with its test-set bound, unless a trained posterior beats that."""
-        kept = dataclasses.replace(self, ledger=for_posterior(self.ledger)).one_posterior(
-            learned, sample, notes
+def _given_split(rows: Rows, key: Array, prior_rows: Any) -> tuple[Rows, int]:
+    """The prior's rows and then the others, with the number of draws among the first."""
+    own = array_without_mask("prior_rows", prior_rows)
+    if own.ndim != 1 or own.dtype.kind not in "iuf" or not np.isin(own, range(len(rows))).all():
+        raise ValueError(
+            f"prior_rows must list positions from 0 to {len(rows) - 1}, as the index of a part of "
+            f"Rows.split does, got {prior_rows!r:.60}"
         )
-        whole, prior = Ledger.of(self.ledger.total, choices=self.ledger.choices), kept._prior
-        unmoved, ledger = both_by_name(kept._posterior, prior)[1], for_prior(whole)
-        with self.timing("certificate"):
-            mistakes = fixed_classes(self.network, unmoved.mean, sample.inputs) != sample.labels
-            beside = holdout_of_mistakes(mistakes, sample.rows, whole, "prior's deterministic")
-            if self.predictor == "gibbs":  # a grid's scale was learned with these rows
-                mistakes, ledger = self._one_pass(unmoved, sample), charge_index(ledger, prior)
-            untrained = holdout_of_mistakes(mistakes, sample.rows, ledger, self.predictor)
-        if self.predictor == "gibbs":
-            assumptions = (*untrained.assumptions, FRESH_KEY)
-            untrained = dataclasses.replace(untrained, assumptions=assumptions)
-        if untrained.bound <= kept.certificate.bound:
-            network = self.network.at(unmoved.mean)
-            kept = certified_network(network, [prior, unmoved], untrained, sample)
-        return dataclasses.replace(kept, holdout=beside, untrained_bound=untrained.bound)
+    own = own.astype(int)
+    others = np.setdiff1d(np.arange(len(rows)), own)
+    if not 0 < len(own) < len(rows) or len(own) + len(others) > len(rows):
+        raise ValueError("prior_rows must name some of the rows and not all, each only once")
+    first, second = rows.take(own), rows.take(others)
+    if first.n + second.n > rows.n:
+        raise ValueError("prior_rows holds a part of a group: give Rows the same groups=")
+    order = np.r_[own[first.members[0]], others[second.order(generator_for("stages", key))]]
+    return _assuming(rows.in_order(order), _GIVEN_SPLIT), first.n
 
-    def _one_pass(self, prior: Distribution, sample: Sample) -> np.ndarray:
-        """Whether fresh weights err on each row. These are as independent as the rows are."""
-        rows, key = Rows(sample.inputs.tree), key_for("the prior's pass", self.descent.key)
-        return drawn_classes(self.network, prior, rows, key, total=len(rows))[1] != sample.labels
 
-    def recursion(
-        self, prior: Distribution | GridPrior, sample: Sample, starts: list[int]
-    ) -> CertifiedNetwork:
-        """Train each stage on the rows so far, for the bound on its own and the later ones."""
-        rests, ends = [sample.draws(start, sample.n) for start in starts], [*starts, sample.n]
-        chain: list[Any] = [prior]
-        with self.timing("posterior"):
-            for stage, rest in enumerate(rests, 1):
-                seen, descent = sample.draws(0, ends[stage]), self.descent_for(f"stage-{stage}")
-                posterior, chain[-1], _ = descend_posterior(
-                    self.network, chain[-1], seen, rest.n, self.goal, descent
-                )
-                chain.append(posterior)
-        key, progress = self.descent.key, self.descent.progress
-        with self.timing("certificate"):
-            found = certify_stages(
-                self.network, chain, rests, self.ledger, key, self.draws, progress
-            )
-        return certified_network(self.network.at(chain[-1].mean), chain, found, rests[-1])
+def _assuming(rows: Rows, words: str) -> Rows:
+    rows.assumptions = [*rows.assumptions, words]
+    return rows
+
+
+@contextlib.contextmanager
+def _timing(seconds: dict[str, float], name: str) -> Iterator[None]:
+    began = time.perf_counter()
+    yield
+    seconds[name] = time.perf_counter() - began
 
 
 def quiet_scale(
-    network: Network, family: type[Distribution], mean: Weights, sample: Sample, key: Array
+    network: Network, family: type[Distribution], mean: Weights, rows: Rows, key: Array
 ) -> float:
     """The scale at which noise moves the scores by a small, fixed part of their spread.
 
-    It costs the prior almost no accuracy, and leaves the posterior as much room as that allows.
+    It costs the prior almost no accuracy, and leaves the posterior as much room as that allows. It
+    has two digits, so that another device finds the same and can resume a checkpoint.
     """
-    trial, x = 1e-3 * typical_size(mean.values()), sample.inputs[:_PROBE_ROWS].tree
-    prior = by_name(family(mean, math.log(trial)), "prior")
-
-    def response(prior: Distribution) -> Array:
-        clean = jax.vmap(network.alone, (None, 0))(prior.mean, x)
-        noise = drawn_scores(network, prior, x)(x, key) - clean
-        return jnp.sqrt(noise.var(axis=1).mean() / clean.var(axis=1).mean())
-
-    with jax.default_matmul_precision("highest"):
-        moved = float(compile_for(response, prior)(prior))
-    return trial * _QUIET_SPREAD / moved if 0 < moved < math.inf else trial
+    trial, x = 1e-3 * typical_size(mean.values()), rows.take(slice(_PROBE_ROWS)).data[0]
+    prior, clean = by_name(family(mean, math.log(trial)), "prior"), network.at(mean).scores(x)
+    noise = network.drawn(network.alone).on_rows(prior, Rows(x), key=key)[:, 0] - clean
+    with np.errstate(all="ignore"):
+        moved = math.sqrt(
+            np.float64(noise).var(axis=1).mean() / np.float64(clean).var(axis=1).mean()
+        )
+    return float(f"{trial * _QUIET_SPREAD / moved if 0 < moved < math.inf else trial:.2g}")
 
 
 def _centred(
     family: type[Distribution], mean: Weights, scale: Any, network: Network
 ) -> Distribution | GridPrior:
+    """The prior at this mean, for a `prior_scale` argument."""
     if scale is None or isinstance(scale, str):
         one_of("prior_scale", "grid" if scale is None else scale, ("grid",))
         return with_start_index(GridPrior(mean, family=family))

@@ -7,12 +7,13 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from pbjax._numerics import trees
-from pbjax.models.neural._naming import Weights, by_name, is_weight
-from pbjax.models.neural._network import Network
-from pbjax.posteriors import Gaussian
+from pbjax._numerics.checks import FINITE, require
+from pbjax.models._networks.network import Network, Weights, is_weight
 
 # The classes in which libraries keep the running statistics of batch normalisation.
 _STATISTICS = (("flax", "BatchStat"), ("equinox", "State"), ("equinox", "StateIndex"))
@@ -36,7 +37,16 @@ def chosen_weights(network: Network, only: Any = None) -> Weights:
         if not picked:
             raise ValueError(f"{choice} picks none of the weights, which are {[*every]!s:.400}")
     names = {network.aliases.get(name, name) for _, picked in found for name in picked}
-    return by_name(Gaussian({name: every[name] for name in sorted(names)}), "network").mean
+    for name in names:
+        require(f"the weight {name!r}", every[name], FINITE)
+    return {name: to_train(every[name]) for name in sorted(names)}
+
+
+def to_train(leaf: Any) -> Array:
+    """A weight as a JAX array, in float32 at least."""
+    return jnp.asarray(
+        leaf, jnp.promote_types(jax.dtypes.canonicalize_dtype(leaf.dtype), "float32")
+    )
 
 
 def _picked(network: Network, every: Weights, only: Any) -> set[str]:
@@ -90,7 +100,7 @@ def _variables(params: Any, only: Any) -> set[str]:
 
 
 def _masked(network: Network, every: Weights, mask: Any) -> set[str]:
-    """By a tree that holds a boolean, or a function of a leaf, above each weight."""
+    """The weights picked by a tree that holds a boolean, or a function of a leaf, above each."""
     picked, covered = set(), statistics_in(network)
     for path, entry in jax.tree.leaves_with_path(mask):
         for name in _under({trees.path_name(path)}, every) if path else every:
@@ -103,7 +113,10 @@ def _masked(network: Network, every: Weights, mask: Any) -> set[str]:
 
 
 def _by_path_or_leaf(only: Callable[[Any], Any], names: list[str], every: Weights) -> set[str]:
-    """By whichever the function tells apart. A blank of each kind helps to show that."""
+    """The weights that a function picks, whether it takes a path or a leaf.
+
+    It is taken to read whichever of the two it tells apart, a blank of each kind included.
+    """
     readings, failures = [], []
     for given, blank, read in (
         ({name: name for name in names}, "", bool),
@@ -133,7 +146,7 @@ def _flag(entry: Any) -> bool:
 
 
 def warn_of_copies(network: Network, weights: Weights) -> None:
-    """One array under two names may be meant as shared. Zeros and ones rarely are."""
+    """Warn of one array under two names, which may be meant as shared, unless it is constant."""
     firsts: dict[int, str] = {}
     for name in weights:
         leaf = network.leaves[name]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from typing import Any
 
 import jax
@@ -13,18 +14,15 @@ from pbjax._jaxpr.programs import Program
 from pbjax._numerics.arrays import is_key
 from pbjax._numerics.checks import is_traced
 from pbjax._rows import Rows
-from pbjax.models.neural._choice import statistics_in
-from pbjax.models.neural._naming import is_weight
-from pbjax.models.neural._network import Network
-from pbjax.models.neural._rows import Arrays
-from pbjax.models.neural._scoring import predicted_class
-from pbjax.problems._leaks import require_unseen
+from pbjax._rows.leaks import require_unseen
+from pbjax.models._networks.choice import statistics_in
+from pbjax.models._networks.network import Network, is_weight
 
 _SHUFFLES, _ROWS, _BATCH, _DEVIATIONS = 3000, 2048, 32, 3
 _LARGE_LEAF, _TRIALS = 2**16, 20
 
 
-def require_fresh_start(network: Network, inputs: Arrays, labels: np.ndarray) -> None:
+def require_fresh_start(network: Network, rows: Rows) -> None:
     """Raise if the network beats guessing, and also every one of many shuffles of its weights.
 
     A start that is drawn independently within each leaf is as likely as any of its shuffles to be
@@ -33,12 +31,13 @@ def require_fresh_start(network: Network, inputs: Arrays, labels: np.ndarray) ->
     a base that `apply_fn` closes over, are shuffled with them.
     """
     require_fresh_statistics(network)
+    inputs, labels = rows.data
     rng, size = np.random.default_rng(0), min(_BATCH, len(labels))
-    rows = rng.permutation(len(labels))[:_ROWS]
-    batches = np.resize(rows, (-(-len(rows) // size), size))  # the last is filled up
-    x, y = [inputs[batch].tree for batch in batches], labels[batches]
+    some = rng.permutation(len(labels))[:_ROWS]
+    batches = np.resize(some, (-(-len(some) // size), size))  # the last is filled up
+    x, y = [jax.tree.map(operator.itemgetter(batch), inputs) for batch in batches], labels[batches]
     start = {name: leaf for name, leaf in network.leaves.items() if is_weight(leaf)}
-    of_batch = jax.vmap(functools.partial(predicted_class, network), (None, 0))
+    of_batch = jax.vmap(network.predicted_class, (None, 0))
     held, run = opened(Program.of(of_batch, start, x[0]))
     whole = jax.device_get(start), [each if is_key(each) else np.asarray(each) for each in held]
     compiled = compile_for(
@@ -52,7 +51,7 @@ def require_fresh_start(network: Network, inputs: Arrays, labels: np.ndarray) ->
         return bool(np.mean(classes == y) > chance + _DEVIATIONS * spread)
 
     def does_as_well(arrays: Any) -> bool:
-        """It is given up once it lies further behind than the order of the rows could explain."""
+        """Whether these weights err no more. It stops once chance cannot explain their lag."""
         behind = differing = 0
         for batch, truth, own in zip(x, y, is_right, strict=True):
             other = np.asarray(compiled(arrays, batch)) == truth
@@ -77,16 +76,16 @@ def require_fresh_start(network: Network, inputs: Arrays, labels: np.ndarray) ->
         )
 
 
-def require_rows_outside(network: Network, rows: Rows, inputs: Arrays, labels: np.ndarray) -> None:
+def require_rows_outside(network: Network, rows: Rows) -> None:
     """Raise if `apply_fn` closes over these rows, which its certificate is to count."""
     weights = {name: leaf for name, leaf in network.leaves.items() if is_weight(leaf)}
-    first = jax.tree.map(lambda leaf: leaf[0], data := (inputs.tree, labels))
+    first = jax.tree.map(lambda leaf: leaf[0], rows.data)
     program = Program.of(lambda own, row: network.alone(own, row[0]), weights, first)
-    require_unseen(program, rows.with_data(data))
+    require_unseen(program, rows)
 
 
 def _shuffled(rng: np.random.Generator, leaf: np.ndarray) -> np.ndarray:
-    """A large leaf is rotated, which is far quicker and changes its law no more."""
+    """A leaf with its entries permuted. A large one is rotated, which is far quicker."""
     if is_key(leaf):
         return leaf
     if leaf.size > _LARGE_LEAF:
@@ -95,7 +94,7 @@ def _shuffled(rng: np.random.Generator, leaf: np.ndarray) -> np.ndarray:
 
 
 def require_fresh_statistics(network: Network) -> None:
-    """Running statistics start as zeros or ones, so any others have seen rows."""
+    """Raise if running statistics are not all zeros or ones, since they have then seen rows."""
     for name in sorted(statistics_in(network)):
         leaf = network.leaves[name]
         if is_traced(leaf) or not (
@@ -109,6 +108,6 @@ def require_fresh_statistics(network: Network) -> None:
 
 
 def _is_spectral(name: str, leaf: Any) -> bool:
-    """Spectral normalisation keeps random vectors there, which flax names and equinox scales."""
+    """Whether a statistic is a random vector of spectral normalisation, in flax or equinox."""
     is_named = name.removesuffix("/value").endswith(("/u", "/sigma", "'u')", "'sigma')"))
     return is_named or math.isclose(np.linalg.norm(np.asarray(leaf, float)), 1, abs_tol=1e-6)

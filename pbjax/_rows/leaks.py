@@ -19,7 +19,7 @@ from pbjax._jaxpr.programs import Program
 from pbjax._numerics.arrays import is_key
 from pbjax._numerics.checks import is_traced
 from pbjax._numerics.reduction import blocks
-from pbjax._rows import Rows
+from pbjax._rows.rows import Rows
 
 _STEPS, _LEAST_STEPS, _AGREEMENT = 1024, 32, 0.98
 _MOST_VALUES, _MOST_HELD, _MOST_PAIRS = 2**20, 2**14, 10**7

@@ -1,0 +1,1 @@
+"""What certified and compressed networks share: the model, its weights, and guards on its start."""

@@ -1,0 +1,355 @@
+"""A user's classifier as a function of named weights: its scores, mistakes and stored arrays."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pbjax._jaxpr.compilation import compile_for
+from pbjax._numerics import trees
+from pbjax._numerics.arrays import generator_for, is_key, on_host
+from pbjax._numerics.checks import is_traced
+from pbjax._numerics.reduction import count_rows
+from pbjax._numerics.trees import from_storable, to_storable
+from pbjax._rows import Rows, column, column_names, in_order, numeric, unpacked
+from pbjax._rows.splitting import shuffle_by_position
+from pbjax.problems import DrawnLoss, Fixed
+from pbjax.storage import RawArray
+
+Apply = Callable[[Any, Any], Array]
+Surrogate = Callable[[Array, Array], Array]
+Weights = dict[str, Array]
+Columns = tuple[tuple[str, ...] | None, ...] | None  # the column names of each table in X
+
+_FEW_ROWS, _SHARPNESS = 8, 3.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """`apply_fn`, with a snapshot of the model for every leaf that is not given by name.
+
+    Attributes:
+        leaves: Each distinct leaf, by its first name.
+        aliases: For every other name of a shared leaf, that first name.
+        columns: The column names of each table in its inputs, by which `predict` matches them.
+        made_up: A batch of one made-up input, on whose scores a file recognises `apply_fn`.
+    """
+
+    apply_fn: Apply
+    layout: trees.Layout
+    leaves: dict[str, Any]
+    aliases: dict[str, str]
+    columns: Columns = None
+    made_up: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, apply_fn: Apply, params: Any, *, sharing: str = "all") -> Self:
+        if not callable(apply_fn):
+            raise TypeError(f"apply_fn must be a function of (params, x), got {apply_fn!r:.60}")
+        if hasattr(apply_fn, "init") and hasattr(apply_fn, "apply"):
+            raise TypeError("apply_fn is a flax linen module: pass model.apply")
+        leaves, layout = trees.flatten(params, sharing=sharing)
+        names = layout.distinct([*leaves_by_path(params)])
+        copies = {id(leaf): _frozen(leaf) for leaf in leaves}
+        snapshot = {name: copies[id(leaf)] for name, leaf in zip(names, leaves, strict=True)}
+        return cls(apply_fn, layout, snapshot, aliases_of(params) if layout.shares else {})
+
+    def for_rows(self, X: Any, y: Any, groups: Any = None) -> tuple[Self, Rows]:
+        """The network with its inputs' columns, and the rows `(X, y)` once they fit it.
+
+        `X` may be a `Rows` that holds all three arguments.
+        """
+        X, y, given = unpacked(X, y, groups)
+        inputs, columns = as_arrays(X), columns_of(X)
+        if given is not None and given.columns and isinstance(X, np.ndarray):
+            columns = (given.columns,)
+        labels = column("y", y, count_rows(inputs))
+        classes = self._count_classes(_a_few(inputs))
+        if not (known := np.isin(labels, np.arange(classes))).all():
+            raise ValueError(
+                f"y must number the network's {classes} classes from 0, got "
+                f"{labels.tolist()[known.argmin()]!r} at index {known.argmin()}"
+            )
+        self.require_separate_rows(inputs)
+        data = inputs, labels.astype(np.int32)
+        rows = Rows(data, groups=groups) if given is None else given.with_data(data)
+        rows.index, made_up = np.arange(len(rows)), None
+        if isinstance(inputs, np.ndarray):
+            # On zeros and ones alone, the few and equal weights of a coded model can cancel.
+            made_up = np.random.default_rng(0).random(inputs[:1].shape)
+            made_up = (made_up if inputs.dtype.kind == "f" else made_up.round()).astype(
+                inputs.dtype
+            )
+        return dataclasses.replace(self, columns=columns, made_up=made_up), rows
+
+    def at(self, weights: Weights) -> Self:
+        """The network with these weights, in the types of those that they replace."""
+        cast = {name: weight.astype(self.leaves[name].dtype) for name, weight in weights.items()}
+        return dataclasses.replace(self, leaves=self.leaves | cast)
+
+    @property
+    def params(self) -> Any:
+        """A new copy of the whole model, in the user's own structure."""
+        return self.layout.build([*self.leaves.values()])
+
+    def shaped(self, weights: Weights) -> Any:
+        """Named weights in the structure of `params`, with None for the rest."""
+        return self.layout.build([*map(weights.get, self.leaves)])
+
+    def view(self, places: dict[str, int]) -> Any:
+        """The model's structure with these numbers as leaves, and a shared weight only once."""
+        return self.layout.build_once([*map(places.get, self.leaves)])
+
+    def logits(self, weights: Weights, x: Any) -> Array:
+        """One score for each row and class. A single score is the logit of class 1."""
+        scores, rows = self.apply_fn(self.at(weights).params, x), len(jax.tree.leaves(x)[0])
+        shape = getattr(scores, "shape", None)
+        if rows == 1 and shape is not None and len(shape) < 2:  # `squeeze` took the batch's axis
+            scores, shape = scores.reshape(1, -1), (1, scores.size)
+        if shape in ((rows,), (rows, 1)):
+            return jnp.pad(scores.reshape(rows, 1), ((0, 0), (1, 0)))
+        if shape is None or len(shape) != 2 or shape[0] != rows:
+            raise ValueError(
+                f"apply_fn must return an array of scores, rows × classes: for {rows} of the rows "
+                f"it gave {f'shape {shape}' if shape is not None else type(scores).__name__}"
+            )
+        return scores
+
+    def _count_classes(self, x: Any) -> int:
+        """The number of scores of a row, once `apply_fn` is seen to take batches of any size."""
+        classes = jax.eval_shape(self.logits, {}, x).shape[1]
+        advice = (
+            "pbjax scores each row as a batch of one, from which squeeze() drops an axis too many: "
+            "give squeeze its axis, or use reshape(len(x), -1)"
+        )
+        try:
+            one = jax.eval_shape(self.logits, {}, jax.tree.map(lambda leaf: leaf[:1], x))
+        except Exception as error:
+            raise ValueError(f"apply_fn fails on one row ({error}). {advice}") from error
+        if one.shape[1] != classes:
+            raise ValueError(
+                f"apply_fn gives a row {classes} scores in a batch, and {one.shape[1]} alone. "
+                f"{advice}"
+            )
+        return classes
+
+    def alone(self, weights: Weights, row: Any) -> Array:
+        """One row's scores, from a batch of its own, so that no other row can move them."""
+        return self.logits(weights, jax.tree.map(lambda leaf: leaf[None], row))[0]
+
+    def weights_in(self, hypothesis: Any) -> Weights:
+        """The weights of a draw by name. No other leaf is read, since no KL pays for those."""
+        leaves = {self.aliases.get(name, name): x for name, x in leaves_by_path(hypothesis).items()}
+        weights = {name: leaf for name, leaf in leaves.items() if is_weight(leaf)}
+        for name, weight in weights.items():
+            if name not in self.leaves or np.shape(self.leaves[name]) != weight.shape:
+                raise ValueError(f"params has no weight {name!r} of shape {weight.shape}")
+        return {name: x for name, x in weights.items() if is_weight(self.leaves[name])}
+
+    def predicted_class(self, hypothesis: Any, x: Any) -> Array:
+        """The class that some weights predict for one input. A NaN score gives −1, a mistake."""
+        scores = self.alone(self.weights_in(hypothesis), x)
+        return jnp.where(jnp.isnan(scores).any(), -1, scores.argmax()).astype(jnp.int32)
+
+    def drawn(self, function: Callable[[Any, Any], Array], **options: Any) -> DrawnLoss:
+        """A function of weights and a row, to be run in the model's own floating-point type."""
+        types = [leaf.dtype for leaf in self.leaves.values() if is_weight(leaf)]
+        return DrawnLoss(function, dtype=jnp.result_type(jnp.float32, *types).name, **options)
+
+    def mistakes(self, surrogate: Surrogate | None = None) -> DrawnLoss:
+        """The 0/1 loss on rows of (input, label), which trains on a surrogate of the scores."""
+        return self.drawn(
+            lambda hypothesis, row: self.predicted_class(hypothesis, row[0]) != row[1],
+            outputs=lambda hypothesis, row: self.alone(self.weights_in(hypothesis), row[0]),
+            surrogate=lambda scores, batch: (surrogate or soft_error)(scores, batch[1]),
+        )
+
+    def predict(self, X: Any, posterior: Any = None, key: Array | None = None) -> np.ndarray:
+        """Each row's class, by the network as it is or else by a new draw from `posterior`."""
+        rows, key = (
+            Rows(as_arrays(with_columns(X, self.columns))),
+            jax.random.key(0) if key is None else key,
+        )
+        source = Fixed({}) if posterior is None else posterior
+        return self.drawn(self.predicted_class).on_rows(source, rows, key=key)[:, 0]
+
+    def scores(self, inputs: Any) -> np.ndarray:
+        """The scores that the network, as it is, gives each row."""
+        return self.drawn(self.alone).on_rows(Fixed({}), Rows(inputs), key=jax.random.key(0))[:, 0]
+
+    def require_separate_rows(self, inputs: Any) -> None:
+        """Raise if a batch gets other scores than its rows alone, which are what is certified."""
+
+        def both(x: Any) -> tuple[Array, Array]:
+            return self.logits({}, x), jax.vmap(self.alone, (None, 0))({}, x)
+
+        if is_traced((self.leaves, x := _a_few(inputs), jnp.zeros(()))):
+            return
+        if not _is_close(*compile_for(both, x)(x)):
+            raise ValueError(
+                "apply_fn gives a row other scores in a batch than alone: turn off dropout and "
+                "batch statistics, as model.eval() does, and take no means over the batch"
+            )
+
+
+class Probe(NamedTuple):
+    """A batch of one made-up row and its scores, by which to recognise a network's function."""
+
+    x: np.ndarray
+    scores: RawArray
+
+
+class StoredWeights(NamedTuple):
+    """All that a file holds of a network: its arrays by name, their own types, and its probe."""
+
+    params: dict[str, RawArray]
+    types: dict[str, str]
+    probe: Probe | None
+
+    @classmethod
+    def of(cls, network: Network) -> Self:
+        """The network's arrays. Its other leaves are code or settings."""
+        arrays, x = _arrays(network), network.made_up
+        probe = None if x is None else Probe(x, np.float32(network.scores(x)))
+        types = {name: "key" if is_key(x) else x.dtype.name for name, x in arrays.items()}
+        return cls({name: to_storable(x) for name, x in arrays.items()}, types, probe)
+
+    def restore(self, apply_fn: Apply, params: Any, columns: Columns) -> Network:
+        """The network with this function, and the structure of `params`."""
+        blank = Network.of(apply_fn, params)
+        if self.params.keys() & blank.aliases.keys():  # they were certified as separate weights
+            blank = Network.of(apply_fn, params, sharing="none")
+        stored, blanks, leaves = self.params, _arrays(blank), dict(blank.leaves)
+        # A file from pbjax 0.1 lacks NumPy's scalars, which stayed as they are in `params`.
+        scalars = {k for k, x in leaves_by_path(params).items() if isinstance(x, np.floating)}
+        for name in sorted({*blanks} - scalars | {*stored}):
+            shapes = [on_host(x[name]).shape if name in x else "nothing" for x in (stored, blanks)]
+            if shapes[0] != shapes[1]:
+                raise ValueError(f"at {name!r}, it has {shapes[0]} and params has {shapes[1]}")
+            like = blanks[name] if self.types[name] == "key" else np.zeros((), self.types[name])
+            if not is_key(like) and jax.dtypes.canonicalize_dtype(like.dtype) != like.dtype:
+                raise ValueError(f"it holds {like.dtype}: work inside `with jax.enable_x64(True):`")
+            leaves[name] = from_storable(stored[name], like)
+        made_up = self.probe.x if self.probe else None
+        network = dataclasses.replace(blank, leaves=leaves, columns=columns, made_up=made_up)
+        mismatch = ValueError(
+            "apply_fn does not give the scores of the saved network: pass the same function, "
+            "and call .eval() on a flax NNX model"
+        )
+        try:
+            is_same = not self.probe or _is_close(network.scores(made_up), self.probe.scores)
+        except (IndexError, TypeError, ValueError) as error:
+            raise mismatch from error
+        if not is_same:
+            raise mismatch
+        return network
+
+    def _check_loaded(self) -> None:
+        for name in self.params:
+            if self.types[name] != "key":
+                jnp.dtype(self.types[name])  # which raises for an unknown type
+
+
+def soft_error(logits: Array, labels: Array) -> Array:
+    """For each row, a smooth 0/1 loss: the softmax weight of the wrong classes.
+
+    The scores are first scaled to a fixed spread. The 0/1 loss does not depend on their scale, so
+    no KL should be spent on growing it.
+    """
+    centred = logits - logits.mean(axis=1, keepdims=True)
+    scaled = _SHARPNESS * centred * lax.rsqrt(jnp.mean(centred**2) + 1e-12)
+    is_wrong = labels[:, None] != jnp.arange(logits.shape[1])
+    return jnp.sum(jax.nn.softmax(scaled) * is_wrong, axis=1)
+
+
+def leaves_by_path(tree: Any) -> dict[str, Any]:
+    """The leaves of a pytree by their paths, such as "layers/0/w". A bare array is "params"."""
+    paths = trees.paths(tree)
+    if len(set(paths)) < len(paths):
+        raise ValueError("two leaves have the same path: rename the keys that contain a slash")
+    return dict(zip(paths, jax.tree.leaves(trees.with_arrays(tree)), strict=True))
+
+
+def aliases_of(tree: Any) -> dict[str, str]:
+    """For every later name of a shared leaf, its first."""
+    paths, layout = trees.paths(tree), trees.flatten(tree)[1]
+    firsts = layout.distinct(paths)
+    pairs = zip(paths, layout.numbers, strict=True)
+    return {path: firsts[number] for path, number in pairs if path != firsts[number]}
+
+
+def is_weight(leaf: Any) -> bool:
+    """Whether a leaf is a floating-point array."""
+    is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
+    return is_array and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def typical_size(weights: Any) -> float:
+    """The root mean square of the weights, or a usual one if all are 0."""
+    squares = sum(float(np.sum(np.asarray(leaf, np.float64) ** 2)) for leaf in weights)
+    return (
+        math.sqrt(squares / sum(leaf.size for leaf in weights)) if 0 < squares < math.inf else 0.05
+    )
+
+
+def shuffled(rows: Rows, key: Array) -> Rows:
+    """The rows in a random order by position, from which no split may be cut."""
+    groups = np.arange(len(rows)) if rows.groups is None else rows.groups
+    return rows.in_order(shuffle_by_position(groups, generator_for("split", key)))
+
+
+def as_arrays(X: Any) -> Any:
+    """Inputs as checked arrays. A list or a table is one, and a tuple or dictionary has several."""
+    return jax.tree.map(functools.partial(numeric, "X"), X, is_leaf=_is_list)
+
+
+def columns_of(X: Any) -> Columns:
+    """The names of each table's columns, or None if no table has any."""
+    names = tuple(map(column_names, jax.tree.leaves(X, _is_list)))
+    return names if any(names) else None
+
+
+def with_columns(X: Any, columns: Columns) -> Any:
+    """`X`, with each of its tables in the order of these names."""
+    if columns is None:
+        return X
+    tables, structure = jax.tree.flatten(X, _is_list)
+    if len(tables) != len(columns):
+        raise ValueError(f"X holds {len(tables)} arrays, and the model takes {len(columns)}")
+    return jax.tree.unflatten(structure, map(in_order, tables, columns))
+
+
+def _is_list(node: Any) -> bool:
+    return isinstance(node, list)
+
+
+def _a_few(inputs: Any) -> Any:
+    """Some rows at random. Sorted ones begin alike, so a mean over the batch would not show."""
+    few = np.random.default_rng(0).permutation(count_rows(inputs))[:_FEW_ROWS]
+    return jax.tree.map(lambda leaf: leaf[few], inputs)
+
+
+def _is_close(scores: Any, others: Any) -> bool:
+    """Whether scores differ by no more than another batch size or device could explain."""
+    scores, others = (np.asarray(x, np.float64) for x in (scores, others))
+    slack = 0.03 * np.abs(others[np.isfinite(others)]).max(initial=0)
+    return scores.shape == others.shape and np.allclose(scores, others, 0, slack, equal_nan=True)
+
+
+def _frozen(leaf: Any) -> Any:
+    """A NumPy array as JAX would see it, in a copy that cannot change."""
+    if isinstance(leaf, np.ndarray):
+        leaf = np.array(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
+        leaf.flags.writeable = False
+    return leaf
+
+
+def _arrays(network: Network) -> dict[str, Any]:
+    leaves = network.leaves.items()
+    return {k: x for k, x in leaves if isinstance(x, jax.Array | np.ndarray)}
