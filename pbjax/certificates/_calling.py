@@ -121,6 +121,8 @@ def evaluate(
 ) -> Any:
     """Any bound on summary statistics, from the same arguments. For `lever`, `kl` is its γ."""
     (usual, needed, optional), theorem = _arguments(bound), theorem_of(bound)
+    if theorem.takes_losses:
+        return bound(statistics["losses"], statistics["weights"], kl, delta)
     # One of ours records its options apart, but the user's own may give a statistic a default.
     allowed = needed + optional if theorem.is_custom else needed
     require_options(bound, given=statistics)

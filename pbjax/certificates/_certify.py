@@ -177,6 +177,8 @@ def users_claim(
     )
     if side not in (None, claim.side):
         raise ValueError(f"side is {side!r}, but the bound has side={claim.side!r} set")
+    if claim.is_reflected and theorem.summary:  # which would read arrays of 1 − loss
+        raise ValueError(f"{theorem.name} gives no lower bound")
     assumptions = [theorem.sampling, _FIXED]
     if quantity.ends != (0, 1):
         assumptions.insert(1, mapped_from(quantity))

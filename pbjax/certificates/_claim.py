@@ -151,8 +151,7 @@ class Claim:
         one_of("side", self.side, ("upper", "lower"))
         if "upper" not in theorem.sides:
             object.__setattr__(self, "side", "lower")
-        reflects = theorem.can_be_reflected and not theorem.summary  # which reads the loss itself
-        if self.side == "lower" and not (theorem.gives_lower_bound or reflects):
+        if self.side == "lower" and not (theorem.gives_lower_bound or theorem.can_be_reflected):
             raise ValueError(f"{theorem.name} gives no lower bound")
 
     @property
@@ -228,9 +227,11 @@ class Claim:
             function, evidence.risk, evidence.kl, n, ledger.delta(), evidence.statistics, parameters
         )
         with float64():
-            call = SUMMARIES[theorem.summary](call) if theorem.summary else call
+            if theorem.summary:
+                risk = 1 - call.risk if self.is_reflected else call.risk
+                call = SUMMARIES[theorem.summary](call._replace(risk=risk))
             statistics = self._recorded(call.statistics)
-            evidence = Evidence(call.risk, call.kl, statistics, evidence.draws)
+            evidence = Evidence(evidence.risk, call.kl, statistics, evidence.draws)
             wide = jax.device_put(jax.tree.map(np.float64, evidence))
             wide = self._corrected(wide, evidence.draws and ledger.delta(MONTE_CARLO))
             size, delta = jax.device_put((np.float64(n), np.float64(call.delta)))

@@ -249,7 +249,8 @@ _RECORDS = {
         reflects=True,
         further=(
             "The posterior is exactly proportional to a fixed base times exp(−gamma × empirical "
-            "risk), and gamma was fixed without those examples, or its list is charged.",
+            "risk), with the opposite sign for a lower bound. gamma was fixed without those "
+            "examples, or its list is charged.",
         ),
         kl_argument="gamma",
         rescalable=False,

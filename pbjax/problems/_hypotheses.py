@@ -42,7 +42,9 @@ def one_draw(posterior: Any, prior: Any, key: Array) -> tuple[Any, float]:
         arrays, *logs = jax.device_get(compile_for(draw, key)(key))
     (leaves, layout), (of_posterior, of_prior) = traced[-1], map(float, logs)
     if len(own) == len(arrays):
-        arrays = [x.astype(like.dtype) for x, like in zip(arrays, own, strict=True)]
+        arrays = [np.array(x, like.dtype) for x, like in zip(arrays, own, strict=True)]
+    for array in arrays:
+        array.flags.writeable = False
     size, drawn = abs(of_posterior) + abs(of_prior) + 10 * sum(map(np.size, arrays)), iter(arrays)
     if not math.isfinite(size):
         raise ValueError(f"log_prob is {of_posterior} and {of_prior} at the hypothesis drawn")

@@ -481,7 +481,7 @@ class Problem:
             if losses is None:  # with one draw for each example, if the loss is sampled
                 risk = loss.measure_on_host(posterior, rows, plain, key, 1, False).risk
             else:
-                risk = rows.weights @ losses[np.isin(self._rows.index, rows.index)]
+                risk = rows.countings[0].mean(losses[np.isin(self._rows.index, rows.index)])
             return own.but(n=rows.n).certify(Evidence(min(1, risk)), self.ledger)
 
         return self._as_result(prior, self._despite_copies(certify), hypothesis)
@@ -751,6 +751,8 @@ class Problem:
         if predictor.uses == "one draw":
             hypothesis, ratio = _hypotheses.one_draw(given, prior, key)
             claim = self._worded(self._claim, given, loss)
+            is_count = _hypotheses.is_zero_one(loss, posterior, self._rows, claim)
+            claim = claim.but(rounding=EXACT) if is_count and self._rows.groups is None else claim
             with among(devices):
                 losses = loss.of_hypothesis(hypothesis, self._rows, self._claim)
             ledger = ledger.charging(compared or {})

@@ -173,7 +173,7 @@ def test_objectives_get_their_statistics_from_the_losses(objective):
     expected = objective(0.4, *further.get(objective.__name__, []), 0.0, 1000, 0.05)
 
     def surrogate(scores, labels):
-        return losses + 1e-9 * scores[:, 0]
+        return losses + scores[:, 1] - jax.lax.stop_gradient(scores[:, 1])
 
     options = {"objective": objective, "surrogate": surrogate, "n": 1000, "batch_size": 4}
     prior = Gaussian.isotropic(START, scale=0.1)

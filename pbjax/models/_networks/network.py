@@ -90,7 +90,7 @@ class Network:
 
     def at(self, weights: Weights) -> Self:
         """The network with these weights, in the types of those that they replace."""
-        cast = {name: weight.astype(self.leaves[name].dtype) for name, weight in weights.items()}
+        cast = {name: jnp.asarray(x, self.leaves[name].dtype) for name, x in weights.items()}
         return dataclasses.replace(self, leaves=self.leaves | cast)
 
     @property
