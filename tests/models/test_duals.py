@@ -40,7 +40,7 @@ def primal(gram, y, coefficients, offset, C):
 @pytest.mark.parametrize("eta", [0.0, 4.0])
 def test_prior_svm(problem, C, eta):
     gram, y, g = problem
-    ours = _svm_learners.prior_svm(gram, y, g, eta, C, tol=1e-7)
+    ours = _svm_learners.prior_svm(gram, y, eta * g, C, tol=1e-7)
     expected, optimum = general_qp(gram, y, 1 - eta * y * g, C)
     np.testing.assert_allclose(gram @ ours, gram @ expected, atol=1e-3)
     assert primal(gram, y, ours, eta * g, C) == pytest.approx(optimum, rel=1e-5)

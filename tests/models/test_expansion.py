@@ -5,14 +5,10 @@ import dataclasses
 import mpmath
 import numpy as np
 import pytest
-from jax.tree_util import Partial
-from sklearn import linear_model
 
+from pbjax.models._kernels import Kernel
 from pbjax.models.linear import _expansion, svm_grid
-from pbjax.models.linear._descent import descend
 from pbjax.models.linear._expansion import Basis, Expansion
-from pbjax.models.linear._kernels import Kernel
-from pbjax.models.linear._ridge import RidgePath, ridge_weights
 
 RNG = np.random.default_rng(0)
 X, TARGETS = RNG.normal(size=(40, 3)), RNG.normal(size=40)
@@ -57,39 +53,15 @@ def test_a_norm_whose_terms_cancel_is_never_too_small(distance, monkeypatch):
     assert (f.squared_norms() < truth).any()
 
 
-def test_both_factorisations_solve_ridge_regression():
-    penalties = np.array([0.1, 30.0])
-    path = RidgePath.of(X.T @ X).solve(X.T @ TARGETS, penalties)
-    for penalty, weights in zip(penalties, path.T, strict=True):
-        expected = linear_model.Ridge(penalty, fit_intercept=False).fit(X, TARGETS).coef_
-        np.testing.assert_allclose(weights, expected)
-        np.testing.assert_allclose(ridge_weights(X, TARGETS, penalty), expected)
-
-
-def penalised_squares(targets, scores, kl, intercept):
-    return ((scores - targets) ** 2).sum() / 2 + kl
-
-
-@pytest.mark.parametrize("together", [False, True])
-def test_a_descent_on_squares_ends_at_kernel_ridge_regression(x64, together):
-    kernel, intercepts = Kernel("rbf", 0.5, constant=0.0), np.array([0.1, 3.0])
+def test_coordinates_keep_the_inner_products_of_the_features():
+    kernel = Kernel("poly", degree=2)
     basis = Basis.spanning(kernel, X)
-    features = np.pad(basis.coordinates(X), [(0, 0), (0, 7)])
-    means, _ = descend(
-        Partial(penalised_squares, TARGETS + 1),
-        basis,
-        features,
-        np.ones((2, features.shape[1] + 1)),
-        steps=300,
-        tol=1e-9,
-        settings={"intercept": intercepts},
-        together=together,
-    )
-    for run, beta in enumerate(intercepts):
-        gram = kernel(X, X) + beta**2
-        alpha = np.linalg.solve(gram + np.eye(40), TARGETS + 1)
-        np.testing.assert_allclose(means.pick(run).scores(X), gram @ alpha, atol=1e-5)
-        assert means.pick(run).kl() == pytest.approx(alpha @ gram @ alpha / 2, rel=1e-4)
+    features = basis.coordinates(X)
+    assert len(basis) == 10  # the monomials of degree at most 2 in 3 variables
+    np.testing.assert_allclose(features @ features.T, (X @ X.T + 1) ** 2 + 1)
+    weights = TARGETS[:10]
+    np.testing.assert_allclose(basis.expansion(weights).scores(X), features @ weights)
+    assert basis.expansion(weights).kl() == pytest.approx(weights @ weights / 2)
 
 
 def test_a_precomputed_kernel_keeps_its_columns_through_the_split():

@@ -1,13 +1,12 @@
 import numpy as np
 import pytest
 from scipy import optimize, special, stats
-from scipy.spatial.distance import cdist
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.svm import SVC
 
 from pbjax import bounds
 from pbjax.models.linear import svm_grid
-from pbjax.models.linear._svm_grid import expectation_kl
+from pbjax.models.linear._svm_grid import directed_kl
 
 
 def data(rows, seed=0):
@@ -74,7 +73,7 @@ def test_risk_and_kl_of_a_learned_prior_match_explicit_vectors(learner):
         X, Y, learner=learner, kernel="linear", sigma=1, C=1, intercept=0.5, random_state=3
     )
     model = grid.select(prior="learned", tau=5)
-    first, rest = np.split(cdist(grid._learner.sample.inputs, X).argmin(axis=1), 2)
+    first, rest = np.split(grid._learner.rows.index, 2)
     svm = SVC(kernel="linear").fit(X[first], Y[first])
     direction = np.append(svm.coef_, svm.intercept_ / 0.5)
     w, eta = primal_weights(model), model.settings["eta"]
@@ -111,9 +110,9 @@ def test_the_expectation_kl_covers_every_mean_within_its_error(x64):
         eta, tau, error = rng.uniform(0, 5), rng.choice([1, 1.5, 50]), rng.exponential(0.5)
         truth = estimate + error * noise / np.linalg.norm(noise)
         mu, length = np.linalg.norm(w), np.linalg.norm(estimate)
-        ours = expectation_kl(mu, w @ estimate / mu / length, eta, tau, length, error)
+        ours = directed_kl(mu, w @ estimate / mu / length, eta, tau, length, error)
         assert ours >= gaussian_kl(w, eta * truth, truth, tau) - 1e-9
-        exact = expectation_kl(mu, w @ estimate / mu / length, eta, tau, length, 0.0)
+        exact = directed_kl(mu, w @ estimate / mu / length, eta, tau, length, 0.0)
         assert exact == pytest.approx(gaussian_kl(w, eta * estimate, estimate, tau), rel=1e-7)
 
 

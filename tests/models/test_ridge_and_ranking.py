@@ -5,8 +5,8 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import roc_auc_score
 from sklearn.metrics.pairwise import rbf_kernel
 
-from pbjax.models.linear import _kernel_ridge, kernel_ranker, kernel_ridge
-from pbjax.models.linear._losses import clipped_square
+from pbjax.models.linear import kernel_ranker, kernel_ridge
+from pbjax.models.linear._ridge_and_ranker import _LEAST_LOSS_AT_THE_CLIP, clipped_square
 
 
 def curve(rows, seed):
@@ -30,11 +30,7 @@ def test_the_gibbs_loss_covers_that_of_the_mean(x64):
     at_clip = clipped_square(1.0, spreads)
     floor = at_clip * np.minimum(1, residuals**2)
     assert (clipped_square(residuals, spreads) >= floor - 1e-10).all()
-    assert (
-        _kernel_ridge._LEAST_LOSS_AT_THE_CLIP
-        < at_clip.min()
-        < _kernel_ridge._LEAST_LOSS_AT_THE_CLIP + 0.02
-    )
+    assert _LEAST_LOSS_AT_THE_CLIP < at_clip.min() < _LEAST_LOSS_AT_THE_CLIP + 0.02
 
 
 @pytest.mark.parametrize("options", [{}, {"predictor": "gibbs"}, {"kernel": "linear"}], ids=str)

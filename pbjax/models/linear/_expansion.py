@@ -1,22 +1,99 @@
-"""Functions in a kernel's feature space, and orthonormal coordinates in which to learn them."""
+"""Functions in a kernel's feature space, and orthonormal coordinates in which to learn them.
+
+A kernel is a named one, a user's function or a precomputed matrix. It is called on two arrays of
+points, and has a `diagonal`. A point is a row of numbers, or for a precomputed kernel the number of
+a row.
+"""
 
 import dataclasses
+import math
+from collections.abc import Callable
 from typing import Annotated, Any, Self
 
 import numpy as np
 from scipy import linalg
 
-from pbjax._numerics import dense
 from pbjax._numerics.reduction import blocks
 from pbjax.models._encoding import Encoder
-from pbjax.models.linear._kernels import AnyKernel, Kernel, KernelProbe, PrecomputedKernel
-from pbjax.storage import (
-    Variants,
-)
+from pbjax.models._kernels import Kernel, checked_gram
+from pbjax.storage import Variants
 
+KernelFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+SEMIDEFINITE = "The kernel is positive semidefinite, on all inputs and not only on these."
 _CELLS_PER_BLOCK = 1 << 20
+_CHECKED_ROWS = 500
 _KERNEL_ERROR = 1e-13  # the most that rounding moves κ(x, z), as a share of √(κ(x, x)·κ(z, z))
 _RANK_TOLERANCE = 1e-8
+
+
+@dataclasses.dataclass(frozen=True)
+class CustomKernel:
+    """A user's function of two matrices of rows."""
+
+    function: KernelFunction
+
+    def __call__(self, A: np.ndarray, B: np.ndarray) -> np.ndarray:
+        return checked_gram(np.array(self.function(A, B), np.float64), A, B)
+
+    def diagonal(self, A: np.ndarray) -> np.ndarray:
+        return np.concatenate([np.diag(self(A[rows], A[rows])) for rows in blocks(len(A), 128)])
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelProbe:
+    """Stands for a `CustomKernel` in a file: some training rows, and its matrix on them."""
+
+    rows: np.ndarray
+    values: np.ndarray
+
+    def recognised(self, function: Any) -> CustomKernel:
+        """The function as a kernel. Raises unless it reproduces the stored matrix."""
+        if not callable(function):
+            raise ValueError("its kernel is a function: in Python, pass that to load as kernel=")
+        # The function may work in float32, which another machine rounds in another way.
+        error = CustomKernel(function)(self.rows, self.rows) - self.values
+        if abs(error).max() > 1e-6 * abs(self.values).max():
+            raise ValueError("kernel does not give the values of the one that was certified")
+        return CustomKernel(function)
+
+
+@dataclasses.dataclass(frozen=True)
+class PrecomputedKernel:
+    """κ as a table with a column for each training row. Its points are row and column numbers."""
+
+    matrix: np.ndarray
+
+    def __call__(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return self.matrix[np.ix_(rows, columns)]
+
+    def diagonal(self, rows: np.ndarray) -> np.ndarray:
+        return self.matrix[rows, rows]
+
+
+AnyKernel = Kernel | CustomKernel | PrecomputedKernel
+
+
+def users_kernel(X: np.ndarray, function: str | KernelFunction) -> tuple[np.ndarray, AnyKernel]:
+    """The points and the kernel for a function of rows, or for "precomputed" the matrix `X`.
+
+    Raises unless the kernel is symmetric and positive semidefinite on a sample of the points.
+    """
+    kernel: AnyKernel
+    if callable(function):
+        points, kernel = X, CustomKernel(function)
+    elif X.shape[0] == X.shape[1]:
+        points, kernel = np.arange(len(X)), PrecomputedKernel(X)
+    else:
+        raise ValueError(f"a precomputed kernel must be square, got shape {X.shape}")
+    some = points[np.random.default_rng(0).permutation(len(X))[:_CHECKED_ROWS]]
+    matrix = kernel(some, some)
+    slack = 1e-6 * abs(matrix).max()
+    if abs(matrix - matrix.T).max() > slack or (kernel.diagonal(points) < 0).any():
+        raise ValueError("the kernel's matrix is not symmetric with a non-negative diagonal")
+    if np.linalg.eigvalsh(matrix)[0] < -slack * math.sqrt(len(some)):
+        raise ValueError("the kernel is not positive semidefinite, so no Gaussian prior has it")
+    return points, kernel
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,7 +133,7 @@ class Expansion:
 
         Args:
             rows: A table if there is an encoder, and otherwise points.
-            standard: Divide by √(κ(x, x) + β²), a score's deviation under standard normal noise.
+            standard: Divide by √(κ(x, x) + β²), the standard deviation of a drawn function's score.
         """
         used, sums = self.pruned(), np.empty((len(rows), *self.coefficients.shape[1:]))
         diagonal = np.empty(len(rows))
@@ -76,10 +153,10 @@ class Expansion:
         return products + self._bias_weight() * other._bias_weight()
 
     def squared_norms(self, sums: np.ndarray | None = None) -> np.ndarray:
-        """The squared length of each weight vector, never below the true one.
+        """The squared norm of each weight vector, never below the true one.
 
         Args:
-            sums: f − bias at the landmarks, if another library has computed that.
+            sums: The values of f − bias at the landmarks, if they are known already.
         """
         used = self.pruned() if sums is None else self
         sums = used._sums(used.landmarks) if sums is None else sums
@@ -90,10 +167,11 @@ class Expansion:
         return squares + allowance + self._bias_weight() ** 2
 
     def kl(self) -> float:
-        """What it costs to move standard Gaussians by all of these functions, rounded up."""
+        """The KL from N(w, I) to N(0, I), summed over all weight vectors w and rounded up."""
         return float(np.sum(self.squared_norms())) / 2
 
     def times(self, factor: float | np.ndarray) -> Self:
+        """The functions multiplied by a factor."""
         return dataclasses.replace(
             self, coefficients=factor * self.coefficients, bias=factor * self.bias
         )
@@ -109,18 +187,13 @@ class Expansion:
 
     def pick(self, *index: Any) -> Self:
         """The functions at an index into the array of them."""
-        parts = self.coefficients.shape[1:], np.shape(self.bias), np.shape(self.intercept)
-        shape = np.broadcast_shapes(*parts)
-        coefficients = np.broadcast_to(self.coefficients, (len(self.landmarks), *shape))
-        return dataclasses.replace(
-            self,
-            coefficients=coefficients[:, *index],
-            bias=np.broadcast_to(self.bias, shape)[index],
-            intercept=np.broadcast_to(self.intercept, shape)[index],
-        )
+        shape = self.coefficients.shape[1:]
+        bias, intercept = (np.broadcast_to(x, shape)[index] for x in (self.bias, self.intercept))
+        coefficients = self.coefficients[:, *index]
+        return dataclasses.replace(self, coefficients=coefficients, bias=bias, intercept=intercept)
 
     def pruned(self) -> Self:
-        """Without the landmarks that no function uses. One stays, so that no matrix is empty."""
+        """Drop the landmarks that no function uses. One stays, so that no matrix is empty."""
         used = np.asarray(self.coefficients.any(axis=tuple(range(1, self.coefficients.ndim))))
         used[:1] |= not used.any()
         if used.all():
@@ -155,13 +228,16 @@ class Basis:
     def spanning(
         cls, kernel: AnyKernel, points: np.ndarray, encoder: Encoder | None = None
     ) -> Self:
-        """Drop each point that the others span already, as all but d + 1 do if κ is linear."""
+        """A basis for the span of these points. Any that the others span already is left out."""
         norms = np.sqrt(kernel.diagonal(points))
         norms[norms == 0] = 1
         cosines = kernel(points, points)
         cosines /= norms
         cosines /= norms[:, None]
-        kept, factor = dense.pivoted_cholesky(cosines, _RANK_TOLERANCE)
+        factor, pivots, rank, _ = linalg.lapack.dpstrf(
+            cosines.T, tol=_RANK_TOLERANCE, lower=True, overwrite_a=True
+        )
+        kept, factor = pivots[:rank] - 1, factor[:rank, :rank]
         return cls(kernel, points[kept], np.triu(factor.T * norms[kept]).T, encoder)
 
     def __len__(self) -> int:
@@ -169,10 +245,11 @@ class Basis:
 
     def coordinates(self, points: np.ndarray) -> np.ndarray:
         """The projection of each point's features, one row for each."""
-        return dense.solve_each_row(self.factor, self.kernel(points, self.landmarks))
+        values = self.kernel(points, self.landmarks).T
+        return linalg.blas.dtrsm(1.0, self.factor, values, lower=True, overwrite_b=True).T
 
     def standard_coordinates(self, points: np.ndarray) -> np.ndarray:
-        """The same for features scaled to length 1, whose products are standard scores."""
+        """The coordinates of each point's features, after scaling those to length 1."""
         return self.coordinates(points) / np.sqrt(self.kernel.diagonal(points))[:, None]
 
     def padded_coordinates(self, points: np.ndarray, most: int) -> np.ndarray:

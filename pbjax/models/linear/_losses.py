@@ -154,19 +154,3 @@ def leads(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     own = labels[:, None] == np.arange(scores.shape[1])
     lead = np.where(own, scores, 0).sum(axis=1) - np.where(own, -np.inf, scores).max(axis=1)
     return np.where(labels < 0, -np.inf, lead)
-
-
-def clipped_square(residual: Any, spread: Any) -> Array:
-    """E min(1, (residual + spread·z)²) for a standard normal z; past a spread of 100, just above.
-
-    It is at least min(1, residual²) times its value at a residual of 1, as pairing z with −z shows.
-    That turns a bound on the Gibbs loss into one on the loss of the mean.
-    """
-    r = abs(jnp.asarray(residual))
-    a, b = (-1 - r) / spread, (1 - r) / spread
-    density_a, density_b = (jnp.exp(-(x**2) / 2) / math.sqrt(2 * math.pi) for x in (a, b))
-    outside, inside = normal_tail(b) + normal_tail(-a), normal_tail(-b) - normal_tail(-a)
-    edges = spread * ((r - 1) * density_a - (r + 1) * density_b)
-    exact = outside + (r**2 + spread**2) * inside + edges
-    # That sum cancels for a wide spread. There, take the least density on [−1, 1] for all of it.
-    return jnp.clip(jnp.where(spread > 100, 1 - 4 / 3 * density_a / spread, exact), 0, 1)

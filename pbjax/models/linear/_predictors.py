@@ -9,32 +9,26 @@ import numpy as np
 from pbjax._numerics.checks import FINITE, NON_NEGATIVE, require
 from pbjax._rows import in_order
 from pbjax.certificates import Certificate
+from pbjax.models._kernels import Kernel, as_matrix
 from pbjax.models._kernels import classes_and_signs as classes_and_signs
-from pbjax.models.linear._expansion import Expansion
-from pbjax.models.linear._kernels import (
+from pbjax.models.linear._expansion import (
     CustomKernel,
-    Kernel,
+    Expansion,
     KernelFunction,
     KernelProbe,
     PrecomputedKernel,
-    as_matrix,
 )
 from pbjax.problems import WithCertificate
-from pbjax.storage import (
-    Labels,
-    Stored,
-    TableModel,
-    require_match,
-)
+from pbjax.storage import Labels, Stored, TableModel, require_match
 
 _PROBED_ROWS = 32
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _KernelPredictor(WithCertificate, Stored):
-    """The Gaussian process with this mean, and with covariance noise²·(κ + intercept²).
+    """A Gaussian posterior over functions, with covariance noise²·(κ + intercept²).
 
-    A kernel that is a function is code, so `load` takes it again as `kernel`, and checks it.
+    A file holds no code. If the kernel is a function, give it to `load` again as `kernel`.
     """
 
     certificate: Certificate

@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, TypedDict, Unpack
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from pbjax import bounds
+from pbjax._jaxpr.compilation import compile_for
 from pbjax._numerics.checks import (
     AT_LEAST_ONE,
     OPEN_UNIT,
@@ -21,31 +22,32 @@ from pbjax._numerics.checks import (
     scalar,
 )
 from pbjax._numerics.precision import float64
-from pbjax._rows import Counted, Rows, column_names
+from pbjax._rows import Counted, column_names
 from pbjax._rows.splitting import BY_CONTENT
-from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates._baseline import beside_constant
-from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, error_rate
-from pbjax.certificates._ledger import BOUND, PRIOR
-from pbjax.certificates._theorems import Bound
-from pbjax.models._sample import Sample
-from pbjax.models.linear._kernels import FIXED_INPUTS, KernelFunction, KernelList
+from pbjax.certificates import (
+    PRODUCTS,
+    Certificate,
+    Claim,
+    Evidence,
+    Ledger,
+    beside_constant,
+    error_rate,
+)
+from pbjax.models._kernels import classes_and_signs
+from pbjax.models.linear._expansion import KernelFunction
 from pbjax.models.linear._losses import margin_risk
-from pbjax.models.linear._predictors import KernelClassifier, classes_and_signs
+from pbjax.models.linear._predictors import KernelClassifier
 from pbjax.models.linear._selection import (
+    FIXED_INPUTS,
+    MARGINS,
     MUS,
     ROWS_PER_STEP,
+    KernelList,
     ListSearch,
-    bound_on_predictor,
-    claimed_margin,
-    in_one_cell,
-    lengths,
-    margins,
     position,
+    predictor_at,
 )
 from pbjax.models.linear._svm_learners import LEARNERS, MINIMISERS, Learner, Solutions
-from pbjax.posteriors import ElongatedGaussian, Gaussian
-from pbjax.predictors import Predictor
 from pbjax.sweeps import Sweep
 
 _MOST_ROWS = 20_000
@@ -54,18 +56,6 @@ _POOL = (
     "The labelled rows were picked uniformly at random from the pool. The kernel, every list of "
     "settings and any scaling may depend on the pool's inputs, but not on the pick or the labels."
 )
-
-
-class Options(TypedDict, total=False):
-    """The keywords that `SVMGrid.select` and `SVMGrid.sweep` share."""
-
-    prior: str
-    eta: Any
-    tau: Any
-    mu: Any
-    predictor: str
-    radius: float | None
-    unlabelled: int | None
 
 
 def svm_grid(
@@ -120,14 +110,14 @@ def svm_grid(
     classes, signs = classes_and_signs(y, len(kernels.X))
     if learner not in MINIMISERS and len(signs) > _MOST_ROWS:
         raise ValueError(f"an SVM takes at most {_MOST_ROWS:,} rows: use PACBayesClassifier")
-    rows, rng = kernels.rows(signs, groups), np.random.default_rng(random_state)
-    sample = Sample.of(rows, kernels.points, signs, rows.order(rng))
-    cut = round(scalar("prior_fraction", prior_fraction, OPEN_UNIT) * sample.n)
+    rows = kernels.rows(signs, groups)
+    order = rows.order(np.random.default_rng(random_state))
+    cut = round(scalar("prior_fraction", prior_fraction, OPEN_UNIT) * rows.n)
     trainer = Learner(
         name=learner,
         kernels=kernels,
-        sample=sample,
-        cut=min(max(cut, 1), sample.n - 1),
+        rows=rows.with_data((kernels.points, signs), checked=False).in_order(order),
+        cut=min(max(cut, 1), rows.n - 1),
         costs=check_list("C", _COSTS.get(learner, np.logspace(-2, 4, 7)) if C is None else C),
         intercepts=check_list("intercept", intercept),
         restarts=count("restarts", restarts),
@@ -159,33 +149,27 @@ class SVMGrid:
     _classes: np.ndarray
     _columns: tuple[str, ...] | None
 
-    def sweep(self, *, delta: Any = 0.05, **options: Unpack[Options]) -> Sweep:
+    def sweep(self, *, delta: Any = 0.05, **options: Any) -> Sweep:
         """The bound at every σ, C, β, η, τ, margin, μ and δ, in one compiled call."""
-        return GridBound(self._learner, **options).search().sweep(delta)
+        return _GridBound(self._learner, **options).search.sweep(delta)
 
     def select(
-        self,
-        *,
-        delta: float = 0.05,
-        choices: Mapping[str, int] | None = None,
-        **options: Unpack[Options],
+        self, *, delta: float = 0.05, choices: Mapping[str, int] | None = None, **options: Any
     ) -> KernelClassifier:
         """The classifier with the smallest bound, certified with every list charged.
 
         `choices` holds anything else that was picked with these rows, such as `{"prior": 3}`.
         """
-        bound, learner = GridBound(self._learner, **options), self._learner
-        outside = Ledger.of(delta, choices=choices)
-        at = bound.search().best(outside)
-        with float64():
-            cell = tuple(map(int, bound.cell(at["sigma"], at["C"], at["intercept"])))
-        untrained = None
+        learner, outside = self._learner, Ledger.of(delta, choices=choices)
+        bound = _GridBound(learner, **options)
+        at, untrained = bound.search.best(outside), None
         if bound.prior == "learned":
             untrained = bound.certificate(learner.priors, at | {"mu": at["eta"]}, outside).bound
+        certificate = bound.certificate(learner.posteriors, at, outside)
+        cell = tuple(values.tolist().index(at[name]) for name, values in bound.axes.items())
         winner = learner.posteriors.expansions[cell[0]].pick(*cell[1:]).pruned()
-        found = bound.certificate(learner.posteriors, at, outside)
         return KernelClassifier(
-            certificate=beside_constant(found, learner.sample.labels, learner.sample.weights),
+            certificate=beside_constant(certificate, learner.rows.data[1], learner.rows.weights),
             columns=self._columns,
             settings=at,
             _mean=winner.times(at["mu"] / learner.posteriors.norms[cell]),
@@ -194,183 +178,147 @@ class SVMGrid:
         )
 
 
-@dataclasses.dataclass(frozen=True)
-class GridBound:
-    """A learner's grid, and the `Options` under which it is judged."""
+class _GridBound:
+    """The bound on a learner's solutions, under the options that `SVMGrid` describes.
 
-    learner: Learner
-    prior: str = "origin"
-    eta: Any = None
-    tau: Any = None
-    mu: Any = None
-    predictor: str = "deterministic"
-    radius: float | None = None
-    unlabelled: int | None = None
+    Attributes:
+        rows: The rows that the bound counts, which the prior never saw.
+        axes: The lists along which the tables of `Solutions` run.
+        search: The search over all lists.
+    """
 
-    def __post_init__(self) -> None:
-        one_of("prior", self.prior, ("origin", "learned", "expectation"))
-        if self.prior == "origin" and not (self.eta is None and self.tau is None):
+    def __init__(
+        self,
+        learner: Learner,
+        prior: str = "origin",
+        eta: Any = None,
+        tau: Any = None,
+        mu: Any = None,
+        predictor: str = "deterministic",
+        radius: float | None = None,
+        unlabelled: int | None = None,
+    ) -> None:
+        one_of("prior", prior, ("origin", "learned", "expectation"))
+        one_of("predictor", predictor, MARGINS)
+        if prior == "origin" and not (eta is None and tau is None):
             raise ValueError("eta and tau need prior='learned' or prior='expectation'")
-        if self.prior != "expectation" and self.radius is not None:
+        if prior != "expectation" and radius is not None:
             raise ValueError("radius is for prior='expectation'")
-        if self.prior == "expectation" and self.unlabelled is not None:
+        if prior == "expectation" and unlabelled is not None:
             raise ValueError("the expectation prior needs a distribution, which a pool lacks")
+        kernels, self.learner, self.prior, self.predictor = (
+            learner.kernels,
+            learner,
+            prior,
+            predictor,
+        )
+        self.radius = _checked_radius(radius, kernels) if prior == "expectation" else 0.0
+        self.rows = learner.rows.examples(learner.cut if prior == "learned" else 0)
+        self.axes = {"sigma": kernels.widths, "C": learner.costs, "intercept": learner.intercepts}
 
-    def search(self) -> ListSearch:
-        """The bound over all lists."""
-        charged, free = self._lists()
-        measures = [(c.n, self._measurer(self.learner.posteriors, c)) for c in self._rows.countings]
-        # A cell is handed an equal part of δ. The ledger's shares are fixed multiples of that.
-        some = Ledger.of(0.5)
-        part = some.charging(lengths(charged)).delta()
-        for_bound, for_mean = self._ledger(some).delta() / part, self._mean_delta(some) / part
+        charged, free, mus = {"sigma": kernels.widths, "intercept": learner.intercepts}, {}, MUS
+        (charged if prior == "learned" else free)["C"] = learner.costs  # if it shapes the prior
+        if prior != "origin":
+            charged["eta"] = check_list("eta", np.linspace(1, 100, 10) if eta is None else eta)
+            charged["tau"] = check_list("tau", 1 if tau is None else tau, AT_LEAST_ONE)
+            mus = np.append(MUS, charged["eta"])  # far from the origin, the best μ is close to η
+        charged["margin"] = MARGINS[predictor]
+        free["mu"] = check_list("mu", mus if mu is None else mu)
+        self.search = ListSearch(self._bound, charged, free)
 
-        def bound(delta: Array, **at: Array) -> Array:
-            found = [(n, measure(for_mean * delta, **at)) for n, measure in measures]
-            values = [self._theorem(e.risk, e.kl, n, for_bound * delta) for n, e in found]
-            looser = functools.reduce(jnp.maximum, values)
-            return bound_on_predictor(looser, at["margin"], self.predictor)
+        words = [*self.rows.assumptions, *kernels.assumptions, *[BY_CONTENT] * (prior == "learned")]
+        if radius is not None:
+            words.append(f"No input that can occur has √κ(x, x) above {radius}.")
+        self.claim = Claim(n=self.rows.n, quantity=error_rate(), assumptions=words)
+        if unlabelled is not None:
+            self.claim = _on_pool(self.claim, count("unlabelled", unlabelled), predictor)
+        self._measures = [self._measurer(learner.posteriors, c) for c in self.rows.countings]
 
-        return ListSearch(bound, charged, free)
+    def _bound(self, delta: Array, **at: Array) -> Array:
+        """The bound in one cell. If rows may be copies, it is the looser of two."""
+        delta, values = delta / 2 if self.prior == "expectation" else delta, []
+        for counted, measure in zip(self.rows.countings, self._measures, strict=True):
+            evidence = measure(delta, at)
+            values.append(self.claim.bound(evidence.risk, evidence.kl, counted.n, delta))
+        factor = predictor_at(at["margin"], self.predictor).multiplier
+        return factor * functools.reduce(jnp.maximum, values)
 
     def certificate(
-        self, solutions: Solutions, at: Mapping[str, float], outside: Ledger
+        self, solutions: Solutions, at: dict[str, float], outside: Ledger
     ) -> Certificate:
         """The certificate of one cell of `solutions`, with the caller's δ and choices `outside`."""
-        entries = {**at, "delta": self._mean_delta(outside)}
+        if self.prior == "expectation":  # half of δ pays for estimating the prior's mean
+            shares = dict.fromkeys(["bound", "prior"], outside.total / 2)
+            outside = dataclasses.replace(outside, shares=shares)
+        ledger = self.search.ledger(outside)
+        claim = self.claim.but(
+            predictor=predictor_at(at["margin"], self.predictor),
+            # The KL comes from a cosine, whose error it multiplies by μ².
+            rounding=PRODUCTS._replace(absolute_kl=PRODUCTS.relative * at["mu"] ** 2),
+        )
 
         def certify(counted: Counted) -> Certificate:
-            evidence = in_one_cell(self._measurer(solutions, counted), entries)
-            claim = self._claim(counted.n, at["mu"], at["margin"])
-            return claim.certify(evidence, self._ledger(outside))
+            with float64():
+                cell = ledger.delta(), at
+                evidence = compile_for(self._measurer(solutions, counted), *cell)(*cell)
+            return claim.but(n=counted.n).certify(evidence, ledger)
 
-        return self._rows.certified(certify)
-
-    def cell(self, sigma: Any, C: Any, intercept: Any) -> tuple[Array, Array, Array]:
-        """The index of these settings in the tables of `Solutions`."""
-        learner = self.learner
-        width = position(learner.kernels.widths, sigma)
-        return width, position(learner.costs, C), position(learner.intercepts, intercept)
-
-    def _lists(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        """The charged lists and the free ones. C is charged only where it shapes the prior."""
-        learner = self.learner
-        charged = {"sigma": learner.kernels.widths, "intercept": learner.intercepts}
-        free: dict[str, np.ndarray] = {}
-        (charged if self.prior == "learned" else free)["C"] = learner.costs
-        if self.prior != "origin":
-            etas = np.linspace(1, 100, 10) if self.eta is None else self.eta
-            charged["eta"] = check_list("eta", etas, POSITIVE)
-            charged["tau"] = check_list("tau", 1 if self.tau is None else self.tau, AT_LEAST_ONE)
-        charged["margin"] = margins(self.predictor)
-        free["mu"] = check_list("mu", MUS if self.mu is None else self.mu)
-        return charged, free
-
-    @property
-    def _rows(self) -> Rows:
-        """The last rows of the sample, which the prior never saw."""
-        start = self.learner.cut if self.prior == "learned" else 0
-        return self.learner.sample.rows.take(slice(start, None))
-
-    @property
-    def _theorem(self) -> Bound:
-        if self.unlabelled is None:
-            return bounds.seeger
-        return functools.partial(
-            bounds.transductive, unlabelled=count("unlabelled", self.unlabelled)
-        )
-
-    def _shares(self, outside: Ledger) -> Ledger:
-        """The caller's ledger. The expectation prior takes half of it to estimate its mean."""
-        if self.prior != "expectation":
-            return outside
-        return Ledger(dict.fromkeys([BOUND, PRIOR], outside.total / 2), outside.choices)
-
-    def _ledger(self, outside: Ledger) -> Ledger:
-        return self._shares(outside).charging(lengths(self._lists()[0]))
-
-    def _mean_delta(self, outside: Ledger) -> float:
-        """What the estimate of E[yφ(x)] may spend. Only the width and the intercept change φ."""
-        if self.prior != "expectation":
-            return 0.0
-        lists = lengths(self._lists()[0])
-        kernels = {name: lists[name] for name in ("sigma", "intercept")}
-        return self._shares(outside).charging(kernels).delta(PRIOR)
-
-    def _claim(self, n: int, mu: float, margin: float) -> Claim:
-        qualifier, assumptions = "", [*self._rows.assumptions, *self.learner.kernels.assumptions]
-        if self.unlabelled is not None:
-            assumptions = [_POOL, *(a for a in assumptions[1:] if a != FIXED_INPUTS)]
-            qualifier = f"on the {self.unlabelled:,} unlabelled rows"
-            qualifier += " (in expectation)" if self.predictor == "gibbs" else ""
-        if self.prior == "learned":
-            assumptions.append(BY_CONTENT)
-        if self.radius is not None:
-            assumptions.append(f"No input that can occur has √κ(x, x) above {self.radius}.")
-        return Claim(
-            bound=self._theorem,
-            n=n,
-            predictor=Predictor(self.predictor, margin=claimed_margin(margin, self.predictor)),
-            quantity=error_rate(qualifier),
-            assumptions=assumptions,
-            # The KL comes from a cosine, whose error it multiplies by μ².
-            rounding=PRODUCTS._replace(absolute_kl=PRODUCTS.relative * mu**2),
-        )
+        return self.rows.certified(certify)
 
     def _measurer(self, solutions: Solutions, counted: Counted) -> Callable[..., Evidence]:
-        """The evidence in a cell, as a function of `_mean_delta` and of an entry from each list."""
-        learner, n, rows = self.learner, counted.n, counted.rows - len(self._rows)  # from the end
-        scores, labels = solutions.unit_scores[..., rows], learner.sample.labels[rows]
+        """The evidence in a cell, as a function of one candidate's δ and of the cell's entries."""
+        learner, (points, y) = self.learner, self.rows.counting(counted).data
+        scores = solutions.unit_scores[..., -len(self.rows) :][..., counted.rows]
         if self.prior != "origin":
-            directions = learner.priors if self.prior == "learned" else learner.means(rows)
-            cosines, sizes = solutions.cosines(directions), np.sqrt(directions.squared_norms)
-        if self.prior == "expectation":
-            radius = self._checked_radius()
+            directions = learner.priors if self.prior == "learned" else learner.means(points, y)
+            cosines, norms = np.broadcast_arrays(solutions.cosines(directions), directions.norms)
 
-        def measure(delta: Array, mu: Array, margin: Array, **at: Array) -> Evidence:
-            cell = self.cell(at["sigma"], at["C"], at["intercept"])
-            units = jnp.asarray(scores)[cell]
-            risk = margin_risk(lambda x: mu * x, units, labels, margin, batch_size=ROWS_PER_STEP)
+        def measure(delta: Array, at: Mapping[str, Array]) -> Evidence:
+            cell = tuple(position(values, at[name]) for name, values in self.axes.items())
+            units, mu = jnp.asarray(scores)[cell], at["mu"]
+            risk = margin_risk(lambda x: mu * x, units, y, at["margin"], batch_size=ROWS_PER_STEP)
             if self.prior == "origin":
                 return Evidence(risk, mu**2 / 2)
-            cosine, eta, tau = jnp.asarray(cosines)[cell], at["eta"], at["tau"]
+            angles = mu, jnp.asarray(cosines)[cell], at["eta"], at["tau"]
             if self.prior == "learned":
-                return Evidence(risk, learned_kl(mu, cosine, eta, tau))
-            error = _mean_error(jnp.hypot(radius, at["intercept"]), n, delta)
-            length = jnp.asarray(sizes)[cell]
-            return Evidence(risk, expectation_kl(mu, cosine, eta, tau, length, error))
+                return Evidence(risk, directed_kl(*angles, length=1.0, error=0.0))
+            # Candidates with the same features share one estimate of the mean, and so pool their δ.
+            delta *= math.prod(len(self.search.charged[name]) for name in ("eta", "tau", "margin"))
+            spread = jnp.hypot(self.radius, at["intercept"]) / math.sqrt(counted.n)
+            error = spread * (1 + jnp.sqrt(-2 * jnp.log(delta)))  # by McDiarmid's inequality
+            return Evidence(risk, directed_kl(*angles, jnp.asarray(norms)[cell], error))
 
         return measure
 
-    def _checked_radius(self) -> float:
-        """A bound on √κ(x, x) for every x. The largest in the sample is not one."""
-        if (kernels := self.learner.kernels).is_rbf:
-            return 1.0
-        if self.radius is None:
-            raise ValueError("the expectation prior needs radius=, a bound on √κ(x, x) for every x")
-        radius = scalar("radius", self.radius, POSITIVE)
-        seen = math.sqrt(max(kernel.diagonal(kernels.points).max() for kernel in kernels))
-        if seen > radius * (1 + 1e-12):
-            raise ValueError(f"radius is {radius}, but a row has √κ(x, x) = {seen}")
-        return radius
+
+def _on_pool(claim: Claim, unlabelled: int, predictor: str) -> Claim:
+    """A claim about the error on the unlabelled rows of a fixed pool, in place of new draws."""
+    expected = " (in expectation)" if predictor == "gibbs" else ""
+    return claim.but(
+        bound=functools.partial(bounds.transductive, unlabelled=unlabelled),
+        quantity=error_rate(f"on the {unlabelled:,} unlabelled rows{expected}"),
+        assumptions=[_POOL, *(words for words in claim.assumptions[1:] if words != FIXED_INPUTS)],
+    )
 
 
-def learned_kl(mu: Array, cosine: Array, eta: Array, tau: Array) -> Array:
-    """The KL from N(μw, I), with ‖w‖ = 1, to a prior η along a learned unit vector.
+def _checked_radius(radius: float | None, kernels: KernelList) -> float:
+    """The user's bound on √κ(x, x) for every x. Raises if it is missing, or a row exceeds it."""
+    if kernels.is_rbf:
+        return 1.0
+    if radius is None:
+        raise ValueError("the expectation prior needs radius=, a bound on √κ(x, x) for every x")
+    radius = scalar("radius", radius, POSITIVE)
+    seen = math.sqrt(max(k.diagonal(kernels.points).max() for k in kernels.by_width.values()))
+    if seen > radius * (1 + 1e-12):
+        raise ValueError(f"radius is {radius}, but a row has √κ(x, x) = {seen}")
+    return radius
 
-    The prior is stretched by τ along that vector. Only its `cosine` with w matters.
-    """
-    mean = mu * jnp.stack([cosine, jnp.sqrt(1 - cosine**2)])
-    direction = jnp.array([1.0, 0.0])
-    return Gaussian(mean).kl(ElongatedGaussian.along(eta * direction, direction, tau=tau))
 
+def directed_kl(mu: Array, cosine: Array, eta: Array, tau: Array, length: Any, error: Any) -> Array:
+    """A bound on the KL from N(μw, I), with ‖w‖ = 1, to a prior at ηv, stretched by τ ≥ 1 along v.
 
-def expectation_kl(
-    mu: Array, cosine: Array, eta: Array, tau: Array, length: Array, error: Array
-) -> Array:
-    """A bound on the KL to the prior at η·E[yφ(x)], stretched by τ ≥ 1 along that vector.
-
-    The vector is unknown. `cosine` and `length` describe its sample mean, which is within `error`.
+    The vector v lies within `error` of an estimate, which has this `length` and this `cosine` with
+    w. For an error of 0 the KL is exact.
     """
     distance = jnp.hypot(mu * cosine - eta * length, mu * jnp.sqrt(1 - cosine**2)) + eta * error
     wobble = jnp.arcsin(jnp.minimum(1, error / length))
@@ -378,8 +326,3 @@ def expectation_kl(
     across = jnp.minimum(distance, mu * jnp.sin(angle))
     stretch = jnp.maximum(0, 2 * jnp.log(tau) + tau**-2 - 1)
     return (stretch + (distance / tau) ** 2 + (1 - tau**-2) * across**2) / 2
-
-
-def _mean_error(radius: Array, n: int, delta: Array) -> Array:
-    """How far the mean of n vectors no longer than `radius` strays, with probability 1 − δ."""
-    return radius / jnp.sqrt(n) * (1 + jnp.sqrt(-2 * jnp.log(delta)))
