@@ -34,7 +34,6 @@ from pbjax.models.linear._selection import (
     position,
     predictor_at,
 )
-from pbjax.posteriors import Gaussian
 from pbjax.predictors import Predictor
 from pbjax.problems import Listed, Problem, search_lists
 
@@ -215,31 +214,19 @@ def kernel_ranker(
 
     def build(sigma: float, margin: Any) -> Problem:
         features, distances = training_data(sigma)
-
-        def on_training_pairs(posterior: Gaussian) -> Evidence:
-            high, low = (features @ posterior.mean)[pairs]
-            return Evidence(normal_tail((high - low) / distances - margin).mean())
-
         return Problem.from_statistics(
-            on_training_pairs,
-            Gaussian(np.zeros(features.shape[1])),
+            lambda w: _on_pairs(w, features, pairs, distances, margin),
+            np.zeros(features.shape[1]),
             n=min(map(len, sides)),
             predictor=predictor_at(margin, predictor),
             delta=outside,
         )
 
+    lists = {"sigma": Listed(kernels.widths, search="grid"), "margin": Listed(MARGINS[predictor])}
     with float64():
-        found = search_lists(
-            build,
-            {"sigma": Listed(kernels.widths, search="grid"), "margin": Listed(MARGINS[predictor])},
-            lambda problem: problem.prior.mean,
-            coordinates=lambda w, **_: Gaussian(w),
-            steps=100,
-            tol=1e-3,
-            progress=False,
-        )
+        found = search_lists(build, lists, lambda p: p.prior, steps=100, tol=1e-3, progress=False)
     margin = found.settings["margin"]
-    mean = bases[found.settings["sigma"]].expansion(np.asarray(found.variables))
+    mean = bases[found.settings["sigma"]].expansion(np.asarray(found.posterior))
 
     def certify(counted: Counted) -> Certificate:
         high, low = (np.intersect1d(side, counted.rows) for side in sides)
@@ -256,6 +243,13 @@ def kernel_ranker(
     return KernelRanker(
         rows.certified(certify), found.settings, mean, classes, columns=column_names(X)
     )
+
+
+@jax.jit
+def _on_pairs(w: Array, features: Array, pairs: Array, distances: Array, margin: Array) -> Evidence:
+    """The risk of N(w, I) on the training pairs, and its KL to N(0, I)."""
+    high, low = (features @ w)[pairs]
+    return Evidence(normal_tail((high - low) / distances - margin).mean(), w @ w / 2)
 
 
 def _pair_distances(kernel: AnyKernel, points: np.ndarray, pairs: np.ndarray) -> np.ndarray:
