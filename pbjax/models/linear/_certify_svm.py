@@ -116,7 +116,8 @@ def certify_svm(
     one_of("predictor", predictor, MARGINS)
     X = in_order(X, getattr(model, "feature_names_in_", None))
     y = column("y", y, np.shape(X)[0])
-    rows, steps = Rows.labelled(X, y, groups=groups), []
+    rows = Rows.labelled(X, y, groups=groups)
+    steps: list[str] = []
     while type(model) in (*_SEARCHES, Pipeline):
         if type(model) is Pipeline:
             X, rows, more = _transformed(model, X, y, rows)

@@ -216,8 +216,10 @@ class _GridBound:
         self.rows = learner.rows.examples(learner.cut if prior == "learned" else 0)
         self.axes = {"sigma": kernels.widths, "C": learner.costs, "intercept": learner.intercepts}
 
-        charged, free, mus = {"sigma": kernels.widths, "intercept": learner.intercepts}, {}, MUS
-        (charged if prior == "learned" else free)["C"] = learner.costs  # if it shapes the prior
+        charged, mus = {"sigma": kernels.widths, "intercept": learner.intercepts}, MUS
+        free = {"C": learner.costs}
+        if prior == "learned":  # C then shapes the prior
+            charged["C"] = free.pop("C")
         if prior != "origin":
             charged["eta"] = check_list("eta", np.linspace(1, 100, 10) if eta is None else eta)
             charged["tau"] = check_list("tau", 1 if tau is None else tau, AT_LEAST_ONE)
