@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.scipy.special import ndtr
+from scipy.stats import cauchy
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, WhiteKernel
 
@@ -18,7 +19,6 @@ from benchmarks import datasets
 from benchmarks.measure import at_most
 from pbjax.estimators import PACBayesRegressor
 from pbjax.models.gp import Process, SparsePosterior, fit_regressor
-from pbjax.models.gp._grid import Steps
 
 _BAND, _TARGET, _RESERVED = 10.0, 0.28, 41
 _ESTIMATOR = "PACBayesRegressor(predictor='gibbs')"
@@ -89,6 +89,12 @@ def _on_the_same_rows(X: np.ndarray, y: np.ndarray, new: np.ndarray) -> Results:
         yield f"The marginal likelihood, exact, {name}", certificate, draws
 
 
+def _weight(steps: Any, scales: list[float]) -> float:
+    """The weight of these whole steps on the grid of priors, averaged over Cauchy scales."""
+    ends = np.add.outer([-0.5, 0.5], steps)
+    return float(np.mean([np.diff(cauchy.cdf(ends, scale=s), axis=0).prod() for s in scales]))
+
+
 def _marginal_likelihood(
     X: np.ndarray, y: np.ndarray, centre: Process, lengths: float | np.ndarray
 ) -> tuple[SparsePosterior, pb.Certificate]:
@@ -99,14 +105,16 @@ def _marginal_likelihood(
     doublings = np.log2(np.broadcast_to(found.k1.k2.length_scale, X.shape[1]) / centre.length)
     shared = np.round(2 * np.median(doublings))
     amplitude = np.round(np.log2(found.k1.k1.constant_value**0.5 / centre.amplitude))
-    steps = Steps(shared, np.round(doublings - shared / 2), np.zeros(X.shape[1]), amplitude, 0)
-    weight = math.prod(steps.weight(name) for name in ("length", "lengths", "amplitude"))
+    own = np.round(doublings - shared / 2)
+    weight = _weight([shared, amplitude], [2]) * _weight(own, [1e-300, 1 / 32, 1 / 4, 1])
+    length, amplitude = centre.length * 2 ** (shared / 2 + own), centre.amplitude * 2**amplitude
+    prior = Process(length=length, amplitude=amplitude, mean=centre.mean)
 
     def misses(posterior: SparsePosterior, rows: tuple[jax.Array, jax.Array]) -> jax.Array:
         mean, deviation = posterior.marginals(rows[0])
         return sum(ndtr((sign * (rows[1] - mean) - _BAND) / deviation) for sign in (1, -1))
 
-    prior, choices = steps.prior(centre), {"prior": math.ceil(1 / weight)}
+    choices = {"prior": math.ceil(1 / weight)}
     problem = pb.Problem.exact(misses, (X, y), prior, **_GIVEN, choices=choices)
     with jax.enable_x64(True):
         start = SparsePosterior.at(prior, X, jitter=1e-6)

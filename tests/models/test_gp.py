@@ -206,8 +206,8 @@ def test_the_bounds_rows_reach_neither_the_scales_nor_the_range(fixed_split, mon
         training = mock.Mock(return_value=(None, None))
         monkeypatch.setattr(_tables, "train", training)
         encoder = PACBayesRegressor(prior="origin").fit(X, y)._trained.encoder
-        _, targets, _, settings = training.call_args.args
-        return targets, (vars(encoder), settings)
+        rows, *settings = training.call_args.args
+        return rows.data[1], (vars(encoder), settings)
 
     y = np.arange(232.0) % 29 + np.arange(232) / 1000
     targets, settled = prepared(MORE, y)
@@ -330,6 +330,11 @@ def test_without_a_range_a_mean_loss_has_no_certificate(tmp_path):
     PACBayesRegressor(prior="origin").fit(MORE, MORE_Y).save(tmp_path / "model")
     model = pb.load(tmp_path / "model")
     assert model.certificate_ is None and abs(model.predict(NEW) - NEW_Y).mean() < 2.5
+
+
+def test_a_far_mean_is_found_and_costs_only_its_weight():
+    near, far = (fit_regressor(X, offset + Y, band=5).certificate for offset in (0, 1e6))
+    assert far.empirical_risk < 0.01 and far.kl < near.kl + 2
 
 
 @pytest.mark.slow

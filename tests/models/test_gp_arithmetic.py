@@ -1,4 +1,4 @@
-"""The marginals, the KL, the losses and the grid of Gaussian processes, against other code."""
+"""The marginals, the KL and the losses of Gaussian processes, against other code."""
 
 import dataclasses
 import itertools
@@ -13,9 +13,8 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import pbjax as pb
 from pbjax.models.gp import Process, SparsePosterior
-from pbjax.models.gp._grid import Steps
-from pbjax.models.gp._kernel import squared_distances, warped
 from pbjax.models.gp._losses import FACTORS, Loss
+from pbjax.models.gp._process import squared_distances, warped
 
 RNG = np.random.default_rng(0)
 X, NEW = RNG.normal(size=(2, 12, 2))
@@ -95,7 +94,7 @@ def test_a_warp_is_scipys_transform(x64, warp):
     np.testing.assert_allclose(warped(x, warp), stats.yeojohnson(x, 1 + warp), rtol=1e-12)
 
 
-def test_the_slope_of_the_distances_is_that_of_their_formula(x64):
+def test_the_gradient_of_the_distances_is_that_of_their_formula(x64):
     def plain(A, B):
         return jnp.sum((A[:, None] - B) ** 2, axis=2)
 
@@ -139,15 +138,6 @@ def test_the_factor_for_the_mean_is_enough_and_no_more(x64, name):
     of_draws = np.asarray(jax.jit(Loss(name, 1.0).expected)(errors, deviations, 0.0))
     assert np.all(of_mean <= FACTORS[name] * of_draws)
     assert np.any(of_mean > 0.999 * FACTORS[name] * of_draws)
-
-
-def test_the_weights_of_the_grid_total_at_most_one():
-    origin, steps = Steps(0, np.zeros(2), np.zeros(2), 0, 0), np.arange(-40, 41)
-    shared = [origin._replace(mean=k).weight("mean") for k in steps]
-    np.testing.assert_allclose(shared, np.diff(stats.cauchy.cdf(np.arange(-40.5, 41), scale=2)))
-    pairs = itertools.product(steps, steps)
-    assert 0.98 < sum(origin._replace(warps=np.array(k)).weight("warps") for k in pairs) < 1
-    assert origin._replace(length=0.5).weight("length") == 0
 
 
 @pytest.mark.slow

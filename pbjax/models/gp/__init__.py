@@ -1,8 +1,12 @@
 """Gaussian processes whose posterior, inducing points and hyperparameters minimise a bound."""
 
-from pbjax.models.gp._fit import fit_classifier, fit_regressor
-from pbjax.models.gp._posterior import Process, SparsePosterior
-from pbjax.models.gp._predictors import ProcessClassifier, ProcessRegressor
+from pbjax.models.gp._models import (
+    ProcessClassifier,
+    ProcessRegressor,
+    fit_classifier,
+    fit_regressor,
+)
+from pbjax.models.gp._process import Process, SparsePosterior
 
 __all__ = [
     "Process",

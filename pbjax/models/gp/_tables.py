@@ -1,8 +1,4 @@
-"""The training of `PACBayesRegressor(prior="origin")`: a Gaussian process on raw columns.
-
-A few reserved rows, or unlabelled ones, give the columns' scales and categories. All other rows
-train the posterior and certify it.
-"""
+"""The training of `PACBayesRegressor(prior="origin")`: a Gaussian process on raw columns."""
 
 import dataclasses
 from typing import Annotated, Any
@@ -10,24 +6,34 @@ from typing import Annotated, Any
 import numpy as np
 
 from pbjax._rows import Rows
-from pbjax.certificates import Certificate
+from pbjax.certificates import Certificate, Ledger
 from pbjax.models._encoding import Encoder, Inputs
-from pbjax.models.gp._fit import declared_range, default_prior, regression_loss, theorems_for
-from pbjax.models.gp._grid import HYPERPARAMETERS
+from pbjax.models._kernels import SCHEMA
+from pbjax.models._regression import POWERS, seen_range
 from pbjax.models.gp._losses import REGRESSION_LOSSES as REGRESSION_LOSSES
-from pbjax.models.gp._predictors import (
-    ProcessRegressor,
-    UncertifiedRegressor,
-)
-from pbjax.models.gp._training import INDUCING, Settings, train, train_and_certify
-from pbjax.models.linear._kernels import SCHEMA
-from pbjax.models.linear._regressor import POWERS, seen_range
-from pbjax.storage import (
-    Variants,
-)
+from pbjax.models.gp._losses import Loss
+from pbjax.models.gp._models import ProcessRegressor, declared_range, predictions
+from pbjax.models.gp._process import SparsePosterior, in_blocks
+from pbjax.models.gp._training import certify, train
+from pbjax.storage import Variants
 
-_MOST_RESERVED, _MOST_SHOWN = 1000, 20_000
-_UNLABELLED = "The unlabelled rows are independent of the labelled ones."
+_MOST_SHOWN = 20_000  # rows from which the scales are learned
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class UncertifiedRegressor:
+    """A process whose target's range was read off some rows, so that nothing bounds its loss."""
+
+    posterior: SparsePosterior
+    target_range: tuple[float, float]
+    predictor: str
+
+    certificate = None
+
+    def predict(self, X: np.ndarray, *, return_std: bool = False) -> Any:
+        means, deviations = in_blocks(self.posterior.marginals, X)
+        values = predictions(means, deviations, self.predictor, self.target_range, True)
+        return (values, deviations) if return_std else values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,54 +68,42 @@ def train_process(
     predictor: str,
     target_range: tuple[float, float] | None,
 ) -> TableProcess:
-    """Reserve rows for what was not given, and train the posterior on the rest.
+    """Fit a process to shuffled rows of (Inputs, y).
 
-    A loss that lacks its range trains on that of the reserved rows, and gets no certificate.
+    Unlabelled rows, or else a few reserved ones, give the columns' scales and categories. A loss
+    that lacks its range trains on the range of the reserved targets, and gets no certificate.
     """
     rows = getattr(rows, "rows", rows)
+    if bound == "empirical_bernstein" and loss not in POWERS:
+        raise ValueError(f"bound={bound!r} is for the absolute and squared losses")
     ends, assumptions = target_range, [SCHEMA, *declared_range(target_range)]
-    lacks_range, middle = loss in POWERS and ends is None, None
+    lacks_range, middle = loss in POWERS and ends is None, {}
     if unlabelled is None or lacks_range:
-        reserved, rows = rows.examples(0, _reserved(rows.n)), rows.examples(_reserved(rows.n))
+        # A twentieth of the examples, but 32 if that is no more than a fifth.
+        cut = min(1000, max(1, rows.n // 20, min(32, rows.n // 5)))
+        reserved, rows = rows.examples(0, cut), rows.examples(cut)
         ends = seen_range(reserved.data[1]) if lacks_range else ends
-        middle = float(np.quantile(reserved.data[1], 0.5, method="lower"))
+        middle = {"mean": np.quantile(reserved.data[1], 0.5, method="lower")}
         shown = reserved.thinned(_MOST_SHOWN).data[0]
     if unlabelled is not None:
         shown = unlabelled[:_MOST_SHOWN]
-        assumptions.append(_UNLABELLED)
+        assumptions.append("The unlabelled rows are independent of the labelled ones.")
 
-    sized, encoder = regression_loss(loss, band, ends), _unit_encoder(shown)
-    prior = default_prior(kernel, max(1.0, _points(encoder, shown).var(axis=0).sum()), sized)
-    settings = Settings(
-        loss=sized,
-        prior=prior if middle is None else dataclasses.replace(prior, mean=middle),
-        learned=HYPERPARAMETERS,
-        inducing=INDUCING,
-        predictor=predictor,
-        delta=delta,
-        theorems=theorems_for(sized, bound),
-        assumptions=assumptions,
-    )
-    X, y = _points(encoder, rows.data[0]), rows.data[1]
-    if lacks_range and ends is not None:
-        posterior, _ = train(X, np.clip(y, *ends), rows, settings)
+    # Numbers get a standard deviation of 1, which is the scale of a warp. Indicators are 0 or 1.
+    sized, encoder = Loss.of_regression(loss, band, ends), Encoder.learn(shown, "standard")
+    encoder = dataclasses.replace(encoder, gain=encoder.gain / encoder.indicator, indicator=1.0)
+    prior = sized.default_prior(kernel, max(1.0, _points(encoder, shown).var(axis=0).sum()))
+    inputs, y = rows.data
+    rows = rows.with_data((_points(encoder, inputs), np.clip(y, *ends) if ends else y))
+    prior = dataclasses.replace(prior, **middle)
+    posterior, ledger = train(rows, sized, prior, Ledger.of(delta), predictor)
+    if lacks_range and ends:
         return TableProcess(encoder, UncertifiedRegressor(posterior, ends, predictor))
-    posterior, certificate = train_and_certify(X, y, rows, settings)
+    certificate = certify(posterior, rows, sized, ledger, predictor, assumptions, bound)
     return TableProcess(encoder, ProcessRegressor(certificate, posterior, ends))
 
 
-def _reserved(n: int) -> int:
-    """A twentieth of the examples, but 32 if that is no more than a fifth."""
-    return min(_MOST_RESERVED, max(1, n // 20, min(32, n // 5)))
-
-
-def _unit_encoder(inputs: Inputs) -> Encoder:
-    """Numbers get a deviation of 1, which is the scale of a warp. Indicators are 0 or 1."""
-    encoder = Encoder.learn(inputs, "standard")
-    return dataclasses.replace(encoder, gain=encoder.gain / encoder.indicator, indicator=1.0)
-
-
 def _points(encoder: Encoder, inputs: Inputs) -> np.ndarray:
-    """Texts that never repeat give no column, and a process needs one."""
+    """The encoded rows, or a column of zeros if they have none, as texts that never repeat do."""
     points = encoder(inputs)
     return points if points.shape[1] else np.zeros((len(inputs), 1))
