@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -76,3 +79,9 @@ def test_bad_arguments_are_named(arguments, message):
 
 def test_bad_traced_labels_give_nan():
     assert np.isnan(jax.jit(gibbs_risk)(jnp.ones(1), jnp.ones((1, 1)), jnp.zeros(1)))
+
+
+def test_the_risk_is_imported_without_scikit_learn_or_pandas():
+    code = "import sys; from pbjax.models.linear import gibbs_risk; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "jax" in loaded and not {"sklearn", "pandas"} & set(loaded)

@@ -206,12 +206,8 @@ class _GridBound:
             raise ValueError("radius is for prior='expectation'")
         if prior == "expectation" and unlabelled is not None:
             raise ValueError("the expectation prior needs a distribution, which a pool lacks")
-        kernels, self.learner, self.prior, self.predictor = (
-            learner.kernels,
-            learner,
-            prior,
-            predictor,
-        )
+        self.learner, self.prior, self.predictor = learner, prior, predictor
+        kernels = learner.kernels
         self.radius = _checked_radius(radius, kernels) if prior == "expectation" else 0.0
         self.rows = learner.rows.examples(learner.cut if prior == "learned" else 0)
         self.axes = {"sigma": kernels.widths, "C": learner.costs, "intercept": learner.intercepts}
@@ -238,7 +234,7 @@ class _GridBound:
 
     def _bound(self, delta: Array, **at: Array) -> Array:
         """The bound in one cell. If rows may be copies, it is the looser of two."""
-        delta, values = delta / 2 if self.prior == "expectation" else delta, []
+        values, delta = [], (delta / 2 if self.prior == "expectation" else delta)
         for counted, measure in zip(self.rows.countings, self._measures, strict=True):
             evidence = measure(delta, at)
             values.append(self.claim.bound(evidence.risk, evidence.kl, counted.n, delta))
