@@ -19,10 +19,10 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax import Array, lax
 from jax.extend import core
 
-from pbjax._jaxpr.convolutions import with_fast_convolutions
-from pbjax._jaxpr.programs import Program, programs_in
+from pbjax._jaxpr.programs import Program, Step, programs_in
 from pbjax._jaxpr.tags import is_staging
 from pbjax._numerics import sharing
 from pbjax._numerics.arrays import on_host
@@ -31,11 +31,16 @@ from pbjax._numerics.devices import on_accelerator
 
 Built = TypeVar("Built")
 
-# Work of up to about a second, in operations on one number. These options halve the time that it
-# takes to compile, and can make it run half as long again.
-BRIEF = 4e9
+BRIEF = 4e9  # scalar operations, which take about a second
+# These options halve the compilation time, and can make the code run half as long again.
 _HASTILY: Any = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
 
+# The parameter that holds the function itself, in a step that also has a custom rule for it.
+_CUSTOM_BODIES = {
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+}
 _CAPACITY = 128
 _programs: dict[Hashable, Any] = {}  # least recently used first
 _lock = threading.Lock()
@@ -45,7 +50,7 @@ _structures: "weakref.WeakKeyDictionary[core.Jaxpr, Structure]" = weakref.WeakKe
 def compile_for(
     fn: Callable[..., Any], *examples: Any, work: float = math.inf
 ) -> Callable[..., Any]:
-    """`fn`, compiled for arguments shaped like `examples`. Under a transformation it is inline."""
+    """Compile `fn` for arguments shaped like `examples`, or inline it under a transformation."""
     program = Program.of(fn, *examples)
     if is_traced((program.constants, examples)) or is_staging():
         return dataclasses.replace(program, jaxpr=with_fast_convolutions(program.jaxpr))
@@ -55,12 +60,12 @@ def compile_for(
 def jit_by_structure(
     fn: Callable[..., Any], program: Program, *settings: Hashable, work: float = math.inf
 ) -> Callable[..., Any]:
-    """`fn(program, *settings, ...)`, compiled only once for programs of one structure.
+    """Compile `fn(program, *settings, ...)`, once for all programs of one structure.
 
     Args:
-        fn: It depends on nothing but its arguments.
-        work: What all its calls will cost, as `programs.work` counts. If that is little, it is
-            compiled in haste. Leave it out for a certificate, whose rounding is tested without.
+        fn: A function that depends on nothing but its arguments.
+        work: What all calls will cost, as `programs.work` counts. Little work is compiled with
+            fewer optimisations. Leave it out for a certificate, whose rounding is tested with all.
     """
     blank = dataclasses.replace(program, constants=[])
     is_inner = is_traced(program.constants) or is_staging()
@@ -85,10 +90,10 @@ def jit_by_structure(
 
 
 def transformed(fn: Callable[..., Any], program: Program, *examples: Any) -> Program:
-    """The program of `fn(program, ...)`, which may differentiate it. That is traced only once.
+    """The program of `fn(program, ...)`, such as a gradient, traced once for each structure.
 
-    A structure omits the rules for derivatives. Those within a jitted function are known by that
-    function, and a program with any other is traced afresh.
+    A structure omits custom derivative rules. A rule inside a jitted function is identified by that
+    function, and a program with any other rule is traced afresh.
     """
     calls = [*_calls_in(program.jaxpr)]
     if None in calls:
@@ -119,7 +124,7 @@ def _calls_in(jaxpr: core.Jaxpr) -> Iterator[core.Jaxpr | None]:
 
 
 def jit_by_size(rounds: float, **options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """`jax.jit` for training code, in haste if so many rounds over its arguments are brief."""
+    """`jax.jit` that optimises less if `rounds` passes over the arguments are little work."""
 
     def decorate(fn: Callable[..., Any]) -> Any:
         plain, hasty = jax.jit(fn, **options), jax.jit(fn, compiler_options=_HASTILY, **options)
@@ -150,7 +155,7 @@ def _knows_options() -> bool:
 
 
 def recall_or_build(key: Hashable, build: Callable[[], Built]) -> Built:
-    """What `build` returned for an equal key lately, or else what it returns now."""
+    """Call `build`, unless the cache still holds its result for an equal key."""
     with _lock:
         _maps.make_room()
         first = _programs.pop(key, None)
@@ -194,34 +199,25 @@ class Structure:
         try:
             self._hash = hash(self._parts)
         except TypeError:  # a primitive has a parameter that cannot be compared
-            self._parts = (_Unique(repr(self._parts)),)
             self._hash = id(self)
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Structure) and self._parts == other._parts
+        if self is other or not isinstance(other, Structure):
+            return self is other
+        return self._hash == other._hash and self._parts == other._parts
 
     def __repr__(self) -> str:
         return repr(self._parts)
 
 
 def _structure_of(jaxpr: core.Jaxpr) -> Structure:
-    """Worked out once for each program, since JAX reuses the programs of jitted functions."""
+    """A program's structure, cached, since JAX reuses the programs of jitted functions."""
     if jaxpr not in _structures:
         _structures[jaxpr] = Structure(jaxpr)
     return _structures[jaxpr]
-
-
-class _Unique:
-    """Equal to nothing else, but printed as the text, so that a digest still tells the program."""
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    def __repr__(self) -> str:
-        return self._text
 
 
 def _parts(jaxpr: core.Jaxpr) -> tuple[Any, ...]:
@@ -241,14 +237,9 @@ def _parts(jaxpr: core.Jaxpr) -> tuple[Any, ...]:
 
 
 def _parameters(step: core.JaxprEqn) -> Hashable:
-    # Rules for derivatives are new objects in every trace, and an executable never calls them.
-    if (
-        step.primitive.name in ("custom_jvp_call", "custom_vjp_call")
-        and "call_jaxpr" in step.params
-    ):
-        return _parameter(step.params["call_jaxpr"])
-    if step.primitive.name == "custom_vmap_call":  # likewise, and its rule must agree with this
-        return _parameter(step.params["call"])
+    """A step's parameters, without custom rules: those are new objects in every trace."""
+    if (body := _CUSTOM_BODIES.get(step.primitive.name)) in step.params:
+        return _parameter(step.params[body])
     return tuple((name, _parameter(value)) for name, value in step.params.items())
 
 
@@ -262,5 +253,60 @@ def _parameter(value: Any) -> Hashable:
 
 
 def _is_object(value: Any) -> bool:
-    """Whether a step's parameter is an operation of its own, as a newer JAX's rules are."""
+    """Whether a step's parameter is an operation object, as custom rules are in a newer JAX."""
     return hasattr(value, "in_avals") and hasattr(value, "params")
+
+
+def with_fast_convolutions(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """On a CPU, the program with all its convolutions in the layout of `channels_last`."""
+    return jaxpr if on_accelerator() else _rewritten(jaxpr)
+
+
+def channels_last(params: dict[str, Any], images: Array, kernel: Array) -> list[Array]:
+    """The convolution with these parameters, computed with rows first and channels last.
+
+    XLA's CPU backend is fast only in that layout. It transposes other convolutions itself, but not
+    inside a loop or a branch, where they run up to 25 times slower.
+    """
+    (rows, channels, *space), (outputs, inputs, *window), result = params["dimension_numbers"]
+    last = images.ndim - 1
+    image = (0, last, *range(1, last))
+    layout = lax.ConvDimensionNumbers(image, (last, last - 1, *range(last - 1)), image)
+    found = lax.conv_general_dilated_p.bind(
+        images.transpose(rows, *space, channels),
+        kernel.transpose(*window, inputs, outputs),
+        **params | {"dimension_numbers": layout, "out_sharding": None},
+    )
+    return [found.transpose(np.argsort([result[0], *result[2:], result[1]]))]
+
+
+def _rewritten(value: Any) -> Any:
+    """Rewrite the convolutions in a program or a parameter. Without any, return `value` itself."""
+    if type(value) is tuple:
+        parts = tuple(map(_rewritten, value))
+        return value if _are_same(parts, value) else parts
+    if isinstance(value, core.Jaxpr):
+        steps = [new for step in value.eqns for new in _rewritten_step(step)]
+        return value if _are_same(steps, value.eqns) else value.replace(eqns=steps)
+    if isinstance(value, core.ClosedJaxpr) and (new := _rewritten(value.jaxpr)) is not value.jaxpr:
+        return core.ClosedJaxpr(new, value.consts)
+    return value
+
+
+def _rewritten_step(step: Step) -> list[Step]:
+    if step.primitive is not lax.conv_general_dilated_p or step.params.get("out_sharding"):
+        params = {name: _rewritten(value) for name, value in step.params.items()}
+        is_same = _are_same(params.values(), step.params.values())
+        return [step if is_same else step.replace(params=params)]
+    types = [x.aval for x in step.invars]
+    new = jax.make_jaxpr(functools.partial(channels_last, step.params))(*types).jaxpr
+    names: dict[Any, Any] = {v: v for part in new.eqns for v in part.outvars}
+    names.update(zip([*new.invars, *new.outvars], [*step.invars, *step.outvars], strict=True))
+    return [
+        part.replace(invars=[names[v] for v in part.invars], outvars=[names[part.outvars[0]]])
+        for part in new.eqns
+    ]
+
+
+def _are_same(new: Any, old: Any) -> bool:
+    return [*map(id, new)] == [*map(id, old)]

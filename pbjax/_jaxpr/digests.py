@@ -19,11 +19,11 @@ from pbjax._numerics.arrays import on_host
 
 
 def digest(parts: Iterable[Any]) -> str:
-    """Of texts and arrays, with their types and shapes."""
+    """The SHA-256 digest of texts and arrays, with their dtypes and shapes."""
     sha = hashlib.sha256()
     for part in parts:
         if isinstance(part, Array) and not (part.is_fully_addressable or part.is_fully_replicated):
-            # It is cut among processes, all of which must make this call.
+            # The array is sharded across processes, all of which must make this call.
             part = multihost_utils.process_allgather(part, tiled=True)
         array = np.frombuffer(part.encode(), np.uint8) if isinstance(part, str) else on_host(part)
         sha.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
@@ -31,17 +31,17 @@ def digest(parts: Iterable[Any]) -> str:
 
 
 def steps_digest(program: Program) -> str:
-    """Of what a program does with its constants. Other `software` may give another."""
+    """A digest of a program without its constants. It is comparable only under one `software`."""
     return digest([re.sub(r"0x[0-9a-f]+", "", repr(Structure(program.jaxpr)))])
 
 
 def program_digest(program: Program) -> str:
-    """Of a program's steps and its constants."""
+    """A digest of a program's steps and its constants."""
     return digest([steps_digest(program), *program.constants])
 
 
 def software() -> str:
-    """What traces the programs. Two checkouts of pbjax can differ under one version number."""
+    """The versions of pbjax, JAX and optax, with a digest that tells checkouts of pbjax apart."""
     version = importlib.import_module("pbjax").__version__  # it may not be installed
     others = (f"{name} {metadata.version(name)}" for name in ("jax", "optax"))
     return ", ".join([f"pbjax {version} ({_source_digest()})", *others])

@@ -1,4 +1,4 @@
-"""A function of weights and a row, under fresh weights for every row of a batch.
+"""Evaluating a function of weights and a row, with fresh random weights for every row of a batch.
 
 Most weights need not be drawn. If Gaussian weights W enter one row's computation only through one
 product x·W with a vector x, then given x its entries are independent Gaussians with mean x·E[W] and
@@ -6,8 +6,8 @@ variance x²·Var[W], and those are drawn in their place. This local reparameter
 weight that is used twice, as in a convolution, a recurrence, a tied layer or a layer applied to
 each token. So the traced program decides, leaf by leaf, and every other leaf is really drawn.
 
-It also rounds x·E[W] before the noise is added, where a real draw adds the noise first. If that
-rounding is not far below the noise, a posterior can steer it, and so memorise labels at no KL.
+The local form rounds x·E[W] before adding the noise, where a real draw adds the noise first. Unless
+that rounding is far below the noise, a posterior can steer it, and so memorise labels at no KL.
 """
 
 import collections
@@ -21,11 +21,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 from jax.extend import core
 from jax.extend.random import threefry_2x32
 
 from pbjax._jaxpr import programs
-from pbjax._jaxpr.compilation import compile_for
+from pbjax._jaxpr.compilation import channels_last, compile_for
 from pbjax._jaxpr.programs import Program, Step, type_of
 from pbjax._numerics.arrays import floats
 from pbjax._numerics.devices import on_accelerator
@@ -58,7 +59,7 @@ class RowProgram:
     """The program for one row, whose inputs are `constants`, the weights, and the row.
 
     Attributes:
-        local: The numbers of the weights that are never drawn, each with the product that is.
+        local: For each weight that is never drawn, by position, the product drawn in its place.
     """
 
     jaxpr: core.Jaxpr
@@ -71,18 +72,14 @@ class RowProgram:
         cls, fn: Callable[..., Array], weights: list[Weight], row: Any, *, is_gaussian: bool
     ) -> Self:
         """Trace `fn(arrays, row)`, which gets one array for each weight, for rows like this one."""
-        program = Program.of(fn, [weight.mean for weight in weights], row)
-        jaxpr, held = programs.inline_calls(program.jaxpr)
-        jaxpr = jaxpr.replace(eqns=programs.steps_needed_for(jaxpr.outvars, jaxpr.eqns))
-        constants = [*held, *program.one_by_one]
-        inputs = jaxpr.invars[len(constants) :][: len(weights)]
-        return cls(jaxpr, constants, weights, _dense(jaxpr, inputs) if is_gaussian else {})
+        program = Program.of(fn, [weight.mean for weight in weights], row).flat().only(lambda x: x)
+        local = _dense(program.jaxpr, program.arguments[: len(weights)]) if is_gaussian else {}
+        return cls(program.jaxpr, program.one_by_one, weights, local)
 
     def keeping_local(self, numbers: Collection[int]) -> Self:
-        """The same, with real draws of all weights but these."""
-        return dataclasses.replace(
-            self, local={k: v for k, v in self.local.items() if k in numbers}
-        )
+        """This program with real draws of all weights but those at these positions."""
+        local = {k: product for k, product in self.local.items() if k in numbers}
+        return dataclasses.replace(self, local=local)
 
     def is_faithful(self, number: int) -> Array:
         """Whether the rounding in a local weight's product is far below its noise, for any x.
@@ -93,12 +90,11 @@ class RowProgram:
         """
         (mean, log_scale), product = self.weights[number], self.local[number]
         weight = self.jaxpr.invars[len(self.constants) + number]
-        sources = programs.find_sources(self.jaxpr.eqns, {weight: frozenset([0])})
         steps = programs.steps_needed_for([product], self.jaxpr.eqns)
-        steps = [step for step in steps if programs.sources_of(step, sources)]
+        steps = programs.steps_reading([weight], steps)
         if steps[-1].params["precision"] not in (_HIGHEST, (_HIGHEST, _HIGHEST)):
             return jnp.array(False)  # a GPU would round the operands to three digits
-        (x,) = (operand for operand in programs.operands(steps[-1:]) if not sources.get(operand))
+        (x,) = set(programs.operands(steps[-1:])).difference([weight], *(s.outvars for s in steps))
         summed = programs.evaluator(self.jaxpr, steps, [weight, x], [product])
         terms = mean.size / max(1, math.prod(type_of(product).shape))
         unit, (low, high) = float(jnp.finfo(mean.dtype).eps) / 2, _LOG_SCALES
@@ -152,7 +148,7 @@ class RowProgram:
 
     @property
     def has_convolution(self) -> bool:
-        """If so, only `shared` draws can be differentiated."""
+        """Whether the function convolves, in which case only `shared` draws have a gradient."""
         return any(step.primitive.name == "conv_general_dilated" for step in self.jaxpr.eqns)
 
     @property
@@ -169,8 +165,8 @@ class RowProgram:
     def floats_per_row(self) -> int:
         """About how many numbers a row takes: its real draws, and its largest result."""
         rows = self.jaxpr.invars[len(self.constants) + len(self.weights) :]
-        sources = programs.find_sources(self.jaxpr.eqns, dict.fromkeys(rows, frozenset([0])))
-        return self.real_draws + max(1, *(programs.size(v) // 4 for v in sources if sources[v]))
+        made = (v for step in programs.steps_reading(rows, self.jaxpr.eqns) for v in step.outvars)
+        return self.real_draws + max(1, *(programs.size(v) // 4 for v in (*rows, *made)))
 
     def _run(
         self, arguments: list[Any], noise: dict[Any, Array], row_by_row: bool, checked: bool
@@ -183,7 +179,7 @@ class RowProgram:
             run = programs.evaluator(self.jaxpr, [step], inputs, step.outvars)
             given = [values[v] for v in inputs]
             if row_by_row and step.primitive.name == "conv_general_dilated" and len(given) == 2:
-                run = jax.custom_batching.sequential_vmap(functools.partial(_channels_last, step))
+                run = sequential_vmap(functools.partial(channels_last, step.params))
             if not any(isinstance(x, _Undrawn) for x in given):
                 results = run(*given)
             elif step.outvars[0] in noise:
@@ -206,10 +202,7 @@ class RowProgram:
 
 
 def standard_normals(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-    """As `jax.random.normal` draws them, but in float32 from both words of the generator's output.
-
-    That takes less than half the time.
-    """
+    """Standard normal draws. In float32 they use both words of each output, for twice the speed."""
     if dtype != jnp.float32 or not (size := math.prod(shape)):
         return jax.random.normal(key, shape, dtype)
     words = jax.random.key_data(key)
@@ -219,14 +212,11 @@ def standard_normals(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
 
 
 def without_slope(fn: Callable[[list[Any]], list[Array]], leaves: list[Any]) -> set[int]:
-    """The leaves on which some result depends only in steps, as a discrete draw does on logits."""
+    """The leaves that affect some result but not its gradient, as logits do a discrete draw."""
     program = Program.of(lambda x, t: jax.jvp(fn, (x,), (t,)), leaves, leaves)
-    jaxpr, count = programs.inline_calls(program.jaxpr)[0], len(leaves)
-    marks = {v: frozenset([k]) for k, v in enumerate(jaxpr.invars[-2 * count :])}
-    sources = programs.find_sources(jaxpr.eqns, marks)
-    read = [sources.get(v, ()) if isinstance(v, core.Var) else () for v in jaxpr.outvars]
+    read, count = program.flat().dependencies(), len(leaves)
     pairs = zip(read[: len(read) // 2], read[len(read) // 2 :], strict=True)
-    return {k for value, slope in pairs for k in value if k < count and k + count not in slope}
+    return {k for value, tangent in pairs for k in value if k < count and k + count not in tangent}
 
 
 def _product(dot: Callable[..., list[Array]], operands: list[Any], noise: Array) -> Array:
@@ -242,9 +232,9 @@ def _product(dot: Callable[..., list[Array]], operands: list[Any], noise: Array)
 def _noises(
     standard: Callable[..., Array], key: Array, rows: int, common: dict, each: dict
 ) -> list[list[Array]]:
-    """Noise like each of `common`, and for every row like each of `each`.
+    """Draw one array of noise for each of `common`, and one per row for each of `each`.
 
-    It is cut from one array, since every call of the generator is slow to compile.
+    All are cut from one array, since every call of the generator is slow to compile.
     """
     blanks = [*common.values(), *each.values()]
     if not blanks:
@@ -257,21 +247,8 @@ def _noises(
     return [arrays[: len(common)], arrays[len(common) :]]
 
 
-def _channels_last(step: Step, x: Array, kernel: Array) -> list[Array]:
-    """A convolution in the one layout for which XLA's CPU backend has fast code inside a loop."""
-    (n, c, *space), (o, i, *window), (out_n, out_c, *out_space) = step.params["dimension_numbers"]
-    last = x.ndim - 1
-    image = (0, last, *range(1, last))
-    layout = lax.ConvDimensionNumbers(image, (last, last - 1, *range(last - 1)), image)
-    operands = x.transpose(n, *space, c), kernel.transpose(*window, i, o)
-    result = step.primitive.bind(
-        *operands, **step.params | {"dimension_numbers": layout, "out_sharding": None}
-    )
-    return [jnp.moveaxis(result, range(x.ndim), (out_n, *out_space, out_c))]
-
-
 def _dense(jaxpr: core.Jaxpr, weights: list[core.Var]) -> dict[int, core.Var]:
-    """The weights whose one use is a product with a vector. Of two in one product, the larger."""
+    """Find the weights whose one use is a product with a vector. If both are, keep the larger."""
     uses: dict[Any, list[Step | None]] = collections.defaultdict(list)
     for step, operands in [*((s, s.invars) for s in jaxpr.eqns), (None, jaxpr.outvars)]:
         for operand in operands:

@@ -6,139 +6,131 @@ block needs, and which steps can be done once for an entry of an axis and shared
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from pbjax._jaxpr import programs
+from pbjax._jaxpr import programs, tags
 from pbjax._jaxpr.compilation import Structure, recall_or_build
-from pbjax._jaxpr.memory import peak_bytes
-from pbjax._jaxpr.programs import Program, Step
-from pbjax._jaxpr.tags import variables_with_tag
+from pbjax._jaxpr.programs import Program, Step, operands, size, sources_of, steps_needed_for
 
 Dimensions = frozenset[int]
+_Dependence = Mapping[core.Var, Dimensions]
 
 
-@dataclasses.dataclass(frozen=True)
-class SharedWork:
-    """The steps that depend on one dimension alone, or on none, and what others need of them."""
+class SharedWork(NamedTuple):
+    """The steps that depend on one dimension alone, or on none, and what others read of them."""
 
-    dimension: int | None
+    dimensions: Dimensions
     steps: list[Step]
     results: list[core.Var]
-
-    @property
-    def dimensions(self) -> Dimensions:
-        return _alone(self.dimension)
-
-    @property
-    def types(self) -> list[Any]:
-        """The shape and dtype of each result, for one entry of the axis."""
-        return [*map(programs.type_of, self.results)]
-
-    @property
-    def nbytes(self) -> int:
-        """What the results take for one entry of the axis."""
-        return sum(map(programs.size, self.results))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CellProgram:
-    """What follows from the structure of a cell's program, whatever numbers it closes over.
+    """The analysis of a cell's program, which holds whatever numbers the program closes over.
 
-    The program's first result is the cell's value. The others are its output.
+    The program's first result is the cell's value, and the others are its output.
 
     Attributes:
-        constants: Those that inlining brought out. They come before the program's own.
-        output_columns: For each leaf of the output, the column that records it.
-        trained_columns: The same for each leaf that a training produced.
+        constants: Those of the jitted functions that it calls. They precede the program's own.
+        columns: What is recorded beside the value: each distinct output or trained array, once.
+        output_columns: For each leaf of the output, its position in `columns`.
+        trained_columns: For each leaf that a training run produced, its position in `columns`.
+        codes: The status code of each training run outside a loop or branch.
+        spanned: If the program gives floors, the dimensions that one floor covers.
     """
 
     constants: list[Any]
+    columns: list[Any]
     output_columns: list[int]
     trained_columns: list[int]
+    codes: list[core.Var]
     _jaxpr: core.Jaxpr
     _vectors: int
+    _dimensions: _Dependence
     _steps: list[Step]
-    _dimensions: dict[core.Var, Dimensions]
-    _columns: list[Any]
-    _codes: list[core.Var]
+    _floor_steps: Sequence[Step] = ()  # for floors, the steps after the tagged variables
+    spanned: Dimensions = frozenset()
 
     @classmethod
     def of(
-        cls, program: Program, widths: Sequence[int], *, code_tag: str, trained_tag: str | None
+        cls, program: Program, dimensions: tuple[int, ...], *, records_trained: bool
     ) -> "CellProgram":
         """Analyse a program, unless one of the same structure was analysed lately.
 
         Args:
-            widths: The number of its inputs from each axis, and last of those that all cells share.
-            code_tag: The name under which it computes how a training ended.
-            trained_tag: The name under which it computes trained leaves, if they are to be kept.
+            dimensions: The axis that each argument leaf comes from. All cells share any later ones.
         """
 
         def analyse() -> CellProgram:
-            jaxpr, constants = programs.inline_calls(program.jaxpr)
-            of_inputs = [_alone(k) for k, width in enumerate(widths[:-1]) for _ in range(width)]
-            inputs = jaxpr.invars[len(jaxpr.invars) - sum(widths) :]
+            jaxpr = (flat := program.flat()).jaxpr
             value, *output = jaxpr.outvars
-            trained = variables_with_tag(jaxpr, trained_tag) if trained_tag else []
-            codes = variables_with_tag(jaxpr, code_tag)
+            trained = tags.variables_with_tag(jaxpr, tags.TRAINED) if records_trained else []
+            codes = tags.variables_with_tag(jaxpr, tags.STATUS)
             columns = list({id(x): x for x in [*output, *trained]}.values())
             column_of = {id(x): k for k, x in enumerate(columns)}
-            steps = programs.steps_needed_for([value, *columns, *codes], jaxpr.eqns)
+            marks = {v: frozenset([k]) for v, k in zip(flat.arguments, dimensions, strict=False)}
             return cls(
-                constants=constants,
+                constants=flat.constants[: len(flat.constants) - len(program.constants)],
+                columns=columns,
                 output_columns=[column_of[id(x)] for x in output],
                 trained_columns=[column_of[id(x)] for x in trained],
+                codes=codes,
                 _jaxpr=jaxpr,
                 _vectors=program.vectors,
-                _steps=steps,
-                _dimensions=programs.find_sources(
-                    jaxpr.eqns, dict(zip(inputs, of_inputs, strict=False))
-                ),
-                _columns=columns,
-                _codes=codes,
+                _dimensions=programs.find_sources(jaxpr.eqns, marks),
+                _steps=steps_needed_for([value, *columns, *codes], jaxpr.eqns),
             )
 
-        settings = program.vectors, tuple(widths), code_tag, trained_tag
-        return recall_or_build(("cell", Structure(program.jaxpr), *settings), analyse)
+        key = Structure(program.jaxpr), program.vectors, dimensions, records_trained
+        return recall_or_build(key, analyse)
 
-    @property
-    def trains(self) -> bool:
-        """Whether a cell holds a training, outside any loop or branch."""
-        return bool(self._codes)
+    def floors(self, competing: Sequence[int]) -> Self:
+        """The program of a floor under the values of many cells, for about the cost of one.
 
-    @property
-    def column_types(self) -> list[Any]:
-        """The shape and dtype of what is recorded beside the value, each thing once."""
-        return [*map(programs.type_of, self._columns)]
+        A cell tags the numbers that its value grows with, such as the KL. Along the competing
+        dimensions where nothing else changes, no value lies below the one at their least entries.
+        """
+        tagged = tags.variables_with_tag(self._jaxpr, tags.INCREASING)
+        steps = steps_needed_for(self._results[:1], self._steps)
+        after = programs.steps_reading(tagged, steps)
+        others = set(operands(after)).difference(tagged, *(step.outvars for step in after))
+        spanned = frozenset(competing if after else ()) - sources_of(others, self._dimensions)
+        later = set(map(id, after))
+        before = [step for step in steps if id(step) not in later]
+        return dataclasses.replace(
+            self, columns=[], _steps=before, _floor_steps=after, spanned=spanned
+        )
 
     @property
     def recorded_bytes(self) -> int:
-        """What the results of one cell take."""
-        return sum(map(programs.size, self._results))
+        """The size of one cell's results."""
+        return sum(map(size, self._results))
 
     @functools.cached_property
     def footprint(self) -> dict[Dimensions, int]:
         """For each set of dimensions, about how many bytes a combination of their entries needs."""
-        peaks = peak_bytes(self._steps, self._dimensions)
-        return {dimensions: size for dimensions, size in peaks.items() if dimensions}
+        peaks = _peak_bytes(self._steps, self._dimensions)
+        return {dimensions: peak for dimensions, peak in peaks.items() if dimensions}
 
     @functools.cached_property
     def work(self) -> float:
         """About how many operations a cell takes, as `programs.work` counts them."""
         return programs.work(self._steps)
 
-    def shared_work(self, dimension: int | None) -> SharedWork:
-        """The steps that depend on exactly this dimension, or with None on no dimension."""
-        own = [step for step in self._steps if self._spanned(step) == _alone(dimension)]
-        rest = [step for step in self._steps if self._spanned(step) != _alone(dimension)]
-        wanted = {*programs.operands(rest), *programs.variables(self._results)}
-        return SharedWork(dimension, own, [v for step in own for v in step.outvars if v in wanted])
+    def shared_work(self, dimensions: Dimensions) -> SharedWork:
+        """The steps that depend on exactly these dimensions."""
+        own = [step for step in self._steps if self._spanned_by(step) == dimensions]
+        rest = [step for step in self._steps if self._spanned_by(step) != dimensions]
+        wanted = {*operands([*rest, *self._floor_steps]), *programs.variables(self._results)}
+        return SharedWork(dimensions, own, [v for step in own for v in step.outvars if v in wanted])
 
     def on_block(
         self,
@@ -146,7 +138,7 @@ class CellProgram:
         inputs: Any,
         lengths: Mapping[int, int],
         shared: Sequence[tuple[SharedWork, list[Array], Array]],
-    ) -> tuple[Array, list[Array], list[Array], list[list[Array]]]:
+    ) -> tuple[list[Array], list[list[Array]]]:
         """Evaluate a block of cells, inside a trace.
 
         Args:
@@ -156,21 +148,9 @@ class CellProgram:
             shared: Each piece of shared work, its earlier results, and whether to compute it anew.
 
         Returns:
-            The values, the columns, the code of each training, and the results of the shared work.
+            The values, columns and codes in one list, and the results of the shared work. Floors
+            have the length 1 along the dimensions that they span.
         """
-        known, rest = self._after_shared_work(constants, inputs, lengths, shared)
-        values, *others = self._vmapped(rest, self._results, lengths, known)
-        columns, codes = others[: len(self._columns)], others[len(self._columns) :]
-        return values, columns, codes, [[known[v] for v in work.results] for work, _, _ in shared]
-
-    def _after_shared_work(
-        self,
-        constants: Sequence[Any],
-        inputs: Any,
-        lengths: Mapping[int, int],
-        shared: Sequence[tuple[SharedWork, list[Array], Array]],
-    ) -> tuple[dict[core.Var, Any], list[Step]]:
-        """The variables that are known once the shared work is done, and the steps that remain."""
         given = [*programs.unpack_constants(constants, self._vectors), *jax.tree.leaves(inputs)]
         known = dict(zip(self._jaxpr.invars, given, strict=True))
         for work, earlier, is_missing in shared:
@@ -178,15 +158,34 @@ class CellProgram:
             anew = functools.partial(self._vmapped, work.steps, work.results, own, known)
             results = lax.cond(is_missing, anew, lambda earlier=earlier: earlier)
             known |= zip(work.results, results, strict=True)
+        kept = [[known[v] for v in work.results] for work, _, _ in shared]
         done = [work.dimensions for work, _, _ in shared]
-        return known, [step for step in self._steps if self._spanned(step) not in done]
+        steps = [step for step in self._steps if self._spanned_by(step) not in done]
+        if self.spanned:
+            made = {v for step in self._floor_steps for v in step.outvars}
+            read = [v for v in operands(self._floor_steps) if v not in made]
+            known = {v: self._least(v, steps, lengths, known) for v in read}
+            lengths = {k: 1 if k in self.spanned else length for k, length in lengths.items()}
+            steps = [*self._floor_steps]
+        return self._vmapped(steps, self._results, lengths, known), kept
 
     @property
     def _results(self) -> list[Any]:
-        return [self._jaxpr.outvars[0], *self._columns, *self._codes]
+        return [self._jaxpr.outvars[0], *self.columns, *self.codes]
 
-    def _spanned(self, step: Step) -> Dimensions:
-        return programs.sources_of(step, self._dimensions)
+    def _spanned_by(self, step: Step) -> Dimensions:
+        return sources_of(step.invars, self._dimensions)
+
+    def _least(
+        self, v: core.Var, steps: list[Step], lengths: Mapping[int, int], known: dict[core.Var, Any]
+    ) -> Array:
+        """A variable's least entries along the spanned dimensions, or NaN where any is NaN."""
+        own = {k: length for k, length in lengths.items() if k in self._dimensions.get(v, ())}
+        (x,) = self._vmapped(steps_needed_for([v], steps), [v], own, known)
+        if not (axes := [j for j, k in enumerate(own) if k in self.spanned]):
+            return x
+        # XLA's minimum of a large array can skip a NaN.
+        return jnp.where(jnp.isnan(x).any(axes, keepdims=True), jnp.nan, x.min(axes, keepdims=True))
 
     def _vmapped(
         self,
@@ -195,9 +194,8 @@ class CellProgram:
         lengths: Mapping[int, int],
         known: dict[core.Var, Any],
     ) -> list[Array]:
-        """Steps under a `vmap` for each dimension. A step spans only those that it needs."""
-        read = programs.variables([*programs.operands(steps), *results])
-        needed = [v for v in read if v in known]
+        """Run steps under a `vmap` for each dimension. A step spans only those that it needs."""
+        needed = [v for v in programs.variables([*operands(steps), *results]) if v in known]
         work = programs.evaluator(self._jaxpr, steps, needed, results)
         for k, length in reversed([*lengths.items()]):
             axes = tuple(0 if k in self._dimensions.get(v, ()) else None for v in needed)
@@ -205,5 +203,41 @@ class CellProgram:
         return [jnp.asarray(x) for x in work(*(known[v] for v in needed))]
 
 
-def _alone(dimension: int | None) -> Dimensions:
-    return frozenset([] if dimension is None else [dimension])
+def _peak_bytes(steps: Sequence[Step], dimensions: _Dependence) -> Counter[Dimensions]:
+    """The most bytes alive at once, by the dimensions that they depend on, before any fusion."""
+    last_use = {v: k for k, step in enumerate(steps) for v in operands([step])}
+    freed: dict[float, Counter[Dimensions]] = defaultdict(Counter)
+    alive: Counter[Dimensions] = Counter()
+    for v in set(last_use).difference(*(step.outvars for step in steps)):
+        alive[dimensions.get(v, frozenset())] += size(v)
+    peaks = alive.copy()
+    for k, step in enumerate(steps):
+        for v in step.outvars:
+            alive[dimensions[v]] += size(v)
+            freed[last_use.get(v, math.inf)][dimensions[v]] += size(v)
+        peaks |= alive
+        for inner, own in _bodies(step, dimensions):
+            peaks |= alive + _peak_bytes(inner.eqns, own)
+        alive -= freed[k]
+    return peaks
+
+
+def _bodies(step: Step, dimensions: _Dependence) -> Iterator[tuple[core.Jaxpr, _Dependence]]:
+    """The programs in a loop, branch or call, each with the dimensions of its variables."""
+    is_loop = step.primitive.name in ("while", "scan", "custom_vmap_call")
+    carried = {v.aval for v in step.outvars[: step.params.get("num_carry")] if is_loop}
+    # What a loop carries depends on all its operands.
+    given = [sources_of(step.invars if x.aval in carried else [x], dimensions) for x in step.invars]
+    for jaxpr in programs.programs_in(step):
+        # A branch's index or a loop's condition comes first, so the last operands match.
+        found = dict(zip(reversed(jaxpr.invars), reversed(given), strict=False))
+        for part in jaxpr.eqns:
+            found.update(dict.fromkeys(part.outvars, sources_of(part.invars, found)))
+            # A call in a gradient returns the data that all cells share beside what differs
+            # between them, so each of its results keeps its own dimensions.
+            within = [*_bodies(part, found)] if len(part.outvars) > 1 else []
+            if len(within) == 1 and len(within[0][0].outvars) == len(part.outvars):
+                ((inner, own),) = within
+                results = [sources_of([x], own) for x in inner.outvars]
+                found.update(zip(part.outvars, results, strict=True))
+        yield jaxpr, found

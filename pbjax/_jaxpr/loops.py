@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from pbjax._jaxpr import programs
-from pbjax._jaxpr.convolutions import with_fast_convolutions
+from pbjax._jaxpr.compilation import with_fast_convolutions
 from pbjax._jaxpr.tags import tagged
 from pbjax._numerics.devices import on_accelerator
 from pbjax._numerics.looping import blocked_while
@@ -38,15 +38,15 @@ def while_loop(
     *,
     inherit: Callable[[Carry, Carry], Carry] | None = None,
 ) -> Carry:
-    """`lax.while_loop`. Work that is the same in every step is done once, before the first.
+    """Run a `lax.while_loop`, with the work that is the same in every step done only once.
 
     Args:
-        inherit: A waiting run's state, given that of its neighbour, which is the run before it in
-            the outermost `vmap` and has mostly ended. It may close over no array.
+        inherit: Gives a waiting run's new state, from its own and that of the run before it in the
+            outermost `vmap`, which has usually ended. The function may close over no array.
     """
     structure: Any
     leaves, structure = jax.tree.flatten(state)
-    if inherit:  # Programs are shared by their steps, which would not show it.
+    if inherit:  # The tag keeps this program from sharing compiled code with one without it.
         leaves[0] = tagged(leaves[0], "pbjax.inherits")
     test, test_constants = _hoist_constants(going, state)
     body, body_constants = _hoist_constants(step, state)
@@ -60,10 +60,10 @@ def while_loop(
 
 
 def _hoist_constants(fn: Callable[[Any], Any], state: Any) -> tuple[Callable[..., Leaves], Leaves]:
-    """`fn` as a function of constants and the state's leaves, and those constants.
+    """Split `fn` into a function of constants and the state's leaves, and those constants.
 
-    They include the costly steps that it makes without looking at the state. A cheap one costs
-    nothing inside the loop, and a kernel of its own outside it. A `stop_gradient` comes out too,
+    The constants include the results of costly steps that do not read the state. A cheap step stays
+    inside the loop, since outside it would be a kernel of its own. A `stop_gradient` comes out,
     since the loop has no reverse derivative.
     """
     closed = jax.make_jaxpr(fn)(state)
@@ -130,7 +130,7 @@ class _Loop:
         return jax.vmap(inner, (axes, dimension), dimension)(constants, state)
 
     def _dimension_with_matrices(self, constants: Leaves) -> int | None:
-        """A dimension, such as a kernel width, whose entries each hold data for several runs."""
+        """Find a dimension, such as a kernel width, with a large matrix for several runs each."""
         for x, *flags in zip(constants, *self.batched, strict=True):
             own = jnp.shape(x)[sum(flags) :]
             if any(flags) and not all(flags) and len(own) > 1 and math.prod(own) >= _LARGE:
@@ -190,7 +190,7 @@ class _Loop:
 
 
 def _packed(state: Leaves) -> _Packed:
-    """One matrix for each type, with a row for each run. Each costs kernels to read and write."""
+    """Pack the state into one matrix per dtype, with a row for each run, to save kernels."""
     rows = [x.reshape(len(x), -1) for x in state]
     names = sorted({str(x.dtype) for x in rows})  # so that every process traces the same program
     return {name: jnp.concatenate([x for x in rows if str(x.dtype) == name], 1) for name in names}

@@ -1,4 +1,4 @@
-"""A traced function as a list of steps, which can be asked what depends on what, and cut apart."""
+"""A traced function as a list of steps: what depends on what, what it costs, and parts of it."""
 
 import dataclasses
 import functools
@@ -13,11 +13,10 @@ import numpy as np
 from jax.extend import core
 
 Step = core.JaxprEqn
-# Which inputs a variable depends on, by numbers that the caller gives them.
-Sources = frozenset[int]
+Sources = frozenset[int]  # the inputs that a variable depends on, as the caller numbers them
 
-# The steps in which even 0 or a whole number may be a user's setting. Elsewhere they give shapes
-# and places, around which the compiler simplifies.
+# In these steps even 0 or an integer may be a user's setting, and becomes an input. In other steps
+# such literals are shapes and indices, and stay in the program so that the compiler can simplify.
 _ARITHMETIC = {"add", "sub", "mul", "div", "min", "max", "lt", "le", "gt", "ge", "jit"}
 _COPIES = {"broadcast_in_dim", "reshape", "split", "squeeze", "unstack"}  # which cost nothing
 _LOOKUPS = {"dynamic_slice", "gather", "slice"}  # which read only what they return
@@ -27,12 +26,12 @@ _works: "weakref.WeakKeyDictionary[core.Jaxpr, float]" = weakref.WeakKeyDictiona
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """A function with what it closes over set apart, so that new values leave `jaxpr` the same.
+    """A traced function whose closed-over values are inputs, so new values leave `jaxpr` the same.
 
     Attributes:
         jaxpr: The steps. Its inputs are the constants, and then the function's arguments.
-        constants: The arrays that it closes over, then its numbers, as one vector for each type.
-        vectors: How many of `constants` are such vectors.
+        constants: The closed-over arrays, then the scalars, packed in one vector for each dtype.
+        vectors: How many of `constants` are such vectors of scalars.
         result: The function's result, with shapes in place of arrays.
     """
 
@@ -71,45 +70,75 @@ class Program:
 
     @property
     def one_by_one(self) -> list[Any]:
-        """The constants with each number apart, as the program's first inputs take them."""
+        """The constants with the scalars unpacked: one value for each leading input of `jaxpr`."""
         arrays = len(self.constants) - self.vectors
         return [*self.constants[:arrays], *(x for v in self.constants[arrays:] for x in v)]
 
-    def part(self, results: slice) -> tuple[core.Jaxpr, list[Any], list[int]]:
-        """The steps behind some leaves of the result, and nothing else.
+    @property
+    def arguments(self) -> list[core.Var]:
+        """The inputs of `jaxpr` that stand for the leaves of the function's arguments."""
+        return self.jaxpr.invars[len(self.one_by_one) :]
 
-        Returns:
-            Those steps as a program, the constants that are its first inputs, and the positions
-            among the arguments' leaves of its other inputs.
-        """
-        jaxpr, held = inline_calls(self.jaxpr)
-        held, outputs = [*held, *self.one_by_one], jaxpr.outvars[results]
-        constants = dict(zip(jaxpr.invars, held, strict=False))
-        arguments = {v: k for k, v in enumerate(jaxpr.invars[len(held) :])}
-        steps = steps_needed_for(outputs, jaxpr.eqns, set(jaxpr.invars))
-        read = variables([*operands(steps), *outputs])
-        fixed, given = ([v for v in read if v in inputs] for inputs in (constants, arguments))
-        part = with_steps(jaxpr, [*fixed, *given], steps, outputs)
-        return part, [constants[v] for v in fixed], [arguments[v] for v in given]
+    def dependencies(self) -> list[Sources]:
+        """For each leaf of the result, the positions of the argument leaves that it depends on."""
+        marks = {v: frozenset([k]) for k, v in enumerate(self.arguments)}
+        sources = find_sources(self.jaxpr.eqns, marks)
+        return [sources_of([x], sources) for x in self.jaxpr.outvars]
 
-    def inlined(self) -> Self:
-        """The same program with its `jit` calls written out, so that a loop can take it apart."""
-        jaxpr, held = inline_calls(self.jaxpr, depth=1)
-        return dataclasses.replace(self, jaxpr=jaxpr, constants=[*held, *self.constants])
+    def inlined(self, depth: float = 1) -> Self:
+        """The same program with its `jit` calls written out, down to this depth of nesting."""
+        steps: list[Step] = []
+        found: dict[core.Var, Any] = {}  # the constants of those calls
 
-    def only(self, pick: Callable[[Any], Any]) -> Self:
-        """The program for what `pick` takes from the result, without the steps for the rest."""
+        def expand(jaxpr: core.Jaxpr, arguments: Sequence[Any], depth: float) -> list[Any]:
+            names = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
+
+            def read(xs: Iterable[Any]) -> list[Any]:
+                return [x if isinstance(x, core.Literal) else names[x] for x in xs]
+
+            for step in jaxpr.eqns:
+                if step.primitive.name == "jit" and depth:
+                    inner = step.params["jaxpr"]
+                    held = [core.Var(v.aval) for v in inner.jaxpr.constvars]
+                    found.update(zip(held, inner.consts, strict=True))
+                    outputs = expand(inner.jaxpr, [*held, *read(step.invars)], depth - 1)
+                else:
+                    outputs = [core.Var(v.aval) for v in step.outvars]
+                    steps.append(step.replace(invars=read(step.invars), outvars=outputs))
+                names.update(zip(step.outvars, outputs, strict=True))
+            return read(jaxpr.outvars)
+
+        outputs = expand(self.jaxpr, self.jaxpr.invars, depth)
+        jaxpr = with_steps(self.jaxpr, [*found, *self.jaxpr.invars], steps, outputs)
+        return dataclasses.replace(self, jaxpr=jaxpr, constants=[*found.values(), *self.constants])
+
+    def flat(self) -> Self:
+        """The same program with all `jit` calls written out. Loops and branches stay whole."""
+        return self.inlined(math.inf)
+
+    def only(self, pick: Callable[[Any], Any], *, prune: bool = True) -> Self:
+        """The program for what `pick` takes from the result. `prune` drops the other steps."""
         every = jax.tree.unflatten(jax.tree.structure(self.result), self.jaxpr.outvars)
         outputs = jax.tree.leaves(pick(every))
-        steps = steps_needed_for(outputs, self.jaxpr.eqns)
+        steps = steps_needed_for(outputs, self.jaxpr.eqns) if prune else self.jaxpr.eqns
         jaxpr = with_steps(self.jaxpr, self.jaxpr.invars, steps, outputs)
         return dataclasses.replace(self, jaxpr=jaxpr, result=pick(self.result))
 
-    def first(self) -> Self:
-        """The program for the first part of a result that is a tuple."""
-        outputs = self.jaxpr.outvars[: len(jax.tree.leaves(self.result[0]))]
-        jaxpr = with_steps(self.jaxpr, self.jaxpr.invars, self.jaxpr.eqns, outputs)
-        return dataclasses.replace(self, jaxpr=jaxpr, result=self.result[0])
+    def essence(self) -> tuple[core.Jaxpr, list[Any], list[int]]:
+        """Only the steps behind the result, so that two computations can be compared.
+
+        Returns:
+            Those steps as a program, the constants that they read, and the positions of the
+            argument leaves that they read.
+        """
+        flat = self.flat()
+        jaxpr, constants = flat.jaxpr, dict(zip(flat.jaxpr.invars, flat.one_by_one, strict=False))
+        arguments = {v: k for k, v in enumerate(flat.arguments)}
+        steps = steps_needed_for(jaxpr.outvars, jaxpr.eqns, set(jaxpr.invars))
+        read = variables([*operands(steps), *jaxpr.outvars])
+        fixed, given = ([v for v in read if v in inputs] for inputs in (constants, arguments))
+        part = with_steps(jaxpr, [*fixed, *given], steps, jaxpr.outvars)
+        return part, [constants[v] for v in fixed], [arguments[v] for v in given]
 
     def __call__(self, *arguments: Any) -> Any:
         constants = unpack_constants(self.constants, self.vectors)
@@ -124,42 +153,25 @@ def _is_datum(x: np.ndarray, is_setting: bool) -> bool:
 
 
 def unpack_constants(constants: Sequence[Any], vectors: int) -> list[Any]:
-    """A program's constants, one for each of its first inputs."""
+    """A program's constants, which may be traced, with one value for each of its leading inputs."""
     arrays = len(constants) - vectors
     numbers = (x for vector in constants[arrays:] for x in jnp.unstack(jnp.asarray(vector)))
     return [*constants[:arrays], *numbers]
 
 
-def inline_calls(whole: core.Jaxpr, depth: float = math.inf) -> tuple[core.Jaxpr, list[Any]]:
-    """The program with `jit` calls written out, and their constants, which now come first."""
-    steps: list[Step] = []
-    found: dict[core.Var, Any] = {}
+def constant_results(fn: Callable[..., Any], *examples: Any) -> tuple[bool, ...]:
+    """For each leaf of the result of `fn`, whether it depends on none of the arguments."""
+    return tuple(not read for read in Program.of(fn, *examples).dependencies())
 
-    def expand(jaxpr: core.Jaxpr, arguments: Sequence[Any], depth: float) -> list[Any]:
-        names = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
 
-        def read(xs: Iterable[Any]) -> list[Any]:
-            return [x if isinstance(x, core.Literal) else names[x] for x in xs]
-
-        for step in jaxpr.eqns:
-            if step.primitive.name == "jit" and depth:
-                inner = step.params["jaxpr"]
-                held = [core.Var(v.aval) for v in inner.jaxpr.constvars]
-                found.update(zip(held, inner.consts, strict=True))
-                outputs = expand(inner.jaxpr, [*held, *read(step.invars)], depth - 1)
-            else:
-                outputs = [core.Var(v.aval) for v in step.outvars]
-                steps.append(step.replace(invars=read(step.invars), outvars=outputs))
-            names.update(zip(step.outvars, outputs, strict=True))
-        return read(jaxpr.outvars)
-
-    outputs = expand(whole, whole.invars, depth)
-    flat = with_steps(whole, [*found, *whole.invars], steps, outputs)
-    return flat, [*found.values()]
+def has_slope(fn: Callable[[list[Any]], Any], leaves: list[Any]) -> bool:
+    """Whether `fn` has a derivative that is not 0 by its very form, as a comparison's is."""
+    tangent = Program.of(lambda x, t: jax.jvp(fn, (x,), (t,))[1], leaves, leaves)
+    return any(k >= len(leaves) for read in tangent.dependencies() for k in read)
 
 
 def variables(atoms: Iterable[Any]) -> list[core.Var]:
-    """The distinct variables among operands, in order."""
+    """The distinct variables among operands, in order, without the literals."""
     return list(dict.fromkeys(x for x in atoms if isinstance(x, core.Var)))
 
 
@@ -168,9 +180,9 @@ def operands(steps: Iterable[Step]) -> list[core.Var]:
     return variables(x for step in steps for x in step.invars)
 
 
-def sources_of(step: Step, sources: Mapping[core.Var, Sources]) -> Sources:
-    """The inputs that a step depends on, given those of its operands."""
-    return frozenset().union(*(sources.get(v, ()) for v in variables(step.invars)))
+def sources_of(atoms: Iterable[Any], sources: Mapping[core.Var, Sources]) -> Sources:
+    """The inputs that any of these operands depends on."""
+    return frozenset().union(*(sources.get(v, ()) for v in variables(atoms)))
 
 
 def find_sources(
@@ -179,16 +191,18 @@ def find_sources(
     """For every variable, the inputs that it depends on. `sources` numbers the inputs."""
     sources = dict(sources)
     for step in steps:
-        sources.update(dict.fromkeys(step.outvars, sources_of(step, sources)))
+        sources.update(dict.fromkeys(step.outvars, sources_of(step.invars, sources)))
     return sources
 
 
-def constant_results(fn: Callable[..., Any], *examples: Any) -> tuple[bool, ...]:
-    """For each leaf of the result of `fn`, whether it depends on none of the arguments."""
-    jaxpr = Program.of(fn, *examples).jaxpr
-    arguments = jaxpr.invars[-len(jax.tree.leaves(examples)) :]
-    sources = find_sources(jaxpr.eqns, dict.fromkeys(arguments, frozenset([0])))
-    return tuple(not any(map(sources.get, variables([x]))) for x in jaxpr.outvars)
+def steps_reading(inputs: Iterable[core.Var], steps: Sequence[Step]) -> list[Step]:
+    """The steps that depend on any of these variables."""
+    reached, found = set(inputs), []
+    for step in steps:
+        if not reached.isdisjoint(variables(step.invars)):
+            found.append(step)
+            reached.update(step.outvars)
+    return found
 
 
 def steps_needed_for(
@@ -229,7 +243,7 @@ def size(x: Any) -> int:
 
 
 def work(steps: Iterable[Step]) -> float:
-    """About how many operations on one number the steps make. A product's count a tenth."""
+    """About how many scalar operations the steps make. Those in a matrix product count a tenth."""
     total = 0.0
     for step in steps:
         sizes = [math.prod(getattr(x.aval, "shape", ())) for x in (*step.invars, *step.outvars)]
@@ -249,7 +263,7 @@ def work(steps: Iterable[Step]) -> float:
 
 
 def _work_of(jaxpr: core.Jaxpr) -> float:
-    """Worked out once for each program, since JAX reuses the programs of jitted functions."""
+    """A program's work, cached, since JAX reuses the programs of jitted functions."""
     if jaxpr not in _works:
         _works[jaxpr] = work(jaxpr.eqns)
     return _works[jaxpr]
@@ -260,10 +274,3 @@ def programs_in(step: Step) -> Iterator[Any]:
     for value in jax.tree.leaves(list(step.params.values())):
         if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
             yield getattr(value, "jaxpr", value)
-
-
-def has_slope(fn: Callable[[list[Any]], Any], leaves: list[Any]) -> bool:
-    """Whether `fn` has any derivative but one that is 0 by its form, as a comparison's is."""
-    jaxpr = Program.of(lambda x, t: jax.jvp(fn, (x,), (t,))[1], leaves, leaves).jaxpr
-    sources = find_sources(jaxpr.eqns, dict.fromkeys(jaxpr.invars[-len(leaves) :], frozenset([0])))
-    return any(sources.get(v) for v in variables(jaxpr.outvars))

@@ -13,16 +13,21 @@ from jax.interpreters import ad, batching, mlir
 
 from pbjax._numerics.checks import is_traced
 
+TRAINED, STATUS = "pbjax.params", "pbjax.code"  # the results of a training run, and how it ended
+# A number that a cell's value grows with. If some entry of it makes the value NaN, then a NaN
+# entry or the least entry must do so too.
+INCREASING = "pbjax.increasing"
+
 _tag = core.Primitive("pbjax_tag")
 _tag.def_impl(lambda x, *, name: x)
 _tag.def_abstract_eval(lambda x, *, name: x)
 mlir.register_lowering(_tag, lambda _, x, *, name: [x])
-ad.primitive_jvps[_tag] = lambda xs, slopes, *, name: (tagged(xs[0], name), slopes[0])
+ad.primitive_jvps[_tag] = lambda xs, tangents, *, name: (tagged(xs[0], name), tangents[0])
 batching.primitive_batchers[_tag] = lambda xs, axes, *, name: (tagged(xs[0], name), axes[0])
 
 
 def tagged(x: Any, name: str) -> Array:
-    """The array `x`, under this name."""
+    """The array `x` unchanged, but marked with this name in a traced program."""
     return _tag.bind(jnp.asarray(x), name=name)
 
 
@@ -32,6 +37,6 @@ def is_staging() -> bool:
 
 
 def variables_with_tag(jaxpr: core.Jaxpr, name: str) -> list[core.Var]:
-    """The variables of an inlined program that have this name, outside any loop or branch."""
+    """The variables of a flat program that have this name, outside any loop or branch."""
     steps = (step for step in jaxpr.eqns if step.primitive is _tag)
     return [step.outvars[0] for step in steps if step.params["name"] == name]

@@ -11,20 +11,13 @@ from matplotlib.ticker import LogFormatter, LogLocator
 
 from pbjax._numerics.checks import one_of
 from pbjax._numerics.rounding import digits
-from pbjax.plot import _canvas
+from pbjax.plot._results import axes_or_new, literal, scale_for
 from pbjax.sweeps import Sweep
-from pbjax.sweeps._axes import COMPETING, Axis
+from pbjax.sweeps._grid import COMPETING, Axis
 
+_QUANTITY = {"upper": "bound", "lower": "lower bound"}
 _MOST_LABELS = 8  # in a legend, of curves whose colours show their order
-_STAR: dict[str, Any] = {
-    "marker": "*",
-    "markersize": 14,
-    "linestyle": "none",
-    "color": "crimson",
-    "markeredgecolor": "white",
-    "clip_on": False,
-    "zorder": 3,
-}
+_STAR: dict[str, Any] = {"markersize": 14, "color": "crimson", "markeredgecolor": "white"}
 
 
 def curves(
@@ -37,7 +30,7 @@ def curves(
     labels: str | Sequence[str] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """The bound along one axis, with a star on the best cell of each δ and entry of `over`.
+    """Draw the bound along one axis, with a star on the best cell of each δ and entry of `over`.
 
     Along axes of posteriors, priors and choices that are not shown, the best cell is taken.
 
@@ -58,14 +51,14 @@ def curves(
     if by is None:
         by = next((axis.name for axis in left if axis.kind not in COMPETING), None)
     names = [x, *(name for name in (by, mean_over) if name is not None)]
-    shown, table = _view(sweep, names, at)
+    shown, table, title = _view(sweep, names, at)
     if mean_over is not None and shown.pop().kind == "delta":
         raise ValueError("mean_over needs an axis of repetitions, such as seeds, and not delta")
     runs = table.reshape(len(shown[0]), 1 if by is None else len(shown[1]), -1)
     texts = _legend_texts(None if by is None else shown[1], labels)
     is_ordered = labels is None and (by is None or shown[1].names is None)
 
-    ax, places = _canvas.axes(ax), _places(shown[0])
+    ax, places = axes_or_new(ax), _places(shown[0])
     order, marker = np.argsort(places), "." if len(places) < 25 else None
     for k, text in enumerate(texts):
         shade = mpl.colormaps["viridis"](0.85 * k / max(1, len(texts) - 1))
@@ -76,12 +69,10 @@ def curves(
                 spread = runs[order, k].std(axis=-1, ddof=1)
             band: dict[str, Any] = {"color": line.get_color(), "alpha": 0.2, "linewidth": 0}
             ax.fill_between(places[order], mean - spread, mean + spread, **band)
-    if mean_over is None and any(axis.kind in COMPETING for axis in shown):
-        best = _best_cells(sweep, shown, table)
-        ax.plot(places[best[0]], table[best], label=_caption(sweep, table[best]), **_STAR)
-    averaged = "" if mean_over is None else f", mean ± s.d. over {_canvas.literal(mean_over)}"
-    ax.set(ylabel=_quantity(sweep) + averaged, yscale=_canvas.scale(table, 20))
-    ax.set_title(_title(sweep, at))
+    if mean_over is None:
+        _mark_best(ax, sweep, shown, table, heights=table)
+    averaged = "" if mean_over is None else f", mean ± s.d. over {literal(mean_over)}"
+    ax.set(ylabel=_QUANTITY[sweep.side] + averaged, yscale=scale_for(table, 20), title=title)
     _set_up(ax, "x", shown[0])
     if ax.get_legend_handles_labels()[0]:
         ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
@@ -96,7 +87,7 @@ def heat_map(
     at: Mapping[str, Any] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """The bound over two axes, with a star on the best cell. Cells that failed are grey.
+    """Draw the bound over two axes, with a star on the best cell. Cells that failed are grey.
 
     Args:
         sweep: A result that holds every cell.
@@ -107,28 +98,26 @@ def heat_map(
     """
     left = [axis.name for axis in _unnamed_axes(sweep, at, x, y)]
     names = [left.pop(0) if name is None and left else name for name in (x, y)]
-    shown, table = _view(sweep, names, at)
-    ax, (across, upward) = _canvas.axes(ax), map(_places, shown)
+    shown, table, title = _view(sweep, names, at)
+    ax, (across, upward) = axes_or_new(ax), map(_places, shown)
     ordered = table[np.ix_(np.argsort(across), np.argsort(upward))]
     bright_is_best = mpl.colormaps["viridis_r" if sweep.side == "upper" else "viridis"]
-    colours, norm = bright_is_best.with_extremes(bad="0.8"), _canvas.scale(table, 3)
+    colours, norm = bright_is_best.with_extremes(bad="0.8"), scale_for(table, 3)
     mesh = ax.pcolormesh(*map(_edges, shown), ordered.T, cmap=colours, norm=norm, rasterized=True)
-    bar = ax.figure.colorbar(mesh, ax=ax, label=_quantity(sweep))
+    bar = ax.figure.colorbar(mesh, ax=ax, label=_QUANTITY[sweep.side])
     if norm == "log":
         bar.ax.yaxis.set_major_formatter("{x:g}")
         bar.ax.yaxis.set_minor_formatter(_Decimal(labelOnlyBase=False, minor_thresholds=(2, 0.5)))
-    if any(axis.kind in COMPETING for axis in shown):
-        best = _best_cells(sweep, shown, table)
-        ax.plot(across[best[0]], upward[best[1]], label=_caption(sweep, table[best]), **_STAR)
+    if _mark_best(ax, sweep, shown, table, heights=np.broadcast_to(upward, table.shape)):
         ax.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
     _set_up(ax, "x", shown[0])
     _set_up(ax, "y", shown[1])
-    ax.set_title(_title(sweep, at), loc="left")
+    ax.set_title(title, loc="left")
     return ax
 
 
 class _Decimal(LogFormatter):
-    """0.2 in place of 2 × 10⁻¹, on the ticks that a logarithmic scale labels."""
+    """Writes 0.2 in place of 2 × 10⁻¹, on the ticks that a logarithmic scale labels."""
 
     def __call__(self, x: float, pos: int | None = None) -> str:
         return super().__call__(x, pos) and f"{x:g}"
@@ -144,26 +133,28 @@ def _unnamed_axes(sweep: Sweep, at: Mapping[str, Any] | None, *taken: str | None
 
 def _view(
     sweep: Sweep, names: list[Any], at: Mapping[str, Any] | None
-) -> tuple[list[Axis], np.ndarray]:
-    """The axes that are shown, and the bounds over them in that order."""
+) -> tuple[list[Axis], np.ndarray, str]:
+    """The axes that are shown, the bounds over them in that order, and a title for the rest."""
     axes, table, at = {axis.name: axis for axis in sweep._grid.axes}, sweep.values, at or {}
     if None in names or len({*names, *at}) < len(names) + len(at):
         raise ValueError(f"the figure needs {len(names)} different axes that are not held fixed")
     for name in (*names, *at):
         one_of("an axis", name, axes)
+    fixed = {name: _position(axes[name], entry) for name, entry in at.items()}
+    title = ", ".join(_entry_text(axes[name], position) for name, position in fixed.items())
     for k, (name, axis) in enumerate(axes.items()):
         if name in at:
-            table = table.take([_position(axis, at[name])], axis=k)
+            table = table.take([fixed[name]], axis=k)
         elif name not in names:
             if axis.kind not in COMPETING and len(axis) > 1:
                 raise ValueError(f"show the axis {name!r}, or fix it, as in at={{{name!r}: …}}")
-            table = sweep._results.better.reduce(table, axis=k, keepdims=True)
+            table = sweep._better.reduce(table, axis=k, keepdims=True)
     table = np.moveaxis(table, [[*axes].index(name) for name in names], range(len(names)))
-    return [axes[name] for name in names], table.reshape(table.shape[: len(names)])
+    return [axes[name] for name in names], table.reshape(table.shape[: len(names)]), title
 
 
 def _position(axis: Axis, entry: Any) -> int:
-    """Of the entry that is this number, name or object."""
+    """The position of the entry that is this number, name or object."""
     if axis.names is None:
         is_number = isinstance(entry, numbers.Real) or getattr(entry, "shape", None) == ()
         matches = np.isclose(axis.labels, entry if is_number else np.nan, rtol=1e-6, atol=0)
@@ -177,49 +168,40 @@ def _position(axis: Axis, entry: Any) -> int:
     return int(matches.argmax())
 
 
-def _best_cells(sweep: Sweep, shown: list[Axis], table: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The first of the best cells in each slice."""
-    competing = tuple(k for k, axis in enumerate(shown) if axis.kind in COMPETING)
-    cells = np.argwhere(table == sweep._results.better.reduce(table, competing, keepdims=True))
-    first = {tuple(np.delete(cell, competing)): cell for cell in cells[::-1]}
-    return tuple(np.array([*first.values()], int).reshape(-1, table.ndim).T)
+def _mark_best(ax: Axes, sweep: Sweep, shown: list[Axis], table: Any, heights: Any) -> bool:
+    """Put a star on the first best cell of each slice, and tell whether any shown axis competes."""
+    if competing := tuple(k for k, axis in enumerate(shown) if axis.kind in COMPETING):
+        cells = np.argwhere(table == sweep._better.reduce(table, competing, keepdims=True))
+        first = {tuple(np.delete(cell, competing)): cell for cell in cells[::-1]}
+        best = tuple(np.array([*first.values()], int).reshape(-1, table.ndim).T)
+        value = f": {digits(table[best][0], up=sweep.side == 'upper')}" if len(first) == 1 else ""
+        x, y = _places(shown[0])[best[0]], heights[best]
+        ax.plot(x, y, "*", label=f"best{value}", clip_on=False, zorder=3, **_STAR)
+    return bool(competing)
 
 
 def _legend_texts(by: Axis | None, labels: str | Sequence[str] | None) -> list[str | None]:
-    """One for each curve. Of many curves along a numeric axis, only a few are in the legend."""
+    """The legend's text for each curve. Of many along a numeric axis, only a few get one."""
     count = 1 if by is None else len(by)
     if labels is not None:
         given = [labels] if isinstance(labels, str) else [*labels]
         if len(given) != count:
             raise ValueError(f"labels needs one text for each of {count} curves, got {len(given)}")
-        return [_canvas.literal(text).lstrip("_") for text in given]  # a legend would hide "_a"
+        return [literal(text).lstrip("_") for text in given]  # a legend would hide "_a"
     if by is None:
         return [None]
     listed = range(count) if by.names else np.linspace(0, count - 1, _MOST_LABELS).round()
-    return [f"{_name(by)} = {_label(by, k)}" if k in listed else None for k in range(count)]
-
-
-def _quantity(sweep: Sweep) -> str:
-    return "bound" if sweep.side == "upper" else "lower bound"
-
-
-def _caption(sweep: Sweep, values: np.ndarray) -> str:
-    return f"best: {digits(values[0], up=sweep.side == 'upper')}" if len(values) == 1 else "best"
+    return [_entry_text(by, k) if k in listed else None for k in range(count)]
 
 
 def _name(axis: Axis) -> str:
-    name = "δ" if axis.kind == "delta" else _canvas.literal(axis.name).lstrip("_")
+    name = "δ" if axis.kind == "delta" else literal(axis.name).lstrip("_")
     return name if axis.is_numeric or axis.names else f"{name} (position)"
 
 
-def _label(axis: Axis, position: int) -> str:
-    return _canvas.literal(axis.names[position] if axis.names else f"{axis.labels[position]:.4g}")
-
-
-def _title(sweep: Sweep, at: Mapping[str, Any] | None) -> str:
-    axes = {axis.name: axis for axis in sweep._grid.axes}
-    fixed = ((axes[name], entry) for name, entry in (at or {}).items())
-    return ", ".join(f"{_name(a)} = {_label(a, _position(a, entry))}" for a, entry in fixed)
+def _entry_text(axis: Axis, position: int) -> str:
+    label = axis.names[position] if axis.names else f"{axis.labels[position]:.4g}"
+    return f"{_name(axis)} = {literal(label)}"
 
 
 def _places(axis: Axis) -> np.ndarray:
@@ -232,8 +214,8 @@ def _set_up(ax: Axes, direction: str, axis: Axis) -> None:
     ax.set(**{f"{direction}label": _name(axis), f"{direction}scale": _spacing(axis)})
     ticks = ax.xaxis if direction == "x" else ax.yaxis
     if axis.names:
-        ticks.set_ticks(_places(axis), [*map(_canvas.literal, axis.names)])
-    elif _spacing(axis) == "log" and _canvas.scale(axis.labels, 100) == "linear":
+        ticks.set_ticks(_places(axis), [*map(literal, axis.names)])
+    elif _spacing(axis) == "log" and scale_for(axis.labels, 100) == "linear":
         # Within two decades matplotlib labels minor ticks, as powers of ten that run together.
         ticks.set_major_formatter("{x:g}")
         ticks.set_minor_locator(LogLocator(subs=(2, 5)))
@@ -245,7 +227,7 @@ def _spacing(axis: Axis) -> str:
     places = np.unique(_places(axis)).astype(float)
     if axis.kind == "delta":
         return "log"
-    if len(places) < 3 or _canvas.scale(places, 8) == "linear":
+    if len(places) < 3 or scale_for(places, 8) == "linear":
         return "linear"
     linear, log = (np.std(gaps) / np.mean(gaps) for gaps in np.diff([places, np.log(places)]))
     return "log" if log < linear else "linear"

@@ -6,7 +6,7 @@ A *cell* is one entry of each axis. The cells that share their entries of all st
 δ and each entry of `over`.
 """
 
-from pbjax.sweeps._axes import static
+from pbjax.sweeps._grid import static
 from pbjax.sweeps._result import Best, Sweep
 from pbjax.sweeps._sweep import sweep
 

@@ -3,19 +3,17 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 
 from pbjax._jaxpr.digests import digest, software, steps_digest
 from pbjax._jaxpr.programs import Program
-from pbjax.storage import (
-    Format,
-    NewerFormatError,
-)
+from pbjax.storage import Format, NewerFormatError
 from pbjax.sweeps._grid import Box, Grid, Subgrid
 from pbjax.sweeps._tables import Record
 
@@ -25,7 +23,7 @@ _FORMAT = Format("pbjax checkpoint", 2, "checkpoint", opener="sweep(checkpoint=i
 
 
 def grid_identity(grid: Grid, keep: int | None) -> Identity:
-    """What all subgrids of a sweep have in common."""
+    """Digests of what all subgrids of a sweep have in common."""
     words = [word for axis in grid.axes for word in (axis.name, axis.kind)]
     entries = [
         [axis.values if axis.static is None else str(axis.labels.tolist()), axis.weights]
@@ -40,7 +38,7 @@ def grid_identity(grid: Grid, keep: int | None) -> Identity:
 
 
 def program_identity(program: Program) -> Identity:
-    """What the cells of one subgrid compute."""
+    """Digests of what the cells of one subgrid compute."""
     return {
         "precision": str(program.result[0].dtype),
         "function": steps_digest(program),
@@ -53,7 +51,7 @@ def require_agreement(identity: Identity, settings: Sequence[Any]) -> None:
     """Raise in every process unless all of them were asked for the same sweep."""
     parts = identity | {"batch_size or checkpoint": str(settings)}
     digests = np.array([[*bytes.fromhex(digest([part]))] for part in parts.values()], np.uint8)
-    differs = (_from_all_processes(digests) != digests).any(axis=(0, 2))
+    differs = (process_allgather(digests) != digests).any(axis=(0, 2))
     if differs.any():
         raise ValueError(
             f"the processes differ in the sweep's {[*parts][differs.argmax()]}. Make the same call "
@@ -83,7 +81,7 @@ class Folder:
     """One file for each finished chunk, named after its first cell. Nothing is ever deleted.
 
     Args:
-        identity: The grid's. A folder with any chunk of another grid is refused.
+        identity: That of the grid. A folder with any chunk of another grid is refused.
         is_shared: Whether several processes make this sweep.
         writes: Whether this is the process that writes.
     """
@@ -117,7 +115,7 @@ class StoredChunks:
     """The files of one subgrid in a folder.
 
     Attributes:
-        chunk: The shape of the chunks. It is None while the folder has none and it is not yet set.
+        chunk: The shape of the stored chunks, or None if there are none.
     """
 
     def __init__(self, folder: Folder, subgrid: Subgrid, identity: Identity) -> None:
@@ -138,30 +136,32 @@ class StoredChunks:
             if is_foreign or header.name is None:
                 self._unverified.add(path)
 
-    def verify(self, boxes: Iterable[Box], evaluate: Callable[[Box], Record]) -> None:
+    def resume(
+        self, shape: tuple[int, ...], boxes: Sequence[Box], evaluate: Callable[[Box], Record]
+    ) -> Iterator[tuple[Box, Record]]:
+        """Read or evaluate every chunk. Each is on disk before the next starts."""
+        self._verify(boxes, evaluate)
+        for box in boxes:
+            record, path = self._stored(box), self._path(box)
+            if self._folder.is_shared and not process_allgather(np.array(bool(record))).all():
+                record = None  # all processes must evaluate a chunk together
+            if record is None:
+                record = evaluate(box)
+                chunk = _Chunk(identity=self._identity, chunk=shape, name=path.name, record=record)
+                if self._folder.writes:
+                    _FORMAT.write(path, chunk)
+            yield box, record
+
+    def _verify(self, boxes: Sequence[Box], evaluate: Callable[[Box], Record]) -> None:
         """Of the chunks whose function could not be compared, redo the first and the best."""
         foreign = [box for box in boxes if self._path(box) in self._unverified]
         records = ((box, self._stored(box)) for box in foreign)
         lowest = {box: np.nan_to_num(x["value"], nan=np.inf).min() for box, x in records if x}
         for box in dict.fromkeys([*foreign[:1], *sorted(lowest, key=lowest.__getitem__)[:1]]):
             old, new = self._stored(box) or {}, evaluate(box)
-            is_same = old.keys() == new.keys() and old["value"].shape == new["value"].shape
-            if not is_same or not np.allclose(old["value"], new["value"], 1e-5, 0, equal_nan=True):
-                reason = "gave other values, under other versions of pbjax or JAX"
-                raise self._folder.refusal(reason)
-
-    def read(self, box: Box) -> Record | None:
-        """A chunk's record, if every process has it."""
-        record = self._stored(box)
-        if self._folder.is_shared and not _from_all_processes(np.array(record is not None)).all():
-            return None
-        return record
-
-    def write(self, box: Box, record: Record) -> None:
-        if self._folder.writes:
-            path, shape = self._path(box), self.chunk or ()
-            chunk = _Chunk(identity=self._identity, chunk=shape, name=path.name, record=record)
-            _FORMAT.write(path, chunk)
+            is_alike = jax.tree.map(np.shape, old) == jax.tree.map(np.shape, new)
+            if not (is_alike and np.allclose(old["value"], new["value"], 1e-5, 0, equal_nan=True)):
+                raise self._folder.refusal("gave other values, under other software")
 
     def _stored(self, box: Box) -> Record | None:
         found = _read(path, _Chunk, warn=True) if (path := self._path(box)).exists() else None
@@ -170,13 +170,6 @@ class StoredChunks:
     def _path(self, box: Box) -> Path:
         corner = (self._subgrid.fixed.get(k, span.start) for k, span in enumerate(box))
         return self._folder.path / f"{'-'.join(['chunk', *map(str, corner)])}.zip"
-
-
-def _from_all_processes(value: np.ndarray) -> np.ndarray:
-    """Every process's array, stacked. All must call this together."""
-    from jax.experimental import multihost_utils
-
-    return np.asarray(multihost_utils.process_allgather(value))
 
 
 def _read(path: Path, cls: type[_Header], *, warn: bool = False) -> Any:

@@ -1,31 +1,59 @@
-"""Cutting a subgrid into chunks that fit in memory, and a chunk into a block for each device."""
+"""Cutting a subgrid into chunks that fit in memory, and evaluating them on the devices."""
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
-from pbjax._jaxpr.grids import CellProgram, Dimensions
-from pbjax.sweeps._grid import Box
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as Spec
 
-_CPU_BYTES = 2**26  # more is slower
-_ACCELERATOR_SHARE = 0.25  # of its memory
-# Limits on a block beside memory, so that the progress bar moves.
-_CPU_TRAININGS, _ACCELERATOR_TRAININGS = 256, 4096
-_CPU_CELLS = 2**18  # more would leave the cache
-_CPU_SCREENED, _ACCELERATOR_SCREENED = 2**16, 2**22
-_FLOORS_IN_CACHE = 4  # a CPU's budget, over what is fastest for floors
-_MOST_CELLS = 2**30  # positions within a block are 32-bit
+from pbjax._jaxpr.compilation import options_for, recall_or_build
+from pbjax._jaxpr.grids import CellProgram, SharedWork
+from pbjax._jaxpr.programs import size, type_of
+from pbjax._numerics.arrays import is_key
+from pbjax._numerics.devices import first_local
+from pbjax._numerics.sharing import put
+from pbjax.sweeps._grid import Box, Entry
+from pbjax.sweeps._tables import FAILED, OUT_OF_RANGE, STATUSES, Record, worst_status
+from pbjax.sweeps._tracing import TracedCell
+
+MOST_CELLS = 2**30  # positions within a block are 32-bit
+_SHARED_BYTES = 2**29  # what the results of shared work may always take
+_SMALL_BYTES = 2**12
 
 
-def memory_budget(device: Any) -> int:
-    """The bytes that one block may take on a device of this process."""
-    if device.platform == "cpu":
-        return _CPU_BYTES
-    limit = (device.memory_stats() or {}).get("bytes_limit", 2**32)
+class Limits(NamedTuple):
+    """The most bytes and cells in a block, for plain cells, floors, training runs and screening."""
+
+    bytes: int
+    floor_bytes: int
+    cells: int
+    trainings: int
+    screened: int
+
+
+_CPU = Limits(2**26, 2**24, 2**18, 256, 2**16)  # larger blocks leave the cache
+
+
+def limits_of(devices: Sequence[Any]) -> Limits:
+    """The limits on a block for one of these devices. An accelerator gives a quarter of itself."""
+    if (device := first_local(devices)).platform == "cpu":
+        return _CPU
     # A power of two, so that processes agree although their limits differ a little.
-    return 2 ** int(math.log2(_ACCELERATOR_SHARE * limit))
+    room = 2 ** int(math.log2(_memory_of(device) / 4))
+    return Limits(room, room, MOST_CELLS, 4096, 2**22)
+
+
+def _memory_of(device: Any) -> int:
+    return (device.memory_stats() or {}).get("bytes_limit", 2**32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +61,7 @@ class Chunking:
     """Chunks of one shape, so that one compilation serves them all.
 
     Attributes:
-        shape: The subgrid's.
+        shape: The shape of the subgrid.
         chunk: How many entries of each axis go into one call. The last chunks are padded.
         devices: How many devices share a call.
     """
@@ -47,7 +75,8 @@ class Chunking:
         """Into how many blocks each axis of a chunk is cut, with the least padding."""
         split, left = [1] * len(self.chunk), self.devices
         while left > 1:
-            factor = max(f for f in range(2, left + 1) if left % f == 0 and _is_prime(f))
+            divisors = (f for f in range(left, 1, -1) if left % f == 0)
+            factor = next(f for f in divisors if all(f % g for g in range(2, f)))  # a prime
             lengths = [math.ceil(c / s) for c, s in zip(self.chunk, split, strict=True)]
             shrinking = [(math.ceil(x / factor) / x, -x) for x in lengths]
             split[shrinking.index(min(shrinking))] *= factor
@@ -77,71 +106,276 @@ class Chunking:
             for k, n, c in zip(numbers, self.shape, self.chunk, strict=True)
         )
 
+    def fitting(self, cells: float, program: CellProgram | None = None, room: int = 1) -> Self:
+        """Halve the chunks until a block has at most so many cells, and fits in `room` bytes."""
+        sizes = [*program.footprint.items()] if program else []
+        if program and not program.spanned:
+            sizes.append((frozenset(range(len(self.shape))), program.recorded_bytes))
+        room = max(room, 2 * sum(x for _, x in sizes))  # One large entry must not halve all axes.
 
-def by_batch_size(shape: tuple[int, ...], devices: int, batch_size: int) -> Chunking:
-    """Chunks that put at most `batch_size` cells on a device."""
-    return _halved_until_it_fits(shape, devices, min(batch_size, _MOST_CELLS), {}, 1)
+        def load(block: Sequence[float]) -> float:
+            needed = sum(x * math.prod(block[k] for k in dimensions) for dimensions, x in sizes)
+            return max(needed / room, math.prod(block) / min(cells, MOST_CELLS))
 
+        found = self
+        while load(block := found.block) > 1 and max(block, default=1) > 1:
+            halved = [
+                (load([x / 2 if j == k else x for j, x in enumerate(block)]), -length, k)
+                for k, length in enumerate(block)
+                if length > 1
+            ]
+            found = found.halved(min(halved)[-1])
+        return found
 
-def by_memory(
-    shape: tuple[int, ...], devices: int, cell: CellProgram, device: Any, most_cells: float
-) -> Chunking:
-    """Chunks whose blocks fit the memory of a device like this one, with at most so many cells."""
-    limit = _CPU_CELLS if device.platform == "cpu" else _MOST_CELLS
-    if cell.trains:
-        limit = _CPU_TRAININGS if device.platform == "cpu" else _ACCELERATOR_TRAININGS
-    every = frozenset(range(len(shape)))
-    footprint = cell.footprint | {every: cell.footprint.get(every, 0) + cell.recorded_bytes}
-    room = memory_budget(device)
-    return _halved_until_it_fits(shape, devices, min(limit, most_cells), footprint, room)
-
-
-def for_floors(shape: tuple[int, ...], devices: int, floors: CellProgram, device: Any) -> Chunking:
-    """Chunks that only memory limits, since floors leave nothing behind for each cell."""
-    room = memory_budget(device) // (_FLOORS_IN_CACHE if device.platform == "cpu" else 1)
-    return _halved_until_it_fits(shape, devices, _MOST_CELLS, floors.footprint, room)
-
-
-def for_screened(
-    shape: tuple[int, ...], devices: int, cell: CellProgram, device: Any, thin: Sequence[int]
-) -> Chunking:
-    """Small chunks that are short along the dimensions `thin`, in which the floors differ."""
-    most, chunk = _CPU_SCREENED if device.platform == "cpu" else _ACCELERATOR_SCREENED, [*shape]
-    while math.prod(chunk) > most * devices and any(chunk[k] > 1 for k in thin):
-        longest = max(thin, key=chunk.__getitem__)
-        chunk[longest] = math.ceil(chunk[longest] / 2)
-    fitting = by_memory(tuple(chunk), devices, cell, device, math.inf)
-    return Chunking(shape, fitting.chunk, devices)
+    def halved(self, dimension: int) -> Self:
+        """These chunks at half their length along one dimension."""
+        chunk = (math.ceil(x / 2) if k == dimension else x for k, x in enumerate(self.chunk))
+        return dataclasses.replace(self, chunk=tuple(chunk))
 
 
-def _halved_until_it_fits(
-    shape: tuple[int, ...],
-    devices: int,
-    cells: float,
-    footprint: Mapping[Dimensions, int],
-    room: int,
-) -> Chunking:
-    """Blocks of at most `cells` cells which, if they can, take at most `room` bytes.
+class ChunkLoop:
+    """Evaluates the chunks of a subgrid, and keeps on the devices the work that they share.
 
-    Each round halves the axis that relieves a block most.
+    The results of work on one axis are kept for every chunk of that axis if they fit in memory.
+    Otherwise only the latest are, and the chunks come in the order that changes that axis least.
+
+    Args:
+        program: What is evaluated: the cell's own analysis, or its floors.
+        keep: How many cells of each slice a block hands back, or None for all.
     """
-    room = max(room, 2 * sum(footprint.values()))  # One large entry must not shrink all axes to 1.
 
-    def load(block: Sequence[float]) -> float:
-        sizes = (size * math.prod(block[k] for k in dims) for dims, size in footprint.items())
-        return max(sum(sizes) / room, math.prod(block) / cells)
+    def __init__(
+        self,
+        cell: TracedCell,
+        program: CellProgram,
+        chunking: Chunking,
+        devices: Sequence[Any],
+        keep: int | None = None,
+    ) -> None:
+        self._subgrid, self._chunking, self._trains = cell.subgrid, chunking, bool(program.codes)
+        settings = program, chunking, tuple(devices), tuple(cell.subgrid.grid.competing), keep
+        self._function = function = recall_or_build(settings, lambda: ChunkFunction(*settings))
+        self._padded = [b * s for b, s in zip(chunking.block, chunking.split, strict=True)]
+        self._constants = function.place([*program.constants, *cell.program.constants])
+        self._key = function.place(cell.subgrid.grid.key)
+        self._entries: list[tuple[range, Any]] = [(range(0), None)] * len(chunking.shape)
+        # For each piece of shared work: its results by the span of its axis, and its latest.
+        self._caches: list[dict[Box, Any]] = [{} for _ in function.shared_work]
+        self._latest = [*map(self._placeholders, function.shared_work)]
+        sizes = {
+            k: sum(map(size, work.results)) * chunking.block[k] * chunking.counts[k]
+            for work in function.shared_work
+            for k in work.dimensions
+        }
+        room = max(limits_of(devices).bytes, _SHARED_BYTES)
+        self._too_large = {k for k, needed in sizes.items() if needed > room}
+        self._order = sorted(range(len(chunking.shape)), key=lambda k: -sizes.get(k, 0))
 
-    chunking = Chunking(shape, shape, devices)
-    while load(block := chunking.block) > 1 and max(block, default=1) > 1:
-        halved = [
-            (load([x / 2 if j == k else x for j, x in enumerate(block)]), -length, k)
-            for k, length in enumerate(block)
-            if length > 1
-        ]
-        k, chunk = min(halved)[-1], chunking.chunk
-        chunking = Chunking(shape, (*chunk[:k], math.ceil(chunk[k] / 2), *chunk[k + 1 :]), devices)
-    return chunking
+    def boxes(self) -> Iterator[Box]:
+        """Every chunk, in the order that repeats the least work."""
+        return self._chunking.boxes(self._order)
+
+    def evaluate(self, box: Box) -> Record:
+        """The record of one chunk."""
+        return self._finished(self._launch(box))
+
+    def overlap(
+        self, boxes: Iterable[Box], meanwhile: Callable[[], object] = tuple
+    ) -> Iterator[tuple[Box, Record]]:
+        """Evaluate chunks, and read each only once the next is under way, so devices never wait.
+
+        Args:
+            meanwhile: Work for the host, which is done while the devices are on the last chunk.
+        """
+        running: list[tuple[Box, Any]] = []
+        for box in boxes:
+            running.append((box, self._launch(box)))
+            if len(running) > 1:
+                yield running[0][0], self._finished(running.pop(0)[1])
+        meanwhile()
+        yield running[0][0], self._finished(running[0][1])
+
+    def _finished(self, record: Any) -> Record:
+        began = time.perf_counter()
+        while self._trains and not record["value"].is_ready():  # in short naps, which Ctrl-C ends
+            time.sleep(min(0.05, 1e-3 + (time.perf_counter() - began) / 100))
+        return self._function.on_host(record)
+
+    def _launch(self, box: Box) -> Any:
+        """Start a chunk, and return its record while the devices still work on it."""
+        function, works = self._function, self._function.shared_work
+        for k, length in enumerate(self._padded):
+            if self._entries[k][0] != box[k]:
+                own = self._subgrid.entries(k, box[k].start + np.arange(length), box[k].stop)
+                self._entries[k] = box[k], function.place(own, [k])
+        inputs = [placed for _, placed in self._entries], self._key
+        spans = [tuple(box[k] for k in work.dimensions) for work in works]
+        cached = [cache.get(span) for cache, span in zip(self._caches, spans, strict=True)]
+        earlier = [x or latest for x, latest in zip(cached, self._latest, strict=True)]
+        # This array is always on the devices, so that it decides where the call runs.
+        missing = function.place(np.array([x is None for x in cached], bool), always=True)
+        record, self._latest = function.compiled(self._constants, inputs, earlier, missing)
+        for k, work in enumerate(works):
+            if work.dimensions & self._too_large:
+                self._caches[k].clear()
+            self._caches[k][spans[k]] = self._latest[k]
+        return record
+
+    def _placeholders(self, work: SharedWork) -> list[Array]:
+        """Arrays shaped like the results of shared work, for the call that first computes them."""
+        leading, types = [self._padded[k] for k in work.dimensions], map(type_of, work.results)
+        zeros = [(jnp if is_key(x) else np).zeros((*leading, *x.shape), x.dtype) for x in types]
+        return self._function.place(zeros, work.dimensions, always=True)
 
 
-def _is_prime(number: int) -> bool:
-    return all(number % factor for factor in range(2, math.isqrt(number) + 1))
+class ChunkFunction:
+    """The compiled function that evaluates chunks of one shape, with a block on each device.
+
+    Attributes:
+        shared_work: The work that several chunks have in common, so that one can hand it on.
+        compiled: From the constants, the inputs, earlier results of the shared work and a flag for
+            each that is missing, it gives a chunk's record and the results of the shared work.
+    """
+
+    def __init__(
+        self,
+        cell: CellProgram,
+        chunking: Chunking,
+        devices: Sequence[Any],
+        competing: Sequence[int],
+        keep: int | None,
+    ) -> None:
+        dimensions = range(len(chunking.shape))
+        self._cell, self._block, self._competing = cell, chunking.block, competing
+        self._slicing = [k for k in dimensions if k not in competing]
+        self._keep = keep and min(keep, math.prod(self._block[k] for k in competing))
+        # Vector instructions run along the last dimension, so the longest goes there.
+        self._order = sorted(dimensions, key=lambda k: self._block[k])
+        cut = {k for k in dimensions if chunking.counts[k] > 1}
+        alone = map(frozenset, [(), *([k] for k in dimensions)])
+        repeated = [cell.shared_work(own) for own in alone if cut - own]
+        self.shared_work = [work for work in repeated if work.results]
+        self._device, self._mesh = devices[0], None
+        if len(devices) > 1:
+            names, types = (*map(str, dimensions),), (AxisType.Auto,) * len(dimensions)
+            self._mesh = Mesh(np.reshape(devices, chunking.split), names, axis_types=types)
+            self.compiled = self._sharded(self._mesh)
+        else:
+            # Training runs in float32 only pick the winner, which is measured again.
+            is_search = cell.codes and not jax.enable_x64.value
+            options = options_for(cell.work * math.prod(chunking.shape)) if is_search else None
+            self.compiled = jax.jit(self._evaluate, keep_unused=True, compiler_options=options)
+
+    def place(self, tree: Any, along: Iterable[int] = (), *, always: bool = False) -> Any:
+        """Put arrays on the devices, sharded like a dimension of the grid, or else whole on each.
+
+        One device gets small NumPy arrays sooner from the call itself, so unless `always` is set
+        they stay on the host.
+        """
+
+        def place(x: Any) -> Any:
+            if self._mesh is not None:
+                return put(x, NamedSharding(self._mesh, _spec(along)))
+            is_small = isinstance(x, np.ndarray) and x.nbytes <= _SMALL_BYTES
+            return x if is_small and not always else jax.device_put(x, self._device)
+
+        return jax.tree.map(place, tree)
+
+    def on_host(self, record: dict[str, Array]) -> Record:
+        """A record in NumPy, with its dimensions in the order of the grid."""
+        arrays = {name: np.asarray(array) for name, array in record.items()}
+        if self._keep:
+            return arrays
+        moved = range(len(self._order))
+        return {name: np.moveaxis(x, moved, self._order) for name, x in arrays.items()}
+
+    def _sharded(self, mesh: Mesh) -> Callable[..., Any]:
+        inputs = [_spec([k]) for k in range(len(self._block))], Spec()
+        shared = [_spec(work.dimensions) for work in self.shared_work]
+        record = _spec(self._order)
+        if self._keep:
+            record = Spec(*map(str, self._slicing), tuple(map(str, self._competing)) or None)
+        sharded = jax.shard_map(
+            self._evaluate,
+            mesh=mesh,
+            in_specs=(Spec(), inputs, shared, Spec()),
+            out_specs=(record, shared),
+            check_vma=False,
+        )
+        sharding = functools.partial(NamedSharding, mesh)
+        # Every process reads the whole record.
+        specs = record if sharding(record).is_fully_addressable else Spec(), shared
+        return jax.jit(sharded, out_shardings=jax.tree.map(sharding, specs), keep_unused=True)
+
+    def _evaluate(self, constants: Any, inputs: Any, earlier: Any, missing: Any) -> tuple[Any, Any]:
+        """Evaluate one device's block."""
+        lengths = {k: self._block[k] for k in self._order}
+        reusable = [*zip(self.shared_work, earlier, missing, strict=True)]
+        (values, *rest), shared = self._cell.on_block(constants, inputs, lengths, reusable)
+        columns, codes = rest[: len(self._cell.columns)], rest[len(self._cell.columns) :]
+        record = {"value": values} | {str(k): column for k, column in enumerate(columns)}
+        if codes:
+            values, codes = lax.optimization_barrier((values, codes))  # fused, they compile slowly
+            record["status"] = worst_status(values, codes)
+            is_lost = (record["status"] == FAILED) & (values != OUT_OF_RANGE)
+            record["value"] = jnp.where(is_lost, jnp.nan, values)
+        if self._keep:
+            record = self._best_cells(lax.optimization_barrier(record), inputs[0], self._keep)
+        return record, shared
+
+    def _best_cells(
+        self, record: dict[str, Array], entries: Sequence[Entry], keep: int
+    ) -> dict[str, Array]:
+        """The best cells of each slice with their positions, and a count of each status."""
+        slices = [self._block[k] for k in self._slicing]
+        rivals = [self._block[k] for k in self._competing]
+        order = [self._order.index(k) for k in (*self._slicing, *self._competing)]
+
+        def by_slice(x: Array) -> Array:
+            moved = jnp.moveaxis(x, order, range(len(order)))
+            return moved.reshape(*slices, math.prod(rivals), *x.shape[len(order) :])
+
+        masks = [entries[k]["is_real"] for k in self._competing]
+        masks = jnp.meshgrid(*masks, indexing="ij", sparse=True)
+        is_real = functools.reduce(jnp.logical_and, masks, jnp.array(True)).ravel()
+        record = {name: by_slice(x) for name, x in record.items()}
+        failed = (is_real & jnp.isnan(record["value"])).sum(axis=-1)
+        counts = [is_real.sum() - failed, *[jnp.zeros_like(failed)] * (FAILED - 1), failed]
+        if "status" in record:
+            counts = [(is_real & (record["status"] == k)).sum(-1) for k in range(len(STATUSES))]
+        places, found = _smallest(jnp.where(is_real, record["value"], jnp.nan), keep)
+
+        def pick(x: Array) -> Array:
+            index = places.reshape(places.shape + (1,) * (x.ndim - places.ndim))
+            return jnp.take_along_axis(x, index, axis=len(slices))
+
+        position = jnp.zeros((*places.shape, len(rivals)), jnp.int32)
+        for j, place in enumerate(jnp.unravel_index(places, rivals)):
+            position = position.at[..., j].set(entries[self._competing[j]]["index"][place])
+        best = {name: pick(x) for name, x in record.items()}
+        return best | {
+            "value": jnp.where(found, best["value"], jnp.nan),
+            "position": jnp.where(found[..., None], position, -1),
+            "counts": jnp.stack(counts, axis=-1)[..., None, :],
+        }
+
+
+def _spec(dimensions: Iterable[int]) -> Spec:
+    return Spec(*map(str, dimensions))
+
+
+def _smallest(values: Array, count: int) -> tuple[Array, Array]:
+    """The places of the smallest values along the last dimension, and which are not NaN.
+
+    Among equals the first comes first. Sorting is slow, so the values are cut into groups, and only
+    the `count` groups with the smallest minima are sorted.
+    """
+    *slices, length = values.shape
+    width = math.isqrt(length // count)
+    keys = jnp.where(jnp.isnan(values), jnp.inf, jnp.minimum(values, jnp.finfo(values.dtype).max))
+    keys = jnp.pad(keys, [(0, 0)] * len(slices) + [(0, -length % width)], constant_values=jnp.inf)
+    groups = lax.top_k(-keys.reshape(*slices, -1, width).min(axis=-1), count)[1]
+    members = jnp.sort(groups)[..., None] * width + jnp.arange(width, dtype=groups.dtype)
+    members = members.reshape(*slices, -1)
+    lowest, places = lax.top_k(-jnp.take_along_axis(keys, members, -1), count)
+    return jnp.take_along_axis(members, places, -1).clip(max=length - 1), lowest > -jnp.inf

@@ -1,27 +1,51 @@
-"""What `sweep` returns, and its tables in pandas and xarray."""
+"""What `sweep` returns: its cells, its best cells, their tables, and its file."""
 
 import dataclasses
+import functools
 import math
 import warnings
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
-from pbjax.storage import (
-    Stored,
-    restored,
-)
-from pbjax.sweeps._axes import CHARGED, Axis
+from pbjax.certificates import Certificate
+from pbjax.posteriors._adapter import require_buildable
+from pbjax.storage import Json, Stored, require_match, restored
 from pbjax.sweeps._cells import params_in
-from pbjax.sweeps._grid import Grid
-from pbjax.sweeps._storage import SweepFile
-from pbjax.sweeps._tables import Results, take
-from pbjax.sweeps._winners import Certifier, Winners
+from pbjax.sweeps._grid import CHARGED, COMPETING, Axis, Grid, objects
+from pbjax.sweeps._tables import FAILED, STATUSES, concatenate
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
+
+# Gives the certificate and the parameters of the cell at a position.
+Certifier = Callable[[list[int]], tuple[Certificate, Any]]
+
+
+class _Winners(NamedTuple):
+    """For each slice, the best cell's certificate or None, and the posterior that it is about."""
+
+    certificates: tuple[Certificate | None, ...]
+    params: Any
+
+
+class _File(NamedTuple):
+    """A sweep as it is stored. An axis of code, such as functions, has names and no values."""
+
+    axes: tuple[Axis, ...]
+    delta: Json
+    delta_mc: float | None
+    key: Any
+    values: Any
+    outputs: Any
+    status: Any
+    positions: Any
+    counts: dict[str, int]
+    winners: _Winners | None
+    side: str = "upper"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,7 +57,7 @@ class Best:
         at: For each posterior, prior and choice axis, the entry at which the bound lies.
         index: The positions of those entries, or −1 where `value` is NaN.
         axes: The names of the dimensions of `value`.
-        status: How those cells ended.
+        status: The status of those cells.
         output: The pytree that they returned, if they returned more than a number.
     """
 
@@ -55,7 +79,7 @@ class Best:
             raise ValueError(
                 'a certificate needs cells that return a Measurement, or "risk", "kl" and "n"'
             )
-        return winners.certificates[()]
+        return objects(winners.certificates).reshape(np.shape(self.value))[()]
 
     @property
     def params(self) -> Any:
@@ -70,46 +94,36 @@ class Best:
 
     def to_pandas(self) -> "pd.DataFrame":
         """One row for each δ and entry of `over`, with the columns of `Sweep.to_pandas`."""
-        results = self._sweep._results
         slices = dict(zip(self.axes, np.indices(np.shape(self.value)), strict=True))
-        columns = _variables(results, self.value, self.status, self.output)
-        return _frame(results, slices | self.index, columns)
+        columns = self._sweep._variables(self.value, self.status, self.output)
+        return self._sweep._frame(slices | self.index, columns)
 
 
-@dataclasses.dataclass(eq=False, repr=False)
-class Sweep(Stored, format="pbjax sweep", version=3, noun="sweep", contents=SweepFile):
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Sweep(Stored, format="pbjax sweep", version=3, noun="sweep", contents=_File):
     """A bound on every cell of a grid, or with `keep` on the best cells.
 
     `save` stores all of it but the function. After `load`, a static entry that is neither a number
     nor a string is its name, and a container of your own, such as a flax module, is a dictionary.
     `load(path, like=example)` rebuilds such containers in `outputs` and in the winners' `params`.
+
+    Attributes:
+        values: The bounds, with NaN for a cell that failed. `dims` names their dimensions.
+        side: Whether `values` are "upper" or "lower" bounds.
+        outputs: What the cells returned, if more than a number. Every leaf begins with `dims`. A
+            part whose shape differs along a static axis is an array of objects, one for each cell.
+        counts: How many cells of the whole grid ended with each status.
     """
 
-    _results: Results
-    _certificates: Winners | Certifier | None  # of the best cells, or what makes them when asked
-
-    @property
-    def values(self) -> np.ndarray:
-        """The bounds, with NaN for a cell that failed. `dims` names their dimensions."""
-        return self._results.values
-
-    @property
-    def side(self) -> str:
-        """Whether `values` are "upper" or "lower" bounds."""
-        return self._results.side
-
-    @property
-    def outputs(self) -> Any:
-        """What the cells returned, if more than a number. Every leaf begins with `dims`.
-
-        A part whose shape differs along a static axis is an array of objects, one for each cell.
-        """
-        return self._results.outputs
-
-    @property
-    def counts(self) -> dict[str, int]:
-        """How many cells of the whole grid ended with each status."""
-        return self._results.counts
+    values: np.ndarray
+    side: str
+    outputs: Any
+    counts: dict[str, int]
+    _grid: Grid
+    _statuses: np.ndarray | None  # if cells train, the position of each one's in `STATUSES`
+    _positions: np.ndarray | None  # with `keep`, each cell's place along the competing dimensions
+    # The winners, or for each subgrid that holds one, by its static entries, what certifies it.
+    _certified: _Winners | Mapping[tuple[int, ...], Certifier] | None = None
 
     @property
     def delta(self) -> Any:
@@ -124,12 +138,17 @@ class Sweep(Stored, format="pbjax sweep", version=3, noun="sweep", contents=Swee
     @property
     def dims(self) -> tuple[str, ...]:
         """The names of the axes. With `keep`, one last "rank" stands for all that compete."""
-        return self._results.dims
+        return (*self.axes,) if self._positions is None else (*self._slicing, "rank")
 
     @property
     def index(self) -> dict[str, np.ndarray]:
         """For each axis, the position along it of each of `values`. An empty rank has −1."""
-        return self._results.index
+        indices = np.indices(self.values.shape, sparse=True)
+        along: dict[str, np.ndarray] = dict(zip(self.dims, indices, strict=True))
+        if self._positions is not None:
+            names = self._grid.lengths(*COMPETING)
+            along |= zip(names, np.moveaxis(self._positions, -1, 0), strict=True)
+        return {name: np.broadcast_to(along[name], self.values.shape) for name in self.axes}
 
     @property
     def choices(self) -> dict[str, int]:
@@ -138,39 +157,31 @@ class Sweep(Stored, format="pbjax sweep", version=3, noun="sweep", contents=Swee
 
     @property
     def status(self) -> Any:
-        """Each cell's end, which is "ok" or "nan", or the worst `Fit.status` if it trains."""
-        return self._results.status_at(...)
+        """Each cell's status, which is "ok" or "nan", or the worst `Fit.status` if it trains."""
+        return self._status_at(...)
 
     def best(self) -> Best:
         """The best over posteriors, priors and choices: the least, or the largest lower bound.
 
         A failed cell never wins.
         """
-        grid, rows = self._grid, self._results.best_rows
+        rows = self._best_rows
         lost = np.isnan(value := self.values[rows])
         if lost.any():
             message = f"every cell is NaN in {lost.sum()} of {lost.size} slices of the sweep"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-        at, index, along = {}, {}, self.index
-        for axis in (grid.axes[k] for k in grid.competing):
-            index[axis.name] = np.where(lost, -1, along[axis.name][rows])[()]
-            at[axis.name] = take(axis.values, index[axis.name], lost, kinds="biuf")
-        return Best(
-            value=value,
-            at=at,
-            index=index,
-            axes=tuple(grid.axes[k].name for k in grid.slicing),
-            status=self._results.status_at(rows),
-            output=take(self.outputs, rows, lost),
-            _sweep=self,
-        )
+        names, along = self._grid.lengths(*COMPETING), self.index
+        index = {name: np.where(lost, -1, along[name][rows])[()] for name in names}
+        at = {name: _take(self.axes[name], index[name], lost, kinds="biuf") for name in names}
+        output = _take(self.outputs, rows, lost)
+        return Best(value, at, index, self._slicing, self._status_at(rows), output, self)
 
     def to_pandas(self) -> "pd.DataFrame":
         """One row for each cell, with columns for the axes, "value" and each number returned.
 
         An axis of vectors or pytrees is labelled by position, and a function by its name.
         """
-        return _frame(self._results, self.index, self._variables())
+        return self._frame(self.index, self._all_variables())
 
     def to_xarray(self) -> "xr.Dataset":
         """A dataset with "value" and each array that has one shape in all cells.
@@ -193,25 +204,11 @@ class Sweep(Stored, format="pbjax sweep", version=3, noun="sweep", contents=Swee
         coordinates.setdefault("delta", self.delta)
         variables = {
             name: ([*dims, *(f"{name}_{k}" for k in range(x.ndim - len(dims)))], x)
-            for name, x in self._variables().items()
+            for name, x in self._all_variables().items()
         }
         notes: dict[str, Any] = {"delta_mc": grid.delta_mc} if grid.delta_mc else {}
         notes |= {} if self.side == "upper" else {"side": self.side}
         return xr.Dataset(variables, coordinates, notes)
-
-    @property
-    def _grid(self) -> Grid:
-        return self._results.grid
-
-    @property
-    def _winners(self) -> Winners | None:
-        if isinstance(self._certificates, Certifier):
-            self._certificates = self._certificates(self._results)
-        return self._certificates
-
-    def _variables(self) -> dict[str, np.ndarray]:
-        status = None if self._results.statuses is None else self.status
-        return _variables(self._results, self.values, status, self.outputs)
 
     def __repr__(self) -> str:
         notes = [" × ".join(f"{axis.name}: {len(axis)}" for axis in self._grid.axes) or "one cell"]
@@ -219,67 +216,170 @@ class Sweep(Stored, format="pbjax sweep", version=3, noun="sweep", contents=Swee
             notes.append("lower bounds")
         if self.choices:
             notes.append(f"δ divided among {math.prod(self.choices.values()):,}")
-        if self._results.positions is not None:
+        if self._positions is not None:
             notes.append(f"the best {self.values.shape[-1]:,} kept")
         ends = [
             f"{n:,} {end.replace('nan', 'NaN')}" for end, n in self.counts.items() if end != "ok"
         ]
         return f"Sweep({'; '.join(filter(None, [*notes, ', '.join(ends)]))})"
 
-    def _detach(self) -> SweepFile:
+    @property
+    def _slicing(self) -> tuple[str, ...]:
+        return (*self._grid.lengths("over", "delta"),)
+
+    @property
+    def _better(self) -> np.ufunc:
+        """The function that picks the better of two values. NaN loses against any number."""
+        return np.fmin if self.side == "upper" else np.fmax
+
+    @functools.cached_property
+    def _best_rows(self) -> tuple[np.ndarray, ...]:
+        """The index of `values` that gives the best cell of each slice, the first among equals."""
+        order = np.argsort([name not in self._slicing for name in self.dims], kind="stable")
+        table = self.values.transpose(order)
+        slices, rivals = table.shape[: len(self._slicing)], table.shape[len(self._slicing) :]
+        table = table.reshape(*slices, math.prod(rivals))
+        first = np.argmax(table == self._better.reduce(table, axis=-1, keepdims=True), axis=-1)
+        places = [*np.indices(slices), *(np.unravel_index(first, rivals) if rivals else ())]
+        return tuple(places[k] for k in np.argsort(order))
+
+    @functools.cached_property
+    def _best_positions(self) -> list[np.ndarray]:
+        """For each axis, the position along it of the best cell of each slice."""
+        return [along[self._best_rows] for along in self.index.values()]
+
+    @functools.cached_property
+    def _winners(self) -> _Winners | None:
+        """The best cells' certificates, which are made when they are first asked for."""
+        if not isinstance(self._certified, Mapping):
+            return self._certified
+        lost, found = np.isnan(self.values[self._best_rows]), {}
+        for place in (place for place in np.ndindex(lost.shape) if not lost[place]):
+            position = [int(along[place]) for along in self._best_positions]
+            found[place] = self._certified[tuple(position[k] for k in self._grid.static)](position)
+            require_buildable(found[place][1])
+        if not found:
+            params = params_in(_take(self.outputs, self._best_rows, lost))
+            return _Winners((None,) * lost.size, params)
+        missing = None, next(iter(found.values()))[1]
+        certificates, trees = zip(
+            *(found.get(k, missing) for k in np.ndindex(lost.shape)), strict=True
+        )
+        rows = concatenate(jax.tree.map(lambda leaf: np.asarray(leaf)[None], trees), 1)
+        return _Winners(certificates, _take(rows, np.arange(lost.size).reshape(lost.shape), lost))
+
+    def _status_at(self, rows: Any) -> Any:
+        codes = 0 if self._statuses is None else self._statuses[rows]
+        names = np.array(STATUSES)[np.where(np.isnan(self.values[rows]), FAILED, codes)]
+        return names if names.ndim else str(names)
+
+    def _all_variables(self) -> dict[str, np.ndarray]:
+        return self._variables(
+            self.values, self._statuses is not None and self.status, self.outputs
+        )
+
+    def _variables(self, values: Any, status: Any, outputs: Any) -> dict[str, np.ndarray]:
+        """The values, the status of cells that train, and each array of the outputs by its path."""
+        variables = {"value": np.asarray(values)}
+        if self._statuses is not None:
+            variables["status"] = np.asarray(status)
+        if taken := set(variables) & set(self.axes):
+            raise ValueError(f"rename the axis {min(taken)!r}: the results need that name")
+        for path, leaf in jax.tree.leaves_with_path(outputs):
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            if name != "value" and name.rpartition(".")[2] != "_code" and leaf.dtype != object:
+                while name in (*variables, *self.axes, *self.dims, "delta"):
+                    name = f"output.{name}"
+                variables[name] = leaf if leaf.dtype.kind in "biufc" else leaf.astype(np.float32)
+        return variables
+
+    def _frame(self, index: dict[str, Any], variables: dict[str, np.ndarray]) -> "pd.DataFrame":
+        """A row for each value, with the labels at `index` and the variables that are scalars."""
+        import pandas as pd
+
+        labels = {axis.name: _labels(axis, np.ravel(index[axis.name])) for axis in self._grid.axes}
+        scalars = {k: x.ravel() for k, x in variables.items() if x.ndim == variables["value"].ndim}
+        return pd.DataFrame(labels | scalars)
+
+    def _detach(self) -> _File:
         try:
             winners = self._winners
         except (TypeError, ValueError) as error:
             winners, message = None, f"the sweep is saved without certificates: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
-        return SweepFile.of(self._results, winners)
+        grid, arrays = self._grid, (self.values, self.outputs, self._statuses, self._positions)
+        axes = tuple(
+            dataclasses.replace(a, values=None) if a.names and a.values.dtype == object else a
+            for a in grid.axes
+        )
+        delta = np.asarray(grid.delta).tolist()
+        return _File(axes, delta, grid.delta_mc, grid.key, *arrays, self.counts, winners, self.side)
 
     @classmethod
-    def _from_contents(cls, contents: SweepFile) -> Self:
-        return cls(*contents.unpacked())
+    def _from_contents(cls, file: _File) -> Self:
+        axes = tuple(
+            dataclasses.replace(a, values=objects(a.names)) if a.names and a.values is None else a
+            for a in file.axes
+        )
+        delta = np.array(file.delta, float)
+        grid = Grid(axes, delta if delta.ndim else float(delta), file.delta_mc, file.key)
+        _check(file, grid)
+        results = file.values, file.side, file.outputs, file.counts
+        return cls(*results, grid, file.status, file.positions, file.winners)
 
     def _attach(self, *, like: Any = None) -> Self:
         if like is None:
             return self
-        winners = self._winners
-        trees = {"params": winners and winners.params, "outputs": self.outputs}
+        trees = {"params": (winners := self._winners) and winners.params, "outputs": self.outputs}
         trees = restored(trees, like, stacked=True)
-        results = dataclasses.replace(self._results, outputs=trees["outputs"])
-        return type(self)(results, winners and winners._replace(params=trees["params"]))
+        winners = winners and winners._replace(params=trees["params"])
+        return dataclasses.replace(self, outputs=trees["outputs"], _certified=winners)
 
     def _certificates_by_name(self) -> dict[str, Any]:
-        found = np.ndenumerate(self._winners.certificates) if self._winners else ()
+        places = np.ndindex(*self._grid.lengths("over", "delta").values())
+        found = zip(places, self._winners.certificates, strict=True) if self._winners else ()
         return {f"winner {list(place)}": certificate for place, certificate in found}
 
 
-def _variables(results: Results, values: Any, status: Any, outputs: Any) -> dict[str, np.ndarray]:
-    """The values, the status of cells that train, and each array of the outputs under its path."""
-    variables = {"value": np.asarray(values)}
-    if results.statuses is not None:
-        variables["status"] = np.asarray(status)
-    axes = [axis.name for axis in results.grid.axes]
-    if taken := set(variables) & set(axes):
-        raise ValueError(f"rename the axis {min(taken)!r}: the results need that name")
-    for path, leaf in jax.tree.leaves_with_path(outputs):
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
-        if name != "value" and name.rpartition(".")[2] != "_code" and leaf.dtype != object:
-            while name in (*variables, *axes, *results.dims, "delta"):
-                name = f"output.{name}"
-            variables[name] = leaf if leaf.dtype.kind in "biufc" else leaf.astype(np.float32)
-    return variables
+def _check(file: _File, grid: Grid) -> None:
+    """Raise unless the parts of a loaded sweep fit together."""
+    shape, positions, status = file.values.shape, file.positions, file.status
+    rivals, slices = ([grid.shape[k] for k in part] for part in (grid.competing, grid.slicing))
+    is_known = len(grid.lengths(*COMPETING, "over", "delta")) == len(grid.axes)
+    if not is_known or file.side not in ("upper", "lower"):
+        raise ValueError("an axis is repeated, or its kind or the side is unknown")
+    are_named = (a.names is None or a.values.shape == (len(a.names),) for a in grid.axes)
+    require_match(all(are_named), "names and entries")
+    expected = grid.shape if positions is None else (*slices, shape[-1])
+    leading = {x.shape[: len(shape)] for x in jax.tree.leaves(file.outputs)}
+    if leading | {shape} != {expected}:
+        raise ValueError("its arrays do not match its axes")
+    if positions is not None:
+        is_inside = ((positions >= -1) & (positions < rivals)).all()
+        require_match(positions.shape == (*shape, len(rivals)) and is_inside, "positions and axes")
+    if status is not None:
+        is_named = np.isin(status, range(len(STATUSES))).all()
+        require_match(status.shape == shape and is_named, "statuses and values")
+    if file.winners is not None:
+        require_match(len(file.winners.certificates) == math.prod(slices), "winners and axes")
 
 
-def _frame(
-    results: Results, index: dict[str, Any], variables: dict[str, np.ndarray]
-) -> "pd.DataFrame":
-    """A row for each value, with the labels at `index` and the variables that are one number."""
-    import pandas as pd
+def _take(tree: Any, index: Any, lost: np.ndarray, *, kinds: str = "f") -> Any:
+    """Every leaf at `index`, which picks a row for each slice.
 
-    labels = {a.name: _labels(a, np.ravel(index[a.name])) for a in results.grid.axes}
-    numbers = {
-        name: x.ravel() for name, x in variables.items() if x.ndim == variables["value"].ndim
-    }
-    return pd.DataFrame(labels | numbers)
+    In the slices that are `lost`, objects are None, and numbers of these NumPy kinds are NaN.
+    """
+
+    def pick(leaf: Any) -> Any:
+        picked = leaf[index]
+        if not (lost.any() and isinstance(leaf, np.ndarray)):
+            return picked
+        if leaf.dtype == object:
+            return np.where(lost, np.array(None), picked) if lost.ndim else None
+        mask = lost.reshape(lost.shape + (1,) * (picked.ndim - lost.ndim))
+        return np.where(mask, np.nan, picked) if leaf.dtype.kind in kinds else picked
+
+    return jax.tree.map(pick, tree)
 
 
 def _labels(axis: Axis, index: np.ndarray) -> np.ndarray:

@@ -1,10 +1,10 @@
-"""`sweep`: check the arguments, evaluate the grid, and assemble the result."""
+"""`sweep`: check the arguments, evaluate the chunks that are needed, and assemble the result."""
 
-import functools
+import dataclasses
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Required, TypedDict, Unpack
 
 import jax
@@ -12,18 +12,26 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from pbjax import bounds
+from pbjax._jaxpr.compilation import recall_or_build
+from pbjax._jaxpr.grids import CellProgram
 from pbjax._numerics.checks import count
 from pbjax._numerics.devices import first_local, named_devices, on_accelerator
-from pbjax.certificates._calling import as_function
+from pbjax._progress import progress_bar
+from pbjax.certificates import Bound, as_function
 from pbjax.certificates._claim import Side
-from pbjax.certificates._theorems import Bound
-from pbjax.sweeps._cells import DEFAULT_BOUND, CellFunction, trace_cells
-from pbjax.sweeps._grid import make_grid
+from pbjax.sweeps import _checkpoint
+from pbjax.sweeps._cells import CellFunction
+from pbjax.sweeps._checkpoint import Folder, StoredChunks
+from pbjax.sweeps._chunks import MOST_CELLS, Chunking, ChunkLoop, limits_of
+from pbjax.sweeps._grid import Box, make_grid
 from pbjax.sweeps._result import Sweep
-from pbjax.sweeps._running import run
-from pbjax.sweeps._tables import OUT_OF_RANGE, Results, join
-from pbjax.sweeps._terms import MeasuredTerms
-from pbjax.sweeps._winners import Certifier, SubgridCertifier, trace_in_float64
+from pbjax.sweeps._tables import OUT_OF_RANGE, STATUSES, AllCells, BestCells, Record, join
+from pbjax.sweeps._tracing import TracedCell, trace_cells
+
+FEWEST_SCREENED = 2**22  # for fewer cells, a second compilation costs more than it saves
+_FEWEST_UNDER_ONE_FLOOR = 8
+_CHECKPOINTS = 16  # the fewest chunks, so that a checkpoint has something to save
 
 
 class Axes(TypedDict, total=False):
@@ -39,7 +47,7 @@ class Axes(TypedDict, total=False):
 def sweep(
     fn: Callable[..., Any],
     *,
-    bound: str | Bound = DEFAULT_BOUND,
+    bound: str | Bound = bounds.seeger,
     side: Side | None = None,
     weights: Mapping[str, ArrayLike] | None = None,
     delta_mc: float | None = None,
@@ -119,44 +127,189 @@ def sweep(
     # A GPU would otherwise multiply float32 matrices to three digits.
     with jax.default_matmul_precision("highest"), jax.default_device(default):
         cells = trace_cells(function, grid)
-        terms = [cell.terms for cell in cells if cell.terms]
-        is_certifiable = len(terms) == len(cells)
-        in_float64 = functools.cache(lambda k: trace_in_float64(function, cells[k]))
-        tables = run(
-            cells,
-            keep=keep,
-            batch_size=batch_size,
-            devices=devices,
-            checkpoint=checkpoint,
-            progress=progress,
-            # With static axes, it is not yet known which subgrids will need float64.
-            meanwhile=lambda: in_float64(0) if is_certifiable and not grid.static else None,
-        )
+        run = _Run(devices if grid.axes else [first_local(devices)], keep, batch_size)
+        tables = run.tables(cells, checkpoint, progress)
 
-    outputs = [cell.recorded(table.columns)[0] for cell, table in zip(cells, tables, strict=True)]
-    results, sources = join(grid, cells[0].side, tables, outputs, keep)
-    _require_range_kept(results)
-    is_measured = any(isinstance(x, MeasuredTerms) for x in terms)
-    if "nan" in results.counts and (is_measured or results.statuses is not None):
-        failed, size = results.counts["nan"], math.prod(grid.shape)
-        message = f"{failed:,} of {size:,} cells met NaN, and cannot win"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    if not is_certifiable:
-        return Sweep(results, None)
-    winning = [0] if sources is None else np.unique(sources[0]).tolist()
-    certifiers = {
-        k: SubgridCertifier(cells[k], terms[k], in_float64(k), tables[k].columns) for k in winning
-    }
-    return Sweep(results, Certifier(certifiers, sources))
-
-
-def _require_range_kept(results: Results) -> None:
-    """One loss outside its range shows the range to be false, also for the cells that kept it."""
-    mark = OUT_OF_RANGE if results.side == "upper" else -OUT_OF_RANGE
-    for row in np.argwhere(results.values == mark)[:1]:
-        index, axes = results.index, results.grid.axes
-        place = ", ".join(f"{a.name} = {a.labels[index[a.name][tuple(row)]]}" for a in axes)
+    pairs, side = [*zip(cells, tables, strict=True)], cells[0].side
+    whole = join(grid, tables, [cell.recorded(table.columns)[0] for cell, table in pairs], keep)
+    totals = zip(STATUSES, np.sum([table.counts for table in tables], axis=0).tolist(), strict=True)
+    values = whole["value"] if side == "upper" else np.asarray(-whole["value"])
+    counts = {status: total for status, total in totals if total}
+    result = Sweep(values, side, whole["output"], counts, grid, whole["status"], whole["position"])
+    # One loss outside its range shows the range to be false, also for the cells that kept it.
+    for row in np.argwhere(whole["value"] == OUT_OF_RANGE)[:1]:
+        at = [f"{a.name} = {a.labels[result.index[a.name][tuple(row)]]}" for a in grid.axes]
         raise ValueError(
-            f"the loss leaves its range in the cell with {place or 'no axis'}, so no cell's bound "
-            "holds: clip the loss, or widen loss_range. A plain risk must be mapped to [0, 1]"
+            f"the loss leaves its range in the cell with {', '.join(at) or 'no axis'}, so no "
+            "cell's bound holds: clip the loss, or widen loss_range. A plain risk must be mapped "
+            "to [0, 1]"
+        )
+    is_measured = any(cell.terms and not cell.terms.is_plain for cell in cells)
+    if "nan" in counts and (is_measured or whole["status"] is not None):
+        message = f"{counts['nan']:,} of {math.prod(grid.shape):,} cells met NaN, and cannot win"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    if not all(cell.terms for cell in cells):
+        return result
+    certifiers = {}
+    for cell, table in pairs:
+        fixed = cell.subgrid.fixed
+        if np.all([result._best_positions[k] == fixed[k] for k in fixed], axis=0).any():
+            certifiers[*fixed.values(),] = cell.certifier(table.columns)
+    return dataclasses.replace(result, _certified=certifiers)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    """Evaluates the subgrids of a sweep, with the call's `devices`, `keep` and `batch_size`."""
+
+    devices: Sequence[Any]
+    keep: int | None
+    batch_size: int | None
+
+    def tables(
+        self, cells: Sequence[TracedCell], checkpoint: Any, progress: bool
+    ) -> list[AllCells | BestCells]:
+        """The table of each subgrid, from the chunks in `checkpoint` and the others evaluated."""
+        grid, processes = cells[0].subgrid.grid, {device.process_index for device in self.devices}
+        if self.keep is None:
+            _require_room(cells)
+        if 1 < len(processes) < jax.process_count():
+            raise ValueError("devices must come from one process or from all")
+        is_shared, is_first = len(processes) > 1, jax.process_index() == min(processes)
+        needs_identity = is_shared or checkpoint is not None
+        of_grid = _checkpoint.grid_identity(grid, self.keep) if needs_identity else {}
+        folder = None
+        if checkpoint is not None:
+            folder = Folder(checkpoint, of_grid, is_shared=is_shared, writes=is_first)
+        plans = []  # Every subgrid is checked before the first is evaluated.
+        for cell in cells:
+            identity = _checkpoint.program_identity(cell.program) if needs_identity else {}
+            stored = StoredChunks(folder, cell.subgrid, identity) if folder else None
+            chunking = self._chunking(cell, stored)
+            if is_shared:
+                _checkpoint.require_agreement(of_grid | identity, (*chunking.chunk, folder is None))
+            table = BestCells(cell.subgrid, self.keep) if self.keep else AllCells(cell.subgrid)
+            plans.append((table, self._records(cell, chunking, stored, table)))
+        with progress_bar(math.prod(grid.shape), shown=progress and is_first, unit=" cells") as bar:
+            for table, records in plans:
+                for box, record in records:
+                    table.add(box, record)
+                    bar.update(math.prod(map(len, box)))
+        return [table for table, _ in plans]
+
+    def _chunking(self, cell: TracedCell, stored: StoredChunks | None) -> Chunking:
+        """The chunks that are stored already, or else those that the call or the memory allows."""
+        shape, limits = cell.subgrid.shape, limits_of(self.devices)
+        chunking = Chunking(shape, (stored and stored.chunk) or shape, len(self.devices))
+        if stored and stored.chunk is not None:
+            if (size := math.prod(chunking.block)) > (self.batch_size or math.inf):
+                raise ValueError(
+                    f"the checkpoint's chunks put {size:,} cells on a device: allow that "
+                    "batch_size, or name another folder"
+                )
+            return chunking
+        if self.batch_size is not None:
+            return chunking.fitting(self.batch_size)
+        most = limits.trainings if cell.analysis.codes else limits.cells
+        if stored:
+            on_each_device = math.prod(cell.subgrid.grid.shape) / len(self.devices)
+            most = min(most, math.ceil(on_each_device / _CHECKPOINTS))
+        return chunking.fitting(most, cell.analysis, limits.bytes)
+
+    def _records(
+        self, cell: TracedCell, chunking: Chunking, stored: StoredChunks | None, table: Any
+    ) -> Iterator[tuple[Box, Record]]:
+        """The chunks of a subgrid with their records. Add each to `table` before the next."""
+        if self.keep and not (stored or self.batch_size) and (floors := _floors_for(cell)):
+            yield from self._screened(cell, floors, table)
+            return
+        loop = ChunkLoop(cell, cell.analysis, chunking, self.devices, self.keep)
+        if stored:
+            yield from stored.resume(chunking.chunk, [*loop.boxes()], loop.evaluate)
+        else:
+            # With static axes, it is not yet known which subgrids will need float64.
+            wins = cell.terms and not cell.subgrid.fixed
+            yield from loop.overlap(loop.boxes(), lambda: wins and cell.in_float64)
+
+    def _screened(
+        self, cell: TracedCell, program: CellProgram, table: BestCells
+    ) -> Iterator[tuple[Box, Record]]:
+        """Only the chunks that may hold a best cell, which give the result of the whole grid.
+
+        One cheap pass puts a floor under every chunk. The chunks are then evaluated, the most
+        promising first, until each of the others has its floor above the cells that are kept.
+        """
+        shape, spanned, limits = cell.subgrid.shape, program.spanned, limits_of(self.devices)
+        chunking = Chunking(shape, shape, len(self.devices))
+        coarse = chunking.fitting(MOST_CELLS, program, limits.floor_bytes)
+        loop = ChunkLoop(cell, program, coarse, self.devices)
+        short = [1 if k in spanned else length for k, length in enumerate(shape)]
+        floors = np.full(short, np.inf, cell.program.result[0].dtype)
+        for box, record in loop.overlap(loop.boxes()):
+            spans = [range(1) if k in spanned else span for k, span in enumerate(box)]
+            own = floors[tuple(slice(span.start, span.stop) for span in spans)]
+            found = record["value"].min(tuple(spanned), keepdims=True)
+            np.minimum(own, found[tuple(map(slice, own.shape))], out=own)
+        # The chunks are short along the dimensions in which the floors differ.
+        thin = [k for k in cell.subgrid.grid.competing if k not in spanned]
+        while math.prod(chunk := chunking.chunk) > limits.screened * len(self.devices):
+            if all(chunk[k] == 1 for k in thin):
+                break
+            chunking = chunking.halved(max(thin, key=chunk.__getitem__))
+        chunking = chunking.fitting(limits.cells, cell.analysis, limits.bytes)
+        loop = ChunkLoop(cell, cell.analysis, chunking, self.devices, self.keep)
+        for boxes in _promising(floors, chunking, table):
+            yield from loop.overlap(boxes)
+        table.counts[STATUSES.index("ok")] += math.prod(shape) - table.counts.sum()
+
+
+def _floors_for(cell: TracedCell) -> CellProgram | None:
+    """The program of a subgrid's floors, if screening is possible and likely to pay."""
+    shape, competing = cell.subgrid.shape, tuple(cell.subgrid.grid.competing)
+    if cell.analysis.codes or math.prod(shape) < FEWEST_SCREENED:
+        return None
+    floors = recall_or_build((cell.analysis, competing), lambda: cell.analysis.floors(competing))
+    return (
+        floors if math.prod(shape[k] for k in floors.spanned) >= _FEWEST_UNDER_ONE_FLOOR else None
+    )
+
+
+def _promising(floors: np.ndarray, chunking: Chunking, table: BestCells) -> Iterator[list[Box]]:
+    """The chunks that may hold a best cell, in rounds. One with a NaN floor may have failed."""
+    slicing = table.slicing
+    competing = [k for k in range(floors.ndim) if k not in slicing]
+    for k in competing:
+        floors = np.minimum.reduceat(floors, range(0, floors.shape[k], chunking.chunk[k]), k)
+    # The bound as computed is monotone only to within its rounding.
+    eps, largest = np.finfo(floors.dtype).eps, abs(floors[np.isfinite(floors)]).max(initial=0)
+    floors = np.where(np.isnan(floors), -np.inf, floors * (1 - np.sign(floors) * eps**0.5))
+    floors -= 16 * eps * largest
+
+    def least_in_each_chunk(x: np.ndarray) -> np.ndarray:
+        for k in slicing:
+            x = np.minimum.reduceat(x, range(0, x.shape[k], chunking.chunk[k]), k)
+        return np.broadcast_to(x, chunking.counts).ravel()
+
+    def above(values: np.ndarray) -> np.ndarray:
+        """How far each chunk lies above one value for each slice. A NaN is no obstacle."""
+        with np.errstate(invalid="ignore"):
+            return least_in_each_chunk(np.nan_to_num(floors - values, nan=-np.inf))
+
+    lowest = floors.min(tuple(competing), keepdims=True, where=floors > -np.inf, initial=np.inf)
+    waiting = np.argsort(above(lowest), kind="stable")
+    size = 1
+    while len(waiting):
+        yield [chunking.box(np.unravel_index(k, chunking.counts)) for k in waiting[:size]]
+        gaps = above(np.expand_dims(table.columns["value"][..., -1], competing))
+        waiting = waiting[size:][gaps[waiting[size:]] <= 0]
+        size *= 2
+
+
+def _require_room(cells: Sequence[TracedCell]) -> None:
+    """Raise if the results of all cells would not fit in this machine's memory."""
+    needed = sum(math.prod(cell.subgrid.shape) * cell.analysis.recorded_bytes for cell in cells)
+    if hasattr(os, "sysconf") and needed > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+        raise MemoryError(
+            f"the results of {math.prod(cells[0].subgrid.grid.shape):,} cells need "
+            f"{needed / 1e9:,.0f} GB, more than this machine has: pass keep= to hold only the best"
         )

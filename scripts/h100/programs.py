@@ -16,7 +16,7 @@ from benchmarks import workloads
 from h100.pretending import h100s
 from pbjax._numerics import dense
 from pbjax.models.linear import _descent
-from pbjax.sweeps import _chunks, _devices
+from pbjax.sweeps import _chunks
 
 
 def _blank(tree: Any, sharding: Any) -> Any:
@@ -36,21 +36,24 @@ class _Caught(BaseException):
 
 
 def _first_chunk(sweep: Callable[..., Any], gpus: int, *, is_screened: bool = False) -> Lowered:
-    devices = h100s(gpus)
+    devices, init = h100s(gpus), _chunks.ChunkFunction.__init__
 
-    def place(function: Any, tree: Any, dimension: int | None = None, **_: Any) -> Any:
+    def place(function: Any, tree: Any, along: Any = (), **_: Any) -> Any:
         if gpus == 1:
             return _blank(tree, SingleDeviceSharding(devices[0]))
-        return _blank(tree, NamedSharding(function._mesh, _devices._spec(dimension)))
+        return _blank(tree, NamedSharding(function._mesh, _chunks._spec(along)))
 
-    def call(function: Any, *arguments: Any) -> None:
-        *placed, missing = arguments
-        raise _Caught(function._compiled.lower(*placed, place(function, missing)))
+    def build(function: Any, *settings: Any) -> None:
+        def lower(*arguments: Any) -> None:
+            raise _Caught(compiled.lower(*arguments))
+
+        init(function, *settings)
+        compiled, function.compiled = function.compiled, lower
 
     with (
-        mock.patch.multiple(_devices.ChunkFunction, place=place, __call__=call),
-        mock.patch.object(_chunks, "memory_budget", lambda _: 2**34),
-        mock.patch("pbjax.sweeps._screening.FEWEST_CELLS", 1 if is_screened else np.inf),
+        mock.patch.multiple(_chunks.ChunkFunction, place=place, __init__=build),
+        mock.patch.object(_chunks, "_memory_of", lambda _: 2**36),
+        mock.patch("pbjax.sweeps._sweep.FEWEST_SCREENED", 1 if is_screened else np.inf),
     ):
         try:
             sweep(devices=devices)

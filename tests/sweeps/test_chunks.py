@@ -156,7 +156,7 @@ def test_keys_belong_to_cells():
     [
         ({"keep": 0}, "keep must be"),
         ({"batch_size": 2.5}, "batch_size must be a whole"),
-        ({"key": 0}, "key must be one concrete key"),
+        ({"key": 0}, "key must be like"),
         ({"devices": "abacus"}, "no device of the kind 'abacus'"),
         ({"devices": []}, "list of JAX devices"),
         ({"keep": 1, "over": {"rank": [1]}}, "rename the axis 'rank'"),
@@ -201,9 +201,9 @@ def test_data_that_all_trainings_share_does_not_shrink_their_chunks(monkeypatch)
         return minimize(lambda w: gibbs_risk(w, X, y) + eta * w @ w, np.ones(400))
 
     def stop(cell, program, chunking, *_):
-        raise StopIteration(chunking.chunk)
+        raise InterruptedError(chunking.chunk)
 
-    monkeypatch.setattr("pbjax.sweeps._running.ChunkLoop", stop)
-    with pytest.raises(StopIteration) as stopped:
+    monkeypatch.setattr("pbjax.sweeps._sweep.ChunkLoop", stop)
+    with pytest.raises(InterruptedError) as stopped:
         sweep(train, priors={"eta": np.arange(64.0)}, delta=0.05, devices="cpu")
-    assert stopped.value.value[0] >= 32
+    assert stopped.value.args[0][0] >= 32

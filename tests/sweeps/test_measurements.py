@@ -1,5 +1,6 @@
 """Cells that return a `Measurement`, alone or from a `Problem`."""
 
+import dataclasses
 import functools
 import math
 
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from scipy import special
 
 import pbjax as pb
-from pbjax.certificates._claim import Claim, Evidence, Measurement, Quantity
+from pbjax.certificates import Claim, Evidence, Ledger, Measurement, Quantity
 from pbjax.posteriors import Adapter, Dirichlet, FullGaussian, Gaussian, Mixture
 from pbjax.sweeps import Sweep
 
@@ -21,7 +23,8 @@ COST = Quantity("cost", "euros", (-1.0, 3.0))
 
 def measured(risk, kl=2.0, *, draws=None, choices=(), mc_fraction=0.25, **claim):
     claim = Claim(**{"n": 400, "bound": LOOSE, "quantity": COST, "assumptions": ["Mine."]} | claim)
-    return Measurement(Evidence(risk, kl, draws=draws), {"w": risk}, claim, choices, mc_fraction)
+    ledger = Ledger.of(0.5, choices=dict(choices))
+    return Measurement(Evidence(risk, kl, draws=draws), {"w": risk}, claim, ledger, mc_fraction)
 
 
 def cost(risk, kl, delta, n=400):
@@ -52,6 +55,53 @@ def test_every_cell_spends_its_exact_shares_and_the_total_is_the_sweeps(x64, del
         assert c.delta == pytest.approx(deltas[place[1]] + (delta_mc or 0), rel=1e-11)
         assert (c.quantity, c.units, c.loss_range, c.draws) == ("cost", "euros", (-1, 3), 900)
         assert c.assumptions[0] == "Mine." and "weights" in c.assumptions[1]
+
+
+def test_a_problems_weights_and_its_predictors_factor_rank_and_certify():
+    """The first cell would win without the factors, and the last without the weights."""
+    kinds = [(0.10, 3.0, 0.5), (0.11, 2.0, 0.25), (0.10, 2.0, 1e-9)]
+
+    def problem(risk, factor, weight):
+        return pb.Problem.exact(
+            lambda q, x: risk * x,
+            np.ones(400),
+            Gaussian(0.0),
+            delta=Ledger.of(0.3).weighted("kind", weight),
+            bound=LOOSE,
+            predictor=pb.predictors.scaled(factor),
+        )
+
+    def fn(kind, delta):
+        return problem(*kind).measure(Gaussian(2.0))
+
+    grid = pb.sweep(fn, choices={"kind": pb.static(kinds)}, delta=0.05)
+    expected = [f * (1 + cost(risk, 2, 0.05 * w / 3)) / 4 for risk, f, w in kinds]
+    np.testing.assert_allclose(grid.values, expected, rtol=1e-5)
+    c = grid.best().certificate
+    assert c.bound == pytest.approx(expected[1], rel=1e-6) and c.verify()
+    assert (c.factor, c.delta, c.ledger.weights) == (2, 0.05, {"kind (within a cell)": 0.25})
+    with pytest.raises(ValueError, match="not free"):
+        kinds = pb.static([(0.1, 2.0, 0.5), (0.1, 2.0, 0.25)])
+        pb.sweep(fn, posteriors={"kind": kinds}, delta=0.05)
+
+
+def test_a_predictors_margin_may_lie_on_a_traced_axis():
+    def fn(theta, delta):
+        predictor = pb.predictors.at_margin(theta)
+        return measured(0.1 + theta / 100, predictor=predictor, quantity=Quantity())
+
+    grid = pb.sweep(fn, choices={"theta": [0.0, 2.0]}, delta=0.05)
+    gibbs = [(1 + cost(risk, 2, 0.025)) / 4 for risk in (0.1, 0.12)]
+    expected = gibbs / special.ndtr([0, 2])
+    np.testing.assert_allclose(grid.values, expected, rtol=1e-5)
+    c = grid.best().certificate
+    assert c.bound == pytest.approx(expected[1], rel=1e-9) and c.margin == 2 and c.verify()
+
+
+def test_a_share_of_delta_that_a_sweep_cannot_divide_is_refused():
+    found = dataclasses.replace(measured(0.1), _ledger=Ledger({"bound": 0.04, "prior": 0.01}))
+    with pytest.raises(ValueError, match="the share 'prior'"):
+        pb.sweep(lambda delta: found, delta=0.05)
 
 
 def test_an_exact_reward_keeps_all_of_delta_and_is_shown_in_its_units(tmp_path):

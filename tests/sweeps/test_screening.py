@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from pbjax import Problem, bounds, posteriors, sweep
+from pbjax.sweeps import _chunks
 from pbjax.sweeps._tables import BestCells
 
+LIMITS = _chunks._CPU
 MUS, ETAS = np.geomspace(0.1, 40, 61), np.linspace(0, 30, 23)
 AXES = {"posteriors": {"mu": MUS}, "delta": [0.001, 0.05, 0.3], "priors": {"eta": ETAS}}
 
@@ -16,9 +18,10 @@ AXES = {"posteriors": {"mu": MUS}, "delta": [0.001, 0.05, 0.3], "priors": {"eta"
 @pytest.fixture(autouse=True)
 def chunks(monkeypatch):
     """Small grids are screened, in small chunks. This lists the chunks that were evaluated."""
-    monkeypatch.setattr("pbjax.sweeps._screening.FEWEST_CELLS", 1)
-    monkeypatch.setattr("pbjax.sweeps._chunks._CPU_SCREENED", 300)
-    monkeypatch.setattr("pbjax.sweeps._chunks._CPU_BYTES", 2**14)
+    monkeypatch.setattr("pbjax.sweeps._sweep.FEWEST_SCREENED", 1)
+    monkeypatch.setattr(
+        _chunks, "_CPU", LIMITS._replace(bytes=2**14, floor_bytes=2**12, screened=300)
+    )
     seen, add = [], BestCells.add
     monkeypatch.setattr(BestCells, "add", lambda *given: seen.append(given[1]) or add(*given))
     return seen
@@ -90,8 +93,7 @@ def test_a_users_bound_need_not_grow_with_the_kl(x64):
 
 
 def test_a_failed_cell_in_a_large_chunk_is_counted(monkeypatch):
-    monkeypatch.setattr("pbjax.sweeps._chunks._CPU_BYTES", 2**26)
-    monkeypatch.setattr("pbjax.sweeps._chunks._CPU_SCREENED", 2**13)
+    monkeypatch.setattr(_chunks, "_CPU", LIMITS._replace(screened=2**13))
 
     def fn(mu, eta, delta):
         return {"risk": 0.1 + mu / 200, "kl": jnp.where(eta == 7, jnp.nan, mu + eta), "n": 500}

@@ -138,6 +138,23 @@ def test_sampled_risks_share_their_delta_among_all_cells_that_compete(x64):
         sweep(fn, **lists, delta=0.025)
 
 
+def test_the_number_of_draws_may_lie_on_a_traced_axis(x64):
+    def fn(draws, delta):
+        return {"risk": 0.1, "kl": 1.0, "n": 300, "draws": draws}
+
+    best = sweep(fn, posteriors={"draws": [50, 5000]}, delta=0.025, delta_mc=0.01).best()
+    expected = seeger(exact.kl_inverse(0.1, mpmath.log(2 / 0.01) / 5000), 1, 300, 0.025)
+    assert (best.value, best.certificate.bound) == pytest.approx((expected, expected), rel=1e-11)
+
+
+def test_vacuous_cells_are_still_ranked():
+    def fn(kl, delta):
+        return {"risk": 0.9, "kl": kl, "n": 10}
+
+    best = sweep(fn, posteriors={"kl": [99.0, 50.0]}, delta=0.05, bound="mcallester").best()
+    assert best.at["kl"] == 50 and best.value > best.certificate.bound == 1
+
+
 def test_the_luckiest_of_many_sampled_risks_is_still_covered(x64):
     """Every cell has true risk 0.3, and n is so large that only the sampling can fail."""
 
