@@ -29,8 +29,14 @@ from pbjax._numerics.sharing import by_rows
 from pbjax._rows import Rows
 from pbjax.certificates._claim import PRODUCTS, SUMS, Claim, Evidence, Rounding
 from pbjax.problems._batches import Integers, integers_from, map_batches, one_of_each, others, take
-from pbjax.problems._discrete import with_score_gradient
-from pbjax.problems._draws import Draws, Fixed, in_passes, purpose_of, whole_passes
+from pbjax.problems._draws import (
+    Draws,
+    Fixed,
+    in_passes,
+    purpose_of,
+    whole_passes,
+    with_score_gradient,
+)
 
 Loss = Callable[[Any, Any], Any]
 Measured = tuple[Evidence, Array]  # without the KL, and whether a loss was seen outside its range
@@ -127,16 +133,18 @@ class DrawnLoss:
                 that this generator picks.
             checked: Whether a result is NaN where a draw or a product has overflowed.
         """
-        n, convert, options = len(rows), self.in_precision, {}
+        options: Any = {}
+        n, convert = len(rows), self.in_precision
         if picks is not None and rows.groups is not None:
             n, options = rows.n, {"rows_for": lambda x: one_of_each(rows, x, picks.integers)}
         with self.precision():
             like = convert(take(rows.data, [0]))
             draws = Draws(self.loss, convert(posterior), like, checked=checked)
-            given = draws, rows.data, n, n * passes, key_for("rows", key), progress
-            batches = zip(*in_passes(*given, convert=convert, **options), strict=True)
-        numbers, results = map(np.concatenate, batches)
-        order = np.argsort(rows.groups[numbers] if options else numbers, kind="stable")  # type: ignore[index]
+            key, options = key_for("rows", key), options | {"convert": convert}
+            batches = [*in_passes(draws, rows.data, n, n * passes, key, progress, **options)]
+        numbers, results = map(np.concatenate, zip(*batches, strict=True))
+        examples = numbers if picks is None or rows.groups is None else rows.groups[numbers]
+        order = np.argsort(examples, kind="stable")
         return results[order].reshape(n, passes, *results.shape[1:])
 
     def rounding(self, claim: Claim) -> Rounding:

@@ -1,7 +1,10 @@
 """What a problem minimises, on which rows, and optimisers for it that need no tuning."""
 
+import copy
 import dataclasses
-from collections.abc import Callable
+import functools
+import os
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,13 +13,38 @@ import numpy as np
 import optax
 from jax import Array
 
-from pbjax._numerics.checks import FINITE_NON_NEGATIVE, count, require
+from pbjax._jaxpr.programs import has_slope
+from pbjax._jaxpr.tags import is_staging
+from pbjax._numerics import trees
+from pbjax._numerics.arrays import key_for
+from pbjax._numerics.checks import (
+    FINITE_NON_NEGATIVE,
+    count,
+    is_traced,
+    require,
+)
+from pbjax._numerics.sharing import among, by_rows
 from pbjax._rows import Rows
 from pbjax.certificates._calling import statistic_names
-from pbjax.certificates._claim import Claim, Evidence
+from pbjax.certificates._claim import (
+    Claim,
+    Evidence,
+)
 from pbjax.certificates._statistics import OF_LOSSES
+from pbjax.certificates._theorems import Bound
+from pbjax.optimize import Fit, minimize
+from pbjax.optimize._stream import Numbers
 from pbjax.posteriors import FullGaussian, Gaussian, Laplace, LowRankGaussian
 from pbjax.posteriors._coordinates import Coordinates
+from pbjax.problems._base import Devices, ProblemBase, to_train_on
+from pbjax.problems._batches import (
+    filled_up,
+    for_gathering,
+    integers_from,
+    map_batches,
+    one_of_each,
+    take,
+)
 from pbjax.problems._losses import Losses, shortfall, squared_shortfall
 
 STEPS, BATCH_SIZE = 1000, 250
@@ -24,6 +52,250 @@ RATE = 3e-2  # Adam's highest learning rate for a posterior, in units of the pri
 _WITH_SCALES = (FullGaussian, Gaussian, Laplace, LowRankGaussian)
 _BELOW_ONE = 1 - 1e-5  # the kl objective is infinite at a risk of 1
 _ROOM = 0.1  # between the risk and 1, below which a surrogate's excess weighs more
+
+# From a point of a training run to its problem, its posterior, and nats that add to the KL.
+At = Callable[[Any], tuple["Training", Any, Any]]
+
+
+class Training(ProblemBase):
+    """The methods of `Problem` that train."""
+
+    _aim: Mapping[str, Any] | None = None  # what a training run changes of the claim
+
+    def batch(self, key: Array, size: int = BATCH_SIZE) -> Any:
+        """Rows for `objective`, drawn at random so that every example counts the same.
+
+        `objective` may be given the same key.
+        """
+        examples, rows = jax.random.split(key_for("batch", key))
+        picked = jax.random.randint(examples, (count("size", size),), 0, self.n)
+        return take(self._rows.data, one_of_each(self._rows, picked, integers_from(rows)))
+
+    def objective(
+        self, posterior: Any, key: Array | None = None, batch: Any = None, *, weights: Any = None
+    ) -> Array:
+        """The number to minimise. It is a pure function, for `jax.grad` in a loop of your own.
+
+        For the default bound it is −ln(1 − bound), with the surrogate's range mapped to [0, 1] and
+        the predictor's factor included. That has the bound's minimisers, and keeps its gradient
+        where the bound is vacuous.
+
+        Args:
+            posterior: A pytree with `sample` and `kl`.
+            key: The source of the draws. An exact problem needs none.
+            batch: Some rows of the data. By default all are used, a bounded number at a time.
+            weights: What each of those rows counts for in the mean, relative to the others.
+        """
+        data = self._rows.data if batch is None else batch
+        shares: Any = self._rows.weights if batch is None else None
+        if weights is not None:
+            rows = len(jax.tree.leaves(data)[0])
+            if np.shape(weights := trees.with_arrays(weights)) != (rows,):
+                raise ValueError(
+                    f"weights needs a number for each of {rows} rows, got shape {np.shape(weights)}"
+                )
+            shares = jnp.asarray(weights) * (1 if shares is None else shares)
+            shares /= shares.sum()
+        return self._objective(posterior, self._needed(key), data, shares, batch is not None)[0]
+
+    def train(
+        self,
+        posterior: Any,
+        optimizer: optax.GradientTransformation | None = None,
+        *,
+        key: Array | None = None,
+        steps: int = STEPS,
+        tol: float | None = None,
+        batch_size: int | None = None,
+        weights: Any = None,
+        most_rows: int | None = None,
+        coordinates: Callable[[Any], Any] | None = None,
+        bound: str | Bound | None = None,
+        n: int | None = None,
+        devices: Devices = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+    ) -> Fit:
+        """Minimise `objective` with `minimize`. It works under `jit` and `vmap`.
+
+        Args:
+            posterior: The start. The prior is a good one, if it has the fields that should train.
+            optimizer: Any optax optimiser. The default is Adam, with a learning rate that warms up
+                to 0.03 and decays, and that moves a mean in units of the prior's scale. For an
+                exact problem without batches it is L-BFGS, in the same units.
+            key: The source of the draws and the batches. `certify` may be given the same one.
+            steps: The most updates to make.
+            tol: The tolerance of `minimize`. At 0 a run on batches skips its test of convergence.
+            batch_size: The examples in one update: by default 250, or all for an exact problem.
+            weights: What each row counts for in training, relative to the others. A certificate
+                always counts them equally.
+            most_rows: Train on at most this many rows, picked at random. The bound keeps its n.
+            coordinates: Maps a pytree of well-scaled variables to a posterior. The start is then
+                such a pytree, and the optimiser moves that.
+            bound: The inequality to minimise, if not the one that certifies. A function of your
+                own may also take the batch's `variance`, `second_moment` or `excess`.
+            n: The sample size in the bound that is minimised, if not the problem's.
+            devices: "cpu", "gpu" or a list of JAX devices, which share the rows of each step. By
+                default one does. With devices of several processes, each makes the same call.
+            checkpoint: A file from which the same call resumes.
+            progress: Whether a long run shows a bar.
+
+        Returns:
+            A `Fit`, whose `params` is the posterior. Its `traces` has the surrogate's "risk" and
+            the "kl" at each step.
+        """
+        start, restored = posterior, coordinates or (lambda point: point)
+        self._require_trainable(restored(start), start)
+        if optimizer is None and coordinates is None:
+            if batch_size is not None or self._loss.is_sampled:
+                optimizer = default_optimizer(posterior, self.prior, count("steps", steps))
+            else:
+                start, restored = in_prior_units(posterior, self.prior)
+        fit = self._train(
+            lambda point: (self, restored(point), None),
+            start,
+            optimizer=optimizer,
+            key=key,
+            steps=steps,
+            tol=tol,
+            batch_size=batch_size,
+            weights=weights,
+            most_rows=most_rows,
+            bound=bound,
+            n=n,
+            devices=devices,
+            checkpoint=checkpoint,
+            progress=progress,
+        )
+        return dataclasses.replace(fit, params=restored(fit.params))
+
+    def _train(
+        self,
+        at: At,
+        start: Any,
+        *,
+        optimizer: optax.GradientTransformation | None = None,
+        key: Array | None = None,
+        steps: int = STEPS,
+        batch_size: int | None = None,
+        weights: Any = None,
+        most_rows: int | None = None,
+        bound: str | Bound | None = None,
+        n: int | None = None,
+        devices: Devices = None,
+        **options: Any,
+    ) -> Fit:
+        """Minimise the objective over a point, which may change the problem too."""
+        key, options["steps"] = self._needed(key), count("steps", steps)
+        is_inner = is_staging() or is_traced(
+            (start, self.prior, self._rows.data, self._traced_delta)
+        )
+        if devices is not None and is_inner:
+            raise TypeError("devices is for training outside jit and vmap: sweep takes its own")
+
+        aim: dict[str, Any] = {} if bound is None else {"bound": to_train_on(bound)}
+        aim |= {} if n is None else {"n": n if is_traced(n) else count("n", n)}
+
+        def aimed_at(point: Any) -> tuple["Training", Any, Any]:
+            problem, posterior, nats = at(point)
+            (problem := copy.copy(problem))._aim = aim
+            return problem, posterior, nats
+
+        def on_all(point: Any) -> tuple[Array, Any]:
+            problem, posterior, nats = aimed_at(point)
+            rows, shares = weighted_rows(problem._rows, weights, most_rows)
+            data = (rows.data, shares) if is_inner else filled_up(rows.data, shares)
+            return problem._objective(posterior, None, *data, False, nats)
+
+        @functools.lru_cache(1)
+        def gathering(given: Rows) -> tuple[Rows, Any]:
+            rows, shares = weighted_rows(given, weights, most_rows)
+            return for_gathering(rows), None if weights is None else shares / rows.weights
+
+        def on_batch(point: Any, examples: Array, key: Array) -> tuple[Array, Any]:
+            problem, posterior, nats = aimed_at(point)
+            rows, shares = gathering(problem._rows)
+            if rows.groups is not None:
+                picks, key = jax.random.split(key)
+                examples = one_of_each(rows, examples, integers_from(picks))
+            if shares is not None:
+                shares = (picked := take(shares, examples)) / (picked.sum() + 1e-30)
+            batch = by_rows(take(rows.data, examples))
+            return problem._objective(posterior, key, batch, shares, True, nats)
+
+        with among(devices):
+            if batch_size is None and not self._loss.is_sampled:
+                return minimize(on_all, start, optimizer, has_aux=True, **options)
+            options["batch_size"] = count(
+                "batch_size", BATCH_SIZE if batch_size is None else batch_size
+            )
+            # A small sample is repeated, since more draws still cut the gradient's noise.
+            rows, key = gathering(self._rows)[0], jax.random.key(0) if key is None else key
+            options["data"] = Numbers(rows.n, self._loss.is_sampled, (self._rows.data, key))
+            options["key"] = key_for("training", key)
+            optimizer = optimizer or default_optimizer(None, None, steps)
+            return minimize(on_batch, start, optimizer, has_aux=True, **options)
+
+    def _objective(
+        self, posterior: Any, key: Any, data: Any, shares: Any, is_batch: bool, nats: Any = None
+    ) -> tuple[Array, dict[str, Array]]:
+        """The objective on one batch or on all rows, with the figures that a run traces."""
+
+        def of_part(rows: Any, number: Array) -> Any:
+            own: Any = None if key is None else jax.random.fold_in(key, number)
+            return self._loss.for_training(posterior, rows, own)
+
+        if is_batch:
+            losses = self._loss.for_training(posterior, jax.tree.map(jnp.asarray, data), key)
+        else:
+            losses = map_batches(data, of_part, self._loss.rows_at_once)
+        kl = self.divergence(posterior, self.prior)
+        shares = np.array(1 / len(losses.first)) if shares is None else shares
+        shares, charged = jnp.asarray(shares, losses.first.dtype), kl if nats is None else kl + nats
+        value = bound_on(losses, shares, charged, *self._goal(posterior))
+        return value, {"risk": jnp.sum(shares * losses.first), "kl": kl}
+
+    def _goal(self, posterior: Any) -> tuple[Claim, Any]:
+        """The claim that a run minimises, and its δ.
+
+        If rows may be copies, the bound on the originals is nearly always the looser, so it has
+        their number as its n.
+        """
+        claim, n, ledger = self._claim, self.n, self.ledger
+        if self._may_count_copies:
+            n = max(1, int(np.sum(np.asarray(self._rows.is_original))))
+        delta = max(1e-30, self._paying(ledger, None).delta())  # within float32
+        if self._traced_delta is not None:
+            delta = self._traced_delta * (delta / ledger.total)
+        predictor = claim.predictor.for_training(posterior)
+        return claim.but(**{"n": n, "predictor": predictor, **(self._aim or {})}), delta
+
+    def _require_trainable(self, posterior: Any, variables: Any) -> None:
+        """Raise if the loss has no gradient, with which a run would only shrink the KL."""
+        self._trusted(posterior)
+        leaves, layout = trees.flatten(variables)
+        if not any(layout.are_floating(leaves)):
+            raise TypeError(
+                f"the {type(variables).__name__} holds no floating-point leaf to train: a "
+                "posterior of your own must be a pytree, such as a NamedTuple, and an Adapter "
+                "needs build="
+            )
+        leaves, layout = trees.flatten(posterior)
+        chosen = np.flatnonzero(layout.are_floating(leaves)).tolist()
+
+        def losses(floating: list[Array]) -> Array:
+            new = dict(zip(chosen, floating, strict=True))
+            point = layout.build([new.get(k, leaf) for k, leaf in enumerate(leaves)])
+            rows = take(self._rows.data, np.arange(min(2, len(self._rows))))
+            return self._loss.for_training(
+                point, jax.tree.map(jnp.asarray, rows), jax.random.key(0)
+            ).first
+
+        if variables is posterior and not has_slope(losses, [leaves[k] for k in chosen]):
+            raise ValueError(
+                "the loss has no gradient with respect to the posterior, as a 0/1 loss has none: "
+                "give the problem a smooth surrogate"
+            )
 
 
 def bound_on(losses: Losses, weights: Any, kl: Array, claim: Claim, delta: Any) -> Array:

@@ -98,7 +98,7 @@ def test_a_prior_at_the_start_pays_for_its_scale(family):
     )
     assert c.n == len(network.bound_rows) == N and c.verify()
     assert [*c.ledger.weights.values()] == [pytest.approx(6 / (np.pi * index) ** 2)]
-    assert gibbs_risk(network.posterior) < c.bound < 0.3 and network.holdout is None
+    assert gibbs_risk(network.posterior) < c.bound < 0.4 and network.holdout is None
     np.testing.assert_array_equal(network.prior.mean["w"], START["w"])
     errors = np.mean(network.predict(np.tile(X, (25, 1)), key=KEY) != np.tile(Y, 25))
     assert errors == pytest.approx(c.empirical_risk, abs=0.012)

@@ -216,7 +216,7 @@ class StoredWeights(NamedTuple):
     def of(cls, network: Network) -> Self:
         """The network's arrays. Its other leaves are code or settings."""
         arrays, x = _arrays(network), network.made_up
-        probe = None if x is None else Probe(x, np.float32(network.scores(x)))
+        probe = None if x is None else Probe(x, network.scores(x).astype(np.float32))
         types = {name: "key" if is_key(x) else x.dtype.name for name, x in arrays.items()}
         return cls({name: to_storable(x) for name, x in arrays.items()}, types, probe)
 

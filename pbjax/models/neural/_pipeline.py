@@ -199,7 +199,7 @@ def train_and_certify(
 
     # A stage trains on the rows so far, for the bound on its own and the later ones.
     chain, share = [first], (sampled if predictor == "gibbs" else whole).delta()
-    goal = {"surrogate": surrogate, "bound": objective, "delta": share}
+    goal: Any = {"surrogate": surrogate, "bound": objective, "delta": share}
     with _timing(seconds, "posterior"):
         for stage, (rest, stop) in enumerate(zip(rests, [*starts[1:], None], strict=True), 1):
             is_stage = prior == "recursive"
@@ -241,7 +241,7 @@ def _certified(
     found = problem_of(network, rows, prior, for_posterior, **options).certified(
         posterior, **drawing
     )
-    holdout = None
+    holdout: Any = None
     if is_learned:
         # A grid's scale was learned with these rows, but the prior's mean does not depend on it.
         centred = distribution_of(prior)
@@ -297,7 +297,8 @@ def _split(
     if prior == "recursive":
         ends = cuts(n, doubling)
         return _own_split(rows, key, min([n, *ends]), file("stage-1")), [0, *ends]
-    return _own_split(rows, key, *(ends := cuts(n, [share])), file("prior")), ends
+    (aside,) = cuts(n, [share])
+    return _own_split(rows, key, aside, file("prior")), [aside]
 
 
 def _own_split(rows: Rows, key: Array, size: int, checkpoint: pathlib.Path | None) -> Rows:

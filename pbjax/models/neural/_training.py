@@ -207,8 +207,10 @@ def trained_posterior(
     if isinstance(prior, GridPrior):
         prior = dataclasses.replace(prior, index=int(found.settings["index"]))
     # On the host, so that a recursion's next checkpoint finds the same bits on any device.
-    wide = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), (base, found.variables[0]))
-    posterior = _at_offset(*wide, LOG_STEP * (first - found.settings.get("index", 0)), np.exp)
+    wide, moved = jax.tree.map(
+        lambda leaf: np.asarray(leaf, np.float64), (base, found.variables[0])
+    )
+    posterior = _at_offset(wide, moved, LOG_STEP * (first - found.settings.get("index", 0)), np.exp)
     posterior = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), posterior, base)
     return TrainedPosterior(posterior, prior, found.trace[:-1])
 

@@ -1,13 +1,19 @@
-"""What a problem claims, and the assumptions that its certificates list."""
+"""What a problem holds and claims, and the assumptions that its certificates list."""
 
+import copy
 import functools
 import inspect
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
+import jax.numpy as jnp
+from jax import Array
+
+from pbjax._numerics.arrays import one_key
 from pbjax._numerics.checks import is_traced
 from pbjax._rows import Rows
 from pbjax._rows.splitting import BY_CONTENT
+from pbjax.certificates import Ledger
 from pbjax.certificates._calling import (
     as_function,
     require_options,
@@ -15,12 +21,24 @@ from pbjax.certificates._calling import (
     theorem_of,
     unwrap,
 )
-from pbjax.certificates._certify import DRAWS_ASSUMPTION, mapped_from, requested_quantity
-from pbjax.certificates._claim import Claim, Quantity, Side
+from pbjax.certificates._certify import (
+    DRAWS_ASSUMPTION,
+    mapped_from,
+    requested_quantity,
+)
+from pbjax.certificates._claim import (
+    Claim,
+    Quantity,
+    Rounding,
+    Side,
+)
+from pbjax.certificates._ledger import MONTE_CARLO
 from pbjax.certificates._record import is_bounded
 from pbjax.certificates._statistics import OF_LOSSES
 from pbjax.certificates._theorems import Bound
+from pbjax.posteriors._protocol import assumptions_of_trust, divergence
 from pbjax.predictors import Predictor
+from pbjax.problems._losses import DrawnLoss, ExpectedLoss, Loss
 
 FRESH_KEY = "The key was not picked for its result, and the posterior was fixed before the draws."
 _UNSEEN = (
@@ -31,6 +49,94 @@ _EXACT = "The losses given are each row's exact mean over the posterior, or on t
 _EXACT_MOMENTS = "The losses and the squares given are each row's exact means over the posterior."
 _MEAN_OF_GROUP = "Each group is one term, with the mean loss of its rows."
 _ROW_OF_GROUP = "Each group is one example. The loss is that on one of its rows, picked at random."
+
+Devices = str | Sequence[Any] | None
+
+
+class ProblemBase:
+    """The parts of a `Problem` that both training and certifying read."""
+
+    prior: Any
+    ledger: Ledger
+    _rows: Rows
+    _loss: DrawnLoss | ExpectedLoss
+    _claims: list[Claim]  # one for each bound that competes
+    _predict: Loss | None
+    _mc_fraction: float
+    _traced_delta: Any  # or None. The ledger's own δ is then a placeholder.
+    _rounding: Rounding | None = None
+
+    @property
+    def n(self) -> int:
+        """The number of independent examples, which are the groups or else the rows."""
+        return self._rows.n
+
+    def with_ledger(self, ledger: Ledger) -> Self:
+        """This problem with another account of δ, such as `problem.ledger.charging(lists)`."""
+        problem = copy.copy(self)
+        problem.ledger = ledger
+        return problem
+
+    def divergence(self, posterior: Any, prior: Any) -> Array:
+        """KL(posterior‖prior). A subclass may override this for a prior of its own kind."""
+        kl = divergence(posterior, prior)
+        if jnp.shape(kl) != ():
+            raise ValueError(f"the posterior's kl must be one number, got shape {jnp.shape(kl)}")
+        return jnp.asarray(kl)
+
+    def picked_prior(self, posterior: Any, ledger: Ledger) -> tuple[Any, Ledger]:
+        """The prior to certify against, and the ledger. A subclass may pick one, and charge it."""
+        return self.prior, ledger
+
+    @property
+    def _claim(self) -> Claim:
+        return self._claims[0]
+
+    def _paying(self, ledger: Ledger, compared: Mapping[str, int] | None) -> Ledger:
+        """The ledger with a share of δ for estimating the risk, if that is sampled."""
+        if MONTE_CARLO in ledger.shares:
+            raise ValueError(
+                "give delta a ledger without a share for sampling: mc_fraction sets that"
+            )
+        is_estimated = self._loss.is_sampled and self._claim.predictor.uses != "one draw"
+        return (
+            ledger.sampling(self._mc_fraction, compared={**ledger.compared, **(compared or {})})
+            if is_estimated
+            else ledger
+        )
+
+    def _countings(self) -> list[Rows]:
+        """All rows, and the originals too if copies would make a bound on all of them false."""
+        originals = self._rows.countings[1:] if self._may_count_copies else []
+        return [self._rows, *map(self._rows.counting, originals)]
+
+    @property
+    def _may_count_copies(self) -> bool:
+        return not allows_copies(self._claim, self._rows) and self._rows.is_original is not None
+
+    def _worded(self, claim: Claim, posterior: Any, loss: Any) -> Claim:
+        """A claim with all that it assumes, and with its predictor's own theorem if it has one."""
+        rounding = self._rounding or loss.rounding(claim)
+        claim = claim.but(bound=claim.predictor.bound or claim.bound, rounding=rounding)
+        assumptions = of_losses(claim, self._rows, is_sampled=loss.is_sampled)
+        return claim.but(assumptions=[*assumptions, *self._trusted(posterior), *loss.assumptions])
+
+    def _require_independent(self, purpose: str) -> None:
+        theorem = self._claim.theorem
+        if not theorem.is_usual or theorem.is_custom or "size" in theorem.fixed:
+            raise ValueError(
+                f"{purpose} needs independent examples and a bound of its own, so it cannot use "
+                f"{theorem.name!r}: if yours are independent, use a Problem with the default bound"
+            )
+
+    def _trusted(self, posterior: Any) -> tuple[str, ...]:
+        """What is assumed of the posterior's code. It raises if that is no posterior to certify."""
+        return assumptions_of_trust(posterior, self.prior, is_sampled=self._loss.is_sampled)
+
+    def _needed(self, key: Array | None) -> Any:
+        if key is None and self._loss.is_sampled:
+            raise TypeError("this problem draws hypotheses, so it needs a key: jax.random.key(0)")
+        return None if key is None else one_key(key)
 
 
 def claim_of(
@@ -127,7 +233,7 @@ def allows_copies(claim: Claim, rows: Rows) -> bool:
     return bool(not drift or drift.default)
 
 
-def assumptions(claim: Claim, rows: Rows, *, is_sampled: bool) -> list[str]:
+def of_losses(claim: Claim, rows: Rows, *, is_sampled: bool) -> list[str]:
     """What a claim about a loss on these rows assumes."""
     theorem, (low, high) = claim.theorem, claim.quantity.ends
     if is_sampled and not theorem.bounded_risk:
