@@ -114,3 +114,18 @@ def test_a_jitted_cell_is_checked_like_any_other():
     assert pb.sweep(fn, posteriors=mu, priors=eta, delta=0.05).choices == {"eta": 2}
     with pytest.raises(ValueError, match="depend on 'eta'"):
         pb.sweep(fn, posteriors=mu | eta, delta=0.05)
+
+
+def test_a_problem_from_statistics_is_checked_like_any_other():
+    def fn(mu, eta, delta):
+        problem = pb.Problem.from_statistics(
+            lambda q: pb.Evidence(ndtr(-q.mean)), Gaussian(eta), n=500, delta=delta
+        )
+        return problem.measure(Gaussian(mu))
+
+    mu, eta = {"mu": [1.0, 2.0]}, {"eta": [0.0, 2.0]}
+    found = pb.sweep(fn, posteriors=mu, priors=eta, delta=0.05).best().certificate
+    expected = pb.certify(0.022750131948179, 0.0, 500, 0.025).bound  # Φ(−2), at μ = η = 2
+    assert found.bound == pytest.approx(expected, rel=1e-6)
+    with pytest.raises(ValueError, match="depend on 'eta'"):
+        pb.sweep(fn, posteriors=mu | eta, delta=0.05)
