@@ -31,6 +31,7 @@ def laplace_kl(shift: Array, log_scale: Array, prior_log_scale: Array) -> Array:
     return exp_remainder(log_ratio) + jnp.exp(log_ratio) * exp_remainder(-distance)
 
 
+@jax.jit
 def categorical_kl(logits: ArrayLike, prior_logits: ArrayLike) -> Array:
     """The KL divergence between categorical distributions along the last axis, in nats.
 

@@ -321,7 +321,9 @@ def bound_on(losses: Losses, weights: Any, kl: Array, claim: Claim, delta: Any) 
             terms = statistic.term(clipped, clipped, claim.options)
             statistics[name] = jnp.sum(weights * terms)
     evidence = Evidence(mean if claim.side == "upper" else 1 - mean, kl, statistics)
-    excess, room = jnp.sum(weights * jax.nn.relu(unclipped - 1)), jnp.sum(weights * (1 - clipped))
+    # Not `relu`, whose own rule for the derivative would make every run trace its gradient afresh.
+    excess = jnp.sum(weights * jnp.where(unclipped <= 1, 0, unclipped - 1))
+    room = jnp.sum(weights * (1 - clipped))
     return claim.objective(evidence, delta) + excess * _ROOM / jnp.minimum(room, _ROOM)
 
 

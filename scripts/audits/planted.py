@@ -18,7 +18,7 @@ from audits.case import DELTA, Case, Run, Trials, repeated
 from pbjax.models import bandits
 
 _MODELS = 64
-_GUARD = "pbjax.models.bandits._propensities._refuse"  # two mistakes are made past it
+_GUARD = "pbjax.models.bandits._log._refuse"  # two mistakes are made past it
 _SAMPLED = {"delta": 0.01, "delta_mc": 0.19}
 
 

@@ -100,7 +100,9 @@ def _statistics(bound, losses, weights):
 
 @account("select.*")
 def select(patch):
-    patch.setattr(finite._Models, "best_posterior", lambda *_: Categorical(np.arange(3.0)))
+    fixed = Categorical(np.arange(3.0))
+    patch.setattr(pb.Problem, "fit", lambda problem, *_, **__: problem.certified(fixed))
+    patch.setattr(finite, "_minimiser", lambda _, gammas: gammas[0])
     rows = np.random.default_rng(0).beta(1, [3, 9, 8], (200, 3))
     losses, prior, share = (rows[::2] + rows[1::2]) / 2, np.array([0.5, 0.2, 0.3]), DELTA / 5
     given = {"delta": DELTA, "choices": {"task": 5}, "groups": np.arange(200) // 2, "prior": prior}
