@@ -20,12 +20,7 @@ from pbjax.estimators._columns import ABOUT_SINGLES, as_frame, as_inputs, share_
 from pbjax.estimators._numbering import numbering_columns
 from pbjax.models._encoding import Encoder, Inputs
 from pbjax.models._sample import Sample
-from pbjax.storage import (
-    Json,
-    Stored,
-    TableModel,
-    require_match,
-)
+from pbjax.storage import Json, Stored, TableModel, require_match
 
 _MANY_SINGLES, _FEW_ROWS = 0.6, 20
 
@@ -96,6 +91,7 @@ class TableEstimator(Stored, BaseEstimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
+        tags.non_deterministic = getattr(self, "predictor", None) == "gibbs"
         return tags
 
     def _encoder(self) -> Encoder | None:
@@ -104,7 +100,7 @@ class TableEstimator(Stored, BaseEstimator):
 
     def _shuffled(self, *table: Any) -> Sample:
         rows = self._shuffled_rows(*table)
-        return Sample(*rows.data, rows)
+        return Sample(rows.data[0], rows.data[1], rows)
 
     def _shuffled_rows(
         self, frame: pd.DataFrame, is_text: np.ndarray, labels: np.ndarray, groups: Any

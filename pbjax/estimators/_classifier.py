@@ -6,28 +6,23 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin
-from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
 from pbjax._numerics.checks import FINITE, OPEN_UNIT, one_of, require, scalar
 from pbjax._rows import column
-from pbjax.certificates._baseline import beside_constant
-from pbjax.certificates._theorems import PREDICTORS
+from pbjax.certificates import beside_constant
 from pbjax.estimators._base import EstimatorFile, TableEstimator
 from pbjax.estimators._columns import as_frame, encode_labels, text_columns
 from pbjax.models._encoding import Encoder
+from pbjax.models._kernels import KERNELS
 from pbjax.models.linear._classifier import (
     Classification,
     ClassifierSettings,
     train_learned,
     train_sequential,
 )
-from pbjax.models.linear._kernels import KERNELS
 from pbjax.models.linear._origin import train_from_origin
-from pbjax.storage import (
-    Labels,
-    require_match,
-)
+from pbjax.storage import Labels, require_match
 
 PRIORS = {"learned": train_learned, "origin": train_from_origin, "sequential": train_sequential}
 
@@ -125,18 +120,17 @@ class PACBayesClassifier(
         is_text = text_columns(frame)
         declared = None if self.classes is None else np.unique(column("classes", self.classes))
         classes, labels = encode_labels(y, len(frame), declared)
-        sample = self._shuffled(frame, is_text, labels, groups)
+        rows = self._shuffled_rows(frame, is_text, labels, groups)
         known = None if declared is None else np.searchsorted(classes, declared)
         ranges = _ranges(self.scales, is_text)
-        others = self._unlabelled(unlabelled, frame, is_text, sample)
+        others = self._unlabelled(unlabelled, frame, is_text, rows)
         settings = ClassifierSettings(
             float(self.delta), self.kernel, self.predictor, ranges, known, others
         )
-        trained = PRIORS[self.prior](sample, settings)
-        certificate = beside_constant(trained.certificate, sample.labels, sample.weights)
-        trained = dataclasses.replace(trained, certificate=certificate)
-        self._note_columns(X, frame, is_text, sample)
-        return self._adopt(trained, classes)
+        trained = PRIORS[self.prior](rows, settings)
+        certificate = beside_constant(trained.certificate, rows.data[1], rows.weights)
+        self._note_columns(X, frame, is_text, rows)
+        return self._adopt(dataclasses.replace(trained, certificate=certificate), classes)
 
     def predict(self, X: Any) -> np.ndarray:
         """The label of each row, by the predictor that `certificate_` is about."""
@@ -167,16 +161,11 @@ class PACBayesClassifier(
         scores[:, component.classes] = known
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.non_deterministic = self.predictor == "gibbs"
-        return tags
-
     def _check_settings(self) -> None:
         scalar("delta", self.delta, OPEN_UNIT)
         one_of("kernel", self.kernel, KERNELS)
         one_of("prior", self.prior, PRIORS)
-        one_of("predictor", self.predictor, PREDICTORS)
+        one_of("predictor", self.predictor, ("deterministic", "gibbs"))
         if self.prior == "sequential" and self.predictor != "gibbs":
             raise ValueError(
                 "the sequential prior certifies a random choice among its stages, so the "

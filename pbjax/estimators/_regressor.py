@@ -5,21 +5,16 @@ from typing import Annotated, Any, Self
 
 import numpy as np
 from sklearn.base import RegressorMixin
-from sklearn.utils import Tags
 
-from pbjax import bounds
 from pbjax._numerics.checks import FINITE, OPEN_UNIT, interval, one_of, require, scalar, within
-from pbjax.certificates._theorems import PREDICTORS
 from pbjax.estimators._base import EstimatorFile, TableEstimator
 from pbjax.estimators._columns import as_frame, one_column, text_columns
 from pbjax.models._encoding import Encoder
-from pbjax.models.gp._losses import REGRESSION_LOSSES
+from pbjax.models._kernels import KERNELS
+from pbjax.models._regression import POWERS
 from pbjax.models.gp._tables import TableProcess, train_process
-from pbjax.models.linear._kernels import KERNELS
-from pbjax.models.linear._regressor import BOUNDS, POWERS, Regression, train_regressor
-from pbjax.storage import (
-    Variants,
-)
+from pbjax.models.linear._regressor import Regression, train_regressor
+from pbjax.storage import Variants
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,49 +108,43 @@ class PACBayesRegressor(
         is_text, y = text_columns(frame), one_column(y, len(frame))
         y = np.array(y.tolist()) if y.dtype == object else y
         require("y", y, FINITE if ends is None else within("target_range", *ends))
-        sample = self._shuffled(frame, is_text, y.astype(np.float64), groups)
-        shared: Any = {"delta": delta, "kernel": self.kernel, "loss": self.loss}
+        rows = self._shuffled_rows(frame, is_text, y.astype(np.float64), groups)
+        options: Any = {
+            "delta": delta,
+            "kernel": self.kernel,
+            "loss": self.loss,
+            "bound": self.bound,
+        }
         trained: Regression | TableProcess
         if self.prior == "learned":
-            theorem = None if self.bound == "best" else getattr(bounds, self.bound)
-            trained = train_regressor(sample, theorem=theorem, target_range=ends, **shared)
+            trained = train_regressor(rows, target_range=ends, **options)
         else:
+            options |= {"band": self.band, "predictor": self.predictor, "target_range": ends}
             trained = train_process(
-                sample,
-                self._unlabelled(unlabelled, frame, is_text, sample),
-                band=self.band,
-                bound=self.bound,
-                predictor=self.predictor,
-                target_range=ends,
-                **shared,
+                rows, self._unlabelled(unlabelled, frame, is_text, rows), **options
             )
-        self._note_columns(X, frame, is_text, sample)
+        self._note_columns(X, frame, is_text, rows)
         return self._adopt(trained)
 
     def predict(self, X: Any, *, return_std: bool = False) -> Any:
         """Each row's value by the predictor that `certificate_` is about, within any range.
 
-        With `return_std`, which needs the "origin" prior, also the posterior's deviation of the
-        function there. That is before any clipping, and leaves out the noise of a target.
+        With `return_std`, which needs the "origin" prior, also the posterior's standard deviation
+        of the function there. That is before any clipping, and leaves out the noise of a target.
         """
         inputs = self._inputs(X)
         if isinstance(self._trained, TableProcess):
             return self._trained.predict(inputs, return_std=return_std)
         if return_std:
-            raise ValueError("deviations need a model that was fitted with the 'origin' prior")
+            raise ValueError("return_std needs a model that was fitted with the 'origin' prior")
         return self._trained.predict(inputs)
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.non_deterministic = self.predictor == "gibbs"
-        return tags
-
     def _check_settings(self, *, has_unlabelled: bool) -> None:
-        one_of("loss", self.loss, REGRESSION_LOSSES)
-        one_of("bound", self.bound, BOUNDS)
+        one_of("loss", self.loss, (*POWERS, "band", "inverted_gaussian"))
+        one_of("bound", self.bound, ("best", "seeger", "empirical_bernstein"))
         one_of("kernel", self.kernel, KERNELS)
         one_of("prior", self.prior, ("learned", "origin"))
-        one_of("predictor", self.predictor, PREDICTORS)
+        one_of("predictor", self.predictor, ("deterministic", "gibbs"))
         needs_origin = {
             f"loss={self.loss!r}": self.loss not in POWERS,
             "band": self.band is not None,

@@ -1,20 +1,12 @@
-"""What models with a learned prior share: how many rows it gets, and whether it is kept as it is.
-
-A prior that owes nothing to the bound's rows is one fixed predictor, and has the tightest bounds
-there are. A posterior trained on those rows seldom beats that, so it gets a small part of δ.
-"""
+"""What models with a learned prior share: how many rows it gets, and the bet that certifies it."""
 
 import functools
-from typing import Any
 
 import numpy as np
 from scipy.special import betainccinv
 
 from pbjax import bounds
-from pbjax._rows import Rows
-from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates._claim import Claim, Evidence
-from pbjax.certificates._statistics import curvature_of
+from pbjax.certificates import Certificate, Claim, Evidence, Ledger
 from pbjax.predictors import Predictor
 
 _STAKES = 1 / (1 + np.geomspace(1e-3, 1e3, 61))
@@ -43,7 +35,7 @@ def best_cut(n: int, cut: int, error: float, excess: float, delta: float) -> int
         cut: The number that it has learned from so far, which is also the least answer.
         error: An estimate of its true error from those.
         excess: An estimate of c/`cut`.
-        delta: That of the bound.
+        delta: The bound's probability of failure.
     """
     cuts = np.array([cut, *(max(cut, int(fraction * n)) for fraction in _FRACTIONS)])
     errors = (n - cuts) * (error - np.clip(excess, 0, error) * (1 - cut / cuts))
@@ -66,18 +58,13 @@ def best_stake(expected: np.ndarray, n: int, delta: float, *, by_squares: bool =
     return float(_STAKES[limits.argmin()])
 
 
-def certify_losses(
-    claim: Claim, losses: np.ndarray, kl: Any, rows: Rows, ledger: Ledger
-) -> Certificate:
-    """For a posterior with this KL, from its mean loss on each row."""
-    return rows.certified(
-        lambda counted: claim.but(n=counted.n).certify(Evidence(counted.mean(losses), kl), ledger)
-    )
-
-
 def certify_bet(claim: Claim, losses: np.ndarray, stake: float, ledger: Ledger) -> Certificate:
-    """For one predictor and a stake that never saw the examples, from each one's loss in [0, 1]."""
-    evidence = Evidence(losses.mean(), 0, {"curvature": curvature_of(losses, stake).mean()})
+    """Certify a predictor by `fixed_stake`, from each example's loss in [0, 1].
+
+    Neither the predictor nor the stake may have seen the examples.
+    """
+    curvatures = (np.log1p(-stake * losses) + stake * losses) / (np.log1p(-stake) + stake)
+    evidence = Evidence(losses.mean(), 0, {"curvature": curvatures.clip(0, 1).mean()})
     bound = functools.partial(bounds.fixed_stake, lam=stake)
     # A posterior with all of its mass on one predictor is its own mean.
     name = claim.predictor.name

@@ -1,14 +1,11 @@
-"""`PACBayesClassifier`, `PACBayesRegressor`, and the Gaussian processes."""
+"""`PACBayesClassifier`, and `PACBayesRegressor` with a learned prior."""
 
 import math
 
-import jax
 import numpy as np
 import pandas as pd
-from scipy import stats
 from scipy.linalg import block_diag
 from scipy.special import ndtr
-from sklearn.gaussian_process.kernels import RBF
 
 from accounts import (
     DELTA,
@@ -19,28 +16,28 @@ from accounts import (
     blobs,
     figures,
     group_mean,
-    let_the_posterior_win,
     normal_mean,
     shuffling,
-    spy,
 )
 from accounts.problems import normal_kl
 from audits._commands import certified_table
+from pbjax import Ledger
 from pbjax.estimators import PACBayesClassifier, PACBayesRegressor
-from pbjax.models import gp
-from pbjax.models.gp import _training
-from pbjax.models.linear import _classifier, _origin, _regressor, _ridge
-from pbjax.models.linear._spectral_training import settings_lists
+from pbjax.models.linear import _classifier, _origin, _ridge
 
 N = 120
 X, Y = blobs(N)
 TARGETS = np.tanh(X[:, 0]) + 0.1 * X[:, 1]
-OUTWARD = {"slack": {"empirical_risk": 1e-4}}  # by which a process rounds its risk
 
 
 def classifier(rows=slice(None), groups=None, unlabelled=None, **options):
     model = PACBayesClassifier(delta=DELTA, **options)
     return model.fit(X[rows], Y[rows], groups=groups, unlabelled=unlabelled)
+
+
+def let_the_posterior_win(patch, honest=Ledger.keeping_prior):
+    """A learned prior is nearly always kept, unless it has next to none of δ."""
+    patch.setattr(Ledger, "keeping_prior", lambda own: (Ledger.of(1e-200), honest(own)[1]))
 
 
 def gibbs_losses(model, component, rows, margin=0):
@@ -80,7 +77,7 @@ def learned_classifier(patch):
     wrong = np.mean(model.predict(X[rows]) != Y[rows])
     yield model.certificate_, figures("test_set", len(rows), wrong, delta=KEPT)
 
-    let_the_posterior_win(patch, _classifier)
+    let_the_posterior_win(patch)
     for predictor, margin in {"deterministic": 1.5, "gibbs": 0}.items():
         patch.setitem(_classifier._LENGTH_AND_MARGIN, predictor, (2, margin))  # so that it moves
         model, rows = classifier(predictor=predictor), order()[N // 2 :]
@@ -112,8 +109,7 @@ def sequential_classifier(patch):
 
 @account(r"PACBayesClassifier\(.*prior='origin'.*")
 def origin_classifier(patch):
-    patch.setattr(_origin, "_search", lambda _, scalings, widths: (scalings[0], widths[0]))
-    patch.setattr(_origin, "train", lambda _, start, *__, steps: (start, None))
+    patch.setattr(_origin, "_short_run", lambda *_: 0.0)
     order, declared = shuffling(patch), {"scales": (-3, 3), "classes": [0, 1]}
     # The reserved rows and their weight, and the lengths of the charged lists.
     for options, reserved, weight, lengths in [
@@ -123,7 +119,7 @@ def origin_classifier(patch):
         (declared, 0, 1, [7, 3, 3]),
     ]:
         model, rows = classifier(prior="origin", **options), order()[reserved:]
-        margin, factor = at_margin(model.certificate_, settings_lists(N - reserved).margin)
+        margin, factor = at_margin(model.certificate_, [0, 1, 3.5])
         (posterior,) = model._trained.components
         mean, log_scale, mixing = posterior.mean.weights
         mixing = block_diag(np.tril(mixing, -1), np.diag(0 * log_scale[len(mixing) :]))
@@ -165,7 +161,7 @@ def learned_regressor(patch):
     for found, share in ((model.certificate_, KEPT), (model.holdout_, DELTA)):
         yield found, figures("fixed_stake", N // 2, 4 * losses.mean(), delta=share, **own)
 
-    let_the_posterior_win(patch, _regressor)
+    let_the_posterior_win(patch)
 
     def biased(*arguments, honest=_ridge.fit_regressor):
         """So that the posterior has a reason to move."""
@@ -188,117 +184,3 @@ def learned_regressor(patch):
         own = _spread(moment(power), moment(2 * power))[theorem] | {"loss_range": (0, 4**power)}
         risk, kl = 4**power * moment(power).mean(), shift_kl(model, trained.shift, rows)
         yield model.certificate_, figures(theorem, N // 2, risk, kl, delta=share, **own)
-
-
-def _searches(patch):
-    """What each search of the grid of priors finds. Bayes's posterior then stands for training."""
-
-    def conditioned(prior, found, X, y, *_):
-        with jax.enable_x64(True):
-            start = gp.SparsePosterior.at(prior, found.inducing, jitter=1e-6)
-            return jax.tree.map(np.asarray, start.conditioned(X, y, noise=prior.amplitude))
-
-    patch.setattr(_training, "_trained", conditioned)
-    return spy(patch, _training, "search")
-
-
-def process(posterior, steps, points):
-    """The means and deviations at the points, the KL, and the weight of the prior on its grid."""
-    prior = posterior.prior
-    powers, kernel = 1 + np.broadcast_to(prior.warp, 2), RBF(prior.length)
-    Z, X = (np.array([*map(stats.yeojohnson, A.T, powers)]).T for A in (posterior.inducing, points))
-    whitening = np.linalg.cholesky(kernel(Z) + posterior.jitter * np.eye(len(Z)))
-    a = np.linalg.solve(whitening, kernel(Z, X)).T
-    root = np.tril(posterior.lower, -1) + np.diag(np.exp(posterior.log_scale))
-    variances = 1 - np.sum(a**2, axis=1) + np.sum((a @ root) ** 2, axis=1)
-
-    def weight(step):
-        scales = (1e-300, 1 / 32, 1 / 4, 1) if np.ndim(step) else (2,)
-        ends = np.add.outer([-0.5, 0.5], np.atleast_1d(step))
-        return np.mean([np.diff(stats.cauchy.cdf(ends, scale=s), axis=0).prod() for s in scales])
-
-    return (
-        prior.mean + prior.amplitude * a @ posterior.mean,
-        prior.amplitude * variances**0.5,
-        normal_kl(posterior.mean, root, np.eye(len(Z))),
-        {name: weight(step) for name, step in steps._asdict().items()},
-    )
-
-
-@account(r"gp\.fit_.*")
-def processes(patch):
-    searches, given = (
-        _searches(patch),
-        {"delta": DELTA, "predictor": "deterministic"},
-    )
-    model = gp.fit_classifier(X, Y, inducing=4, learn=["length"], **given)
-    means, deviations, kl, weights = process(model.posterior, searches[-1].steps, X)
-    risk, share = (
-        ndtr((1 - 2 * Y) * means / deviations).mean(),
-        weights["length"],
-    )
-    yield (
-        model.certificate,
-        figures("seeger", N, risk, kl, delta=DELTA * share, factor=2, **OUTWARD),
-    )
-
-    model = gp.fit_regressor(X, TARGETS, inducing=4, loss="inverted_gaussian", band=0.4, **given)
-    means, deviations, kl, weights = process(model.posterior, searches[-1].steps, X)
-    errors = (means - TARGETS)[:, None]
-    risk = normal_mean(
-        lambda z: 1 - np.exp(-(((errors + np.outer(deviations, z)) / 0.4) ** 2))
-    ).mean()
-    share = DELTA * math.prod(weights.values())
-    yield model.certificate, figures("seeger", N, risk, kl, delta=share, factor=1.264, **OUTWARD)
-
-
-@account(r"PACBayesRegressor\(.*prior='origin'.*")
-def origin_regressor(patch):
-    order, searches = shuffling(patch), _searches(patch)
-
-    def fit(reserved, unlabelled=None, **options):
-        model = PACBayesRegressor(prior="origin", delta=DELTA, **options)
-        trained, rows = model.fit(X, TARGETS, unlabelled=unlabelled)._trained, order()[reserved:]
-        points = trained.encoder(model._inputs(X[rows]))
-        *marginals, kl, weights = process(trained.process.posterior, searches[-1].steps, points)
-        return (
-            model.certificate_,
-            stats.norm(*marginals),
-            TARGETS[rows],
-            kl,
-            DELTA * math.prod(weights.values()),
-        )
-
-    found, law, y, kl, share = fit(0, blobs(25)[0], loss="band", band=0.4, predictor="gibbs")
-    yield (
-        found,
-        figures(
-            "seeger", N, np.mean(law.cdf(y - 0.4) + law.sf(y + 0.4)), kl, delta=share, **OUTWARD
-        ),
-    )
-
-    found, law, y, kl, share = fit(N // 5, loss="squared", target_range=(-2, 2))
-    first, second = (
-        normal_mean(
-            lambda z, k=k: (
-                (((law.mean()[:, None] + np.outer(law.std(), z)).clip(-2, 2) - y[:, None]) / 4) ** k
-            )
-        )
-        for k in (2, 4)
-    )
-    yield (
-        found,
-        [
-            figures(
-                name,
-                N - N // 5,
-                16 * first.mean(),
-                kl,
-                delta=share / 2,
-                **OUTWARD,
-                loss_range=(0, 16),
-                **own,
-            )
-            for name, own in _spread(first, second).items()
-        ],
-    )

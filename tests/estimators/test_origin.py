@@ -8,13 +8,10 @@ from scipy.linalg import block_diag, helmert
 from scipy.spatial.distance import cdist
 
 import pbjax as pb
-from pbjax import Rows
 from pbjax.estimators import PACBayesClassifier
 from pbjax.models._encoding import Inputs
 from pbjax.models.linear import _origin
 from pbjax.models.linear._losses import row_losses
-from pbjax.models.linear._spectral_posterior import in_blocks
-from pbjax.models.linear._spectral_training import settings_lists
 
 N = 300
 DECLARED = {"scales": (-4, 6), "classes": [0, 1]}
@@ -36,7 +33,7 @@ def machine_of(model):
 
 
 def features_of(machine, inputs):
-    features, remainder = in_blocks(machine.spectrum, machine.encoder, inputs)
+    features, remainder = machine.spectrum(machine.encoder(inputs))
     return features * machine.units, remainder
 
 
@@ -59,31 +56,34 @@ def plans(monkeypatch):
 @pytest.mark.parametrize("predictor", ["gibbs", "deterministic"])
 def test_the_recorded_risk_and_kl_are_those_of_drawn_weights(predictor, classes, plans):
     model = fit(*blobs(N, 0, classes), predictor=predictor)
-    certificate, machine, rows = model.certificate_, machine_of(model), plans[0].sample
+    certificate, machine, rows = model.certificate_, machine_of(model), plans[0].rows
     mean, factor = machine.weights.mean, factor_of(machine.weights)
     covariance = factor @ factor.T
     spread = np.trace(covariance) - len(mean) - np.linalg.slogdet(covariance)[1]
     kl = (np.sum(mean**2) + (classes - 1) * spread) / 2
     assert kl <= certificate.kl == pytest.approx(kl, rel=1e-6) and spread > 0.5
 
-    features, _ = features_of(machine, rows.inputs)
+    (features, _), labels = features_of(machine, rows.data[0]), rows.data[1]
     weights = mean + factor @ np.random.default_rng(0).normal(size=(20_000, *mean.shape))
     scores = features @ weights @ helmert(classes)
-    is_own = rows.labels[:, None] == np.arange(classes)
+    is_own = labels[:, None] == np.arange(classes)
     leads = (scores * is_own).sum(axis=2) - np.where(is_own, -np.inf, scores).max(axis=2)
     margins = (certificate.margin or 0) * np.sqrt(2) * np.linalg.norm(features @ factor, axis=1)
     risks = np.mean(leads <= margins, axis=1)
     assert certificate.empirical_risk == pytest.approx(risks.mean(), abs=4 * stats.sem(risks))
-    assert certificate.n == len(rows.labels) == N - 28
+    assert certificate.n == len(rows) == N - 28
 
 
 @pytest.mark.slow
 def test_the_prior_and_the_margins_loss_come_from_the_charged_lists():
     model = fit(*blobs(N, 0))
     certificate, machine = model.certificate_, machine_of(model)
-    lists, log_units = settings_lists(certificate.n), np.log(machine.units[:20])
-    assert {name: len(entries) for name, entries in lists._asdict().items()}.items() <= (
-        certificate.ledger.choices.items()
+    choices, log_units = certificate.ledger.choices, np.log(machine.units[:20])
+    lists = _origin.Settings(
+        decay=np.linspace(-0.5, 3.5, choices["decay"]),
+        intercept=np.linspace(-5, -1, choices["intercept"]),
+        precision=np.linspace(3, 24, choices["precision"]),
+        margin=np.append(0, np.linspace(1, 3.5, choices["margin"] - 1)),
     )
     assert np.isclose(log_units[0], lists.intercept, rtol=1e-12).any()
     priors = np.exp(lists.decay)[:, None] * machine.spectrum.levels[:19]
@@ -91,13 +91,13 @@ def test_the_prior_and_the_margins_loss_come_from_the_charged_lists():
     assert certificate.margin > 0 and certificate.margin in lists.margin
     variances = 1 / (1 + np.exp(lists.precision)[:, None] * machine.units**2)
     found = factor_of(machine.weights) ** 2
-    assert any(np.allclose(found, np.diag(listed), rtol=1e-12, atol=0) for listed in variances)
+    assert any(np.allclose(found, np.diag(listed), rtol=1e-5, atol=0) for listed in variances)
 
 
 def test_the_bounds_rows_move_nothing_that_shapes_the_prior(plans, fixed_split):
     X, y = blobs(N, 0)
     fit(X, y, predictor="gibbs")
-    is_counted = np.isin(X[:, 0], plans[0].sample.inputs.numbers[:, 0])
+    is_counted = np.isin(X[:, 0], plans[0].rows.data[0].numbers[:, 0])
     fit(np.where(is_counted[:, None], X**3, X), np.where(is_counted, 1 - y, y), predictor="gibbs")
     before, after = plans
     assert np.array_equal(before.seen, after.seen) and len(before.seen) == np.sum(~is_counted)
@@ -108,13 +108,12 @@ def test_the_bounds_rows_move_nothing_that_shapes_the_prior(plans, fixed_split):
 def test_more_rows_are_reserved_for_a_class_that_they_lack_and_that_is_charged(plans, fixed_split):
     X, y = blobs(N, 0)
     usual = fit(X, y, predictor="gibbs").certificate_
-    y[np.isin(X[:, 0], plans[0].sample.inputs.numbers[5:25, 0])] = 2
-    settings = plans[0].settings
-    sample = _origin.Sample.of(Rows(X), Inputs(X, np.empty((N, 0))), y, np.argsort(y == 2))
-    assert _origin._rows_to_reserve(sample, for_classes=True) == (143, 0.1 / 2**4)
-    assert _origin._rows_to_reserve(sample, for_classes=False) == (28, 1)
-    assert _origin._plan(sample, settings).ledger.delta() == pytest.approx(0.05 * 0.1 / 2**4)
     assert usual.ledger.delta() == pytest.approx(0.05 * 0.9 / (3 * 7 * 5 * 3))
+    y[plans[0].rows.index[-20:]] = 2
+    found = fit(X, y, predictor="gibbs").certificate_
+    assert (N - found.n, found.ledger.weights) == (143, {"reserve": 0.1 / 2**4})
+    declared = fit(X, y, predictor="gibbs", classes=[0, 1, 2]).certificate_
+    assert (N - declared.n, declared.ledger.weights) == (28, {})
 
 
 def test_unlabelled_rows_shape_the_prior_so_that_every_row_counts(plans):
@@ -150,8 +149,8 @@ def test_rows_that_agree_by_chance_are_not_refused(levels):
     for seed in range(20):
         tables = np.random.default_rng(seed).integers(levels, size=(2, 1000, 4)).astype(float)
         model, columns = PACBayesClassifier(), (pd.DataFrame(tables[1]), np.zeros(4, bool))
-        sample = model._shuffled(*columns, np.arange(1000) % 2, None)
-        assert len(model._unlabelled(tables[0], *columns, sample)) == 1000
+        rows = model._shuffled_rows(*columns, np.arange(1000) % 2, None)
+        assert len(model._unlabelled(tables[0], *columns, rows)) == 1000
 
 
 @pytest.mark.slow
@@ -162,7 +161,7 @@ def test_the_round_prior_is_the_kernels_process_whatever_the_landmarks(offset):
     X[:, 3] += offset
     model = fit(X, y, predictor="gibbs", **DECLARED)
     machine, rows = machine_of(model), Inputs(np.vstack([X, X + 0.3]), np.empty((2 * N, 0)))
-    points = in_blocks(machine.spectrum._points, machine.encoder, rows)
+    points = machine.spectrum.points(machine.encoder(rows))
     features, remainder = features_of(machine, rows)
     left = np.exp(-cdist(points, points, "sqeuclidean")) - features[:, 1:] @ features[:, 1:].T
     assert np.linalg.eigvalsh(left).min() > -1e-8

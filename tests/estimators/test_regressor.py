@@ -5,9 +5,10 @@ import pytest
 from scipy import integrate, stats
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
+from pbjax import Ledger
 from pbjax.estimators import PACBayesClassifier, PACBayesRegressor
+from pbjax.models._regression import clipped_mean, error_moment
 from pbjax.models.linear import _regressor as regressor
-from pbjax.models.linear._losses import clipped_mean, error_moment
 
 
 def draw(n, seed):
@@ -45,8 +46,12 @@ def test_closed_forms_match_quadrature(x64, centre, noise):
 def test_the_recorded_variance_covers_that_of_drawn_hypotheses(x64):
     rng = np.random.default_rng(0)
     groups, (centres, targets) = np.arange(512) // 4, rng.uniform(0.45, 0.55, (2, 512))
-    rows = regressor._Rows(centres, targets, groups, np.full(512, 0.25), 128.0, 0.05)
-    risk, square, variance = regressor._statistics(rows, 1)
+    columns = np.zeros((512, 1)), centres, targets, groups, np.full(512, 0.25)
+    bet, bernstein = (
+        regressor._Goal(0.05, 0.5, 1, theorem).evidence(*columns)
+        for theorem in ("best", "empirical_bernstein")
+    )
+    risk, square, variance = bet.risk, bet.statistics["curvature"], bernstein.statistics["variance"]
     # The noise is shared within a group, which is the worst case.
     draws = centres + 0.05 * rng.normal(size=(4000, 128))[:, groups]
     losses = abs(draws - targets).reshape(4000, 128, 4).mean(axis=2)
@@ -75,7 +80,7 @@ def test_a_prior_that_is_kept_has_the_bound_of_one_bet_on_its_predictions(loss, 
     blocks, honest = [], regressor._claim
     monkeypatch.setattr(regressor, "_claim", lambda *a, **k: blocks.append(a[0]) or honest(*a, **k))
     model = PACBayesRegressor(target_range=(15, 85), loss=loss).fit(X, Y)
-    losses = abs((model.predict(blocks[0].inputs.numbers) - 15) / 70 - blocks[0].labels) ** power
+    losses = (abs(model.predict(X) - Y)[blocks[0].index] / 70) ** power
     for found, delta in ((model.certificate_, 0.95 * 0.05), (model.holdout_, 0.05)):
         lam = found.parameters["lam"]
         limit = (1 - stats.gmean(1 - lam * losses) * delta ** (1 / 500)) / lam
@@ -91,7 +96,8 @@ def test_a_posterior_that_moves_is_certified_as_it_stands(monkeypatch):
         regressor._ridge, "fit_regressor", lambda *a: (learn(*a)[0].times(0), 0.5, np.full(9, 0.3))
     )
     monkeypatch.setattr(regressor, "_NOISE", 1)
-    monkeypatch.setattr(regressor, "for_prior", lambda ledger: ledger.charging({"handicap": 10**9}))
+    honest = Ledger.keeping_prior
+    monkeypatch.setattr(Ledger, "keeping_prior", lambda own: (Ledger.of(1e-11), honest(own)[1]))
     targets = 15 * np.sin(2 * X[:, 0])
     model = PACBayesRegressor(target_range=(-15, 15), random_state=0).fit(X, targets)
     shift, c, fresh = model._trained.shift, model.certificate_, draw(5000, 1)[0]

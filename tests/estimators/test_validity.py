@@ -8,8 +8,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from pbjax.estimators import PACBayesClassifier
 from pbjax.models._encoding import Inputs
-from pbjax.models._sample import Sample
-from pbjax.models.linear import _classifier
+from pbjax.models.linear import _classifier, _ridge
 
 SETTINGS = [
     {},
@@ -29,9 +28,11 @@ def blobs(rows, seed, classes=2):
 
 @pytest.fixture
 def shuffles(monkeypatch):
-    """The samples of the fits so far, in the order in which they were cut."""
-    made, shuffled = [], Sample.of
-    monkeypatch.setattr(Sample, "of", lambda *a: made.append(shuffled(*a)) or made[-1])
+    """The shuffled rows of the fits so far."""
+    made, shuffled = [], PACBayesClassifier._shuffled_rows
+    monkeypatch.setattr(
+        PACBayesClassifier, "_shuffled_rows", lambda *a: made.append(shuffled(*a)) or made[-1]
+    )
     return made
 
 
@@ -50,10 +51,11 @@ def test_the_bound_covers_the_error_of_predict_and_says_something(settings, clas
 @pytest.mark.parametrize("prior", ["origin", "sequential"])
 def test_gibbs_predictions_err_at_the_recorded_rate(prior, shuffles):
     model = PACBayesClassifier(prior=prior, predictor="gibbs", random_state=0).fit(*blobs(300, 0))
-    rows, stages = shuffles[0].draws(300 - model.certificate_.n, 300), model._trained.components
-    signs = 2 * rows.labels - 1
+    rows, stages = shuffles[0].examples(300 - model.certificate_.n), model._trained.components
+    inputs, labels = rows.data
+    signs = 2 * labels - 1
     margins = [
-        signs * (s.mean.scores(rows.inputs, standard=True) @ [-1, 1]) / np.sqrt(2) for s in stages
+        signs * (s.mean.scores(inputs, standard=True) @ [-1, 1]) / np.sqrt(2) for s in stages
     ]
     losses = stats.norm.sf(margins)
     shares = np.array([stage.share for stage in stages])
@@ -61,7 +63,7 @@ def test_gibbs_predictions_err_at_the_recorded_rate(prior, shuffles):
     assert model.certificate_.empirical_risk == pytest.approx(
         losses[own_stage, range(rows.n)].mean()
     )
-    error = 1 - model.score(np.tile(rows.inputs.numbers, (400, 1)), np.tile(rows.labels, 400))
+    error = 1 - model.score(np.tile(inputs.numbers, (400, 1)), np.tile(labels, 400))
     assert error == pytest.approx(shares @ losses.mean(axis=1), abs=0.005)
 
 
@@ -85,12 +87,12 @@ def test_a_prior_is_unmoved_by_anything_in_later_rows(prior, shuffles, fixed_spl
     model = PACBayesClassifier(prior=prior, predictor="gibbs", random_state=3)
     model.fit(frame, y + 1)
     stages = len(priors)
-    last_block = np.isin(X[:, 0], priors[-1][1].inputs.numbers[:, 0])
+    last_block = np.isin(X[:, 0], priors[-1][1].data[0].numbers[:, 0])
     frame.loc[last_block, ["0", "1", "kind"]] = [1e4, np.nan, "new"]
     model.fit(frame, np.where(last_block, 0, y + 1))
 
-    probe = Inputs(shuffles[0].inputs.numbers, shuffles[0].inputs.texts)
-    for (before, _, terms), (after, _, terms_after) in zip(priors, priors[stages:], strict=False):
+    probe = shuffles[0].data[0]
+    for (before, _, *terms), (after, _, *terms_after) in zip(priors, priors[stages:], strict=False):
         assert np.array_equal(before.mean.scores(probe), after.mean.scores(probe))
         assert terms == terms_after
     assert list(model.classes_) == [0, 1, 2] and 0 not in model.predict(frame.assign(kind="a"))
@@ -100,15 +102,15 @@ def test_a_prior_is_unmoved_by_anything_in_later_rows(prior, shuffles, fixed_spl
 def test_a_prior_that_is_kept_has_the_exact_tail_of_its_predictions(shuffles):
     model = PACBayesClassifier(random_state=0).fit(*blobs(300, 0))
     found = model.certificate_
-    rows = shuffles[0].draws(300 - found.n, 300)
-    errors = np.sum(model.predict(rows.inputs.numbers) != rows.labels)
+    inputs, labels = shuffles[0].examples(300 - found.n).data
+    errors = np.sum(model.predict(inputs.numbers) != labels)
     assert stats.binom.cdf(errors, found.n, found.bound) == pytest.approx(0.95 * 0.05, rel=1e-6)
     assert "keeping the prior" in str(found) and found.bound < 1.02 * model.holdout_.bound
 
 
 def test_a_gibbs_prior_is_counted_by_one_draw_for_each_row(monkeypatch):
     monkeypatch.setitem(_classifier._LENGTH_AND_MARGIN, "gibbs", (0.5, 0.0))
-    monkeypatch.setattr(_classifier, "_shift_from_prior", lambda prior, *_: prior.times(0))
+    monkeypatch.setattr(_ridge, "best_shift", lambda prior, *_: prior.times(0))
     model = PACBayesClassifier(predictor="gibbs", random_state=0).fit(*blobs(2000, 0))
     found, error = model.certificate_, 1 - model.score(*blobs(50_000, 1))
     assert found.theorem == "test_set" and error > 2 * model.holdout_.empirical_risk
@@ -122,7 +124,7 @@ def test_a_prior_gets_more_rows_where_its_errors_still_fall(shuffles, fixed_spli
     model = PACBayesClassifier(random_state=0)
     n = model.fit(X, y).certificate_.n
     assert 240 <= n < 600 and model.fit(*blobs(1200, 0)).certificate_.n == 600
-    is_later = np.isin(X[:, 0], shuffles[0].inputs.numbers[600:, 0])
+    is_later = np.isin(X[:, 0], shuffles[0].data[0].numbers[600:, 0])
     assert model.fit(X, np.where(is_later, 0, y)).certificate_.n == n
 
 

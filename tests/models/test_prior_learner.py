@@ -5,12 +5,10 @@ from sklearn.metrics.pairwise import pairwise_kernels
 from sklearn.svm import LinearSVC
 
 from pbjax import Rows
-from pbjax._rows.splitting import shuffle_by_content, shuffle_by_position
-from pbjax.models._encoding import SCALINGS, Encoder, Inputs
-from pbjax.models._sample import Sample
+from pbjax.models._encoding import Encoder, Inputs
+from pbjax.models._kernels import KERNELS, Kernel
 from pbjax.models.linear import _ridge as ridge
 from pbjax.models.linear._expansion import Basis
-from pbjax.models.linear._kernels import KERNELS, Kernel
 
 
 def numeric(X):
@@ -21,8 +19,8 @@ def sample(rows, groups=None):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(rows, 3))
     y = np.argmax(X + rng.normal(size=X.shape), axis=1)
-    order = shuffle_by_position(np.arange(rows) if groups is None else groups, rng)
-    return Sample.of(Rows(X, groups=groups), numeric(X), y, order)
+    order = (given := Rows(X, groups=groups)).order(rng)
+    return given.with_data((numeric(X), y), checked=False).in_order(order)
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -43,9 +41,12 @@ def test_kernels_and_their_coordinates_match_scikit_learn(name):
 def test_the_fit_and_its_error_match_refitting_without_each_group(groups, monkeypatch):
     monkeypatch.setitem(ridge._ROUNDS, "rbf", 0)
     s = sample(60, groups)
-    encoder, kernel = Encoder.learn(s.inputs, "standard"), Kernel("rbf", 2.0)
-    machine, error = ridge.fit_classifier(s, 3, ridge.Setting(encoder, kernel, 0.1))
-    gram, targets = kernel(encoder(s.inputs), encoder(s.inputs)), np.eye(3)[s.labels]
+    owners = np.arange(60) if groups is None else s.groups
+    encoder, kernel = Encoder.learn(s.data[0], "standard"), Kernel("rbf", 2.0)
+    machine, _, _, error, _ = ridge.fit_classifier(
+        s, np.arange(3), ridge.Setting(encoder, kernel, 0.1)
+    )
+    gram, targets = kernel(encoder(s.data[0]), encoder(s.data[0])), np.eye(3)[s.data[1]]
 
     def predicted(train, test):
         ridge = KernelRidge(alpha=0.1, kernel="precomputed").fit(
@@ -53,39 +54,38 @@ def test_the_fit_and_its_error_match_refitting_without_each_group(groups, monkey
         )
         return ridge.predict(gram[test][:, train]).argmax(axis=1)
 
-    assert (
-        machine.scores(s.inputs).argmax(axis=1) == predicted(s.groups >= 0, s.groups >= 0)
-    ).all()
+    assert (machine.scores(s.data[0]).argmax(axis=1) == predicted(owners >= 0, owners >= 0)).all()
     errors = sum(
-        np.mean(predicted(s.groups != g, s.groups == g) != s.labels[s.groups == g])
-        for g in range(s.n)
+        np.mean(predicted(owners != g, owners == g) != s.data[1][owners == g]) for g in range(s.n)
     )
-    assert error.left_out == pytest.approx((errors + 0.5) / (s.n + 1))
+    assert error == pytest.approx((errors + 0.5) / (s.n + 1))
 
 
 def test_a_linear_prior_is_the_squared_hinge_svm():
     s = sample(300)
-    encoder = Encoder.learn(s.inputs, "standard")
-    machine, _ = ridge.fit_classifier(s, 3, ridge.Setting(encoder, Kernel("linear"), 0.5))
-    svm = LinearSVC(C=1.0, tol=1e-10).fit(encoder(s.inputs), s.labels)
+    encoder = Encoder.learn(s.data[0], "standard")
+    machine, *_ = ridge.fit_classifier(
+        s, np.arange(3), ridge.Setting(encoder, Kernel("linear"), 0.5)
+    )
+    svm = LinearSVC(C=1.0, tol=1e-10).fit(encoder(s.data[0]), s.data[1])
     weights = machine.coefficients.T @ machine.landmarks
     np.testing.assert_allclose(weights / weights[0, 0], svm.coef_ / svm.coef_[0, 0], atol=1e-4)
 
 
 def test_past_the_limit_landmarks_stand_in_for_the_rows(monkeypatch):
     s = sample(900)
-    setting = ridge.Setting(Encoder.learn(s.inputs, "standard"), Kernel("rbf", 1.0), 1.0)
+    setting = ridge.Setting(Encoder.learn(s.data[0], "standard"), Kernel("rbf", 1.0), 1.0)
     monkeypatch.setitem(ridge._ROUNDS, "rbf", 0)
-    exact, exact_error = ridge.fit_classifier(s, 3, setting)
+    exact, _, _, *exact_errors = ridge.fit_classifier(s, np.arange(3), setting)
     monkeypatch.setattr(ridge, "LANDMARKS", 200)
     monkeypatch.setattr(ridge, "_CELLS_IN_MEMORY", 80_000)
-    machine, error = ridge.fit_classifier(s, 3, setting)
+    machine, _, _, *errors = ridge.fit_classifier(s, np.arange(3), setting)
     assert len(machine.landmarks) <= 200 < len(exact.landmarks)
-    assert np.mean(machine.scores(s.inputs).argmax(1) == exact.scores(s.inputs).argmax(1)) > 0.98
-    assert error == pytest.approx(exact_error, abs=0.08)
+    assert np.mean(machine.scores(s.data[0]).argmax(1) == exact.scores(s.data[0]).argmax(1)) > 0.98
+    assert errors == pytest.approx(exact_errors, abs=0.08)
 
 
-@pytest.mark.parametrize("scaling", SCALINGS)
+@pytest.mark.parametrize("scaling", ["range", "standard", "log"])
 def test_encoding_ignores_units_and_survives_extremes(scaling):
     X = np.random.default_rng(0).lognormal(size=(50, 4))
     X[:, 2], X[:, 3], X[0, 0] = 7, np.nan, np.nan
@@ -99,9 +99,8 @@ def test_encoding_ignores_units_and_survives_extremes(scaling):
 
 def test_a_shuffle_keeps_groups_whole_and_thinning_spreads_over_them():
     names = np.repeat(np.arange(10), np.arange(1, 11))
-    order = shuffle_by_content([names], names, np.random.default_rng(0))
-    s = Sample.of(Rows(names, groups=names), numeric(names[:, None] * 1.0), names, order)
-    first, rest = s.draws(0, 4), s.draws(4, 10)
-    assert (first.n, rest.n) == (4, 6) and not set(first.labels) & set(rest.labels)
-    assert sorted(s.thinned(10).labels) == list(range(10))
+    s = Rows(names, groups=names).shuffled(np.random.default_rng(0))
+    first, rest = s.examples(0, 4), s.examples(4)
+    assert (first.n, rest.n) == (4, 6) and not set(first.data) & set(rest.data)
+    assert sorted(s.thinned(10).data) == list(range(10))
     np.testing.assert_allclose(np.bincount(s.groups, s.weights), 0.1)

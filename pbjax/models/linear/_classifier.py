@@ -1,8 +1,8 @@
 """The training of `PACBayesClassifier` with learned priors, and what all of its priors share.
 
 A prior is learned from some rows, and a posterior is trained on a block of others, under Catoni's
-bound. With one block, the prior's own test-set bound competes with that. With more, the predictor
-is a mixture, and nearly every row serves both to learn and to certify.
+bound. With one block, the prior's own test-set bound competes with the posterior's bound. With
+more, the predictor is a mixture, and nearly every row serves both to learn and to certify.
 """
 
 import dataclasses
@@ -10,50 +10,48 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 from jax import Array
-from jax.tree_util import Partial
 
-from pbjax import bounds
+from pbjax import bounds, predictors
 from pbjax._numerics.precision import float64
-from pbjax._numerics.reduction import capacity
 from pbjax._numerics.special import at_most
-from pbjax._rows import Counted
+from pbjax._rows import Counted, Rows
 from pbjax._rows.splitting import row_hashes
-from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates._claim import PRODUCTS, Claim, Evidence
-from pbjax.certificates._holdout import holdout_of_mistakes
-from pbjax.certificates._theorems import Bound
+from pbjax.certificates import (
+    PRODUCTS,
+    Certificate,
+    Claim,
+    Evidence,
+    Ledger,
+    error_rate,
+    holdout_of_mistakes,
+)
 from pbjax.divergences import kl_inverse
 from pbjax.models._encoding import Encoder, Inputs
-from pbjax.models._fitting import pad_to
-from pbjax.models._learned import best_cut, certify_losses, for_posterior, for_prior
-from pbjax.models._sample import Sample
+from pbjax.models._kernels import SCHEMA
+from pbjax.models._learned import best_cut
 from pbjax.models.linear import _ridge
-from pbjax.models.linear._descent import descend
-from pbjax.models.linear._expansion import Basis, Expansion
-from pbjax.models.linear._kernels import SCHEMA, encoders_to_try, kernels_to_try
+from pbjax.models.linear._expansion import Expansion
 from pbjax.models.linear._losses import leads, margin_losses, row_losses
-from pbjax.models.linear._selection import claimed_margin
-from pbjax.models.linear._spectral_posterior import SpectralMachine
-from pbjax.predictors import Predictor
-from pbjax.storage import (
-    Variants,
-)
+from pbjax.models.linear._spectrum import SpectralMachine
+from pbjax.problems import Certified
+from pbjax.storage import Variants
 
 _DECLARED = "The declared scales and classes were known beforehand, not read off these rows."
+_UNLABELLED = "The unlabelled rows are other rows than these, and independent of them."
+_KNOWN_CLASSES = "The list of classes in y was known beforehand: any sample would give the same."
 
 # A learned prior's typical lead, in standard deviations of its noise, and the margin θ. A long
 # prior makes a wide margin cheap, and Φ(3.3) is 0.9995. A Gibbs predictor needs no margin.
 _LENGTH_AND_MARGIN = {"deterministic": (3000.0, 3.3), "gibbs": (100.0, 0.0)}
-_TRAINING_ROWS, _TRAINING_LANDMARKS = 4096, 256
+_TRAINING_ROWS = 4096
 _FIRST_BLOCK, _GROWTH, _RETUNE_AFTER = 0.2, 1.2, 1.6
 
 
-@dataclasses.dataclass(frozen=True)
-class ClassifierSettings:
+class ClassifierSettings(NamedTuple):
     """The user's settings, checked.
 
     Attributes:
@@ -69,27 +67,27 @@ class ClassifierSettings:
     classes: np.ndarray | None
     unlabelled: Inputs | None = None
 
-    def encoders(self, seen: Inputs) -> list[Encoder]:
-        """The scalings to choose from."""
+    def encoders(self, seen: Inputs, scalings: Sequence[str]) -> list[Encoder]:
+        """An encoder for each scaling of the `seen` rows, or else one for the declared ranges."""
         if self.ranges is not None:
             return [Encoder.from_ranges(*self.ranges)]
-        return encoders_to_try(self.kernel, seen)
+        return [Encoder.learn(seen, scaling) for scaling in scalings]
 
     def known_classes(self, seen: np.ndarray) -> np.ndarray:
         """The classes that can be predicted. Rows of any other always count as errors."""
         return np.unique(seen) if self.classes is None else self.classes
 
-    def claim(self, bound: Bound, sample: Sample, margin: float) -> Claim:
-        """What is guaranteed of a posterior whose loss at `margin` is measured on `sample`."""
-        is_declared = self.ranges is not None or self.classes is not None
-        return Claim(
-            bound=bound,
-            n=sample.n,
-            predictor=Predictor(self.predictor, margin=claimed_margin(margin, self.predictor)),
-            quantity=sample.quantity,
-            assumptions=[*sample.rows.assumptions, SCHEMA, *([_DECLARED] if is_declared else [])],
-            rounding=PRODUCTS,
-        )
+    def wording(self, rows: Rows, margin: Any) -> dict[str, Any]:
+        """The predictor, the quantity and the further assumptions of a certificate on `rows`."""
+        said = [SCHEMA, *[_DECLARED] * (self.ranges is not None or self.classes is not None)]
+        if self.unlabelled is not None:
+            said += [_UNLABELLED, *[_KNOWN_CLASSES] * (self.classes is None)]
+        is_gibbs = self.predictor == "gibbs"
+        return {
+            "predictor": predictors.gibbs() if is_gibbs else predictors.at_margin(margin),
+            "quantity": error_rate("" if rows.groups is None else "per group"),
+            "assumptions": said,
+        }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,206 +116,167 @@ class Classification:
     untrained_bound: float
     holdout: Certificate | None
 
+    @classmethod
+    def of(cls, components: Any, kept: Certified, holdout: Certificate | None = None) -> Self:
+        """With the certificate that was `kept` of a trained and an untrained posterior."""
+        assert kept.untrained_bound is not None
+        return cls(components, kept.certificate, kept.untrained_bound, holdout)
+
 
 class _Goal(NamedTuple):
-    """Catoni's bound on the loss at a margin."""
+    """Catoni's bound on the loss at a margin. Rows that do not train add `other_risk`."""
 
-    n: int
-    delta: float
-    margin: float
-    c: float
+    margin: Any
+    c: Any
+    other_risk: Any = 0.0
 
+    def bound(self) -> Any:
+        return functools.partial(bounds.catoni, c=self.c)
 
-class _Rows(NamedTuple):
-    """The rows to train on, with the prior's scores. Training takes `other_risk` as constant."""
-
-    scores: Any
-    labels: Any
-    weights: Any
-    other_risk: float = 0.0
+    def evidence(self, shifts: Array, scores: Array, labels: Array, shares: Array) -> Evidence:
+        losses = margin_losses(scores + shifts, labels, self.margin)
+        return Evidence(at_most(self.other_risk + shares @ losses, 1))
 
 
-class _Prior(NamedTuple):
-    """A learned mean, the classes that it scores, how it was tuned, and its errors."""
+class _Stage(NamedTuple):
+    """A Gaussian, with its scores and losses on its block of rows, and its KL to its prior."""
 
-    mean: Expansion
-    classes: np.ndarray
-    setting: _ridge.Setting
-    errors: _ridge.Errors
-
-
-class _Block(NamedTuple):
-    """A learned prior and its posterior, with the losses of each on their block, and the KL."""
-
-    prior: Component
-    posterior: Component
-    before: np.ndarray
-    after: np.ndarray
+    component: Component
+    scores: np.ndarray
+    losses: np.ndarray
     kl: float
-    prior_scores: np.ndarray
 
 
-def train_learned(sample: Sample, settings: ClassifierSettings) -> Classification:
-    """Learn the prior on at least half of the sample. Keep it, or a posterior that beats it."""
-    ledger, (cut, prior) = Ledger.of(settings.delta), _prior_and_cut(sample, settings)
-    rows = sample.draws(cut, sample.n).numbered_by(prior.classes)
+def train_learned(rows: Rows, settings: ClassifierSettings) -> Classification:
+    """Learn the prior on at least half of the rows. Keep it, or a posterior that beats it."""
+    ledger, (cut, learned) = Ledger.of(settings.delta), _prior_and_cut(rows, settings)
+    (for_prior, for_posterior), rows = ledger.keeping_prior(), rows.examples(cut)
     length, margin = _LENGTH_AND_MARGIN[settings.predictor]
-    delta = for_posterior(ledger).delta()
-    goal = _Goal(rows.n, delta, margin, _catoni_c(prior.errors.left_out, rows.n, delta))
-    block = _train_block(Component(prior.mean.times(length), prior.classes, 1.0), rows, goal)
-    claim = settings.claim(functools.partial(bounds.catoni, c=goal.c), rows, margin)
-    trained = certify_losses(claim, block.after, block.kl, rows.rows, for_posterior(ledger))
-    untrained = _test_set(block.prior_scores, rows, settings, for_prior(ledger))
-    kept, certificate = block.prior, untrained
-    if trained.bound < untrained.bound:
-        kept, certificate = block.posterior, trained
-    mistakes = block.prior_scores.argmax(axis=1) != rows.labels
-    beside = holdout_of_mistakes(mistakes, rows.rows, ledger, "prior's deterministic")
-    return Classification([kept], certificate, untrained.bound, beside)
+    goal = _Goal(margin, _catoni_c(learned.left_out_error, rows.n, for_posterior.delta()))
+    rows = numbered(rows, learned.classes)
+    first = Component(learned.mean.times(length), learned.classes, 1.0)
+    prior, posterior = _train_block(first, rows, goal, for_posterior.delta())
+    claim = _claim(settings, rows, goal)
+    trained = claim.certify_losses(posterior.losses, posterior.kl, rows, for_posterior)
+
+    (inputs, labels), drawn = rows.data, prior.scores
+    if settings.predictor == "gibbs":  # it is drawn once for each row, as in use
+        rng = np.random.default_rng(row_hashes([inputs.numbers, inputs.texts])[:1000])
+        drawn = drawn + rng.standard_normal(drawn.shape)
+    claim = claim.but(predictor=predictors.Predictor(settings.predictor))
+    untrained = claim.certify_mistakes(drawn.argmax(axis=1) != labels, rows, for_prior)
+    kept = Certified(certificate=trained, posterior=[posterior.component]).unless(
+        Certified(certificate=untrained, posterior=[first])
+    )
+    mistakes = prior.scores.argmax(axis=1) != labels
+    holdout = holdout_of_mistakes(mistakes, rows, ledger, "prior's deterministic")
+    return Classification.of(kept.posterior, kept, holdout)
 
 
-def train_sequential(sample: Sample, settings: ClassifierSettings) -> Classification:
+def train_sequential(rows: Rows, settings: ClassifierSettings) -> Classification:
     """Learn a new prior whenever the rows seen have grown by a fifth."""
-    cuts = [min(math.ceil(_FIRST_BLOCK * sample.n), _ridge.MOST_ROWS)]
-    while (cut := math.ceil(_GROWTH * cuts[-1])) < min(0.95 * sample.n, _ridge.MOST_ROWS):
+    cuts = [min(math.ceil(_FIRST_BLOCK * rows.n), _ridge.MOST_ROWS)]
+    while (cut := math.ceil(_GROWTH * cuts[-1])) < min(0.95 * rows.n, _ridge.MOST_ROWS):
         cuts.append(cut)
-    certified, ledger = sample.draws(cuts[0], sample.n), Ledger.of(settings.delta)
-    length, margin = _LENGTH_AND_MARGIN[settings.predictor]
-    fewer = certified.rows.countings[-1]
-    shares = np.histogram(
-        cuts[0] + certified.groups[fewer.rows], [*cuts, sample.n], weights=fewer.weights
-    )[0]
-    blocks: list[_Block] = []
+    cuts, later, ledger = [*cuts, rows.n], rows.examples(cuts[0]), Ledger.of(settings.delta)
+    (length, margin), originals = _LENGTH_AND_MARGIN["gibbs"], later.countings[-1]
+    examples = cuts[0] + _ridge.groups_of(later)[originals.rows]
+    shares = np.histogram(examples, cuts, weights=originals.weights)[0]
+    pairs: list[tuple[_Stage, _Stage]] = []
     tuned_at, setting = 0, None
-    for start, stop in itertools.pairwise([*cuts, sample.n]):
+    for (start, stop), share in zip(itertools.pairwise(cuts), shares.tolist(), strict=True):
         if start > _RETUNE_AFTER * tuned_at:
             tuned_at, setting = start, None
-        mean, classes, setting, errors = _learn(sample.draws(0, start), settings, setting)
-        if not blocks:  # C may depend on the first block alone
-            c = _catoni_c(errors.left_out, certified.n, ledger.delta())
-        rows = sample.draws(start, stop).numbered_by(classes)
-        prior = Component(mean.times(length), classes, share=float(shares[len(blocks)]))
-        blocks.append(_train_block(prior, rows, _Goal(rows.n, ledger.delta(), margin, c)))
-    claim = settings.claim(functools.partial(bounds.catoni, c=c), certified, margin)
+        mean, classes, setting, error, _ = _learn(rows.examples(0, start), settings, setting)
+        if not pairs:  # C may depend on the first block alone
+            goal = _Goal(margin, _catoni_c(error, later.n, ledger.delta()))
+        prior, block = Component(mean.times(length), classes, share), rows.examples(start, stop)
+        pairs.append(_train_block(prior, numbered(block, classes), goal, ledger.delta()))
+    claim = _claim(settings, later, goal)
 
-    def certify(losses: list[np.ndarray], kl: float) -> Certificate:
-        def on(counted: Counted) -> Certificate:
-            own = claim.but(n=counted.n)
-            if counted.n > fewer.n:
-                # All rows certify a mixture with other shares, and the largest ratio covers ours.
-                ratios = shares * counted.n / np.diff([*cuts, sample.n])
-                own = own.but(
-                    predictor=dataclasses.replace(
-                        own.predictor, factor=float(ratios.max()) * (1 + PRODUCTS.relative)
-                    )
-                )
-            return own.certify(Evidence(counted.mean(np.concatenate(losses)), kl), ledger)
+    def certified(stages: Sequence[_Stage]) -> Certified:
+        losses, kl = np.concatenate([s.losses for s in stages]), sum(s.kl for s in stages)
 
-        return certified.rows.certified(on)
+        def certify(counted: Counted) -> Certificate:
+            # All rows certify a mixture with other shares, and the largest ratio covers ours.
+            ratio = float(max(shares * counted.n / np.diff(cuts))) * (1 + PRODUCTS.relative)
+            predictor = predictors.Predictor(factor=ratio if counted.n > originals.n else 1.0)
+            own = claim.but(n=counted.n, predictor=predictor)
+            return own.certify(Evidence(counted.mean(losses), kl), ledger)
 
-    components = [b.posterior for b in blocks]
-    certificate = certify([b.after for b in blocks], sum(b.kl for b in blocks))
-    untrained = certify([b.before for b in blocks], 0)
-    if untrained.bound < certificate.bound:  # the gain was smaller than the rounding
-        components, certificate = [b.prior for b in blocks], untrained
-    used = [component for component in components if component.share]
-    return Classification(used, certificate, untrained.bound, holdout=None)
+        used = [stage.component for stage in stages if stage.component.share]
+        return Certified(certificate=later.certified(certify), posterior=used)
+
+    untrained, trained = map(certified, zip(*pairs, strict=True))
+    kept = trained.unless(untrained)
+    return Classification.of(kept.posterior, kept)
 
 
-def _prior_and_cut(sample: Sample, settings: ClassifierSettings) -> tuple[int, _Prior]:
+def numbered(rows: Rows, classes: np.ndarray) -> Rows:
+    """The same rows, labelled by position in the ascending `classes`, or −1 if not there."""
+    inputs, labels = rows.data
+    positions = np.where(np.isin(labels, classes), np.searchsorted(classes, labels), -1)
+    return rows.with_data((inputs, positions), checked=False)
+
+
+def _claim(settings: ClassifierSettings, rows: Rows, goal: _Goal) -> Claim:
+    words = settings.wording(rows, goal.margin)
+    words["assumptions"] = [*rows.assumptions, *words["assumptions"]]
+    return Claim(n=rows.n, bound=goal.bound(), rounding=PRODUCTS, **words)
+
+
+def _prior_and_cut(rows: Rows, settings: ClassifierSettings) -> tuple[int, _ridge.Classifier]:
     """The number of examples that the prior gets, which its first half decides, and that prior."""
-    half = min(sample.n // 2, _ridge.MOST_ROWS)
-    prior = _learn(sample.draws(0, half), settings)
-    error = prior.errors.left_out
+    half = min(rows.n // 2, _ridge.MOST_ROWS)
+    prior = _learn(rows.examples(0, half), settings)
     # The true and the training error lie about equally far above and below their limit.
-    excess = (error - prior.errors.fitted) / 2
-    if half > 1 and best_cut(sample.n, half, error, excess, settings.delta) > half:
+    error, excess = prior.left_out_error, (prior.left_out_error - prior.training_error) / 2
+    if half > 1 and best_cut(rows.n, half, error, excess, settings.delta) > half:
         # Memorised noise opens that gap too, so the error must also have been seen to fall.
-        earlier = _learn(sample.draws(0, half // 2), settings, prior.setting).errors.left_out
+        earlier = _learn(rows.examples(0, half // 2), settings, prior.setting).left_out_error
         excess = min(excess, earlier - error - math.sqrt(error / half))
-    cut = min(best_cut(sample.n, half, error, excess, settings.delta), _ridge.MOST_ROWS)
-    return cut, prior if cut == half else _learn(sample.draws(0, cut), settings, prior.setting)
+    cut = min(best_cut(rows.n, half, error, excess, settings.delta), _ridge.MOST_ROWS)
+    return cut, prior if cut == half else _learn(rows.examples(0, cut), settings, prior.setting)
 
 
 def _learn(
-    seen: Sample, settings: ClassifierSettings, tuned: _ridge.Setting | None = None
-) -> _Prior:
-    """A prior from these rows. Unless its setting is given, that is tuned on them too."""
+    seen: Rows, settings: ClassifierSettings, setting: _ridge.Setting | None = None
+) -> _ridge.Classifier:
+    """A prior's mean from these rows. Unless its setting is given, that is tuned on them too."""
     seen = seen.thinned(_ridge.MOST_ROWS)
-    classes = settings.known_classes(seen.labels)
-    seen = seen.numbered_by(classes)
-    if tuned is None:
-        encoders = settings.encoders(seen.thinned(_ridge.LANDMARKS).inputs)
-        kernels = kernels_to_try(settings.kernel)
-        tuned = _ridge.tune_classifier(seen, len(classes), encoders, kernels)
-    mean, errors = _ridge.fit_classifier(seen, len(classes), tuned)
-    return _Prior(mean, classes, tuned, errors)
-
-
-def _test_set(
-    scores: np.ndarray, rows: Sample, settings: ClassifierSettings, ledger: Ledger
-) -> Certificate:
-    """For a predictor that never saw these rows. A Gibbs one is drawn once for each, as in use."""
-    if settings.predictor == "gibbs":
-        rng = np.random.default_rng(row_hashes([rows.inputs.numbers, rows.inputs.texts])[:1000])
-        scores = scores + rng.standard_normal(scores.shape)
-    mistakes = scores.argmax(axis=1) != rows.labels
-    claim = settings.claim(bounds.test_set, rows, margin=0.0).but(
-        predictor=Predictor(settings.predictor)
-    )
-    return claim.certify_mistakes(mistakes, rows.rows, ledger)
+    seen = numbered(seen, classes := settings.known_classes(seen.data[1]))
+    if setting is None:
+        shown, scalings = seen.thinned(_ridge.LANDMARKS).data[0], _ridge.SCALINGS[settings.kernel]
+        encoders = settings.encoders(shown, scalings)
+        setting = _ridge.tune_classifier(seen, len(classes), encoders, settings.kernel)
+    return _ridge.fit_classifier(seen, classes, setting)
 
 
 def _catoni_c(risk: float, n: int, delta: float) -> float:
-    """The C that would be best if the empirical risk turned out as expected."""
+    """The C of Catoni's bound that would be best if the empirical risk turned out as expected."""
     with float64():
         bound = min(float(kl_inverse(risk, -math.log(delta) / n)), 1 - (1 - risk) / 100)
     return max(1e-6, math.log(bound / risk) + math.log((1 - risk) / (1 - bound)))
 
 
-def _train_block(prior: Component, sample: Sample, goal: _Goal) -> _Block:
-    """Train a posterior on the block, starting from the prior. It moves only if that pays."""
+def _train_block(prior: Component, rows: Rows, goal: _Goal, delta: float) -> tuple[_Stage, _Stage]:
+    """The prior on a block of rows, and a posterior that has moved from it only if that pays."""
     assert isinstance(prior.mean, Expansion)
-    scores = prior.mean.scores(sample.inputs, standard=True)
-    before = row_losses(scores, sample.labels, goal.margin)
-    unmoved = _Block(prior, prior, before, before, 0, scores)
+    (inputs, labels), shares = rows.data, rows.weights
+    scores = prior.mean.scores(inputs, standard=True)
+    before = _Stage(prior, scores, row_losses(scores, labels, goal.margin), 0)
     if len(prior.classes) == 1:
-        return unmoved
-    shift = _shift_from_prior(prior.mean, scores, sample, goal)
-    moved = scores + shift.scores(sample.inputs, standard=True)
-    after, kl = row_losses(moved, sample.labels, goal.margin), shift.kl()
-    if not goal.c * goal.n * (sample.weights @ (before - after)) > kl:
-        return unmoved
-    posterior = dataclasses.replace(prior, mean=prior.mean.plus(shift))
-    return unmoved._replace(posterior=posterior, after=after, kl=kl)
-
-
-def _shift_from_prior(
-    prior: Expansion, scores: np.ndarray, sample: Sample, goal: _Goal
-) -> Expansion:
-    """Posterior minus prior. Only the rows nearest the margin have a slope, and they span it."""
-    distance = abs(leads(scores, sample.labels) - math.sqrt(2) * goal.margin)
+        return before, before
+    # Only the rows nearest the margin have a gradient, so they span the shift.
+    distance = abs(leads(scores, labels) - math.sqrt(2) * goal.margin)
     near, far = np.split(np.argsort(distance), [_TRAINING_ROWS])
-    points, weights = prior.points(sample.inputs[near]), sample.weights
-    basis = Basis.spanning(prior.kernel, points[:_TRAINING_LANDMARKS], prior.encoder)
-    other_risk = weights[far] @ row_losses(scores[far], sample.labels[far], goal.margin)
-    tall, wide = capacity(len(near), 512), capacity(len(basis), 64)
-    scores, labels, weights = (pad_to(x[near], tall) for x in (scores, sample.labels, weights))
-    rows = _Rows(scores, labels, weights, float(other_risk))  # padding weighs nothing
-    with float64():
-        shifts, _ = descend(
-            Partial(_objective, rows, goal),
-            basis,
-            pad_to(basis.standard_coordinates(points), tall, wide),
-            np.zeros((1, wide, scores.shape[1])),
-            steps=150,
-            tol=1e-4,
-        )
-    return shifts.pick(0)
-
-
-def _objective(rows: _Rows, goal: _Goal, shifts: Array, kl: Array) -> Array:
-    losses = margin_losses(rows.scores + shifts, rows.labels, goal.margin)
-    risk = at_most(rows.other_risk + rows.weights @ losses, 1)
-    bound = functools.partial(bounds.catoni, c=goal.c)
-    return Claim(bound=bound, n=goal.n).objective(Evidence(risk, kl), goal.delta)
+    goal = goal._replace(other_risk=float(shares[far] @ before.losses[far]))
+    columns = scores[near], labels[near], shares[near]
+    shift = _ridge.best_shift(prior.mean, inputs[near], columns, goal, rows.n, delta)
+    scores = scores + shift.scores(inputs, standard=True)
+    losses, kl = row_losses(scores, labels, goal.margin), shift.kl()
+    if not goal.c * rows.n * (shares @ (before.losses - losses)) > kl:
+        return before, before
+    return before, _Stage(
+        dataclasses.replace(prior, mean=prior.mean.plus(shift)), scores, losses, kl
+    )

@@ -1,59 +1,70 @@
 """`PACBayesClassifier(prior="origin")`: the prior learns from no label, and the posterior from all.
 
-A few rows' inputs give the scales and a spectrum. Small trainings pick the scaling and the
-kernel's width. The winner is trained again at full size, and certified in float64.
+A few reserved rows give a spectrum of features, and short training runs pick its scaling and width.
+The posterior is then tuned together with the listed `Settings`. A loss with a margin may not depend
+on what is trained, so the variances train freely only at a margin of 0.
 """
 
 import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.linalg import helmert
 
-from pbjax import bounds
 from pbjax._jaxpr.compilation import jit_by_size
-from pbjax._numerics.precision import float64
-from pbjax.certificates import Certificate, Ledger
-from pbjax.models._encoding import Encoder, Inputs
+from pbjax.certificates import Claim, Evidence, Ledger
+from pbjax.models._encoding import Encoder
 from pbjax.models._fitting import pad_to, rounded_size
-from pbjax.models._learned import certify_losses
-from pbjax.models._sample import Sample
-from pbjax.models.linear._classifier import Classification, ClassifierSettings, Component
-from pbjax.models.linear._losses import row_losses
-from pbjax.models.linear._spectral_posterior import SpectralMachine, in_blocks
-from pbjax.models.linear._spectral_training import (
-    NO_PRECISION,
-    STANDARD_NORMAL,
-    START,
-    Freedom,
-    Settings,
-    Task,
-    Variables,
-    first_guess,
-    settings_lists,
-    train,
-)
+from pbjax.models.linear._classifier import Classification, ClassifierSettings, Component, numbered
+from pbjax.models.linear._losses import margin_losses, row_losses
 from pbjax.models.linear._spectrum import (
+    ROWS_AT_ONCE,
     WIDTHS,
+    ClassWeights,
     Scaling,
+    SpectralMachine,
     Spectrum,
     Width,
     scalings_to_try,
-    spectrum_of,
-    unscaled,
 )
+from pbjax.optimize import minimize
+from pbjax.posteriors import Gaussian
+from pbjax.problems import Listed, Problem, Rows, Tuned, search_lists
 
-_UNLABELLED = "The unlabelled rows are other rows than these, and independent of them."
-_KNOWN_CLASSES = "The list of classes in y was known beforehand: any sample would give the same."
+_PRIOR = Gaussian(0.0)  # of the weights, once the features are multiplied by their units
+_DECAYS, _INTERCEPTS, _PRECISIONS, _MARGINS = (-0.5, 3.5), (-5, -1), (3, 24), (1, 3.5)
+_MIXED = 16  # features that may covary
+_TOLERANCE = 2e-3
+
+
+class Settings(NamedTuple):
+    """What shapes the prior and the loss. The defaults are where training starts.
+
+    Attributes:
+        decay: Under the prior, a feature's standard deviation is exp(e^decay × its level).
+        intercept: The log standard deviation of the constant feature.
+        precision: A weight's variance is 1/(1 + e^precision × its feature's prior variance).
+        margin: θ, in standard deviations of the score.
+    """
+
+    decay: Any = 1.0
+    intercept: Any = -1.5
+    precision: Any = 7.0
+    margin: Any = 0.0
+
+    def log_units(self, levels: Any) -> Any:
+        """The logarithm of each feature's standard deviation under the prior, in NumPy or JAX."""
+        xp = levels.__array_namespace__()
+        return xp.append(self.intercept, xp.exp(self.decay) * levels)
 
 
 class _Size(NamedTuple):
-    """The most that one training takes on. `scores` limits the rows times the classes."""
+    """The most that one training run takes on. `scores` limits the rows times the classes."""
 
     landmarks: int
     features: int
@@ -64,232 +75,255 @@ class _Size(NamedTuple):
 
 _SEARCH = _Size(landmarks=512, features=128, rows=6000, scores=1 << 15, steps=60)
 _FINAL = _Size(landmarks=2048, features=512, rows=1 << 16, scores=1 << 21, steps=200)
-_SMALL = 2048  # examples
+
+
+class _Batch(NamedTuple):
+    """The rows to train on, in float32, with each one's share of the mean over examples."""
+
+    features: Any
+    remainder: Any
+    labels: Any
+    shares: Any
+    levels: Any
+
+    @jax.jit
+    def risk(self, weights: ClassWeights, at: Settings) -> Array:
+        """The Gibbs risk at the margin. Past two classes it is a close upper bound."""
+        units = jnp.exp(at.log_units(self.levels))
+        scores = weights.standard_scores(units, self.features, self.remainder)
+        return self.shares @ margin_losses(scores, self.labels, at.margin)
+
+    @jax.jit
+    def posterior(self, guess: Array, moves: ClassWeights, free: Any, at: Settings) -> ClassWeights:
+        """The posterior at some moves from a guess, in units that suit gradient steps.
+
+        If `free` is 0, the settings alone fix its covariance.
+        """
+        step = free * max(1, guess.shape[1]) ** -0.5  # what all classes share has a larger gradient
+        log_scale = -jax.nn.softplus(at.precision + 2 * at.log_units(self.levels)) / 2
+        log_scale += 0.7 * step * moves.log_scale
+        mean = (guess + moves.mean) * jnp.exp(log_scale)[:, None]
+        return ClassWeights(mean, log_scale, step * moves.mixing)
+
+    @jit_by_size(100, static_argnums=1)
+    def first_guess(self, classes: int, at: Settings) -> tuple[Array, ClassWeights]:
+        """A mean along the classes' correlations with the features, and zero moves from it.
+
+        The mean is in each weight's own standard deviations. At a mean of 0 the loss would be flat.
+        """
+        targets = self.shares[:, None] * jax.nn.one_hot(self.labels, classes) @ helmert(classes).T
+        shrinkage = jax.nn.sigmoid(at.precision + 2 * at.log_units(self.levels)) + 1e-3
+        guess, size = self.features.T @ targets * shrinkage[:, None], len(shrinkage)
+        zeros = ClassWeights(*map(jnp.zeros, (guess.shape, size, [min(size, _MIXED)] * 2)))
+        weights, units = self.posterior(guess, zeros, 0, at), jnp.exp(at.log_units(self.levels))
+        norms = jnp.linalg.norm(weights.standard_scores(units, *self[:2]), axis=1)
+        length = (1 + at.margin) * math.sqrt(2 * math.log(classes + 1))
+        return guess * length / (self.shares @ norms + 1e-6), zeros
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
+class Plan:
     """What the bound counts, and what the prior may see.
 
     Attributes:
-        sample: The bound's rows, numbered by `classes`.
+        rows: The bound's rows, labelled by position in `classes`.
         seen: The encoded inputs that shape the prior. With none, the prior is round.
-        ledger: With every list charged.
     """
 
     settings: ClassifierSettings
-    sample: Sample
+    rows: Rows
     classes: np.ndarray
     encoder: Encoder
     seen: np.ndarray | None
     ledger: Ledger
 
     @property
-    def is_round(self) -> bool:
-        return self.seen is None
+    def step(self) -> float:
+        """A setting's step in training. It is short, since a setting acts on every weight."""
+        return 0.15 * max(1, len(self.classes) - 1) ** -0.5 * min(1, (4000 / self.rows.n) ** 0.25)
 
-    def spectrum(self, scaling: Scaling, width: Width, size: _Size) -> Spectrum:
-        landmarks = self.seen
+    def features(self, scaling: Scaling, width: Width, size: _Size) -> "Features":
+        """The features for one kernel. Rows of no weight pad them, to share compiled code."""
+        landmarks, is_round = self.seen, self.seen is None
         if landmarks is None:
-            landmarks = self.encoder(self.sample.thinned(size.landmarks).inputs)
-        with float64():
-            found = spectrum_of(
-                *_as_type((landmarks[: size.landmarks], scaling, width), np.float64),
-                kernel=self.settings.kernel,
-                size=min(size.features, rounded_size(max(64, 2 * math.isqrt(self.sample.n)))),
-                is_round=self.is_round,
-            )
-            return jax.device_get(found)
-
-    def rows(self, size: _Size) -> Sample:
-        return self.sample.thinned(min(size.rows, max(2048, size.scores // len(self.classes))))
-
-    def task(self, rows: Sample, spectrum: Spectrum) -> Task:
-        """With some rows repeated at no weight, so that like samples share their compiled code."""
-        padded = rows.inputs[np.arange(rounded_size(len(rows.inputs))) % len(rows.inputs)]
-        features, rest = in_blocks(functools.partial(_features, spectrum), self.encoder, padded)
-        labels, weights = (pad_to(x, len(padded)) for x in (rows.labels, rows.weights))
-        n, delta = float(self.sample.n), max(1e-30, self.ledger.delta())  # within float32
-        task = Task(features, rest, labels, weights, spectrum.levels, n, delta)
-        return jax.device_put(_as_type(task, np.float32))
-
-    def gibbs_start(self) -> tuple[Settings, Freedom]:
-        """The round prior has the kernel's own decay."""
-        start = START._replace(decay=0.0) if self.is_round else START
-        free = Freedom(Settings(decay=not self.is_round, intercept=1, precision=1), variances=1)
-        return _as_type((start, jax.tree.map(float, free)), np.float32)
+            landmarks = self.encoder(self.rows.thinned(size.landmarks).data[0])
+        count = min(size.features, rounded_size(max(64, 2 * math.isqrt(self.rows.n))))
+        kernel = self.settings.kernel, scaling, width
+        spectrum = Spectrum.of(landmarks[: size.landmarks], *kernel, count, is_round)
+        rows = self.rows.thinned(min(size.rows, max(2048, size.scores // len(self.classes))))
+        (inputs, labels), length = rows.data, rounded_size(len(rows))
+        features = np.ones((length, 1 + len(spectrum.levels)), np.float32)
+        remainder = np.zeros(length, np.float32)
+        for block in np.array_split(np.arange(len(rows)), -(-len(rows) // ROWS_AT_ONCE)):
+            features[block], remainder[block] = spectrum(self.encoder(inputs[block]))
+        shares, levels = np.float32(pad_to(rows.weights, length)), np.float32(spectrum.levels)
+        batch = _Batch(features, remainder, pad_to(labels, length), shares, levels)
+        return Features(self, spectrum, jax.device_put(batch))
 
 
-class _Candidate(NamedTuple):
-    machine: SpectralMachine
-    certificate: Certificate
-    error: float  # of its mean, on the bound's rows
+class Features(NamedTuple):
+    """A spectrum for a plan, and its features on the rows to train on."""
+
+    plan: Plan
+    spectrum: Spectrum
+    batch: _Batch
+
+    def problem(self, at: Settings) -> Problem:
+        """The problem of `ClassWeights` at these settings, which the caller must charge.
+
+        It trains on the batch, and certifies the very scores that predict, on all rows.
+        """
+
+        def measure(weights: ClassWeights, rows: Rows) -> Evidence:
+            scores = self.machine(weights, at).scores(rows.data[0])
+            losses = row_losses(scores, rows.data[1], at.margin, jointly=True)
+            return Evidence(min(1, rows.weights @ losses))
+
+        return Problem.from_statistics(
+            measure,
+            _PRIOR,
+            n=self.plan.rows,
+            surrogate=lambda weights, _: Evidence(self.batch.risk(weights, at)),
+            delta=self.plan.ledger,
+            **self.plan.settings.wording(self.plan.rows, at.margin),
+        )
+
+    def machine(self, weights: ClassWeights, at: Settings) -> SpectralMachine:
+        """The classifier of a posterior, in float64."""
+        units = np.exp(at.log_units(self.spectrum.levels))
+        wide = ClassWeights(*(np.asarray(x, np.float64) for x in weights))
+        return SpectralMachine(self.plan.encoder, self.spectrum, units, wide)
+
+    def tuned(self, start: Settings, free: float, decay_step: float = 1) -> Tuned:
+        """Train a posterior with the listed settings, and charge their lists.
+
+        If `free` is 1 the variances train, the margin is 0, and the precision is a variable of the
+        posterior. If it is 0, both come from their lists. The two share one compiled program.
+        """
+        steps = Settings(decay_step, intercept=3, precision=3, margin=1)._asdict()
+        lists = {
+            name: Listed(values, start=getattr(start, name), unit=steps[name] * self.plan.step)
+            for name, values in _lists(self.plan).items()
+        }
+        guess, zeros = self.batch.first_guess(len(self.plan.classes), start)
+
+        def build(**listed: Any) -> Problem:
+            at = Settings(**listed)
+            return self.problem(at._replace(margin=(1 - free) * at.margin))
+
+        def coordinates(point: tuple[ClassWeights, Array], **listed: Any) -> ClassWeights:
+            at, trained = Settings(**listed), start.precision + 3 * self.plan.step * point[1]
+            at = at._replace(precision=free * trained + (1 - free) * at.precision)
+            return self.batch.posterior(guess, point[0], free, at)
+
+        options: Any = {"steps": _FINAL.steps, "tol": _TOLERANCE, "progress": False}
+        return search_lists(build, lists, (zeros, 0.0), coordinates=coordinates, **options)
+
+    def cost(self, found: Tuned) -> float:
+        """The bound plus the mean's error, since a slightly lower bound can cost much accuracy."""
+        machine = self.machine(found.posterior, Settings(**found.settings))
+        features, remainder, labels, shares, _ = jax.device_get(self.batch)
+        scores = machine.weights.standard_scores(machine.units, features, remainder)
+        return shares @ (scores.argmax(axis=1) != labels) - math.expm1(-found.value)
 
 
-def train_from_origin(sample: Sample, settings: ClassifierSettings) -> Classification:
+def train_from_origin(rows: Rows, settings: ClassifierSettings) -> Classification:
     """Pick the prior from its lists, train the posterior, and certify it."""
-    plan = _plan(sample, settings)
-    lists = _lists(plan)
-    scalings = [unscaled(len(plan.encoder.gain))]
-    if plan.seen is not None and settings.ranges is None:
-        scalings = scalings_to_try(settings.kernel, plan.encoder, plan.seen)
-    # The round prior is the kernel's own process, which a graph does not have.
-    widths = [w._replace(as_graph=0.0) if plan.is_round else w for w in WIDTHS[settings.kernel]]
-    charged = {"scaling": len(scalings), "width": len(widths)}
-    charged |= {name: len(entries) for name, entries in lists.items()}
-    plan = dataclasses.replace(plan, ledger=plan.ledger.charging(charged))
-
-    spectrum = plan.spectrum(*_search(plan, scalings, widths), _FINAL)
-    found = [_assess(plan, spectrum, v) for v in _trainings(plan, spectrum, lists)]
-    # A mean can buy a slightly smaller bound with much accuracy, so its error counts too.
-    best = min(found, key=lambda candidate: candidate.certificate.bound + candidate.error)
-    weights = jax.tree.map(np.zeros_like, best.machine.weights)
-    margin = best.certificate.margin or 0.0  # with one, a mean of 0 misses it and certifies nothing
-    untrained = _certify(plan, dataclasses.replace(best.machine, weights=weights), margin)
-    best = min(best, untrained, key=lambda candidate: candidate.certificate.bound)
-    posterior = Component(best.machine, plan.classes, share=1.0)
-    return Classification([posterior], best.certificate, untrained.certificate.bound, holdout=None)
+    plan = _plan(rows, settings)
+    start = Settings(decay=0.0) if plan.seen is None else Settings()
+    features = _best_features(plan, start)
+    best = features.tuned(start, free=1.0)
+    if settings.predictor == "deterministic":
+        precision = start.precision + 3 * plan.step * float(best.variables[1]) + 3
+        precision = float(np.clip(precision, *_lists(plan)["precision"][[0, -1]]))
+        start = Settings(**best.settings)._replace(precision=precision, margin=2.0)
+        # One run keeps the Gibbs posterior's decay, by steps that are too short to move it.
+        steps = [1.0] if plan.seen is None else [1e-9, 1.0]
+        found = [features.tuned(start, 0.0, step) for step in steps]
+        best = min(best, *found, key=features.cost)
+    prior = ClassWeights(*map(np.zeros_like, best.posterior))
+    kept = best.problem.certified(best.posterior, untrained=prior)
+    machine = features.machine(kept.posterior, Settings(**best.settings))
+    return Classification.of([Component(machine, plan.classes, share=1.0)], kept)
 
 
-def _plan(sample: Sample, settings: ClassifierSettings) -> _Plan:
-    """Reserve rows, unless all that they would tell has been given."""
-    ledger, seen, labels = Ledger.of(settings.delta), settings.unlabelled, sample.labels
+def _plan(rows: Rows, settings: ClassifierSettings) -> Plan:
+    """Reserve rows for the prior, unless all that they would tell has been given."""
+    ledger, seen, labels = Ledger.of(settings.delta), settings.unlabelled, rows.data[1]
     if seen is None and (settings.ranges is None or settings.classes is None):
-        size, weight = _rows_to_reserve(sample, settings.classes is None)
+        size, weight = _rows_to_reserve(rows, for_classes=settings.classes is None)
         ledger = ledger if weight == 1 else ledger.weighted("reserve", weight)
-        reserved, sample = sample.cut(size)
-        seen, labels = reserved.thinned(_FINAL.landmarks).inputs, reserved.labels
-    seen = None if seen is None else seen[: _FINAL.landmarks]
-    encoder, classes = _encoder(settings, seen), settings.known_classes(labels)
-    encoded = None if seen is None else encoder(seen)
-    return _Plan(settings, sample.numbered_by(classes), classes, encoder, encoded, ledger)
+        reserved, rows = rows.examples(0, size), rows.examples(size)
+        seen, labels = reserved.thinned(_FINAL.landmarks).data[0], reserved.data[1]
+    shown: Any = None if seen is None else seen[: _FINAL.landmarks]
+    (encoder,), classes = settings.encoders(shown, ["standard"]), settings.known_classes(labels)
+    encoded = None if shown is None else encoder(shown)
+    return Plan(settings, numbered(rows, classes), classes, encoder, encoded, ledger)
 
 
-def _encoder(settings: ClassifierSettings, seen: Inputs | None) -> Encoder:
-    if settings.ranges is not None:
-        return Encoder.from_ranges(*settings.ranges)
-    assert seen is not None
-    return Encoder.learn(seen, "standard")
-
-
-def _rows_to_reserve(sample: Sample, for_classes: bool) -> tuple[int, float]:
+def _rows_to_reserve(rows: Rows, *, for_classes: bool) -> tuple[int, float]:
     """About a tenth of the examples, and the weight of that choice.
 
     They also tell the classes, and one that they lack is never predicted. While such classes hold
     over 1% of the rest, the number grows by half. That is a choice, so each size has a weight.
     """
-    size = max(1, min(sample.n // 4, 25), min(rounded_size(sample.n // 11), _FINAL.landmarks))
+    size = max(1, min(rows.n // 4, 25), min(rounded_size(rows.n // 11), _FINAL.landmarks))
     weight = 0.9 if for_classes else 1.0
-    while for_classes and (larger := math.ceil(1.5 * size)) <= sample.n // 2:
-        reserved, rest = sample.cut(size)
-        if rest.weights @ ~np.isin(rest.labels, reserved.labels) <= 0.01:
+    while for_classes and (larger := math.ceil(1.5 * size)) <= rows.n // 2:
+        reserved, rest = rows.examples(0, size), rows.examples(size)
+        if rest.weights @ ~np.isin(rest.data[1], reserved.data[1]) <= 0.01:
             break
         size, weight = larger, min(weight, 0.1) / 2
     return size, weight
 
 
-def _lists(plan: _Plan) -> dict[str, np.ndarray]:
-    """Those of the settings on which the prior or the loss depends."""
-    lists = settings_lists(plan.sample.n)._asdict()
-    if plan.is_round:  # its features come from the bound's rows, and may shape neither
-        lists |= {"decay": np.zeros(1), "precision": np.array([NO_PRECISION])}
-    return _of_prior(lists) if plan.settings.predictor == "gibbs" else lists
+def _lists(plan: Plan) -> dict[str, np.ndarray]:
+    """The candidates for each setting. With more examples a finer list pays for itself."""
+    fineness = plan.rows.n**0.25
+    lists = {
+        "decay": np.linspace(*_DECAYS, math.ceil(1.1 * fineness)),
+        "intercept": np.linspace(*_INTERCEPTS, 3),
+        "precision": np.linspace(*_PRECISIONS, math.ceil(2 * fineness)),
+        "margin": np.append(0, np.linspace(*_MARGINS, math.ceil(0.6 * fineness))),
+    }
+    if plan.seen is None:  # the features come from the bound's rows, and may shape nothing
+        lists |= {"decay": np.zeros(1), "precision": np.array([-100.0])}
+    return dict([*lists.items()][: 2 if plan.settings.predictor == "gibbs" else 4])
 
 
-def _of_prior(lists: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Without a margin the loss is plain error, and the precision only part of the posterior."""
-    return {name: lists[name] for name in ("decay", "intercept")}
+def _best_features(plan: Plan, start: Settings) -> Features:
+    """The features whose scaling and width give a small Gibbs posterior the least bound."""
+    kernel, ones = plan.settings.kernel, np.ones(len(plan.encoder.gain))
+    scalings = [Scaling(ones, 0 * ones, np.zeros((len(ones), 0)))]
+    if plan.seen is not None and plan.settings.ranges is None:
+        scalings = scalings_to_try(kernel, plan.encoder, plan.seen)
+    # The round prior is the kernel's own process, which a graph does not have.
+    widths = [Width(w.gamma) if plan.seen is None else w for w in WIDTHS[kernel]]
+    ledger = plan.ledger.charging({"scaling": len(scalings), "width": len(widths)})
+    delta = ledger.charging({name: len(x) for name, x in _lists(plan).items()}).delta()
+    step = plan.step * np.array([plan.seen is not None, 3, 3])  # the round prior has its own decay
+    sizes = step, float(plan.rows.n), max(1e-30, delta)  # within float32
+
+    def objective(pair: tuple[Scaling, Width]) -> float:
+        batch = plan.features(*pair, _SEARCH).batch
+        return np.nan_to_num(_short_run(batch, len(plan.classes), start, *sizes), nan=np.inf)
+
+    pairs = [*itertools.product(scalings, widths)]
+    scaling, width = min(pairs, key=objective) if len(pairs) > 1 else pairs[0]
+    return dataclasses.replace(plan, ledger=ledger).features(scaling, width, _FINAL)
 
 
-def _search(plan: _Plan, scalings: list[Scaling], widths: list[Width]) -> tuple[Scaling, Width]:
-    """The pair whose small Gibbs posterior has the least bound."""
-    if len(scalings) == len(widths) == 1:
-        return scalings[0], widths[0]
-    rows, (settings, free) = plan.rows(_SEARCH), plan.gibbs_start()
-    # A small table's search is as large as its last training, whose compiled code it then shares.
-    steps = (_FINAL if plan.sample.n <= _SMALL else _SEARCH).steps
+@jit_by_size(10_000, static_argnums=1)
+def _short_run(
+    batch: _Batch, classes: int, start: Settings, step: Any, n: Any, delta: Any
+) -> Array:
+    """The Gibbs objective after a few steps. It is compiled whole, since it runs many times."""
+    guess, zeros = batch.first_guess(classes, start)
 
-    def bound(pair: tuple[Scaling, Width]) -> float:
-        task = plan.task(rows, plan.spectrum(*pair, _SEARCH))
-        start = jax.device_get(first_guess(task, settings, len(plan.classes)))
-        return float(np.nan_to_num(train(task, start, free, steps=steps)[1], nan=np.inf))
+    def objective(point: tuple[ClassWeights, Array]) -> Array:
+        decay, intercept, precision = jnp.array(start[:3]) + step * point[1]
+        at = Settings(decay.clip(*_DECAYS), intercept.clip(*_INTERCEPTS), precision)
+        weights = batch.posterior(guess, point[0], 1, at)
+        return Claim(n=n).objective(Evidence(batch.risk(weights, at), weights.kl(_PRIOR)), delta)
 
-    return min(itertools.product(scalings, widths), key=bound)
-
-
-def _trainings(
-    plan: _Plan, spectrum: Spectrum, lists: dict[str, np.ndarray]
-) -> Iterator[Variables]:
-    """The Gibbs posterior, and for a deterministic predictor two that have a margin."""
-    task = plan.task(plan.rows(_FINAL), spectrum)
-
-    def trained(settings: Settings, free: Freedom) -> Variables:
-        settings, free = _as_type((settings, free), np.float32)
-        start = jax.device_get(first_guess(task, settings, len(plan.classes)))
-        end = jax.device_get(train(task, start, free, steps=_FINAL.steps)[0])
-        listed = _nearest(end.settings, lists if settings.margin else _of_prior(lists))
-        fixed = free._replace(settings=_as_type(Settings(), np.float32))
-        start = end._replace(settings=_as_type(listed, np.float32))
-        end = jax.device_get(train(task, start, fixed, steps=_FINAL.steps)[0])
-        return end._replace(settings=listed)
-
-    yield (gibbs := trained(*plan.gibbs_start()))
-    if plan.settings.predictor == "gibbs":
-        return
-    shaped = float(not plan.is_round)
-    precision = gibbs.settings.precision + 3 if shaped else NO_PRECISION
-    start = gibbs.settings._replace(precision=precision, margin=2.0)
-    for decay in sorted({0.0, shaped}):
-        yield trained(start, Freedom(Settings(decay, 1.0, shaped, 1.0), variances=0.0))
-
-
-@jit_by_size(100_000)
-def _features(spectrum: Spectrum, encoded: Array) -> tuple[Array, Array]:
-    return _as_type(spectrum(encoded), np.float32)
-
-
-def _nearest(settings: Settings, lists: dict[str, np.ndarray]) -> Settings:
-    """Each setting that has a list, rounded to it."""
-    gaps = {name: abs(entries - getattr(settings, name)) for name, entries in lists.items()}
-    return settings._replace(**{name: lists[name][gap.argmin()] for name, gap in gaps.items()})
-
-
-def _assess(plan: _Plan, spectrum: Spectrum, variables: Variables) -> _Candidate:
-    with float64():
-        wide = _as_type(variables, np.float64)
-        units, weights = jax.device_get(_posterior(wide, spectrum.levels))
-    machine = SpectralMachine(plan.encoder, spectrum, units, weights)
-    return _certify(plan, machine, float(variables.settings.margin))
-
-
-def _certify(plan: _Plan, machine: SpectralMachine, margin: float) -> _Candidate:
-    """From the very scores that the classifier predicts with."""
-    sample, settings = plan.sample, plan.settings
-    scores = machine.scores(sample.inputs)
-    losses = row_losses(scores, sample.labels, margin, jointly=True)
-    with float64():
-        kl = float(_kl(machine.weights))
-    claim = settings.claim(bounds.seeger, sample, margin)
-    if settings.unlabelled is not None:
-        further = [_UNLABELLED, *[_KNOWN_CLASSES] * (settings.classes is None)]
-        claim = claim.but(assumptions=[*claim.assumptions, *further])
-    certificate = certify_losses(claim, losses, kl, sample.rows, plan.ledger)
-    return _Candidate(machine, certificate, sample.weights @ (scores.argmax(1) != sample.labels))
-
-
-_posterior = jit_by_size(1)(Variables.posterior)
-
-
-@jax.jit
-def _kl(weights: Any) -> Array:
-    return weights.kl(STANDARD_NORMAL)
-
-
-def _as_type(tree: Any, dtype: type) -> Any:
-    """The tree with its real numbers in this type."""
-
-    def cast(x: Any) -> Any:
-        x = x if isinstance(x, Array) else np.asarray(x)
-        return x.astype(dtype) if x.dtype.kind == "f" else x
-
-    return jax.tree.map(cast, tree)
+    return minimize(objective, (zeros, jnp.zeros(3)), steps=_SEARCH.steps, tol=_TOLERANCE).value

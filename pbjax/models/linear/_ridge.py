@@ -1,4 +1,4 @@
-"""Ridge regression, and the estimators' priors, which it learns.
+"""The estimators' learned priors, and the training of a posterior's shift from one.
 
 A prior is the kernel ridge regression of a target, or of each class against the rest. That
 classifies as well as an SVM, one factorisation serves all classes, and its leave-one-out
@@ -8,75 +8,36 @@ predictions have a closed form. Whole groups are left out, so that a subject can
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from scipy import linalg
 
+from pbjax._jaxpr.compilation import jit_by_size
 from pbjax._numerics import dense
-from pbjax._numerics.reduction import blocks
-from pbjax.models._encoding import Encoder
-from pbjax.models._fitting import descend_grid
-from pbjax.models._sample import Sample
+from pbjax._numerics.precision import float64
+from pbjax._numerics.reduction import blocks, capacity
+from pbjax.certificates import Evidence
+from pbjax.models._encoding import Encoder, Inputs
+from pbjax.models._fitting import pad_to
+from pbjax.models._kernels import Kernel
 from pbjax.models.linear._expansion import Basis, Expansion
-from pbjax.models.linear._kernels import Kernel
 from pbjax.models.linear._losses import leads
+from pbjax.problems import Problem, Rows
 
-LANDMARKS = 4000
-MOST_ROWS = 100_000
-_TUNING_ROWS = 1200
-_ESTIMATING_ROWS = 4000
-_CELLS_IN_MEMORY = 50_000_000
-_ROUNDS = {"rbf": 15, "poly": 15, "linear": 100}
+LANDMARKS, MOST_ROWS = 4000, 100_000
+_LINEAR = ("range", "standard")  # the scalings under which a model stays linear in the columns
+SCALINGS = {"rbf": (*_LINEAR, "log"), "poly": _LINEAR, "linear": _LINEAR}
+_GAMMAS = {"rbf": 2.0 ** np.arange(-6, 7), "poly": 2.0 ** np.arange(-4, 3), "linear": np.ones(1)}
 _PENALTIES = np.logspace(-3, 2, 11)
+_ROUNDS = {"rbf": 15, "poly": 15, "linear": 100}
+_TUNING_ROWS, _ESTIMATING_ROWS, _SHIFT_LANDMARKS = 1200, 4000, 256
+_CELLS_IN_MEMORY = 50_000_000
 
 
-@dataclasses.dataclass(frozen=True)
-class Ridge:
-    """The equations (G + penalty·I)·x = b for a Gram matrix G, factorised once for any b.
-
-    Attributes:
-        factor: The lower Cholesky factor of G + penalty·I.
-    """
-
-    factor: np.ndarray
-
-    @classmethod
-    def of(cls, gram: np.ndarray, penalty: float) -> Self:
-        """Only the lower triangle of `gram` is read, and it is overwritten."""
-        gram[np.diag_indices(len(gram))] += penalty + 1e-13 * gram.trace()
-        return cls(dense.cholesky(gram))
-
-    def solve(self, b: np.ndarray) -> np.ndarray:
-        return linalg.cho_solve((self.factor, True), b, check_finite=False)
-
-
-@dataclasses.dataclass(frozen=True)
-class RidgePath:
-    """The same equations for a list of penalties, which one eigendecomposition of G serves."""
-
-    values: np.ndarray
-    vectors: np.ndarray
-
-    @classmethod
-    def of(cls, gram: np.ndarray) -> Self:
-        values, vectors = dense.eigh(gram)
-        return cls(np.maximum(values, 0), vectors)
-
-    def solve(self, b: np.ndarray, penalties: np.ndarray) -> np.ndarray:
-        """The solutions, with a last axis for the penalties."""
-        rotated = self.vectors.T @ b
-        values = self.values.reshape(-1, *[1] * b.ndim)
-        return np.tensordot(self.vectors, rotated[..., None] / (values + penalties), 1)
-
-
-def ridge_weights(features: np.ndarray, targets: np.ndarray, penalty: float) -> np.ndarray:
-    """The w that minimises ‖features @ w − targets‖² + penalty·‖w‖²."""
-    return Ridge.of(dense.product(features.T, features), penalty).solve(features.T @ targets)
-
-
-@dataclasses.dataclass(frozen=True)
-class Setting:
+class Setting(NamedTuple):
     """The scaling, kernel and penalty of a prior."""
 
     encoder: Encoder
@@ -84,148 +45,174 @@ class Setting:
     penalty: float
 
 
-class Errors(NamedTuple):
-    """A classifier's error on its own rows: with each left out, which lies in (0, 1), and not."""
+class Classifier(NamedTuple):
+    """A mean with a typical lead of 1, and its errors. The left-out error lies within (0, 1)."""
 
-    left_out: float
-    fitted: float
+    mean: Expansion
+    classes: np.ndarray
+    setting: Setting
+    left_out_error: float
+    training_error: float
 
 
-def tune_classifier(
-    sample: Sample, classes: int, encoders: Sequence[Encoder], kernels: Sequence[Kernel]
-) -> Setting:
+def tune_classifier(rows: Rows, classes: int, encoders: Sequence[Encoder], kernel: str) -> Setting:
     """The setting whose left-out rows lead by most, on a subsample that is quick to decompose."""
-    sample = sample.thinned(_TUNING_ROWS)
+    labels = (few := rows.thinned(_TUNING_ROWS)).data[1]
 
     def shortfall(scores: np.ndarray) -> np.ndarray:
-        return np.clip(1 - leads(scores, sample.labels) / 2, 0, 4) ** 2
+        return np.clip(1 - leads(scores, labels) / 2, 0, 4) ** 2
 
-    return _best_setting(sample, _signs(sample.labels, classes), shortfall, encoders, kernels)[0]
+    return _best_setting(few, 2 * np.eye(classes)[labels] - 1, shortfall, encoders, kernel)[0]
 
 
-def fit_classifier(sample: Sample, classes: int, setting: Setting) -> tuple[Expansion, Errors]:
-    """The classifier, scaled to a typical lead of 1, and its errors."""
-    sample = sample.thinned(MOST_ROWS)
-    targets = _signs(sample.labels, classes)
-    basis, ridge, weights, features = _least_squares(sample, targets, setting)
-    final = weights
-    if len(features) == len(targets):
-        final = _towards_squared_hinge(features, targets, ridge, _ROUNDS[setting.kernel.name])
+def fit_classifier(rows: Rows, classes: np.ndarray, setting: Setting) -> Classifier:
+    """Regress each class against the rest, and refine that towards the squared hinge loss.
 
-    # The estimate is that of plain ridge: targets that have moved leak a row into its neighbours'.
-    few = sample.head(min(len(features), _ESTIMATING_ROWS))
-    features, targets = features[: len(few.labels)], targets[: len(few.labels)]
-    residuals = targets - features @ weights
-    roots = dense.solve_each_row(ridge.factor, features)
-    left_out = _left_out(residuals, few.groups, roots, lambda r: np.eye(r.shape[1]) - r @ r.mT)
-    lead = leads(targets - left_out, few.labels)
+    The refinement lets the targets follow any score beyond ±1. It is accelerated descent, at no
+    further factorisation. A few rounds land between least squares and an SVM, and often beat both.
+    """
+    signs = 2 * np.eye(len(classes))[rows.data[1]] - 1
+    basis, factor, plain, features = _least_squares(rows, signs, setting)
+    weights = ahead = plain
+    for step in range(_ROUNDS[setting.kernel.name] if len(features) == len(rows) else 0):
+        moments = features.T @ (signs * np.maximum(1, signs * (features @ ahead)))
+        previous, weights = weights, linalg.cho_solve((factor, True), moments, check_finite=False)
+        ahead = weights + step / (step + 3) * (weights - previous)
+
+    # The errors are those of plain ridge: targets that have moved leak a row into its neighbours'.
+    few = rows.take(slice(min(len(features), _ESTIMATING_ROWS)))
+    features, signs, labels = features[: len(few)], signs[: len(few)], few.data[1]
+    scores, roots = features @ plain, dense.solve_each_row(factor, features)
+    left_out = _left_out(signs - scores, few, roots, lambda r: np.eye(r.shape[1]) - r @ r.mT)
+    lead = leads(signs - left_out, labels)
     error = float(few.weights @ (lead <= 0) * few.n + 0.5) / (few.n + 1)
-    errors = Errors(error, float(few.weights @ (leads(targets - residuals, few.labels) <= 0)))
-    return basis.expansion(final / np.clip(np.median(abs(lead)), 1e-3, 2)), errors
+    mean = basis.expansion(weights / np.clip(np.median(abs(lead)), 1e-3, 2))
+    return Classifier(mean, classes, setting, error, few.weights @ (leads(scores, labels) <= 0))
 
 
-def fit_regressor(
-    sample: Sample, power: int, encoders: Sequence[Encoder], kernels: Sequence[Kernel]
-) -> tuple[Expansion, float, np.ndarray]:
-    """Tune by a power of the error, and fit.
+def fit_regressor(rows: Rows, power: int, kernel: str) -> tuple[Expansion, float, np.ndarray]:
+    """Tune a regression by a power of its left-out error, and fit it.
 
     Returns:
         The regression of the targets less their mean, that mean, and the left-out loss of each
         example that it was tuned on.
     """
-    offset, few = float(sample.weights @ sample.labels), sample.thinned(_TUNING_ROWS)
-    targets = few.labels[:, None] - offset
+    offset, few = float(rows.weights @ rows.data[1]), rows.thinned(_TUNING_ROWS)
+    targets, shown = few.data[1][:, None] - offset, rows.thinned(LANDMARKS).data[0]
+    encoders = [Encoder.learn(shown, scaling) for scaling in SCALINGS[kernel]]
+    setting, losses = _best_setting(
+        few, targets, lambda values: abs(values - targets)[:, 0] ** power, encoders, kernel
+    )
+    basis, _, weights, _ = _least_squares(rows, rows.data[1][:, None] - offset, setting)
+    return basis.expansion(weights), offset, group_means(few, losses)
 
-    def error(predictions: np.ndarray) -> np.ndarray:
-        return abs(predictions - targets)[:, 0] ** power
 
-    setting, costs = _best_setting(few, targets, error, encoders, kernels)
-    basis, _, weights, _ = _least_squares(sample, sample.labels[:, None] - offset, setting)
-    return basis.expansion(weights), offset, few.group_means(costs)
+def groups_of(rows: Rows) -> np.ndarray:
+    """Each row's group. Without groups, each row is its own."""
+    return np.arange(len(rows)) if rows.groups is None else rows.groups
+
+
+def group_means(rows: Rows, values: np.ndarray) -> np.ndarray:
+    """From a number for each row, one for each independent example."""
+    return np.bincount(groups_of(rows), values) / np.bincount(groups_of(rows))
 
 
 def _best_setting(
-    sample: Sample,
+    rows: Rows,
     targets: np.ndarray,
     cost: Callable[[np.ndarray], np.ndarray],
     encoders: Sequence[Encoder],
-    kernels: Sequence[Kernel],
+    name: str,
 ) -> tuple[Setting, np.ndarray]:
-    """The setting whose left-out predictions have the least mean `cost`, and each row's cost."""
+    """A setting whose left-out predictions have a low mean `cost`, and each row's cost.
+
+    The encoder is picked at the middle width. The width then walks both ways while the cost falls.
+    """
+    kernels = [Kernel(name, gamma) for gamma in _GAMMAS[name].tolist()]
 
     @functools.cache
-    def best_penalty(encoder: int, kernel: Kernel) -> tuple[float, float, np.ndarray]:
-        points = encoders[encoder](sample.inputs)
-        path, costs = RidgePath.of(kernel(points, points)), []
-        duals = path.solve(targets, _PENALTIES)
-        for k, penalty in enumerate(_PENALTIES):
-            # The residuals are penalty·duals, so I − H is penalty·(G + penalty·I)⁻¹.
-            block = functools.partial(_weighted_gram, penalty / (path.values + penalty))
-            left_out = _left_out(penalty * duals[..., k], sample.groups, path.vectors, block)
+    def tried(encoder: int, width: int) -> tuple[float, float, int, int, np.ndarray]:
+        points, found = encoders[encoder](rows.data[0]), []
+        values, vectors = np.linalg.eigh(kernels[width](points, points))
+        spectra = 1 / (1 + np.maximum(values, 0) / _PENALTIES[:, None])  # those of I − H
+        missed = np.tensordot(spectra[..., None] * (vectors.T @ targets), vectors, (1, 1)).mT
+        for penalty, kept, residuals in zip(_PENALTIES.tolist(), spectra, missed, strict=True):
+            left_out = _left_out(residuals, rows, vectors, lambda v, k=kept: (v * k) @ v.mT)
             each = cost(targets - left_out)
-            costs.append((sample.weights @ each, penalty, each))
-        return min(costs)
+            found.append((rows.weights @ each, penalty, encoder, width, each))
+        return min(found)
 
-    encoder, kernel = descend_grid(lambda *at: best_penalty(*at)[0], range(len(encoders)), kernels)
-    _, penalty, each = best_penalty(encoder, kernel)
-    return Setting(encoders[encoder], kernel, penalty), each
+    middle = len(kernels) // 2
+    best = first = min(tried(encoder, middle) for encoder in range(len(encoders)))
+    for widths in (range(middle + 1, len(kernels)), range(middle - 1, -1, -1)):
+        last = first
+        for width in widths:
+            if not (found := tried(first[2], width))[0] < last[0]:
+                break
+            last, best = found, min(best, found)
+    _, penalty, encoder, width, each = best
+    return Setting(encoders[encoder], kernels[width], penalty), each
 
 
 def _least_squares(
-    sample: Sample, targets: np.ndarray, setting: Setting
-) -> tuple[Basis, Ridge, np.ndarray, np.ndarray]:
-    """The basis, the equations in it, their solution, and the coordinates of the first rows."""
-    encoder = setting.encoder
-    basis = Basis.spanning(setting.kernel, encoder(sample.thinned(LANDMARKS).inputs), encoder)
-    gram = np.zeros((len(basis), len(basis)), order="F")
-    moments = np.zeros((len(basis), targets.shape[1]))
-    parts = list(blocks(len(targets), _CELLS_IN_MEMORY // max(basis.landmarks.shape)))
-    for rows in reversed(parts):  # so that the first block stays in memory
-        features = basis.coordinates(encoder(sample.inputs[rows]))
+    rows: Rows, targets: np.ndarray, setting: Setting
+) -> tuple[Basis, np.ndarray, np.ndarray, np.ndarray]:
+    """A basis, the equations' Cholesky factor and solution, and the first rows' features."""
+    encoder, kernel, penalty = setting
+    basis = Basis.spanning(kernel, encoder(rows.thinned(LANDMARKS).data[0]), encoder)
+    gram, moments = np.zeros((len(basis), len(basis)), order="F"), 0.0
+    parts = list(blocks(len(rows), _CELLS_IN_MEMORY // max(basis.landmarks.shape)))
+    for part in reversed(parts):  # so that the first block stays in memory
+        features = basis.coordinates(encoder(rows.data[0][part]))
         dense.add_gram(gram, features)
-        moments += features.T @ targets[rows]
-    ridge = Ridge.of(gram, setting.penalty)
-    return basis, ridge, ridge.solve(moments), features
-
-
-def _towards_squared_hinge(
-    features: np.ndarray, signs: np.ndarray, ridge: Ridge, rounds: int
-) -> np.ndarray:
-    """Refit the weights with targets that follow any score beyond ±1.
-
-    This is accelerated descent on the squared hinge loss, at no further factorisation. A few
-    rounds land between least squares and that SVM, and tend to beat both.
-    """
-    weights = ahead = ridge.solve(features.T @ signs)
-    for step in range(rounds):
-        targets = signs * np.maximum(1, signs * (features @ ahead))
-        previous, weights = weights, ridge.solve(features.T @ targets)
-        ahead = weights + step / (step + 3) * (weights - previous)
-    return weights
-
-
-def _signs(labels: np.ndarray, classes: int) -> np.ndarray:
-    return np.where(labels[:, None] == np.arange(classes), 1.0, -1.0)
-
-
-def _weighted_gram(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    return (rows * weights) @ rows.mT
+        moments += features.T @ targets[part]
+    gram[np.diag_indices(len(gram))] += penalty + 1e-13 * gram.trace()
+    factor = dense.cholesky(gram)
+    return basis, factor, linalg.cho_solve((factor, True), moments, check_finite=False), features
 
 
 def _left_out(
-    residuals: np.ndarray,
-    groups: np.ndarray,
-    rows: np.ndarray,
-    block: Callable[[np.ndarray], np.ndarray],
+    residuals: np.ndarray, rows: Rows, vectors: np.ndarray, block: Callable[..., np.ndarray]
 ) -> np.ndarray:
     """The residuals that each group would have if it had been left out of the fit.
 
     They solve (I − H)·left_out = residuals on the group's own block of the hat matrix H. `block`
-    makes those blocks of I − H from a stack of groups' `rows`.
+    makes those blocks of I − H from a stack of groups' rows of `vectors`.
     """
-    sizes, left_out = np.bincount(groups)[groups], np.empty_like(residuals)
+    sizes, left_out = rows.members[2][groups_of(rows)], np.empty(residuals.shape)
     for size in np.unique(sizes):
         members = np.flatnonzero(sizes == size).reshape(-1, size)
-        matrices = block(rows[members]) + 1e-10 * np.eye(size)
+        matrices = block(vectors[members]) + 1e-10 * np.eye(size)
         left_out[members] = np.linalg.solve(matrices, residuals[members])
     return left_out
+
+
+def best_shift(
+    prior: Expansion, inputs: Inputs, columns: Sequence[np.ndarray], goal: Any, n: int, delta: float
+) -> Expansion:
+    """Train the mean of a posterior N(shift, I), which is spanned by the first of the `inputs`.
+
+    Args:
+        columns: Arrays with an entry for each input. A row of zeros must count for nothing.
+        goal: A pytree with `bound()`, and `evidence(shifts, *columns)` for these shifts of the
+            standard scores.
+    """
+    points = prior.points(inputs)
+    basis = Basis.spanning(prior.kernel, points[:_SHIFT_LANDMARKS], prior.encoder)
+    tall, wide = capacity(len(points), 512), capacity(len(basis), 64)
+    features = pad_to(basis.standard_coordinates(points), tall, wide)
+    start, columns = (
+        np.zeros((wide, prior.coefficients.shape[1])),
+        [pad_to(x, tall) for x in columns],
+    )
+    with float64():
+        return basis.expansion(np.asarray(_trained(start, features, columns, goal, n, delta)))
+
+
+@jit_by_size(10_000)
+def _trained(start: Array, features: Array, columns: Any, goal: Any, n: Any, delta: Any) -> Array:
+    def measure(w: Array) -> Evidence:
+        return dataclasses.replace(goal.evidence(features @ w, *columns), kl=jnp.vdot(w, w) / 2)
+
+    problem = Problem.from_statistics(measure, None, n=n, bound=goal.bound(), delta=delta)
+    return problem.train(start, steps=150, tol=1e-4).params

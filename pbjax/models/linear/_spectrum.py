@@ -1,50 +1,55 @@
-"""Features from the leading eigenvectors of a kernel matrix, for a prior that favours smoothness.
+"""Features from a kernel matrix's leading eigenvectors, and Gaussian posteriors over their weights.
 
 Each feature has a variance of about 1 on the landmarks. Its *level* is the logarithm of how much
-of the kernel it carries, and a prior gives it a deviation that falls with that.
+of the kernel it carries, and a prior gives it a standard deviation that falls with its level.
 
 If the landmarks are rows that the bound does not count, any such prior is allowed. Landmarks from
-the bound's own rows allow only the *round* prior, the kernel's Gaussian process. That one is the
-same whatever the landmarks, which then only decide where the posterior can move.
+the bound's own rows allow only the *round* prior, which is the kernel's Gaussian process. That
+prior is the same whatever the landmarks, which then only decide where the posterior can move.
 """
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.linalg import helmert
 
-from pbjax._jaxpr.compilation import jit_by_size
-from pbjax.models._encoding import Encoder
-from pbjax.models._gram import gram
+from pbjax._numerics.reduction import blocks
+from pbjax.models._encoding import Encoder, Inputs
+from pbjax.models._kernels import Kernel
+from pbjax.posteriors import Gaussian
 
+ROWS_AT_ONCE = 1024
 _KNOTS = 64
 _RADIUS = 100.0  # an outlier is brought in to here, where its distances keep their digits
 _LEAST_SHARE = 1e-5  # of the largest eigenvalue. Smaller ones are mostly rounding error.
 _LEADING = 32  # features, whose levels are scaled to average −1
 _UNUSED = -30.0  # the level of a feature that is always 0
-_FRIENDLESS = 0.01  # of the mean degree. It is added to each, so that outliers stay minor.
-_STATIC = {"static": True}
+_FRIENDLESS = 0.01  # of the mean degree. It is added to each degree, so that outliers stay minor.
 
 
 class Scaling(NamedTuple):
-    """An encoded column z becomes gain·z + rank_gain·(the rank of z among its knots)."""
+    """An encoded column z becomes gain·z + rank_gain·(z's rank among its knots, from −½ to ½)."""
 
     gain: Any
     rank_gain: Any
     knots: Any
 
-    def __call__(self, encoded: Array) -> Array:
-        if not self.knots.shape[1]:
-            return self.gain * encoded
-        return self.gain * encoded + self.rank_gain * _ranks(self.knots, encoded)
+    def __call__(self, encoded: np.ndarray) -> np.ndarray:
+        scaled = self.gain * encoded
+        for k in np.flatnonzero(self.rank_gain):
+            knots, values = self.knots[k], encoded[:, k]
+            # Equal values share the middle of their ranks.
+            ranks = knots.searchsorted(values, "left") + knots.searchsorted(values, "right")
+            scaled[:, k] += self.rank_gain[k] * (ranks / (2 * len(knots)) - 0.5)
+        return scaled
 
 
 class Width(NamedTuple):
-    """A kernel's γ. With `as_graph` at 1, it is normalised as in spectral clustering."""
+    """A kernel's γ. With `as_graph` at 1, the kernel is normalised as in spectral clustering."""
 
     gamma: Any
     as_graph: Any = 0.0
@@ -59,57 +64,36 @@ WIDTHS = {
 
 
 def scalings_to_try(kernel: str, encoder: Encoder, encoded: np.ndarray) -> list[Scaling]:
-    """For standardised columns: those, the columns in their own units, and for "rbf" their ranks.
+    """Standardised columns, columns in their own units, and for "rbf" the columns' ranks.
 
     Own units suit pixels and embeddings, and ranks suit columns with long tails.
     """
     ones, numbers = np.ones(encoded.shape[1]), len(encoder.gain)
     knots = np.quantile(encoded, np.linspace(0, 1, _KNOTS * (kernel == "rbf")), axis=0).T
-    standard = Scaling(ones, 0 * ones, knots)
     with np.errstate(divide="ignore"):
         log_units = np.where(encoder.gain > 0, np.log(encoder.unit) - np.log(encoder.gain), -1e4)
     units = np.exp(log_units - log_units.max(initial=-1e4))
     units /= np.sqrt(np.mean(units**2)) if numbers else 1
-    scalings = [standard, standard._replace(gain=np.concatenate([units, ones[numbers:]]))]
-    if kernel == "rbf":
-        scalings.append(Scaling(0 * ones, ones, knots))
-    return [Scaling(*map(np.asarray, _of_variance_one(s, encoded))) for s in scalings]
+
+    def of_variance_one(gain: np.ndarray, rank_gain: np.ndarray) -> Scaling:
+        size = np.sqrt(Scaling(gain, rank_gain, knots)(encoded).var(axis=0).sum())
+        size = size if size > 1e-6 else 1
+        return Scaling(gain / size, rank_gain / size, knots)
+
+    gains = [(ones, 0 * ones), (np.append(units, ones[numbers:]), 0 * ones), (0 * ones, ones)]
+    return [of_variance_one(*pair) for pair in gains[: 3 if kernel == "rbf" else 2]]
 
 
-def unscaled(columns: int) -> Scaling:
-    """The scaling that changes nothing."""
-    return Scaling(np.ones(columns), np.zeros(columns), np.zeros((columns, 0)))
-
-
-@jit_by_size(1000)
-def _of_variance_one(scaling: Scaling, encoded: Array) -> Scaling:
-    size = jnp.sqrt(scaling(encoded).var(axis=0).sum())
-    size = jnp.where(size > 1e-6, size, 1)
-    return Scaling(scaling.gain / size, scaling.rank_gain / size, scaling.knots)
-
-
-@functools.partial(jax.vmap, in_axes=(0, 1), out_axes=1)
-def _ranks(knots: Array, values: Array) -> Array:
-    """From −½ to ½. Equal values share the middle of their ranks."""
-
-    def count(total: Array, knot: Array) -> tuple[Array, None]:
-        return total + (values > knot) + (values >= knot), None
-
-    total, _ = jax.lax.scan(count, jnp.zeros_like(values), knots, unroll=8)
-    return total / (2 * len(knots)) - 0.5
-
-
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Spectrum:
     """A map from encoded rows to features: (their similarities to landmarks)·projection − offset.
 
     Attributes:
-        levels: One for each feature. For the round prior they are its log deviations.
+        levels: One for each feature. For the round prior they are its log standard deviations.
         is_round: Whether the features leave a remainder of the kernel, which a draw also has.
     """
 
-    kernel: str = dataclasses.field(metadata=_STATIC)
+    kernel: str
     scaling: Scaling
     width: Width
     landmarks: Any
@@ -117,91 +101,142 @@ class Spectrum:
     projection: Any = None
     offset: Any = None
     levels: Any = None
-    is_round: bool = dataclasses.field(metadata=_STATIC, default=False)
+    is_round: bool = False
 
-    def __call__(self, encoded: Array) -> tuple[Array, Array]:
+    @classmethod
+    def of(
+        cls,
+        encoded: np.ndarray,
+        kernel: str,
+        scaling: Scaling,
+        width: Width,
+        size: int,
+        is_round: bool,
+    ) -> Self:
+        """At most `size` features, with the `encoded` rows as landmarks."""
+        draft = cls(kernel, scaling, width, None, is_round=is_round)
+        draft = dataclasses.replace(draft, landmarks=(points := draft.points(encoded)))
+        matrix = Kernel(kernel, constant=0.0)(points, points)
+        size = max(1, min(size, encoded.shape[1])) if kernel == "linear" else size
+        found = (draft._with_round_axes if is_round else draft._with_principal_axes)(matrix, size)
+        if kernel != "linear":
+            return found
+        # The axes themselves can stand in for the landmarks, which are then not needed or stored.
+        axes = found.projection.T @ points
+        return dataclasses.replace(found, landmarks=axes, projection=np.eye(len(axes)))
+
+    def __call__(self, encoded: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's features after a constant 1, and the variance of the remainder."""
-        points = self._points(encoded)
-        similarities = self._normalised(gram(self.kernel, points, self.landmarks))
-        features = jnp.matmul(similarities, self.projection, precision="highest") - self.offset
-        remainder = jnp.zeros(len(points), points.dtype)
+        points, kernel = self.points(encoded), Kernel(self.kernel, constant=0.0)
+        similarities, remainder = kernel(points, self.landmarks), np.zeros(len(points))
+        features = similarities @ self.projection * self._row_factors(similarities) - self.offset
         if self.is_round:
-            whole = jax.vmap(lambda x: gram(self.kernel, x[None], x[None])[0, 0])(points)
-            remainder = jnp.maximum(whole - jnp.sum(features**2 * jnp.exp(2 * self.levels), 1), 0)
-        return jnp.pad(features, [(0, 0), (1, 0)], constant_values=1), remainder
+            explained = features**2 @ np.exp(2 * self.levels)
+            remainder = np.maximum(kernel.diagonal(points) - explained, 0)
+        return np.insert(features, 0, 1, axis=1), remainder
 
-    def _points(self, encoded: Array) -> Array:
+    def points(self, encoded: np.ndarray) -> np.ndarray:
+        """The rows as a kernel with γ = 1 sees them."""
         points = self.scaling(encoded)
         if self.kernel != "linear":
-            points /= jnp.maximum(1, jnp.linalg.norm(points, axis=1, keepdims=True) / _RADIUS)
-        return points * jnp.sqrt(self.width.gamma)
+            points /= np.maximum(1, np.linalg.norm(points, axis=1, keepdims=True) / _RADIUS)
+        return points * np.sqrt(self.width.gamma)
 
-    def _normalised(self, similarities: Array) -> Array:
-        return similarities * self._row_factors(similarities)[:, None]
+    def _row_factors(self, similarities: np.ndarray) -> np.ndarray:
+        """A column that holds 1/√degree for each row of a graph, and otherwise 1."""
+        degrees = similarities.mean(axis=1, keepdims=True) + self.least_degree
+        return degrees ** (-self.width.as_graph / 2)
 
-    def _row_factors(self, similarities: Array) -> Array:
-        """For a graph, one over the root of each row's degree."""
-        if self.kernel != "rbf":
-            return jnp.ones(len(similarities), similarities.dtype)
-        return (similarities.mean(axis=1) + self.least_degree) ** (-self.width.as_graph / 2)
-
-    def _of_reserved_rows(self, matrix: Array, size: int) -> Self:
-        """The principal axes of the landmarks' centred kernel matrix."""
-        count = len(matrix)
-        matrix *= 1 - self.width.as_graph * jnp.eye(count, dtype=matrix.dtype)
+    def _with_principal_axes(self, matrix: np.ndarray, size: int) -> Self:
+        """Project on the principal axes of the landmarks' centred kernel matrix."""
+        matrix *= 1 - self.width.as_graph * np.eye(len(matrix))
         draft = dataclasses.replace(self, least_degree=_FRIENDLESS * abs(matrix).mean() + 1e-12)
         factors = draft._row_factors(matrix)
-        matrix *= factors * factors[:, None]
+        matrix *= factors * factors.T
         means = matrix.mean(axis=0)
         values, vectors = _leading(matrix - means - means[:, None] + means.mean(), size)
-        is_used = values > _LEAST_SHARE * jnp.maximum(values[0], abs(matrix).max() + 1e-9)
-        values = jnp.where(is_used, values, 1)
-        projection = (vectors - vectors.mean(axis=0)) * is_used / values * count**0.5
-        levels = jnp.log(values / values[0])
-        leading = jnp.sum((levels * is_used)[:_LEADING]) / jnp.maximum(1, is_used[:_LEADING].sum())
+        is_used = values > _LEAST_SHARE * max(values[0], abs(matrix).max() + 1e-9)
+        values = np.where(is_used, values, 1)
+        axes = (vectors - vectors.mean(axis=0)) * is_used / values * len(matrix) ** 0.5
+        levels = np.log(values / values[0])
+        leading = np.sum((levels * is_used)[:_LEADING]) / max(1, is_used[:_LEADING].sum())
+        levels = np.where(is_used, levels / max(-leading, 1e-3), _UNUSED)
         return dataclasses.replace(
-            draft,
-            projection=factors[:, None] * projection,
-            offset=jnp.matmul(means, projection, precision="highest"),
-            levels=jnp.where(is_used, levels / jnp.maximum(-leading, 1e-3), _UNUSED),
+            draft, projection=factors * axes, offset=means @ axes, levels=levels
         )
 
-    def _of_any_rows(self, matrix: Array, size: int) -> Self:
-        """Independent coordinates of the round prior.
+    def _with_round_axes(self, matrix: np.ndarray, size: int) -> Self:
+        """Project on independent coordinates of the round prior.
 
         Each eigenvalue is raised, far past its rounding error. That stands for noise on the
         landmarks' values, and keeps the remainder a variance.
         """
         values, vectors = _leading(matrix, size)
-        values = jnp.maximum(values, 0) + _LEAST_SHARE * values[0] + 1e-12
-        return dataclasses.replace(
-            self,
-            projection=vectors / values * len(matrix) ** 0.5,
-            offset=jnp.zeros_like(values),
-            levels=jnp.log(values / len(matrix)) / 2,
-        )
+        values = np.maximum(values, 0) + _LEAST_SHARE * values[0] + 1e-12
+        axes, levels = vectors / values * len(matrix) ** 0.5, np.log(values / len(matrix)) / 2
+        return dataclasses.replace(self, projection=axes, offset=0 * values, levels=levels)
 
 
-@jit_by_size(100_000, static_argnames=("kernel", "size", "is_round"))
-def spectrum_of(
-    encoded: Array, scaling: Scaling, width: Width, *, kernel: str, size: int, is_round: bool
-) -> Spectrum:
-    """At most `size` features, with these rows as the landmarks."""
-    draft = Spectrum(kernel, scaling, width, None, is_round=is_round)
-    draft = dataclasses.replace(draft, landmarks=draft._points(encoded))
-    matrix = gram(kernel, draft.landmarks, draft.landmarks)
-    if kernel == "linear":
-        size = max(1, min(size, encoded.shape[1]))
-    spectrum = (draft._of_any_rows if is_round else draft._of_reserved_rows)(matrix, size)
-    if kernel != "linear":
-        return spectrum
-    # The axes themselves can stand in for the landmarks, which are then not needed or stored.
-    axes = jnp.matmul(spectrum.projection.T, spectrum.landmarks, precision="highest")
-    return dataclasses.replace(
-        spectrum, landmarks=axes, projection=jnp.eye(len(axes), dtype=axes.dtype)
-    )
-
-
-def _leading(matrix: Array, size: int) -> tuple[Array, Array]:
-    values, vectors = jnp.linalg.eigh(matrix)
+def _leading(matrix: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    values, vectors = np.linalg.eigh(matrix)
     return values[::-1][:size], vectors[:, ::-1][:, :size]
+
+
+class ClassWeights(NamedTuple):
+    """Normal weights for K classes, which share one covariance.
+
+    What all classes' scores have in common changes no prediction, and so stays as in the prior.
+    That leaves K − 1 columns of weights, for Helmert's contrasts between the classes. Each column
+    is its mean plus exp(log_scale)·(I + mixing)·(standard normal noise).
+
+    Attributes:
+        mean: A row for each feature, and K − 1 columns.
+        log_scale: One for each feature.
+        mixing: A square for the first few features, of which only the part below the diagonal is
+            read. It lets them covary, and leaves the determinant as it is.
+    """
+
+    mean: Any
+    log_scale: Any
+    mixing: Any
+
+    @jax.jit
+    def kl(self, prior: Gaussian) -> Array:
+        """The KL divergence to a prior with one scale for all weights."""
+        diagonal = Gaussian(self.mean, jnp.broadcast_to(self.log_scale[:, None], self.mean.shape))
+        scales = jnp.exp(self.log_scale[: len(self.mixing), None] - prior.log_scale)
+        mixed = jnp.sum((scales * jnp.tril(self.mixing, -1)) ** 2)
+        return diagonal.kl(prior) + self.mean.shape[1] * mixed / 2
+
+    def standard_scores(self, units: Any, features: Any, remainder: Any) -> Any:
+        """Each class's mean score, in standard deviations of a drawn score, in NumPy or JAX.
+
+        Args:
+            units: What each feature is multiplied by, which is the prior's preference for it.
+            features: A row for each example.
+            remainder: For each example, a variance that the weights do not account for.
+        """
+        xp, first = features.__array_namespace__(), len(self.mixing)
+        scales = units * xp.exp(self.log_scale)
+        factor = scales[:first, None] * (xp.eye(first) + xp.tril(self.mixing, -1))
+        variance = features**2 @ xp.where(xp.arange(len(scales)) < first, 0, scales**2)
+        variance += remainder + xp.sum((features[:, :first] @ factor) ** 2, axis=1)
+        contrasts = features @ (units[:, None] * self.mean) / xp.sqrt(variance)[:, None]
+        return contrasts @ helmert(self.mean.shape[1] + 1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SpectralMachine:
+    """A trained posterior, with all that turns a table's rows into its scores."""
+
+    encoder: Encoder
+    spectrum: Spectrum
+    units: np.ndarray
+    weights: ClassWeights
+
+    def scores(self, rows: Inputs, *, standard: bool = True) -> np.ndarray:
+        """The standard scores, in float64. A drawn classifier adds standard normal noise."""
+        parts = (self.encoder(rows[block]) for block in blocks(max(1, len(rows)), ROWS_AT_ONCE))
+        return np.vstack(
+            [self.weights.standard_scores(self.units, *self.spectrum(x)) for x in parts]
+        )
