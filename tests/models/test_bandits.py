@@ -14,8 +14,8 @@ from scipy import special, stats
 from pbjax import Certificate
 from pbjax.models.bandits import Bandit, _bandit, act, certify_regret, init, simulate, update
 from pbjax.models.bandits._bandit import TICKETS, draw_action
+from pbjax.models.bandits._policies import policy_kl
 from pbjax.models.bandits._regret import _largest_weights
-from pbjax.models.bandits._table_policy import policy_kl
 
 KEY, SEEDS = jax.random.key(0), 10
 # The best actions are all one, and then all five.
@@ -71,7 +71,7 @@ def test_counts_and_sums_stay_exact_past_float32():
     addends = np.random.default_rng(0).choice([-1, 1], 500) * np.geomspace(1, 2e7, 500)
     addends = np.float32([*addends, 2**24, 1, 1, -0.5])
     total, _ = jax.lax.scan(
-        lambda t, x: (_bandit._tally_plus(t, x), None), _bandit._tally_zeros(), addends
+        lambda t, x: (_bandit._tally_plus(t, x), None), np.zeros(2, np.uint32), addends
     )
     assert _bandit.tally_as_float64(total) == float(sum(map(Fraction, addends.tolist())))
     late = np.uint32([0, 2**25])  # 2³³

@@ -1,11 +1,14 @@
 """Contextual bandits: a learner with a regret certificate, and certified policies from logs."""
 
 from pbjax.models.bandits._bandit import Bandit, act, init, update
-from pbjax.models.bandits._policies import CertifiedPolicy, SoftmaxPolicy
-from pbjax.models.bandits._regret import certify_regret
-from pbjax.models.bandits._simulation import Simulation, simulate
-from pbjax.models.bandits._softmax_policy import learn_softmax_policy
-from pbjax.models.bandits._table_policy import certify_policy, learn_policy
+from pbjax.models.bandits._policies import (
+    CertifiedPolicy,
+    SoftmaxPolicy,
+    certify_policy,
+    learn_policy,
+    learn_softmax_policy,
+)
+from pbjax.models.bandits._regret import Simulation, certify_regret, simulate
 
 __all__ = [
     "Bandit",

@@ -3,13 +3,13 @@
 Its probabilities are whole numbers of *tickets*, of which a state has 2²⁴. An action is then drawn
 with exactly the probability that is recorded, which the importance weights need.
 
-Its sums are *tallies*: 64-bit fixed-point numbers, kept as pairs of 32-bit words, which work
-whether or not float64 is on. A float32 stops counting at 2²⁴. A tally adds without rounding up to
-±2³⁹, in steps of 2⁻²⁴.
+Its sums are *tallies*: 64-bit fixed-point numbers, kept as a low and a high 32-bit word, which
+work whether or not float64 is on. A float32 stops counting at 2²⁴. A tally adds without rounding up
+to ±2³⁹, in steps of 2⁻²⁴.
 """
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,7 @@ from jax.typing import ArrayLike
 
 from pbjax._numerics.arrays import check_arguments, one_key, poison
 from pbjax._numerics.checks import NON_NEGATIVE, POSITIVE, UNIT, Domain, count, is_traced, require
-from pbjax.storage import (
-    Stored,
-    require_match,
-)
+from pbjax.storage import Stored, require_match
 
 TICKETS = 2.0**24  # equal parts of probability, dealt out whole so that every propensity is exact
 TALLY_STEP = 2.0**-24
@@ -44,7 +41,7 @@ class Bandit(Stored, format="pbjax bandit", version=2, noun="bandit"):
 
     _rounds: Array
     _sums: Array  # of (reward − _CENTRE)/propensity, for each state and action
-    _marginal: Array
+    _marginal: Array  # a running mean of the policies played, which is NaN after a bad argument
     _exploration: Array
     _greed: Array
     _sharing: Array
@@ -74,12 +71,8 @@ class Bandit(Stored, format="pbjax bandit", version=2, noun="bandit"):
     def _from_contents(cls, contents: Self) -> Self:
         *batch, n_states, n_actions, _ = contents._sums.shape
         for name, like in vars(init(n_states, n_actions)).items():
-            found = getattr(contents, name)
-            fits = found is None or (found.shape, found.dtype) == (
-                (*batch, *like.shape),
-                like.dtype,
-            )
-            require_match(fits, "arrays")
+            found, wanted = getattr(contents, name), ((*batch, *like.shape), like.dtype)
+            require_match(found is None or (found.shape, found.dtype) == wanted, "arrays")
         _checked_settings(contents._exploration, contents._greed, contents._sharing)
         require("rounds", tally_as_float64(contents._rounds), NON_NEGATIVE)
         require("marginal", contents._marginal, POSITIVE)
@@ -119,8 +112,8 @@ def init(
         raise ValueError("exploration, greed and sharing must be single numbers: use vmap for more")
     marginal = poison(jnp.full(n_actions, 1 / n_actions, jnp.float32), valid)
     exploration, greed, sharing = (setting.astype(jnp.float32) for setting in settings)
-    sums, squares = _tally_zeros(n_states, n_actions), _tally_zeros(n_states, n_actions)
-    return Bandit(_tally_zeros(), sums, marginal, exploration, greed, sharing, squares)
+    sums, squares = (jnp.zeros((n_states, n_actions, 2), jnp.uint32) for _ in range(2))
+    return Bandit(jnp.zeros(2, jnp.uint32), sums, marginal, exploration, greed, sharing, squares)
 
 
 def act(key: Array, bandit: Bandit, state: ArrayLike) -> tuple[Array, Array]:
@@ -128,8 +121,8 @@ def act(key: Array, bandit: Bandit, state: ArrayLike) -> tuple[Array, Array]:
 
     Use a fresh key every time. The bandit does not change until `update`.
     """
-    _require_index("state", state, _checked_single(bandit)._sums.shape[0])
-    return _act(one_key(key), bandit, _as_wide_array(state))
+    n_states = len(_checked_single(bandit)._sums)
+    return _act(one_key(key), bandit, _checked_number("state", state, n_states))
 
 
 def update(
@@ -147,22 +140,19 @@ def update(
         propensity: What `act` returned with the action.
     """
     n_states, n_actions, _ = _checked_single(bandit)._sums.shape
-    _require_index("state", state, n_states)
-    _require_index("action", action, n_actions)
-    for name, value in (("reward", reward), ("propensity", propensity)):
-        _require_one(name, value)
-        require(name, value, UNIT)
-    after, is_possible = _update(bandit, *map(_as_wide_array, (state, action, reward, propensity)))
+    cell = _checked_number("state", state, n_states), _checked_number("action", action, n_actions)
+    outcome = _checked_number("reward", reward), _checked_number("propensity", propensity)
+    after, is_possible = _update(bandit, *cell, *outcome)
     if not is_traced(after) and not is_possible:
         raise ValueError(
             f"propensity is {float(np.asarray(propensity)):g}, but this bandit gives every action "
-            f"at least {schedule(bandit).least / TICKETS:g}: pass what act returned"
+            f"at least {schedule(bandit)[0] / TICKETS:g}: pass what act returned"
         )
     return after
 
 
 def _checked_single(bandit: Bandit) -> Bandit:
-    """The argument, if it is one bandit."""
+    """Raise unless the argument is one bandit, and return it."""
     if not isinstance(bandit, Bandit):
         raise TypeError(f"bandit must come from init or update, got {type(bandit).__name__}")
     if batch := bandit._greed.shape:
@@ -171,7 +161,7 @@ def _checked_single(bandit: Bandit) -> Bandit:
 
 
 def checked_concrete(bandit: Bandit) -> Bandit:
-    """The argument, if it is one concrete bandit that has met no bad argument."""
+    """Raise unless the argument is one concrete bandit that is not NaN, and return it."""
     if is_traced(_checked_single(bandit)):
         raise TypeError("bandit must be concrete here: call this outside jit and vmap")
     if np.isnan(bandit._marginal).any():
@@ -179,27 +169,20 @@ def checked_concrete(bandit: Bandit) -> Bandit:
     return bandit
 
 
-class Schedule(NamedTuple):
-    """The fewest tickets that an action gets in a round, and the factor on the sums."""
-
-    least: Array
-    rate: Array
-
-
-def schedule(bandit: Bandit, ahead: ArrayLike = 0) -> Schedule:
-    """The schedule of the next round, or of the one that is `ahead` rounds after it."""
+def schedule(bandit: Bandit, ahead: ArrayLike = 0) -> tuple[Array, Array]:
+    """An action's fewest tickets and the inverse temperature, `ahead` rounds after the next."""
     n_states, n_actions, _ = bandit._sums.shape
     size = n_actions * (_tally_as_float32(bandit._rounds) + 1 + ahead)
     floor = bandit._exploration * jnp.exp(jnp.log(size) / -3)
     least = jnp.clip(jnp.floor(TICKETS * floor), 1, TICKETS // n_actions)
-    return Schedule(least, bandit._greed * jnp.sqrt(n_states / size))
+    return least, bandit._greed * jnp.sqrt(n_states / size)
 
 
-def deal_tickets(bandit: Bandit, sums: Array, least: Array, rate: Array) -> Array:
+def deal_tickets(bandit: Bandit, sums: Array, least: Array, coldness: Array) -> Array:
     """Each action's tickets, in the states that have these sums. They total `TICKETS` exactly."""
     n_states, n_actions, _ = bandit._sums.shape
     sharing = bandit._sharing * (n_states > 1)
-    logits = rate * _tally_as_float32(sums)
+    logits = coldness * _tally_as_float32(sums)
     weights = jnp.exp(logits - logits.max(axis=-1, keepdims=True))
     weights *= sharing * bandit._marginal + (1 - sharing) / n_actions
     spare = (TICKETS - n_actions * least) * (1 - (n_actions + 4) * 2.0**-23)
@@ -262,7 +245,7 @@ def _update(
 ) -> tuple[Bandit, Array]:
     n_states, n_actions, _ = bandit._sums.shape
     # The floor may come out a few roundings lower in `act`, which is compiled apart.
-    least = jnp.maximum(1, jnp.floor(schedule(bandit).least * (1 - 2e-5)))
+    least = jnp.maximum(1, jnp.floor(schedule(bandit)[0] * (1 - 2e-5)))
     is_possible = (propensity * TICKETS >= least) & (propensity <= 1)
     valid = _is_index(state, n_states) & _is_index(action, n_actions) & UNIT.contains(reward)
     reward, propensity = reward.astype(jnp.float32), propensity.astype(jnp.float32)
@@ -280,33 +263,22 @@ def _checked_settings(
     )
 
 
-def _as_wide_array(value: ArrayLike) -> Array:
-    """An array in which a comparison with the number of states or actions cannot wrap around."""
+def _checked_number(name: str, value: ArrayLike, length: int | None = None) -> Array:
+    """Check one index below `length`, or else one number in [0, 1]. Widen a narrow integer."""
+    if shape := np.shape(value):
+        raise ValueError(f"{name} must be one number, got shape {shape}: use vmap or scan")
+    if length is None:
+        require(name, value, UNIT)
+    else:
+        require(name, value, Domain(f"from 0 to {length - 1}", lambda x: _is_index(x, length)))
+        if not jnp.issubdtype(jnp.result_type(value), jnp.integer):
+            raise TypeError(f"{name} must be an integer, got {value!r}")
     array = jnp.asarray(value)
     return array.astype(jnp.int32) if array.dtype.kind in "iu" and array.itemsize < 4 else array
 
 
 def _is_index(x: Array, length: int) -> Array:
     return (x >= 0) & (x < length)
-
-
-def _require_one(name: str, value: ArrayLike) -> None:
-    if np.ndim(value):
-        raise ValueError(
-            f"{name} must be one number, got shape {np.shape(value)}: use vmap or scan"
-        )
-
-
-def _require_index(name: str, value: ArrayLike, length: int) -> None:
-    _require_one(name, value)
-    require(name, value, Domain(f"from 0 to {length - 1}", lambda x: _is_index(x, length)))
-    if not jnp.issubdtype(jnp.result_type(value), jnp.integer):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-
-
-def _tally_zeros(*shape: int) -> Array:
-    """Tallies of 0. The last axis holds the low word and then the high one."""
-    return jnp.zeros((*shape, 2), jnp.uint32)
 
 
 def _tally_plus(tally: Array, x: Array) -> Array:
@@ -320,12 +292,12 @@ def _tally_plus(tally: Array, x: Array) -> Array:
 
 
 def _tally_as_float32(tally: Array) -> Array:
-    """The value in float32."""
+    """A tally's value in float32."""
     low, high = tally[..., 0].astype(jnp.float32), tally[..., 1].astype(jnp.int32)
     return high.astype(jnp.float32) * _HIGH_STEP + low * TALLY_STEP
 
 
 def tally_as_float64(tally: Array | np.ndarray) -> np.ndarray:
-    """The value in float64, on the host. Whole numbers are exact, and others correctly rounded."""
+    """A tally's value, on the host. Whole numbers are exact, and others correctly rounded."""
     words = np.asarray(tally)
     return words[..., 1].astype(np.int32) * _HIGH_STEP + words[..., 0] * TALLY_STEP

@@ -1,61 +1,108 @@
-"""A checked log of rounds, and the certificates that follow from one.
+"""A checked log of rounds, and the certificates that follow from it.
 
 A round's reward divided by its propensity estimates the value of a policy that is sure of the
 logged action. An *estimator* tames that ratio, which has no limit. Each round then gives a *term*
-in [0, 1], and a bound on the mean term is one on the value. All hold for any logging policy,
-adaptive or not. A log has a list of estimators, and the choice among them is charged.
+in [0, 1], and a bound on the mean term is one on the value, for any logging policy.
+
+The propensities are tested by bets. Take any rule that names an action from the state and the past.
+A round's *weight* is 1/propensity if that action was played, and else 0. Its expectation is at
+most 1, so the product of 1 + stake·(weight − 1) over the rounds ever exceeds 1/α with probability
+at most α. Under an exact floor the expectation is 1, and the stake may be negative too.
 """
 
+import copy
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from pbjax._numerics.checks import (
-    POSITIVE_UNIT,
-    Domain,
-    check_list,
-    count,
-    interval,
-    one_of,
-    require,
-    scalar,
-    within,
-)
+from pbjax import bounds
+from pbjax._numerics import checks
 from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import float_below
+from pbjax._numerics.special import at_most
 from pbjax._rows import Counted, column
 from pbjax._rows.repeats import despite_copies
-from pbjax._rows.splitting import row_hashes
-from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates._claim import SUMS, Claim, Evidence, Quantity, Rounding
-from pbjax.certificates._composite import combine
-from pbjax.certificates._ledger import BOUND
-from pbjax.models._counts import require_uncopied
-from pbjax.models.bandits._estimators import Clipping, Costs, Estimator, drifting_kl, smoothings
-from pbjax.models.bandits._policies import CertifiedPolicy
-from pbjax.models.bandits._propensities import Bets
+from pbjax.certificates import Certificate, Claim, Evidence, Ledger, Quantity, combine
+from pbjax.models._counts import FALSE_ALARM
 from pbjax.predictors import Predictor
+from pbjax.problems import Problem
 
-_ASSUMPTIONS = (
+_SAMPLING = (
     "The states are independent draws from one distribution, and each reward has a law that "
-    "depends on its state and action alone, and a range that was known beforehand.",
-    "Each propensity is the true probability that its action had, given the state and the past. "
-    "The logging policy may have adapted, and the log holds every round.",
+    "depends on its state and action alone, and a range that was known beforehand."
 )
-_LEVEL = Domain("between 1e-12 and 1", lambda p: (p >= 1e-12) & (p <= 1))
-# A floor of 1/3 may have been logged as 0.3333. Such a round is clipped, which is always safe.
-_SLACK = 1e-3
+_PROPENSITIES = (
+    "Each propensity is the true probability that its action had, given the state and the past. "
+    "The logging policy may have adapted, and the log holds every round."
+)
+_ASSUMED_BY = {
+    "smoothing": "The estimate averages ln(1 + λ·reward/propensity)/λ, for a λ from a list that "
+    "was fixed without the log. The lam shown is λ times the largest such term in this log, or 1.",
+    "clip": "The floor, or the list of levels at which to clip, was fixed without the log.",
+    "costs": "The floor was fixed without the log. Every action, logged or not, had at least that "
+    "probability in every round.",
+}
 _STOPPING = {
     False: "The number of rounds was fixed without looking at them.",
     True: "The log may have been grown until the bound was large enough.",
 }
+_LEVEL = checks.Domain("between 1e-12 and 1", lambda p: (p >= 1e-12) & (p <= 1))
+_SLACK = 1e-3  # a floor of 1/3 may have been logged as 0.3333, and such a round is clipped
+_STAKES = (0.99, 0.9, *2.0 ** -np.arange(1, 13))
 
 
-class PolicyEstimate(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Estimator:
+    """A way to turn each round into a term. It is a pytree, so a whole list compiles once.
+
+    Attributes:
+        kind: "smoothing" takes ln(1 + λ·reward/propensity)/λ. "clip" caps the importance weights at
+            1/level. "costs" takes 1 less the weighted 1 − reward, which is far less noisy where
+            rewards are high, and needs every action to have had a probability of at least `level`.
+        level: That level, or λ.
+        unit: For smoothing, what the terms are divided by to lie in [0, 1]. The bound is the same
+            in any unit, but a sampled mean can be corrected only in that range.
+    """
+
+    kind: str = dataclasses.field(metadata={"static": True})
+    level: float
+    unit: float = 1.0
+
+    @property
+    def baseline(self) -> float:
+        """The term of a policy that never takes the logged action."""
+        return float(self.kind == "costs")
+
+    def trained(
+        self, measure: Callable[[Any], Evidence], start: Any, n: Any, delta: Any, **options: Any
+    ) -> Any:
+        """The point at which the lower bound from `measure` is largest. Options are `train`'s.
+
+        The certificates' own bounds are flat where they are 0, so training takes the exponent of
+        `bounds.log_smoothing`, or the logarithm of the kl bound without drift.
+        """
+
+        def bound(risk: Any, kl: Any, n: Any, delta: Any) -> Any:
+            if self.kind == "smoothing":
+                return 1 + self.unit * risk - (kl - jnp.log(delta)) / (self.level * n)
+            risk = at_most(risk + 0.1 / n, 1)  # which keeps the result finite without any reward
+            return jnp.log(bounds.seeger(risk, kl, n, delta, side="lower") + 1e-300)
+
+        problem = Problem.from_statistics(
+            measure, None, n=n, delta=delta, bound=bound, side="lower"
+        )
+        return problem.train(start, **options).params
+
+
+class Estimate(NamedTuple):
     """A policy, with its KL and the mean of an estimator's terms."""
 
     policy: Any
@@ -63,228 +110,253 @@ class PolicyEstimate(NamedTuple):
     evidence: Evidence
 
 
-@dataclasses.dataclass(frozen=True)
 class Log:
-    """The rounds, with rewards mapped to [0, 1], and the settings of their certificate.
+    """The rounds, with rewards mapped to [0, 1]. The arguments are those of `learn_policy`.
 
     Attributes:
-        estimators: Those of the rewards, from which one will be picked.
-        whole_ledger: All of δ, with the caller's choices.
-        of_costs: The estimator of the costs, if an exact floor allows one.
+        estimators: The list from which one is picked.
+        ledger: The account of the policy's own bound, with that list charged.
     """
 
-    actions: np.ndarray
-    rewards: np.ndarray
-    propensities: np.ndarray
-    n_actions: int
-    reward_range: tuple[float, float]
-    estimators: tuple[Estimator, ...]
-    whole_ledger: Ledger
-    compare: bool
-    anytime: bool
-    of_costs: Costs | None = None
-
-    @classmethod
-    def of(
-        cls,
-        actions: Any,
-        rewards: Any,
-        propensities: Any,
+    def __init__(
+        self,
+        rounds: tuple[Any, Any, Any],
         n_actions: int,
         ledger: Ledger,
-        *,
         estimator: str | None,
         floor: Any,
         clip: Any,
         reward_range: Any,
+        *,
         compare: bool,
+        exact_floor: bool = False,
         anytime: bool = False,
-    ) -> Self:
-        """Check the arguments of a public function."""
-        if count("n_actions", n_actions) < 2:
+    ) -> None:
+        self.n_actions = checks.count("n_actions", n_actions)
+        if n_actions < 2:
             raise ValueError("there must be at least 2 actions to choose from")
-        low, high = ends = interval("reward_range", reward_range)
-        actions = _index_column("actions", actions, n_actions)
-        if not len(actions):
+        low, high = self._range = checks.interval("reward_range", reward_range)
+        self.actions = index_column("actions", rounds[0], self.n_actions)
+        if not self.n:
             raise ValueError("the log is empty: a certificate needs at least one round")
-        rewards = _number_column(
-            "rewards", rewards, len(actions), within("reward_range", low, high)
-        )
-        propensities = _number_column("propensities", propensities, len(actions), POSITIVE_UNIT)
-        if estimator is None:
-            estimator = "smoothing" if floor is None and clip is None else "clipping"
-        one_of("estimator", estimator, ("smoothing", "clipping"))
-        if estimator == "smoothing" and (floor is not None or clip is not None):
-            raise ValueError("smoothing needs no floor and no clip: leave them out")
-        rewards = np.clip((rewards - low) / (high - low), 0, 1)
-        estimators: tuple[Estimator, ...]
-        if estimator == "smoothing":
-            estimators = smoothings(rewards, propensities, anytime=anytime)
-        else:
-            estimators = tuple(map(Clipping, _clip_levels(floor, clip, n_actions, propensities)))
-        rounds = actions, rewards, propensities
-        return cls(*rounds, n_actions, ends, estimators, ledger, compare, anytime)
-
-    @property
-    def n(self) -> int:
-        return len(self.actions)
-
-    @property
-    def bets(self) -> Bets:
-        """What tests the propensities."""
-        bets = Bets(self.actions, self.propensities, self.n_actions)
-        return bets.with_floor(self.of_costs.level) if self.of_costs else bets
-
-    @property
-    def chosen(self) -> float:
-        """What the caller's choices cost, in nats."""
-        return math.log(self.whole_ledger.combinations)
-
-    @property
-    def all_estimators(self) -> tuple[Estimator, ...]:
-        return (*self.estimators, self.of_costs) if self.of_costs else self.estimators
-
-    @property
-    def ledger(self) -> Ledger:
-        """What the policy's own bound may spend."""
-        own = self.whole_ledger.divided(2) if self.compare else self.whole_ledger
-        return own.charging(
-            {self.estimators[0].name: len(self.estimators), "estimate": 2 if self.of_costs else 1}
-        )
-
-    def in_states(self, states: np.ndarray, floor: float | None, *, exact_floor: bool) -> Self:
-        """The log, tested in each state. Under an exact floor its costs are estimated too.
-
-        An action that is not tried would then seem free, so one that is too rare is refused.
-        """
-        log = self
+        rewards = _numbers("rewards", rounds[1], self.n, checks.within("reward_range", low, high))
+        self.rewards = np.clip((rewards - low) / (high - low), 0, 1)
+        self.propensities = _numbers("propensities", rounds[2], self.n, checks.POSITIVE_UNIT)
+        self._whole, self._compare, self._anytime = ledger, compare, bool(anytime)
+        # The bound for terms whose expectations may change from round to round.
+        options: Any = {"drift": True, "anytime": self._anytime or None}
+        self._drifting_kl = functools.partial(bounds.martingale_kl, **options)
+        self.estimators, self._stakes = self._listed(estimator, floor, clip), list(_STAKES)
+        lists = {self.estimators[0].kind: len(self.estimators), "estimate": 1 + bool(exact_floor)}
+        self.ledger = (ledger.divided(2) if compare else ledger).charging(lists)
         if exact_floor:
             if floor is None:
                 raise ValueError("exact_floor needs a floor")
-            log = dataclasses.replace(self, of_costs=Costs(float(floor) * (1 - _SLACK)))
-        require_uncopied(row_hashes([states, self.actions, self.rewards]), "rounds")
-        log.bets.require_in_states(states, " in state {}", tests=2)
-        log.bets.require_in_states(0 * states, "", tests=2)
-        return log
+            self.estimators.append(Estimator("costs", level := float(floor) * (1 - _SLACK)))
+            # An action that is not tried would seem to cost nothing, so one too rare is refused.
+            self._stakes += [-level * stake for stake in _STAKES]
+
+    def _listed(self, name: str | None, floor: Any, clip: Any) -> list[Estimator]:
+        """The estimators of the rewards. The best λ is near √(2(kl + ln(1/δ))/(n·E ratio²))."""
+        has_level = floor is not None or clip is not None
+        if name is not None:
+            checks.one_of("estimator", name, ("smoothing", "clipping"))
+        if name == "smoothing" and has_level:
+            raise ValueError("smoothing needs no floor and no clip: leave them out")
+        if floor is not None and clip is not None:
+            raise ValueError("give floor, which no propensity is below, or clip, but not both")
+        if floor is not None:
+            clip = floor = checks.scalar("floor", floor, _LEVEL)
+            if floor * (actions := self.n_actions) > 1 + _SLACK:
+                raise ValueError(f"floor is {floor:g}, but {actions} actions cannot all have that")
+            possible = possible_propensities(floor, actions, "floor")
+            checks.require("propensities", self.propensities, possible)
+        elif clip is None and name == "clipping":
+            clip = 2.0 ** np.arange(-4, self.n_actions.bit_length()) / self.n_actions
+        if clip is not None:
+            return [Estimator("clip", x) for x in checks.check_list("clip", clip, _LEVEL).tolist()]
+        lams = 2.0 ** np.arange(-14, 2) if self._anytime else 2.0 ** np.arange(-1, 7) / self.n**0.5
+        units = np.maximum(1, np.log1p(lams * self._ratios.max()) / lams)
+        return [Estimator("smoothing", *x) for x in np.c_[lams, units].tolist()]
+
+    @property
+    def n(self) -> int:
+        """The number of rounds."""
+        return len(self.actions)
+
+    @property
+    def _ratios(self) -> np.ndarray:
+        return self.rewards / np.maximum(self.propensities, 1e-100)  # which cannot overflow
 
     def take(self, rounds: np.ndarray | slice) -> Self:
-        """Some of the rounds, with the same list of estimators."""
-        columns = ("actions", "rewards", "propensities")
-        return dataclasses.replace(self, **{name: getattr(self, name)[rounds] for name in columns})
+        """Some of the rounds, with the same estimators and ledger."""
+        part = copy.copy(self)
+        for name in ("actions", "rewards", "propensities"):
+            setattr(part, name, getattr(self, name)[rounds])
+        return part
 
-    def terms(self, estimator: Estimator, chances: Any = 1.0) -> np.ndarray:
-        """Each round's term, for one fixed policy with these chances of the logged actions."""
-        return estimator.terms(self.rewards, self.propensities, chances)
+    def merits(self, estimator: Estimator, chances: Any = 1.0) -> np.ndarray:
+        """Each round's term less the baseline, if the logged action has these probabilities."""
+        if estimator.kind == "smoothing":
+            lam = estimator.level
+            return np.log1p(lam * chances * self._ratios) / (lam * estimator.unit)
+        weights = estimator.level * chances / self.propensities
+        return np.minimum(1, weights) * (self.rewards - estimator.baseline)
 
-    def best(self, candidates: Iterable[PolicyEstimate]) -> PolicyEstimate:
+    def claim(self, estimator: Estimator, assumptions: Sequence[str] = ()) -> Claim:
+        """The lower bound on a policy's value that follows from the mean of these terms."""
+        bound, length = self._drifting_kl, 1 / Fraction(estimator.level)
+        if estimator.kind == "smoothing":
+            bound = functools.partial(bounds.log_smoothing, lam=estimator.level * estimator.unit)
+            length = Fraction(estimator.unit)
+        start, (low, high) = (1 - length) * int(estimator.baseline), map(Fraction, self._range)
+        least, most = (float_below(low + (high - low) * x) for x in (start, start + length))
+        units = "fraction" if self._range == (0, 1) else "in the units of the reward"
+        own = _ASSUMED_BY[estimator.kind], _STOPPING[self._anytime]
+        return Claim(
+            n=self.n,
+            bound=bound,
+            side="lower",
+            predictor=Predictor("policy"),
+            quantity=Quantity("value", units, (least, most)),
+            assumptions=(_SAMPLING, _PROPENSITIES, *own, *assumptions),
+        )
+
+    def best(self, candidates: Iterable[Estimate]) -> Estimate:
         """The estimate with the largest lower bound. If all are 0, the largest estimated value."""
-        delta = self.ledger.delta()
 
-        def rank(found: PolicyEstimate) -> tuple[float, float]:
-            mean, (start, length) = min(1.0, float(found.evidence.risk)), found.estimator.span
-            bound = found.estimator.bound(anytime=self.anytime)
-            limit = float(bound(mean, float(found.evidence.kl), self.n, delta))
-            return float(start + length * Fraction(limit)), float(start + length * Fraction(mean))
+        def rank(found: Estimate) -> tuple[float, float]:
+            claim, mean = self.claim(found.estimator), np.clip(float(found.evidence.risk), 0, 1)
+            bound = float(claim.bound(mean, float(found.evidence.kl), self.n, self.ledger.delta()))
+            low, high = claim.quantity.range
+            return low + (high - low) * bound, low + (high - low) * mean
 
         with float64():
             return max(candidates, key=rank)
 
     def certify(
-        self,
-        policy: Any,
-        estimator: Estimator,
-        measure: Callable[[Counted], Evidence],
-        assumptions: Sequence[str],
-        rounding: Rounding = SUMS,
-        is_original: np.ndarray | None = None,
-    ) -> CertifiedPolicy:
-        """Bound the policy's value, and with `compare` its gain over the logging policy.
+        self, claim: Claim, measure: Callable[[Counted], Evidence], is_original: Any = None
+    ) -> tuple[Certificate, Certificate | None]:
+        """Bound a policy's value, and with `compare` its gain over the logging policy.
 
         `measure` gives the policy's evidence on some of the rounds: on all, and if `is_original`
         says that some may be copies, also on the others.
         """
-        every, (low, high) = Counted.all(self.n), map(Fraction, self.reward_range)
-        start, length = estimator.span
-        ends = (float_below(low + (high - low) * x) for x in (start, start + length))
-        stopping = _STOPPING[self.anytime]
-        claim = Claim(
-            n=self.n,
-            bound=estimator.bound(anytime=self.anytime),
-            side="lower",
-            predictor=Predictor("policy"),
-            quantity=Quantity("value", self._units, (next(ends), next(ends))),
-            assumptions=(*_ASSUMPTIONS, *estimator.assumptions, stopping, *assumptions),
-            rounding=rounding,
-        )
-        value = despite_copies(
-            lambda counted: claim.but(n=counted.n).certify(measure(counted), self.ledger),
-            every,
-            is_original,
-        )
-        if value.bound > high:
+
+        def certify(claim: Claim, measure: Any, ledger: Ledger) -> Certificate:
+            def on(counted: Counted) -> Certificate:
+                return claim.but(n=counted.n).certify(measure(counted), ledger)
+
+            return despite_copies(on, Counted.all(self.n), is_original)
+
+        if (value := certify(claim, measure, self.ledger)).bound > self._range[1]:
             raise ValueError(
-                f"the log gives a value above the highest reward, {float(high):g}: are the "
+                f"the log gives a value above the highest reward, {self._range[1]:g}: are the "
                 "propensities the probabilities of the actions given the state?"
             )
-        if not self.compare:
-            return CertifiedPolicy(policy, value)
-        logging = despite_copies(self._certify_logging_value, every, is_original)
-        gain = combine(
-            "difference",
-            {"value": value, "logging value": logging},
-            Ledger(self.whole_ledger.shares),
-            predictor="policy",
-            quantity="gain in value",
-            assumptions=value.assumptions,
-            units=self._units,
+        if not self._compare:
+            return value, None
+        logging = Claim(
+            n=self.n,
+            bound=self._drifting_kl,
+            predictor=claim.predictor,
+            quantity=Quantity("average value while logging", value.units, self._range),
+            assumptions=(_SAMPLING, _STOPPING[self._anytime]),
         )
-        return CertifiedPolicy(policy, value, gain)
+        # Nothing in the logging policy's bound is sampled, and it picks no estimator.
+        half = dataclasses.replace(self._whole, shares={"bound": self.ledger.shares["bound"]})
+        earned = certify(logging, lambda counted: Evidence(counted.mean(self.rewards)), half)
+        parts, whole = {"value": value, "logging value": earned}, Ledger(self._whole.shares)
+        words = "policy", "gain in value", value.assumptions
+        return value, combine("difference", parts, whole, *words, units=value.units)
 
-    def _certify_logging_value(self, counted: Counted) -> Certificate:
-        """The upper bound on what the logging policy earned. Nothing in it is sampled."""
-        claim = Claim(
-            n=counted.n,
-            bound=drifting_kl("upper", anytime=self.anytime),
-            predictor=Predictor("policy"),
-            quantity=Quantity("average value while logging", self._units, self.reward_range),
-            assumptions=(_ASSUMPTIONS[0], _STOPPING[self.anytime]),
+    def require_frequencies(self, states: np.ndarray, where: str, *, tests: int) -> None:
+        """Raise if any action is more frequent or rare in any state than its propensities allow.
+
+        Args:
+            states: Each round's state, numbered from 0.
+            where: Names a state, with {} for its number.
+            tests: How many such calls are made for this log.
+        """
+        rounds, width = np.bincount(states)[:, None], self.n_actions
+        cells = states * width + self.actions
+        for stake, gains, loss in self._bets():
+            nats = np.bincount(cells, gains, rounds.size * width).reshape(-1, width) + rounds * loss
+            if nats.max() > self._limit(tests * nats.size):
+                state, action = np.unravel_index(nats.argmax(), nats.shape)
+                _refuse(stake, f"action {action} is played{where.format(state)}")
+
+    def require_agreement(self, chances: np.ndarray, kl: float, draws: float = math.inf) -> None:
+        """Raise if the log agrees with a policy more often, or less, than the propensities allow.
+
+        Args:
+            chances: The policy's probability of each logged action.
+            kl: The KL of its posterior, which the bet must pay, like the caller's choices.
+            draws: From how many the chances were estimated, which Hoeffding's inequality pays for.
+        """
+        limit, cost = self._limit(2), kl + math.log(self._whole.combinations)
+        for stake, gains, loss in self._bets():
+            error = math.sqrt(gains @ gains * limit / (2 * draws))
+            if chances @ gains + self.n * loss > limit + cost + error:
+                _refuse(stake, "the actions that this policy prefers are played")
+
+    def shows_copies(self, contexts: np.ndarray) -> bool:
+        """Whether rounds repeat the action of the first with their context too often for chance.
+
+        They must in a random order too, since a sound log may have been sorted by action.
+        """
+        contexts = np.unique(contexts, return_inverse=True)[1]
+
+        def nats(order: np.ndarray) -> float:
+            first = order[np.unique(contexts[order], return_index=True)[1]][contexts]
+            later, agrees = first != np.arange(self.n), self.actions == self.actions[first]
+            return max(np.sum((agrees * gains + loss)[later]) for _, gains, loss in self._bets())
+
+        orders = np.arange(self.n), np.random.default_rng(0).permutation(self.n)
+        return all(nats(order) > self._limit(1) for order in orders)
+
+    def _bets(self) -> Iterator[tuple[float, np.ndarray, float]]:
+        """Each stake, what each round adds if its action was named, and what all add, in nats."""
+        p = self.propensities
+        for stake in self._stakes:
+            yield stake, np.log(p + stake / (1 - stake)) - np.log(p), math.log1p(-stake)
+
+    def _limit(self, rules: int) -> float:
+        """The nats beyond which a bet on so many rules has won. Three tests share the alarms."""
+        return math.log(3 * rules * len(self._stakes) / FALSE_ALARM)
+
+
+def _refuse(stake: float, what: str) -> None:
+    if stake < 0:
+        raise ValueError(
+            f"{what} far less often than the propensities and the floor allow. If an action could "
+            "not be taken in every round, the floor is not exact: leave out exact_floor"
         )
-        half = self.whole_ledger.divided(2)
-        ledger = Ledger.of(half.shares[BOUND], choices=half.choices)
-        return claim.certify(Evidence(counted.mean(self.rewards)), ledger)
-
-    @property
-    def _units(self) -> str:
-        return "fraction" if self.reward_range == (0, 1) else "in the units of the reward"
+    raise ValueError(
+        f"{what} far more often than the propensities allow. Each must be the probability that the "
+        "logging policy gave the action that it took, in that very state and round, and no round "
+        "may be left out or copied"
+    )
 
 
-def possible_propensities(floor: float, n_actions: int, option: str) -> Domain:
-    """The propensities that are possible if every action has a declared floor."""
+def possible_propensities(floor: float, n_actions: int, option: str) -> checks.Domain:
+    """The propensities that are possible if every action has the floor that `option` declares."""
     low, others = floor * (1 - _SLACK), n_actions - 1
     words = (
         f"at least {option}, {floor:g}, and at most the {max(floor, 1 - others * floor):g} that "
         "the other actions leave (without it, small ones are clipped)"
     )
-    return Domain(words, lambda p: (p >= low) & (p <= 1 - others * low + _SLACK))
+    return checks.Domain(words, lambda p: (p >= low) & (p <= 1 - others * low + _SLACK))
 
 
-def _index_column(name: str, values: Any, length: int, rows: int | None = None) -> np.ndarray:
+def index_column(name: str, values: Any, length: int, rows: int | None = None) -> np.ndarray:
     """A column of whole numbers below `length`."""
     words = f"whole numbers from 0 to {length - 1}"
-    domain = Domain(words, lambda x: (x >= 0) & (x < length) & (x == np.floor(x)))
-    return _number_column(name, values, rows, domain).astype(np.int64)
+    domain = checks.Domain(words, lambda x: (x >= 0) & (x < length) & (x == np.floor(x)))
+    return _numbers(name, values, rows, domain).astype(np.int64)
 
 
-def checked_states(states: Any, n_states: int, rows: int) -> np.ndarray:
-    """The column of states, as whole numbers."""
-    if np.ndim(states) == 2 and np.shape(states)[1] > 1:
-        raise ValueError(
-            "states must be one number for each round: learn_softmax_policy takes features"
-        )
-    return _index_column("states", states, n_states, rows)
-
-
-def _number_column(name: str, values: Any, rows: int | None, domain: Domain) -> np.ndarray:
+def _numbers(name: str, values: Any, rows: int | None, domain: checks.Domain) -> np.ndarray:
     array = column(name, values, rows)
     array = np.array(array.tolist()) if array.dtype == object else array
     if array.dtype.kind not in "biuf":
@@ -292,20 +364,5 @@ def _number_column(name: str, values: Any, rows: int | None, domain: Domain) -> 
             f"{name} must be numbers, got values like {array[0].item()!r:.40}: number names by "
             "their place in a list, as pandas.Categorical(values, names).codes does"
         )
-    require(name, array, domain)
+    checks.require(name, array, domain)
     return array.astype(np.float64)
-
-
-def _clip_levels(floor: Any, clip: Any, n_actions: int, propensities: np.ndarray) -> np.ndarray:
-    """The smallest propensities to divide by."""
-    if floor is not None and clip is not None:
-        raise ValueError("give floor, which no propensity is below, or clip, but not both")
-    if floor is not None:
-        floor = scalar("floor", floor, _LEVEL)
-        if floor * n_actions > 1 + _SLACK:
-            raise ValueError(f"floor is {floor:g}, but {n_actions} actions cannot all have that")
-        require("propensities", propensities, possible_propensities(floor, n_actions, "floor"))
-        return np.array([floor])
-    if clip is None:
-        return 2.0 ** np.arange(-4, math.floor(math.log2(n_actions)) + 1) / n_actions
-    return check_list("clip", clip, _LEVEL)
