@@ -1,4 +1,4 @@
-"""What counts alone show of how a sample was drawn, where equal rows are ordinary."""
+"""Checks of how a sample was drawn from its counts alone, for data in which rows often repeat."""
 
 import math
 from typing import Any
@@ -11,7 +11,7 @@ FALSE_ALARM = 1e-6  # about the most often that a check refuses a sound sample
 
 
 def without_groups(groups: Any, thing: str) -> Any:
-    """The `groups` argument of a model whose bound cannot count a group as one draw."""
+    """Check the `groups` argument of a model whose bound cannot count a group as one draw."""
     if groups is None or (isinstance(groups, str) and groups == INDEPENDENT):
         return groups
     raise ValueError(

@@ -96,10 +96,8 @@ class Estimator:
             risk = at_most(risk + 0.1 / n, 1)  # which keeps the result finite without any reward
             return jnp.log(bounds.seeger(risk, kl, n, delta, side="lower") + 1e-300)
 
-        problem = Problem.from_statistics(
-            measure, None, n=n, delta=delta, bound=bound, side="lower"
-        )
-        return problem.train(start, **options).params
+        claim = {"n": n, "delta": delta, "bound": bound, "side": "lower"}
+        return Problem.from_statistics(measure, None, **claim).train(start, **options).params
 
 
 class Estimate(NamedTuple):

@@ -129,11 +129,8 @@ def _measure_regret(bandit: Bandit, policy: np.ndarray, delta: float) -> tuple[A
     stake, weight, moment = (
         np.take_along_axis(x, best[None], 0)[0] for x in (stakes, weights, moments)
     )
-    return (
-        {"lam": stake, "largest": last / 2},
-        Evidence(regret, kl, {"second_moment": moment}),
-        weight,
-    )
+    options = {"lam": stake, "largest": last / 2}
+    return options, Evidence(regret, kl, {"second_moment": moment}), weight
 
 
 def _stakes(largest: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
