@@ -187,8 +187,10 @@ def users_claim(
 
 
 def mapped_from(quantity: Quantity) -> str:
-    """What follows a theorem's own words on a loss in [0, 1]."""
-    return "That loss is the given one, mapped from [{!r}, {!r}].".format(*quantity.range)
+    """The assumption that says how a loss with another range meets a theorem for [0, 1]."""
+    return "The theorem is applied to the loss mapped from [{!r}, {!r}] to [0, 1].".format(
+        *quantity.range
+    )
 
 
 def outward(evidence: Evidence, claim: Claim, ends: tuple[float, float] = UNIT_RANGE) -> Evidence:

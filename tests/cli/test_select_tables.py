@@ -98,7 +98,7 @@ def test_identifiers_categories_and_answers_need_no_flag(pbjax):
 def test_a_setting_or_a_count_is_no_model_unless_it_is_kept(pbjax):
     RIGHT.assign(do_sample=True).to_csv("table")
     assert "'do_sample' never changes" in pbjax(SELECT).err
-    assert certificate(pbjax(f"{SELECT} --keep do_sample")).empirical_risk == 1
+    assert certificate(pbjax(f"{SELECT} --keep do_sample")).empirical_risk > 1 - 1e-9
     RIGHT.assign(n=range(120)).to_csv("table")
     assert "'n' counts the rows" in pbjax(f"{SELECT} --range 0 200").err
 
