@@ -1,33 +1,28 @@
 """`CoClustering` and `GraphClustering`."""
 
+import dataclasses
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from pbjax._numerics.checks import OPEN_UNIT, POSITIVE, count, one_of, scalar
+from pbjax._numerics.checks import array_without_mask, count
 from pbjax._rows import column, column_names, in_order
 from pbjax.certificates import Ledger
 from pbjax.estimators._base import check_table, settings_of
-from pbjax.estimators._identifiers import distinct_items, identifier_columns, item_positions
-from pbjax.models.coclustering import Ratings
-from pbjax.models.coclustering._clustering import competing_bounds, require_predictor
-from pbjax.models.coclustering._estimator import ClusterSettings, FittedClustering, train
-from pbjax.models.coclustering._initial_clusterings import cell_shape
-from pbjax.models.coclustering._ratings import Scale, checked_sizes
-from pbjax.storage import (
-    Json,
-    Stored,
-    TableModel,
-    require_match,
-)
+from pbjax.models._tallies import checked_clusters, checked_sizes
+from pbjax.models.coclustering._clustering import checked_predictor
+from pbjax.models.coclustering._ratings import Ratings, Scale
+from pbjax.models.coclustering._training import FittedClustering, Training
+from pbjax.storage import Json, Stored, TableModel, require_match
 
 _UNDECLARED = 10**9
-_TENTHS = tuple(k / 10 for k in range(11))
 
 
 class _File(NamedTuple):
@@ -42,37 +37,36 @@ class _File(NamedTuple):
     def _check_loaded(self) -> None:
         predictor = self.trained.predictor
         sides, scale = predictor.assignments, Scale.of(predictor.scale.labels, predictor.scale.loss)
-        require_predictor(self.trained.certificate.predictor, scale)
+        checked_predictor(self.trained.certificate.predictor, scale)
         clusters = [size for _, size in map(np.shape, sides)] * (2 if len(sides) == 1 else 1)
         require_match(predictor.cells.shape == (*clusters, len(scale.labels)), "clusters and cells")
-        require_match(
-            [len(side) - 1 for side in sides] == [*map(len, self.items)], "items and rows"
-        )
+        require_match([len(x) - 1 for x in sides] == [*map(len, self.items)], "items and rows")
         if self.table is not None:
             check_table(self.table, self.table["used"])
 
 
 def _checked_items(saved: list[Any]) -> np.ndarray:
-    (items,) = distinct_items(identifier_columns([[item] for item in saved], 1), shared=False)
+    (items,) = _distinct_items(_identifier_columns([[item] for item in saved], 1), shared=False)
     if items.tolist() != saved:
         raise ValueError("its identifiers are not ascending")
     return items
 
 
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class _Clusterer(Stored, BaseEstimator, format="pbjax clustering", version=3, contents=_File):
     """What clustering a table and clustering a graph share."""
 
-    labels: Any
-    loss: str
-    delta: float
-    prior: str
-    beta: float | str
-    bound: str
-    predictor: str | None
-    restarts: int
-    steps: int
-    choose_clusters: bool
-    random_state: int | np.random.RandomState | None
+    labels: Sequence[Any] = (1, 2, 3, 4, 5)
+    loss: str = "absolute"
+    delta: float = 0.05
+    prior: str = "combinatorial"
+    beta: float | str = "bound"
+    bound: str = "best"
+    predictor: str | None = None
+    restarts: int = 4
+    steps: int = 40
+    choose_clusters: bool = False
+    random_state: int | np.random.RandomState | None = 0
 
     def _layout(self) -> tuple[tuple[int, ...], tuple[int, ...], str | None]:
         """The numbers of clusters, the declared shape, and the kind of graph if it is one."""
@@ -88,16 +82,33 @@ class _Clusterer(Stored, BaseEstimator, format="pbjax clustering", version=3, co
                 entries that seem to hold copies get the looser of two bounds.
         """
         clusters, shape, graph = self._layout()
-        settings = self._checked_settings(clusters, shape)
-        columns = identifier_columns(pairs, len(clusters))
-        items = distinct_items(columns, shared=graph is not None)
+        scale, ledger = Scale.of(self.labels, self.loss), Ledger.of(self.delta)
+        if self.choose_clusters:
+            ledger = ledger.charging({"n_clusters": clusters[0] if graph else math.prod(clusters)})
+        predictor = checked_predictor(self.predictor or ("mean" if scale.power else "mode"), scale)
+        training = Training(
+            n_clusters=clusters,
+            shape=shape,
+            ledger=ledger,
+            prior=self.prior,
+            beta=self.beta,
+            bound=self.bound,
+            predictor=predictor.name,
+            restarts=count("restarts", self.restarts),
+            steps=count("steps", self.steps),
+            choose_clusters=self.choose_clusters,
+            rng=np.random.default_rng(check_random_state(self.random_state).randint(2**31, size=4)),
+        )
+        columns = _identifier_columns(pairs, len(clusters))
+        items = _distinct_items(columns, shared=graph is not None)
         seen = [len(known) for known in items] * (2 if graph else 1)
         if any(map(int.__gt__, seen, shape)):
             raise ValueError(f"pairs has {tuple(seen)} different items, but {shape} are declared")
         given: dict[str, Any] = {"labels": self.labels, "loss": self.loss, "groups": groups}
-        entries = Ratings(item_positions(columns, items), ratings, shape=seen, graph=graph, **given)
-        rng = np.random.default_rng(check_random_state(self.random_state).randint(2**31, size=4))
-        return self._adopt(train(entries, settings, rng), items, column_names(pairs))
+        entries = Ratings(
+            _item_positions(columns, items), ratings, shape=seen, graph=graph, **given
+        )
+        return self._adopt(training.fit(entries), items, column_names(pairs))
 
     def predict(self, pairs: Any) -> np.ndarray:
         """The certified predictor's rating for each entry. An unseen item counts as typical."""
@@ -118,41 +129,15 @@ class _Clusterer(Stored, BaseEstimator, format="pbjax clustering", version=3, co
         """The mean loss of `predict` in the ratings' units, negated so that more is better."""
         predicted, scale = self.predict(pairs), self._trained.predictor.scale
         values = scale.values(column("ratings", ratings, len(predicted)))
-        return -scale.worst * float(scale.losses(values, scale.values(predicted)).mean())
+        losses = scale.losses(values, scale.values(predicted))
+        return -scale.quantity.range[1] * float(losses.mean())
 
     def _places(self, pairs: Any) -> tuple[np.ndarray, np.ndarray | None]:
         """Each item's row, or −1, and for a graph which entries join a node to itself."""
         check_is_fitted(self)
-        columns = identifier_columns(in_order(pairs, self._names), self.cells_.ndim - 1)
-        found = item_positions(columns, self.items_)
+        columns = _identifier_columns(in_order(pairs, self._names), self.cells_.ndim - 1)
+        found = _item_positions(columns, self.items_)
         return found, columns[0] == columns[1] if len(self.items_) == 1 else None
-
-    def _checked_settings(
-        self, clusters: tuple[int, ...], shape: tuple[int, ...]
-    ) -> ClusterSettings:
-        scale, delta = Scale.of(self.labels, self.loss), scalar("delta", self.delta, OPEN_UNIT)
-        predictor = self.predictor or ("mean" if scale.power else "mode")
-        require_predictor(predictor, scale)
-        competing_bounds(self.bound, scale, Ledger.of(delta))
-        one_of("prior", self.prior, ("combinatorial", "learned"))
-        if isinstance(beta := self.beta, str):
-            one_of("beta, if it is no number,", beta, ("bound", "validation"))
-        else:
-            beta = scalar("beta", beta, POSITIVE)
-        if self.choose_clusters and (self.prior, beta) != ("combinatorial", "bound"):
-            raise ValueError('choose_clusters needs prior="combinatorial" and beta="bound"')
-        return ClusterSettings(
-            n_clusters=clusters,
-            shape=shape,
-            delta=delta,
-            learns_prior=self.prior == "learned",
-            beta=beta,
-            bound=self.bound,
-            predictor=predictor,
-            restarts=count("restarts", self.restarts),
-            steps=count("steps", self.steps),
-            chooses_clusters=bool(self.choose_clusters),
-        )
 
     def _adopt(
         self, trained: FittedClustering, items: tuple[np.ndarray, ...], names: Sequence[str] | None
@@ -187,6 +172,7 @@ class _Clusterer(Stored, BaseEstimator, format="pbjax clustering", version=3, co
         )
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class CoClustering(_Clusterer):
     """Predicts a table's missing entries from soft clusters of its rows and of its columns.
 
@@ -217,37 +203,20 @@ class CoClustering(_Clusterer):
         cells_: Each cell's probability of each label in `scale_`, the ascending labels.
         beta_: The β that was used. It is 0 if a learned prior was best left as it is.
         untrained_bound_: With a learned prior, the bound at posterior = prior.
-        holdout_: With a learned prior, the kl bound of its predictor. Relying on both costs both δ.
+        holdout_: With a learned prior, its hold-out bound. Relying on both costs both δ.
     """
 
-    def __init__(
-        self,
-        n_clusters: Sequence[int] = (10, 10),
-        *,
-        shape: Sequence[int] | None = None,
-        labels: Sequence[Any] = (1, 2, 3, 4, 5),
-        loss: str = "absolute",
-        delta: float = 0.05,
-        prior: str = "combinatorial",
-        beta: float | str = "bound",
-        bound: str = "best",
-        predictor: str | None = None,
-        restarts: int = 4,
-        steps: int = 40,
-        choose_clusters: bool = False,
-        random_state: int | np.random.RandomState | None = 0,
-    ) -> None:
-        self.n_clusters, self.shape, self.labels, self.loss = n_clusters, shape, labels, loss
-        self.delta, self.prior, self.beta, self.bound = delta, prior, beta, bound
-        self.predictor, self.restarts, self.steps = predictor, restarts, steps
-        self.choose_clusters, self.random_state = choose_clusters, random_state
+    n_clusters: Sequence[int] = (10, 10)
+    _: dataclasses.KW_ONLY
+    shape: Sequence[int] | None = None
 
     def _layout(self) -> tuple[tuple[int, ...], tuple[int, ...], None]:
         axes = len(checked_sizes("n_clusters", self.n_clusters))
         shape = [_UNDECLARED] * axes if self.shape is None else self.shape
-        return cell_shape(self.n_clusters, axes), checked_sizes("shape", shape, axes), None
+        return checked_clusters(self.n_clusters, axes), checked_sizes("shape", shape, axes), None
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class GraphClustering(_Clusterer):
     """Predicts the weights of a graph's edges from one soft clustering of its nodes.
 
@@ -261,30 +230,67 @@ class GraphClustering(_Clusterer):
         labels: The weights that a cell may predict, which span all weights.
     """
 
-    def __init__(
-        self,
-        n_clusters: int = 10,
-        *,
-        n_nodes: int | None = None,
-        directed: bool = False,
-        labels: Sequence[Any] = _TENTHS,
-        loss: str = "squared",
-        delta: float = 0.05,
-        prior: str = "combinatorial",
-        beta: float | str = "bound",
-        bound: str = "best",
-        predictor: str | None = None,
-        restarts: int = 4,
-        steps: int = 40,
-        choose_clusters: bool = False,
-        random_state: int | np.random.RandomState | None = 0,
-    ) -> None:
-        self.n_clusters, self.n_nodes, self.directed = n_clusters, n_nodes, directed
-        self.labels, self.loss, self.delta, self.prior, self.beta = labels, loss, delta, prior, beta
-        self.bound, self.predictor, self.restarts, self.steps = bound, predictor, restarts, steps
-        self.choose_clusters, self.random_state = choose_clusters, random_state
+    n_clusters: int = 10
+    _: dataclasses.KW_ONLY
+    n_nodes: int | None = None
+    directed: bool = False
+    labels: Sequence[Any] = tuple(k / 10 for k in range(11))
+    loss: str = "squared"
 
     def _layout(self) -> tuple[tuple[int, ...], tuple[int, ...], str]:
         k = count("n_clusters", self.n_clusters)
         n = _UNDECLARED if self.n_nodes is None else count("n_nodes", self.n_nodes)
-        return cell_shape((k, k), 2), (n, n), "directed" if self.directed else "undirected"
+        return checked_clusters((k, k), 2), (n, n), "directed" if self.directed else "undirected"
+
+
+def _identifier_columns(pairs: Any, axes: int) -> list[np.ndarray]:
+    """The identifiers along each axis, as integers or as text."""
+    if not isinstance(pairs, pd.DataFrame | np.ndarray):
+        pairs = np.array(pairs, object)  # NumPy would turn the numbers beside text into text
+    if pairs.ndim != 2 or pairs.shape[1] != axes or not len(pairs):
+        raise ValueError(
+            f"pairs must have a row of {axes} identifiers for each entry, got shape {pairs.shape}"
+        )
+    by_place = pairs.iloc if isinstance(pairs, pd.DataFrame) else array_without_mask("pairs", pairs)
+    return [_as_integers_or_text(np.asarray(by_place[:, axis]), axis) for axis in range(axes)]
+
+
+def _as_integers_or_text(values: np.ndarray, axis: int) -> np.ndarray:
+    if (missing := pd.isna(values)).any():
+        raise ValueError(f"column {axis} of pairs is missing (NaN) at index {missing.argmax()}")
+    kind = pd.api.types.infer_dtype(values)
+    if kind == "string":
+        return values.astype(object, copy=False)
+    if kind == "integer" and values.min() >= -(2**63) and values.max() < 2**63:
+        return values.astype(np.int64, copy=False)
+    if kind in ("floating", "mixed-integer-float"):
+        numbers = values.astype(np.float64)
+        if np.all((abs(numbers) < 2**53) & (numbers == np.round(numbers))):
+            return numbers.astype(np.int64)
+    raise ValueError(
+        f"column {axis} of pairs must be all text, or all whole numbers that fit in 64 bits; it "
+        f"holds {kind} values such as {values[:1].tolist()[0]!r}"
+    )
+
+
+def _distinct_items(columns: list[np.ndarray], shared: bool) -> tuple[np.ndarray, ...]:
+    """The ascending identifiers of each axis, or if they are `shared` those of all in one list."""
+    if shared:
+        if len({names.dtype for names in columns}) > 1:
+            raise ValueError("one end of the edges is text, and the other is numbers")
+        columns = [np.concatenate(columns)]
+    return tuple(np.sort(pd.unique(names)) for names in columns)
+
+
+def _item_positions(columns: list[np.ndarray], items: tuple[np.ndarray, ...]) -> np.ndarray:
+    """Each identifier's position among the items of its axis, or −1."""
+    found = np.empty((len(columns[0]), len(columns)), np.int32)
+    for axis, names in enumerate(columns):
+        known = items[axis % len(items)]
+        if names.dtype != known.dtype:
+            raise ValueError(
+                f"column {axis} of pairs holds identifiers like {names[:1].tolist()[0]!r}, but "
+                f"the model knows ones like {known[:1].tolist()[0]!r}"
+            )
+        found[:, axis] = pd.Index(known).get_indexer(names)
+    return found

@@ -23,11 +23,11 @@ def is_identifier(name: object) -> bool:
 def numbering_columns(
     inputs: Inputs, names: pd.Index, labels: np.ndarray, groups: np.ndarray | None
 ) -> list[int]:
-    """The positions of such columns among the numeric ones. Each is named in a warning.
+    """The positions, among the numeric columns, of those that number the rows. Each is warned of.
 
-    One holds whole numbers that are named like an id and vary widely, or that lie too close
-    together to tie so seldom. Or it is sorted, in a table that is sorted by label too. A group or a
-    copied row counts once. An only column cannot tell a copy from a tie, so it must be sorted.
+    Such a column is named like an id and holds many whole numbers, or its whole numbers tie too
+    seldom for their range, or it is sorted and so are the labels. A group or a copied row counts
+    once. A table of one column cannot tell a copy from a tie, so that column must be sorted.
     """
     if is_alone := inputs.numbers.shape[1] + inputs.texts.shape[1] == 1:
         once = np.full(len(labels), _is_sorted(inputs.numbers.ravel()))
@@ -56,7 +56,7 @@ def numbering_columns(
 
 
 def _is_serial(values: np.ndarray) -> bool:
-    """Whether whole numbers tie far less than draws would that are even over their range."""
+    """Whether the values are whole numbers that tie far less than uniform draws would."""
     if np.any(values % 1) or len((found := np.unique_counts(values)).values) < 2:
         return False
     distinct, ties = np.sort(found.values) / 2, np.sum(found.counts * (found.counts - 1)) / 2
@@ -67,7 +67,7 @@ def _is_serial(values: np.ndarray) -> bool:
 
 
 def _ascends(values: np.ndarray) -> bool:
-    """Or descends, and mostly without ties."""
+    """Whether the values are sorted, either way, and mostly distinct."""
     return _is_sorted(values) and len(np.unique(values)) > len(values) / 2
 
 
@@ -76,6 +76,7 @@ def _is_sorted(values: np.ndarray) -> bool:
 
 
 def _is_in_blocks(labels: np.ndarray) -> bool:
+    """Whether equal labels stand together far more than they would in shuffled rows."""
     runs = 1 + np.count_nonzero(labels[1:] != labels[:-1])
     sizes = np.unique(labels, return_counts=True)[1]
     by_chance = len(labels) - np.sum(sizes**2) / len(labels)

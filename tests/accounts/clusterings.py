@@ -7,10 +7,11 @@ import jax
 import numpy as np
 from scipy import optimize, special, stats
 
-from accounts import DELTA, KEPT, TRAINED, Parts, account, figures, let_the_posterior_win, spy
+from accounts import DELTA, KEPT, TRAINED, Parts, account, figures, spy
+from pbjax.certificates import Ledger
 from pbjax.estimators import CoClustering, GraphClustering
 from pbjax.models import density
-from pbjax.models.coclustering import Clustering, Ratings, _estimator, certify_clustering
+from pbjax.models.coclustering import Clustering, Ratings, _training, certify_clustering
 
 N, _rng = 600, np.random.default_rng(0)
 PAIRS, STARS = _rng.integers(6, size=(N, 2)), np.arange(1, 4)
@@ -94,14 +95,15 @@ def clustering(patch):
 
 @account(r"(holdout_ of )?(Co|Graph)Clustering\(prior='learned'.*")
 def learned_clustering(patch):
-    splits, priors = spy(patch, _estimator, "_split"), spy(patch, _estimator, "_learn_prior")
+    splits, priors = spy(patch, _training, "_split"), spy(patch, _training.Training, "_learn_prior")
 
     def fit(**options):
         splits.clear()
         model = CoClustering((2, 2), shape=(6, 6), prior="learned", **options, **EFFORT).fit(
             PAIRS, Y, **CHANCE
         )
-        return model, np.asarray(splits[0][0]._pairs), np.asarray(splits[0][0]._ratings)
+        unseen = splits[0][1]._rows.index
+        return model, PAIRS[unseen], Y[unseen]
 
     model, pairs, y = fit(loss="zero_one")
     wrong = np.mean(model.predict(pairs) != y)
@@ -115,7 +117,8 @@ def learned_clustering(patch):
             figures("fixed_stake", N // 4, 2 * losses.mean(), delta=share, curvature=curvature),
         )
 
-    let_the_posterior_win(patch, _estimator)
+    honest = Ledger.keeping_prior  # The prior is kept unless it has next to none of δ.
+    patch.setattr(Ledger, "keeping_prior", lambda own: (Ledger.of(1e-200), honest(own)[1]))
     for loss, own in {"absolute": {}, "zero_one": {"factor": 2, "bounds": 1}}.items():
         model, *rows = fit(loss=loss)
         before = (special.softmax(np.float64(x), axis=-1) for x in jax.tree.leaves(priors[-1][0]))

@@ -10,7 +10,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.metrics import adjusted_rand_score
 
 from pbjax.estimators import CoClustering, GraphClustering, PACBayesClassifier
-from pbjax.models.coclustering import Ratings, _estimator, certify_clustering, initial_clusterings
+from pbjax.models.coclustering import Ratings, certify_clustering, initial_clusterings
+from pbjax.models.coclustering._training import Training
 
 PAIRS, RATINGS = planted.sample()
 BAYES = planted.true_error(planted.BLOCKS[planted.GRID[:, 0] % 3, planted.GRID[:, 1] % 2])
@@ -70,25 +71,18 @@ def test_a_learned_prior_is_certified_on_the_other_entries(learned):
 
 
 def test_the_prior_cannot_tell_what_the_other_entries_hold(fixed_split, monkeypatch):
-    seen, certify = [], _estimator._certify
+    seen, certify = [], Training._certify
 
-    def spy(posterior, block, request, prior, *ledger):
-        seen.append((prior, block))
-        return certify(posterior, block, request, prior, *ledger)
+    def spy(training, posterior, block, prior, ledger):
+        seen.extend([(prior, block)] * (prior is not None))
+        return certify(training, posterior, block, prior, ledger)
 
-    monkeypatch.setattr(_estimator, "_certify", spy)
-    marked = 1 + 4 * np.arange(planted.N) / planted.N  # tells which entries were set aside
-    with monkeypatch.context() as patch, pytest.raises(LookupError) as caught:
-        patch.setattr(_estimator, "_learn_prior", lambda rest, *_: {}[tuple(rest._ratings)])
-        estimator(prior="learned").fit(PAIRS, marked)
-    aside = ~np.isin(marked, caught.value.args[0])
-    for pairs, ratings in [
-        (PAIRS, RATINGS),
-        (PAIRS // (1 + aside[:, None]), np.where(aside, 1, RATINGS)),
-    ]:
-        estimator(prior="learned").fit(pairs, ratings)
+    monkeypatch.setattr(Training, "_certify", spy)
+    estimator(prior="learned").fit(PAIRS, RATINGS)
+    aside = np.isin(np.arange(planted.N), seen[0][1]._rows.index)
+    estimator(prior="learned").fit(PAIRS // (1 + aside[:, None]), np.where(aside, 1, RATINGS))
     (first, block), (second, changed) = seen[0], seen[-1]
-    assert block.n == aside.sum() and set(changed._ratings) == {1}
+    assert block.n == planted.N // 4 and not changed._values.any()
     np.testing.assert_array_equal(first.cells, second.cells)
     np.testing.assert_array_equal(first.assignments[0], second.assignments[0])
 

@@ -9,17 +9,17 @@ import pytest
 from scipy.special import rel_entr, softmax
 
 from pbjax.divergences._clustering import log_shtarkov
+from pbjax.models import _tallies
 from pbjax.models.coclustering import (
     Clustering,
     Ratings,
-    _tallies,
     block_updates,
     certify_clustering,
     gibbs_risk,
     initial_clusterings,
     objective,
 )
-from pbjax.models.coclustering._estimator import ClusterPredictor
+from pbjax.models.coclustering._training import ClusterPredictor
 
 LABELS = np.array([-1.0, 0.0, 2.0])
 LOSSES = {"absolute": np.abs, "squared": np.square, "zero_one": lambda gap: 1.0 * (gap != 0)}
@@ -137,7 +137,7 @@ def test_the_kl_from_a_learned_prior_is_exact(ratings, starts):
 
 def test_only_the_kl_bound_of_a_fixed_prior_allows_a_subset_of_the_table(ratings, starts):
     def allows(**options):
-        return "subset" in certify_clustering(starts[0], ratings, **options).assumptions[0]
+        return "subset" in " ".join(certify_clustering(starts[0], ratings, **options).assumptions)
 
     assert allows(bound="seeger")
     assert not allows(bound="empirical_bernstein") and not allows(bound="seeger", prior=starts[1])

@@ -3,15 +3,15 @@
 `pbjax.estimators.CoClustering` runs all of this. Use these parts to train in another way.
 """
 
-from pbjax.models.coclustering._block_updates import block_updates
 from pbjax.models.coclustering._clustering import (
     Clustering,
+    block_updates,
     certify_clustering,
     gibbs_risk,
     objective,
 )
-from pbjax.models.coclustering._initial_clusterings import initial_clusterings
 from pbjax.models.coclustering._ratings import Ratings
+from pbjax.models.coclustering._starts import initial_clusterings
 
 __all__ = [
     "Clustering",

@@ -1,61 +1,52 @@
-"""`Clustering`, its risk, the bound to train it on, and its certificate.
+"""`Clustering`, with its risk, its objective, its certificate and the block updates that train it.
 
 The posterior draws a cluster for every item, and a label for every cell.
 """
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from pbjax import bounds
-from pbjax._numerics.checks import one_of
+from pbjax._numerics.arrays import check_arguments, poison
+from pbjax._numerics.checks import POSITIVE, count, one_of
 from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import pad
 from pbjax._numerics.special import at_most
-from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates._calling import theorem_of
-from pbjax.certificates._claim import (
-    ERROR_RATE,
-    Claim,
-    Evidence,
-    Quantity,
-    Rounding,
-    certify_tightest,
+from pbjax._rows import Counted
+from pbjax.certificates import Certificate, Claim, Evidence, Ledger, Rounding, tightest
+from pbjax.divergences import categorical_kl, clustering_kl
+from pbjax.models._tallies import (
+    LEAST_PROBABILITY,
+    WEIGHT_UNIT,
+    EntryLayout,
+    checked_sizes,
+    cluster_costs,
+    floored_softmax,
+    masses,
 )
-from pbjax.certificates._theorems import Bound
-from pbjax.divergences._clustering import clustering_kl
-from pbjax.divergences._families import categorical_kl
-from pbjax.models.coclustering._ratings import SAMPLING, Ratings, Scale, checked_sizes
-from pbjax.models.coclustering._tallies import WEIGHT_UNIT, EntryLayout, masses
+from pbjax.models.coclustering._ratings import Ratings, Scale
 from pbjax.predictors import Predictor
 
-_BOUNDS = {bound.__name__: bound for bound in (bounds.seeger, bounds.empirical_bernstein)}
-
-# A rating between two labels is shared by weights that are rounded to WEIGHT_UNIT. That moves the
-# first two moments of the loss by at most one unit each, and so the variance by at most six. The
-# KL comes rounded up.
-_ROUNDING = Rounding(relative=0, absolute=8 * WEIGHT_UNIT, absolute_kl=0)
-
-# How the Gibbs bound covers each predictor. If a median or a mode errs, at least half of the Gibbs
-# predictor's draws err as much.
-_COVERS: dict[str, dict[str, Any]] = {
-    "gibbs": {},
-    "mean": {"uses": "average"},
-    "median": {"factor": 2.0},
-    "mode": {"factor": 2.0},
-}
+BOUNDS = ("seeger", "empirical_bernstein")
 UNSEEN = "The prior never saw the entries."
-_OR_SUBSET = " Or they are a uniformly random subset of the table that error is averaged over."
+_OR_SUBSET = "Or they are a uniformly random subset of the table that error is averaged over."
 _FIXED = (
     "The labels and the numbers of clusters were fixed without those entries, but for the choices "
     "charged."
 )
+# A rating between two labels is shared by weights that are rounded to WEIGHT_UNIT. That moves the
+# first two moments of the loss by at most one unit each, and so the variance by at most six. The
+# KL comes rounded up.
+_ROUNDING = Rounding(relative=0, absolute=8 * WEIGHT_UNIT, absolute_kl=0)
 
 
 @jax.tree_util.register_dataclass
@@ -95,7 +86,7 @@ class Clustering:
             declared = [len(side) for side in rows] if shape is None else shape
             sides = [clustering_kl(side, items=declared[axis]) for axis, side in enumerate(rows)]
         else:
-            require_alike(self, prior)
+            _require_alike(self, prior)
             sides = jax.tree.map(categorical_kl, list(self.assignments), list(prior.assignments))
         base = jnp.zeros_like(self.cells) if prior is None else prior.cells
         cells = categorical_kl(self.cells, base)
@@ -107,40 +98,9 @@ def _upper(cells: Array) -> Array:
     return jnp.tri(len(cells), dtype=bool).T
 
 
-def require_alike(posterior: Clustering, prior: Clustering) -> None:
-    """Raise unless the prior has the posterior's shapes."""
-    if not isinstance(prior, Clustering):
-        raise TypeError(f"prior must be a Clustering or None, got {prior!r:.60}")
-    if (ours := _describe(posterior)) != (theirs := _describe(prior)):
-        raise ValueError(f"the prior has {theirs}, but the posterior has {ours}")
-
-
-def require_match(posterior: Clustering, ratings: Ratings) -> None:
-    """Raise unless the posterior has a row for each item, and a cell for all of its clusters."""
-    if not isinstance(posterior, Clustering) or not isinstance(ratings, Ratings):
-        got = f"{type(posterior).__name__} and {type(ratings).__name__}"
-        raise TypeError(f"a Clustering and Ratings are needed, in that order; got {got}")
-    *clusters, _ = np.shape(posterior.cells)
-    sides = list(zip(ratings.shape, clusters, strict=False))
-    found = [np.shape(side) for side in posterior.assignments] * (2 if posterior.graph else 1)
-    labels = len(ratings._scale.labels)
-    if (found, len(clusters), np.shape(posterior.cells)[-1], posterior.graph) != (
-        (sides, len(ratings.shape), labels, ratings.graph)
-    ):
-        raise ValueError(
-            f"the posterior has {_describe(posterior)}, which does not fit ratings of shape "
-            f"{ratings.shape} with {labels} labels and graph={ratings.graph!r}"
-        )
-
-
-def _describe(clustering: Clustering) -> str:
-    sides = [np.shape(side) for side in clustering.assignments]
-    return f"assignments {sides}, cells {np.shape(clustering.cells)} and graph={clustering.graph!r}"
-
-
 def gibbs_risk(posterior: Clustering, ratings: Ratings) -> Array:
     """The exact mean loss of the Gibbs predictor on the entries, mapped to [0, 1]."""
-    return measure(posterior, None, ratings).risk
+    return measure(posterior, ratings, None).risk
 
 
 def objective(
@@ -160,17 +120,16 @@ def objective(
         prior: A learned prior. By default the prior is the combinatorial one.
         bound: "seeger", for `seeger_objective`, or "empirical_bernstein".
     """
-    one_of("bound", bound, _BOUNDS)
-    evidence = measure(posterior, prior, ratings)
-    claim = Claim(n=ratings.n, bound=_BOUNDS[bound])
-    return claim.objective(claim.select(evidence), delta)
+    one_of("bound", bound, BOUNDS)
+    claim = Claim(n=ratings.n, bound=getattr(bounds, bound))
+    return claim.objective(claim.select(measure(posterior, ratings, prior)), delta)
 
 
 def certify_clustering(
     posterior: Clustering,
     ratings: Ratings,
     *,
-    delta: float = 0.05,
+    delta: float | Ledger = 0.05,
     prior: Clustering | None = None,
     bound: str = "best",
     predictor: str = "gibbs",
@@ -182,7 +141,7 @@ def certify_clustering(
     Args:
         posterior: The clustering, trained in any way.
         ratings: The entries. A learned prior must not have seen them.
-        delta: The probability of failure.
+        delta: The probability of failure, or a `Ledger` that has paid for earlier choices.
         prior: A learned prior. By default the prior is the combinatorial one.
         bound: "seeger", "empirical_bernstein", or "best" for the smaller, at δ/2 each. For the 0/1
             loss "best" is "seeger", at no cost.
@@ -191,104 +150,195 @@ def certify_clustering(
         shape: As in `Clustering.kl`.
         choices: Anything else that was picked with these entries, such as `{"n_clusters": 5}`.
     """
-    ledger = Ledger.of(delta, choices=choices)
-    return certify_with(ledger, posterior, ratings, prior, bound, predictor, shape)
-
-
-def certify_with(
-    ledger: Ledger,
-    posterior: Clustering,
-    ratings: Ratings,
-    prior: Clustering | None,
-    bound: str,
-    predictor: str,
-    shape: Sequence[int] | None,
-) -> Certificate:
-    """`certify_clustering`, from a ledger."""
-    require_match(posterior, ratings)
-    require_predictor(predictor, ratings._scale)
-    rivals, ledger = competing_bounds(bound, ratings._scale, ledger)
+    _require_match(posterior, ratings, prior)
+    scale, rows = ratings._scale, ratings._rows
+    rivals = competing_bounds(bound, scale)
+    ledger = Ledger.of(delta, choices=choices).charging({"bound": len(rivals)})
     shape = ratings.shape if shape is None else checked_sizes("shape", shape, len(ratings.shape))
     size = f"The table is at most {' × '.join(f'{n:,}' for n in shape)}."
+    covered = checked_predictor(predictor, scale)
 
-    def certify(counted: Ratings, sampling: list[str]) -> Certificate:
+    def claim(name: str, n: int) -> Claim:
+        or_subset = [_OR_SUBSET] * (name == "seeger" and prior is None and rows.copies is None)
+        drawn = rows.assumptions[0], *or_subset, *rows.assumptions[1:]
+        return Claim(
+            n=n,
+            bound=getattr(bounds, name),
+            predictor=covered,
+            quantity=scale.quantity,
+            assumptions=(*drawn, _FIXED, size if prior is None else UNSEEN),
+            rounding=_ROUNDING,
+        )
+
+    def certify(counted: Counted) -> Certificate:
+        entries = ratings if counted.n == ratings.n else ratings._originals
         with float64():
             wide = jax.tree.map(lambda x: np.asarray(x, np.float64), (posterior, prior))
-            evidence = jax.tree.map(float, measure(wide[0], wide[1], counted, shape))
+            evidence = jax.tree.map(float, measure(wide[0], entries, wide[1], shape))
         if np.isnan([evidence.risk, evidence.kl]).any():
             raise ValueError("the posterior or the prior holds NaN, or a logit of +∞")
+        claims = (claim(name, counted.n) for name in rivals)
+        return tightest(each.certify(each.select(evidence), ledger) for each in claims)
 
-        def claim(bound: Bound) -> Claim:
-            or_subset = _OR_SUBSET * (prior is None and theorem_of(bound).subset)
-            drawn = (words + or_subset * (words == SAMPLING) for words in sampling)
-            return Claim(
-                n=counted.n,
-                bound=bound,
-                predictor=Predictor(predictor, **_COVERS[predictor]),
-                quantity=error_quantity(ratings._scale),
-                assumptions=(*drawn, _FIXED, size if prior is None else UNSEEN),
-                rounding=_ROUNDING,
-            )
-
-        return certify_tightest([claim(bound) for bound in rivals], evidence, ledger)
-
-    return ratings._certified(certify)
+    return rows.certified(certify)
 
 
-def require_predictor(predictor: str, scale: Scale) -> None:
-    """Raise unless the Gibbs bound covers this predictor under this loss."""
+def competing_bounds(bound: str, scale: Scale) -> tuple[str, ...]:
+    """The bounds that the argument `bound` stands for. A 0/1 loss gains nothing by its variance."""
+    one_of("bound", bound, ("best", *BOUNDS))
+    return (bound,) if bound != "best" else BOUNDS if scale.power else BOUNDS[:1]
+
+
+def checked_predictor(name: str, scale: Scale) -> Predictor:
+    """The predictor of this name. Raises unless the Gibbs bound covers it under the scale's loss.
+
+    Where a median or a mode errs, at least half of the Gibbs predictor's draws err as much.
+    """
     allowed = ("mean", "median", "gibbs") if scale.power else ("mode", "gibbs")
-    one_of(f"for the loss {scale.loss!r}, predictor", predictor, allowed)
-
-
-def competing_bounds(bound: str, scale: Scale, ledger: Ledger) -> tuple[tuple[Bound, ...], Ledger]:
-    """The bounds that a `bound=` argument stands for, and the ledger that pays for the choice."""
-    one_of("bound", bound, ("best", *_BOUNDS))
-    rivals: list[Bound] = list(_BOUNDS.values()) if bound == "best" else [_BOUNDS[bound]]
-    if bound == "best" and not scale.power:  # the mean of a 0/1 loss fixes its other statistics
-        rivals = [rival for rival in rivals if not theorem_of(rival).statistics]
-    return tuple(rivals), ledger.charging({"bound": len(rivals)})
-
-
-def error_quantity(scale: Scale) -> Quantity:
-    """The mean loss, in the ratings' units."""
-    if not scale.power:
-        return ERROR_RATE
-    units = "in the ratings' units squared" if scale.power == 2 else "in the ratings' units"
-    return Quantity(f"mean {scale.loss} error", units, (0.0, scale.worst))
+    one_of(f"for the loss {scale.loss!r}, predictor", name, allowed)
+    factor = 2.0 if name in ("median", "mode") else 1.0
+    return Predictor(name, uses="average" if name == "mean" else "draws", factor=factor)
 
 
 def measure(
-    posterior: Clustering,
-    prior: Clustering | None,
-    ratings: Ratings,
-    shape: tuple[int, ...] | None = None,
+    posterior: Clustering, ratings: Ratings, prior: Clustering | None, shape: Any = None
 ) -> Evidence:
     """The Gibbs risk, the KL, and an upper bound on the posterior's average of sample variances."""
-    require_match(posterior, ratings)
-    if prior is not None:
-        require_alike(posterior, prior)
+    _require_match(posterior, ratings, prior)
     shape = shape or ratings.shape if prior is None else None
     return _measure(posterior, prior, ratings._layout, float(ratings.n), ratings._excess, shape)
 
 
 @jax.jit(static_argnums=5)
 def _measure(
-    posterior: Clustering,
-    prior: Clustering | None,
-    layout: EntryLayout,
-    n: Array,
-    excess: Array,
-    shape: tuple[int, ...] | None,
+    posterior: Clustering, prior: Any, layout: EntryLayout, n: Array, excess: Array, shape: Any
 ) -> Evidence:
     assignments, cells = posterior.probabilities()
     counts = masses(layout, assignments)
     first, second = (jnp.vdot(cells, layout.losses(counts, power)) / n for power in (1, 2))
-    risk = _clip_to_unit(first - excess)
+    risk = at_most(jnp.where(first < excess, 0, first - excess), 1)
     # By Jensen, the mean of the hypotheses' squared risks is at least the square of their mean.
-    variance = _clip_to_unit((second - risk**2) * n / jnp.maximum(1, n - 1))
+    variance = at_most(jax.nn.relu(second - risk**2) * n / jnp.maximum(1, n - 1), 1)
     return Evidence(risk, posterior.kl(prior, shape=shape), {"variance": variance})
 
 
-def _clip_to_unit(x: Array) -> Array:
-    return at_most(jnp.where(x < 0, 0, x), 1)
+def block_updates(
+    posterior: Clustering,
+    ratings: Ratings,
+    beta: ArrayLike,
+    *,
+    prior: Clustering | None = None,
+    steps: int = 40,
+    hard_cells: bool = False,
+) -> Clustering:
+    """Descend β·n·risk + KL in a compiled loop. It works under `jit`, `vmap` and `sweep`.
+
+    The combinatorial KL of an axis is, up to a constant, the least over a distribution r of
+    Σ KL(assignment‖r). So r, each axis and the cells have exact minimisers, and no step ascends.
+
+    Args:
+        posterior: The start, such as one of `initial_clusterings`, or the prior.
+        ratings: The entries.
+        beta: The weight of the loss, which is mapped to [0, 1]. Choosing it is free.
+        prior: A learned prior. By default the prior is the combinatorial one.
+        steps: How often to update every block.
+        hard_cells: Give each cell its best label, whatever that adds to the KL. It predicts better,
+            and certifies worse.
+    """
+    _require_match(posterior, ratings, prior)
+    (beta,), valid = check_arguments(beta=(beta, POSITIVE))
+    if beta.ndim:
+        raise ValueError(f"beta must be one number, got shape {beta.shape}: sweep or vmap over it")
+    steps = count("steps", steps)
+    with jax.default_matmul_precision("highest"):  # or a GPU would round the counts to three digits
+        return _descend(posterior, ratings._layout, poison(beta, valid), prior, steps, hard_cells)
+
+
+@jax.jit
+def _descend(
+    start: Clustering, layout: EntryLayout, beta: Array, prior: Any, steps: Array, hard: Array
+) -> Clustering:
+    beta = beta.astype(start.cells.dtype)
+
+    def base(axis: int, rows: Array) -> Array:
+        """The log of what the KL draws each row to: the prior's row, or else the mean row."""
+        if prior is None:
+            return jnp.log(rows.mean(axis=0) + LEAST_PROBABILITY)
+        return jax.nn.log_softmax(prior.assignments[axis]).astype(rows.dtype)
+
+    def step(_: Array, state: Any) -> Any:
+        assignments, cell_losses = list(state[0]), layout.losses(state[1])
+        if start.graph:
+            nodes = _update_nodes(layout, assignments, cell_losses, base(0, assignments[0]), beta)
+            return (nodes,), cells(masses(layout, [nodes]))
+        for axis, rows in enumerate(assignments):
+            tallies = layout.tallies(axis, assignments)
+            costs = cluster_costs(axis, tallies, cell_losses)
+            assignments[axis] = floored_softmax(base(axis, rows) - beta * costs)
+        return tuple(assignments), cells(layout.masses_along(axis, tallies, assignments))
+
+    def cells(counts: Array) -> Array:
+        if start.graph == "undirected":
+            off_diagonal = 1 - jnp.eye(len(counts), dtype=counts.dtype)[..., None]
+            counts += off_diagonal * counts.swapaxes(0, 1)
+        losses = layout.losses(counts)
+        best = jax.nn.one_hot(losses.argmin(axis=-1), losses.shape[-1], dtype=losses.dtype)
+        logits = 0 if prior is None else jnp.log(prior.probabilities()[1]).astype(losses.dtype)
+        return jnp.where(hard, best + LEAST_PROBABILITY, floored_softmax(logits - beta * losses))
+
+    state = lax.fori_loop(0, steps, step, start.probabilities())
+    return Clustering(*jax.tree.map(jnp.log, state), graph=start.graph)
+
+
+def _update_nodes(
+    layout: EntryLayout, assignments: Sequence[Array], cell_losses: Array, base: Array, beta: Array
+) -> Array:
+    """A graph's assignments, moved towards each node's own best response.
+
+    All nodes answering at once may overshoot, but that direction descends, and along it the risk
+    is a parabola. So the best of a few step sizes is taken, of which one is to stay.
+    """
+    (nodes,), cost = assignments, functools.partial(cluster_costs, cell_losses=cell_losses)
+    gradient = layout.loop_counts(nodes) @ jnp.diagonal(cell_losses)
+    gradient += cost(0, layout.tallies(0, [nodes])) + cost(1, layout.tallies(1, [nodes]))
+    response = floored_softmax(base - beta * gradient)
+    move = response - nodes
+    linear, square = jnp.vdot(move, gradient), jnp.vdot(move, cost(0, layout.tallies(0, [move])))
+
+    def trade_off(stride: Array) -> Array:
+        rows = (1 - stride) * nodes + stride * response
+        kl = jnp.vdot(rows, jnp.log(rows + LEAST_PROBABILITY) - base)
+        return beta * stride * (linear + stride * square) + kl
+
+    strides = jnp.array([1, 1 / 2, 1 / 4, 1 / 16, 1 / 64, 0], nodes.dtype)
+    stride = strides[lax.map(trade_off, strides).argmin()]
+    return (1 - stride) * nodes + stride * response
+
+
+def _require_match(posterior: Clustering, ratings: Ratings, prior: Clustering | None) -> None:
+    """Raise unless the posterior fits the ratings' items and labels, and any prior fits it."""
+    if not isinstance(posterior, Clustering) or not isinstance(ratings, Ratings):
+        got = f"{type(posterior).__name__} and {type(ratings).__name__}"
+        raise TypeError(f"a Clustering and Ratings are needed, in that order; got {got}")
+    (*clusters, labels), expected = np.shape(posterior.cells), len(ratings._scale.labels)
+    found = [np.shape(side) for side in posterior.assignments] * (2 if posterior.graph else 1)
+    fits = found == [*itertools.zip_longest(ratings.shape, clusters)] and labels == expected
+    if not fits or posterior.graph != ratings.graph:
+        raise ValueError(
+            f"the posterior has {_described(posterior)}, which does not fit ratings of shape "
+            f"{ratings.shape} with {expected} labels and graph={ratings.graph!r}"
+        )
+    if prior is not None:
+        _require_alike(posterior, prior)
+
+
+def _require_alike(posterior: Clustering, prior: Clustering) -> None:
+    if not isinstance(prior, Clustering):
+        raise TypeError(f"prior must be a Clustering or None, got {prior!r:.60}")
+    if (ours := _described(posterior)) != (theirs := _described(prior)):
+        raise ValueError(f"the prior has {theirs}, but the posterior has {ours}")
+
+
+def _described(clustering: Clustering) -> str:
+    sides = [np.shape(side) for side in clustering.assignments]
+    return f"assignments {sides}, cells {np.shape(clustering.cells)} and graph={clustering.graph!r}"

@@ -1,33 +1,25 @@
 """`Ratings`: the observed entries of a table, their scale of labels, and checks of both."""
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from pbjax._numerics.checks import (
-    FINITE,
-    array_without_mask,
-    count,
-    interval,
-    one_of,
-    require,
-    within,
-)
+from pbjax._numerics.checks import FINITE, interval, one_of, require, within
 from pbjax._rows import Rows, column
-from pbjax._rows.repeats import with_both_cases
-from pbjax.certificates import Certificate
-from pbjax.models._counts import without_groups
-from pbjax.models.coclustering._sampling import checked_rows, require_absent_edges
-from pbjax.models.coclustering._tallies import EntryLayout
+from pbjax._rows.repeats import suspected_copies
+from pbjax.certificates import ERROR_RATE, Quantity
+from pbjax.models._counts import require_uncopied, without_groups
+from pbjax.models._tallies import EntryLayout, checked_pairs, checked_sizes
 
 _POWERS = {"absolute": 1, "squared": 2, "zero_one": 0}
-_GRAPHS = ("directed", "undirected")
 _MOST_LABELS = 256
-SAMPLING = "The entries are independent draws from the distribution that the predictor will meet."
+_ENTRIES_READ = 300_000  # in the search for copies
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +34,7 @@ class Scale:
 
     @classmethod
     def of(cls, labels: Any, loss: str) -> Self:
+        """The scale that a user's arguments describe, checked."""
         one_of("loss", loss, _POWERS)
         listed = column("labels", labels).tolist()
         if not 2 <= len(set(listed)) == len(listed) <= _MOST_LABELS:
@@ -55,12 +48,17 @@ class Scale:
 
     @property
     def power(self) -> int:
+        """The exponent of the error in the loss, which is 0 for the 0/1 loss."""
         return _POWERS[self.loss]
 
     @property
-    def worst(self) -> float:
-        """The largest loss, in the ratings' units."""
-        return (float(self.labels[-1]) - float(self.labels[0])) ** self.power if self.power else 1.0
+    def quantity(self) -> Quantity:
+        """The mean loss in the ratings' units, with its range."""
+        if not self.power:
+            return ERROR_RATE
+        units = f"in the ratings' units{' squared' * (self.power == 2)}"
+        worst = (float(self.labels[-1]) - float(self.labels[0])) ** self.power
+        return Quantity(f"mean {self.loss} error", units, (0.0, worst))
 
     @property
     def knots(self) -> np.ndarray:
@@ -89,10 +87,6 @@ class Scale:
         """The loss in [0, 1] between values, elementwise."""
         gaps = abs(values - predicted)
         return gaps**self.power if self.power else np.sign(gaps)
-
-    def constant_risk(self, values: np.ndarray) -> float:
-        """The mean loss of the best single label."""
-        return min(float(self.losses(values, knot).mean()) for knot in self.knots)
 
     @property
     def matrix(self) -> np.ndarray:
@@ -132,12 +126,11 @@ class Ratings:
         self._groups = without_groups(groups, "entry")
         self.shape, self.graph = checked_sizes("shape", shape), graph
         if graph is not None:
-            one_of("graph", graph, _GRAPHS)
+            one_of("graph", graph, ("directed", "undirected"))
             if self.shape != self.shape[:1] * 2:
                 raise ValueError(f"the shape of a graph must be (n, n), got {shape}")
         self._pairs, self._scale = checked_pairs(pairs, self.shape), Scale.of(labels, loss)
-        self._ratings = column("ratings", ratings, len(self._pairs)).copy()
-        self._values = self._scale.values(self._ratings)
+        self._values = self._scale.values(column("ratings", ratings, len(self._pairs)))
         if max(self.shape) * len(self._scale.labels) >= 2**31:
             raise ValueError(f"shape {shape} has too many items to hold a row for each")
 
@@ -148,37 +141,35 @@ class Ratings:
 
     @functools.cached_property
     def _rows(self) -> Rows:
-        """Which entries may be copies. It raises if they were evidently not drawn at random."""
+        """The entries as rows that know their copies. Raises if they were evidently not sampled."""
+        rows = Rows.labelled(self._pairs, self._values, groups=self._groups)
+        rows.copies, ends, values = None, self._pairs, self._values
+        unsorted, is_undirected = ends, self.graph == "undirected"
+        if is_undirected:  # An edge's mirror is a copy, but sorted ends repeat more than chance.
+            ends = np.sort(ends, axis=1)
+            unsorted = np.random.default_rng(0).permuted(ends, axis=1)
         if self.graph:
-            require_absent_edges(self._pairs, self._ratings, self._scale.labels[0], self.graph)
-        return checked_rows(self._pairs, self._values, self.graph == "undirected", self._groups)
+            _require_absent_edges(ends, values, self._scale, is_undirected)
+        if self._groups is None and _seem_copied(unsorted, values):
+            rows.copies = _numbered(ends, values)
+        else:  # Where chance repeats would hide copies, only a sample copied as a whole shows.
+            read = ends.sum(axis=1) % (1 + self.n // _ENTRIES_READ) == 0  # copies stay together
+            mirrored = ", in either direction" * is_undirected
+            require_uncopied(_numbered(ends[read], values[read]), "entries", mirrored)
+        return rows
 
-    @functools.cached_property
-    def _countings(self) -> tuple["Ratings", ...]:
-        """These entries, and then the originals alone if some are suspected of being copies."""
-        return self, *(self._subset(counted.rows) for counted in self._rows.countings[1:])
-
-    def _certified(self, certify: Callable[["Ratings", list[str]], Certificate]) -> Certificate:
-        """The looser of their certificates. `certify` is also told what to assume of the draws."""
-        if len(self._countings) == 1:
-            return certify(self, [SAMPLING, *self._rows.assumptions[1:]])
-        both = [certify(counted, []) for counted in self._countings]
-        return with_both_cases(both, self.n, self._countings[1].n)
-
-    def _subset(self, own: np.ndarray, other: np.ndarray | None = None) -> "Ratings":
-        """Some entries. Any that repeat one of the `other` entries count as copies."""
-        part = self._moved(self._pairs[own], self._ratings[own], self.shape)
-        part._rows = self._rows.take(own)
-        if other is not None:
-            part._rows.is_original = self._rows._part(own, other).is_original
+    def _part(self, rows: Rows) -> Self:
+        """These ratings with only some entries, given as rows that were taken from `_rows`."""
+        part = copy.copy(self)
+        for name in ("_originals", "_layout", "_excess"):
+            vars(part).pop(name, None)
+        part._rows, (part._pairs, part._values) = rows, rows.data
         return part
 
-    def _moved(self, pairs: np.ndarray, ratings: np.ndarray, shape: Sequence[int]) -> "Ratings":
-        """The same examples, at other positions."""
-        labels, loss = self._scale.labels, self._scale.loss
-        moved = Ratings(pairs, ratings, shape=shape, labels=labels, loss=loss, graph=self.graph)
-        moved._rows = self._rows
-        return moved
+    @functools.cached_property
+    def _originals(self) -> Self:
+        """The entries that still count if the repeats are copies."""
+        return self._part(self._rows.counting(self._rows.countings[-1]))
 
     @functools.cached_property
     def _layout(self) -> EntryLayout:
@@ -195,23 +186,34 @@ class Ratings:
         return float(np.mean(np.interp(self._values, knots, knots**2) - self._values**2))
 
 
-def checked_sizes(name: str, given: Any, axes: int | None = None) -> tuple[int, ...]:
-    """A whole number for each axis."""
-    if np.ndim(given) != 1 or len(given) < 2 or len(given) != (axes or len(given)):
+def _seem_copied(pairs: np.ndarray, values: np.ndarray) -> bool:
+    """Whether entries repeat more than chance explains. Of a large table, a subtable is read."""
+    stride = math.ceil((len(pairs) / _ENTRIES_READ) ** (1 / pairs.shape[1]))
+    read = ~np.any((pairs - pairs[0]) % stride, axis=1)
+    pairs, values = pairs[read], values[read]
+    if (entries := suspected_copies([pairs, values])) is None:
+        return False
+    # If a pair's rating never varies, then it is no surprise that it recurs with the pair.
+    varies = len(np.unique(entries)) > len(np.unique(pairs, axis=0))
+    return varies or suspected_copies([pairs]) is not None
+
+
+def _numbered(*columns: np.ndarray) -> np.ndarray:
+    """A number for each entry, which equal entries share."""
+    return np.unique(np.column_stack(columns), axis=0, return_inverse=True)[1].ravel()
+
+
+def _require_absent_edges(ends: Any, values: Any, scale: Scale, is_undirected: bool) -> None:
+    """Refuse a list of the edges that exist, on which a bound says nothing of other pairs."""
+    has_zero = scale.labels[0] <= 0 <= scale.labels[-1] if scale.power else 0 in scale.labels
+    zero = scale.values(np.zeros(1)) if has_zero else np.nan
+    has_gaps = np.mean(values == zero) > 0.002  # scaling to the range gives a list a stray 0
+    if has_gaps or not (scale.labels[0] == 0 or np.all(values == values[0])):
+        return
+    nodes, edges = len(np.unique(ends)), len(np.unique(ends[ends[:, 0] != ends[:, 1]], axis=0))
+    if edges * (1 + is_undirected) < nodes * (nodes - 1):
         raise ValueError(
-            f"{name} needs a number for each of {axes or '2 or more'} axes, got {given}"
+            "every pair, or nearly, has an edge, so a bound would say nothing of other pairs. "
+            "Sample the pairs whatever their weight, or list them all, with the weight 0 where "
+            "there is no edge. If no pair at all has the weight 0, start the labels above it"
         )
-    return tuple(count(name, size) for size in given)
-
-
-def checked_pairs(pairs: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """Rows of whole numbers that lie in a table of this shape."""
-    pairs = array_without_mask("pairs", pairs)
-    if pairs.ndim != 2 or pairs.shape[1] != len(shape) or not len(pairs):
-        raise ValueError(f"pairs must have shape (entries, {len(shape)}), got {pairs.shape}")
-    if pairs.dtype.kind not in "iu":
-        raise TypeError(f"pairs must be whole numbers, got {pairs.dtype}")
-    if (outside := ((pairs < 0) | (pairs >= shape)).any(axis=1)).any():
-        first = outside.argmax()
-        raise ValueError(f"pairs[{first}] is {pairs[first].tolist()}, outside the shape {shape}")
-    return pairs.astype(np.int32)

@@ -1,4 +1,4 @@
-"""Sums over the observed entries: the one operation whose cost grows with their number.
+"""What co-clustering and densities on a grid share: sums over a table's entries, and starts.
 
 An item's *tallies* are its expected numbers of entries, by label and by the other axes' clusters.
 A cell's *masses* are its expected numbers of entries, by label.
@@ -8,6 +8,8 @@ are laid out in runs of equal length. Summing a run is one fused loop, and only 
 """
 
 import dataclasses
+import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -16,11 +18,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from scipy import sparse
+from scipy.cluster.vq import kmeans2
+from sklearn.cluster import kmeans_plusplus
 
+from pbjax._numerics.checks import array_without_mask, count
 from pbjax._numerics.devices import on_accelerator
 
 _LENGTH, _GRAIN = 8, 512
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 4096, 2**17  # the most runs that are summed at once
+_MOST_CELLS, _BLOCK = 2**24, 2**21  # numbers in a model's cells, and in a temporary array
+LEAST_PROBABILITY = 1e-17  # so that logits stay finite, and an empty cluster can fill again
 
 # Weights are whole multiples of this, so that one layout serves float32 and float64.
 WEIGHT_UNIT = 2.0**-30
@@ -96,10 +103,7 @@ class Runs(NamedTuple):
 
 
 def _add_in_order(totals: Array, targets: Array, sums: Array) -> Array:
-    """Add each run's sum to its total. Runs of one total are neighbours, and are summed first.
-
-    A GPU would scatter them in any order, and so round differently in every call.
-    """
+    """Add the runs' sums to their totals in a fixed order, which a GPU's scatter does not have."""
     is_first = jnp.append(True, targets[1:] != targets[:-1])
 
     def joined(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -142,12 +146,10 @@ class EntryLayout:
             targets = own.astype(np.int64) * len(label_losses) + labels[rows]
             return Runs.of(targets, others, None if weights is None else weights[rows])
 
-        losses = tuple(map(tuple, label_losses.tolist()))
-        if not is_graph:
-            axes = tuple(runs(axis, slice(None)) for axis in range(pairs.shape[1]))
-            return cls(axes, None, losses)
         loops = pairs[:, 0] == pairs[:, 1]
-        return cls((runs(0, ~loops), runs(1, ~loops)), runs(0, loops), losses)
+        axes = tuple(runs(a, ~loops if is_graph else slice(None)) for a in range(pairs.shape[1]))
+        losses = tuple(map(tuple, label_losses.tolist()))
+        return cls(axes, runs(0, loops) if is_graph else None, losses)
 
     def tallies(self, axis: int, assignments: Sequence[Array]) -> Array:
         """Each item's expected number of entries, by label and by the other axes' clusters."""
@@ -162,7 +164,7 @@ class EntryLayout:
         return self.loops.totals([jnp.ones_like(nodes[:, :1])], size).reshape(len(nodes), -1)
 
     def loop_masses(self, assignments: Sequence[Array]) -> Array | float:
-        """What self-loops add to `masses`. Both their ends are in the one cluster drawn."""
+        """What self-loops add to `masses`. Both ends of a loop are in the same cluster."""
         if self.loops is None:
             return 0.0
         loops = assignments[0].T @ self.loop_counts(assignments[0])
@@ -171,7 +173,9 @@ class EntryLayout:
     def masses_along(self, axis: int, tallies: Array, assignments: Sequence[Array]) -> Array:
         """`masses` without self-loops, from the tallies of one axis. It is linear in that axis."""
         sides = list(assignments) * (1 if self.loops is None else 2)
-        return sum_by_cell(axis, tallies, sides.pop(axis), [side.shape[1] for side in sides])
+        rows = sides.pop(axis)
+        sums = (tallies.T @ rows).reshape(-1, *(side.shape[1] for side in [*sides, rows]))
+        return jnp.moveaxis(sums, (0, -1), (-1, axis))
 
     def losses(self, by_label: Array, power: int = 1) -> Array:
         """From weights on the labels, their summed loss against each label, to a power."""
@@ -182,12 +186,6 @@ def cluster_costs(axis: int, tallies: Array, cell_losses: Array) -> Array:
     """The summed loss of each item's entries, were it put in each cluster."""
     by_cluster = jnp.moveaxis(cell_losses, (-1, axis), (0, -1))
     return tallies @ by_cluster.reshape(-1, by_cluster.shape[-1])
-
-
-def sum_by_cell(axis: int, tallies: Array, rows: Array, other_clusters: Sequence[int]) -> Array:
-    """An axis's tallies, summed into its clusters: an array of cells, with the labels last."""
-    sums = (tallies.T @ rows).reshape(-1, *other_clusters, rows.shape[1])
-    return jnp.moveaxis(sums, (0, -1), (-1, axis))
 
 
 @jax.custom_jvp
@@ -203,5 +201,81 @@ def _masses_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Ar
     (layout, assignments), moves = primals, tangents[1]
     tallies = [layout.tallies(axis, assignments) for axis in range(len(layout.axes))]
     value = layout.masses_along(0, tallies[0], assignments) + layout.loop_masses(assignments)
-    slopes = (layout.masses_along(axis, own, moves) for axis, own in enumerate(tallies))
-    return value, sum(slopes, layout.loop_masses(moves))
+    changes = (layout.masses_along(axis, own, moves) for axis, own in enumerate(tallies))
+    return value, sum(changes, layout.loop_masses(moves))
+
+
+def floored_softmax(logits: Array) -> Array:
+    """Probabilities of which none is 0."""
+    return jax.nn.softmax(logits) + LEAST_PROBABILITY
+
+
+def expected_cells(
+    assignments: Sequence[np.ndarray], cells: np.ndarray, pairs: np.ndarray
+) -> np.ndarray:
+    """For each entry, the mean over its items' clusters of the vector that their cell holds."""
+    found = np.empty((len(pairs), cells.shape[-1]))
+    # Entries that share their first item share most of the work.
+    order, size = np.argsort(pairs[:, 0]), max(1, _BLOCK // cells[0].size)
+    for rows in np.array_split(order, range(size, len(order), size)):
+        items, repeats = np.unique(pairs[rows, 0], return_inverse=True)
+        part = np.tensordot(assignments[0][items], cells, 1)[repeats]
+        for axis, side in enumerate(assignments[1:], 1):
+            part = side[pairs[rows, axis], None, :] @ part.reshape(len(rows), side.shape[1], -1)
+        found[rows] = part[:, 0]
+    return found
+
+
+def spectral_embedding(
+    pairs: np.ndarray, values: Any, shape: Sequence[int], axis: int, k: int, rng: Any
+) -> np.ndarray:
+    """Coordinates for one axis's items: leading singular vectors of its tables with the others."""
+    counts = [np.bincount(items) for items in pairs.T]
+    # Damping the busiest items keeps them from having singular vectors of their own.
+    damping = [(c + c.mean())[items] ** -0.5 for c, items in zip(counts, pairs.T, strict=True)]
+
+    def table(other: int) -> sparse.csr_array:
+        entries = values * damping[axis] * damping[other], (pairs[:, axis], pairs[:, other])
+        return sparse.csr_array(entries, (shape[axis], shape[other]))
+
+    matrix = sparse.hstack([table(a) for a in range(len(shape)) if a != axis], format="csr")
+    basis = rng.normal(size=(shape[axis], min(12, k)))
+    for _ in range(6):  # steps of the power method
+        basis = np.linalg.qr(matrix @ (matrix.T @ basis))[0]
+    return matrix @ (matrix.T @ basis)
+
+
+def k_means(points: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
+    """Each point's cluster, after a few of Lloyd's steps from seeds that lie far apart."""
+    seeds = kmeans_plusplus(points, min(k, len(points)), random_state=int(rng.integers(2**31)))[0]
+    with warnings.catch_warnings(action="ignore"):  # a cluster may be empty
+        return kmeans2(points, seeds, iter=8, minit="matrix")[1]
+
+
+def checked_sizes(name: str, given: Any, axes: int | None = None) -> tuple[int, ...]:
+    """The argument `name` as a tuple. Raises unless it has a positive integer for each axis."""
+    if np.ndim(given) != 1 or len(given) < 2 or len(given) != (axes or len(given)):
+        needed = axes or "2 or more"
+        raise ValueError(f"{name} needs a number for each of {needed} axes, got {given}")
+    return tuple(count(name, size) for size in given)
+
+
+def checked_clusters(n_clusters: Sequence[int], axes: int, labels: int = 1) -> tuple[int, ...]:
+    """The number of clusters along each axis. Raises if they make too many cells."""
+    clusters = checked_sizes("n_clusters", n_clusters, axes)
+    if math.prod(clusters) * labels > _MOST_CELLS:
+        raise ValueError(f"n_clusters {clusters} makes too many cells, of at most {_MOST_CELLS:,}")
+    return clusters
+
+
+def checked_pairs(pairs: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """The entries' positions as integers. Raises unless they lie in a table of this shape."""
+    pairs = array_without_mask("pairs", pairs)
+    if pairs.ndim != 2 or pairs.shape[1] != len(shape) or not len(pairs):
+        raise ValueError(f"pairs must have shape (entries, {len(shape)}), got {pairs.shape}")
+    if pairs.dtype.kind not in "iu":
+        raise TypeError(f"pairs must be whole numbers, got {pairs.dtype}")
+    if (outside := ((pairs < 0) | (pairs >= shape)).any(axis=1)).any():
+        first = outside.argmax()
+        raise ValueError(f"pairs[{first}] is {pairs[first].tolist()}, outside the shape {shape}")
+    return pairs.astype(np.int32)
