@@ -10,7 +10,6 @@ from pbjax.certificates import Certificate, Ledger
 from pbjax.models._encoding import Encoder, Inputs
 from pbjax.models._kernels import SCHEMA
 from pbjax.models._regression import POWERS, seen_range
-from pbjax.models.gp._losses import REGRESSION_LOSSES as REGRESSION_LOSSES
 from pbjax.models.gp._losses import Loss
 from pbjax.models.gp._models import ProcessRegressor, declared_range, predictions
 from pbjax.models.gp._process import SparsePosterior, in_blocks
@@ -73,7 +72,6 @@ def train_process(
     Unlabelled rows, or else a few reserved ones, give the columns' scales and categories. A loss
     that lacks its range trains on the range of the reserved targets, and gets no certificate.
     """
-    rows = getattr(rows, "rows", rows)
     if bound == "empirical_bernstein" and loss not in POWERS:
         raise ValueError(f"bound={bound!r} is for the absolute and squared losses")
     ends, assumptions = target_range, [SCHEMA, *declared_range(target_range)]
