@@ -24,8 +24,6 @@ from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import blocks, mean_loss
 from pbjax._numerics.special import normal_tail, unit_vector
 from pbjax.models._fitting import pad_to
-from pbjax.models._regression import clipped_mean as clipped_mean
-from pbjax.models._regression import error_moment as error_moment
 
 _ROWS_PER_STEP = 8192
 _ROWS_PER_CALL = 4096

@@ -10,7 +10,6 @@ from pbjax._numerics.checks import FINITE, NON_NEGATIVE, require
 from pbjax._rows import in_order
 from pbjax.certificates import Certificate
 from pbjax.models._kernels import Kernel, as_matrix
-from pbjax.models._kernels import classes_and_signs as classes_and_signs
 from pbjax.models.linear._expansion import (
     CustomKernel,
     Expansion,

@@ -35,11 +35,6 @@ def predictor_at(margin: Any, name: str) -> predictors.Predictor:
     return predictors.gibbs() if name == "gibbs" else predictors.at_margin(margin)
 
 
-def claimed_margin(margin: float, predictor: str) -> float | None:
-    """The `margin` of a claim about `predictor`."""
-    return None if predictor == "gibbs" else margin
-
-
 @dataclasses.dataclass(frozen=True)
 class KernelList:
     """The kernels that a user asked for, and the inputs to train them on.
