@@ -2,61 +2,48 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import rel_entr, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
 from pbjax import bounds
-from pbjax._numerics.checks import POSITIVE, check_list, one_of, scalar
+from pbjax._numerics.checks import POSITIVE, Domain, check_list, one_of, scalar
 from pbjax._numerics.reduction import blocks
-from pbjax._rows import Counted, of_outputs
-from pbjax.bounds._margins import GAMMA
-from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates._baseline import beside_constant
-from pbjax.certificates._claim import PRODUCTS, Claim, Evidence
-from pbjax.certificates._theorems import ALIGNED, Bound
+from pbjax._rows import Rows, of_outputs
+from pbjax.certificates import Certificate, Evidence, Ledger, beside_constant, error_rate
 from pbjax.estimators._base import EstimatorFile, TableEstimator
 from pbjax.estimators._columns import as_frame, encode_labels, text_columns
-from pbjax.models._encoding import Encoder
-from pbjax.models._sample import Sample
-from pbjax.models.linear._kernels import SCHEMA, Kernel
-from pbjax.models.vote._classifiers import (
-    LOSSES,
+from pbjax.models._encoding import Encoder, Inputs
+from pbjax.models._kernels import SCHEMA, Kernel
+from pbjax.models.vote._dirichlet import drawn_winners, tune_dirichlet
+from pbjax.models.vote._signed_weights import (
     AlignedWeights,
     MarginLoss,
     Precomputed,
     Similarities,
     Stumps,
-    Voters,
     boost,
 )
-from pbjax.models.vote._dirichlet import drawn_winners
-from pbjax.models.vote._dirichlet_training import Lists, Training
 from pbjax.posteriors import Dirichlet
-from pbjax.predictors import Predictor
-from pbjax.storage import (
-    Labels,
-    Variants,
-    require_match,
-)
+from pbjax.problems import Certified, Problem
+from pbjax.storage import Labels, Variants, require_match
 
-_GAMMAS = (0.25, 0.5, 1.0, 2.0)
-_WIDTHS, _LANDMARKS = (0.125, 0.5, 2.0), 511
+_GAMMAS, _WIDTHS, _LANDMARKS = (0.25, 0.5, 1.0, 2.0), (0.125, 0.5, 2.0), 511
+_GAMMA = Domain("finite and at least 0.02", lambda x: (x >= 0.02) & (x < np.inf))
 _TWO_CLASSES = "The label takes only these two values."
 _APART = "The unlabelled rows, on which the stumps were cut, are independent of the labelled ones."
 _UNSEEN = "No voter was trained, tuned or put on the list with these rows."
+_ALIGNED = (
+    "The posterior gives each voter and its negation together what the prior gives them, so no KL "
+    "is charged."
+)
 
-
-class _Candidate(NamedTuple):
-    """One certified vote, of those from which `fit` picks."""
-
-    certificate: Certificate
-    voters: Voters
-    weights: np.ndarray
+# Sets of voters, each with its certified weights. The ledger has paid for the choice among them.
+_Candidates = Iterator[tuple[Any, Certified]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +51,7 @@ class _VoteFile(EstimatorFile):
     certificate_: Certificate
     classes_: Labels
     _voters: Annotated[
-        Voters, Variants(precomputed=Precomputed, stumps=Stumps, similarities=Similarities)
+        Any, Variants(precomputed=Precomputed, stumps=Stumps, similarities=Similarities)
     ]
     weights_: np.ndarray
 
@@ -88,27 +75,20 @@ class _DirichletFile(EstimatorFile):
         require_match(fits and len(self.classes_) == 2, "classes, stumps and concentrations")
 
 
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class _VoteClassifier(ClassifierMixin, TableEstimator, contents=_VoteFile):
-    """Fits candidates, and keeps the one with the smallest bound."""
+    """The base of the votes: `fit` keeps the candidate with the smallest bound."""
 
-    delta: float
+    delta: float = 0.05
+    random_state: int | np.random.RandomState | None = 0
+    _CODES: ClassVar = (-1, 1)  # the numbers that stand for the two classes in training
 
     def fit(self, X: Any, y: Any, *, groups: Any = None) -> Self:
         """Weight the voters, and certify their vote. Each of the rows' `groups` counts once.
 
         `groups="independent"` vouches instead that rows are equal only by chance.
         """
-        ledger = Ledger.of(self.delta)
-        frame = as_frame(X)
-        is_text, (classes, labels) = text_columns(frame), _two_classes(y, len(frame))
-        sample = self._shuffled(frame, is_text, 2 * labels - 1, groups)
-        candidates = self._candidates(sample, ledger)
-        # Among vacuous bounds, the fit to the rows decides.
-        best = min(candidates, key=lambda c: (c.certificate.bound, c.certificate.empirical_risk))
-        self._note_columns(X, frame, is_text, sample)
-        certificate = beside_constant(best.certificate, sample.labels, sample.weights)
-        self._adopt(certificate, classes, best.voters, best.weights)
-        return self
+        return self._fit(X, y, groups, None)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The vote's lead for the second class, in [−1, 1]."""
@@ -128,19 +108,33 @@ class _VoteClassifier(ClassifierMixin, TableEstimator, contents=_VoteFile):
         tags.classifier_tags.multi_class = False
         return tags
 
-    def _adopt(
-        self, certificate: Certificate, classes: np.ndarray, voters: Any, weights: Any
-    ) -> None:
-        self.certificate_, self.classes_ = certificate, classes
-        self._voters, self.weights_ = voters, weights
+    def _fit(self, X: Any, y: Any, groups: Any, unlabelled: Any) -> Self:
+        ledger, frame = Ledger.of(self.delta), as_frame(X)
+        is_text, (classes, labels) = text_columns(frame), encode_labels(y, len(frame), None)
+        if (number := len(classes)) > 2:
+            raise ValueError(f"Only binary classification is supported. y holds {number} classes")
+        rows = self._shuffled_rows(frame, is_text, np.take(self._CODES, labels), groups)
+        # Among vacuous bounds, the fit to the rows decides.
+        voters, best = min(
+            self._candidates(rows, self._unlabelled(unlabelled, frame, is_text, rows), ledger),
+            key=lambda pair: (pair[1].certificate.bound, pair[1].certificate.empirical_risk),
+        )
+        self._note_columns(X, frame, is_text, rows)
+        certificate = beside_constant(best.certificate, rows.data[1], rows.weights)
+        self._adopt(certificate, classes, voters, best.posterior)
+        return self
+
+    def _candidates(self, rows: Rows, unlabelled: Inputs | None, ledger: Ledger) -> _Candidates:
+        raise NotImplementedError
+
+    def _adopt(self, *learned: Any) -> None:
+        self.certificate_, self.classes_, self._voters, self.weights_ = learned
 
     def _encoder(self) -> Encoder | None:
         return self._voters.encoder
 
-    def _candidates(self, sample: Sample, ledger: Ledger) -> Iterator[_Candidate]:
-        raise NotImplementedError
 
-
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class DirichletStumpsClassifier(
     _VoteClassifier, format="pbjax dirichlet stumps", contents=_DirichletFile
 ):
@@ -161,16 +155,8 @@ class DirichletStumpsClassifier(
         weights_: Each stump's mean weight less that of its negation.
     """
 
-    def __init__(
-        self,
-        *,
-        predictor: str = "deterministic",
-        delta: float = 0.05,
-        random_state: int | np.random.RandomState | None = 0,
-    ) -> None:
-        self.predictor = predictor
-        self.delta = delta
-        self.random_state = random_state
+    predictor: str = "deterministic"
+    _CODES: ClassVar = (0, 1)
 
     def fit(self, X: Any, y: Any, *, groups: Any = None, unlabelled: Any = None) -> Self:
         """Weight the stumps, and certify their vote.
@@ -183,28 +169,7 @@ class DirichletStumpsClassifier(
             unlabelled: The inputs of other rows, and of other groups. The stumps are cut on them,
                 and the bound then counts every row of X.
         """
-        ledger, lists = Ledger.of(self.delta), Lists.checked(self.predictor, None, None)
-        frame = as_frame(X)
-        is_text, (classes, labels) = text_columns(frame), _two_classes(y, len(frame))
-        sample = self._shuffled(frame, is_text, labels, groups)
-        if (seen := self._unlabelled(unlabelled, frame, is_text, sample)) is None:
-            reserved, sample = _reserve_rows(sample)
-            seen = reserved.inputs
-        stumps = Stumps.learn(seen)
-        says_second = stumps(sample.inputs) > 0
-        posterior, certificate, _ = Training(
-            votes=np.c_[says_second, ~says_second],
-            y=sample.labels,
-            rows=sample.rows,
-            n_classes=2,
-            lists=lists,
-            ledger=ledger,
-            assumptions=[*[_APART] * (unlabelled is not None), _TWO_CLASSES, SCHEMA],
-        ).run()
-        self._note_columns(X, frame, is_text, sample)
-        certificate = beside_constant(certificate, sample.labels, sample.weights)
-        self._adopt(certificate, classes, stumps, posterior)
-        return self
+        return self._fit(X, y, groups, unlabelled)
 
     @available_if(lambda model: not model._is_drawn())
     def decision_function(self, X: Any) -> np.ndarray:
@@ -215,9 +180,8 @@ class DirichletStumpsClassifier(
         """The class that wins the vote. The Gibbs predictor draws new weights for each row."""
         if not self._is_drawn():
             return super().predict(X)
-        leads = super().decision_function(X)
-        total = np.exp(self.posterior_.log_concentration).sum()
-        return self.classes_[drawn_winners(total * (1 + np.outer([-1, 1], leads)).clip(0) / 2)]
+        shares = (1 + np.outer([-1, 1], super().decision_function(X))).clip(0) / 2
+        return self.classes_[drawn_winners(self.posterior_, shares)]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -228,14 +192,20 @@ class DirichletStumpsClassifier(
         fitted = getattr(self, "certificate_", None)
         return (self.predictor if fitted is None else fitted.predictor) == "gibbs"
 
-    def _adopt(
-        self, certificate: Certificate, classes: np.ndarray, stumps: Stumps, posterior: Dirichlet
-    ) -> None:
-        self.certificate_, self.classes_, self.posterior_ = certificate, classes, posterior
-        self._voters = stumps
-        self.weights_ = np.subtract(*softmax(posterior.log_concentration).reshape(2, -1))
+    def _candidates(self, rows: Rows, unlabelled: Inputs | None, ledger: Ledger) -> _Candidates:
+        seen, rows = _reserved(rows) if unlabelled is None else (unlabelled, rows)
+        stumps, (inputs, labels) = Stumps.learn(seen), rows.data
+        says_second = stumps(inputs) > 0
+        rows = rows.with_data((np.c_[says_second, ~says_second], labels))
+        assumptions = [*[_APART] * (unlabelled is not None), _TWO_CLASSES, SCHEMA]
+        yield stumps, tune_dirichlet(rows, ledger, assumptions, self.predictor)
+
+    def _adopt(self, *learned: Any) -> None:
+        self.certificate_, self.classes_, self._voters, self.posterior_ = learned
+        self.weights_ = np.subtract(*softmax(self.posterior_.log_concentration).reshape(2, -1))
 
 
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class KLBoostClassifier(_VoteClassifier, format="pbjax boosted vote"):
     """KL-regularised boosting: the weights minimise C·Σ loss(margin) + KL.
 
@@ -253,36 +223,22 @@ class KLBoostClassifier(_VoteClassifier, format="pbjax boosted vote"):
         weights_: Each voter's weight less that of its negation.
     """
 
-    def __init__(
-        self,
-        *,
-        loss: str = "quadratic",
-        gamma: Any = _GAMMAS,
-        C: float | None = None,
-        voters: str = "stumps",
-        delta: float = 0.05,
-        random_state: int | np.random.RandomState | None = 0,
-    ) -> None:
-        self.loss = loss
-        self.gamma = gamma
-        self.C = C
-        self.voters = voters
-        self.delta = delta
-        self.random_state = random_state
+    loss: str = "quadratic"
+    gamma: Any = _GAMMAS
+    C: float | None = None
+    voters: str = "stumps"
 
-    def _candidates(self, sample: Sample, ledger: Ledger) -> Iterator[_Candidate]:
-        one_of("loss", self.loss, LOSSES)
+    def _candidates(self, rows: Rows, unlabelled: Inputs | None, ledger: Ledger) -> _Candidates:
+        one_of("loss", self.loss, ("exponential", "quadratic"))
         c = None if self.C is None else scalar("C", self.C, POSITIVE)
-        gammas = check_list("gamma", self.gamma, GAMMA).tolist()
-        voters, signed, sample, assumptions = _fixed_voters(self.voters, sample)
+        gammas = check_list("gamma", self.gamma, _GAMMA).tolist()
+        voters, signed = _fixed_voters(self.voters, rows)
         ledger = ledger.charging({"gamma": len(gammas)})
         for loss in (MarginLoss(self.loss, gamma) for gamma in gammas):
-            weights, kl = boost(signed, sample.n * sample.weights, loss, ledger.delta(), c)
-            claim = _claim(loss.bound, sample, assumptions)
-            found = _certified(claim, sample, ledger, kl, loss(signed @ weights))
-            yield _Candidate(found, voters, weights)
+            yield voters, _certified(*boost(signed, loss, ledger.delta(), c), signed, ledger, loss)
 
 
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class MinCqClassifier(_VoteClassifier, format="pbjax mincq vote"):
     """MinCq: the aligned posterior with the least mean squared margin, at a given mean margin.
 
@@ -300,34 +256,23 @@ class MinCqClassifier(_VoteClassifier, format="pbjax mincq vote"):
         weights_: Each voter's weight less that of its negation.
     """
 
-    def __init__(
-        self,
-        *,
-        margin: float | None = None,
-        voters: str = "stumps",
-        delta: float = 0.05,
-        random_state: int | np.random.RandomState | None = 0,
-    ) -> None:
-        self.margin = margin
-        self.voters = voters
-        self.delta = delta
-        self.random_state = random_state
+    margin: float | None = None
+    voters: str = "stumps"
 
-    def _candidates(self, sample: Sample, ledger: Ledger) -> Iterator[_Candidate]:
-        voters, signed, sample, assumptions = _fixed_voters(self.voters, sample)
-        aligned = AlignedWeights(signed, sample.weights)
+    def _candidates(self, rows: Rows, unlabelled: Inputs | None, ledger: Ledger) -> _Candidates:
+        voters, signed = _fixed_voters(self.voters, rows)
+        aligned = AlignedWeights(signed)
         if self.margin is None:
             found = map(aligned.towards, np.geomspace(0.5, 8, 9) * aligned.largest_margin)
         else:
             found = map(aligned.with_margin, [scalar("margin", self.margin, POSITIVE)])
-        claim = _claim(bounds.aligned_c_bound, sample, [*assumptions, ALIGNED])
         for weights in found:
-            margins, kl = signed @ weights, aligned.kl(weights)
-            risks, splits = (1 - margins) / 2, (1 - margins**2) / 2
-            certificate = _certified(claim, sample, ledger, kl, risks, disagreement=splits)
-            yield _Candidate(certificate, voters, weights)
+            prior = 0.5 / len(weights)  # the certificate shows the KL, which its bound leaves out
+            kl = rel_entr((prior + np.outer(weights, [0.5, -0.5])).clip(0), prior).sum()
+            yield voters, _certified(weights, max(0.0, kl), signed, ledger, None)
 
 
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class SampleCompressionClassifier(_VoteClassifier, format="pbjax compression vote"):
     """A vote of RBF kernels, each centred on one of the very rows that certify it.
 
@@ -345,88 +290,69 @@ class SampleCompressionClassifier(_VoteClassifier, format="pbjax compression vot
         weights_: Each voter's weight less that of its negation.
     """
 
-    def __init__(
-        self,
-        *,
-        gamma: Any = _GAMMAS,
-        aligned: bool = False,
-        delta: float = 0.05,
-        random_state: int | np.random.RandomState | None = 0,
-    ) -> None:
-        self.gamma = gamma
-        self.aligned = aligned
-        self.delta = delta
-        self.random_state = random_state
+    gamma: Any = _GAMMAS
+    aligned: bool = False
 
-    def _candidates(self, sample: Sample, ledger: Ledger) -> Iterator[_Candidate]:
-        gammas = check_list("gamma", self.gamma, GAMMA).tolist()
-        seen, sample = _reserve_rows(sample)
-        assumptions = [f"{ALIGNED} So no KL is charged."] if self.aligned else []
+    def _candidates(self, rows: Rows, unlabelled: Inputs | None, ledger: Ledger) -> _Candidates:
+        gammas = check_list("gamma", self.gamma, _GAMMA).tolist()
         ledger = ledger.charging({"width": len(_WIDTHS), "gamma": len(gammas)})
-        encoder = Encoder.learn(seen.inputs, "log")
+        seen, rows = _reserved(rows)
+        encoder = Encoder.learn(seen, "log")
         # The prior is uniform on these positions: one row from each of the first groups. A copy
         # among them is one of the originals, or a reserved row, so their bound covers it too.
-        firsts = np.searchsorted(sample.groups, np.arange(min(sample.n, _LANDMARKS)))
-        landmarks, shares = encoder(sample.inputs[firsts]), sample.n * sample.weights
+        landmarks = encoder(rows.data[0][rows.members[1][:_LANDMARKS]])
         for width in _WIDTHS:
             voters = Similarities(encoder, Kernel("rbf", width, constant=0), landmarks)
-            signed = sample.labels[:, None] * voters(sample.inputs)
-            aligned = AlignedWeights(signed, sample.weights) if self.aligned else None
+            signed = _signed(voters, rows, *[_ALIGNED] * bool(self.aligned))
+            aligned = AlignedWeights(signed) if self.aligned else None
             for loss in (MarginLoss("quadratic", gamma, size=1) for gamma in gammas):
-                kl: float = 0
                 if aligned:
-                    weights = aligned.towards(loss.gamma)
+                    weights, kl = aligned.towards(loss.gamma), 0.0
                 else:
-                    weights, kl = boost(signed, shares, loss, ledger.delta(), None)
-                claim = _claim(loss.bound, sample, assumptions)
-                found = _certified(claim, sample, ledger, kl, loss(signed @ weights))
-                yield _Candidate(found, voters, weights)
+                    weights, kl = boost(signed, loss, ledger.delta(), None)
+                yield voters, _certified(weights, kl, signed, ledger, loss)
 
 
-def _two_classes(y: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    classes, labels = encode_labels(y, rows, None)
-    if len(classes) > 2:
-        raise ValueError(f"Only binary classification is supported. y holds {len(classes)} classes")
-    return classes, labels
+def _reserved(rows: Rows) -> tuple[Inputs, Rows]:
+    """Set aside the inputs of about a tenth of the rows to make voters from, and keep the rest."""
+    cut = min(max(rows.n // 10, 20), 500, rows.n // 2)
+    return rows.examples(0, cut).data[0], rows.examples(cut)
 
 
-def _reserve_rows(sample: Sample) -> tuple[Sample, Sample]:
-    """The rows from which voters are made, a tenth within reason, and those that certify them."""
-    return sample.cut(min(max(sample.n // 10, 20), 500, sample.n // 2))
-
-
-def _fixed_voters(kind: str, sample: Sample) -> tuple[Voters, np.ndarray, Sample, list[str]]:
-    """The voters, their outputs times the labels, the bound's rows, and what that assumes."""
+def _fixed_voters(kind: str, rows: Rows) -> tuple[Stumps | Precomputed, Rows]:
+    """Make stumps or precomputed voters, and the bound's rows of their outputs times the labels."""
     one_of("voters", kind, ("stumps", "precomputed"))
-    voters: Voters
-    if kind == "stumps":
-        seen, sample = _reserve_rows(sample)
-        voters, assumptions = Stumps.learn(seen.inputs), []
-    else:
-        voters, assumptions = Precomputed(), [_UNSEEN]
-        sample = dataclasses.replace(sample, rows=of_outputs(sample.rows, voters(sample.inputs)))
-    return voters, sample.labels[:, None] * voters(sample.inputs), sample, assumptions
+    if kind == "precomputed":
+        given = Precomputed()
+        return given, _signed(given, of_outputs(rows, given(rows.data[0])), _UNSEEN)
+    seen, rows = _reserved(rows)
+    return (stumps := Stumps.learn(seen)), _signed(stumps, rows)
+
+
+def _signed(voters: Any, rows: Rows, *assumptions: str) -> Rows:
+    """The rows as each voter's output times the label, with what is assumed of the voters."""
+    inputs, labels = rows.data
+    signed = rows.with_data(labels[:, None] * voters(inputs), checked=False)
+    signed.assumptions = [*rows.assumptions, SCHEMA, *assumptions]
+    return signed
 
 
 def _certified(
-    claim: Claim, sample: Sample, ledger: Ledger, kl: float, losses: np.ndarray, **terms: np.ndarray
-) -> Certificate:
-    """From each row's loss, and its term in any statistic."""
+    weights: np.ndarray, kl: float, signed: Rows, ledger: Ledger, loss: MarginLoss | None
+) -> Certified:
+    """Certify signed weights by a loss of the margin, or without one by the aligned C-bound."""
 
-    def certify(counted: Counted) -> Certificate:
-        statistics = {name: counted.mean(values) for name, values in terms.items()}
-        evidence = Evidence(counted.mean(losses), kl, statistics)
-        return claim.but(n=counted.n).certify(evidence, ledger)
+    def measure(_: Any, rows: Rows) -> Evidence:
+        margins, mean = rows.data @ weights, rows.weights.dot
+        if loss:
+            return Evidence(mean(loss(margins)), kl)
+        return Evidence(mean(1 - margins) / 2, kl, {"disagreement": mean(1 - margins**2) / 2})
 
-    return sample.rows.certified(certify)
-
-
-def _claim(bound: Bound, sample: Sample, further: list[str]) -> Claim:
-    return Claim(
-        n=sample.n,
-        bound=bound,
-        predictor=Predictor("vote"),
-        quantity=sample.quantity,
-        assumptions=(*sample.rows.assumptions, _TWO_CLASSES, SCHEMA, *further),
-        rounding=PRODUCTS,
-    )
+    return Problem.from_statistics(
+        measure,
+        None,
+        n=signed,
+        delta=ledger,
+        bound=loss.bound if loss else bounds.aligned_c_bound,
+        quantity=error_rate("" if signed.groups is None else "per group"),
+    ).certified(weights)

@@ -1,6 +1,7 @@
 """Majority votes: ensembles, Dirichlet weights, boosting, MinCq and sample compression."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 from scipy import optimize, special
@@ -8,8 +9,8 @@ from sklearn.ensemble import RandomForestClassifier
 
 from accounts import DELTA, account, blobs, figures, shuffling
 from accounts.problems import dirichlet_kl
-from pbjax import estimators
-from pbjax.models.vote import _dirichlet_training, certify_dirichlet, certify_ensemble
+from pbjax import Problem, estimators
+from pbjax.models.vote import certify_dirichlet, certify_ensemble
 
 N, _rng = 1500, np.random.default_rng(0)
 X, Y = blobs(N, noise=0.4)
@@ -74,17 +75,14 @@ def _dirichlet(posterior, votes, y, n, totals, margins, share, classes=2):
 
 
 def _untrained(patch):
-    """The search takes long to compile, and no account depends on it."""
+    """Weight voters by accuracy: training takes long to compile, and no account depends on it."""
 
-    def best(search):
-        votes, y, lists = search.training.votes, search.training.y, search.training.lists
+    def trained(problem, at, start, **_):
+        votes, y = problem._rows.data
         weights = special.softmax(10 * np.mean(votes == y[:, None], axis=0))
-        posterior = _dirichlet_training.Dirichlet(np.log(60 * weights + 0.1))
-        return _dirichlet_training._Candidate(
-            posterior, lists.concentrations[1], lists.margins[len(lists.margins) // 2]
-        )
+        return SimpleNamespace(params=(np.log(60 * weights + 0.1), start[1]), value=1.0, trace=[])
 
-    patch.setattr(_dirichlet_training._Search, "best", best)
+    patch.setattr(Problem, "_train", trained)
 
 
 @account("certify_dirichlet.*")

@@ -1,10 +1,9 @@
 """Weighted majority votes."""
 
-from pbjax.models.vote._alignment import align
-from pbjax.models.vote._dirichlet import DirichletVote, certify_dirichlet
-from pbjax.models.vote._dirichlet_risk import dirichlet_risk
-from pbjax.models.vote._ensemble import Vote, certify_ensemble
-from pbjax.models.vote._moments import Moments
+from pbjax.models.vote._dirichlet import DirichletVote, certify_dirichlet, dirichlet_risk
+from pbjax.models.vote._ensemble import Moments, certify_ensemble
+from pbjax.models.vote._signed_weights import align
+from pbjax.models.vote._voters import Vote
 
 __all__ = [
     "DirichletVote",

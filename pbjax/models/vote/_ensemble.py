@@ -1,46 +1,43 @@
-"""Weights for a fitted ensemble that minimise a bound on the error of its vote."""
+"""Weights for a fitted ensemble, from how often its voters err alone and in pairs."""
 
-import copy
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from sklearn.base import BaseEstimator
-from sklearn.utils import _safe_indexing
+from jax.typing import ArrayLike
 
+from pbjax import bounds
+from pbjax._numerics.arrays import floats
+from pbjax._numerics.checks import one_of
 from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import blocks
-from pbjax._rows import Counted, Rows, column, column_names, in_order, unpacked
-from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates._baseline import beside_constant
-from pbjax.certificates._calling import name_among
-from pbjax.certificates._claim import PRODUCTS, Claim, Evidence, error_rate
-from pbjax.certificates._holdout import require_labels
-from pbjax.certificates._leaks import as_new_to
-from pbjax.certificates._theorems import THEOREMS, Bound
-from pbjax.models.vote._ensemble_members import KINDS, Members, PlainTree, is_tree_on_numbers
-from pbjax.models.vote._moments import BOUNDS, Moments
-from pbjax.models.vote._stored_voters import Fingerprints, StoredTrees
-from pbjax.optimize import minimize
+from pbjax._rows import Counted, Rows
+from pbjax._rows.groups import number_groups
+from pbjax.certificates import Bound, Evidence, Ledger, beside_constant, error_rate, name_among
+from pbjax.models.vote._ensemble_members import Members
+from pbjax.models.vote._voters import (
+    HELD_OUT,
+    OUT_OF_BAG,
+    Vote,
+    held_out_votes,
+    labelled_rows,
+    voters_of,
+)
 from pbjax.posteriors import Categorical
-from pbjax.problems import WithCertificate
-from pbjax.storage import (
-    Stored,
-    TableModel,
-    Variants,
-    require_match,
-)
+from pbjax.problems import Certified, Problem
 
-_ROWS_PER_BLOCK = 1 << 16
-_OUT_OF_BAG = (
-    "Each voter depends on its own bag alone. The ensemble's settings, its seed and any "
-    "preprocessing were fixed without these rows, but for the choices charged. The bags go by "
-    "position, so the rows are in a random order, or the seed was drawn at random."
-)
+# Each bound, and the statistic of pairs of voters that it takes beside its risk.
+_BOUNDS = {
+    "c_bound": "disagreement",
+    "chebyshev_cantelli": "tandem",
+    "first_order": None,
+    "tandem": None,
+}
+_ROWS_PER_PRODUCT = 8192  # few enough that float32 counts them exactly
 _NONE_OUTSIDE = (
     "some voters have no row outside their bags: fit with bootstrap=True or a smaller "
     "max_samples, or pass rows that they never saw, with held_out=True"
@@ -49,139 +46,100 @@ _NO_COPIES_OUTSIDE = (
     "rows repeat as if they were copied, and some voters have no row whose copies are all outside "
     'their bags: fit on one copy of each, or pass groups="independent" if there are no copies'
 )
-HELD_OUT = (
-    "No voter was trained, tuned or put on the list with these rows, but for the choices charged, "
-    "and they were split off without looking at the data."
-)
 
 
-class ListedVoters:
-    """Voters that were given as a list of fitted classifiers or functions."""
-
-    def __init__(self, voters: Sequence[Any]) -> None:
-        # An estimator is copied, so that fitting it again does not change the certified vote.
-        self._predictors = [
-            copy.deepcopy(predict)
-            if isinstance(getattr(predict, "__self__", None), BaseEstimator)
-            else predict
-            for predict in (getattr(voter, "predict", voter) for voter in voters)
-        ]
-        if not voters or not all(map(callable, self._predictors)):
-            raise TypeError("model must list at least one voter, each with predict or a function")
-
-    def __len__(self) -> int:
-        return len(self._predictors)
-
-    def votes(self, X: Any) -> Iterator[np.ndarray]:
-        for predict in self._predictors:
-            names = getattr(getattr(predict, "__self__", None), "feature_names_in_", None)
-            yield column("a prediction", predict(in_order(X, names)), rows_of(X))
-
-    def plain_trees(self) -> list[PlainTree]:
-        """The voters, if all are decision trees with the same columns and type of label."""
-        owners = [getattr(predict, "__self__", None) for predict in self._predictors]
-        trees = [
-            PlainTree.of(tree, tree, tree.classes_)
-            for tree, predict in zip(owners, self._predictors, strict=True)
-            if tree is not None and is_tree_on_numbers(tree) and predict == tree.predict
-        ]
-        layouts = {(tree.width, tree.names, tree.labels.dtype.kind) for tree in trees}
-        return trees if len(trees) == len(self) and len(layouts) == 1 else []
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Vote(WithCertificate, Stored, format="pbjax vote"):
-    """A weighted majority vote, in which each voter names one class.
-
-    `save(path)` stores voters that are decision trees. Others are code: call `save(path, X=X)` with
-    enough rows to tell them apart, and `load(path, model=model, X=X)` to give them again.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Moments:
+    """All that the bounds on a vote need to know about its voters.
 
     Attributes:
-        weights: Those of the voters, in their order. They total 1.
-        certificate: The guarantee about `predict`.
-        untrained_bound: The bound that equal weights would have had.
-        columns: The names of the columns, by which `predict` matches them, or None.
+        risks: Each voter's error rate.
+        tandem: For each pair, how often both err.
+        disagreement: For each pair, how often just one errs. With two classes, they then disagree.
+        n: The fewest rows, or groups, on which a voter was measured.
+        pairs: The fewest rows, or groups, on which a pair of voters was measured.
+        same_error: For each pair, how often both name the same wrong class, if that is known.
     """
 
-    weights: np.ndarray
-    certificate: Certificate
-    untrained_bound: float
-    _voters: Annotated[Any, Variants(trees=StoredTrees, fingerprints=Fingerprints)]
-    columns: tuple[str, ...] | None = dataclasses.field(default=None, kw_only=True)
+    risks: np.ndarray
+    tandem: np.ndarray
+    disagreement: np.ndarray
+    n: int
+    pairs: int
+    same_error: np.ndarray | None = dataclasses.field(default=None, kw_only=True)
 
-    def _remarks(self) -> Iterator[str]:
-        if _OUT_OF_BAG in self.certificate.assumptions:
-            yield (
-                "n counts only rows outside the bags of the voters. A smaller max_samples raises "
-                "it, and certify_holdout on rows that the ensemble never saw is far tighter."
-            )
+    @classmethod
+    def of(
+        cls, mistakes: Any, *, unseen: Any = None, votes: Any = None, groups: Any = None
+    ) -> Self:
+        """Count how often each voter, and each pair of voters, errs.
 
-    def predict(self, X: Any) -> np.ndarray:
-        """The class with the most weight. A forest's own `predict` averages probabilities."""
-        X = in_order(X, self.columns)
-        if rows_of(X) <= _ROWS_PER_BLOCK:
-            return self._winners(X)
-        parts = blocks(rows_of(X), _ROWS_PER_BLOCK)
-        return np.concatenate([self._winners(_safe_indexing(X, rows)) for rows in parts])
+        Args:
+            mistakes: The rows × voters matrix that is true where a voter errs.
+            unseen: Where a voter was built without the row. By default that is everywhere.
+            votes: The class that each voter names on each row. With more than two classes it
+                tightens `tandem`.
+            groups: For each row, its subject. Each group then counts once, and no voter saw any.
+        """
+        if groups is not None and unseen is not None:
+            raise ValueError("groups need rows that no voter saw, so they do not go with unseen")
+        mistakes = np.asarray(mistakes)
+        unseen = np.broadcast_to(True, mistakes.shape) if unseen is None else np.asarray(unseen)
+        if mistakes.ndim != 2 or not mistakes.size or unseen.shape != mistakes.shape:
+            raise ValueError(f"mistakes and unseen must be rows × voters, got {mistakes.shape}")
+        if mistakes.dtype != bool or unseen.dtype != bool:
+            raise TypeError("mistakes and unseen must hold booleans")
+        if votes is not None and (votes := np.asarray(votes)).shape != mistakes.shape:
+            raise ValueError(f"votes must be of the shape {mistakes.shape}, got {votes.shape}")
+        groups = number_groups(groups, len(mistakes))
+        numbers = np.arange(len(mistakes)) if groups is None else groups
+        # A row's weight is the square of this. Without groups, float32 counts exactly.
+        roots = np.bincount(numbers)[numbers, None] ** -0.5
+        roots = roots.astype(np.float32) if groups is None else roots
+        shared, both, alike, same = np.zeros((4, mistakes.shape[1], mistakes.shape[1]))
+        for rows in blocks(len(mistakes), _ROWS_PER_PRODUCT):
+            present = roots[rows] * unseen[rows]
+            wrong = present * mistakes[rows]
+            for total, x in ((shared, present), (both, wrong), (alike, present - 2 * wrong)):
+                total += x.T @ x
+            for label in () if votes is None else np.unique(votes[rows][wrong > 0]):
+                named = wrong * (votes[rows] == label)
+                named = named[named.any(axis=1)]
+                same += named.T @ named
+        sizes = np.maximum(shared, 1)
+        return cls(
+            risks=np.diag(both / sizes),
+            tandem=both / sizes,
+            disagreement=np.maximum(shared - alike, 0) / (2 * sizes),
+            n=round(np.diag(shared).min()),
+            pairs=round(shared.min()),
+            same_error=None if votes is None else same / sizes,
+        )
 
-    def _winners(self, X: Any) -> np.ndarray:
-        labels, totals = self._tallies(X, self.weights)
-        return labels[totals.argmax(axis=0)]
+    def bound(self, name: str, weights: ArrayLike, kl: ArrayLike, delta: ArrayLike) -> Array:
+        """A bound on the error of the vote, which is differentiable in `weights` and `kl`."""
+        one_of("bound", name, _BOUNDS)
+        (bound, n), evidence = self._inequality(name), self._evidence(name, weights)
+        return bound(evidence.risk, *evidence.statistics.values(), kl, n, delta)
 
-    def _tallies(self, X: Any, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The classes that are named, and classes × rows of the weight that each gets."""
-        tallies: dict[Any, np.ndarray] = {}
-        for weight, labels in zip(weights, self._voters.votes(X), strict=True):
-            named, codes = np.unique(labels, return_inverse=True)
-            for code, label in enumerate(named.tolist()):
-                tallies.setdefault(label, np.zeros(len(labels)))[codes == code] += weight
-        return np.array([*tallies]), np.array([*tallies.values()])
+    def _inequality(self, name: str) -> tuple[Bound, int]:
+        """The function of a named bound, and the number of examples behind its risk."""
+        options = {"pairs": self.pairs} if _BOUNDS[name] else {}
+        return partial(getattr(bounds, name), **options), self.pairs if name == "tandem" else self.n
 
-    def _detach(self, *, X: Any = None) -> Self:
-        if not isinstance(voters := self._voters, Members | ListedVoters):
-            return self
-        X = in_order(X, self.columns)
-        if trees := voters.plain_trees():
-            return dataclasses.replace(self, _voters=StoredTrees.of(trees))
-        if X is None:
-            raise ValueError(
-                "only voters that are decision trees on numbers can be stored. For others, pass "
-                "some rows as X=: the file then holds a fingerprint of each voter's votes on them, "
-                "and load takes the voters and those rows again, as model= and X="
-            )
-        if (stored := Fingerprints.of(voters, X)) != Fingerprints.of(voters, X):
-            raise ValueError("a voter's votes on X change from call to call: it has no fingerprint")
-        return dataclasses.replace(self, _voters=stored)
+    def _evidence(self, name: str, weights: ArrayLike) -> Evidence:
+        """The risk and any statistic that a named bound takes, averaged with these weights."""
+        (w,) = floats(weights)
 
-    def _attach(self, *, model: Any = None, X: Any = None) -> Self:
-        if not isinstance(stored := self._voters, Fingerprints):
-            if model is not None or X is not None:
-                raise ValueError("it holds all that it needs, so load takes neither model nor X")
-            return self
-        if model is None or X is None:
-            raise ValueError(
-                "it does not hold its voters: in Python, pass load the model= that was certified, "
-                "and the rows X= that were given to save"
-            )
-        voters, X = voters_of(model), in_order(X, self.columns)
-        if len(voters) != len(stored):
-            raise ValueError(f"it has {len(stored)} voters, and model has {len(voters)}")
-        is_same = np.equal(Fingerprints.of(voters, X).digests, stored.digests)
-        if not is_same.all():
-            raise ValueError(
-                f"voter {is_same.argmin()} does not vote on X as the saved one did: pass the same "
-                "voters in the same order, and the rows that were given to save"
-            )
-        return dataclasses.replace(self, _voters=voters)
+        def mean(rates: np.ndarray) -> Array:
+            total = jnp.asarray(rates, w.dtype)
+            for _ in rates.shape:
+                total = jnp.matmul(total, w, precision="highest")
+            return jnp.minimum(total, 1)
 
-    def _check_loaded(self) -> None:
-        require_match(self.weights.shape == (len(self._voters),), "weights and voters")
-
-    def _table_model(self) -> TableModel:
-        voters = self._voters
-        is_text = np.full(len(voters), voters.is_text) if hasattr(voters, "is_text") else None
-        names = voters.feature_names_in_ or self.columns
-        return TableModel(self, voters.n_features_in_, names, is_text)
+        of_pairs = self.tandem if self.same_error is None else (self.tandem + self.same_error) / 2
+        statistics = {key: mean(getattr(self, key))} if (key := _BOUNDS[name]) else {}
+        return Evidence(mean(of_pairs if name == "tandem" else self.risks), statistics=statistics)
 
 
 def certify_ensemble(
@@ -219,73 +177,66 @@ def certify_ensemble(
         >>> certify_ensemble(forest, X, y).certificate.bound < 0.4
         True
     """
-    bound = name_among(bound, BOUNDS)
-    ledger = Ledger.of(delta, choices=choices)
+    name, ledger = name_among(bound, _BOUNDS), Ledger.of(delta, choices=choices)
     voters = voters_of(model)
-    X, y, given = unpacked(X, y, groups)
-    y, columns = column("y", y, rows_of(X)), columns_of(model, X)
-    X = in_order(X, columns)
-    rows = given or Rows.labelled(X, y, groups=groups)
+    X, y, rows, columns = labelled_rows(model, X, y, groups)
     if isinstance(voters, Members) and not held_out:
         if rows.groups is not None:
             raise ValueError(
                 "the bags were drawn row by row, so they part the rows of a group: pass groups "
                 "that the ensemble never saw, with held_out=True"
             )
-        (votes, unseen), classes, origin = voters.out_of_bag(X, y), len(voters.classes), _OUT_OF_BAG
-        mistakes = votes != np.searchsorted(voters.classes, y)[:, None]
+        (votes, unseen), truth = voters.out_of_bag(X, y), np.searchsorted(voters.classes, y)
     else:
-        (mistakes, votes, classes), unseen, origin = _on_new_rows(voters, X, y), None, HELD_OUT
-        rows = as_new_to(model if isinstance(model, list | tuple) else [model], X, y, rows)
-    theorem = THEOREMS[bound]
-    if "disagreement" in theorem.statistics and classes > 2:
-        raise ValueError(f"{bound} is for two classes, and there are {classes}")
-
-    def measured(counted: Counted) -> tuple[Claim, Moments]:
-        own = counted.rows
-        moments = Moments.of(
-            mistakes[own],
+        rows, _ = held_out_votes(model, voters, X, y, rows)
+        (votes, truth), unseen = rows.data, None
+    classes = max(int(votes.max()), int(truth.max())) + 1
+    if name == "c_bound" and classes > 2:
+        raise ValueError(f"c_bound is for two classes, and there are {classes}")
+    moments = {
+        counted.n: Moments.of(
+            (votes != truth[:, None])[counted.rows],
             unseen=None if unseen is None else _outside_bags(unseen, rows, counted),
-            votes=votes[own] if classes > 2 else None,
+            votes=votes[counted.rows] if classes > 2 else None,
             groups=counted.groups,
         )
-        claim = moments._claim(bound).but(assumptions=(*rows.assumptions, origin, *theorem.further))
-        if not (moments.pairs if theorem.statistics else claim.n):
-            raise ValueError(_NONE_OUTSIDE if len(own) == len(rows) else _NO_COPIES_OUTSIDE)
-        if counted.groups is not None:
-            claim = claim.but(quantity=error_rate("per group"), rounding=PRODUCTS)
-        return claim, moments
+        for counted in rows.countings
+    }
 
-    cases = {counted.n: measured(counted) for counted in rows.countings}
+    def problem(counted: Counted, **options: Any) -> Problem:
+        """The problem on all rows, or on those that are no copies. The bags decide its n."""
+        own = moments[counted.n]
+        if not (own.n if name == "first_order" else own.pairs):
+            raise ValueError(_NO_COPIES_OUTSIDE if moments[rows.n].pairs else _NONE_OUTSIDE)
+        inequality, n = own._inequality(name)
+        return Problem.from_statistics(
+            lambda posterior: own._evidence(name, posterior.weights),
+            prior,
+            n=n,
+            bound=partial(inequality, **options),
+            delta=ledger,
+            quantity=error_rate("" if rows.groups is None else "per group"),
+            assumptions=[*rows.assumptions, HELD_OUT if unseen is None else OUT_OF_BAG],
+        )
 
-    def evidence(moments: Moments, posterior: Categorical) -> Evidence:
-        return moments._evidence(theorem, posterior.weights, posterior.kl(prior))
-
-    def objective(posterior: Categorical) -> Array:
-        pairs, delta = cases.values(), ledger.delta()
-        return jnp.array([c.objective(evidence(each, posterior), delta) for c, each in pairs]).max()
-
-    def certify(posterior: Categorical, counted: Counted) -> Certificate:
-        claim, moments = cases[counted.n]
-        if "grid" in theorem.fixed:  # training is smooth without it
-            claim = claim.but(bound=partial(claim.bound, grid=True))
-        return claim.certify(evidence(moments, posterior), ledger)
+    def certified(posterior: Categorical) -> Certified:
+        options = {"grid": True} if name == "tandem" else {}  # tighter, but not smooth
+        certificate = rows.certified(lambda counted: problem(counted, **options).certify(posterior))
+        return Certified(certificate=certificate, posterior=posterior)
 
     with float64():
         prior = Categorical.uniform(len(voters))
-        posterior = minimize(objective, prior, steps=300, tol=1e-5).params
-        trained, untrained = (rows.certified(partial(certify, each)) for each in (posterior, prior))
-        if untrained.bound < trained.bound:
-            posterior, trained = prior, untrained
-        weights = np.asarray(posterior.weights)
-    trained = beside_constant(trained, y, rows.weights)
-    return Vote(weights, trained, untrained.bound, voters, columns=columns)
+        trained = problem(rows.countings[-1]).train(prior, steps=300, tol=1e-5).params
+        found = certified(trained).unless(untrained := certified(prior))
+        weights = np.asarray(found.posterior.weights)
+    certificate = beside_constant(found.certificate, y, rows.weights)
+    return Vote(weights, certificate, untrained.certificate.bound, voters, columns=columns)
 
 
 def _outside_bags(unseen: np.ndarray, rows: Rows, counted: Counted) -> np.ndarray:
-    """Counted rows × voters. An original is outside a bag only if all of its copies are.
+    """Mark the counted rows that are outside each bag, which a row is only if all its copies are.
 
-    Bags go by position, so if the number of copies does not depend on a draw, neither does this.
+    Bags go by position, so the marks are as independent of a row as its number of copies is.
     """
     if rows.copies is None or counted.n == len(rows):
         return unseen
@@ -293,38 +244,3 @@ def _outside_bags(unseen: np.ndarray, rows: Rows, counted: Counted) -> np.ndarra
     outside = np.ones((counted.n, unseen.shape[1]), bool)
     np.logical_and.at(outside, draws, unseen)
     return outside[draws[counted.rows]]
-
-
-def columns_of(model: Any, X: Any) -> tuple[str, ...] | None:
-    """The names of the columns that an ensemble was fitted on, or else those of `X`."""
-    names = getattr(model, "feature_names_in_", None)
-    return column_names(X) if names is None else tuple(names)
-
-
-def voters_of(model: Any) -> Members | ListedVoters:
-    """Those of an ensemble, or of a list."""
-    if not isinstance(model, (list, tuple, *KINDS)):
-        raise TypeError(
-            "model must be a random forest, extra-trees or bagging classifier, or a list of voters "
-            f"with rows that they never saw; got {type(model).__name__}. A pipeline, a search or "
-            "boosting lets every voter depend on all rows: certify it with pbjax.certify_holdout"
-        )
-    return ListedVoters(model) if isinstance(model, list | tuple) else Members(model)
-
-
-def _on_new_rows(
-    voters: Members | ListedVoters, X: Any, y: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """Rows × voters of mistakes and of numbered votes, and how many classes occur or are named."""
-    mistakes = np.empty((len(voters), len(y)), bool)
-    votes, numbers = np.empty(mistakes.shape, np.int32), dict[Any, int]()
-    for k, labels in enumerate(voters.votes(X)):
-        require_labels(labels, y)
-        named, places = np.unique(labels, return_inverse=True)
-        own = np.array([numbers.setdefault(label, len(numbers)) for label in named.tolist()])
-        mistakes[k], votes[k] = labels != y, own[places]
-    return mistakes.T, votes.T, len({*numbers, *y.tolist()})
-
-
-def rows_of(X: Any) -> int:
-    return X.shape[0] if hasattr(X, "shape") else len(X)

@@ -1,10 +1,10 @@
-"""The voters inside a scikit-learn ensemble, and the rows that each never saw."""
+"""The voters inside a scikit-learn ensemble, and the checks that its bags can be trusted."""
 
 import copy
 import functools
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 from sklearn import config_context, get_config
@@ -23,40 +23,15 @@ _AFTER_FITTING = {"decision_function", "predict", "predict_log_proba", "predict_
 _OR_HOLD_OUT = "or pass rows that it never saw, with held_out=True"
 
 
-class PlainTree(NamedTuple):
-    """What it takes to repeat a decision tree's votes.
-
-    Attributes:
-        nodes: scikit-learn's `tree_`.
-        labels: The label that each of the tree's classes stands for.
-        columns: The column of X that each of the tree's features is.
-        width: The number of columns of X.
-        names: Their names, if they had any.
-    """
-
-    nodes: Any
-    labels: np.ndarray
-    columns: np.ndarray
-    width: int
-    names: tuple[str, ...] | None
-
-    @classmethod
-    def of(cls, tree: Any, reader: Any, labels: np.ndarray, columns: Any = None) -> Self:
-        """`reader` is the model that is given X, which is the tree itself or its ensemble."""
-        width, names = reader.n_features_in_, getattr(reader, "feature_names_in_", None)
-        columns = np.arange(width) if columns is None else columns
-        return cls(tree.tree_, labels, columns, width, None if names is None else tuple(names))
-
-
 class Members:
-    """The voters of a fitted ensemble, as they were when this was made."""
+    """A snapshot of a fitted ensemble's voters, which fitting it again does not change."""
 
     def __init__(self, model: Any) -> None:
         check_is_fitted(model)
         is_bagging = isinstance(model, BaggingClassifier)
         if not is_bagging and read_internal(model, "n_outputs_") != 1:
             raise ValueError("the ensemble predicts several outputs, and a vote has one")
-        self._model, self.classes = copy.copy(model), model.classes_
+        self.model, self.classes = copy.copy(model), model.classes_
         self._voters = list(model.estimators_)
         self._columns = list(model.estimators_features_) if is_bagging else [None] * len(self)
         self._class_weight = None if is_bagging else model.class_weight
@@ -71,7 +46,7 @@ class Members:
         return len(self._voters)
 
     def votes(self, X: Any) -> Iterator[np.ndarray]:
-        """Each voter's label for every row."""
+        """Yield each voter's labels for the rows of `X`."""
         for voter, inputs in self._with_inputs(X):
             if self._has_categories:  # the forest has encoded them, and its trees cannot
                 codes = voter.tree_.value[voter.tree_.apply(inputs), 0].argmax(axis=1)
@@ -79,22 +54,24 @@ class Members:
                 codes = voter.predict(inputs).astype(int)
             yield self.classes[codes]
 
-    def plain_trees(self) -> list[PlainTree]:
-        """The voters, if all are decision trees that read the columns as numbers."""
+    def plain_trees(self) -> list[tuple[Any, np.ndarray, np.ndarray | None]]:
+        """Each voter with its labels and columns, if all are decision trees on numbers."""
         if self._has_categories or not self._are_trees:
             return []
-        return [
-            PlainTree.of(tree, self._model, self.classes[tree.classes_.astype(int)], columns)
-            for tree, columns in zip(self._voters, self._columns, strict=True)
-        ]
+        labels = (self.classes[tree.classes_.astype(int)] for tree in self._voters)
+        return [*zip(self._voters, labels, self._columns, strict=True)]
 
     def out_of_bag(self, X: Any, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Rows × voters: each vote's place in `classes`, and where the row is outside the bag."""
-        self._require_independent_bags()
-        rows = read_internal(self._model, "_n_samples")
+        """The votes on the training rows, as indices into `classes`, and which are out of bag.
+
+        Both are rows × voters. Raises unless `X` and `y` are the training rows in their order.
+        """
+        if flaw := next(self._flaws(), None):
+            raise ValueError(f"{flaw}, {_OR_HOLD_OUT}")
+        rows = read_internal(self.model, "_n_samples")
         if len(y) != rows or set(y.tolist()) != set(self.classes.tolist()):
             raise _wrong_rows_error(f"it was fitted on {rows:,} rows of {self.classes}")
-        codes, bags = np.searchsorted(self.classes, y), self._model.estimators_samples_
+        codes, bags = np.searchsorted(self.classes, y), self.model.estimators_samples_
         if len(bags) != len(self):
             raise ValueError(f"warm_start has lost the bags of some voters: refit, {_OR_HOLD_OUT}")
         unseen = np.empty((len(self), len(y)), bool)
@@ -107,85 +84,69 @@ class Members:
                 predicted = _checked_tree(voter, inputs, codes, counts)
             else:
                 predicted = voter.predict(inputs)
-                if k == 0:
-                    _require_reproducible(voter, inputs, codes, bag, predicted)
+                if k == 0 and any(
+                    clone(voter).fit(inputs[bag], codes[bag]).predict(inputs) != predicted
+                ):
+                    raise _wrong_rows_error("a voter changes when it is fitted again on its bag")
             votes[k], unseen[k] = predicted, counts == 0
         return votes.T, unseen.T
 
     def _with_inputs(self, X: Any) -> Iterator[tuple[Any, Any]]:
-        """Each voter, with the columns of X that it reads."""
+        """Yield each voter with the columns of `X` that it reads."""
         options = {"accept_sparse": "csr", "ensure_all_finite": False, "reset": False}
-        X = in_order(X, getattr(self._model, "feature_names_in_", None))
+        X = in_order(X, getattr(self.model, "feature_names_in_", None))
         if self._has_categories:
-            X = np.asarray(encode_categories(self._model, X), np.float32)
+            X = np.asarray(encode_categories(self.model, X), np.float32)
         else:
             dtype = np.float32 if self._are_trees else None
-            X = validate_data(self._model, X, dtype=dtype, **options)
+            X = validate_data(self.model, X, dtype=dtype, **options)
         for voter, columns in zip(self._voters, self._columns, strict=True):
             yield voter, X if columns is None else X[:, columns]
 
-    def _require_independent_bags(self) -> None:
-        """Raise if a bag may depend on the rows, or a voter on a row outside its bag."""
-        model, voter = self._model, self._voters[0]
-        if own := _overridden_methods(model, _sklearn_class(model)) - _AFTER_FITTING:
-            raise ValueError(
+    def _flaws(self) -> Iterator[str]:
+        """Yield the ways in which a bag may depend on the rows, or a voter on rows outside it."""
+        model, voter = self.model, self._voters[0]
+        kind = next(kind for kind in KINDS if isinstance(model, kind))
+        if own := _overridden_methods(model, kind) - _AFTER_FITTING:
+            yield (
                 f"{type(model).__name__} has its own {min(own)}, so its bags may depend on the "
-                f"rows: use scikit-learn's own class, {_OR_HOLD_OUT}"
+                "rows: use scikit-learn's own class"
             )
         if self._has_categories:
-            raise ValueError(
+            yield (
                 "with categorical_features, the forest's encoder saw every row, also those outside "
-                f"a tree's bag: encode them by a list that is known beforehand, {_OR_HOLD_OUT}"
+                "a tree's bag: encode them by a list that is known beforehand"
             )
-        weights = (
-            read_internal(model, "_sample_weight")
-            if _weights_move_bags(_sklearn_class(model))
-            else None
-        )
+        weights = read_internal(model, "_sample_weight") if _weights_move_bags(kind) else None
         if self._class_weight not in (None, "balanced_subsample"):
-            raise ValueError(
-                f"class_weight makes the bags depend on the labels: drop it, {_OR_HOLD_OUT}"
-            )
+            yield "class_weight makes the bags depend on the labels: drop it"
         if weights is not None and np.ptp(weights) > 0:
-            raise ValueError(
-                f"sample_weight makes the bags depend on the rows: drop it, {_OR_HOLD_OUT}"
-            )
+            yield "sample_weight makes the bags depend on the rows: drop it"
         if self._are_trees and voter.class_weight is not None:
-            raise ValueError(
-                f"the trees' class_weight may read all labels: drop it, {_OR_HOLD_OUT}"
-            )
+            yield "the trees' class_weight may read all labels: drop it"
         if not self._are_trees and _takes_weights(voter):
-            raise ValueError(
+            yield (
                 f"{type(voter).__name__} was shown the rows outside its bag, with weight 0, and "
-                "may have read them: bag make_pipeline(estimator) without metadata routing, "
-                f"{_OR_HOLD_OUT}"
+                "may have read them: bag make_pipeline(estimator) without metadata routing"
             )
-
-
-def _sklearn_class(model: Any) -> type:
-    return next(kind for kind in KINDS if isinstance(model, kind))
 
 
 def _overridden_methods(model: Any, kind: type) -> set[str]:
     """The methods of `kind` that a subclass replaces, other than those for its settings."""
-    added = (base for base in type(model).__mro__ if base not in kind.__mro__)
-    names = {name for base in added for name, x in vars(base).items() if _is_method(x)}
+    added = (vars(base).items() for base in type(model).__mro__ if base not in kind.__mro__)
+    names = {name for own in added for name, x in own if callable(x) or isinstance(x, property)}
     return {name for name in names if hasattr(kind, name) and not name.startswith(("__", "set_"))}
 
 
 def is_tree_on_numbers(voter: Any) -> bool:
-    """Whether the nodes of this voter alone say how it votes."""
+    """Whether a voter is a decision tree whose nodes alone determine its votes."""
     return _is_plain_tree(voter) and voter.n_outputs_ == 1 and not has_categories(voter)
 
 
 def _is_plain_tree(voter: Any) -> bool:
-    """A subclass that fits or predicts in its own way cannot be read by its nodes."""
+    """Whether a voter is a decision tree that fits and predicts as scikit-learn's own do."""
     kind = ExtraTreeClassifier if isinstance(voter, ExtraTreeClassifier) else DecisionTreeClassifier
     return isinstance(voter, kind) and _overridden_methods(voter, kind) <= {"score"}
-
-
-def _is_method(member: Any) -> bool:
-    return callable(member) or isinstance(member, property)
 
 
 @functools.cache
@@ -198,7 +159,7 @@ def _weights_move_bags(kind: type) -> bool:
 
 
 def _takes_weights(voter: Any) -> bool:
-    """Whether bagging passes the voter its bag as weights on all rows."""
+    """Whether bagging shows this voter all rows, and expresses its bag as sample weights."""
     settings, automatic = get_config(), "enable_metadata_auto_requests"
     # Requests that nobody made count only while routing is on.
     is_idle = automatic in settings and not settings["enable_metadata_routing"]
@@ -207,15 +168,8 @@ def _takes_weights(voter: Any) -> bool:
     return bool(is_routed) or has_fit_parameter(voter, "sample_weight")
 
 
-def _require_reproducible(
-    voter: Any, X: Any, codes: np.ndarray, bag: np.ndarray, predicted: np.ndarray
-) -> None:
-    if (clone(voter).fit(X[bag], codes[bag]).predict(X) != predicted).any():
-        raise _wrong_rows_error("a voter comes out otherwise when it is fitted again on its bag")
-
-
 def _checked_tree(tree: Any, X: Any, codes: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """A tree's predictions, if its leaves hold what its bag of these rows would put there."""
+    """A tree's predictions. Raises unless its leaves hold the rows, each `counts` times."""
     leaves, nodes = tree.apply(X), tree.tree_
     # A tree that was given its bag alone may lack a class.
     shares = np.zeros((nodes.node_count, codes.max() + 1))
