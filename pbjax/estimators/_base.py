@@ -68,7 +68,7 @@ def check_table(table: Json, used: Iterable[str]) -> None:
 
 
 def settings_of(model: BaseEstimator) -> dict[str, Any]:
-    """An estimator's settings as JSON. A generator has moved on since the fit, so it is None."""
+    """An estimator's settings as JSON. A random generator becomes None, since it has moved on."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, list | tuple | range):
@@ -195,7 +195,7 @@ def _inputs_of(rows: Rows | Sample) -> Inputs:
 
 
 def _blanked(frame: pd.DataFrame, is_text: np.ndarray, rows: Any) -> list[int]:
-    """The numeric columns that vary in the table, and that its sample holds as 0."""
+    """The numeric columns that vary in the table, and that `rows` holds as 0."""
     zeros, places = np.flatnonzero(~_inputs_of(rows).numbers.any(axis=0)), np.flatnonzero(~is_text)
     return [k for k in zeros.tolist() if frame.iloc[:, places[k]].nunique() > 1]
 

@@ -96,7 +96,7 @@ def _numbers(name: Any, column: pd.Series) -> np.ndarray:
 
 
 def days(dates: pd.Series) -> pd.Series:
-    """Dates as days since 1970, with NaN for a gap. One without a zone is taken to be in UTC."""
+    """Dates as days since 1970, with NaN for a gap. A date without a zone is taken as UTC."""
     return (
         pd.to_datetime(dates, utc=True) - pd.Timestamp(0, tz="UTC").as_unit("s")
     ) / pd.Timedelta(days=1).as_unit("s")
@@ -120,7 +120,7 @@ def _category_name(value: Any) -> str:
 
 
 def one_column(y: Any, rows: int) -> np.ndarray:
-    """A value for each row, none of them missing."""
+    """`y` as a vector with a value for each row. Raises if any is missing."""
     if y is None:
         raise ValueError("fit requires y to be passed, but the target y is None")
     if array_without_mask("y", y).ndim != 1:

@@ -9,7 +9,6 @@ import numpy as np
 
 from pbjax.storage import require_match
 
-SCALINGS = ("range", "standard", "log")
 _MOST_LEVELS = 100
 _FAR = 1e6  # an outlier is brought in to here, where its powers cannot overflow
 
@@ -34,9 +33,10 @@ class Encoder:
     """A fixed map from rows to vectors whose variances add up to about 1.
 
     A number x becomes gain·(x − centre)/unit, with asinh before the gain if `logarithmic`. A
-    missing one becomes 0, and sets an indicator if its column is `flagged`. A text sets the
-    indicator of its level; one that is not among the `levels` sets none. `rare` is the share of
-    such texts in each column of the rows that were shown.
+    missing number becomes 0, and sets an indicator if its column is `flagged`. A text sets the
+    indicator of its level, or none if it is not among the `levels`. `rare` is the share of such
+    texts in each column of the rows that the encoder learned from. An indicator that is set has the
+    value `indicator`.
     """
 
     centre: np.ndarray
@@ -64,7 +64,7 @@ class Encoder:
         return np.array([np.mean([text not in known for text in texts]) for texts, known in pairs])
 
     def drift(self, inputs: Inputs) -> np.ndarray:
-        """For each column of numbers, their mean distance above the centre, of 5 units at most."""
+        """For each column of numbers, the mean of (x − centre)/unit, each clipped to ±5."""
         distances = np.clip(_measured(inputs.numbers, self.centre, self.unit, False), -5, 5)
         return distances.sum(axis=0) / np.maximum(1, (~np.isnan(inputs.numbers)).sum(axis=0))
 
@@ -111,5 +111,5 @@ def _measured(x: np.ndarray, centre: np.ndarray, unit: np.ndarray, logarithmic: 
 
 
 def _common_levels(texts: np.ndarray) -> tuple[str | None, ...]:
-    """A level that occurs once, as an identifier does, teaches nothing about other rows."""
+    """The commonest texts that occur twice. An identifier would teach nothing about other rows."""
     return tuple(level for level, count in Counter(texts).most_common(_MOST_LEVELS) if count > 1)

@@ -14,16 +14,6 @@ _FRACTIONS = (0.6, 0.7, 0.8)
 _WORTH_A_FIT = 0.98  # of the bound that is expected without one
 
 
-def for_prior(ledger: Ledger) -> Ledger:
-    """The ledger of the prior, if the better of it and a trained posterior is kept."""
-    return ledger.weighted("keeping the prior", 0.95)
-
-
-def for_posterior(ledger: Ledger) -> Ledger:
-    """The ledger of that posterior, which has a twentieth of every share."""
-    return ledger.charging({"keeping the trained posterior": 20})
-
-
 def best_cut(n: int, cut: int, error: float, excess: float, delta: float) -> int:
     """How many of n examples a classifier should learn from, if the rest give its test-set bound.
 
@@ -33,7 +23,7 @@ def best_cut(n: int, cut: int, error: float, excess: float, delta: float) -> int
     Args:
         n: The number of examples in all.
         cut: The number that it has learned from so far, which is also the least answer.
-        error: An estimate of its true error from those.
+        error: An estimate of its true error after learning from `cut` examples.
         excess: An estimate of c/`cut`.
         delta: The bound's probability of failure.
     """
@@ -46,8 +36,8 @@ def best_cut(n: int, cut: int, error: float, excess: float, delta: float) -> int
 def best_stake(expected: np.ndarray, n: int, delta: float, *, by_squares: bool = False) -> float:
     """The stake of `fixed_stake` that would be best, if n losses were like these, in [0, 1].
 
-    They are joined by a tenth of a loss of 1, since the bound's own rows may hold a surprise.
-    `by_squares` says that the mean squared loss will stand in for the curvature.
+    A loss of 1 joins them with a tenth of a row's weight, since the bound's own rows may hold a
+    surprise. `by_squares` says that the mean squared loss will stand in for the curvature.
     """
     losses, weights = np.append(expected, 1), np.append(np.ones_like(expected), 0.1)
     stakes = _STAKES[:, None]
