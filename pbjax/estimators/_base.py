@@ -19,7 +19,6 @@ from pbjax._rows.splitting import row_hashes, shuffle_by_content
 from pbjax.estimators._columns import ABOUT_SINGLES, as_frame, as_inputs, share_of_singles
 from pbjax.estimators._numbering import numbering_columns
 from pbjax.models._encoding import Encoder, Inputs
-from pbjax.models._sample import Sample
 from pbjax.storage import Json, Stored, TableModel, require_match
 
 _MANY_SINGLES, _FEW_ROWS = 0.6, 20
@@ -98,10 +97,6 @@ class TableEstimator(Stored, BaseEstimator):
         """The encoder that knows the categories seen in training."""
         raise NotImplementedError
 
-    def _shuffled(self, *table: Any) -> Sample:
-        rows = self._shuffled_rows(*table)
-        return Sample(rows.data[0], rows.data[1], rows)
-
     def _shuffled_rows(
         self, frame: pd.DataFrame, is_text: np.ndarray, labels: np.ndarray, groups: Any
     ) -> Rows:
@@ -118,7 +113,7 @@ class TableEstimator(Stored, BaseEstimator):
         return rows.with_data((inputs[rows.index], labels[rows.index]), checked=False)
 
     def _unlabelled(
-        self, given: Any, frame: pd.DataFrame, is_text: np.ndarray, rows: Any
+        self, given: Any, frame: pd.DataFrame, is_text: np.ndarray, rows: Rows
     ) -> Inputs | None:
         """The `unlabelled` argument of `fit`, checked against X and in a random order."""
         if given is None:
@@ -133,13 +128,13 @@ class TableEstimator(Stored, BaseEstimator):
             raise ValueError("unlabelled needs at least 2 rows")
         inputs = as_inputs(others, is_text)
         inputs.numbers[:, _blanked(frame, is_text, rows)] = 0
-        _require_other_rows(inputs, _inputs_of(rows))
+        _require_other_rows(inputs, rows.data[0])
         return inputs[shuffle_by_content([inputs.numbers, inputs.texts], None, self._rng())]
 
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng(check_random_state(self.random_state).randint(2**31, size=4))
 
-    def _note_columns(self, X: Any, frame: pd.DataFrame, is_text: np.ndarray, rows: Any) -> None:
+    def _note_columns(self, X: Any, frame: pd.DataFrame, is_text: np.ndarray, rows: Rows) -> None:
         validate_data(self, X if hasattr(X, "columns") else frame, skip_check_array=True)
         self._is_text, self._table_layout = is_text, None
         self._left_out = _blanked(frame, is_text, rows)
@@ -190,13 +185,9 @@ class TableEstimator(Stored, BaseEstimator):
         return TableModel(self, self.n_features_in_, names, self._is_text, self._table_layout)
 
 
-def _inputs_of(rows: Rows | Sample) -> Inputs:
-    return rows.data[0] if isinstance(rows, Rows) else rows.inputs
-
-
-def _blanked(frame: pd.DataFrame, is_text: np.ndarray, rows: Any) -> list[int]:
+def _blanked(frame: pd.DataFrame, is_text: np.ndarray, rows: Rows) -> list[int]:
     """The numeric columns that vary in the table, and that `rows` holds as 0."""
-    zeros, places = np.flatnonzero(~_inputs_of(rows).numbers.any(axis=0)), np.flatnonzero(~is_text)
+    zeros, places = np.flatnonzero(~rows.data[0].numbers.any(axis=0)), np.flatnonzero(~is_text)
     return [k for k in zeros.tolist() if frame.iloc[:, places[k]].nunique() > 1]
 
 
