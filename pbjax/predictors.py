@@ -15,13 +15,17 @@ import jax.numpy as jnp
 from scipy.special import ndtr
 
 from pbjax import bounds
-from pbjax._numerics.checks import NON_NEGATIVE, Domain, count, is_traced, scalar
+from pbjax._numerics.checks import AT_LEAST_ONE, NON_NEGATIVE, Domain, count, is_traced, scalar
 from pbjax._numerics.special import normal_tail
 
 __all__ = ["Predictor", "at_margin", "convex_mean", "gibbs", "one_draw", "scaled", "vote"]
 
 _ABOVE_ONE = Domain("finite and above 1", lambda x: (x > 1) & (x < float("inf")))
 _VOTE_MARGIN = Domain("at least 0 and below 0.5", lambda x: (x >= 0) & (x < 0.5))
+
+
+def _checked(name: str, value: Any, domain: Domain) -> Any:
+    return value if is_traced(value) else scalar(name, value, domain)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +50,10 @@ class Predictor:
     margin: Any = None
     bound: Callable[..., Any] | None = None
     assumptions: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        _checked("factor", self.factor, AT_LEAST_ONE)
+        _checked("margin", 0 if self.margin is None else self.margin, NON_NEGATIVE)
 
     @property
     def multiplier(self) -> Any:
@@ -149,7 +157,3 @@ class _Vote(Predictor):
 def _factor_at(margin: Any) -> Any:
     """1/Φ(margin). Outside `jit`, its rule for the derivative would make every run trace afresh."""
     return 1 / normal_tail(-margin)
-
-
-def _checked(name: str, value: Any, domain: Domain) -> Any:
-    return value if is_traced(value) else scalar(name, value, domain)

@@ -47,7 +47,7 @@ class Rows:
         data: The same pytree, of NumPy arrays in their own precision.
         index: Each row's position in the data that was first given.
         groups: Each row's group, numbered from 0, or None.
-        columns: The column names of the first table in `data`, or None.
+        tables: The column names of each table in `data` that has any.
         assumptions: What a certificate assumes of how these rows were drawn and split.
 
     Example:
@@ -71,7 +71,7 @@ class Rows:
                 f"data is a list of {len(tree)} arrays, which would be read as columns of {length} "
                 "rows: stack them if they are rows, and make the list a tuple if they are not"
             )
-        self._hold(tree, length, groups, next(filter(None, map(column_names, leaves)), None))
+        self._hold(tree, length, groups, leaves)
 
     @classmethod
     def labelled(cls, X: Any, y: np.ndarray, *, groups: Any = None) -> Self:
@@ -81,11 +81,12 @@ class Rows:
         holds what is compared, and then `y`.
         """
         rows = object.__new__(cls)
-        rows._hold((*_comparable_arrays(X, len(y)), y), len(y), groups, column_names(X))
+        rows._hold((*_comparable_arrays(X, len(y)), y), len(y), groups, [X])
         return rows
 
-    def _hold(self, data: Any, length: int, groups: Any, columns: tuple[str, ...] | None) -> None:
-        self.data, self.index, self.columns = data, np.arange(length), columns
+    def _hold(self, data: Any, length: int, groups: Any, given: list[Any]) -> None:
+        self.data, self.index = data, np.arange(length)
+        self.tables = tuple(filter(None, map(column_names, given)))
         self.groups = number_groups(groups, length)
         self._may_be_copies = groups is None
         self.assumptions = [ROWS_ASSUMPTION if self.groups is None else GROUPS_ASSUMPTION]
@@ -96,6 +97,11 @@ class Rows:
 
     def __repr__(self) -> str:
         return f"Rows({len(self):,} rows{f' in {self.n:,} groups' * (self.groups is not None)})"
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The column names of the first table in `data`, or None."""
+        return next(iter(self.tables), None)
 
     @functools.cached_property
     def n(self) -> int:
@@ -194,7 +200,7 @@ class Rows:
         if (length := len(new) if new else len(jax.tree.leaves(data)[0])) != len(self):
             raise ValueError(f"data must have these {len(self):,} rows, got {length:,}")
         same.copies, same.is_original, same._may_be_copies = self.copies, self.is_original, False
-        same.data, same.columns = (new.data, new.columns) if new else (data, self.columns)
+        same.data, same.tables = (new.data, new.tables) if new else (data, self.tables)
         return same
 
     def certified(self, certify: Callable[[Counted], Certified]) -> Certified:

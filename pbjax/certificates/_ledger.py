@@ -107,6 +107,12 @@ class Ledger:
         choices = {**self.choices, name: size * length}
         return dataclasses.replace(self, choices=choices, weights=weights)
 
+    def comparing(self, lists: Mapping[str, int]) -> Self:
+        """This ledger with more lists of posteriors whose sampled risks are compared."""
+        sizes = dataclasses.replace(self, compared=lists).compared
+        more = {name: self.compared.get(name, 1) * size for name, size in sizes.items()}
+        return dataclasses.replace(self, compared={**self.compared, **more})
+
     def keeping_prior(self) -> tuple[Self, Self]:
         """The ledgers of a prior and of a trained posterior, if the better of the two is kept.
 

@@ -1,9 +1,10 @@
 """What a problem holds and claims, and the assumptions that its certificates list."""
 
 import copy
+import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -92,18 +93,20 @@ class ProblemBase:
     def _claim(self) -> Claim:
         return self._claims[0]
 
-    def _paying(self, ledger: Ledger, compared: Mapping[str, int] | None) -> Ledger:
-        """The ledger with a share of δ for estimating the risk, if that is sampled."""
+    def _paying(self, ledger: Ledger, compared: Any, *, is_estimated: bool = True) -> Ledger:
+        """The ledger with a share of δ for estimating a sampled risk.
+
+        If the risk is not estimated but rests on random draws all the same, the posteriors that are
+        compared divide the whole of δ.
+        """
         if MONTE_CARLO in ledger.shares:
-            raise ValueError(
-                "give delta a ledger without a share for sampling: mc_fraction sets that"
-            )
-        is_estimated = self._loss.is_sampled and self._claim.predictor.uses != "one draw"
-        return (
-            ledger.sampling(self._mc_fraction, compared={**ledger.compared, **(compared or {})})
-            if is_estimated
-            else ledger
-        )
+            raise ValueError("give delta a ledger without a share for sampling: see mc_fraction")
+        ledger = ledger.comparing(compared or {})
+        if not self._loss.is_sampled:
+            return dataclasses.replace(ledger, compared={})
+        if is_estimated and self._claim.predictor.uses != "one draw":
+            return ledger.sampling(self._mc_fraction)
+        return dataclasses.replace(ledger, compared={}).charging(ledger.compared)
 
     def _countings(self) -> list[Rows]:
         """All rows, and the originals too if copies would make a bound on all of them false."""
@@ -112,7 +115,10 @@ class ProblemBase:
 
     @property
     def _may_count_copies(self) -> bool:
-        return not allows_copies(self._claim, self._rows) and self._rows.is_original is not None
+        return (
+            not all(allows_copies(claim, self._rows) for claim in self._claims)
+            and self._rows.is_original is not None
+        )
 
     def _worded(self, claim: Claim, posterior: Any, loss: Any) -> Claim:
         """A claim with all that it assumes, and with its predictor's own theorem if it has one."""
@@ -122,12 +128,12 @@ class ProblemBase:
         return claim.but(assumptions=[*assumptions, *self._trusted(posterior), *loss.assumptions])
 
     def _require_independent(self, purpose: str) -> None:
-        theorem = self._claim.theorem
-        if not theorem.is_usual or theorem.is_custom or "size" in theorem.fixed:
-            raise ValueError(
-                f"{purpose} needs independent examples and a bound of its own, so it cannot use "
-                f"{theorem.name!r}: if yours are independent, use a Problem with the default bound"
-            )
+        for theorem in (claim.theorem for claim in self._claims):
+            if not theorem.is_usual or theorem.is_custom or "size" in theorem.fixed:
+                raise ValueError(
+                    f"{purpose} needs independent examples and a bound of its own, so it cannot "
+                    f"use {theorem.name!r}: if yours are independent, use the default bound"
+                )
 
     def _trusted(self, posterior: Any) -> tuple[str, ...]:
         """What is assumed of the posterior's code. It raises if that is no posterior to certify."""
@@ -178,10 +184,14 @@ def _require_covered(claim: Claim) -> None:
     predictor, theorem = claim.predictor, claim.theorem
     if predictor.bound and theorem.name != "seeger":
         raise ValueError("this predictor has a theorem of its own, so leave out bound")
+    if theorem.predictor not in ("gibbs", predictor.name):
+        raise ValueError(f"{theorem.name} is about its own predictor, so leave out predictor")
     has_factor = is_traced(predictor.multiplier) or predictor.multiplier != 1
     is_gibbs_loss = has_factor or predictor.uses == "average"
     if is_gibbs_loss and (claim.side == "lower" or not is_bounded(claim.quantity.range)):
         raise ValueError("this predictor needs an upper bound on a loss with a range")
+    if has_factor and claim.quantity.range[0] > 0:
+        raise ValueError("a factor multiplies the whole loss, so loss_range must start at 0")
     if predictor.uses == "average" and claim.quantity.is_error_rate:
         raise ValueError("an error rate is not convex, so averaging does not cover it")
     if predictor.uses == "mean" and not (has_factor or predictor.bound):

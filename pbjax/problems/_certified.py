@@ -1,9 +1,11 @@
 """`Certified`: a posterior with its certificate, which predicts and can be saved."""
 
+import contextlib
 import dataclasses
 import html
 import secrets
 import textwrap
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -12,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from pbjax._numerics.arrays import key_for
-from pbjax._rows import Rows, in_order
+from pbjax._rows import Rows, column_names, in_order
 from pbjax.certificates import Certificate
 from pbjax.problems._draws import Fixed
 from pbjax.problems._losses import DrawnLoss, NarrowLoss
@@ -44,7 +46,7 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
     """What `Problem.fit` and `tune` return. The certificate is about `predict`.
 
     A file holds no code, so `load(path, predict=predict)` takes that function again, and tries it
-    on a made-up input. For a posterior of your own family, also give an example of it as `like`.
+    on made-up inputs. For a posterior of your own family, also give an example of it as `like`.
 
     Attributes:
         certificate: The guarantee.
@@ -52,7 +54,6 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
         hypothesis: The one hypothesis that predicts, or None if the predictor draws.
         settings: The entry that `tune` picked from each list.
         untrained_bound: The bound of the untrained posterior, if that was compared.
-        columns: The names of the table's columns, by which `predict` matches them, or None.
     """
 
     certificate: Certificate
@@ -60,10 +61,11 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
     hypothesis: Any = None
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     untrained_bound: float | None = None
-    columns: tuple[str, ...] | None = None
+    _tables: tuple[tuple[str, ...], ...] = ()  # the column names of each table in the data
     _dtype: str | None = None
-    _example: Any = None  # a batch of one made-up input
-    _trial: Any = None  # in a file: a hypothesis, and its prediction for that input
+    _made_up: Any = None  # rows like the data
+    _trial: Any = None  # in a file: the part of them that `predict` takes, a draw, and the results
+    _family: str = ""  # in a file: the name of the posterior's class
     _predict: Callable[[Any, Any], Array] | None = dataclasses.field(
         default=None, metadata={"stored": False}
     )
@@ -72,7 +74,8 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
         """The certified predictor's result for each row of `X`, in the certificate's precision.
 
         Args:
-            X: The inputs, as a table or a pytree of arrays with one entry for each row.
+            X: The inputs, as a table or a pytree of arrays with one entry for each row. Named
+                columns are matched by name.
             key: Repeats the draws of a predictor that draws. By default they are new in each call,
                 as the certificate assumes. An average is taken over 256 draws.
         """
@@ -80,7 +83,7 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
             raise TypeError(
                 "give predict=, a function of a hypothesis and one input, to Problem or to load"
             )
-        data = in_order(X, self.columns)
+        data = jax.tree.map(self._matched, X, is_leaf=lambda node: isinstance(node, list))
         key = key_for("prediction", jax.random.key(secrets.randbits(31)) if key is None else key)
         if self.hypothesis is None and not hasattr(self.posterior, "sample"):
             raise TypeError(
@@ -101,19 +104,32 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
         is_tighter = own.bound < other.bound if own.side == "upper" else own.bound > other.bound
         return dataclasses.replace(self if is_tighter else untrained, untrained_bound=other.bound)
 
+    def _matched(self, table: Any) -> Any:
+        """A table in the order of the columns of the one in the data that it covers best."""
+        given = set(column_names(table) or ())
+        ranked = sorted(self._tables, key=lambda names: (given >= {*names}, len(given & {*names})))
+        return in_order(table, ranked[-1]) if ranked else table
+
     def _detach(self) -> Self:
-        """With one prediction, by which `load` recognises the function `predict`."""
+        """A copy with some predictions, by which `load` recognises the function `predict`."""
+        found = dataclasses.replace(self, _family=self._family or type(self.posterior).__name__)
         if self._predict is None:
-            return self
+            return found
         drawn = self.posterior.sample(jax.random.key(0)) if self.hypothesis is None else None
-        try:
-            return dataclasses.replace(self, _trial={"drawn": drawn, "result": self._tried(drawn)})
-        except (IndexError, KeyError, TypeError, ValueError):  # its input is no part of the data
-            return dataclasses.replace(self, _trial=None)
+        rows = self._made_up
+        parts = [*rows.values()] if type(rows) is dict else [*rows] if type(rows) is tuple else []
+        for inputs in [*sorted(parts, key=lambda x: -sum(map(np.size, jax.tree.leaves(x)))), rows]:
+            with contextlib.suppress(IndexError, KeyError, TypeError, ValueError):
+                trial = {"inputs": inputs, "drawn": drawn, "result": self._tried(drawn, inputs)}
+                return dataclasses.replace(found, _trial=trial)
+        warnings.warn("predict takes no part of the data, so load cannot check it", stacklevel=3)
+        return dataclasses.replace(found, _trial=None)
 
     def _attach(self, predict: Any = None, like: Any = None) -> Self:  # type: ignore[override]
         found, trial = dataclasses.replace(self, _predict=predict), self._trial
         if like is not None:
+            if type(like).__name__ != self._family:
+                raise ValueError(f"like must be a {self._family}, got a {type(like).__name__}")
             drawn = like.sample(jax.random.key(0)) if hasattr(like, "sample") else None
 
             def rebuilt(stored: Any) -> Any:
@@ -129,16 +145,16 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
             "hypothesis holds your own classes, an example of the posterior as like="
         )
         try:
-            result, stored = found._tried(trial["drawn"]), trial["result"]
+            result, stored = found._tried(trial["drawn"], trial["inputs"]), trial["result"]
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
             raise mismatch from error
         if result.shape != np.shape(stored) or not np.allclose(result, stored, 1e-3, 1e-6, True):
             raise mismatch
         return found
 
-    def _tried(self, drawn: Any) -> np.ndarray:
+    def _tried(self, drawn: Any, inputs: Any) -> np.ndarray:
         fixed = Fixed(drawn if self.hypothesis is None else self.hypothesis)
-        return self._on_rows(fixed, self._example, jax.random.key(0), 1)
+        return self._on_rows(fixed, inputs, jax.random.key(0), 1)
 
     def _on_rows(self, source: Any, data: Any, key: Array, passes: int) -> np.ndarray:
         assert self._predict is not None

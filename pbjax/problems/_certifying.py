@@ -1,6 +1,7 @@
 """The certificates of a problem, and the single hypotheses that deterministic predictors use."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from pbjax import bounds
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import is_key, key_for, past_rounding
-from pbjax._numerics.checks import KL, count, is_traced, scalar
+from pbjax._numerics.checks import FINITE, KL, count, is_traced, scalar
 from pbjax._numerics.precision import float64
 from pbjax._numerics.sharing import among
 from pbjax._rows import Rows
@@ -27,13 +28,23 @@ from pbjax.certificates._claim import (
     Measurement,
     tightest,
 )
-from pbjax.posteriors import Gaussian, Laplace, RandomCoordinates
+from pbjax.posteriors import (
+    Dirichlet,
+    ElongatedGaussian,
+    FullGaussian,
+    Gaussian,
+    Laplace,
+    LowRankGaussian,
+    Product,
+    RandomCoordinates,
+)
 from pbjax.problems._base import Devices, ProblemBase
 from pbjax.problems._certified import Certified
 from pbjax.problems._draws import DRAWS, numbers_in, purpose_of
 from pbjax.problems._losses import DrawnLoss, ExpectedLoss, to_float64
 from pbjax.problems._tails import Tail
 
+_WITH_MEANS = (ElongatedGaussian, FullGaussian, Gaussian, Laplace, LowRankGaussian)
 _SLACK = 1e-11  # of the size of a log ratio's terms, for the rounding in their sum
 
 
@@ -92,17 +103,18 @@ class Certifying(ProblemBase):
         """
         if keep_prior and untrained is not None:
             raise ValueError("keep_prior already compares the prior: leave out untrained")
-        problem, options = self, (key, draws, compared, devices, progress)
+        problem = self.with_ledger(self.ledger.comparing(compared or {}))
+        options = key, draws, None, devices, progress
         if keep_prior:
-            for_prior, for_posterior = map(self.with_ledger, self.ledger.keeping_prior())
+            for_prior, for_posterior = map(self.with_ledger, problem.ledger.keeping_prior())
             kept = for_prior.certify_prior(key=key, like=posterior)
             return for_posterior._result(posterior, *options).unless(kept)
         if untrained is None:
             return problem._result(posterior, *options)
         if self._loss.is_sampled:
-            problem = self.with_ledger(self.ledger.charging({"trained or untrained": 2}))
+            problem = self.with_ledger(problem.ledger.charging({"trained or untrained": 2}))
         found, other = (problem._result(each, *options) for each in (posterior, untrained))
-        if found.certificate.draws and problem is self:
+        if found.certificate.draws and not self._loss.is_sampled:
             raise ValueError(
                 "untrained needs exact evidence, since comparing sampled risks costs δ"
             )
@@ -130,6 +142,7 @@ class Certifying(ProblemBase):
         if predictor.uses == "one draw":
             hypothesis = _typical(prior, key)
             losses = loss.of_hypothesis(hypothesis, self._rows, plain)
+        ledger = self._paying(self.ledger, None, is_estimated=False)
         own = self._worded(plain, prior, loss).but(bound=bounds.occam)
         if claim.side == "upper" and _is_zero_one(loss, posterior, self._rows, claim):
             is_mean = losses is not None and self._rows.groups is not None
@@ -140,7 +153,7 @@ class Certifying(ProblemBase):
                 risk = loss.measure_on_host(posterior, rows, plain, key, 1, False).risk
             else:
                 risk = rows.countings[0].mean(losses[np.isin(self._rows.index, rows.index)])
-            return own.but(n=rows.n).certify(Evidence(min(1, risk)), self.ledger)
+            return own.but(n=rows.n).certify(Evidence(min(1, risk)), ledger)
 
         return self._as_result(prior, self._despite_copies(certify), hypothesis)
 
@@ -230,15 +243,18 @@ class Certifying(ProblemBase):
         return self._as_result(posterior, *self._certificate(posterior, *options))
 
     def _as_result(self, posterior: Any, certificate: Certificate, hypothesis: Any) -> Certified:
+        """The result, with copies of the posterior's arrays, which the caller may yet change."""
+        leaves, layout = trees.flatten(posterior)
+        posterior = layout.build([x.copy() if isinstance(x, np.ndarray) else x for x in leaves])
         if self._claim.predictor.uses == "mean":
-            hypothesis = _mean_of(posterior)
+            hypothesis = _mean_of(posterior, is_needed=self._predict is not None)
         return Certified(
             certificate=certificate,
             posterior=posterior,
             hypothesis=hypothesis,
-            columns=self._rows.columns,
+            _tables=self._rows.tables,
             _dtype=getattr(self._loss, "dtype", None),
-            _example=self._predict and _made_up_input(self._rows.data),
+            _made_up=self._predict and _made_up(self._rows.data),
             _predict=self._predict,
         )
 
@@ -256,13 +272,13 @@ class Certifying(ProblemBase):
         loss, posterior, prior, kl, ledger = self._prepared(posterior, key, compared)
         predictor, hypothesis = self._claim.predictor, None
         if predictor.uses == "one draw":
+            scalar("the posterior's KL", kl, FINITE)
             hypothesis, ratio = _one_draw(given, prior, key)
             claim = self._worded(self._claim, given, loss)
             is_count = _is_zero_one(loss, posterior, self._rows, claim)
             claim = claim.but(rounding=EXACT) if is_count and self._rows.groups is None else claim
             with among(devices):
                 losses = loss.of_hypothesis(hypothesis, self._rows, self._claim)
-            ledger = ledger.charging(compared or {})
             return self._rows.certified(
                 lambda c: claim.but(n=c.n).certify(
                     Evidence(c.mean(losses), kl, {"log_ratio": ratio}), ledger
@@ -352,7 +368,7 @@ class Certifying(ProblemBase):
 
     def _require_unseen(self, loss: DrawnLoss | ExpectedLoss, posterior: Any) -> None:
         """Raise if the loss holds the rows, unless a bound on sample compression pays for that."""
-        if self._claim.theorem.is_custom or not self._claim.options.get("size"):
+        if any(claim.theorem.is_custom or not claim.options.get("size") for claim in self._claims):
             require_unseen(loss.program(posterior, self._rows), self._rows)
 
 
@@ -367,10 +383,19 @@ def _one_draw(posterior: Any, prior: Any, key: Array) -> tuple[Any, float]:
     key, traced = key_for(purpose_of("the one draw", posterior), key), []
 
     def draw(key: Array) -> tuple[list[Array], Array, Array]:
-        wide = to_float64(posterior)
-        leaves, layout = trees.flatten(hypothesis := wide.sample(key))
-        traced.append((leaves, layout))
-        return numbers_in(leaves), wide.log_prob(hypothesis), to_float64(prior).log_prob(hypothesis)
+        wide, base = to_float64((posterior, prior))
+        if type(wide) in _WITH_MEANS and type(base) in _WITH_MEANS:
+            # Around the posterior's mean, so that noise too small to move a weight still counts.
+            axes = RandomCoordinates(wide.mean)
+            means, centres = axes.read(wide.mean, "mean"), axes.read(base.mean, "mean")
+            wide = dataclasses.replace(wide, mean=axes.tree([*map(jnp.zeros_like, means)]))
+            base = dataclasses.replace(base, mean=axes.tree([*map(jnp.subtract, centres, means)]))
+            point = wide.sample(key)
+            hypothesis = axes.tree([*map(jnp.add, means, axes.read(point, "the draw"))])
+        else:
+            hypothesis = point = wide.sample(key)
+        traced.append(trees.flatten(hypothesis))
+        return numbers_in(traced[-1][0]), wide.log_prob(point), base.log_prob(point)
 
     own = jax.eval_shape(lambda: numbers_in(trees.flatten(posterior.sample(key))[0]))
     with float64():
@@ -382,15 +407,42 @@ def _one_draw(posterior: Any, prior: Any, key: Array) -> tuple[Any, float]:
         array.flags.writeable = False
     size, drawn = abs(of_posterior) + abs(of_prior) + 10 * sum(map(np.size, arrays)), iter(arrays)
     if not math.isfinite(size):
-        raise ValueError(f"log_prob is {of_posterior} and {of_prior} at the hypothesis drawn")
+        raise ValueError(
+            f"log_prob is {of_posterior} and {of_prior} at the hypothesis drawn, as where a draw "
+            "underflows: make the posterior less concentrated at an edge, or use gibbs()"
+        )
     hypothesis = layout.build([next(drawn) if numbers_in([x]) else x for x in leaves])
     return hypothesis, of_posterior - of_prior + _SLACK * size
 
 
-def _mean_of(posterior: Any) -> Any:
-    """The hypothesis that is a posterior's mean, or None if it does not say."""
+def _mean_of(posterior: Any, *, is_needed: bool) -> Any:
+    """The hypothesis that is a posterior's mean. If none is needed to predict, it may be None.
+
+    The attribute `mean` of a user's family is compared with the average of its draws.
+    """
+    if type(posterior) is Product:
+        return {name: _mean_of(x, is_needed=is_needed) for name, x in posterior.parts.items()}
     mean = getattr(posterior, "mean", None)
-    return mean() if callable(mean) and jax.tree_util.all_leaves([mean]) else mean
+    mean = mean() if inspect.ismethod(mean) else mean
+    if not is_needed or type(posterior) in (*_WITH_MEANS, Dirichlet):
+        return mean
+    if mean is not None:
+        keys = jax.random.split(jax.random.key(0), 256)
+        drawn = jax.vmap(lambda key: numbers_in(posterior.sample(key)))(keys)
+        claimed = [
+            x
+            for x in jax.tree.leaves(mean)
+            if isinstance(x, Array | np.ndarray | np.generic | float)
+        ]
+        if len(drawn) == len(claimed) and all(
+            np.all(abs(xs.mean(axis=0) - x) <= xs.std(axis=0) / 2 + 1e-3 * np.max(np.abs(x)))
+            for xs, x in zip(map(np.asarray, drawn), claimed, strict=True)
+        ):
+            return mean
+    raise TypeError(
+        f"this predictor is the posterior's mean: give the {type(posterior).__name__} an attribute "
+        "or a method `mean` that is the mean of the hypotheses which it draws"
+    )
 
 
 def _typical(prior: Any, key: Array) -> Any:
@@ -424,12 +476,15 @@ def _is_zero_one(loss: Any, posterior: Any, rows: Rows, claim: Claim) -> bool:
         return bool(loss.program(loss.in_precision(posterior), rows).result.dtype == jnp.bool_)
 
 
-def _made_up_input(data: Any) -> Any:
-    """A batch of one input, shaped like the data or its first part, without any of its values."""
-    rng = np.random.default_rng(0)
+def _made_up(data: Any) -> Any:
+    """Up to 64 random rows that are shaped like the data, and hold none of its values."""
+    rng, width = (
+        np.random.default_rng(0),
+        sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(data)),
+    )
 
     def like(leaf: Any) -> Any:
-        x = rng.normal(size=(1, *leaf.shape[1:]))
-        return None if is_key(leaf) else (x if leaf.dtype.kind == "f" else 0 * x).astype(leaf.dtype)
+        x = rng.normal(size=(np.clip(2**18 // max(1, width), 1, 64), *leaf.shape[1:]))
+        return None if is_key(leaf) else (x if leaf.dtype.kind == "f" else x > 0).astype(leaf.dtype)
 
-    return jax.tree.map(like, data[0] if type(data) is tuple else data)
+    return jax.tree.map(like, data)

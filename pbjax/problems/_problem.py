@@ -120,6 +120,8 @@ class Problem(Training, Certifying):
         if not isinstance(loss, DrawnLoss | ExpectedLoss):
             _require_functions(loss=loss, surrogate=surrogate, predict=predict)
             loss = DrawnLoss(loss, surrogate=surrogate)
+        elif surrogate is not None:
+            raise ValueError("a DrawnLoss holds its own surrogate: give it there")
         if isinstance(data, Rows) and groups is not None:
             raise ValueError("data is a Rows, which holds its groups: give groups= to pbjax.Rows")
         self._rows = data if isinstance(data, Rows) else Rows(data, groups=groups)
@@ -129,6 +131,13 @@ class Problem(Training, Certifying):
         listed: Any = bound if isinstance(bound, list | tuple) and bound else [bound]
         words = side, quantity, units, loss_range, assumptions
         self._claims = [claim_of(self._checked(each), self.n, predictor, *words) for each in listed]
+        if len({(c.theorem.predictor, c.quantity, c.side) for c in self._claims}) > 1:
+            raise ValueError("the bounds in a list must be about one quantity of one predictor")
+        if predict and (theorem := self._claim.theorem).predictor != "gibbs":
+            raise ValueError(
+                f"{theorem.name} is about the {theorem.predictor} predictor, which predict= cannot "
+                "give: predict from the result's posterior yourself"
+            )
         self._traced_delta = delta if is_traced(delta) else None
         ledger = Ledger.of(_ANY_DELTA if is_traced(delta) else delta, choices=choices)
         self.ledger = ledger.charging({"bound": len(listed)})
@@ -216,6 +225,7 @@ class Problem(Training, Certifying):
         key: Array | None = None,
         keep_prior: bool = False,
         draws: int = DRAWS,
+        compared: Mapping[str, int] | None = None,
         **training: Any,
     ) -> Certified:
         """Train a posterior from `start`, and certify it.
@@ -224,13 +234,18 @@ class Problem(Training, Certifying):
             key: The source of the batches and the draws. An exact problem needs none.
             keep_prior: Whether to keep the prior unless the trained posterior beats it. The prior
                 then gets a test-set bound with 95% of δ, which suits one learned from other rows.
-            draws: As in `certify`.
+            draws: As in `certify`, like `compared`.
             **training: Options of `train`.
         """
-        trained = self.with_ledger(self.ledger.keeping_prior()[1]) if keep_prior else self
+        trained = self
+        if keep_prior:
+            self._require_independent("keep_prior")
+            trained = self.with_ledger(self.ledger.keeping_prior()[1])
         posterior = trained.train(start, key=key, **training).params
         shown = {name: training[name] for name in ("devices", "progress") if name in training}
-        return self.certified(posterior, key=key, keep_prior=keep_prior, draws=draws, **shown)
+        return self.certified(
+            posterior, key=key, keep_prior=keep_prior, draws=draws, compared=compared, **shown
+        )
 
     def __repr__(self) -> str:
         kind, claim = "sampled" if self._loss.is_sampled else "exact", self._claim
@@ -287,6 +302,11 @@ class _Measured(Problem):
         evidence = measure(posterior, rows) if self._n is None else measure(posterior)
         if not isinstance(evidence, Evidence):
             raise TypeError(f"measure must give a pbjax.Evidence, got {evidence!r:.60}")
+        if self._claim.theorem.predictor == "deterministic" and hasattr(posterior, "kl"):
+            raise ValueError(
+                f"{self._claim.theorem.name} is about one hypothesis, and not a distribution: give "
+                "that hypothesis as the posterior, and its kl in the Evidence"
+            )
         takes_kl = self._claim.theorem.kl_argument is not None
         if takes_kl and isinstance(evidence.kl, int) and not hasattr(posterior, "kl"):
             raise TypeError(
@@ -324,7 +344,7 @@ class _Measured(Problem):
                 statistics = self._claim.predictor.statistics(wide)
             ledger, found = self._paying(self.ledger, None), []
             if evidence.draws is not None:
-                ledger = ledger.sampling(self._mc_fraction, compared=compared)
+                ledger = self.ledger.comparing(compared or {}).sampling(self._mc_fraction)
             for claim in self._claims:
                 own = self._for(claim, evidence)
                 own = dataclasses.replace(own, statistics={**own.statistics, **statistics})

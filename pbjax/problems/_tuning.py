@@ -117,7 +117,7 @@ class Listed:
 
     def _entries_near(self, value: Any) -> list[Any]:
         """The entries to which a value may be rounded."""
-        if type(self.values[0]) in (int, float):
+        if all(type(x) in (int, float) for x in self.values):
             gaps = self._position(np.array(self.values)) - self._position(np.asarray(value))
             return [self.values[abs(gaps).argmin()]]
         return [self.values[self._place(value)]]
@@ -179,7 +179,9 @@ class _Integers(Listed):
         if self.weight:
             return -jnp.sum(jnp.log(self.weight(position) + 1e-30))
         width = 0.7 if np.ndim(position) else max(0.7, self.scales.max())
-        return self._nats(0 * self.start) + jnp.sum(jnp.log1p((position / width) ** 2))
+        return self._nats(0 * self.start + max(0, self.lowest)) + jnp.sum(
+            jnp.log1p((position / width) ** 2)
+        )
 
     def _nats(self, value: Any) -> float:
         """−ln of the weight of these whole numbers."""
@@ -226,6 +228,7 @@ def tune(
     key: Array | None = None,
     keep_prior: bool = False,
     draws: int = DRAWS,
+    compared: Mapping[str, int] | None = None,
     **training: Any,
 ) -> Certified:
     """Pick a problem's settings from lists by the bound, train its posterior, and certify that.
@@ -245,7 +248,7 @@ def tune(
             time from the last posterior, which suits an objective with many local minima. "grid"
             trains at every entry. "hold" stays at the list's `start`.
         key: The source of any draws.
-        keep_prior: As in `Problem.fit`, like `draws`.
+        keep_prior: As in `Problem.fit`, like `draws` and `compared`.
         **training: Options of `Problem.train`. `coordinates` also gets the settings as keywords,
             and later runs keep their checkpoints in numbered files beside `checkpoint`.
 
@@ -264,7 +267,7 @@ def tune(
     found = search_lists(build, lists, start, search=search, key=key, **training)
     shown = {name: training[name] for name in ("devices", "progress") if name in training}
     certified = found.problem.certified(
-        found.posterior, key=key, keep_prior=keep_prior, draws=draws, **shown
+        found.posterior, key=key, keep_prior=keep_prior, draws=draws, compared=compared, **shown
     )
     return dataclasses.replace(certified, settings=found.settings)
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from scipy import optimize, special, stats
 
+import pbjax as pb
 from pbjax import Certificate, bounds
 from pbjax.models import neural
 from pbjax.posteriors import Gaussian, Laplace
@@ -99,6 +100,15 @@ def test_a_group_counts_once():
 def test_rows_that_see_their_batch_are_refused_even_if_the_mean_hides_it():
     with pytest.raises(ValueError, match="other scores in a batch than alone"):
         neural.certify_draw(lambda w, x: (x - x.mean(0)) @ w, Gaussian(0 * W), PRIOR, X, Y, key=KEY)
+
+
+def test_a_network_that_holds_the_table_from_which_its_rows_were_split_is_refused():
+    whole = (X - X.mean(axis=0)) / X.std(axis=0)
+    _, part = pb.Rows((X, Y)).split(0.5, key=KEY)
+    with pytest.raises(ValueError, match="closes over"):
+        neural.certify_posterior(
+            lambda w, x: x @ w + (x @ whole.T).max(axis=1), POSTERIOR, PRIOR, part, None, key=KEY
+        )
 
 
 def test_nan_is_a_mistake():

@@ -1,6 +1,7 @@
 """Predictors, ledgers, weights and statistics in a problem, and the `Certified` that it gives."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from scipy import optimize, special, stats
 
 import pbjax as pb
 from pbjax import predictors
-from pbjax.posteriors import Categorical, Dirichlet, Gaussian
+from pbjax.posteriors import Categorical, Dirichlet, Gaussian, Product
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 X, NEW = RNG.normal(size=(2, 400, 3))
@@ -89,7 +90,7 @@ def test_a_factor_enters_the_bound_and_the_objective(predictor, theta, factor):
     gibbs, own = pb.Problem.exact(*given), pb.Problem.exact(*given, predictor=predictor)
     found, plain = own.certified(POSTERIOR), gibbs.certify(POSTERIOR)
     assert found.certificate.bound == pytest.approx(factor * plain.bound, rel=1e-9)
-    assert found.certificate.verify() and found.hypothesis is POSTERIOR.mean
+    assert found.certificate.verify() and np.array_equal(found.hypothesis, POSTERIOR.mean)
     assert -math.expm1(-own.objective(POSTERIOR)) == pytest.approx(factor * plain.bound, rel=1e-3)
     far = Gaussian(-30 * POSTERIOR.mean, POSTERIOR.log_scale)  # whose bound is vacuous
     assert np.linalg.norm(jax.grad(own.objective)(far).mean) > 0.01
@@ -139,6 +140,8 @@ def test_an_average_of_draws_predicts_under_a_convex_loss():
         ({"predictor": predictors.one_draw(), "bound": "catoni"}, "theorem of its own"),
         ({"predictor": predictors.vote(0.1)}, "needs exact losses"),
         ({"predictor": predictors.Predictor("deterministic", uses="mean")}, "needs a factor"),
+        ({"predictor": predictors.scaled(2), "loss_range": (1, 10)}, "must start at 0"),
+        ({"bound": ["martingale_hoeffding", "seeger"]}, "one quantity of one predictor"),
     ],
 )
 def test_a_predictor_that_the_bound_does_not_cover_is_refused(options, cause):
@@ -286,3 +289,85 @@ def test_a_deterministic_result_is_saved_with_its_hypothesis(tmp_path):
     np.testing.assert_array_equal(loaded.hypothesis, found.hypothesis)
     np.testing.assert_array_equal(loaded.predict(NEW), found.predict(NEW))
     assert repr(loaded) == repr(found)
+
+
+def test_a_factor_below_one_is_refused():
+    with pytest.raises(ValueError, match="factor must be"):
+        predictors.Predictor("deterministic", uses="mean", factor=0.5)
+
+
+def test_noise_too_small_to_move_a_weight_still_counts_in_the_log_ratio():
+    posterior, prior = Gaussian(np.ones(1000), -44.98), Gaussian(np.ones(1000), -45.0)
+    problem = pb.Problem(lambda w, x: x > w[0], X[:, 0], prior, predictor=predictors.one_draw())
+    found = problem.certify(posterior, key=KEY)
+    assert found.statistics["log_ratio"] == pytest.approx(found.kl, abs=4)  # whose spread is 0.9
+
+
+@pytest.mark.parametrize("predictor", [predictors.gibbs(), predictors.one_draw()])
+def test_a_prior_that_is_drawn_again_for_each_rival_pays_for_them(predictor):
+    problem = drawn(prior=POSTERIOR, predictor=predictor)
+    found = problem.certified(PRIOR, key=KEY, keep_prior=True, draws=400, compared={"start": 40})
+    assert found.certificate.theorem == "test_set"
+    assert found.certificate.ledger.delta() == pytest.approx(0.95 * 0.05 / 40)
+
+
+def test_one_bound_in_a_list_excuses_no_other():
+    listed = [partial(pb.bounds.sample_compression, size=100), "seeger"]
+    problem = pb.Problem(lambda w, row: (X @ row[0]).max() > w[0], (X, Y), PRIOR, bound=listed)
+    with pytest.raises(ValueError, match="closes over"):
+        problem.certify(POSTERIOR, key=KEY)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"bound": "tandem", "predict": predict}, "about the vote predictor"),
+        ({"bound": "tandem", "predictor": predictors.gibbs()}, "about its own predictor"),
+        ({"bound": "occam"}, "about one hypothesis"),
+    ],
+)
+def test_statistics_certify_only_the_predictor_that_their_theorem_is_about(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        problem = pb.Problem.from_statistics(lambda _: pb.Evidence(0.1), PRIOR, n=100, **options)
+        problem.certify(POSTERIOR)
+
+
+class LogNormal(NamedTuple):
+    mean: jax.Array
+
+    def sample(self, key):
+        return jnp.exp(self.mean + 0.1 * jax.random.normal(key))
+
+    def kl(self, prior):
+        return 50 * (self.mean - prior.mean) ** 2
+
+
+def test_the_mean_that_predicts_is_the_mean_of_the_draws():
+    def certified(posterior, hypothesis=lambda h: h):
+        options = {"predictor": predictors.scaled(2), "predict": lambda h, x: hypothesis(h)}
+        problem = pb.Problem.exact(lambda _, x: 0.1 + 0 * x, X[:, 0], posterior, **options)
+        return problem.certified(posterior)
+
+    with pytest.raises(TypeError, match="mean of the hypotheses which it draws"):
+        certified(LogNormal(0.5))
+    both = certified(Product({"a": Gaussian(2.0), "b": Gaussian(3.0)}), lambda h: h["a"] * h["b"])
+    np.testing.assert_array_equal(both.predict(X[:3, 0]), [6, 6, 6])
+
+
+def test_a_result_keeps_its_own_arrays_and_matches_every_table_by_name(tmp_path):
+    table, mean = pd.DataFrame(X, columns=[*"abc"]), np.array([4.0, 0, 0])
+    problem = pb.Problem(
+        lambda w, row: predict(w, row["x"]) != row["y"],
+        {"x": table, "y": Y},
+        PRIOR,
+        predictor=predictors.scaled(2),
+        predict=lambda w, row: predict(w, row["x"]),
+    )
+    found = problem.certified(Gaussian(mean), key=KEY, draws=400)
+    mean *= -1
+    np.testing.assert_array_equal(found.predict({"x": table[[*"cab"]]}), np.sign(X[:, 0]))
+    found.save(tmp_path / "found")
+    with pytest.raises(ValueError, match="does not give what"):
+        pb.load(tmp_path / "found", predict=lambda w, row: jnp.sign(row["x"][1] + row["x"] @ w))
+    with pytest.raises(ValueError, match="like must be a Gaussian"):
+        pb.load(tmp_path / "found", like=Ball(np.zeros(3)))

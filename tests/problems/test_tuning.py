@@ -120,3 +120,9 @@ def test_a_sampled_problem_is_tuned_saved_and_loaded(tmp_path):
 def test_bad_lists_are_refused(call, error, cause):
     with pytest.raises(error, match=cause):
         call()
+
+
+def test_whole_numbers_from_one_on_and_mixed_entries_are_searched():
+    lists = {"centre": pb.Listed.integers(lowest=1, start=1), "units": pb.Listed([None, "m"])}
+    found = search_lists(lambda **settings: build(0.2, **settings), lists, Gaussian(1.0, -2.0))
+    assert found.settings["centre"] == 2

@@ -79,7 +79,7 @@ class Network:
         self.require_separate_rows(inputs)
         data = inputs, labels.astype(np.int32)
         rows = Rows(data, groups=groups) if given is None else given.with_data(data)
-        rows.index, made_up = np.arange(len(rows)), None
+        rows.tables, made_up = tuple(filter(None, columns or ())), None
         if isinstance(inputs, np.ndarray):
             # On zeros and ones alone, the few and equal weights of a coded model can cancel.
             made_up = np.random.default_rng(0).random(inputs[:1].shape)

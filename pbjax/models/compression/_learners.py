@@ -17,7 +17,7 @@ from sklearn.utils import _safe_indexing
 
 from pbjax._numerics.checks import POSITIVE, array_without_mask, scalar
 from pbjax._numerics.reduction import capacity
-from pbjax._rows import column
+from pbjax._rows import Rows, column
 from pbjax.models._fitting import pad_to
 from pbjax.models._kernels import Kernel, as_matrix
 from pbjax.models._networks.network import Apply, Network
@@ -73,6 +73,8 @@ class KernelLearner:
 
 def learner_for(given: Any, X: Any, y: Any, apply_fn: Apply | None, params: Any) -> Learner:
     """The learner that the arguments of `pick_to_learn` describe."""
+    if isinstance(X, Rows):
+        raise TypeError("pick_to_learn sets no rows aside, so give it X and y, and not a Rows")
     if sparse.issparse(X):
         raise TypeError("X must be dense: pass X.toarray(), or let a pipeline make the features")
     is_estimator = isinstance(given, BaseEstimator) and is_classifier(given)

@@ -37,6 +37,7 @@ class CertifiedNetwork(WithCertificate, Stored, format="pbjax network", version=
         kl_by_leaf: The certificate's KL, by the path of each random leaf.
         seconds: How long `train_and_certify` took for the prior, the posterior and the certificate.
         bound_rows: The numbers of the rows that `prior` never saw. Only these can certify with it.
+            If the rows came as a `Rows`, these are among its `index`.
     """
 
     certificate: Certificate
