@@ -13,9 +13,8 @@ import numpy as np
 import pbjax as pb
 from benchmarks import workloads
 from benchmarks.measure import once
-from pbjax._numerics import dense
 from pbjax.certificates._theorems import THEOREMS
-from pbjax.models.linear import _descent, gibbs_risk
+from pbjax.models.linear import _ridge, gibbs_risk
 
 Check = tuple[str, float, bool]  # what is checked, its worst figure, and whether that passes
 _ACCURACY = {("upper", 32): 1e-5, ("upper", 64): 1e-12, ("lower", 32): 1e-3, ("lower", 64): 1e-10}
@@ -151,10 +150,7 @@ def _share_on_device(fit: Callable[[], Any]) -> float:
 
         return call
 
-    with (
-        mock.patch.object(dense, "on_device", timed(dense.on_device)),
-        mock.patch.object(_descent, "_descend", timed(_descent._descend)),
-    ):
+    with mock.patch.object(_ridge, "_trained", timed(_ridge._trained)):
         began = time.perf_counter()
         fit()
         return sum(spent) / (time.perf_counter() - began)

@@ -14,8 +14,7 @@ from jax.stages import Lowered
 import pbjax as pb
 from benchmarks import workloads
 from h100.pretending import h100s
-from pbjax._numerics import dense
-from pbjax.models.linear import _descent
+from pbjax.models.linear import _ridge
 from pbjax.sweeps import _chunks
 
 
@@ -97,14 +96,13 @@ def problem_draws() -> list[Lowered]:
 
 @contextlib.contextmanager
 def _lowering_calls(module: Any, name: str, found: dict[str, Lowered]) -> Iterator[None]:
-    """Lower the first call of each jitted function that `module.name` is, or is given."""
+    """Lower the first call of the jitted function `module.name`."""
     real = getattr(module, name)
 
     def noted(*arguments: Any, **static: Any) -> Any:
-        jitted, *given = arguments if module is dense else (real, *arguments)
-        if jitted.__name__ not in found:
+        if name not in found:
             with jax.enable_x64(True):
-                found[jitted.__name__] = _lower(jitted, *given, **static)
+                found[name] = _lower(real, *arguments, **static)
         return real(*arguments, **static)
 
     with mock.patch.object(module, name, noted):
@@ -112,8 +110,8 @@ def _lowering_calls(module: Any, name: str, found: dict[str, Lowered]) -> Iterat
 
 
 def classifier() -> list[Lowered]:
-    """Its algebra and its training."""
+    """The default classifier's training."""
     found: dict[str, Lowered] = {}
-    with _lowering_calls(dense, "on_device", found), _lowering_calls(_descent, "_descend", found):
+    with _lowering_calls(_ridge, "_trained", found):
         workloads.classify(1100)
     return [*found.values()]

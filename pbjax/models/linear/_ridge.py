@@ -16,7 +16,6 @@ from jax import Array
 from scipy import linalg
 
 from pbjax._jaxpr.compilation import jit_by_size
-from pbjax._numerics import dense
 from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import blocks, capacity
 from pbjax.certificates import Evidence
@@ -82,7 +81,8 @@ def fit_classifier(rows: Rows, classes: np.ndarray, setting: Setting) -> Classif
     # The errors are those of plain ridge: targets that have moved leak a row into its neighbours'.
     few = rows.take(slice(min(len(features), _ESTIMATING_ROWS)))
     features, signs, labels = features[: len(few)], signs[: len(few)], few.data[1]
-    scores, roots = features @ plain, dense.solve_each_row(factor, features)
+    scores = features @ plain
+    roots = linalg.blas.dtrsm(1.0, factor, features.T, lower=True, overwrite_b=True).T
     left_out = _left_out(signs - scores, few, roots, lambda r: np.eye(r.shape[1]) - r @ r.mT)
     lead = leads(signs - left_out, labels)
     error = float(few.weights @ (lead <= 0) * few.n + 0.5) / (few.n + 1)
@@ -164,10 +164,10 @@ def _least_squares(
     parts = list(blocks(len(rows), _CELLS_IN_MEMORY // max(basis.landmarks.shape)))
     for part in reversed(parts):  # so that the first block stays in memory
         features = basis.coordinates(encoder(rows.data[0][part]))
-        dense.add_gram(gram, features)
+        linalg.blas.dsyrk(1.0, features.T, 1.0, gram, lower=True, overwrite_c=True)  # adds FᵀF
         moments += features.T @ targets[part]
     gram[np.diag_indices(len(gram))] += penalty + 1e-13 * gram.trace()
-    factor = dense.cholesky(gram)
+    factor = linalg.cholesky(gram, lower=True, overwrite_a=True, check_finite=False)
     return basis, factor, linalg.cho_solve((factor, True), moments, check_finite=False), features
 
 
