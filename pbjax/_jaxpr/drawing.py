@@ -211,7 +211,7 @@ def standard_normals(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
     return (math.sqrt(2) * lax.erf_inv(uniform)).reshape(shape)
 
 
-def without_slope(fn: Callable[[list[Any]], list[Array]], leaves: list[Any]) -> set[int]:
+def without_gradient(fn: Callable[[list[Any]], list[Array]], leaves: list[Any]) -> set[int]:
     """The leaves that affect some result but not its gradient, as logits do a discrete draw."""
     program = Program.of(lambda x, t: jax.jvp(fn, (x,), (t,)), leaves, leaves)
     read, count = program.flat().dependencies(), len(leaves)

@@ -164,7 +164,7 @@ def constant_results(fn: Callable[..., Any], *examples: Any) -> tuple[bool, ...]
     return tuple(not read for read in Program.of(fn, *examples).dependencies())
 
 
-def has_slope(fn: Callable[[list[Any]], Any], leaves: list[Any]) -> bool:
+def has_gradient(fn: Callable[[list[Any]], Any], leaves: list[Any]) -> bool:
     """Whether `fn` has a derivative that is not 0 by its very form, as a comparison's is."""
     tangent = Program.of(lambda x, t: jax.jvp(fn, (x,), (t,))[1], leaves, leaves)
     return any(k >= len(leaves) for read in tangent.dependencies() for k in read)

@@ -390,20 +390,6 @@ def tightest(certificates: Iterable[Certificate]) -> Certificate:
     return min(certificates, key=lambda c: c.bound if c.side == "upper" else -c.bound)
 
 
-def least_value(rivals: Sequence[Bound], n: Any, evidence: Evidence, delta: Any) -> Array:
-    """The least of several upper bounds, each with the statistics that it takes, to train on."""
-    claims = [Claim(n=n, bound=bound) for bound in rivals]
-    return jnp.stack([claim.value(claim.select(evidence), delta) for claim in claims]).min()
-
-
-def certify_tightest(claims: Sequence[Claim], evidence: Evidence, ledger: Ledger) -> Certificate:
-    """The best certificate of several theorems, each with the statistics that it takes.
-
-    `ledger` must have charged the choice among them, as the training needed its δ too.
-    """
-    return tightest(claim.certify(claim.select(evidence), ledger) for claim in claims)
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class Measurement:

@@ -219,6 +219,3 @@ def _shared_like(layout: trees.Layout, field: Any) -> Any:
         return layout.build(layout.distinct(layout.structure.flatten_up_to(field)))
     except ValueError:  # it is one number
         return field
-
-
-Coordinates, could_be_learned = RandomCoordinates, is_learnable

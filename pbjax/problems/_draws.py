@@ -17,14 +17,20 @@ from jax import Array, lax
 
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._jaxpr.digests import digest
-from pbjax._jaxpr.drawing import RowProgram, Weight, standard_normals, without_slope
+from pbjax._jaxpr.drawing import RowProgram, Weight, standard_normals, without_gradient
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import floats, is_key, nth_key
 from pbjax._numerics.devices import on_accelerator
 from pbjax._numerics.sharing import by_rows, is_first_process
 from pbjax._progress import progress_bar
-from pbjax.posteriors import FullGaussian, Gaussian, Laplace, LowRankGaussian, Product
-from pbjax.posteriors._coordinates import Coordinates
+from pbjax.posteriors import (
+    FullGaussian,
+    Gaussian,
+    Laplace,
+    LowRankGaussian,
+    Product,
+    RandomCoordinates,
+)
 from pbjax.problems._batches import take
 
 DRAWS = 150_000
@@ -65,7 +71,7 @@ class Draws:
             return jnp.where(jnp.array(is_finite, bool).all(), floats(result)[0], jnp.nan)
 
         if type(posterior) in CORRELATED:  # one array of noise compiles faster than many keys
-            coordinates, self._noise = Coordinates(posterior.mean), standard_normals
+            coordinates, self._noise = RandomCoordinates(posterior.mean), standard_normals
 
             def of_noise(noise: list[Array], row: Any) -> Array:
                 drawn = posterior._normal(coordinates).from_noise(*noise)
@@ -82,7 +88,7 @@ class Draws:
 
             self.program = RowProgram.of(with_key, [], (row, jax.random.key(0)), is_gaussian=False)
             return
-        coordinates = Coordinates(posterior.mean)
+        coordinates = RandomCoordinates(posterior.mean)
         means = coordinates.read(posterior.mean, "mean")
         fields = zip(means, coordinates.read(posterior.log_scale, "log_scale"), strict=True)
         self.program = RowProgram.of(
@@ -124,7 +130,7 @@ class Draws:
             return {}
         mean = self._posterior.mean
         paths = trees.flatten(mean)[1].distinct(trees.paths(mean))
-        names = np.array(paths)[Coordinates(mean).are_random].tolist()
+        names = np.array(paths)[RandomCoordinates(mean).are_random].tolist()
         return {number: names[number] for number in self.program.local}
 
     def is_faithful(self) -> Array:
@@ -244,7 +250,8 @@ def with_score_gradient(
             return [x.real.astype(float) for x in of_draw(drawn)]
 
         return {
-            [*floating][k] for k in without_slope(results, [*map(jnp.asarray, floating.values())])
+            [*floating][k]
+            for k in without_gradient(results, [*map(jnp.asarray, floating.values())])
         }
 
     if not floating or not (scored := stepped(numbers_in)):

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from pbjax._jaxpr.programs import has_slope
+from pbjax._jaxpr.programs import has_gradient
 from pbjax._jaxpr.tags import is_staging
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import key_for
@@ -34,8 +34,7 @@ from pbjax.certificates._statistics import OF_LOSSES
 from pbjax.certificates._theorems import Bound
 from pbjax.optimize import Fit, minimize
 from pbjax.optimize._stream import Numbers
-from pbjax.posteriors import FullGaussian, Gaussian, Laplace, LowRankGaussian
-from pbjax.posteriors._coordinates import Coordinates
+from pbjax.posteriors import FullGaussian, Gaussian, Laplace, LowRankGaussian, RandomCoordinates
 from pbjax.problems._base import Devices, ProblemBase, to_train_on
 from pbjax.problems._batches import (
     filled_up,
@@ -291,7 +290,7 @@ class Training(ProblemBase):
                 point, jax.tree.map(jnp.asarray, rows), jax.random.key(0)
             ).first
 
-        if variables is posterior and not has_slope(losses, [leaves[k] for k in chosen]):
+        if variables is posterior and not has_gradient(losses, [leaves[k] for k in chosen]):
             raise ValueError(
                 "the loss has no gradient with respect to the posterior, as a 0/1 loss has none: "
                 "give the problem a smooth surrogate"
@@ -379,7 +378,7 @@ def in_prior_units(posterior: Any, prior: Any) -> tuple[Any, Callable[[Any], Any
     """
     if not isinstance(posterior, _WITH_SCALES):
         return posterior, lambda point: point
-    coordinates = Coordinates(posterior.mean)
+    coordinates = RandomCoordinates(posterior.mean)
     centres, log_units = coordinates.read(posterior.mean, "mean"), _log_units(posterior, prior)
 
     def restored(point: Any) -> Any:
@@ -393,4 +392,4 @@ def in_prior_units(posterior: Any, prior: Any) -> tuple[Any, Callable[[Any], Any
 def _log_units(posterior: Any, prior: Any) -> list[Array]:
     """The prior's log scale for each array of the mean, or the posterior's if it has none."""
     log_scale = (prior if isinstance(prior, _WITH_SCALES) else posterior).log_scale
-    return Coordinates(posterior.mean).read(log_scale, "log_scale")
+    return RandomCoordinates(posterior.mean).read(log_scale, "log_scale")
