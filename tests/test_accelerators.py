@@ -48,7 +48,7 @@ def test_a_sweep_multiplies_at_full_precision_whatever_the_default():
 
 WHERE_A_BOUND_IS_COMPUTED = """
 import jax, pbjax as pb
-from pbjax._numerics import devices
+from pbjax._numerics import precision
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_default_device", jax.devices("cpu")[1])  # it stands for the accelerator
 def bound(risk, kl, n, delta):
@@ -57,7 +57,7 @@ def bound(risk, kl, n, delta):
         seen.add((found.device.id, found.dtype.name))
     return found
 for platform in ("gpu", "tpu", "METAL"):
-    devices._platform, seen = lambda: platform, set()
+    precision._platform, seen = lambda: platform, set()
     pb.certify(jax.numpy.float32(0.125), 5.0, 1000, 0.05, bound=bound)
     print(*seen)
 """

@@ -44,3 +44,17 @@ def test_load_finds_every_format_although_no_model_was_imported(frozen):
     found = subprocess.check_output([sys.executable, "-c", EVERY_FILE, *files], text=True)
     assert "unknown format" not in found
     assert {"Bandit", "CoClustering", "GridDensity", "MinCqClassifier"} <= {*found.splitlines()}
+
+
+ONE_MODEL = """
+import importlib, sys, pbjax.models
+importlib.import_module("pbjax.models." + sys.argv[1])
+print(*(name for name in pbjax.models.__all__ if "pbjax.models." + name in sys.modules))
+"""
+
+
+@pytest.mark.parametrize("name", ["finite", "neural", "vote"])
+def test_importing_one_model_loads_no_other(name):
+    assert subprocess.check_output([sys.executable, "-c", ONE_MODEL, name], text=True).split() == [
+        name
+    ]

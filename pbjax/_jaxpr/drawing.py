@@ -29,7 +29,7 @@ from pbjax._jaxpr import programs
 from pbjax._jaxpr.compilation import channels_last, compile_for
 from pbjax._jaxpr.programs import Program, Step, type_of
 from pbjax._numerics.arrays import floats
-from pbjax._numerics.devices import on_accelerator
+from pbjax._numerics.precision import on_accelerator
 from pbjax._numerics.special import safe_sqrt
 
 _REARRANGEMENTS = ("copy", "reshape", "squeeze", "transpose")

@@ -1,4 +1,4 @@
-"""The program of one cell of a sweep, evaluated on a block of cells.
+"""The program of one cell of a sweep: evaluated on a block of cells, or run again in float64.
 
 Every variable knows the dimensions of the grid that it depends on. That tells how much memory a
 block needs, and which steps can be done once for an entry of an axis and shared among blocks.
@@ -13,12 +13,24 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from pbjax._jaxpr import programs, tags
-from pbjax._jaxpr.compilation import Structure, recall_or_build
-from pbjax._jaxpr.programs import Program, Step, operands, size, sources_of, steps_needed_for
+from pbjax._jaxpr import programs
+from pbjax._jaxpr.compilation import Structure, compile_for, recall_or_build
+from pbjax._jaxpr.programs import (
+    Program,
+    Step,
+    evaluator,
+    operands,
+    size,
+    sources_of,
+    steps_needed_for,
+    type_of,
+)
+from pbjax._numerics.arrays import is_key
+from pbjax._numerics.precision import is_narrow, widening
 
 Dimensions = frozenset[int]
 _Dependence = Mapping[core.Var, Dimensions]
@@ -72,8 +84,10 @@ class CellProgram:
         def analyse() -> CellProgram:
             jaxpr = (flat := program.flat()).jaxpr
             value, *output = jaxpr.outvars
-            trained = tags.variables_with_tag(jaxpr, tags.TRAINED) if records_trained else []
-            codes = tags.variables_with_tag(jaxpr, tags.STATUS)
+            trained = (
+                programs.variables_with_tag(jaxpr, programs.TRAINED) if records_trained else []
+            )
+            codes = programs.variables_with_tag(jaxpr, programs.STATUS)
             columns = list({id(x): x for x in [*output, *trained]}.values())
             column_of = {id(x): k for k, x in enumerate(columns)}
             marks = {v: frozenset([k]) for v, k in zip(flat.arguments, dimensions, strict=False)}
@@ -98,7 +112,7 @@ class CellProgram:
         A cell tags the numbers that its value grows with, such as the KL. Along the competing
         dimensions where nothing else changes, no value lies below the one at their least entries.
         """
-        tagged = tags.variables_with_tag(self._jaxpr, tags.INCREASING)
+        tagged = programs.variables_with_tag(self._jaxpr, programs.INCREASING)
         steps = steps_needed_for(self._results[:1], self._steps)
         after = programs.steps_reading(tagged, steps)
         others = set(operands(after)).difference(tagged, *(step.outvars for step in after))
@@ -241,3 +255,46 @@ def _bodies(step: Step, dimensions: _Dependence) -> Iterator[tuple[core.Jaxpr, _
                 results = [sources_of([x], own) for x in inner.outvars]
                 found.update(zip(part.outvars, results, strict=True))
         yield jaxpr, found
+
+
+def tag_training(trained: Any, code: Array) -> tuple[Any, Array]:
+    """Tag the parameters and the status code of a traced training run, for a sweep to find."""
+
+    def tag(leaf: Array) -> Array:
+        if is_key(leaf):  # what is tagged is kept in NumPy, which can hold only a key's bits
+            bits = tag(jax.random.key_data(leaf))
+            return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(leaf))
+        return programs.tagged(leaf, programs.TRAINED)
+
+    return jax.tree.map(tag, trained), programs.tagged(code, programs.STATUS)
+
+
+def widen_on_host(tree: Any) -> Any:
+    """The tree with its narrow floats in float64, on the host."""
+    return jax.tree.map(lambda x: np.asarray(x, np.float64) if is_narrow(x) else x, tree)
+
+
+def replay(program: Program, arguments: Any, trained: Sequence[np.ndarray]) -> Any:
+    """Run a program that was traced in float64, with `trained` in place of its tagged parameters.
+
+    Training is repeated if the result needs more than the parameters, such as the last value of the
+    objective, which must come from the same run as they do.
+    """
+    jaxpr = (flat := program.flat()).jaxpr
+    given = programs.variables_with_tag(jaxpr, programs.TRAINED)
+    steps = steps_needed_for(jaxpr.outvars, jaxpr.eqns, set(given))
+    sources = set(operands(step for step in jaxpr.eqns if set(step.outvars) & set(given)))
+    is_trained_anyway = any(sources.intersection(step.outvars) for step in steps)
+    if is_trained_anyway or [type_of(v).shape for v in given] != [*map(np.shape, trained)]:
+        given, trained, steps = [], [], steps_needed_for(jaxpr.outvars, jaxpr.eqns)
+    evaluate = evaluator(jaxpr, steps, [*jaxpr.invars, *given], jaxpr.outvars)
+    with widening():
+        constants, dtypes = flat.one_by_one, [type_of(v).dtype for v in given]
+        inputs = [*jax.tree.leaves(arguments), *map(np.asarray, trained, dtypes)]
+        try:
+            run = compile_for(evaluate, *constants, *inputs)
+        except TypeError:  # A jitted helper has kept its float32 copy of a float64 array.
+            constants = widen_on_host(constants)
+            run = compile_for(evaluate, *constants, *inputs)
+        leaves = [*map(np.asarray, run(*constants, *inputs))]
+    return jax.tree.unflatten(jax.tree.structure(program.result), leaves)

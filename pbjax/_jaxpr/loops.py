@@ -18,9 +18,8 @@ from jax.custom_batching import custom_vmap
 
 from pbjax._jaxpr import programs
 from pbjax._jaxpr.compilation import with_fast_convolutions
-from pbjax._jaxpr.tags import tagged
-from pbjax._numerics.devices import on_accelerator
-from pbjax._numerics.looping import blocked_while
+from pbjax._jaxpr.programs import tagged
+from pbjax._numerics.precision import on_accelerator
 
 Carry = TypeVar("Carry")
 Leaves = list[Array]
@@ -118,7 +117,7 @@ class _Loop:
     def _run(self, constants: Leaves, state: Leaves) -> Leaves:
         if not self.batched:
             going = functools.partial(self.going, constants)
-            return blocked_while(going, functools.partial(self.step, constants), state)
+            return lax.while_loop(going, functools.partial(self.step, constants), state)
         if (dimension := self._dimension_with_matrices(constants)) is None:
             return self._run_in_groups(constants, state)
         others = self.batched[:dimension] + self.batched[dimension + 1 :]
@@ -153,7 +152,7 @@ class _Loop:
                 x[tuple(k for k, h in zip(place, has, strict=True) if h)] if any(has) else x
                 for x, has in zip(constants, flags, strict=True)
             ]
-            part = blocked_while(
+            part = lax.while_loop(
                 lambda part: going(own, part).sum() > fewest,
                 lambda part: keep(going(own, part), step(own, part), part),
                 part,

@@ -1,4 +1,7 @@
-"""A traced function as a list of steps: what depends on what, what it costs, and parts of it."""
+"""A traced function as a list of steps: what it closes over, what depends on what, and parts of it.
+
+The primitive is pbjax's own. What JAX's `checkpoint_name` leaves in a program depends on its flags.
+"""
 
 import dataclasses
 import functools
@@ -10,7 +13,11 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from pbjax._numerics.checks import is_traced
 
 Step = core.JaxprEqn
 Sources = frozenset[int]  # the inputs that a variable depends on, as the caller numbers them
@@ -22,6 +29,12 @@ _COPIES = {"broadcast_in_dim", "reshape", "split", "squeeze", "unstack"}  # whic
 _LOOKUPS = {"dynamic_slice", "gather", "slice"}  # which read only what they return
 _FACTORISATIONS = {"cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"}
 _works: "weakref.WeakKeyDictionary[core.Jaxpr, float]" = weakref.WeakKeyDictionary()
+TRAINED, STATUS = "pbjax.params", "pbjax.code"  # the results of a training run, and how it ended
+# A number that a cell's value grows with. If some entry of it makes the value NaN, then a NaN
+# entry or the least entry must do so too.
+INCREASING = "pbjax.increasing"
+
+_tag = core.Primitive("pbjax_tag")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -274,3 +287,61 @@ def programs_in(step: Step) -> Iterator[Any]:
     for value in jax.tree.leaves(list(step.params.values())):
         if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
             yield getattr(value, "jaxpr", value)
+
+
+def closed_over(program: Program) -> list[Any]:
+    """The arrays that a program closes over, with those of the jitted functions that it calls."""
+
+    def within(jaxpr: core.Jaxpr) -> Iterator[Any]:
+        for step in jaxpr.eqns:
+            yield from (x.val for x in step.invars if isinstance(x, core.Literal))
+            for value in jax.tree.leaves(step.params):
+                if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+                    inner: Any = getattr(value, "jaxpr", value)
+                    yield from (*getattr(value, "consts", ()), *within(inner))
+
+    return [x for x in (*program.one_by_one, *within(program.jaxpr)) if jnp.ndim(x)]
+
+
+def opened(program: Program) -> tuple[list[Any], Callable[..., list[Any]]]:
+    """A program's closed-over values, and a function of them followed by its argument leaves."""
+    jaxpr = (flat := program.flat()).jaxpr
+    return flat.one_by_one, evaluator(jaxpr, jaxpr.eqns, jaxpr.invars, jaxpr.outvars)
+
+
+def longest_axis_read_at(program: Program, position: int) -> int:
+    """The longest axis of any closed-over array that is indexed by one argument leaf alone.
+
+    `position` is that leaf's place among the arguments, counted back from the last as −1.
+    """
+    jaxpr = (flat := program.flat()).jaxpr
+    marks = {v: frozenset([v is jaxpr.invars[position]]) for v in flat.arguments}
+    sources, lengths = find_sources(jaxpr.eqns, marks), [0]
+    for read in (operands([step]) for step in jaxpr.eqns):
+        indices = (v for v in read if sources.get(v) == {True})
+        if any(jnp.issubdtype(type_of(v).dtype, jnp.integer) for v in indices):
+            lengths += [length for v in read if not sources.get(v) for length in type_of(v).shape]
+    return max(lengths)
+
+
+_tag.def_impl(lambda x, *, name: x)
+_tag.def_abstract_eval(lambda x, *, name: x)
+mlir.register_lowering(_tag, lambda _, x, *, name: [x])
+ad.primitive_jvps[_tag] = lambda xs, tangents, *, name: (tagged(xs[0], name), tangents[0])
+batching.primitive_batchers[_tag] = lambda xs, axes, *, name: (tagged(xs[0], name), axes[0])
+
+
+def tagged(x: Any, name: str) -> Array:
+    """The array `x` unchanged, but marked with this name in a traced program."""
+    return _tag.bind(jnp.asarray(x), name=name)
+
+
+def is_staging() -> bool:
+    """Whether a step would now be recorded in a program, as under `jit`, and not run."""
+    return is_traced(_tag.bind(np.False_, name=""))
+
+
+def variables_with_tag(jaxpr: core.Jaxpr, name: str) -> list[core.Var]:
+    """The variables of a flat program that have this name, outside any loop or branch."""
+    steps = (step for step in jaxpr.eqns if step.primitive is _tag)
+    return [step.outvars[0] for step in steps if step.params["name"] == name]

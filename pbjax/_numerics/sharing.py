@@ -14,7 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from pbjax._numerics.arrays import is_key, on_host
 from pbjax._numerics.checks import is_traced
-from pbjax._numerics.devices import first_local, named_devices
+from pbjax._numerics.precision import first_local, named_devices
 
 _mesh: contextvars.ContextVar[Mesh | None] = contextvars.ContextVar("mesh", default=None)
 

@@ -1,7 +1,7 @@
 """`Rows`, with the checks, groups, repeats and splits that every way to a certificate shares."""
 
 from pbjax._rows.columns import column, column_names, in_order, numeric
-from pbjax._rows.groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, Counted, row_weights
+from pbjax._rows.repeats import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, Counted, row_weights
 from pbjax._rows.rows import Rows, of_outputs, unpacked
 
 __all__ = [

@@ -14,8 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import bdtrc
 
-from pbjax._jaxpr.closures import closed_over, longest_axis_read_at
-from pbjax._jaxpr.programs import Program
+from pbjax._jaxpr.programs import Program, closed_over, longest_axis_read_at
 from pbjax._numerics.arrays import is_key
 from pbjax._numerics.checks import is_traced
 from pbjax._numerics.reduction import blocks

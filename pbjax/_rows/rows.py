@@ -15,13 +15,16 @@ from pbjax._numerics.arrays import generator_for, on_host
 from pbjax._numerics.checks import OPEN_UNIT, is_traced, scalar
 from pbjax._numerics.reduction import count_rows
 from pbjax._rows.columns import column_names, numeric
-from pbjax._rows.groups import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, Counted, number_groups
 from pbjax._rows.repeats import (
+    GROUPS_ASSUMPTION,
+    ROWS_ASSUMPTION,
     Certified,
+    Counted,
     are_fine_rows_copied,
     countings,
     despite_copies,
     firsts,
+    number_groups,
     suspected_copies,
 )
 from pbjax._rows.splitting import BY_CONTENT, in_sequence, shuffle_by_content

@@ -13,8 +13,8 @@ once. Results are rounded outward. The closed forms are not clipped at 1, so tha
 gradient; `certify` clips.
 """
 
-from pbjax.bounds._betting import anytime, coin_betting
-from pbjax.bounds._densities import discrepancy, finite_alphabet, mmd
+from pbjax.bounds._betting import alphabet_radius as alphabet_radius
+from pbjax.bounds._betting import anytime, coin_betting, discrepancy, finite_alphabet, mmd
 from pbjax.bounds._dependent import (
     beta_mixing,
     chromatic,
@@ -23,8 +23,6 @@ from pbjax.bounds._dependent import (
     transductive,
     u_statistic,
 )
-from pbjax.bounds._localised import lever
-from pbjax.bounds._margins import exponential_loss, quadratic_loss
 from pbjax.bounds._martingales import (
     martingale_bernstein,
     martingale_fixed_stake,
@@ -36,6 +34,7 @@ from pbjax.bounds._pac_bayes_kl import (
     catoni,
     disintegrated,
     hoeffding,
+    lever,
     mcallester,
     occam,
     pac_bayes_lambda,
@@ -59,7 +58,9 @@ from pbjax.bounds._votes import (
     c_bound,
     chebyshev_cantelli,
     dirichlet_margin,
+    exponential_loss,
     first_order,
+    quadratic_loss,
     tandem,
 )
 

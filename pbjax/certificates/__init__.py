@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING
 
 from pbjax._lazy import on_first_use
 from pbjax.certificates._certificate import Certificate
-from pbjax.certificates._ledger import Ledger
+from pbjax.certificates._record import Ledger
 from pbjax.certificates._verification import Verification
 
 if TYPE_CHECKING:
-    from pbjax.certificates._baseline import beside_constant
     from pbjax.certificates._calling import as_function, name_among, theorem_of
     from pbjax.certificates._certify import certify
     from pbjax.certificates._claim import (
@@ -30,7 +29,12 @@ if TYPE_CHECKING:
     from pbjax.certificates._composite import combine, recursion
     from pbjax.certificates._confusion import ClassCertificates, certify_confusion
     from pbjax.certificates._display import figure
-    from pbjax.certificates._holdout import certify_holdout, holdout_of_mistakes, require_labels
+    from pbjax.certificates._holdout import (
+        beside_constant,
+        certify_holdout,
+        holdout_of_mistakes,
+        require_labels,
+    )
     from pbjax.certificates._theorems import Bound, Theorem, theorem_named
 
 __all__ = [
@@ -68,7 +72,6 @@ __all__ = [
 
 # Making a certificate needs JAX. Reading and verifying one does not.
 _HOMES = {
-    "_baseline": "beside_constant",
     "_calling": "as_function name_among theorem_of",
     "_certify": "certify",
     "_claim": "Claim ERROR_RATE EXACT Evidence Measurement PRODUCTS Quantity Rounding SUMS "
@@ -76,7 +79,7 @@ _HOMES = {
     "_composite": "combine recursion",
     "_confusion": "ClassCertificates certify_confusion",
     "_display": "figure",
-    "_holdout": "certify_holdout holdout_of_mistakes require_labels",
+    "_holdout": "beside_constant certify_holdout holdout_of_mistakes require_labels",
     "_theorems": "Bound Theorem theorem_named",
 }
 __getattr__, __dir__ = on_first_use(

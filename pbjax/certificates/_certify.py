@@ -18,8 +18,7 @@ from pbjax.certificates._calling import as_function, theorem_of, unwrap
 from pbjax.certificates._certificate import Certificate
 from pbjax.certificates._claim import ERROR_RATE, EXACT, Claim, Evidence, Quantity, Side
 from pbjax.certificates._composite import nest
-from pbjax.certificates._ledger import BOUND, MONTE_CARLO, Ledger
-from pbjax.certificates._record import REAL_LINE, UNIT_RANGE, is_bounded
+from pbjax.certificates._record import BOUND, MONTE_CARLO, REAL_LINE, UNIT_RANGE, Ledger, is_bounded
 from pbjax.certificates._theorems import Bound
 from pbjax.predictors import Predictor
 

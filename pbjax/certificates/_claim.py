@@ -33,11 +33,23 @@ from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import float_above, float_below, pad
 from pbjax._numerics.special import at_most, one_minus_exp
 from pbjax._rows import Counted, Rows
-from pbjax.certificates._calling import as_function, evaluate, theorem_of, unwrap
+from pbjax.certificates._calling import (
+    SUMMARIES,
+    BoundCall,
+    as_function,
+    evaluate,
+    theorem_of,
+    unwrap,
+)
 from pbjax.certificates._certificate import Certificate
-from pbjax.certificates._ledger import MC_FRACTION, MONTE_CARLO, Ledger
-from pbjax.certificates._record import UNIT_RANGE, is_bounded, unit_ends
-from pbjax.certificates._summaries import SUMMARIES, BoundCall
+from pbjax.certificates._record import (
+    MC_FRACTION,
+    MONTE_CARLO,
+    UNIT_RANGE,
+    Ledger,
+    is_bounded,
+    unit_ends,
+)
 from pbjax.certificates._theorems import Bound, Theorem
 from pbjax.certificates._verification import is_vacuous
 from pbjax.divergences import kl_inverse, kl_inverse_lower

@@ -7,10 +7,18 @@ from fractions import Fraction
 
 from pbjax._numerics.rounding import float_above, float_below
 from pbjax.certificates._certificate import Certificate
-from pbjax.certificates._ledger import Ledger
-from pbjax.certificates._record import MOST_LEVELS, levels
-from pbjax.certificates._rules import ERRS, INNER, NO_BETTER, OUTER, WORSE, stage_name, summary
-from pbjax.certificates._verification import is_vacuous, overspending
+from pbjax.certificates._record import MOST_LEVELS, Ledger, levels
+from pbjax.certificates._verification import (
+    ERRS,
+    INNER,
+    NO_BETTER,
+    OUTER,
+    WORSE,
+    is_vacuous,
+    overspending,
+    stage_name,
+    summary,
+)
 
 _NESTED = (
     "What the inner part bounds is the mean loss on the outer part's examples, and the outer bound "

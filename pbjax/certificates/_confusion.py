@@ -18,7 +18,7 @@ from pbjax.certificates._certificate import Certificate
 from pbjax.certificates._certify import users_claim
 from pbjax.certificates._claim import SUMS, Evidence, Quantity, Side, error_rate
 from pbjax.certificates._display import figure
-from pbjax.certificates._ledger import MC_FRACTION, Ledger
+from pbjax.certificates._record import MC_FRACTION, Ledger
 
 _TOGETHER = "The same δ covers the error rate, the precision and the F1 of every class at once."
 

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from html import escape
 
 from pbjax._numerics.rounding import confidence, digits
-from pbjax.certificates._ledger import Ledger
-from pbjax.certificates._record import UNIT_RANGE, Record, is_bounded, unit_ends
+from pbjax.certificates._record import UNIT_RANGE, Ledger, Record, is_bounded, unit_ends
 from pbjax.certificates._second_route import correct_for_sampling
 from pbjax.certificates._theorems import THEOREMS, Theorem
 

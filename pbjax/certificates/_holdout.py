@@ -1,5 +1,6 @@
-"""The test-set bound of a fitted predictor."""
+"""The test-set bound of a fitted predictor, and its worth beside a constant prediction."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from pbjax._rows import Rows, column, unpacked
-from pbjax.certificates._baseline import beside_constant
+from pbjax._rows.fitted import as_new_to
 from pbjax.certificates._certificate import Certificate
 from pbjax.certificates._claim import Claim
-from pbjax.certificates._leaks import as_new_to
-from pbjax.certificates._ledger import Ledger
+from pbjax.certificates._display import FOR_COMPARISON
+from pbjax.certificates._record import Ledger
 from pbjax.predictors import Predictor
 
 _UNSEEN = (
@@ -96,3 +97,21 @@ def require_labels(predictions: np.ndarray, y: np.ndarray) -> None:
                 f"{y[missed][0]}: are the labels coded in the same way?",
                 stacklevel=3,
             )
+
+
+def beside_constant(certificate: Certificate, labels: Any, weights: np.ndarray) -> Certificate:
+    """The certificate of an error rate, with a remark if a constant does nearly as well.
+
+    `weights` says what each of the labelled rows counts for, and totals 1.
+    """
+    totals: dict[Any, float] = {}
+    for label, weight in zip(np.asarray(labels).tolist(), weights.tolist(), strict=True):
+        totals[label] = totals.get(label, 0) + weight
+    error = max(0.0, 1 - max(totals.values()))
+    if certificate.bound < 0.9 * error:
+        return certificate
+    remark = (
+        f"{FOR_COMPARISON}a constant does as well as this bound, or nearly: always predicting the "
+        f"commonest class errs on {error:.2%} of these rows."
+    )
+    return dataclasses.replace(certificate, assumptions=(*certificate.assumptions, remark))

@@ -1,15 +1,16 @@
-"""One record for each bound: what it claims, what it assumes, and what it needs."""
+"""One record for each bound: what it claims, what it assumes, and the statistics that it needs."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from pbjax.certificates import _statistics
+from pbjax._numerics.rounding import pad
 from pbjax.certificates._record import REAL_LINE, UNIT_RANGE
-from pbjax.certificates._statistics import Correction, Statistic
 
+Named = Mapping[str, Any]
+_PIVOT = _STAKE = 0.5  # the defaults of `bounds.split_kl` and `bounds.fixed_stake`
 Bound = Callable[..., Any]
 CUSTOM = "custom: "
 PREDICTORS = ("deterministic", "gibbs")  # of a posterior over classifiers or regressors
@@ -25,6 +26,83 @@ _SAMPLE_VARIANCE = "The variance is at least the posterior's average of each hyp
 ANY_TIME = "The sample may have been grown until the bound was tight enough."
 _ONE_LOOK = "The risk was sampled for one n only: the correction does not cover repeated looks."
 _COMPRESSED = "A fixed rule builds each hypothesis from a message and at most size examples."
+
+
+class Statistic(NamedTuple):
+    """One number that a bound takes, for a loss in [0, 1].
+
+    Attributes:
+        round_up: Whether a larger value gives a safer bound.
+        term: A function of one hypothesis's loss on a row, its loss on another row picked at
+            random, and the bound's options. The statistic is its mean. None if there is no such.
+        needs_pairs: Whether `term` reads the second loss.
+        of_moments: A safe value from the mean loss, the mean squared loss and n, if those give one.
+    """
+
+    round_up: bool
+    term: Callable[[Any, Any, Named], Any] | None = None
+    needs_pairs: bool = False
+    of_moments: Callable[[Any, Any, int], Any] | None = None
+
+
+SMALLER_IS_BETTER, LARGER_IS_BETTER = Statistic(round_up=True), Statistic(round_up=False)
+SAMPLE_VARIANCE = Statistic(
+    round_up=True,
+    term=lambda loss, other, _: (loss - other) ** 2 / 2,
+    needs_pairs=True,
+    # By Jensen's inequality, the mean of the hypotheses' squared risks is at least risk².
+    of_moments=lambda risk, square, n: ((square - risk**2) * n / max(1, n - 1)).clip(0, 1),
+)
+SECOND_MOMENT = Statistic(
+    round_up=True, term=lambda loss, other, _: loss**2, of_moments=lambda risk, square, n: square
+)
+EXCESS = Statistic(
+    round_up=True, term=lambda loss, other, options: (loss - options.get("pivot", _PIVOT)).clip(0)
+)
+CURVATURE = Statistic(
+    round_up=True,
+    term=lambda loss, other, options: curvature_of(loss, options.get("lam", _STAKE)),
+    of_moments=lambda risk, square, n: square,
+)
+# Those that a bound of any origin may take in training, by the name of its argument.
+OF_LOSSES = {"excess": EXCESS, "second_moment": SECOND_MOMENT, "variance": SAMPLE_VARIANCE}
+
+
+def curvature_of(loss: Any, lam: Any) -> Any:
+    """ψ(λ·loss)/ψ(λ), in the loss's own kind of array."""
+    xp = loss.__array_namespace__()
+    return xp.clip((xp.log1p(-lam * loss) + lam * loss) / (xp.log1p(-lam) + lam), 0, 1)
+
+
+# A correction turns a sampled risk and statistics into ones that are safe to give to the bound. It
+# gets a function that raises a sampled mean of numbers in [0, 1] past its error, and may call that
+# once for the risk and once for each statistic.
+Raise = Callable[[Any], Any]
+Corrected = tuple[Any, dict[str, Any]]
+Correction = Callable[[Raise, Any, Named, Named], Corrected]
+
+
+def correct_each(raised: Raise, risk: Any, statistics: Named, _: Named) -> Corrected:
+    """For statistics that are means of numbers in [0, 1], and in which the bound increases."""
+    return raised(risk), {name: raised(value) for name, value in statistics.items()}
+
+
+def correct_variance(raised: Raise, risk: Any, statistics: Named, _: Named) -> Corrected:
+    """Half the squared difference of two losses lies in [0, ½]."""
+    return raised(risk), {"variance": raised(2 * statistics["variance"]) / 2}
+
+
+def correct_ratio(raised: Raise, risk: Any, statistics: Named, _: Named) -> Corrected:
+    """The bound increases in the mistakes, and decreases in the hits."""
+    return raised(risk), {"hits": (1 - raised(1 - statistics["hits"]) - 2.0**-52).clip(0)}
+
+
+def correct_split(raised: Raise, risk: Any, statistics: Named, options: Named) -> Corrected:
+    """The bound increases in the parts of the loss below and above the pivot. Both are raised."""
+    pivot, excess = options.get("pivot", _PIVOT), statistics["excess"]
+    below, above = pivot * raised((risk - excess) / pivot), raised(excess / (1 - pivot))
+    excess = (1 - pivot) * above
+    return pad(below + excess), {"excess": excess}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -154,14 +232,14 @@ _RECORDS = {
     "aligned": Theorem(further=(ALIGNED,), kl_argument=None),
     "aligned_c_bound": _margin(
         further=(_TWO_CLASSES, ALIGNED),
-        statistics={"disagreement": _statistics.LARGER_IS_BETTER},
+        statistics={"disagreement": LARGER_IS_BETTER},
         kl_argument=None,
     ),
     "anytime": _general(anytime=True),
     "bernstein": Theorem(
         further=("The variance is at least the posterior's average of the true variances.",),
         fixed=("ratio",),
-        statistics={"variance": _statistics.SMALLER_IS_BETTER},
+        statistics={"variance": SMALLER_IS_BETTER},
     ),
     "beta_mixing": _general(
         sampling="The data are one stationary series, whose loss lies in [0, 1]. It was cut into "
@@ -174,9 +252,9 @@ _RECORDS = {
         fixed=("beta",),
         of_blocks=True,
     ),
-    "c_bound": _margin(statistics={"disagreement": _statistics.LARGER_IS_BETTER}),
+    "c_bound": _margin(statistics={"disagreement": LARGER_IS_BETTER}),
     "catoni": _general(fixed=("c",)),
-    "chebyshev_cantelli": _vote(statistics={"tandem": _statistics.SMALLER_IS_BETTER}),
+    "chebyshev_cantelli": _vote(statistics={"tandem": SMALLER_IS_BETTER}),
     "chromatic": _general(
         sampling="The n loss terms lie in [0, 1] and share one expectation, and there is a graph "
         "on them, with fractional chromatic number at most chi, in which any terms that share no "
@@ -196,8 +274,8 @@ _RECORDS = {
         further=("The mistakes and the hits are shares of all n, and have no cell in common.",),
         reflects=True,
         rescalable=False,
-        statistics={"hits": _statistics.LARGER_IS_BETTER},
-        correction=_statistics.correct_ratio,
+        statistics={"hits": LARGER_IS_BETTER},
+        correction=correct_ratio,
     ),
     "cvar": Theorem(
         quantity="CVaR of the loss",
@@ -214,7 +292,7 @@ _RECORDS = {
             "that err together, or against each class if they can name no more than those shown.",
         ),
         fixed=("classes", "margin"),
-        statistics={"concentration": _statistics.LARGER_IS_BETTER},
+        statistics={"concentration": LARGER_IS_BETTER},
     ),
     "discrepancy": _density(
         quantity="mean discrepancy",
@@ -227,22 +305,22 @@ _RECORDS = {
             "The hypothesis is one draw from the posterior, made after training and kept whatever "
             "its risk, but for the choices charged.",
         ),
-        statistics={"log_ratio": _statistics.SMALLER_IS_BETTER},
+        statistics={"log_ratio": SMALLER_IS_BETTER},
         kl_argument=None,
     ),
     "empirical_bernstein": _general(
         further=(_SAMPLE_VARIANCE,),
         fixed=("ratio",),
-        statistics={"variance": _statistics.SAMPLE_VARIANCE},
-        correction=_statistics.correct_variance,
+        statistics={"variance": SAMPLE_VARIANCE},
+        correction=correct_variance,
     ),
     "exponential_loss": _margin(bounded_risk=False),
     "finite_alphabet": Theorem(fixed=("symbols",), summary="alphabet", takes_counts_or_arrays=True),
     "first_order": _vote(),
     "fixed_stake": _general(
         fixed=("lam",),
-        statistics={"curvature": _statistics.CURVATURE},
-        correction=_statistics.correct_each,
+        statistics={"curvature": CURVATURE},
+        correction=correct_each,
     ),
     "hoeffding": _general(fixed=("lam", "ratio")),
     "lever": Theorem(
@@ -275,7 +353,7 @@ _RECORDS = {
             "No loss falls more than increment below its expectation given the past, or for a "
             "lower bound rises more above it.",
         ),
-        statistics={"variance": _statistics.SMALLER_IS_BETTER},
+        statistics={"variance": SMALLER_IS_BETTER},
     ),
     "martingale_fixed_stake": Theorem(
         quantity="mean risk given the past",
@@ -285,7 +363,7 @@ _RECORDS = {
         fixed=("lam", "largest"),
         anytime=True,
         rescalable=False,
-        statistics={"second_moment": _statistics.SMALLER_IS_BETTER},
+        statistics={"second_moment": SMALLER_IS_BETTER},
     ),
     "martingale_hoeffding": _sequence(
         further=(
@@ -309,7 +387,7 @@ _RECORDS = {
         ),
         fixed=("rows",),
         rescalable=False,
-        statistics={"task_kl": _statistics.SMALLER_IS_BETTER},
+        statistics={"task_kl": SMALLER_IS_BETTER},
     ),
     "mmd": _density(
         quantity="MMD over √2",
@@ -352,8 +430,8 @@ _RECORDS = {
     "seeger_objective": Theorem(certify_with="seeger"),
     "split_kl": _general(
         fixed=("pivot",),
-        statistics={"excess": _statistics.EXCESS},
-        correction=_statistics.correct_split,
+        statistics={"excess": EXCESS},
+        correction=correct_split,
     ),
     "sub_gamma": _general(
         range=REAL_LINE,
@@ -398,8 +476,8 @@ _RECORDS = {
         fixed=("order",),
     ),
     "unexpected_bernstein": _general(
-        statistics={"second_moment": _statistics.SECOND_MOMENT},
-        correction=_statistics.correct_each,
+        statistics={"second_moment": SECOND_MOMENT},
+        correction=correct_each,
     ),
     "variance": Theorem(
         quantity="variance of the loss",

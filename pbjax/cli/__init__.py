@@ -91,7 +91,7 @@ def _on_device(name: tuple[str, int] | None, is_program: bool) -> contextlib.Abs
         return contextlib.nullcontext()
     import jax
 
-    from pbjax._numerics.devices import named_devices
+    from pbjax._numerics.precision import named_devices
 
     kind, number = name
     if is_program and kind == "cpu":  # or else JAX starts every backend, and raises if one fails

@@ -17,8 +17,7 @@ from pbjax.data._cells import PERCENT, as_written
 from pbjax.data._errors import DataError, check_shape, counted, show
 from pbjax.data._read import table_reader
 from pbjax.data._table import Reading, Table, find_column
-from pbjax.estimators._columns import days
-from pbjax.estimators._numbering import is_identifier
+from pbjax.estimators._columns import days, is_identifier
 
 FEWEST_SUBJECTS = 8  # an identifier with fewer different values is more like a category
 GROUP_IT = "pass it to --group, so that each counts once"

@@ -14,10 +14,15 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from pbjax._rows import Rows, column_names, in_order
-from pbjax._rows.groups import number_groups
+from pbjax._rows.repeats import number_groups
 from pbjax._rows.splitting import row_hashes, shuffle_by_content
-from pbjax.estimators._columns import ABOUT_SINGLES, as_frame, as_inputs, share_of_singles
-from pbjax.estimators._numbering import numbering_columns
+from pbjax.estimators._columns import (
+    ABOUT_SINGLES,
+    as_frame,
+    as_inputs,
+    numbering_columns,
+    share_of_singles,
+)
 from pbjax.models._encoding import Encoder, Inputs
 from pbjax.storage import Json, Stored, TableModel, require_match
 

@@ -12,7 +12,7 @@ from pbjax.estimators._columns import as_frame, one_column, text_columns
 from pbjax.models._encoding import Encoder
 from pbjax.models._kernels import KERNELS
 from pbjax.models._regression import POWERS
-from pbjax.models.gp._tables import TableProcess, train_process
+from pbjax.models.gp._models import TableProcess, train_process
 from pbjax.models.linear._regressor import Regression, train_regressor
 from pbjax.storage import Variants
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pbjax._rows.groups import INDEPENDENT
+from pbjax._rows.repeats import INDEPENDENT
 
 FALSE_ALARM = 1e-6  # about the most often that a check refuses a sound sample
 

@@ -1,6 +1,17 @@
-"""Padding arrays to a few sizes, so that tables of about one size share their compiled code."""
+"""What fitting several models shares: padded sizes, and the split and stake of a learned prior."""
+
+import functools
 
 import numpy as np
+from scipy.special import betainccinv
+
+from pbjax import bounds
+from pbjax.certificates import Certificate, Claim, Evidence, Ledger
+from pbjax.predictors import Predictor
+
+_STAKES = 1 / (1 + np.geomspace(1e-3, 1e3, 61))
+_FRACTIONS = (0.6, 0.7, 0.8)
+_WORTH_A_FIT = 0.98  # of the bound that is expected without one
 
 
 def rounded_size(count: int) -> int:
@@ -13,3 +24,51 @@ def pad_to(array: np.ndarray, *lengths: int) -> np.ndarray:
     """The array with its first dimensions filled up with zeros."""
     shape = (*lengths, *array.shape[len(lengths) :])
     return np.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
+
+
+def best_cut(n: int, cut: int, error: float, excess: float, delta: float) -> int:
+    """How many of n examples a classifier should learn from, if the rest give its test-set bound.
+
+    Its true error on m examples is taken to lie c/m above its limit. If the estimates come from the
+    first `cut` examples alone, the others stay independent of the answer, which so costs no δ.
+
+    Args:
+        n: The number of examples in all.
+        cut: The number that it has learned from so far, which is also the least answer.
+        error: An estimate of its true error after learning from `cut` examples.
+        excess: An estimate of c/`cut`.
+        delta: The bound's probability of failure.
+    """
+    cuts = np.array([cut, *(max(cut, int(fraction * n)) for fraction in _FRACTIONS)])
+    errors = (n - cuts) * (error - np.clip(excess, 0, error) * (1 - cut / cuts))
+    expected = betainccinv(errors + 1, n - cuts - errors, delta)
+    return int(cuts[expected.argmin()]) if expected.min() < _WORTH_A_FIT * expected[0] else cut
+
+
+def best_stake(expected: np.ndarray, n: int, delta: float, *, by_squares: bool = False) -> float:
+    """The stake of `fixed_stake` that would be best, if n losses were like these, in [0, 1].
+
+    A loss of 1 joins them with a tenth of a row's weight, since the bound's own rows may hold a
+    surprise. `by_squares` says that the mean squared loss will stand in for the curvature.
+    """
+    losses, weights = np.append(expected, 1), np.append(np.ones_like(expected), 0.1)
+    stakes = _STAKES[:, None]
+    growth = np.log1p(-stakes * losses)
+    if by_squares:
+        growth = (stakes + np.log1p(-stakes)) * losses**2 - stakes * losses
+    limits = -np.expm1(growth @ weights / weights.sum() + np.log(delta) / n) / _STAKES
+    return float(_STAKES[limits.argmin()])
+
+
+def certify_bet(claim: Claim, losses: np.ndarray, stake: float, ledger: Ledger) -> Certificate:
+    """Certify a predictor by `fixed_stake`, from each example's loss in [0, 1].
+
+    Neither the predictor nor the stake may have seen the examples.
+    """
+    curvatures = (np.log1p(-stake * losses) + stake * losses) / (np.log1p(-stake) + stake)
+    evidence = Evidence(losses.mean(), 0, {"curvature": curvatures.clip(0, 1).mean()})
+    bound = functools.partial(bounds.fixed_stake, lam=stake)
+    # A posterior with all of its mass on one predictor is its own mean.
+    name = claim.predictor.name
+    predictor = Predictor(name, uses="draws" if name.endswith("gibbs") else "average")
+    return claim.but(bound=bound, predictor=predictor).certify(evidence, ledger)

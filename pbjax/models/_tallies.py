@@ -22,7 +22,7 @@ from scipy.cluster.vq import kmeans2
 from sklearn.cluster import kmeans_plusplus
 
 from pbjax._numerics.checks import array_without_mask, count
-from pbjax._numerics.devices import on_accelerator
+from pbjax._numerics.precision import on_accelerator
 
 _LENGTH, _GRAIN = 8, 512
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 4096, 2**17  # the most runs that are summed at once

@@ -25,7 +25,7 @@ from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import blocks
 from pbjax._rows import Counted, Rows, column_names, in_order
 from pbjax._rows.splitting import row_hashes
-from pbjax.bounds._densities import alphabet_radius
+from pbjax.bounds import alphabet_radius
 from pbjax.certificates import PRODUCTS, Certificate, Claim, Evidence, Ledger, Quantity, combine
 from pbjax.divergences import clustering_kl
 from pbjax.models import _tallies

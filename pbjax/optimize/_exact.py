@@ -22,9 +22,18 @@ from pbjax._jaxpr.compilation import compile_for, jit_by_structure, transformed
 from pbjax._jaxpr.programs import Program, work
 from pbjax._numerics.special import unit_vector
 from pbjax._numerics.trees import strongly_typed
-from pbjax.optimize._execution import End, Loop, computed_once, logging
+from pbjax.optimize._execution import (
+    ASIDE,
+    Code,
+    End,
+    Loop,
+    Suspect,
+    computed_once,
+    has_risen,
+    logging,
+    scattered,
+)
 from pbjax.optimize._objective import Leaves, Objective
-from pbjax.optimize._result import ASIDE, Code, Suspect, has_risen, scattered
 from pbjax.optimize._views import Optimizer
 
 _DECREASE, _CURVATURE = 1e-4, 0.9  # the constants of the weak Wolfe conditions

@@ -11,17 +11,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from pbjax._jaxpr.replay import tag_training
+from pbjax._jaxpr.grids import tag_training
 from pbjax._numerics.arrays import key_for, one_key
 from pbjax._numerics.checks import NON_NEGATIVE, count, is_traced, scalar
 from pbjax._numerics.reduction import count_rows
 from pbjax.optimize._checkpoint import Call, Checkpoint
 from pbjax.optimize._exact import exact_end, exact_loop
-from pbjax.optimize._execution import End, execute
+from pbjax.optimize._execution import End, Fit, execute, warn_if_unmoved, warn_of_nan
 from pbjax.optimize._noisy import STATE_IN_LINE_SEARCH, NoisyRun, draws_for, noisy_end
-from pbjax.optimize._objective import Objective, Trainable, as_argument
-from pbjax.optimize._result import Fit, warn_if_unmoved, warn_of_nan
-from pbjax.optimize._stream import Numbers, Stream
+from pbjax.optimize._objective import Numbers, Objective, Stream, Trainable, as_argument
 from pbjax.optimize._views import Optimizer, checked_optimizer, frozen_leaves, on_views
 
 

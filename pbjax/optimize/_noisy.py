@@ -21,10 +21,18 @@ from pbjax._jaxpr.programs import Program, work
 from pbjax._numerics.checks import is_traced
 from pbjax._numerics.sharing import placed
 from pbjax._numerics.trees import strongly_typed
-from pbjax.optimize._execution import End, Loop, computed_once, logging
-from pbjax.optimize._objective import Leaves, Objective
-from pbjax.optimize._result import ASIDE, Code, Suspect, has_risen, scattered
-from pbjax.optimize._stream import Stream
+from pbjax.optimize._execution import (
+    ASIDE,
+    Code,
+    End,
+    Loop,
+    Suspect,
+    computed_once,
+    has_risen,
+    logging,
+    scattered,
+)
+from pbjax.optimize._objective import Leaves, Objective, Stream
 from pbjax.optimize._views import Optimizer
 
 _SMOOTHING = 0.9  # the decay of the running mean of the values

@@ -16,7 +16,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from pbjax._jaxpr.digests import program_digest
+from pbjax._jaxpr.compilation import program_digest
 from pbjax._jaxpr.programs import Program, constant_results
 from pbjax.optimize._objective import Leaves
 

@@ -4,7 +4,6 @@ The families here also have `log_prob(value)`. Each is a pytree of unconstrained
 instance can be handed to `minimize` as it is.
 """
 
-from pbjax.posteriors._adapter import Adapter
 from pbjax.posteriors._coordinates import RandomCoordinates, is_learnable
 from pbjax.posteriors._gaussians import (
     ElongatedGaussian,
@@ -14,7 +13,7 @@ from pbjax.posteriors._gaussians import (
     LowRankGaussian,
 )
 from pbjax.posteriors._mixture import Mixture, Product
-from pbjax.posteriors._protocol import Posterior
+from pbjax.posteriors._protocol import Adapter, Posterior
 from pbjax.posteriors._simplex import Categorical, Dirichlet
 
 __all__ = [

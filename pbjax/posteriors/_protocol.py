@@ -1,13 +1,253 @@
-"""What a posterior is, and what a certificate must say when its code is not pbjax's."""
+"""What a posterior is, the adapter for other libraries' distributions, and what is then trusted."""
 
-from collections.abc import Iterator
+import dataclasses
+import importlib
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, runtime_checkable
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import GetAttrKey
 
-from pbjax.posteriors._adapter import Adapter, distributions_in, library_of
+from pbjax._jaxpr.programs import Program
+from pbjax._numerics.arrays import floats, one_key, poison
+from pbjax._numerics.checks import KL, is_traced
+from pbjax._numerics.precision import float64, is_narrow
+from pbjax._numerics.trees import comes_from
 from pbjax.posteriors._mixture import Mixture, Product, mixture_kl
+
+# The distributions whose KL the library computes correctly, each with the parameters that must not
+# be negative. The libraries understate the KL of point masses and of masked distributions, and
+# distrax's Joint broadcasts its parts together.
+_LAWS: dict[str | None, dict[str, tuple[str, ...]]] = {
+    "distrax": {
+        **dict.fromkeys(["Bernoulli", "Categorical", "Gumbel", "Laplace", "Normal", "Uniform"], ()),
+        **dict.fromkeys(["Independent", "Transformed"], ()),
+        **dict.fromkeys(["Dirichlet", "Gamma", "VonMises"], ("concentration",)),
+        "Beta": ("alpha", "beta"),
+    },
+    "numpyro": {
+        **dict.fromkeys(["CirculantNormal", "MultivariateNormal", "Normal"], ()),
+        **dict.fromkeys(["ExpandedDistribution", "Independent"], ()),
+        **dict.fromkeys(["Dirichlet", "Gamma", "Weibull"], ("concentration",)),
+        "Beta": ("concentration0", "concentration1"),
+        "CategoricalProbs": ("probs",),
+    },
+}
+
+
+class Adapter:
+    """A distribution of distrax or numpyro, or a pytree of them, as a prior or a posterior.
+
+    Batch dimensions, and the distributions in a pytree, are independent factors. A KL is the
+    library's closed form, summed over them. A pair without one is refused, never estimated.
+
+    Args:
+        source: The distribution, which then stays fixed: a gradient step could take its parameters
+            out of their range. With `build`, a pytree of unconstrained parameters to train.
+        build: A function from those parameters to the distribution.
+
+    Attributes:
+        params: The parameters, or None without `build`.
+    """
+
+    def __init__(self, source: Any, *, build: Callable[[Any], Any] | None = None) -> None:
+        if build is None:
+            _factors(source)
+            source, build = None, _Fixed(source)
+        elif not callable(build):
+            raise TypeError(f"build must be a function, got {type(build).__name__}")
+        self.params, self._build = source, build
+
+    def __repr__(self) -> str:
+        return f"Adapter({self.params!r}, build={self._build!r})"
+
+    @property
+    def distribution(self) -> Any:
+        """The library's own object, or the pytree of them."""
+        return self._build(self.params)
+
+    def sample(self, key: Array) -> Any:
+        """One draw, differentiable in `params` where the library reparameterises it."""
+        factors, structure = _factors(self.distribution)
+        keys = jax.random.split(one_key(key), len(factors))
+        return structure.unflatten(
+            factor.sample(seed=k) if library_of(factor) == "distrax" else factor.sample(k)
+            for factor, k in zip(map(_widened, factors), keys, strict=True)
+        )
+
+    def log_prob(self, value: Any) -> Array:
+        """The log density at one hypothesis."""
+        factors, structure = _factors(self.distribution)
+        pairs = zip(map(_widened, factors), structure.flatten_up_to(value), strict=True)
+        return jnp.stack([factor.log_prob(jnp.asarray(x)).sum() for factor, x in pairs]).sum()
+
+    def kl(self, prior: Any) -> Array:
+        """KL(self‖prior), for a prior from the same library, in an `Adapter` or not.
+
+        The prior may be broadcast over the batch, and one distribution stands for a whole pytree.
+        """
+        if isinstance(prior, Mixture):
+            return mixture_kl(self, prior, batch=False)
+        factors, structure = _factors(self.distribution)
+        given = prior.distribution if isinstance(prior, Adapter) else prior
+        priors, prior_structure = _factors(given, "the prior")
+        if library_of(given):
+            priors *= len(factors)
+        elif prior_structure != structure:
+            raise ValueError(f"the prior is a {prior_structure}, but the posterior a {structure}")
+        return jnp.stack([_kl(*pair) for pair in zip(factors, priors, strict=True)]).sum()
+
+
+jax.tree_util.register_pytree_with_keys(
+    Adapter,
+    lambda adapter: ([(GetAttrKey("params"), adapter.params)], adapter._build),
+    lambda build, children: Adapter(*children, build=build),
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Fixed:
+    """The `build` of a distribution that has no parameters to train."""
+
+    distribution: Any
+
+    def __call__(self, params: None) -> Any:
+        return self.distribution
+
+
+def with_visible_arrays(posterior: Any) -> Any:
+    """Rewrite a traced posterior so that every traced array in it is a leaf of its pytree.
+
+    An `Adapter` whose `build` closes over traced arrays could not be rebuilt after the trace. So it
+    is replaced by one whose parameters are its whole distribution.
+    """
+
+    def opened(part: Any) -> Any:
+        if not _is_adapter(part):
+            return part
+        program = Program.of(lambda params: jax.tree.leaves(part._build(params)), part.params)
+        return Adapter(part.distribution, build=_itself) if is_traced(program.constants) else part
+
+    if not any(map(_is_adapter, jax.tree.leaves(posterior, _is_adapter))):
+        return posterior
+    return jax.tree.map(opened, posterior, is_leaf=_is_adapter)
+
+
+def require_buildable(posterior: Any) -> None:
+    """Call each `Adapter`'s `build` on concrete values, to run the checks that tracing skips."""
+    for part in filter(_is_adapter, jax.tree.leaves(posterior, _is_adapter)):
+        with float64():
+            _factors(part.distribution)
+
+
+def _itself(distribution: Any) -> Any:
+    return distribution
+
+
+def _is_adapter(thing: Any) -> bool:
+    return isinstance(thing, Adapter)
+
+
+def library_of(thing: Any) -> str | None:
+    """The name "distrax" or "numpyro" if `thing` is that library's distribution, and else None."""
+    return next((n for n in ("distrax", "numpyro") if comes_from(thing, n, "Distribution")), None)
+
+
+def distributions_in(tree: Any) -> list[Any]:
+    """List the distrax and numpyro distributions in a pytree, including those inside others."""
+    outermost = filter(library_of, jax.tree.leaves(tree, is_leaf=_is_distribution))
+    return [part for each in outermost for part in (each, *distributions_in(vars(each)))]
+
+
+def _is_distribution(thing: Any) -> bool:
+    return library_of(thing) is not None
+
+
+def _factors(tree: Any, role: str = "what an Adapter holds") -> tuple[list[Any], Any]:
+    factors, structure = jax.tree.flatten(tree, is_leaf=_is_distribution)
+    if not factors or not all(map(library_of, factors)):
+        raise TypeError(
+            f"{role} must be a distribution of distrax or numpyro, or a pytree of them, "
+            f"got {type(tree).__name__}"
+        )
+    return factors, structure
+
+
+def _widened(distribution: Any) -> Any:
+    """Cast a distribution's arrays to float64 if that is enabled, as it is for a certificate."""
+    return jax.tree.map(lambda x: jnp.asarray(x, float) if is_narrow(x) else x, distribution)
+
+
+def _kl(posterior: Any, prior: Any) -> Array:
+    library, batch = library_of(posterior), posterior.batch_shape
+    pair = f"from {type(posterior).__name__} to {type(prior).__name__}"
+    if library_of(prior) != library:
+        raise TypeError(f"the posterior is {library}'s, but the prior is {library_of(prior)}'s")
+    _require_shared_bijectors(posterior, prior)
+    sizes = zip(prior.batch_shape[::-1], batch[::-1], strict=False)
+    fits = len(prior.batch_shape) <= len(batch) and all(size in (1, own) for size, own in sizes)
+    if not fits or prior.event_shape != posterior.event_shape:
+        raise ValueError(
+            f"the prior has the batch shape {prior.batch_shape} and the event shape "
+            f"{prior.event_shape}, but the posterior has {batch} and {posterior.event_shape}"
+        )
+    posterior, prior = _widened(posterior), _widened(prior)
+    try:
+        if library == "distrax":
+            kls = posterior.kl_divergence(prior)
+        else:
+            kls = importlib.import_module("numpyro.distributions").kl_divergence(posterior, prior)
+    except NotImplementedError as error:
+        raise TypeError(
+            f"{library} has no closed form for the KL {pair}, and an estimate from draws "
+            "would not give a valid bound"
+        ) from error
+    kls = jnp.broadcast_to(kls, batch)
+    is_true = jnp.array([*map(_has_true_kl, distributions_in([posterior, prior]))]).all()
+    return poison(jnp.where(kls < 0, 0, kls), KL.contains(kls) & is_true).sum()
+
+
+def _has_true_kl(law: Any) -> Array:
+    """Whether a distribution's parameters satisfy what the library's KL formula assumes.
+
+    Neither library checks that under a trace. A class that is not known to be safe raises.
+    """
+    library = library_of(law)
+    names = [c.__name__ for c in type(law).__mro__ if c.__module__.partition(".")[0] == library]
+    known = [name for name in names if name in _LAWS[library]]
+    if not known and names[0] != "Distribution":  # a user's class is a stated assumption
+        raise TypeError(
+            f"{library}'s KL for a {names[0]} cannot be certified, as it may be below the true "
+            f"one. Use any of {', '.join(sorted(_LAWS[library]))}, or a dict or list of them"
+        )
+    checks = [jnp.all(getattr(law, x) >= 0) for name in known for x in _LAWS[library][name]]
+    if "MultivariateNormal" in known:
+        checks.append(jnp.all(jnp.triu(law.scale_tril, 1) == 0))
+    if "CategoricalProbs" in known:
+        (probs,) = floats(law.probs)
+        slack = 1e-6 + probs.shape[-1] * jnp.finfo(probs.dtype).eps
+        checks.append(jnp.all(abs(probs.sum(-1) - 1) < slack))
+    return jnp.array(checks, bool).all()
+
+
+def _require_shared_bijectors(posterior: Any, prior: Any) -> None:
+    own, priors = distributions_in(posterior), distributions_in(prior)
+    # distrax takes two bijectors for equal if their programs are, whatever arrays they hold.
+    for pair in zip(own, priors, strict=False):
+        are_transformed = all(comes_from(part, "distrax", "Transformed") for part in pair)
+        are_normal = all(comes_from(p, "distrax", "MultivariateNormalFromBijector") for p in pair)
+        if are_transformed and not are_normal and not _is_same(*(p.bijector for p in pair)):
+            raise TypeError(
+                "the KL between two Transformed distributions is known only if they share their "
+                "bijector: give both the same object, and train the distribution inside"
+            )
+
+
+def _is_same(bijector: Any, other: Any) -> bool:
+    return bijector is other or bijector.same_as(other)
 
 
 @runtime_checkable

@@ -33,10 +33,8 @@ from pbjax.certificates._claim import (
     Rounding,
     Side,
 )
-from pbjax.certificates._ledger import MONTE_CARLO
-from pbjax.certificates._record import is_bounded
-from pbjax.certificates._statistics import OF_LOSSES
-from pbjax.certificates._theorems import Bound
+from pbjax.certificates._record import MONTE_CARLO, is_bounded
+from pbjax.certificates._theorems import OF_LOSSES, Bound
 from pbjax.posteriors._protocol import assumptions_of_trust, divergence
 from pbjax.predictors import Predictor
 from pbjax.problems._losses import DrawnLoss, ExpectedLoss, Loss

@@ -18,8 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from pbjax._jaxpr.compilation import compile_for
-from pbjax._jaxpr.programs import Program
-from pbjax._jaxpr.tags import is_staging
+from pbjax._jaxpr.programs import Program, is_staging
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import floats, generator_for, key_for, past_rounding, poison
 from pbjax._numerics.checks import is_traced
@@ -28,12 +27,17 @@ from pbjax._numerics.reduction import capacity
 from pbjax._numerics.sharing import by_rows
 from pbjax._rows import Rows
 from pbjax.certificates._claim import PRODUCTS, SUMS, Claim, Evidence, Rounding
-from pbjax.problems._batches import Integers, integers_from, map_batches, one_of_each, others, take
 from pbjax.problems._draws import (
     Draws,
     Fixed,
+    Integers,
     in_passes,
+    integers_from,
+    map_batches,
+    one_of_each,
+    others,
     purpose_of,
+    take,
     whole_passes,
     with_score_gradient,
 )

@@ -26,17 +26,17 @@ from pbjax.certificates._claim import (
     Side,
     tightest,
 )
-from pbjax.certificates._ledger import MC_FRACTION
+from pbjax.certificates._record import MC_FRACTION
 from pbjax.certificates._theorems import Bound
 from pbjax.optimize import Fit
 from pbjax.predictors import Predictor
 from pbjax.problems._base import claim_of, general_bound, of_statistics
-from pbjax.problems._batches import (
-    require_pairs_of_blocks,
-)
 from pbjax.problems._certified import Certified
 from pbjax.problems._certifying import Certifying
-from pbjax.problems._draws import DRAWS
+from pbjax.problems._draws import (
+    DRAWS,
+    require_pairs_of_blocks,
+)
 from pbjax.problems._losses import (
     ROWS_AT_ONCE,
     DrawnLoss,

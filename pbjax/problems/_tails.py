@@ -13,8 +13,7 @@ from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import confidence
 from pbjax.certificates import Certificate, Ledger
 from pbjax.certificates._claim import Claim, Evidence, Quantity
-from pbjax.certificates._ledger import MONTE_CARLO
-from pbjax.certificates._record import REAL_LINE
+from pbjax.certificates._record import MONTE_CARLO, REAL_LINE
 from pbjax.problems._losses import OVERFLOW, require_within
 
 

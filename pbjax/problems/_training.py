@@ -13,8 +13,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from pbjax._jaxpr.programs import has_gradient
-from pbjax._jaxpr.tags import is_staging
+from pbjax._jaxpr.programs import has_gradient, is_staging
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import key_for
 from pbjax._numerics.checks import (
@@ -30,13 +29,12 @@ from pbjax.certificates._claim import (
     Claim,
     Evidence,
 )
-from pbjax.certificates._statistics import OF_LOSSES
-from pbjax.certificates._theorems import Bound
+from pbjax.certificates._theorems import OF_LOSSES, Bound
 from pbjax.optimize import Fit, minimize
-from pbjax.optimize._stream import Numbers
+from pbjax.optimize._objective import Numbers
 from pbjax.posteriors import FullGaussian, Gaussian, Laplace, LowRankGaussian, RandomCoordinates
 from pbjax.problems._base import Devices, ProblemBase, to_train_on
-from pbjax.problems._batches import (
+from pbjax.problems._draws import (
     filled_up,
     for_gathering,
     integers_from,

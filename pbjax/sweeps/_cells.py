@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from pbjax import bounds
-from pbjax._jaxpr.tags import INCREASING, tagged
+from pbjax._jaxpr.programs import INCREASING, tagged
 from pbjax._numerics.arrays import floats
 from pbjax._numerics.checks import AT_LEAST_ONE, KL, RISK, is_traced, one_of, require
 from pbjax._numerics.precision import is_narrow
@@ -25,10 +25,9 @@ from pbjax.certificates import EXACT, Bound, Certificate, Claim, Evidence, Measu
 from pbjax.certificates import _certify as certifying
 from pbjax.certificates._calling import as_function, statistic_names, theorem_of, unwrap
 from pbjax.certificates._claim import Side
-from pbjax.certificates._ledger import BOUND, MONTE_CARLO
-from pbjax.certificates._record import REAL_LINE
+from pbjax.certificates._record import BOUND, MONTE_CARLO, REAL_LINE
 from pbjax.optimize import Fit
-from pbjax.posteriors._adapter import with_visible_arrays
+from pbjax.posteriors._protocol import with_visible_arrays
 from pbjax.sweeps._grid import Charges, Entry, Grid, Subgrid
 
 Figures = dict[str, Any]

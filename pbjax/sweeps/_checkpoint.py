@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
-from pbjax._jaxpr.digests import digest, software, steps_digest
+from pbjax._jaxpr.compilation import digest, software, steps_digest
 from pbjax._jaxpr.programs import Program
 from pbjax.storage import Format, NewerFormatError
 from pbjax.sweeps._grid import Box, Grid, Subgrid

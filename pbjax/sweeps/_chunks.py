@@ -19,7 +19,7 @@ from pbjax._jaxpr.compilation import options_for, recall_or_build
 from pbjax._jaxpr.grids import CellProgram, SharedWork
 from pbjax._jaxpr.programs import size, type_of
 from pbjax._numerics.arrays import is_key
-from pbjax._numerics.devices import first_local
+from pbjax._numerics.precision import first_local
 from pbjax._numerics.sharing import put
 from pbjax.sweeps._grid import Box, Entry
 from pbjax.sweeps._tables import FAILED, OUT_OF_RANGE, STATUSES, Record, worst_status

@@ -26,7 +26,7 @@ from pbjax._numerics.checks import (
     scalar,
 )
 from pbjax._numerics.rounding import float_below
-from pbjax.certificates._ledger import BOUND, MONTE_CARLO, Ledger
+from pbjax.certificates._record import BOUND, MONTE_CARLO, Ledger
 
 CHARGED = ("priors", "choices")  # the kinds of axes among which δ is divided
 COMPETING = ("posteriors", *CHARGED)  # the kinds along which the best cell is chosen

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from pbjax.certificates import Certificate
-from pbjax.posteriors._adapter import require_buildable
+from pbjax.posteriors._protocol import require_buildable
 from pbjax.storage import Json, Stored, require_match, restored
 from pbjax.sweeps._cells import params_in
 from pbjax.sweeps._grid import CHARGED, COMPETING, Axis, Grid, objects

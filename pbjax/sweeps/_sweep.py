@@ -16,7 +16,7 @@ from pbjax import bounds
 from pbjax._jaxpr.compilation import recall_or_build
 from pbjax._jaxpr.grids import CellProgram
 from pbjax._numerics.checks import count
-from pbjax._numerics.devices import first_local, named_devices, on_accelerator
+from pbjax._numerics.precision import first_local, named_devices, on_accelerator
 from pbjax._progress import progress_bar
 from pbjax.certificates import Bound, as_function
 from pbjax.certificates._claim import Side

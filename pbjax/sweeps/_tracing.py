@@ -16,11 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pbjax._jaxpr.compilation import Structure
-from pbjax._jaxpr.digests import digest
-from pbjax._jaxpr.grids import CellProgram
+from pbjax._jaxpr.compilation import Structure, digest
+from pbjax._jaxpr.grids import CellProgram, replay, widen_on_host
 from pbjax._jaxpr.programs import Program
-from pbjax._jaxpr.replay import replay, widen_on_host
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import floats, is_key
 from pbjax._numerics.checks import is_traced

@@ -10,7 +10,7 @@ import pbjax as pb
 from audits._adversary import RIVALS, averaged, jointly, lower, luckiest, worst
 from audits._mistakes import bounds
 from audits.case import DELTA, Case, Trials
-from pbjax.certificates._statistics import curvature_of
+from pbjax.certificates._theorems import curvature_of
 
 
 @dataclasses.dataclass(frozen=True)

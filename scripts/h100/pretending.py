@@ -50,7 +50,7 @@ def traced_for(platform: str) -> Iterator[None]:
     """pbjax takes the path of this platform, whatever runs it. No trace is shared with outside."""
     jax.clear_caches()
     with (
-        mock.patch("pbjax._numerics.devices._platform", lambda: platform),
+        mock.patch("pbjax._numerics.precision._platform", lambda: platform),
         mock.patch.dict(compilation._programs, clear=True),
     ):
         try:

@@ -110,9 +110,9 @@ def shuffling(patch):
     return lambda: orders[-1]
 
 
-def let_the_posterior_win(patch, module):
+def let_the_posterior_win(patch, honest=Ledger.keeping_prior):
     """A learned prior is nearly always kept, unless it has next to none of δ."""
-    patch.setattr(module, "for_prior", lambda _: Ledger.of(1e-200))
+    patch.setattr(Ledger, "keeping_prior", lambda own: (Ledger.of(1e-200), honest(own)[1]))
 
 
 def blobs(n, apart=1.0, noise=0.5):

@@ -16,12 +16,12 @@ from accounts import (
     blobs,
     figures,
     group_mean,
+    let_the_posterior_win,
     normal_mean,
     shuffling,
 )
 from accounts.problems import normal_kl
 from audits._commands import certified_table
-from pbjax import Ledger
 from pbjax.estimators import PACBayesClassifier, PACBayesRegressor
 from pbjax.models.linear import _classifier, _origin, _ridge
 
@@ -33,11 +33,6 @@ TARGETS = np.tanh(X[:, 0]) + 0.1 * X[:, 1]
 def classifier(rows=slice(None), groups=None, unlabelled=None, **options):
     model = PACBayesClassifier(delta=DELTA, **options)
     return model.fit(X[rows], Y[rows], groups=groups, unlabelled=unlabelled)
-
-
-def let_the_posterior_win(patch, honest=Ledger.keeping_prior):
-    """A learned prior is nearly always kept, unless it has next to none of δ."""
-    patch.setattr(Ledger, "keeping_prior", lambda own: (Ledger.of(1e-200), honest(own)[1]))
 
 
 def gibbs_losses(model, component, rows, margin=0):

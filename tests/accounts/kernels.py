@@ -12,7 +12,7 @@ from sklearn.svm import SVC
 from accounts import DELTA, account, at_margin, blobs, figures, normal_mean, shuffling
 from accounts.problems import normal_kl
 from pbjax.models.linear import certify_svm, kernel_ranker, kernel_ridge, svm_grid
-from pbjax.models.linear._selection import ListSearch
+from pbjax.models.linear._predictors import ListSearch
 
 N, MU, MARGINS = 120, 4.0, [0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3]
 X, Y = blobs(N, noise=0.3)

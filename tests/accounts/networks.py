@@ -20,7 +20,6 @@ from accounts import (
 )
 from accounts.problems import diagonal_kl, laplace_kl
 from pbjax.models import compression, neural
-from pbjax.models.neural import _pipeline
 from pbjax.posteriors import Gaussian
 
 N, KEY, DRAWS = 400, jax.random.key(0), 8000
@@ -130,7 +129,7 @@ def trained_networks(patch):
         two_stages(Gaussian(START, math.log(0.1)), first, second, rows, DELTA / 4),
     )
 
-    let_the_posterior_win(patch, _pipeline)
+    let_the_posterior_win(patch)
     found, posterior, prior, rows = fit(prior_scale=0.1)
     assert len(rows) == N // 2
     yield found.certificate, gibbs(posterior, prior, rows, TRAINED / 4)

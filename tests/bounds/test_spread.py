@@ -10,7 +10,7 @@ import pytest
 from scipy import optimize, special, stats
 
 from pbjax import bounds, certify, kl_inverse, sweep
-from pbjax.certificates._statistics import curvature_of
+from pbjax.certificates._theorems import curvature_of
 from pbjax.posteriors import Categorical
 
 pytestmark = pytest.mark.usefixtures("x64")

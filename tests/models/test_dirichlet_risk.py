@@ -11,7 +11,7 @@ import pytest
 from scipy import special, stats
 
 import pbjax as pb
-from pbjax._numerics.beta import beta_cdf
+from pbjax._numerics.special import beta_cdf
 from pbjax.models.vote import dirichlet_risk
 from pbjax.posteriors import Dirichlet
 

@@ -17,7 +17,7 @@ from sklearn.gaussian_process.kernels import RBF
 import pbjax as pb
 from pbjax.cli import main
 from pbjax.estimators import PACBayesRegressor
-from pbjax.models.gp import Process, SparsePosterior, _tables, fit_classifier, fit_regressor
+from pbjax.models.gp import Process, SparsePosterior, _models, fit_classifier, fit_regressor
 
 RESERVED = 32
 
@@ -204,7 +204,7 @@ def test_the_bounds_rows_reach_neither_the_scales_nor_the_range(fixed_split, mon
     def prepared(X, y):
         """The targets of the bound, and all that was settled before its training."""
         training = mock.Mock(return_value=(None, None))
-        monkeypatch.setattr(_tables, "train", training)
+        monkeypatch.setattr(_models, "train", training)
         encoder = PACBayesRegressor(prior="origin").fit(X, y)._trained.encoder
         rows, *settings = training.call_args.args
         return rows.data[1], (vars(encoder), settings)

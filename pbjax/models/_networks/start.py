@@ -8,9 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from pbjax._jaxpr.closures import opened
 from pbjax._jaxpr.compilation import compile_for
-from pbjax._jaxpr.programs import Program
+from pbjax._jaxpr.programs import Program, opened
 from pbjax._numerics.arrays import is_key
 from pbjax._numerics.checks import is_traced
 from pbjax._rows import Rows

@@ -11,7 +11,7 @@ from pbjax.models.coclustering._clustering import (
     objective,
 )
 from pbjax.models.coclustering._ratings import Ratings
-from pbjax.models.coclustering._starts import initial_clusterings
+from pbjax.models.coclustering._training import initial_clusterings
 
 __all__ = [
     "Clustering",

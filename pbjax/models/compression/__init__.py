@@ -4,8 +4,7 @@
 """
 
 from pbjax.models.compression._code import code_length, learn_code
-from pbjax.models.compression._learners import KernelLearner
-from pbjax.models.compression._picking import pick_to_learn
+from pbjax.models.compression._picking import KernelLearner, pick_to_learn
 from pbjax.models.compression._result import CompressedModel
 
 __all__ = ["CompressedModel", "KernelLearner", "code_length", "learn_code", "pick_to_learn"]

@@ -26,13 +26,12 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from pbjax import bounds
 from pbjax._numerics.checks import one_of
 from pbjax._rows import Rows, column, in_order
+from pbjax._rows.fitted import as_new_to, as_numbers, read_internal
 from pbjax.certificates import PRODUCTS, Certificate, Claim, Ledger, beside_constant, error_rate
-from pbjax.certificates._fitted import as_numbers, read_internal
-from pbjax.certificates._leaks import as_new_to
 from pbjax.models._kernels import Kernel
 from pbjax.models.linear._expansion import SEMIDEFINITE, Expansion, users_kernel
 from pbjax.models.linear._losses import margin_risk, row_losses
-from pbjax.models.linear._selection import MARGINS, MUS, ROWS_PER_STEP, ListSearch, predictor_at
+from pbjax.models.linear._predictors import MARGINS, MUS, ROWS_PER_STEP, ListSearch, predictor_at
 
 _LINEAR = (
     linear_model.LogisticRegression,

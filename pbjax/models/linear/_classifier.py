@@ -31,8 +31,8 @@ from pbjax.certificates import (
 )
 from pbjax.divergences import kl_inverse
 from pbjax.models._encoding import Encoder, Inputs
+from pbjax.models._fitting import best_cut
 from pbjax.models._kernels import SCHEMA
-from pbjax.models._learned import best_cut
 from pbjax.models.linear import _ridge
 from pbjax.models.linear._expansion import Expansion
 from pbjax.models.linear._losses import leads, margin_losses, row_losses

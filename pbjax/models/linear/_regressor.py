@@ -22,9 +22,8 @@ from pbjax._numerics.special import at_most, safe_sqrt
 from pbjax._rows import Counted, Rows
 from pbjax.certificates import PRODUCTS, Certificate, Claim, Evidence, Ledger, Quantity
 from pbjax.models._encoding import Inputs
-from pbjax.models._fitting import pad_to
+from pbjax.models._fitting import best_stake, certify_bet, pad_to
 from pbjax.models._kernels import SCHEMA
-from pbjax.models._learned import best_stake, certify_bet
 from pbjax.models._regression import POWERS, clipped_mean, error_moment, seen_range
 from pbjax.models.linear import _ridge
 from pbjax.models.linear._expansion import Expansion

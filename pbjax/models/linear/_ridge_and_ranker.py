@@ -25,11 +25,12 @@ from pbjax._rows import Counted, column, column_names
 from pbjax.certificates import PRODUCTS, Certificate, Claim, Evidence, Ledger, Quantity
 from pbjax.models._kernels import classes_and_signs
 from pbjax.models.linear._expansion import AnyKernel, Basis, Expansion, KernelFunction
-from pbjax.models.linear._predictors import KernelRanker, KernelRegressor
-from pbjax.models.linear._selection import (
+from pbjax.models.linear._predictors import (
     MARGINS,
     ROWS_PER_STEP,
     KernelList,
+    KernelRanker,
+    KernelRegressor,
     ListSearch,
     position,
     predictor_at,

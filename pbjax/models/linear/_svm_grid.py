@@ -36,12 +36,12 @@ from pbjax.certificates import (
 from pbjax.models._kernels import classes_and_signs
 from pbjax.models.linear._expansion import KernelFunction
 from pbjax.models.linear._losses import margin_risk
-from pbjax.models.linear._predictors import KernelClassifier
-from pbjax.models.linear._selection import (
+from pbjax.models.linear._predictors import (
     FIXED_INPUTS,
     MARGINS,
     MUS,
     ROWS_PER_STEP,
+    KernelClassifier,
     KernelList,
     ListSearch,
     position,

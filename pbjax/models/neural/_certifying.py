@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from pbjax import bounds, predictors
-from pbjax._jaxpr.digests import digest
+from pbjax._jaxpr.compilation import digest
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import generator_for, key_for
 from pbjax._numerics.checks import count

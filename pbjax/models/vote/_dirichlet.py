@@ -14,9 +14,9 @@ from scipy.special import softmax
 
 from pbjax import predictors
 from pbjax._numerics.arrays import check_arguments, poison
-from pbjax._numerics.beta import beta_cdf
 from pbjax._numerics.checks import Domain, check_list, count, one_of, require
 from pbjax._numerics.precision import float64
+from pbjax._numerics.special import beta_cdf
 from pbjax._rows import Rows, column
 from pbjax.certificates import Ledger, beside_constant, error_rate
 from pbjax.models.vote._voters import (

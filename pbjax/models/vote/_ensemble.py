@@ -16,7 +16,7 @@ from pbjax._numerics.checks import one_of
 from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import blocks
 from pbjax._rows import Counted, Rows
-from pbjax._rows.groups import number_groups
+from pbjax._rows.repeats import number_groups
 from pbjax.certificates import Bound, Evidence, Ledger, beside_constant, error_rate, name_among
 from pbjax.models.vote._ensemble_members import Members
 from pbjax.models.vote._voters import (

@@ -16,7 +16,7 @@ from sklearn.utils.metadata_routing import get_routing_for_object
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter, validate_data
 
 from pbjax._rows import in_order
-from pbjax.certificates._fitted import encode_categories, has_categories, read_internal
+from pbjax._rows.fitted import encode_categories, has_categories, read_internal
 
 KINDS = (RandomForestClassifier, ExtraTreesClassifier, BaggingClassifier)
 _AFTER_FITTING = {"decision_function", "predict", "predict_log_proba", "predict_proba", "score"}

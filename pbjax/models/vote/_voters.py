@@ -15,8 +15,8 @@ from sklearn.utils.validation import validate_data
 from pbjax._numerics.checks import array_without_mask
 from pbjax._numerics.reduction import blocks
 from pbjax._rows import Rows, column, column_names, in_order, unpacked
+from pbjax._rows.fitted import as_new_to
 from pbjax.certificates import Certificate, require_labels
-from pbjax.certificates._leaks import as_new_to
 from pbjax.models.vote._ensemble_members import KINDS, Members, is_tree_on_numbers
 from pbjax.problems import WithCertificate
 from pbjax.storage import Labels, RawArray, Stored, TableModel, Variants, require_match
