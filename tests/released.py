@@ -108,6 +108,16 @@ def compressed(path, **given):
     return predictor(path, **given) | {"picked": pb.load(path, **given).picked}
 
 
+def certified(path):
+    found = pb.load(path, predict=lambda w, x: x @ w)
+    return {
+        "predictions": found.predict(NAMED[["z", "x"]][:12]),
+        "posterior": [found.posterior.mean, found.posterior.log_scale],
+        "scale": found.settings["scale"],
+        "certificates": figures(found.certificate),
+    }
+
+
 def selection(path):
     found = pb.load(path)
     both = figures(found.certificate, found.best_certificate)
@@ -264,6 +274,7 @@ OPENERS = {
     "certificate-v3.json": certificate,
     "certificate-v4.json": certificate,
     "certificate-v4-unbounded.json": certificate,
+    "certified-v1.pbjax": certified,
     "checkpoint-v1.zip": sweep_checkpoint,
     "checkpoint-v2.zip": sweep_checkpoint,
     "clustering-v1.pbjax": clustering,

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pbjax.optimize import _result
+from pbjax.optimize import _execution
 from pbjax.sweeps._grid import Box, Grid, Subgrid, objects
 
 # Arrays that share their leading dimensions: "value", a column under each number, and perhaps
@@ -26,7 +26,7 @@ STATUSES = ("ok", "converged", "step limit", "stalled", "saturated", "nan")
 FAILED = STATUSES.index("nan")
 # The value of a cell whose loss left its range. It beats any bound, so no table drops that cell.
 OUT_OF_RANGE = -(2.0**120)
-_STATUS_OF_CODE = np.array([STATUSES.index(name) for name in _result.NAMES], np.int8)
+_STATUS_OF_CODE = np.array([STATUSES.index(name) for name in _execution.NAMES], np.int8)
 
 
 def worst_status(values: Array, codes: Sequence[Array]) -> Array:

@@ -149,6 +149,11 @@ KINDS = {
         _on_rows(_POINTS),
         "compressed-v1-network.pbjax",
     ),
+    "certified": Kind(
+        functools.partial(pb.load, predict=lambda w, x: x @ w),
+        _on_rows(_POINTS),
+        "certified-v1.pbjax",
+    ),
     "selection": Kind(pb.load, lambda found: (found.weights, str(found)), "selection-v1.pbjax"),
     "density": Kind(pb.load, _of_density, "density-v1.pbjax"),
     "table policy": Kind(pb.load, _of_policy, "policy-v1.pbjax"),

@@ -21,7 +21,6 @@ import pbjax as pb
 from pbjax.certificates import Ledger
 from pbjax.models.compression import (
     KernelLearner,
-    _learners,
     _picking,
     code_length,
     learn_code,
@@ -87,7 +86,7 @@ def test_only_rows_that_count_change_anything_alone_or_together(learner, given):
     rows, labels = repeating(2)
 
     def stops(kept):
-        own = _learners.learner_for(learner, rows[kept], labels[kept], *map(given.get, NETWORK))
+        own = _picking.learner_for(learner, rows[kept], labels[kept], *map(given.get, NETWORK))
         found = _picking._stops(own, Ledger.of(0.05), 4, 3, 34, False, lambda _: True)
         return [(kept[stop.picked], kept[stop.wrong]) for stop in found]
 
