@@ -67,15 +67,24 @@ def fitting(estimator: type, *data: Any) -> Callable:
 
 def core_cases() -> Cases:
     statistics = {"variance": 0.05, "disagreement": 0.15, "tandem": 0.04, "excess": 0.03}
-    statistics |= {"second_moment": 0.06, "log_ratio": 3.0}
+    statistics |= {"second_moment": 0.06, "log_ratio": 3.0, "hits": 0.4, "curvature": 0.02}
+    statistics |= {"concentration": 50.0, "task_kl": 4.0}
     special = {
         "coin_betting": {"losses": np.outer(TARGET**2, [0.2, 0.4]), "weights": [0.5, 0.5]},
         "finite_alphabet": {"frequencies": [0.9, 0.1], "losses": [0.0, 1.0]},
     }
-    options = {"transductive": {"unlabelled": 500}, "finite_alphabet": {"symbols": 2}}
+    options = {
+        "beta_mixing": {"beta": 1e-6},
+        "finite_alphabet": {"symbols": 2},
+        "meta_learning": {"rows": 50},
+        "sub_gamma": {"variance": 0.1},
+        "transductive": {"unlabelled": 500},
+        **{name: {"threshold": 0.3, "tail": 0.2} for name in ("cvar", "quantile")},
+        **{name: {"lam": 0.5} for name in ("log_smoothing", "martingale_fixed_stake")},
+    }
     for name in sorted(set(pb.bounds.__all__) - {"seeger_objective"}):
         bound = partial(getattr(pb.bounds, name), **options.get(name, {}))
-        needed = list(inspect.signature(bound).parameters)[1:]
+        needed = [k for k in inspect.signature(bound).parameters if k not in bound.keywords][1:]
         given = special.get(name) or {k: statistics[k] for k in needed if k in statistics}
         kl = 5.0 if {"kl", "gamma"} & set(needed) else 0.0
         risk, n = (0.3 * np.mean(TARGET**2), 400) if name == "coin_betting" else (0.1, 1000)

@@ -45,6 +45,8 @@ def members(cls):
     names = {name for base in cls.__mro__ if "pbjax" in base.__module__ for name in vars(base)}
     names |= {*getattr(cls, "__dataclass_fields__", ())}
     names |= {*re.findall(r"^ +(\w+_): ", cls.__doc__, re.M)}  # what an estimator's fit leaves
+    if cls is pbjax.problems.DrawnLoss:  # its other methods are for `Problem` to call
+        return ["on_rows"]
     return sorted(name for name in names if not name.startswith(("_", "set_")))
 
 
@@ -129,7 +131,8 @@ def test_options_are_keyword_only():
             "kl(prior)",
             "delta(share)",
         ),
-        "batch(size)",
+        *("batch(size)", "examples(stop)", "integers(weight)", "error_rate(qualifier)"),
+        *("value(delta_mc)", "is_learnable(path)"),
         *("Gaussian(log_scale)", "Laplace(log_scale)", "curves(x)", "heat_map(x)", "heat_map(y)"),
         *("CoClustering(n_clusters)", "GraphClustering(n_clusters)", "Mixture(weights)"),
     }

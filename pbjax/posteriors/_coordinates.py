@@ -43,7 +43,7 @@ class RandomCoordinates:
         6
     """
 
-    def __init__(self, mean: Any, owner: str = "the posterior's mean") -> None:
+    def __init__(self, mean: Any, *, owner: str = "the posterior's mean") -> None:
         self._owner = owner
         self._mean, (self._leaves, self._layout) = mean, trees.flatten(mean)
         self.are_random = floating = self._layout.are_floating(self._leaves)
@@ -55,7 +55,9 @@ class RandomCoordinates:
     def of_value(cls, value: Any, mean: Any) -> Self:
         """The coordinates of `value`, for a density whose `mean` may have to be broadcast to it."""
         shapes = [[np.shape(leaf) for leaf in jax.tree.leaves(tree)] for tree in (value, mean)]
-        return cls(mean, "the mean") if shapes[0] == shapes[1] else cls(value, "the value")
+        return (
+            cls(mean, owner="the mean") if shapes[0] == shapes[1] else cls(value, owner="the value")
+        )
 
     @property
     def size(self) -> int:
@@ -63,7 +65,7 @@ class RandomCoordinates:
         return sum(math.prod(jnp.shape(leaf)) for leaf in self._random(self._leaves))
 
     def read(
-        self, tree: Any, name: str, convert: Callable[[Any], Array] = lambda x: floats(x)[0]
+        self, tree: Any, name: str, *, convert: Callable[[Any], Array] = lambda x: floats(x)[0]
     ) -> list[Array]:
         """The array that `tree` holds at each random leaf, broadcast to that leaf's shape.
 

@@ -85,7 +85,7 @@ class _Factorised:
         `scale` is a pytree like `mean`, or one number at which all scales start.
         """
         coordinates = RandomCoordinates(mean)
-        log_scales = coordinates.read(scale, "scale", lambda s: checked_log("scale", s))
+        log_scales = coordinates.read(scale, "scale", convert=lambda s: checked_log("scale", s))
         return cls(mean, coordinates.tree(log_scales, fixed=False))
 
     def _sample(self, key: Array, noise: Callable[..., Array]) -> Any:
