@@ -141,7 +141,7 @@ def vote(margin: Any, *, classes: int = 2) -> Predictor:
 
 class _Vote(Predictor):
     def for_training(self, posterior: Any) -> Predictor:
-        """The theorem divides by a Beta tail. A normal tail is near it, and compiles far faster."""
+        """Approximate the vote's Beta tail by a normal tail, which compiles far faster."""
         assert isinstance(self.bound, functools.partial)
         margin, classes = (self.bound.keywords[name] for name in ("margin", "classes"))
         total = self.statistics(posterior)["concentration"]
@@ -155,5 +155,5 @@ class _Vote(Predictor):
 
 @jax.jit
 def _factor_at(margin: Any) -> Any:
-    """1/Φ(margin). Outside `jit`, its rule for the derivative would make every run trace afresh."""
+    """1/Φ(margin). It is jitted, or its custom derivative would make every run trace afresh."""
     return 1 / normal_tail(-margin)

@@ -117,7 +117,7 @@ def _key_of(program: Program) -> Hashable:
 
 
 def _calls_in(jaxpr: core.Jaxpr) -> Iterator[core.Jaxpr | None]:
-    """The jitted functions that a program calls, and None for each rule outside them."""
+    """Yield the jitted functions that a program calls, and None for each custom rule it uses."""
     for step in jaxpr.eqns:
         if step.primitive.name == "jit":
             yield from programs_in(step)

@@ -77,7 +77,7 @@ class RowProgram:
         return cls(program.jaxpr, program.one_by_one, weights, local)
 
     def keeping_local(self, numbers: Collection[int]) -> Self:
-        """This program with real draws of all weights but those at these positions."""
+        """A copy that uses local reparameterisation only for the weights at these positions."""
         local = {k: product for k, product in self.local.items() if k in numbers}
         return dataclasses.replace(self, local=local)
 
@@ -274,6 +274,6 @@ def _uses_each_entry_once(product: Step, weight: core.Var) -> bool:
 
 
 def _keeps(step: Step, weight: core.Var) -> bool:
-    """Whether the step's result is real, and has all the digits of the weight."""
+    """Whether the step's result is float32 or float64, and at least as precise as the weight."""
     dtype = type_of(step.outvars[0]).dtype
     return dtype in (np.float32, np.float64) and dtype.itemsize >= type_of(weight).dtype.itemsize

@@ -107,7 +107,7 @@ class CellProgram:
         return recall_or_build(key, analyse)
 
     def floors(self, competing: Sequence[int]) -> Self:
-        """The program of a floor under the values of many cells, for about the cost of one.
+        """Build a program for a lower bound on many cells' values, at about the cost of one cell.
 
         A cell tags the numbers that its value grows with, such as the KL. Along the competing
         dimensions where nothing else changes, no value lies below the one at their least entries.

@@ -138,7 +138,7 @@ class Program:
         return dataclasses.replace(self, jaxpr=jaxpr, result=pick(self.result))
 
     def essence(self) -> tuple[core.Jaxpr, list[Any], list[int]]:
-        """Only the steps behind the result, so that two computations can be compared.
+        """Extract the steps that the result depends on, so that two computations can be compared.
 
         Returns:
             Those steps as a program, the constants that they read, and the positions of the

@@ -390,7 +390,7 @@ def _are_leaves_full(trees: list[_Tree]) -> bool:
 
 
 def _are_means(kept: np.ndarray, X: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether `kept` holds the means or sums of the rows, or of each class, beyond chance."""
+    """Whether `kept` matches the means or sums of `X`, overall or by class, beyond chance."""
     classes = np.zeros(len(X)) if len(kept) == 1 else labels
     names = sorted(set(classes.tolist()), key=lambda x: (isinstance(x, str), x))
     if len(names) != len(kept):

@@ -142,7 +142,7 @@ def firsts(identities: np.ndarray) -> np.ndarray:
 
 
 def countings(every: Counted, is_original: np.ndarray | None) -> list[Counted]:
-    """Every row, and then the originals alone if some rows are suspected of being copies."""
+    """The sets of rows to certify on: all, and also the originals if copies are suspected."""
     if is_original is None or is_original.all():
         return [every]
     if not is_original.any():
@@ -175,7 +175,7 @@ def despite_copies(
 
 
 def with_both_cases(both: Iterable[Certified], rows: int, originals: int) -> Certified:
-    """The looser of two certificates, on so many rows and on the originals among them."""
+    """Take the looser of the certificates on all rows and on the originals, and note both cases."""
     looser = max(both, key=lambda found: found.bound if found.side == "upper" else -found.bound)
     is_usual = ROWS_ASSUMPTION in looser.assumptions
     drawn = ROWS_ASSUMPTION[:-1] if is_usual else "The rows were drawn as stated below"

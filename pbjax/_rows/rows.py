@@ -137,7 +137,7 @@ class Rows:
 
     @property
     def countings(self) -> list[Counted]:
-        """What `certified` calls its function with, for a search that must rank by both bounds."""
+        """The sets of rows to certify on: all, and also the originals if copies are suspected."""
         return countings(Counted.all(len(self), self.groups), self.is_original)
 
     def split(self, fraction: float, *, key: Array) -> tuple[Self, Self]:
@@ -217,7 +217,7 @@ class Rows:
         return despite_copies(certify, Counted.all(len(self), self.groups), self.is_original)
 
     def counting(self, counted: Counted) -> Self:
-        """The rows that one of `countings` counts, with every one taken as an original."""
+        """Select the rows in `counted`, and mark them as free of suspected copies."""
         part = copy.copy(self) if len(counted.rows) == len(self) else self.take(counted.rows)
         part.copies = part.is_original = None
         return part
@@ -261,7 +261,7 @@ def unpacked(X: Any, y: Any, groups: Any) -> tuple[Any, Any, Rows | None]:
 
 
 def of_outputs(rows: Rows, outputs: np.ndarray) -> Rows:
-    """The same rows of models' losses or votes, which can show copies only where they are fine."""
+    """Copy `rows`, and stop suspecting copies unless continuous values in `outputs` repeat too."""
     same = copy.copy(rows)
     if rows.copies is not None and not are_fine_rows_copied(outputs):
         same.copies = same.is_original = None

@@ -28,7 +28,7 @@ def shuffle_by_position(groups: np.ndarray, rng: np.random.Generator) -> np.ndar
 def shuffle_by_content(
     arrays: Sequence[np.ndarray], groups: np.ndarray | None, rng: np.random.Generator
 ) -> np.ndarray:
-    """The same, but the rows come out alike whatever order they were given in.
+    """Shuffle the row indices by group, into an order that does not depend on the given one.
 
     Args:
         arrays: Everything that is known of the rows, labels included. Labels alone would not do:
@@ -57,7 +57,7 @@ def split_at_random(n: int, size: int, rng: np.random.Generator) -> tuple[np.nda
 
 
 def in_sequence(groups: np.ndarray) -> np.ndarray:
-    """Groups whose rows are together, numbered again from 0 as they come."""
+    """Renumber groups from 0 in order of appearance. Each group's rows must be adjacent."""
     return np.cumsum(np.diff(groups, prepend=groups[0]) != 0)
 
 
@@ -71,7 +71,7 @@ def row_hashes(arrays: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _comparable(table: np.ndarray) -> np.ndarray:
-    """Numbers count as float32, so that a last digit which readers disagree on changes nothing."""
+    """Convert a table for hashing: numbers become float32, so parsers' last digits do not count."""
     if table.dtype.kind in "OSUMm":
         return table.astype(object, copy=False)
     with np.errstate(over="ignore"):

@@ -88,7 +88,7 @@ def _arguments(bound: Bound) -> _Arguments:
 
 
 def _read_arguments(bound: Bound) -> _Arguments:
-    """A bound that has its own names for the usual four takes the risk first, and the rest last."""
+    """Read a bound's signature. Under other names, the risk comes first, and kl, n and δ last."""
     every = inspect.signature(bound).parameters.values()
     parameters = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     names = [p.name for p in parameters]
@@ -193,7 +193,7 @@ def _summarise_picks(call: BoundCall) -> BoundCall:
 
 
 def _summarise_localised(call: BoundCall) -> BoundCall:
-    """`lever` is given γ, and is `seeger` at the KL that γ implies."""
+    """Rewrite a call of `lever`, which takes γ, as one of `seeger` at the KL that γ implies."""
     gamma = scalar("gamma", call.kl, FINITE)
     kl = float(lever_kl(gamma, call.n, call.delta))
     return call._replace(function=bounds.seeger, kl=kl, parameters={"gamma": gamma})

@@ -155,7 +155,7 @@ def _plain(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def loads(text: str | bytes) -> dict[str, Any]:
-    """The checked fields of a certificate."""
+    """Parse a certificate's JSON, and return its checked fields."""
     try:
         record = parse_document(text, FORMAT, VERSION)
     except NewerFormatError:

@@ -230,7 +230,7 @@ def outward_corners(
 
 
 def loosest(certificates: Iterable[Certificate]) -> Certificate:
-    """The weakest of several on one side."""
+    """The certificate with the weakest bound, among several that bound from the same side."""
     return max(certificates, key=lambda c: c.bound if c.side == "upper" else -c.bound)
 
 
@@ -253,7 +253,7 @@ def _mapped_risk(risk: Any, claim: Claim) -> Any:
 
 
 def _mapped_statistics(statistics: Mapping[str, Any], claim: Claim) -> Mapping[str, Any]:
-    """Those of the loss in [0, 1]. Only a variance survives a shift or a reflection of the loss."""
+    """Rescale the statistics to the loss in [0, 1]. Only a variance can be mapped; others raise."""
     low, high = map(Fraction, claim.quantity.ends)
     if (low, high) == (0, 1) and not claim.is_reflected:
         return statistics

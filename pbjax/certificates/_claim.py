@@ -91,12 +91,12 @@ class Quantity(NamedTuple):
 
     @property
     def ends(self) -> tuple[float, float]:
-        """What the evidence's 0 and 1 stand for."""
+        """The values, in the quantity's own units, that rescaled losses of 0 and 1 stand for."""
         return unit_ends(self.range)
 
     @property
     def limits(self) -> tuple[float, float]:
-        """The range, on the evidence's scale."""
+        """The range of the rescaled loss: [0, 1], or the original range if that is unbounded."""
         return UNIT_RANGE if is_bounded(self.range) else self.range
 
 
@@ -122,7 +122,7 @@ class Rounding(NamedTuple):
     absolute_kl: float
 
     def kl_above(self, kl: float) -> float:
-        """A KL, raised past that error."""
+        """Raise a computed KL by the most that rounding can have lowered it."""
         return kl * (1 + self.relative) + self.absolute_kl
 
 
@@ -184,7 +184,7 @@ class Claim:
 
     @property
     def risk_limits(self) -> tuple[float, float]:
-        """Where the evidence's risk lies."""
+        """The range in which the empirical risk must lie, on the scale that the theorem uses."""
         return UNIT_RANGE if self.theorem.bounded_risk else self.quantity.limits
 
     def but(self, **changes: Any) -> Self:
@@ -337,7 +337,7 @@ class Claim:
         return Evidence(risk, kl, statistics, draws)
 
     def _recorded(self, statistics: Mapping[str, Any]) -> dict[str, float]:
-        """Our bounds read a statistic that rounding took below 0 as 0, so that is recorded."""
+        """The statistics to record, as floats. Built-in bounds get 0 for one rounded below 0."""
         found = {name: scalar(name, x, FINITE) for name, x in statistics.items()}
         if self.theorem.is_custom:
             return found

@@ -112,7 +112,7 @@ def certify_confusion(
 
 
 def _checked_counts(matrix: Any, n: int, *, is_sampled: bool) -> np.ndarray:
-    """A matrix that was normalised by row or by column would void the bounds, and is refused."""
+    """Check a confusion matrix. One normalised by row or by column would void the bounds."""
     require("matrix", matrix, FINITE_NON_NEGATIVE)
     counts = np.asarray(matrix, np.float64)
     if counts.ndim != 2 or not 2 <= len(counts) == counts.shape[1]:

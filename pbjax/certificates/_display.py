@@ -16,12 +16,12 @@ _FLAGS = ("anytime", "drift", "grid", "reflected", "two_sided")
 
 
 def figure(c: Record) -> str:
-    """The bound alone."""
+    """Format a certificate's bound, rounded outward, and as a percentage for an error rate."""
     return digits(c.bound, up=c.side == "upper", percent=c.is_error_rate)
 
 
 def _input(value: float, *, up: bool, significant: int = 4) -> str:
-    """A figure that enters a bound, less the padding in its last bits: 72 of 100 is 0.72."""
+    """Format a bound's input without the padding in its last bits, so that 72/100 prints 0.72."""
     return digits(float(f"{value:.10g}"), up=up, significant=significant)
 
 
@@ -166,7 +166,7 @@ def _markup(words: str) -> str:
 
 
 def html(certificate: Record) -> str:
-    """The same for a notebook."""
+    """Render a certificate's statement, figures and assumptions as HTML, for a notebook."""
     left = 'style="text-align:left"'
     rows = "".join(
         f"<tr><th {left}>{_markup(label)}</th><td {left}>{_markup(value)}</td></tr>"

@@ -86,7 +86,7 @@ class Ledger:
         return math.prod(self.choices.values())
 
     def charging(self, lists: Mapping[str, int]) -> Self:
-        """This ledger with more choices, each from a list of equally weighted entries."""
+        """Add to the ledger a union bound over each list, given as a name and a length."""
         ledger = self
         for name, size in lists.items():
             if size > 1 and name in self.weights:  # which takes the place of 1/length
@@ -206,5 +206,5 @@ def unit_ends(loss_range: tuple[float, float]) -> tuple[float, float]:
 
 
 def levels(record: Record) -> int:
-    """How deep its parts go."""
+    """How many levels of parts are nested in a certificate, which is 0 if it has no parts."""
     return max((1 + levels(part) for part in record.parts.values()), default=0)

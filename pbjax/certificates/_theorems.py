@@ -83,22 +83,22 @@ Correction = Callable[[Raise, Any, Named, Named], Corrected]
 
 
 def correct_each(raised: Raise, risk: Any, statistics: Named, _: Named) -> Corrected:
-    """For statistics that are means of numbers in [0, 1], and in which the bound increases."""
+    """Raise the risk and each statistic, all means in [0, 1], past their Monte Carlo error."""
     return raised(risk), {name: raised(value) for name, value in statistics.items()}
 
 
 def correct_variance(raised: Raise, risk: Any, statistics: Named, _: Named) -> Corrected:
-    """Half the squared difference of two losses lies in [0, ½]."""
+    """Raise the risk and the variance, a mean of terms in [0, ½], past their Monte Carlo error."""
     return raised(risk), {"variance": raised(2 * statistics["variance"]) / 2}
 
 
 def correct_ratio(raised: Raise, risk: Any, statistics: Named, _: Named) -> Corrected:
-    """The bound increases in the mistakes, and decreases in the hits."""
+    """Correct a confusion ratio for Monte Carlo error: raise the mistakes, and lower the hits."""
     return raised(risk), {"hits": (1 - raised(1 - statistics["hits"]) - 2.0**-52).clip(0)}
 
 
 def correct_split(raised: Raise, risk: Any, statistics: Named, options: Named) -> Corrected:
-    """The bound increases in the parts of the loss below and above the pivot. Both are raised."""
+    """Raise the parts of the loss below and above the pivot past their Monte Carlo error."""
     pivot, excess = options.get("pivot", _PIVOT), statistics["excess"]
     below, above = pivot * raised((risk - excess) / pivot), raised(excess / (1 - pivot))
     excess = (1 - pivot) * above
@@ -173,13 +173,13 @@ class Theorem:
 
     @property
     def is_usual(self) -> bool:
-        """Whether it bounds the true Gibbs risk from independent examples."""
+        """Whether the theorem bounds the true Gibbs risk from independent examples."""
         about = self.predictor, self.quantity, self.sampling
         return about == (Theorem.predictor, Theorem.quantity, Theorem.sampling)
 
     @property
     def gives_lower_bound(self) -> bool:
-        """Whether its function does so itself, with no reflection of the loss."""
+        """Whether the theorem's function gives a lower bound directly, without using 1 − loss."""
         return self.lower or self.sides == ("lower",)
 
     @property
@@ -190,7 +190,7 @@ class Theorem:
     def assumptions(
         self, options: Mapping[str, Any], *, is_sampled: bool, side: str = "upper"
     ) -> list[str]:
-        """The further ones, and one for each option that must be fixed in advance."""
+        """List the theorem's extra assumptions, and one for each option to be fixed in advance."""
         further = list(self.further)
         if self.is_custom:
             further.append(f"The custom function is a valid {side} bound.")

@@ -191,7 +191,7 @@ class TableEstimator(Stored, BaseEstimator):
 
 
 def _blanked(frame: pd.DataFrame, is_text: np.ndarray, rows: Rows) -> list[int]:
-    """The numeric columns that vary in the table, and that `rows` holds as 0."""
+    """Find the numeric columns that vary in `frame` but have been set to 0 throughout `rows`."""
     zeros, places = np.flatnonzero(~rows.data[0].numbers.any(axis=0)), np.flatnonzero(~is_text)
     return [k for k in zeros.tolist() if frame.iloc[:, places[k]].nunique() > 1]
 
@@ -199,7 +199,7 @@ def _blanked(frame: pd.DataFrame, is_text: np.ndarray, rows: Rows) -> list[int]:
 def _changes(
     encoder: Encoder, inputs: Inputs, names: pd.Index, is_text: np.ndarray
 ) -> Iterator[str]:
-    """The ways in which these rows are evidently unlike those that the encoder was shown."""
+    """Yield a warning for each column of `inputs` that is clearly unlike the training data."""
     # Twice the usual share of strange categories, and then more than chance would add.
     usual = 2 * encoder.rare + 0.1 + 0.5 / np.sqrt(len(inputs))
     for name, share, most in zip(names[is_text], encoder.unseen(inputs), usual, strict=True):
@@ -226,7 +226,7 @@ def _warn_of_singles(frame: pd.DataFrame, is_text: np.ndarray) -> None:
 
 
 def _require_other_rows(unlabelled: Inputs, labelled: Inputs) -> None:
-    """Raise if the two share far more rows than chance explains.
+    """Raise if the unlabelled and the labelled inputs share far more rows than chance explains.
 
     Were they independent, a row of one would be found in the other no more often than a row of that
     other is found again in its own table. And of the rows that occur just twice, no more than about

@@ -54,7 +54,7 @@ def _checked_items(saved: list[Any]) -> np.ndarray:
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class _Clusterer(Stored, BaseEstimator, format="pbjax clustering", version=3, contents=_File):
-    """What clustering a table and clustering a graph share."""
+    """The base class of `CoClustering` and `GraphClustering`."""
 
     labels: Sequence[Any] = (1, 2, 3, 4, 5)
     loss: str = "absolute"

@@ -330,7 +330,7 @@ def _fixed_voters(kind: str, rows: Rows) -> tuple[Stumps | Precomputed, Rows]:
 
 
 def _signed(voters: Any, rows: Rows, *assumptions: str) -> Rows:
-    """The rows as each voter's output times the label, with what is assumed of the voters."""
+    """Replace the rows' data by each voter's output times the label, and add the assumptions."""
     inputs, labels = rows.data
     signed = rows.with_data(labels[:, None] * voters(inputs), checked=False)
     signed.assumptions = [*rows.assumptions, SCHEMA, *assumptions]

@@ -178,7 +178,7 @@ class EntryLayout:
         return jnp.moveaxis(sums, (0, -1), (-1, axis))
 
     def losses(self, by_label: Array, power: int = 1) -> Array:
-        """From weights on the labels, their summed loss against each label, to a power."""
+        """The weighted sum of loss^`power` against each label, given weights on the labels."""
         return by_label @ jnp.asarray(np.power(self.label_losses, power), by_label.dtype)
 
 
@@ -197,7 +197,7 @@ def masses(layout: EntryLayout, assignments: Sequence[Array]) -> Array:
 
 @masses.defjvp
 def _masses_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    """The product rule on the tallies. Automatic gradients would scatter every entry."""
+    """Differentiate `masses` by the product rule. Autodiff would scatter every entry."""
     (layout, assignments), moves = primals, tangents[1]
     tallies = [layout.tallies(axis, assignments) for axis in range(len(layout.axes))]
     value = layout.masses_along(0, tallies[0], assignments) + layout.loop_masses(assignments)

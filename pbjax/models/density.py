@@ -118,7 +118,7 @@ def fit_grid_density(
     ]
 
     def dependence(start: list[Array], beta: float) -> tuple[_Term, list[np.ndarray]]:
-        """The cells' term after one run of block updates, and the assignments that it ends at."""
+        """Run block updates from `start`. Return the cells' log-loss term and the assignments."""
         rows = [np.asarray(side, np.float64) for side in _ascend(layout, start, beta, steps)]
         rows = [side / side.sum(axis=1, keepdims=True) for side in rows]
         with float64():
@@ -161,7 +161,7 @@ class _Term(NamedTuple):
 
     @staticmethod
     def of(frequencies: Any, unit: Any, flat: float, kl: float, n: int, ledger: Ledger) -> "_Term":
-        """The ratio of `frequencies` to `unit`, smoothed towards `flat` as the bound likes best."""
+        """Smooth `frequencies`/`unit` towards `flat`, by the amount that minimises the bound."""
         with float64():
             ratio = frequencies / unit
             found = np.asarray(_smoothed_bounds(frequencies, ratio, flat, kl, ledger.delta(), n))

@@ -128,7 +128,7 @@ class _Models:
         self.problem: Any = functools.partial(Problem.from_statistics, **given)
 
     def measure(self, posterior: Categorical, rows: Rows) -> Evidence:
-        """A posterior's evidence, as weighted means of each model's own."""
+        """A posterior's risk and statistics, as weighted means of those of the single models."""
         each, weights = self.each[rows.n], posterior.weights
         if self.claim.theorem.takes_losses:
             return Evidence(weights @ each.risk, 0.0, {**each.statistics, "weights": weights})

@@ -89,7 +89,7 @@ class Checkpoint:
         self._identity: dict[str, str] = {}
 
     def resume(self, loop: Loop, start: Any, log: np.ndarray) -> tuple[Any, np.ndarray]:
-        """The stored state and log if there are any. Otherwise these are stored, to fail early."""
+        """Load the stored state and log. If none exist, write the initial ones, to fail early."""
         stored = _FORMAT.read(self._path, _Contents) if self._path.exists() else None
         if stored and self._numbered and stored.identity.get("key") == digest([self._numbered.key]):
             self._call = self._numbered
@@ -148,7 +148,7 @@ class Checkpoint:
         return [*map(to_storable, jax.tree.leaves(state))], log
 
     def _begins_as(self, trace: np.ndarray, loop: Loop, start: Any, is_version_1: bool) -> bool:
-        """Other software cannot recognise the program, so it retraces the first steps."""
+        """Whether rerunning the first steps reproduces `trace`, which identifies a stored run."""
         values = trace[int(start.step) + 1 :][:_RETRACED]
         if not (steps := np.isfinite(values).sum()):
             return True
@@ -180,7 +180,7 @@ def checkpoint_notes(path: str | os.PathLike[str], data: Any) -> dict[str, float
 def exact_from_version_1(
     arrays: list[np.ndarray], start: ExactState, log: np.ndarray, leaves: int, is_lbfgs: bool
 ) -> tuple[ExactState, np.ndarray]:
-    """The run, about to look again at its last point. L-BFGS learns the curvature anew."""
+    """Convert a version 1 checkpoint of a deterministic run. L-BFGS learns its curvature anew."""
     rest = iter(arrays)
     step, _ = next(rest), next(rest)
     params, best = (np.concatenate([*map(np.ravel, _take(rest, leaves))]) for _ in range(2))
@@ -198,7 +198,7 @@ def exact_from_version_1(
 def noisy_from_version_1(
     arrays: list[np.ndarray], start: NoisyState, log: np.ndarray, stream: Stream
 ) -> tuple[NoisyState, np.ndarray]:
-    """The run, which goes on with the batches and keys of today."""
+    """Convert a version 1 checkpoint of a noisy run, to go on with the current batches and keys."""
     rest = iter(arrays)
     step, code, params, best, lowest, trace = _like((0, 0, *[start.params] * 2, 0, 0), rest)
     optimizer = _like(start.optimizer, rest)
@@ -213,7 +213,7 @@ def noisy_from_version_1(
 
 
 def noisy_beginnings(run: NoisyRun, params: Any, key: Array, rows: int, steps: int) -> np.ndarray:
-    """The first values of a run on the batches of version 1, under many keys.
+    """Replay a noisy run's first steps on version 1's batches, and return the values for many keys.
 
     Args:
         key: The one that the run was given.

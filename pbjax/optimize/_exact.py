@@ -290,7 +290,7 @@ def exact_loop(
     tol: float | None,
     warm_start: bool,
 ) -> tuple[Loop, ExactState]:
-    """Build the compiled loop of a deterministic run from `start`, and its first state."""
+    """Build the compiled loop that minimises a deterministic `f`, and its state at `start`."""
     x = jax.ShapeDtypeStruct((sum(leaf.size for leaf in start),), f.dtype)
     value_at = Program.of(lambda x: f(as_leaves(x, start)), x)
     point_at = transformed(_point_at, value_at, x)

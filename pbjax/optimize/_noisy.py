@@ -165,7 +165,7 @@ class _Around(NamedTuple):
     onward: Leaves
 
     def moved(self, xp: Any, shares: Any) -> Leaves:
-        """The end plus the three `shares` of a step downhill, onward and in a fixed direction."""
+        """The final parameters plus `shares` of `downhill`, `onward` and a pseudo-random step."""
         ways = zip(self.params, self.downhill, self.onward, strict=True)
         return [
             (x + shares[0] * down + shares[1] * on + shares[2] * scattered(xp, x)).astype(x.dtype)

@@ -89,7 +89,7 @@ def _to_view(view: Any, leaves: Leaves) -> Any:
 
 
 def _from_view(leaves: Leaves, view: Any, tree: Any) -> Leaves:
-    """The list with the leaves of `tree`, which is shaped like the view, in their places."""
+    """Copy `leaves`, with the leaves of `tree` put in at the positions that `view` gives."""
     structure: Any
     places, structure = jax.tree.flatten(view)
     new = dict(zip(places, structure.flatten_up_to(tree), strict=True))

@@ -124,7 +124,7 @@ class _Decimal(LogFormatter):
 
 
 def _unnamed_axes(sweep: Sweep, at: Mapping[str, Any] | None, *taken: str | None) -> list[Axis]:
-    """The axes that are neither named nor fixed, the longest first."""
+    """The sweep's axes of several entries that are not in `at` or `taken`, the longest first."""
     if not isinstance(sweep, Sweep) or sweep.dims != tuple(sweep.axes):
         raise TypeError("the figure needs a result of sweep that holds every cell, without keep=")
     left = [a for a in sweep._grid.axes if a.name not in (*taken, *(at or ())) and len(a) > 1]
@@ -134,7 +134,7 @@ def _unnamed_axes(sweep: Sweep, at: Mapping[str, Any] | None, *taken: str | None
 def _view(
     sweep: Sweep, names: list[Any], at: Mapping[str, Any] | None
 ) -> tuple[list[Axis], np.ndarray, str]:
-    """The axes that are shown, the bounds over them in that order, and a title for the rest."""
+    """Reduce a sweep to the named axes. Return those, the bounds over them, and a title."""
     axes, table, at = {axis.name: axis for axis in sweep._grid.axes}, sweep.values, at or {}
     if None in names or len({*names, *at}) < len(names) + len(at):
         raise ValueError(f"the figure needs {len(names)} different axes that are not held fixed")

@@ -119,7 +119,7 @@ class ProblemBase:
         )
 
     def _worded(self, claim: Claim, posterior: Any, loss: Any) -> Claim:
-        """A claim with all that it assumes, and with its predictor's own theorem if it has one."""
+        """Complete a claim with its assumptions, its rounding, and any theorem of its predictor."""
         rounding = self._rounding or loss.rounding(claim)
         claim = claim.but(bound=claim.predictor.bound or claim.bound, rounding=rounding)
         assumptions = of_losses(claim, self._rows, is_sampled=loss.is_sampled)
@@ -134,7 +134,7 @@ class ProblemBase:
                 )
 
     def _trusted(self, posterior: Any) -> tuple[str, ...]:
-        """What is assumed of the posterior's code. It raises if that is no posterior to certify."""
+        """The assumptions about the posterior's code. Raises if it cannot be certified."""
         return assumptions_of_trust(posterior, self.prior, is_sampled=self._loss.is_sampled)
 
     def _needed(self, key: Array | None) -> Any:
@@ -242,7 +242,7 @@ def allows_copies(claim: Claim, rows: Rows) -> bool:
 
 
 def of_losses(claim: Claim, rows: Rows, *, is_sampled: bool) -> list[str]:
-    """What a claim about a loss on these rows assumes."""
+    """List the assumptions of a certificate for a loss that is averaged over `rows`."""
     theorem, (low, high) = claim.theorem, claim.quantity.ends
     if is_sampled and not theorem.bounded_risk:
         raise ValueError(
@@ -274,7 +274,7 @@ def of_losses(claim: Claim, rows: Rows, *, is_sampled: bool) -> list[str]:
 
 
 def of_statistics(claim: Claim, rows: Rows | None, *, is_sampled: bool) -> list[str]:
-    """What a claim from a user's statistics assumes, in its theorem's own words."""
+    """List the assumptions of a certificate that is made from a user's own statistics."""
     theorem = claim.theorem
     return [
         *(rows.assumptions if rows else []),

@@ -354,7 +354,7 @@ class Certifying(ProblemBase):
         return self._worded(self._claim, posterior, loss)
 
     def _claim_on_draws(self, purpose: str) -> Claim:
-        """The problem's claim, if the losses of single draws can be certified in its place."""
+        """Return the claim. Raise unless it is an upper bound on a Gibbs loss that is sampled."""
         if not self._loss.is_sampled:
             need = "the losses of drawn hypotheses: use Problem, and not Problem.exact"
         elif self._claim.side != "upper":
@@ -446,7 +446,7 @@ def _mean_of(posterior: Any, *, is_needed: bool) -> Any:
 
 
 def _typical(prior: Any, key: Array) -> Any:
-    """One hypothesis that owes nothing to the rows: the prior's centre, or else a draw."""
+    """A hypothesis that is independent of the data: the prior's mean, or else a draw from it."""
     return (
         prior.mean if isinstance(prior, Gaussian | Laplace) else prior.sample(key_for("prior", key))
     )

@@ -81,7 +81,7 @@ def for_gathering(rows: Rows) -> Rows:
 
 
 def filled_up(data: Any, shares: np.ndarray) -> tuple[Any, np.ndarray]:
-    """The data on the devices, and each row's share of the mean. Added rows have no share.
+    """Pad the data and put them on the devices. Return them with row weights, 0 for the padding.
 
     A small table is padded to a power of 2, so that tables of about one size share their compiled
     code. For them, compiling is most of the work.
@@ -184,7 +184,7 @@ class Draws:
         )
 
     def __call__(self, rows: Any, key: Array, *, shared: bool = False) -> Array:
-        """With `shared`, which is only for training, the rows share what is really drawn."""
+        """Apply `fn` to each row under a new draw. With `shared`, for training, rows share one."""
         if self._noise is not None:
             return self.program.run(rows, key, self._noise, shared=shared, checked=self._checked)
         if shared:
@@ -223,7 +223,7 @@ class Draws:
         return jnp.all(jnp.array([*map(self.program.is_faithful, self.program.local)], bool))
 
     def made_faithful(self) -> Self:
-        """These draws, with every weight really drawn wherever rounding could rival the noise."""
+        """A copy without local reparameterisation wherever rounding could rival the noise."""
         kept = [number for number in self.program.local if self.program.is_faithful(number)]
         for number, name in self.local_names.items():
             if number not in kept and self.program.weights[number].mean.size > _SLOW_TO_DRAW:
@@ -304,7 +304,7 @@ def in_passes(
 
 
 class Fixed(NamedTuple):
-    """A posterior that always draws one hypothesis."""
+    """A point mass: a posterior that always draws the same hypothesis."""
 
     hypothesis: Any
 
@@ -361,7 +361,7 @@ def with_score_gradient(
 
 
 def _log_prob(posterior: Any, marks: Any, hypothesis: Any) -> Any:
-    """The log probability of the parts that hold an array which the tree `marks` marks."""
+    """The log probability of `hypothesis` under only the posterior's parts that `marks` selects."""
     if not any(jax.tree.leaves(marks)):
         return 0.0
     if type(posterior) is Product:

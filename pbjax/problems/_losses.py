@@ -291,7 +291,7 @@ class DrawnLoss:
 
     @property
     def _hides_nan(self) -> bool:
-        """Whether NaN among its inputs can come out as no loss."""
+        """Whether the loss function might turn a NaN among its inputs into a loss of 0."""
         return self.dtype is None
 
     def _draws(self, posterior: Any, rows: Rows, claim: Claim) -> Draws:
@@ -307,7 +307,7 @@ class DrawnLoss:
 
 
 class NarrowLoss(DrawnLoss):
-    """A loss that runs only in float32. That is then the predictor that is certified."""
+    """A loss that runs only in float32, so that the certificate is about the float32 predictor."""
 
     assumptions = (
         "Hypotheses are drawn and scored in float32, as the loss runs in no wider type.",
@@ -490,7 +490,7 @@ def _needs_pairs(claim: Claim) -> bool:
 
 
 def _rows_for(examples: Any, rows: Rows, claim: Claim, *integers: Integers) -> Any:
-    """A row of each example, and for a variance a row of another example beside it.
+    """Pick a random row of each example and, for a variance, a row of another example too.
 
     One row stands for its group. By Jensen's inequality, that can only raise a statistic.
     """

@@ -359,7 +359,7 @@ class _Measured(Problem):
         return self._despite_copies(certify), None
 
     def _for(self, claim: Claim, evidence: Evidence) -> Evidence:
-        """The evidence for one of the problem's bounds."""
+        """Keep only the statistics that `claim` takes, if the problem has several bounds."""
         return claim.select(evidence) if self._claims[1:] else evidence
 
     def certify_prior(self, *, key: Array | None = None, like: Any = None) -> Certified:
@@ -385,7 +385,7 @@ class _Measured(Problem):
         return super()._trusted(posterior) if hasattr(posterior, "kl") else ()
 
     def _require_trainable(self, posterior: Any, variables: Any) -> None:
-        """Nothing is checked, since only `minimize` can tell."""
+        """Skip the check for a gradient: for a user's statistics, only `minimize` can tell."""
 
 
 def _require_functions(**functions: Any) -> None:

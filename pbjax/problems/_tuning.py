@@ -106,7 +106,7 @@ class Listed:
         )
 
     def _searched(self, default: Search) -> Search:
-        """How the list is searched. What cannot be trained is tried one by one."""
+        """The search method for this list. One that is not all floats gets "grid", not training."""
         one_of("search", search := self.search or default, get_args(Search))
         if search in _TRAINED and not all(type(x) is float for x in self.values):
             return "grid"
@@ -163,7 +163,7 @@ class _Integers(Listed):
         return self.search or (default if default in (*_TRAINED, "hold") else "round")
 
     def _entries_near(self, value: Any) -> list[Any]:
-        """For an array there are several, since zeros are far cheaper than ones."""
+        """The candidate roundings of `value`. An array has several, as zeros cost far less."""
         if not np.ndim(value):
             return [max(self.lowest, float(np.round(value))) + 0.0]
         rounded = [np.round(value) * (abs(value) >= least) + 0.0 for least in _THRESHOLDS]
@@ -317,7 +317,7 @@ class _Search:
         return [name for name in self.lists if self.ways[name] in ways]
 
     def from_start(self, settings: Settings, start: Any) -> Tuned:
-        """Train with the rounded settings free, walk, and then round them and train again."""
+        """Train with continuous settings, walk the lists, then round the settings and retrain."""
         if callable(start) and not hasattr(start, "kl"):
             start = start(self.problem(settings, ()))
         free = self.searched_by(*_TRAINED)
@@ -340,13 +340,13 @@ class _Search:
         return best
 
     def snapped(self, found: Tuned, settings: Settings) -> Tuned:
-        """What was found, under settings nearby and without more training."""
+        """Move a search's result to nearby `settings` and charge their lists, without training."""
         if self.coordinates:
             found = found._replace(posterior=self.coordinates(found.variables, **settings))
         return found._replace(settings=settings, problem=self.problem(settings, [*self.lists]))
 
     def walk(self, start: Tuned, name: str, free: list[str]) -> Iterator[Tuned]:
-        """Go each way along one list, until the objective is clearly above the least so far."""
+        """Train at each entry on both sides of `start` in a list, until clearly past the best."""
         listed, least = self.lists[name], start.value
         place = listed._place(start.settings[name])
         for entries in (listed.values[:place][::-1], listed.values[place + 1 :]):

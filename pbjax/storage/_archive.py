@@ -55,7 +55,7 @@ def parse_document(text: str | bytes, name: str, newest: int) -> dict[str, Any]:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Parsers disagree on which of two equal keys counts, so a reader could see another bound."""
+    """Build a JSON object, and raise on a repeated key: parsers disagree on which one counts."""
     if len(record := dict(pairs)) < len(pairs):
         raise ValueError("a key appears twice")
     return record

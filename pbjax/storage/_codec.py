@@ -214,7 +214,7 @@ def _hints_of_entries(hint: Any, length: int) -> Sequence[Any]:
 
 
 def _is_array(hint: Any) -> bool:
-    """JAX's class is recognised by name, since reading a certificate must not import JAX."""
+    """Whether an annotation is an array type. JAX's is matched by name, to avoid importing JAX."""
     return hint is np.ndarray or getattr(hint, "__name__", "").split(".")[-1] == "Array"
 
 

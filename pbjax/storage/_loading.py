@@ -89,7 +89,7 @@ class Format:
 
 @contextlib.contextmanager
 def _opened(path: FilePath, noun: str) -> Iterator[Archive]:
-    """An archive. An error in the block means that it is damaged, which is said in one line."""
+    """Open an archive, and turn an error in the block into a one-line report of a damaged file."""
     require_regular(path)
     with Path(path).open("rb") as file:
         try:

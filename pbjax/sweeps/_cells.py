@@ -64,7 +64,7 @@ class Terms:
 
     @classmethod
     def split(cls, measurement: Measurement, grid: Grid, *, is_plain: bool) -> tuple[Self, Figures]:
-        """The terms and the figures of a measurement."""
+        """Split a measurement into its static `Terms` and the numbers that are traced."""
         claim, evidence, ledger = measurement._claim, measurement._evidence, measurement._ledger
         _require_summary_statistics(claim.bound)
         if evidence.draws is None and grid.delta_mc is not None:
@@ -94,7 +94,7 @@ class Terms:
         return cls(blank, known, (*evidence.statistics,), (*options,), charges, is_plain), figures
 
     def event(self, figures: Figures) -> tuple[Any, Figures]:
-        """What two cells must share for one event to cover both: Python values, and numbers."""
+        """The Python values and numbers that two cells must share for one δ to cover both."""
         (claim, evidence), *_ = self._rebuilt(figures)
         theorem, ledger = claim.theorem, self.charges.ledger
         fixed = {k: x for k, x in claim.options.items() if theorem.is_custom or k in theorem.fixed}

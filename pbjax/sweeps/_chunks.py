@@ -44,7 +44,7 @@ _CPU = Limits(2**26, 2**24, 2**18, 256, 2**16)  # larger blocks leave the cache
 
 
 def limits_of(devices: Sequence[Any]) -> Limits:
-    """The limits on a block for one of these devices. An accelerator gives a quarter of itself."""
+    """The size limits of a block on these devices. An accelerator gives up to ¼ of its memory."""
     if (device := first_local(devices)).platform == "cpu":
         return _CPU
     # A power of two, so that processes agree although their limits differ a little.

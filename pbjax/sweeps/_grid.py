@@ -194,7 +194,7 @@ class Grid:
 
     def _ledger(self, delta: float, weights: Mapping[str, float], own: Charges) -> Ledger:
         def apart(name: str) -> str:
-            """Under an axis's name, a problem's list would be taken for that axis."""
+            """Rename a problem's list if a competing axis has its name, to keep the two apart."""
             return f"{name} (within a cell)" if name in self.lengths(*COMPETING) else name
 
         shares, compared = {BOUND: delta}, self.lengths("posteriors")

@@ -264,7 +264,7 @@ class _Run:
 
 
 def _floors_for(cell: TracedCell) -> CellProgram | None:
-    """The program of a subgrid's floors, if screening is possible and likely to pay."""
+    """The program for lower bounds on a subgrid's cells, or None if screening would not pay."""
     shape, competing = cell.subgrid.shape, tuple(cell.subgrid.grid.competing)
     if cell.analysis.codes or math.prod(shape) < FEWEST_SCREENED:
         return None
@@ -275,7 +275,7 @@ def _floors_for(cell: TracedCell) -> CellProgram | None:
 
 
 def _promising(floors: np.ndarray, chunking: Chunking, table: BestCells) -> Iterator[list[Box]]:
-    """The chunks that may hold a best cell, in rounds. One with a NaN floor may have failed."""
+    """Yield, in rounds, the chunks whose lower bound `floors` is NaN or allows a best cell."""
     slicing = table.slicing
     competing = [k for k in range(floors.ndim) if k not in slicing]
     for k in competing:
@@ -291,7 +291,7 @@ def _promising(floors: np.ndarray, chunking: Chunking, table: BestCells) -> Iter
         return np.broadcast_to(x, chunking.counts).ravel()
 
     def above(values: np.ndarray) -> np.ndarray:
-        """How far each chunk lies above one value for each slice. A NaN is no obstacle."""
+        """Each chunk's least gap from its slices' `values` up to its floors, with −∞ for NaN."""
         with np.errstate(invalid="ignore"):
             return least_in_each_chunk(np.nan_to_num(floors - values, nan=-np.inf))
 

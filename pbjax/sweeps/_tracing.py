@@ -65,7 +65,7 @@ class TracedCell:
         self.analysis = CellProgram.of(self.program, dimensions, records_trained=bool(self.terms))
 
     def recorded(self, columns: Record) -> tuple[Any, Any]:
-        """The outputs, and the figures with the parameters, from the columns of a table."""
+        """Rebuild the cells' outputs, and their statistics and params, from a table's columns."""
         leaves = [columns[str(k)] for k in self.analysis.output_columns]
         return jax.tree.unflatten(jax.tree.structure(self.program.result[1:]), leaves)
 
@@ -95,7 +95,7 @@ class TracedCell:
         return dataclasses.replace(program, constants=kept), found[0]
 
     def certifier(self, columns: Record) -> Callable[[Sequence[int]], tuple[Certificate, Any]]:
-        """A function from the position of a best cell in this table to its certificate and params.
+        """Return a function that maps a best cell's position to its certificate and parameters.
 
         The cell runs again in float64, with what `minimize` trained there put in. It is traced for
         that now, so that a global which changes after the sweep changes nothing.
@@ -143,7 +143,7 @@ class TracedCell:
         return certificate, wide_params
 
     def _cell(self, free: "_FreeAxes", entries: list[Entry], key: Any) -> tuple[Any, list[Any]]:
-        """The program's results, and the traced numbers that no free axis may change."""
+        """Run one cell. Return its results, and the tracers that no posterior axis may change."""
         reading = self._function.read(self.subgrid, entries, key)
         output, self.side, measurement, self.terms, figures = reading
         self._has_traced_rows = measurement and measurement._traced_rows is not None
@@ -201,7 +201,7 @@ class _FreeAxes:
         self._events: dict[tuple[int, ...], tuple[Subgrid, Any]] = {}
 
     def event(self, subgrid: Subgrid, reading: Reading) -> tuple[Any, list[Any]]:
-        """Inside a cell's trace, all that no free axis may change: what is known, and tracers."""
+        """The static values and the tracers of a cell that no uncharged axis may change."""
         if not self._free:
             return None, []
         *_, measurement, terms, figures = reading
@@ -228,7 +228,7 @@ class _FreeAxes:
         return (values, structure, known), [x for x in leaves if is_traced(x)]
 
     def require(self, subgrid: Subgrid, event: Any, cell: Program, axes: Sequence[int]) -> None:
-        """Raise if a free axis changes the event.
+        """Raise if an uncharged axis changes the loss, the rows, the prior or the bound.
 
         Args:
             cell: A program that returns a pair, whose second part holds the event's tracers.
@@ -255,14 +255,14 @@ class _FreeAxes:
         return tuple(position for k, position in subgrid.fixed.items() if k not in self._free)
 
     def _identity(self, x: Any) -> Any:
-        """Something that is equal for equal values, if a free axis is static and so needs it."""
+        """A comparable key for `x`, such as an array's digest. None if no free axis is static."""
         if not self._has_static:
             return None
         return digest([x]) if isinstance(x, jax.Array | np.ndarray) else x
 
 
 def _on_abstract(posterior: Any) -> Callable[[Any], Program]:
-    """A tracer of functions of this posterior, whose traced and float leaves become arguments."""
+    """Return a function that traces `fn(posterior)`, with its float and traced leaves as inputs."""
     leaves, layout = trees.flatten(posterior)
     pairs = enumerate(zip(leaves, layout.are_floating(leaves), strict=True))
     blanks = {k: jax.eval_shape(jnp.asarray, x) for k, (x, real) in pairs if real or is_traced(x)}

@@ -44,7 +44,7 @@ def require(condition: bool, reason: str) -> None:
 
 
 def regret(kl: float, n: int, surprise: float) -> float:
-    """The right side of the kl inequality that holds for all n at once."""
+    """The right side of the anytime PAC-Bayes-kl inequality, where `surprise` is ln(1/δ)."""
     return (kl + log(sqrt(pi * (n + 1 / 4 + 1 / (32 * n + 8)))) + surprise) / n
 
 

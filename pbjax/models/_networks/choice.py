@@ -100,7 +100,7 @@ def _variables(params: Any, only: Any) -> set[str]:
 
 
 def _masked(network: Network, every: Weights, mask: Any) -> set[str]:
-    """The weights picked by a tree that holds a boolean, or a function of a leaf, above each."""
+    """Name the weights that `mask` selects. It is a tree prefix of booleans or leaf predicates."""
     picked, covered = set(), statistics_in(network)
     for path, entry in jax.tree.leaves_with_path(mask):
         for name in _under({trees.path_name(path)}, every) if path else every:

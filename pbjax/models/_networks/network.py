@@ -140,7 +140,7 @@ class Network:
         return classes
 
     def alone(self, weights: Weights, row: Any) -> Array:
-        """One row's scores, from a batch of its own, so that no other row can move them."""
+        """Score one row in a batch of its own, so that no other row can affect its scores."""
         return self.logits(weights, jax.tree.map(lambda leaf: leaf[None], row))[0]
 
     def weights_in(self, hypothesis: Any) -> Weights:
@@ -158,7 +158,7 @@ class Network:
         return jnp.where(jnp.isnan(scores).any(), -1, scores.argmax()).astype(jnp.int32)
 
     def drawn(self, function: Callable[[Any, Any], Array], **options: Any) -> DrawnLoss:
-        """A function of weights and a row, to be run in the model's own floating-point type."""
+        """Wrap `function(weights, row)` as a `DrawnLoss` that runs in the model's float type."""
         types = [leaf.dtype for leaf in self.leaves.values() if is_weight(leaf)]
         return DrawnLoss(function, dtype=jnp.result_type(jnp.float32, *types).name, **options)
 
@@ -214,14 +214,14 @@ class StoredWeights(NamedTuple):
 
     @classmethod
     def of(cls, network: Network) -> Self:
-        """The network's arrays. Its other leaves are code or settings."""
+        """Collect a network's arrays, their types and its probe for saving. Code is left out."""
         arrays, x = _arrays(network), network.made_up
         probe = None if x is None else Probe(x, network.scores(x).astype(np.float32))
         types = {name: "key" if is_key(x) else x.dtype.name for name, x in arrays.items()}
         return cls({name: to_storable(x) for name, x in arrays.items()}, types, probe)
 
     def restore(self, apply_fn: Apply, params: Any, columns: Columns) -> Network:
-        """The network with this function, and the structure of `params`."""
+        """Rebuild the network from the stored arrays, `apply_fn` and the structure of `params`."""
         blank = Network.of(apply_fn, params)
         if self.params.keys() & blank.aliases.keys():  # they were certified as separate weights
             blank = Network.of(apply_fn, params, sharing="none")
@@ -299,7 +299,7 @@ def typical_size(weights: Any) -> float:
 
 
 def shuffled(rows: Rows, key: Array) -> Rows:
-    """The rows in a random order by position, from which no split may be cut."""
+    """Shuffle the rows by position, keeping groups together. Never cut a split from this order."""
     groups = np.arange(len(rows)) if rows.groups is None else rows.groups
     return rows.in_order(shuffle_by_position(groups, generator_for("split", key)))
 
@@ -330,7 +330,7 @@ def _is_list(node: Any) -> bool:
 
 
 def _a_few(inputs: Any) -> Any:
-    """Some rows at random. Sorted ones begin alike, so a mean over the batch would not show."""
+    """Pick a few rows at random. The first rows of sorted data are too alike to test a batch."""
     few = np.random.default_rng(0).permutation(count_rows(inputs))[:_FEW_ROWS]
     return jax.tree.map(lambda leaf: leaf[few], inputs)
 

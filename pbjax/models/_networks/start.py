@@ -50,7 +50,7 @@ def require_fresh_start(network: Network, rows: Rows) -> None:
         return bool(np.mean(classes == y) > chance + _DEVIATIONS * spread)
 
     def does_as_well(arrays: Any) -> bool:
-        """Whether these weights err no more. It stops once chance cannot explain their lag."""
+        """Whether `arrays` err no more than the network's own weights. Stops if clearly worse."""
         behind = differing = 0
         for batch, truth, own in zip(x, y, is_right, strict=True):
             other = np.asarray(compiled(arrays, batch)) == truth

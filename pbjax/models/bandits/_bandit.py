@@ -170,7 +170,7 @@ def checked_concrete(bandit: Bandit) -> Bandit:
 
 
 def schedule(bandit: Bandit, ahead: ArrayLike = 0) -> tuple[Array, Array]:
-    """An action's fewest tickets and the inverse temperature, `ahead` rounds after the next."""
+    """The exploration floor in tickets and the inverse temperature, `ahead` rounds later."""
     n_states, n_actions, _ = bandit._sums.shape
     size = n_actions * (_tally_as_float32(bandit._rounds) + 1 + ahead)
     floor = bandit._exploration * jnp.exp(jnp.log(size) / -3)
@@ -179,7 +179,7 @@ def schedule(bandit: Bandit, ahead: ArrayLike = 0) -> tuple[Array, Array]:
 
 
 def deal_tickets(bandit: Bandit, sums: Array, least: Array, coldness: Array) -> Array:
-    """Each action's tickets, in the states that have these sums. They total `TICKETS` exactly."""
+    """The policy's action probabilities in whole tickets, which total `TICKETS` in each state."""
     n_states, n_actions, _ = bandit._sums.shape
     sharing = bandit._sharing * (n_states > 1)
     logits = coldness * _tally_as_float32(sums)

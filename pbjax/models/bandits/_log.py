@@ -84,7 +84,7 @@ class Estimator:
     def trained(
         self, measure: Callable[[Any], Evidence], start: Any, n: Any, delta: Any, **options: Any
     ) -> Any:
-        """The point at which the lower bound from `measure` is largest. Options are `train`'s.
+        """Train from `start` to maximise the lower bound from `measure`. Options go to `train`.
 
         The certificates' own bounds are flat where they are 0, so training takes the exponent of
         `bounds.log_smoothing`, or the logarithm of the kl bound without drift.
@@ -194,7 +194,7 @@ class Log:
         return part
 
     def merits(self, estimator: Estimator, chances: Any = 1.0) -> np.ndarray:
-        """Each round's term less the baseline, if the logged action has these probabilities."""
+        """Each round's reward estimate less the baseline, if its action has these `chances`."""
         if estimator.kind == "smoothing":
             lam = estimator.level
             return np.log1p(lam * chances * self._ratios) / (lam * estimator.unit)
@@ -320,7 +320,7 @@ class Log:
             yield stake, np.log(p + stake / (1 - stake)) - np.log(p), math.log1p(-stake)
 
     def _limit(self, rules: int) -> float:
-        """The nats beyond which a bet on so many rules has won. Three tests share the alarms."""
+        """The log wealth at which a betting test of `rules` rules rejects, as one of 3 tests."""
         return math.log(3 * rules * len(self._stakes) / FALSE_ALARM)
 
 

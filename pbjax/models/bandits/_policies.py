@@ -246,7 +246,7 @@ def _checked_states(given: Any, n_states: int, log: Log) -> np.ndarray:
 
 
 def _listing(states: np.ndarray, n_states: int, *, listed: bool) -> str:
-    """What the certificate assumes of the list of states. It raises if the log contradicts that."""
+    """The certificate's assumption about the list of states. Raises if the log contradicts it."""
     if not listed:
         return _UNLISTED
     require_listed(states, n_states, "states", "list every state, or pass listed=False")
@@ -256,7 +256,7 @@ def _listing(states: np.ndarray, n_states: int, *, listed: bool) -> str:
 def _estimates(
     policy: np.ndarray, states: np.ndarray, log: Log, estimators: list[Estimator], *, listed: bool
 ) -> list[Estimate]:
-    """A table under each estimator, taken as a posterior over deterministic policies."""
+    """Estimate a tabular policy's value with each estimator, and pair each value with its KL."""
     with float64():
         kl, chances = float(policy_kl(policy, listed)), policy[states, log.actions]
     means = [(one, one.baseline + np.mean(chances * log.merits(one))) for one in estimators]
@@ -273,7 +273,7 @@ def _certify_best(
 
 
 def _starts(sums: np.ndarray) -> list[np.ndarray]:
-    """Logits that suit each of the two priors: every state on its own, and all states as one."""
+    """Two sets of initial logits: one from each state's own sums, and one from all states'."""
     starts = sums, np.broadcast_to(sums.sum(axis=0), sums.shape)
     shifted = (start - start.max(axis=1, keepdims=True) for start in starts)
     return [np.maximum(-8, start * 4 / np.sqrt(1 + sums.max(axis=1).sum())) for start in shifted]
@@ -283,7 +283,7 @@ def _starts(sums: np.ndarray) -> list[np.ndarray]:
 def _train_table(
     start: Array, sums: Array, estimator: Estimator, n: Array, delta: Array, listed: bool
 ) -> Array:
-    """The table that maximises the bound, from the sum of the merits of each state and action."""
+    """Train a tabular policy on its lower bound, from summed rewards by state and action."""
 
     def measure(logits: Array) -> Evidence:
         policy = jax.nn.softmax(logits)
@@ -402,7 +402,7 @@ def learn_softmax_policy(
 
 
 def _originals(rows: Rows, features: np.ndarray, log: Log) -> np.ndarray | None:
-    """The rounds that are the first of their kind, or None if no copies are suspected.
+    """Mark the rounds that are not copies of another, or return None if no copies are suspected.
 
     Features that recur by chance draw their actions and rewards afresh, and copies do not.
     """
@@ -427,7 +427,7 @@ def _require_in_quarters(log: Log, features: np.ndarray) -> None:
 
 
 def _paid(log: Log) -> np.ndarray:
-    """The rounds with a reward, since the others add nothing to any policy's estimate.
+    """Index the rounds with a nonzero reward. The others add nothing to any policy's estimate.
 
     Some are kept all the same, so that logs of about one size share their compiled code.
     """

@@ -81,7 +81,7 @@ def certify_regret(bandit: Bandit, *, delta: float = 0.05, policy: Any = None) -
 
 
 def _claim(n: Any, options: dict[str, Any]) -> Claim:
-    """The claim on a regret. A learner that has no squares has no stake among its options."""
+    """Build the regret's `Claim`: a fixed-stake bound if `options` has "lam", else Bernstein's."""
     has_stake = "lam" in options
     looser = functools.partial(bounds.martingale_bernstein, anytime=True)
     return Claim(
@@ -134,7 +134,7 @@ def _measure_regret(bandit: Bandit, policy: np.ndarray, delta: float) -> tuple[A
 
 
 def _stakes(largest: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The first few allowed λ along a new first axis, their shares of δ, and a square's price.
+    """The first few allowed λ on a new first axis, their shares of δ, and each square's weight.
 
     The whole list is 2^(−j/2) for j = 1, 2, …, with the shares 1/(j(j + 1)).
     """

@@ -65,7 +65,7 @@ class Clustering:
     graph: str | None = dataclasses.field(default=None, kw_only=True, metadata={"static": True})
 
     def probabilities(self) -> tuple[tuple[Array, ...], Array]:
-        """The assignments and the cells as probabilities."""
+        """Convert the logits to probabilities: of clusters for items, and of labels for cells."""
         return tuple(map(jax.nn.softmax, self.assignments)), jax.nn.softmax(self._all_cells())
 
     def _all_cells(self) -> Array:
@@ -261,7 +261,7 @@ def _descend(
     beta = beta.astype(start.cells.dtype)
 
     def base(axis: int, rows: Array) -> Array:
-        """The log of what the KL draws each row to: the prior's row, or else the mean row."""
+        """The log of the KL's reference distribution: the prior's rows, or else the mean row."""
         if prior is None:
             return jnp.log(rows.mean(axis=0) + LEAST_PROBABILITY)
         return jax.nn.log_softmax(prior.assignments[axis]).astype(rows.dtype)

@@ -179,7 +179,7 @@ class Ratings:
 
     @functools.cached_property
     def _excess(self) -> float:
-        """What sharing a value between two labels adds to the mean loss of every prediction."""
+        """The constant added to the mean squared loss by splitting ratings between two labels."""
         if self._scale.loss != "squared":
             return 0.0
         knots = self._scale.knots

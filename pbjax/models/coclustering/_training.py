@@ -176,7 +176,7 @@ class Training:
         return certify_clustering(posterior, ratings, delta=ledger, prior=prior, **options)
 
     def _bound(self, posterior: Clustering, ratings: Ratings, prior: Clustering | None) -> float:
-        """About the Gibbs bound of `_certify`, but quickly and in the precision of training."""
+        """Approximate the Gibbs bound quickly, in the precision of training, to rank posteriors."""
         rivals = competing_bounds(self.bound, ratings._scale)
         delta = max(self.ledger.delta() / len(rivals), 1e-30)  # within float32
         both = [ratings] if ratings._rows.copies is None else [ratings, ratings._originals]
@@ -282,14 +282,14 @@ def _least_bound(evidence: Evidence, n: Any, delta: Any, rivals: tuple[str, ...]
 
 
 def _split(ratings: Ratings, rows: Rows, size: int) -> tuple[Ratings, Ratings]:
-    """The ratings on all but the last `size` of their shuffled rows, and on those last ones."""
+    """Split the ratings in two, with the last `size` of the shuffled `rows` in the second part."""
     if (cut := rows.n - size) < 1:
         raise ValueError("there are too few entries to set some aside")
     return ratings._part(rows.examples(0, cut)), ratings._part(rows.examples(cut))
 
 
 def _fewer_clusters(best: _Run, run: Callable[[Clustering], _Run], entries: int) -> _Run:
-    """The best run on a path of merges, each along the axis on which it does best."""
+    """Greedily merge clusters and retrain while that helps, and return the best run found."""
     posterior, failures = best.posterior, 0
     # Every new shape is compiled anew, so clusters that are copies or empty go without a run.
     for axis in range(len(posterior.assignments)):

@@ -145,7 +145,7 @@ def learn_code(
 
 
 def _first_message(subspace: "_Subspace", values: np.ndarray, n: int) -> tuple[Weights, Weights]:
-    """Levels × dimensions of logits that favour 0, and the logarithm of each leaf's step.
+    """Initial parameters: levels × dimensions of logits that favour 0, and each leaf's log step.
 
     About one number for each 250 examples starts away from 0, which a bound can afford.
     """
@@ -156,14 +156,14 @@ def _first_message(subspace: "_Subspace", values: np.ndarray, n: int) -> tuple[W
 
 
 def _slowed(log_steps: Weights) -> Weights:
-    """The steps' logarithms, which learn more slowly than a logit as each moves a whole leaf."""
+    """Scale down the log quantisation steps so that they learn slowly: each moves a whole leaf."""
     return {name: _STEP_RATE * each for name, each in log_steps.items()}
 
 
 def _relaxed_message(
     logits: Weights, values: np.ndarray, refund: Array, key: Array
 ) -> tuple[Weights, Array]:
-    """Normal numbers with the levels' mean and variance, and the length less refunded entropy."""
+    """Draw a Gaussian relaxation of the message, with its code length less `refund` × entropy."""
     numbers, length = {}, jnp.zeros((), jnp.float32)
     for (name, each), own in zip(logits.items(), jax.random.split(key, len(logits)), strict=True):
         logs = jax.nn.log_softmax(each, axis=0)
@@ -223,7 +223,7 @@ class _Subspace:
 
     @classmethod
     def around(cls, start: Weights, dimensions: int | None, rng: np.random.Generator) -> Self:
-        """With about this many dimensions, or with one for each weight."""
+        """Build a random subspace around `start`. Without `dimensions`, each weight has its own."""
         sizes, leaves = _shared_out([leaf.size for leaf in start.values()], dimensions), {}
         for (name, leaf), size in zip(start.items(), sizes, strict=True):
             places, signs = None, np.ones(())
@@ -235,7 +235,7 @@ class _Subspace:
         return cls(leaves)
 
     def weights(self, numbers: Weights, log_steps: Weights) -> Weights:
-        """For any real numbers and steps, as training needs."""
+        """Decode a message's numbers and log steps into weights. They need not be quantised."""
         found = {}
         for name, (start, _, places, units) in self.leaves.items():
             own = numbers[name].reshape(start.shape) if places is None else numbers[name][places]
@@ -244,7 +244,7 @@ class _Subspace:
 
 
 def _shared_out(sizes: list[int], dimensions: int | None) -> list[int]:
-    """Dimensions in proportion to the root of each leaf's size, since small leaves matter more."""
+    """Divide the dimensions among the leaves, in proportion to the square roots of their sizes."""
     shares, left = list(sizes), dimensions or sum(sizes)
     order = np.argsort(sizes, kind="stable")
     for rank, k in enumerate(order):

@@ -64,7 +64,7 @@ class Round(NamedTuple):
 
 
 class Learner(Protocol):
-    """`X` is the rows as `predict` takes them, and `y` their labels."""
+    """What Pick-to-Learn trains. `X` holds the rows as `predict` takes them, and `y` the labels."""
 
     X: Any
     y: np.ndarray
@@ -73,7 +73,7 @@ class Learner(Protocol):
         """Train on these rows, which begin with those of the last call."""
 
     def require_fresh(self) -> None:
-        """Raise if it has seen rows already, which might be these."""
+        """Raise if the learner has been trained already, possibly on these rows."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -121,7 +121,7 @@ def learner_for(given: Any, X: Any, y: Any, apply_fn: Apply | None, params: Any)
 
 
 def _leads(scores: np.ndarray, classes: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The best score less that of the true class. It is infinite if that has no score."""
+    """Each row's best score minus its true class's score, or infinity if that class has none."""
     own = np.where(labels[:, None] == classes, scores, -np.inf).max(axis=1)
     with np.errstate(invalid="ignore"):
         return np.nan_to_num(scores.max(axis=1) - own, nan=np.inf, posinf=np.inf)
@@ -133,7 +133,7 @@ def _judged(classifier: Any, scores: np.ndarray, classes: np.ndarray, y: np.ndar
 
 
 class _OfEstimator:
-    """A fresh clone is fitted in each round."""
+    """A Pick-to-Learn learner that fits a fresh clone of a scikit-learn estimator in each round."""
 
     def __init__(self, estimator: Any, X: Any, y: Any) -> None:
         self.X = X if isinstance(X, pd.DataFrame | pd.Series) else array_without_mask("X", X)
@@ -164,7 +164,7 @@ class _OfEstimator:
         return Round(model, wrong, self._leads(model, wrong))
 
     def _require_separate_rows(self, model: Any, predicted: np.ndarray) -> None:
-        """One row may differ, since rounding can break a tie either way."""
+        """Raise if rows get other predictions alone than in a batch. One may, for a broken tie."""
         rows, self._is_checked = np.unique(np.linspace(0, len(self.y) - 1, 32, dtype=int)), True
         alone = np.ravel([model.predict(_safe_indexing(self.X, [row])) for row in rows])
         if np.sum(alone != predicted[rows]) > 1:
@@ -174,7 +174,7 @@ class _OfEstimator:
             )
 
     def _leads(self, model: Any, wrong: np.ndarray) -> np.ndarray:
-        """Without a score for each class, all errors count as equally bad."""
+        """How far the best score exceeds the true class's on each wrong row, or 0 if unscored."""
         score = getattr(model, "decision_function", getattr(model, "predict_proba", None))
         if score and len(wrong):
             scores = np.asarray(score(_safe_indexing(self.X, wrong)))
@@ -192,7 +192,7 @@ class _OfKernel:
         self._factor = np.empty((0, 0))  # of the picked rows' kernel matrix, with the ridge
 
     def require_fresh(self) -> None:
-        """It starts from nothing."""
+        """Check nothing, since this learner always starts untrained."""
 
     def learn(self, picked: np.ndarray) -> Round:
         if not self._known:
@@ -222,7 +222,7 @@ class _OfKernel:
 
 
 class _OfNetwork:
-    """Each round's training goes on from the last one's parameters."""
+    """A Pick-to-Learn learner that trains a network on from the previous round's parameters."""
 
     def __init__(self, train: Train, network: Network, X: Any, y: Any) -> None:
         self._network, self._rows = network.for_rows(X, y)
@@ -344,7 +344,7 @@ def _stops(
     progress: bool,
     can_win: Callable[[np.ndarray], bool],
 ) -> Iterator[_Stop]:
-    """The last round, and before it the first round to reach each of a list of sizes.
+    """Run Pick-to-Learn. Yield the first round to reach each listed size, and then the last round.
 
     It gives up at the first picks that `can_win` rejects. That may look at all rows, since it
     changes no stop: each has its own share of δ, whether or not it is reached.

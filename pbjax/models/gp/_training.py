@@ -131,7 +131,7 @@ def certify(
 
 
 def _on_grid(centre: Kernel, settings: dict[str, Any]) -> Kernel:
-    """The prior that lies these steps from the centre of the grid."""
+    """The kernel whose hyperparameters lie the grid steps in `settings` away from `centre`."""
     length, lengths, warps, amplitude, mean = _steps(settings)
     amplitude = centre.amplitude * 2.0**amplitude
     length, mean = centre.length * 2.0 ** (length / 2 + lengths), centre.mean + amplitude * mean / 2
@@ -139,7 +139,7 @@ def _on_grid(centre: Kernel, settings: dict[str, Any]) -> Kernel:
 
 
 def _steps(settings: dict[str, Any]) -> list[Any]:
-    """The steps of each of `HYPERPARAMETERS`, which are 0 for one that is not learned."""
+    """Read each hyperparameter's grid steps from `settings`, with 0 for one that is not learned."""
     return [settings.get(name, 0) for name in _LISTS.values()]
 
 
@@ -160,7 +160,7 @@ class _Variables(NamedTuple):
 
 
 class _LeastSquares(NamedTuple):
-    """The stand-in on which priors are compared: a loss on some rows, under least squares.
+    """A cheap proxy for comparing priors: the least-squares posterior's loss on a subsample.
 
     Attributes:
         kernel: The centre of the grid.
@@ -181,7 +181,7 @@ class _LeastSquares(NamedTuple):
 
     @staticmethod
     def of(rows: Rows, picked: Any, loss: Loss, prior: Process, inducing: int) -> "_LeastSquares":
-        """The stand-in on the picked rows, padded so that like tables share compiled code."""
+        """Build the proxy on the `picked` rows, padded so that similar sizes compile only once."""
         X, y, weights = (array[picked] for array in (*rows.data, rows.weights))
         centre, spread = 0.0, 1.0
         if loss.is_clipped:
@@ -223,11 +223,11 @@ class _LeastSquares(NamedTuple):
 
 
 def _search(stand_in: _LeastSquares, learn: Collection[str], n: int, ledger: Ledger) -> Tuned:
-    """The best point of the grid that was found, with the variables of least squares there."""
+    """Search the grid of hyperparameters for the least bound of the least-squares posterior."""
     declared, zeros = stand_in.kernel, np.zeros(len(stand_in.units))
 
     def searched(mean: float, start: _Variables, held: Collection[str], steps: Any) -> Tuned:
-        """One search from these steps, on a grid whose centre has this mean."""
+        """Search the hyperparameter grid from `steps`, with `mean` as the central prior's mean."""
         own = stand_in._replace(kernel=dataclasses.replace(declared, mean=mean))
         own = jax.device_put(jax.tree.map(np.float64, own))  # or a 0 would compile anew
 
@@ -248,7 +248,7 @@ def _search(stand_in: _LeastSquares, learn: Collection[str], n: int, ledger: Led
         return search_lists(build, lists, start, steps=40, tol=1e-2, progress=False)
 
     def from_data(lengths: np.ndarray) -> Tuned:
-        """Search from a prior of the data's own size, with these steps in the columns' lengths."""
+        """Search the hyperparameters from the data's own scale, with `lengths` steps per column."""
         relative = np.minimum(stand_in.units / (declared.length * 2.0**lengths), 1e100)
         length = 2 * math.log2(np.linalg.norm(relative) or 1)
         amplitude = math.log2(stand_in.spread) - math.log2(declared.amplitude)
@@ -285,7 +285,7 @@ class _Whitened(NamedTuple):
     lower: Any
 
     def times_root(self, features: Array) -> Array:
-        """features·T."""
+        """Multiply `features` by the triangular square root of the posterior's covariance."""
         mixed = features[:, : len(self.lower)] @ jnp.tril(self.lower, -1)
         scaled = features * jnp.exp(self.log_scale)
         return scaled + jnp.pad(mixed, [(0, 0), (0, len(self.mean) - len(self.lower))])

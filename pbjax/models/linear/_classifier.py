@@ -118,7 +118,7 @@ class Classification:
 
     @classmethod
     def of(cls, components: Any, kept: Certified, holdout: Certificate | None = None) -> Self:
-        """With the certificate that was `kept` of a trained and an untrained posterior."""
+        """Build the result from `kept`, the better of the trained and the untrained posterior."""
         assert kept.untrained_bound is not None
         return cls(components, kept.certificate, kept.untrained_bound, holdout)
 
@@ -148,7 +148,7 @@ class _Stage(NamedTuple):
 
 
 def train_learned(rows: Rows, settings: ClassifierSettings) -> Classification:
-    """Learn the prior on at least half of the rows. Keep it, or a posterior that beats it."""
+    """Learn a prior on part of the rows, and certify it or a better posterior on the rest."""
     ledger, (cut, learned) = Ledger.of(settings.delta), _prior_and_cut(rows, settings)
     (for_prior, for_posterior), rows = ledger.keeping_prior(), rows.examples(cut)
     length, margin = _LENGTH_AND_MARGIN[settings.predictor]
@@ -226,7 +226,7 @@ def _claim(settings: ClassifierSettings, rows: Rows, goal: _Goal) -> Claim:
 
 
 def _prior_and_cut(rows: Rows, settings: ClassifierSettings) -> tuple[int, _ridge.Classifier]:
-    """The number of examples that the prior gets, which its first half decides, and that prior."""
+    """Choose from the first half how many examples the prior gets. Return that and the prior."""
     half = min(rows.n // 2, _ridge.MOST_ROWS)
     prior = _learn(rows.examples(0, half), settings)
     # The true and the training error lie about equally far above and below their limit.
@@ -260,7 +260,7 @@ def _catoni_c(risk: float, n: int, delta: float) -> float:
 
 
 def _train_block(prior: Component, rows: Rows, goal: _Goal, delta: float) -> tuple[_Stage, _Stage]:
-    """The prior on a block of rows, and a posterior that has moved from it only if that pays."""
+    """Train a posterior on a block of rows. Return the prior's and the posterior's `_Stage`."""
     assert isinstance(prior.mean, Expansion)
     (inputs, labels), shares = rows.data, rows.weights
     scores = prior.mean.scores(inputs, standard=True)

@@ -124,7 +124,7 @@ def joint_losses(scores: Array, labels: Array, margin: ArrayLike) -> Array:
 def margin_risk(
     score: Callable[[Any], Array], rows: Any, labels: Any, margin: ArrayLike, *, batch_size: int
 ) -> Array:
-    """The mean of `margin_losses`. `score` gives the scores of one batch of `rows` at a time."""
+    """The Gibbs risk at a margin, computed in batches. `score` maps a batch of rows to scores."""
 
     def losses(batch: tuple[Any, Array]) -> Array:
         return margin_losses(score(batch[0]), batch[1], margin)

@@ -95,7 +95,7 @@ class _Batch(NamedTuple):
 
     @jax.jit
     def posterior(self, guess: Array, moves: ClassWeights, free: Any, at: Settings) -> ClassWeights:
-        """The posterior at some moves from a guess, in units that suit gradient steps.
+        """Map the trained offsets `moves` from `guess` to a posterior, scaled for gradient descent.
 
         If `free` is 0, the settings alone fix its covariance.
         """
@@ -107,7 +107,7 @@ class _Batch(NamedTuple):
 
     @jit_by_size(100, static_argnums=1)
     def first_guess(self, classes: int, at: Settings) -> tuple[Array, ClassWeights]:
-        """A mean along the classes' correlations with the features, and zero moves from it.
+        """Initialise the mean along the classes' correlations with the features, with offsets of 0.
 
         The mean is in each weight's own standard deviations. At a mean of 0 the loss would be flat.
         """
@@ -123,7 +123,7 @@ class _Batch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """What the bound counts, and what the prior may see.
+    """The split of the data for an origin prior: the bound's rows, and the inputs the prior sees.
 
     Attributes:
         rows: The bound's rows, labelled by position in `classes`.
@@ -139,7 +139,7 @@ class Plan:
 
     @property
     def step(self) -> float:
-        """A setting's step in training. It is short, since a setting acts on every weight."""
+        """The step size for the prior's settings. It is small, as each acts on every weight."""
         return 0.15 * max(1, len(self.classes) - 1) ** -0.5 * min(1, (4000 / self.rows.n) ** 0.25)
 
     def features(self, scaling: Scaling, width: Width, size: _Size) -> "Features":
@@ -162,7 +162,7 @@ class Plan:
 
 
 class Features(NamedTuple):
-    """A spectrum for a plan, and its features on the rows to train on."""
+    """A kernel's spectral feature map, with its `Plan` and the training rows' features."""
 
     plan: Plan
     spectrum: Spectrum

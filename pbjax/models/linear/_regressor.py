@@ -64,7 +64,7 @@ class Regression:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Goal:
-    """A bound on a power of the error. With the theorem "best" it is a bet at `stake`."""
+    """A training objective on a power of the error. The theorem "best" means `fixed_stake`."""
 
     noise: Any
     stake: Any

@@ -45,7 +45,7 @@ class Setting(NamedTuple):
 
 
 class Classifier(NamedTuple):
-    """A mean with a typical lead of 1, and its errors. The left-out error lies within (0, 1)."""
+    """A ridge classifier scaled to a typical margin of 1, with its leave-out and training error."""
 
     mean: Expansion
     classes: np.ndarray
@@ -55,7 +55,7 @@ class Classifier(NamedTuple):
 
 
 def tune_classifier(rows: Rows, classes: int, encoders: Sequence[Encoder], kernel: str) -> Setting:
-    """The setting whose left-out rows lead by most, on a subsample that is quick to decompose."""
+    """Pick the scaling, kernel and penalty with the best leave-out margins on a subsample."""
     labels = (few := rows.thinned(_TUNING_ROWS)).data[1]
 
     def shortfall(scores: np.ndarray) -> np.ndarray:

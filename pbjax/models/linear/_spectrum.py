@@ -166,7 +166,7 @@ class Spectrum:
         )
 
     def _with_round_axes(self, matrix: np.ndarray, size: int) -> Self:
-        """Project on independent coordinates of the round prior.
+        """Project on independent coordinates of the kernel's own Gaussian-process prior.
 
         Each eigenvalue is raised, far past its rounding error. That stands for noise on the
         landmarks' values, and keeps the remainder a variance.

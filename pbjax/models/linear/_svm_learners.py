@@ -90,7 +90,7 @@ class Learner:
 
     @functools.cached_property
     def priors(self) -> Solutions:
-        """The solutions on the prior's rows alone."""
+        """The weight vectors trained only on the rows that are set aside for the prior."""
         return self._trained(self.rows.examples(0, self.cut))
 
     def means(self, points: np.ndarray, y: np.ndarray) -> Solutions:

@@ -63,7 +63,7 @@ _UNSEEN_BY_STAGE = (
 
 
 def problem_options(rows: Rows, bound: str | Bound = bounds.seeger) -> dict[str, Any]:
-    """What a `Problem` is told of a network's error rate on these rows."""
+    """The bound, quantity and assumptions to give a `Problem` for a network's error rate."""
     is_usual = theorem_of(as_function(bound)).is_usual
     quantity = error_rate("" if rows.groups is None else "per group") if is_usual else None
     return {"bound": bound, "quantity": quantity, "assumptions": [_UNSEEN]}
@@ -138,7 +138,7 @@ class NetworkProblem(Problem):
         )
 
     def divergence(self, posterior: Any, prior: Any) -> Array:
-        """The KL of the weights. To a grid, it is that to one point plus the cost of naming it."""
+        """KL(posterior‖prior). For a `GridPrior`, the KL to one point plus that point's charge."""
         posterior = _without_fixed_leaves(posterior)
         if not isinstance(prior, GridPrior):
             return super().divergence(posterior, prior)
@@ -332,7 +332,7 @@ def certify_stages(
     each, loss = ledger.divided(len(rests)), network.mistakes()
 
     def of_stage(stage: int, rows: Rows) -> list[Certificate]:
-        """The frequencies with which a posterior errs, or else is no better, errs and is worse."""
+        """Certify a stage's error rate and, past the first, how often it is no better or worse."""
         before, posterior = chain[stage : stage + 2]
         compared = [posterior, before] if stage else [posterior]
         # A posterior that changed after its draws were seen gets new ones.
@@ -382,7 +382,7 @@ def _checked(
     params: Any,
     held_out: bool,
 ) -> tuple[Network, list[Any]]:
-    """The network, and the prior and then the posteriors over its named weights."""
+    """Check the arguments. Return the network, and [prior, *posteriors] keyed by weight name."""
     family_of(distribution_of(prior), "prior")
     for posterior in posteriors:
         family_of(posterior, "posterior")

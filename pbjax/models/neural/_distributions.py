@@ -144,7 +144,7 @@ def _kl_by_leaf(posterior: Any, prior: Any) -> dict[str, Array]:
 def network_around(
     apply_fn: Apply, distribution: Distribution, role: str, params: Any
 ) -> tuple[Network, Distribution]:
-    """A distribution's network, with any other leaves from `params`, and itself by name."""
+    """Build the network around a distribution's mean, and key the distribution by weight name."""
     own, mean = by_name(distribution, role), distribution.mean
     network = Network.of(apply_fn, whole_model(mean, params))
     for alias, first in aliases_of(mean).items():
@@ -242,7 +242,7 @@ def require_fixed_in_prior(mean: Any, prior_mean: Any) -> None:
 def _like(
     like: Weights, tree: Any, aliases: Mapping[str, str], fixed: set[str], label: str
 ) -> Weights:
-    """A field of a distribution, as an array of the same shape for each of the weights `like`."""
+    """Check a distribution's field, and broadcast it to an array for each weight in `like`."""
     given = _once(leaves_by_path(tree), aliases, fixed, label)
     if given.get("params") is tree and tree is not None and not np.ndim(tree):
         given = dict.fromkeys(like, tree)
@@ -264,7 +264,7 @@ def _like(
 def _once(
     leaves: dict[str, Any], aliases: Mapping[str, str], fixed: set[str], label: str
 ) -> dict[str, Any]:
-    """The leaves that are not fixed, each under its first name alone."""
+    """Drop the fixed leaves, and keep each shared leaf under its first name only."""
     found: dict[str, Any] = {}
     for name, leaf in leaves.items():
         if (first := aliases.get(name, name)) in fixed:

@@ -172,7 +172,7 @@ def train_and_certify(
         return None if checkpoint is None else pathlib.Path(checkpoint, f"{name}.zip")
 
     def options(name: str, **others: Any) -> Any:
-        """Those of one training run, with a key and a checkpoint of its own."""
+        """The options of the training run `name`, with a key and a checkpoint of its own."""
         own = {"key": key_for(name, key), "checkpoint": file(name), "progress": progress}
         return {"steps": count("steps", steps), "batch_size": batch_size, **own, **others}
 
@@ -234,7 +234,7 @@ def _certified(
     mc_fraction: float,
     **drawing: Any,
 ) -> CertifiedNetwork:
-    """Certify the posterior in `chain`. A learned prior is kept unless that beats it."""
+    """Certify the posterior of `chain`, or its learned prior if that has as tight a bound."""
     (prior, posterior), one, key = chain, predictors.one_draw(), drawing["key"]
     options: Any = {"predictor": None if predictor == "gibbs" else one, "mc_fraction": mc_fraction}
     for_prior, for_posterior = whole.keeping_prior() if is_learned else (whole, whole)
@@ -373,7 +373,7 @@ def quiet_scale(
 def _centred(
     family: type[Distribution], mean: Weights, scale: Any, network: Network
 ) -> Distribution | GridPrior:
-    """The prior at this mean, for a `prior_scale` argument."""
+    """Build the prior centred on `mean`, with the given scale or else a grid of scales."""
     if scale is None or isinstance(scale, str):
         one_of("prior_scale", "grid" if scale is None else scale, ("grid",))
         return with_start_index(GridPrior(mean, family=family))

@@ -60,7 +60,7 @@ class CertifiedNetwork(WithCertificate, Stored, format="pbjax network", version=
 
     @property
     def posterior(self) -> Distribution:
-        """Shaped like `params`, with None for every leaf that is not random."""
+        """The posterior, shaped like `params`, with None for every leaf that is not random."""
         return shaped_like_model(self._network, self._posterior)
 
     @property

@@ -216,19 +216,19 @@ def trained_posterior(
 
 
 def _at_offset(base: Any, offset: Any, widening: Any, exp: Callable[[Any], Any]) -> Distribution:
-    """The distribution that lies at `offset` from a widened `base`, in its standard units."""
+    """Shift `base` by `offset`, whose mean is in units of the scale of `base` times e^widening."""
     log_unit = jax.tree.map(lambda s: s + widening, base.log_scale)
     mean = jax.tree.map(lambda m, s, u: m + exp(s) * u, base.mean, log_unit, offset.mean)
     return type(base)(mean, jax.tree.map(operator.add, log_unit, offset.log_scale))
 
 
 def _places(weights: Weights, first: int = 0) -> dict[str, int]:
-    """Where each weight comes among the leaves of a run, which has them in the order of names."""
+    """Each weight's index among a training run's leaves, which are sorted by name, from `first`."""
     return {name: first + place for place, name in enumerate(sorted(weights))}
 
 
 class _Renamed(NamedTuple):
-    """A posterior's fields under other names. A mask for a layer's "scale" sees no difference."""
+    """A posterior's two fields, renamed so that a mask for a layer's "scale" matches neither."""
 
     centre: Any
     other_scale: Any

@@ -260,11 +260,11 @@ def tune_dirichlet(
         )
 
     def posterior_at(point: Any, concentration: float, **_: Any) -> Dirichlet:
-        """Scale the posterior with a concentrated prior, so that one point suits the next prior."""
+        """The Dirichlet at `point`, scaled with the prior's concentration to allow warm starts."""
         return Dirichlet(point + max(0, np.log(concentration / voters)))
 
     def lists(total: float, margins: np.ndarray, margin: float, ways: list[int]) -> Any:
-        """The three lists, with a search that starts near this concentration and this margin."""
+        """The candidate concentrations, margins and class counts, and where their search starts."""
         margin = float(np.clip(margin, margins[0], margins[-1]))
         return {
             "concentration": Listed(totals, log=True, start=total, search="walk"),

@@ -204,7 +204,7 @@ def certify_ensemble(
     }
 
     def problem(counted: Counted, **options: Any) -> Problem:
-        """The problem on all rows, or on those that are no copies. The bags decide its n."""
+        """Build the vote's `Problem` on the `counted` rows. Its n comes from the bags."""
         own = moments[counted.n]
         if not (own.n if name == "first_order" else own.pairs):
             raise ValueError(_NO_COPIES_OUTSIDE if moments[rows.n].pairs else _NONE_OUTSIDE)
