@@ -1,11 +1,9 @@
-"""The named kernels, in NumPy and in JAX, and the checks of input that kernel models share."""
+"""The named kernels, and the checks of input that kernel models share."""
 
 import dataclasses
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from scipy.spatial.distance import cdist
 from sklearn.utils import check_array
 from sklearn.utils.extmath import row_norms
@@ -68,18 +66,6 @@ def checked_gram(matrix: np.ndarray, A: np.ndarray, B: np.ndarray) -> np.ndarray
     if matrix.shape != (len(A), len(B)) or not np.isfinite(matrix).all():
         raise ValueError("kernel(A, B) must give a finite matrix of shape (len(A), len(B))")
     return matrix
-
-
-def gram(kernel: str, A: Array, B: Array) -> Array:
-    """A named kernel's matrix in JAX, between points that are already divided by their widths.
-
-    It is exp(−‖a − b‖²) for "rbf", ⟨a,b⟩ for "linear" and (⟨a,b⟩ + 1)³ for "poly".
-    """
-    products = jnp.matmul(A, B.T, precision="highest")
-    if kernel != "rbf":
-        return products if kernel == "linear" else (products + 1) ** 3
-    squares = jnp.sum(A**2, axis=1)[:, None] + jnp.sum(B**2, axis=1) - 2 * products
-    return jnp.exp(-jnp.maximum(squares, 0))
 
 
 def as_matrix(X: Any) -> np.ndarray:

@@ -226,4 +226,4 @@ def _in_unit_range(given: Any, ends: tuple[float, float], *, zero_one: bool) -> 
     if zero_one:
         words = "at an end of loss_range, for zero_one"
         checks.require("losses", losses, checks.Domain(words, lambda x: x * (1 - x) < 1e-6))
-    return losses
+    return losses.round() if zero_one else losses

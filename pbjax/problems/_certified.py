@@ -97,12 +97,14 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
     def unless(self, untrained: Self) -> Self:
         """This result, or `untrained` if its bound is as tight. Either has `untrained_bound` set.
 
+        If both bounds are vacuous, this result stays, since a prior may predict nothing of use.
         One event must cover both certificates, as it does two exact posteriors of one problem, or
         else their ledgers must come from `Ledger.keeping_prior`.
         """
         own, other = self.certificate, untrained.certificate
         is_tighter = own.bound < other.bound if own.side == "upper" else own.bound > other.bound
-        return dataclasses.replace(self if is_tighter else untrained, untrained_bound=other.bound)
+        kept = self if is_tighter or (own.vacuous and other.vacuous) else untrained
+        return dataclasses.replace(kept, untrained_bound=other.bound)
 
     def _matched(self, table: Any) -> Any:
         """A table in the order of the columns of the one in the data that it covers best."""

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from pbjax import bounds
-from pbjax._numerics.checks import OPEN_UNIT, count, is_traced, scalar
+from pbjax._numerics.arrays import floats
+from pbjax._numerics.checks import OPEN_UNIT, RISK, count, is_traced, scalar
 from pbjax._numerics.precision import float64
 from pbjax._rows import Rows
 from pbjax.certificates import Certificate, Ledger
@@ -296,7 +297,13 @@ class _Measured(Problem):
         evidence = found(posterior)
         claim = self._measured_claim(posterior, evidence)
         given = evidence, to_float64(posterior), claim, self.ledger, self._mc_fraction
-        return Measurement(*given, _of_posterior=found)
+        (risk,), data = floats(evidence.risk), self._rows.data
+        return Measurement(
+            *given,
+            _has_left_range=claim.theorem.bounded_risk & ~jnp.isnan(risk) & ~RISK.contains(risk),
+            _of_posterior=found,
+            _traced_rows=(data, self._rows._may_be_copies) if is_traced(data) else None,
+        )
 
     def _evidence(self, measure: Any, posterior: Any, rows: Rows) -> Evidence:
         evidence = measure(posterior, rows) if self._n is None else measure(posterior)

@@ -6,6 +6,7 @@ import pytest
 from scipy import stats
 from scipy.linalg import block_diag, helmert
 from scipy.spatial.distance import cdist
+from sklearn.datasets import load_iris
 
 import pbjax as pb
 from pbjax.estimators import PACBayesClassifier
@@ -202,3 +203,12 @@ def test_a_saved_model_scores_as_before(options, tmp_path):
     loaded = pb.load(tmp_path / "model.pbjax")
     assert np.array_equal(loaded.decision_function(X), model.decision_function(X))
     assert loaded.certificate_ == model.certificate_
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_whose_bound_is_vacuous_still_predicts_what_it_learned():
+    order = np.random.default_rng(0).permutation(150)
+    X, y = (part[order] for part in load_iris(return_X_y=True))
+    model = PACBayesClassifier(prior="origin", kernel="linear").fit(X[:30], y[:30])
+    assert model.certificate_.vacuous and model.score(X[30:], y[30:]) > 0.85

@@ -161,3 +161,11 @@ def test_a_count_prints_exactly_and_the_bound_still_outward():
     text = " ".join(str(found).split())
     assert "empirical risk 0.72 " in text and "(weight 1)" in text
     assert f"at least {np.floor(1e4 * stats.beta.ppf(0.05, 72, 29)) / 1e4}." in text
+
+
+def test_float32_losses_at_the_ends_of_their_range_count_as_whole_errors():
+    n = 200_000
+    losses = np.where(np.arange(n) < n // 10, 0.3, 0.2).astype(np.float32)[:, None]
+    found = select(losses, loss_range=(0.2, 0.3), zero_one=True).best_certificate
+    tail = stats.beta.ppf(1 - found.ledger.delta(), n // 10 + 1, n - n // 10)
+    assert found.bound == pytest.approx(0.2 + 0.1 * tail)

@@ -129,3 +129,26 @@ def test_a_problem_from_statistics_is_checked_like_any_other():
     assert found.bound == pytest.approx(expected, rel=1e-6)
     with pytest.raises(ValueError, match="depend on 'eta'"):
         pb.sweep(fn, posteriors=mu | eta, delta=0.05)
+
+
+def test_copies_among_the_rows_that_a_cell_computes_refuse_a_certificate_from_statistics():
+    copied = np.tile(np.random.default_rng(0).normal(size=(100, 3)), (10, 1))
+
+    def fn(scale, delta):
+        def measure(q, rows):
+            return pb.Evidence(ndtr(rows.data.sum(axis=1) - 3 + q.mean).mean())
+
+        problem = pb.Problem.from_statistics(measure, Gaussian(0.0), n=pb.Rows(scale * copied))
+        return problem.measure(Gaussian(0.0))
+
+    with pytest.raises(ValueError, match="copies"):
+        print(pb.sweep(fn, choices={"scale": [1.0, 2.0]}, delta=0.05).best().certificate)
+
+
+def test_statistics_that_leave_their_range_in_one_cell_stop_the_sweep():
+    def fn(mu, delta):
+        problem = pb.Problem.from_statistics(lambda q: pb.Evidence(q.mean), Gaussian(0.0), n=500)
+        return problem.measure(Gaussian(mu))
+
+    with pytest.raises(ValueError, match="range"):
+        pb.sweep(fn, posteriors={"mu": [0.1, 1.6]}, delta=0.05)

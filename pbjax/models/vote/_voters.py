@@ -352,4 +352,5 @@ def _length(X: Any) -> int:
 
 
 def _fitted_names(model: Any) -> tuple[str, ...] | None:
-    return tuple(getattr(model, "feature_names_in_", ())) or None
+    names = getattr(model, "feature_names_in_", None)
+    return None if names is None else tuple(names) or None
