@@ -9,10 +9,10 @@ from typing import Any
 def on_first_use(
     package: str, homes: Mapping[str, str]
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """A package's `__getattr__` and `__dir__`.
+    """Return a `__getattr__` and a `__dir__` for `package` that import its names on first access.
 
     Args:
-        homes: The submodule that defines each name. A submodule is its own home.
+        homes: Maps each name to the submodule that defines it, and a submodule's name to itself.
     """
     namespace = vars(sys.modules[package])
 

@@ -7,7 +7,7 @@ _SECONDS_BEFORE_BAR = 2.0
 
 
 def progress_bar(total: int | None, *, shown: bool, **options: Any) -> Any:
-    """A tqdm bar on standard error, which neither a short run nor a log file ever shows."""
+    """Create a tqdm bar on standard error, shown after 2 s, only in a terminal or notebook."""
     from tqdm import tqdm
 
     is_hidden = not (shown and _can_redraw())

@@ -1,4 +1,4 @@
-"""What a certificate is about: a way to predict from a posterior, and what it costs in the bound.
+"""The predictors that a certificate can cover: Gibbs, one draw, the posterior's mean, or a vote.
 
 A PAC-Bayes bound covers the Gibbs predictor. Each other predictor here is covered by a factor, by
 convexity or by a theorem of its own. Give one to `Problem` as `predictor`, and its factor enters
@@ -17,11 +17,11 @@ from scipy.special import ndtr
 from pbjax import bounds
 from pbjax._numerics.checks import AT_LEAST_ONE, NON_NEGATIVE, Domain, count, is_traced, scalar
 from pbjax._numerics.special import normal_tail
+from pbjax.bounds._votes import MARGIN
 
 __all__ = ["Predictor", "at_margin", "convex_mean", "gibbs", "one_draw", "scaled", "vote"]
 
 _ABOVE_ONE = Domain("finite and above 1", lambda x: (x > 1) & (x < float("inf")))
-_VOTE_MARGIN = Domain("at least 0 and below 0.5", lambda x: (x >= 0) & (x < 0.5))
 
 
 def _checked(name: str, value: Any, domain: Domain) -> Any:
@@ -65,11 +65,11 @@ class Predictor:
         return (1 + 1e-14) / float(ndtr(float(self.margin)))
 
     def for_training(self, posterior: Any) -> "Predictor":
-        """A predictor without a theorem of its own, whose bound is close to this one's."""
+        """Return a stand-in to train with, which has no theorem of its own but a similar bound."""
         return dataclasses.replace(self, bound=None)
 
     def statistics(self, posterior: Any) -> dict[str, Any]:
-        """The figures of the posterior that the predictor's own theorem takes."""
+        """Return the posterior's statistics that the predictor's own bound takes: here, none."""
         return {}
 
 
@@ -98,7 +98,7 @@ def convex_mean() -> Predictor:
 
 
 def at_margin(theta: Any) -> Predictor:
-    """The mean of a Gaussian posterior over linear classifiers, at a factor of 1/Φ(theta).
+    """Predict with a Gaussian's mean linear classifier, at a factor of 1/Φ(theta) in the bound.
 
     The problem's loss must be the margin loss: a drawn classifier errs unless its score leads by
     `theta` of that score's standard deviations. The standard deviation that defines the margin may
@@ -114,7 +114,7 @@ def at_margin(theta: Any) -> Predictor:
 
 
 def scaled(factor: Any) -> Predictor:
-    """The posterior's mean, where you know its loss to be at most `factor` times the Gibbs loss.
+    """Predict with the posterior's mean, whose loss must be at most `factor` × the Gibbs loss.
 
     The factor is 2 for the sign of a score that is symmetric about its mean.
     """
@@ -130,11 +130,11 @@ def vote(margin: Any, *, classes: int = 2) -> Predictor:
     certificate is `bounds.dirichlet_margin`.
 
     Args:
-        margin: γ, from 0 to below ½.
+        margin: γ, from 0 to 0.49.
         classes: 2 if the loss pools the voters that err. If it meets each rival class singly, the
             number of classes that the voters can name.
     """
-    margin, classes = _checked("margin", margin, _VOTE_MARGIN), count("classes", classes)
+    margin, classes = _checked("margin", margin, MARGIN), count("classes", classes)
     bound = functools.partial(bounds.dirichlet_margin, margin=margin, classes=classes)
     return _Vote("vote", uses="mean", bound=bound)
 

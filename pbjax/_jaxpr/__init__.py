@@ -1,1 +1,1 @@
-"""All that reads or rewrites JAX programs. Nothing else imports `jax.extend`, which may change."""
+"""Tools that read or rewrite jaxprs. Nothing else imports `jax.extend`, which may change."""

@@ -1,4 +1,4 @@
-"""Compile a function afresh from what it computes now, and reuse the executable when that repeats.
+"""Trace a function on every call, and reuse its compiled code if the jaxpr has not changed.
 
 `jax.jit` remembers a function by its identity. A notebook that changes a global and calls the same
 function again would get the old answer, which for a bound is an invalid one; and a new lambda with
@@ -94,7 +94,7 @@ def jit_by_structure(
 
 
 def transformed(fn: Callable[..., Any], program: Program, *examples: Any) -> Program:
-    """The program of `fn(program, ...)`, such as a gradient, traced once for each structure.
+    """Trace `fn(program, ...)`, such as a gradient, reusing the trace for equal jaxpr structures.
 
     A structure omits custom derivative rules. A rule inside a jitted function is identified by that
     function, and a program with any other rule is traced afresh.
@@ -112,7 +112,7 @@ def transformed(fn: Callable[..., Any], program: Program, *examples: Any) -> Pro
 
 
 def _key_of(program: Program) -> Hashable:
-    """What two programs share if they differ only in the values of their constants."""
+    """Return a cache key that is equal for programs that differ only in their constants' values."""
     return _structure_of(program.jaxpr), program.vectors, jax.tree.structure(program.result)
 
 
@@ -128,7 +128,7 @@ def _calls_in(jaxpr: core.Jaxpr) -> Iterator[core.Jaxpr | None]:
 
 
 def jit_by_size(rounds: float, **options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """`jax.jit` that optimises less if `rounds` passes over the arguments are little work."""
+    """Return a `jit` decorator that optimises less if `rounds` × the arguments' size is small."""
 
     def decorate(fn: Callable[..., Any]) -> Any:
         plain, hasty = jax.jit(fn, **options), jax.jit(fn, compiler_options=_HASTILY, **options)
@@ -145,7 +145,7 @@ def jit_by_size(rounds: float, **options: Any) -> Callable[[Callable[..., Any]],
 
 
 def options_for(work: float) -> dict[str, Any] | None:
-    """The compiler's options for an outermost `jit` that will do so much work."""
+    """Return fast-compiling XLA options for an outermost CPU `jit` with little `work`, or None."""
     return _HASTILY if work < BRIEF and not on_accelerator() and _knows_options() else None
 
 
@@ -172,7 +172,7 @@ def recall_or_build(key: Hashable, build: Callable[[], Built]) -> Built:
 
 
 class _MemoryMaps:
-    """Each compiled kernel holds memory maps, and Linux aborts a process that has too many."""
+    """A guard that frees compiled kernels before their memory maps make Linux abort the process."""
 
     def __init__(self) -> None:
         self._next_look, self._kept = 0.0, 0
@@ -196,7 +196,7 @@ _MOST_MAPS, _maps = Path("/proc/sys/vm/max_map_count"), _MemoryMaps()
 
 
 class Structure:
-    """A key that is equal for two programs only if they compute the same."""
+    """A hashable key for a jaxpr, equal for two jaxprs only if they compute the same function."""
 
     def __init__(self, jaxpr: core.Jaxpr) -> None:
         self._parts = _parts(jaxpr)
@@ -218,7 +218,7 @@ class Structure:
 
 
 def _structure_of(jaxpr: core.Jaxpr) -> Structure:
-    """A program's structure, cached, since JAX reuses the programs of jitted functions."""
+    """Return a jaxpr's `Structure` key, cached, since JAX reuses the jaxprs of jitted functions."""
     if jaxpr not in _structures:
         _structures[jaxpr] = Structure(jaxpr)
     return _structures[jaxpr]
@@ -241,7 +241,7 @@ def _parts(jaxpr: core.Jaxpr) -> tuple[Any, ...]:
 
 
 def _parameters(step: core.JaxprEqn) -> Hashable:
-    """A step's parameters, without custom rules: those are new objects in every trace."""
+    """Return an equation's parameters as a key, without custom rules, which each trace remakes."""
     if (body := _CUSTOM_BODIES.get(step.primitive.name)) in step.params:
         return _parameter(step.params[body])
     return tuple((name, _parameter(value)) for name, value in step.params.items())
@@ -257,17 +257,17 @@ def _parameter(value: Any) -> Hashable:
 
 
 def _is_object(value: Any) -> bool:
-    """Whether a step's parameter is an operation object, as custom rules are in a newer JAX."""
+    """Whether an equation's parameter is an operation object, as custom rules are in newer JAX."""
     return hasattr(value, "in_avals") and hasattr(value, "params")
 
 
 def with_fast_convolutions(jaxpr: core.Jaxpr) -> core.Jaxpr:
-    """On a CPU, the program with all its convolutions in the layout of `channels_last`."""
+    """Rewrite a jaxpr's convolutions in the faster channels-last layout, if running on a CPU."""
     return jaxpr if on_accelerator() else _rewritten(jaxpr)
 
 
 def channels_last(params: dict[str, Any], images: Array, kernel: Array) -> list[Array]:
-    """The convolution with these parameters, computed with rows first and channels last.
+    """Compute the convolution that `params` describes, with the batch first and channels last.
 
     XLA's CPU backend is fast only in that layout. It transposes other convolutions itself, but not
     inside a loop or a branch, where they run up to 25 times slower.
@@ -329,12 +329,12 @@ def digest(parts: Iterable[Any]) -> str:
 
 
 def steps_digest(program: Program) -> str:
-    """A digest of a program without its constants. It is comparable only under one `software`."""
+    """Hash a program's jaxpr without its constants. Hashes compare only under one `software()`."""
     return digest([re.sub(r"0x[0-9a-f]+", "", repr(Structure(program.jaxpr)))])
 
 
 def program_digest(program: Program) -> str:
-    """A digest of a program's steps and its constants."""
+    """Hash a program's jaxpr together with the values of its constants."""
     return digest([steps_digest(program), *program.constants])
 
 

@@ -56,7 +56,9 @@ class _Undrawn(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class RowProgram:
-    """The program for one row, whose inputs are `constants`, the weights, and the row.
+    """A function of random weights and one data row, traced so that each row can get its own draw.
+
+    The inputs of `jaxpr` are `constants`, the weights, and the row.
 
     Attributes:
         local: For each weight that is never drawn, by position, the product drawn in its place.
@@ -82,7 +84,7 @@ class RowProgram:
         return dataclasses.replace(self, local=local)
 
     def is_faithful(self, number: int) -> Array:
-        """Whether the rounding in a local weight's product is far below its noise, for any x.
+        """Whether local reparameterisation of a weight has rounding far below its noise, for any x.
 
         A sum of d terms is off by about √d·u·Σ|x·mean|, where u is the unit of rounding. By
         Cauchy-Schwarz, that Σ is at most the noise times the norm of the d ratios mean/scale.
@@ -116,7 +118,7 @@ class RowProgram:
         shared: bool = False,
         checked: bool = False,
     ) -> Array:
-        """The function's result for each row of a batch.
+        """Evaluate the function on each row of a batch, with randomly drawn weights.
 
         Args:
             standard: Draws the weights' noise, as `jax.random.normal` does.
@@ -153,7 +155,7 @@ class RowProgram:
 
     @property
     def real_draws(self) -> int:
-        """How many numbers are really drawn for one set of weights."""
+        """The number of weights that are sampled directly, without local reparameterisation."""
         return sum(w.mean.size for k, w in enumerate(self.weights) if k not in self.local)
 
     @property
@@ -163,7 +165,7 @@ class RowProgram:
 
     @property
     def floats_per_row(self) -> int:
-        """About how many numbers a row takes: its real draws, and its largest result."""
+        """Estimate the floats that one row needs: its sampled weights plus its largest array."""
         rows = self.jaxpr.invars[len(self.constants) + len(self.weights) :]
         made = (v for step in programs.steps_reading(rows, self.jaxpr.eqns) for v in step.outvars)
         return self.real_draws + max(1, *(programs.size(v) // 4 for v in (*rows, *made)))
@@ -171,7 +173,7 @@ class RowProgram:
     def _run(
         self, arguments: list[Any], noise: dict[Any, Array], row_by_row: bool, checked: bool
     ) -> tuple[Array, list[Array]]:
-        """The result, and if `checked`, whether each product and decision is free of NaN."""
+        """Return one row's result and, if `checked`, flags that are false on overflow."""
         is_sound = []
         values = dict(zip(self.jaxpr.invars, [*self.constants, *arguments], strict=True))
         for step in self.jaxpr.eqns:
@@ -212,7 +214,10 @@ def standard_normals(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
 
 
 def without_gradient(fn: Callable[[list[Any]], list[Array]], leaves: list[Any]) -> set[int]:
-    """The leaves that affect some result but not its gradient, as logits do a discrete draw."""
+    """Return the indices of leaves that affect a result of `fn` but get no gradient from it.
+
+    The logits of a discrete draw are an example.
+    """
     program = Program.of(lambda x, t: jax.jvp(fn, (x,), (t,)), leaves, leaves)
     read, count = program.flat().dependencies(), len(leaves)
     pairs = zip(read[: len(read) // 2], read[len(read) // 2 :], strict=True)
@@ -220,7 +225,7 @@ def without_gradient(fn: Callable[[list[Any]], list[Array]], leaves: list[Any]) 
 
 
 def _product(dot: Callable[..., list[Array]], operands: list[Any], noise: Array) -> Array:
-    """A draw of x·W. x is scaled before it is squared, or a tiny x would get no noise."""
+    """Sample x·W for Gaussian W. x is scaled before squaring, or a tiny x would get no noise."""
     (x,) = (x.astype(noise.dtype) for x in operands if not isinstance(x, _Undrawn))
     largest = lax.stop_gradient(jnp.max(abs(x), initial=0))
     square = (x / jnp.where(largest > 0, largest, 1)) ** 2
@@ -248,7 +253,10 @@ def _noises(
 
 
 def _dense(jaxpr: core.Jaxpr, weights: list[core.Var]) -> dict[int, core.Var]:
-    """Find the weights whose one use is a product with a vector. If both are, keep the larger."""
+    """Map the index of each weight that is used only in one product with a vector to that product.
+
+    If both operands of a product are such weights, only the larger is kept.
+    """
     uses: dict[Any, list[Step | None]] = collections.defaultdict(list)
     for step, operands in [*((s, s.invars) for s in jaxpr.eqns), (None, jaxpr.outvars)]:
         for operand in operands:
@@ -274,6 +282,6 @@ def _uses_each_entry_once(product: Step, weight: core.Var) -> bool:
 
 
 def _keeps(step: Step, weight: core.Var) -> bool:
-    """Whether the step's result is float32 or float64, and at least as precise as the weight."""
+    """Whether an equation's output is float32 or float64, and at least as precise as `weight`."""
     dtype = type_of(step.outvars[0]).dtype
     return dtype in (np.float32, np.float64) and dtype.itemsize >= type_of(weight).dtype.itemsize

@@ -37,7 +37,7 @@ _Dependence = Mapping[core.Var, Dimensions]
 
 
 class SharedWork(NamedTuple):
-    """The steps that depend on one dimension alone, or on none, and what others read of them."""
+    """The equations that depend on one grid axis or none, and the results that others read."""
 
     dimensions: Dimensions
     steps: list[Step]
@@ -46,7 +46,7 @@ class SharedWork(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CellProgram:
-    """The analysis of a cell's program, which holds whatever numbers the program closes over.
+    """A sweep cell's jaxpr, analysed for evaluation on a grid, whatever its constants' values.
 
     The program's first result is the cell's value, and the others are its output.
 
@@ -56,7 +56,7 @@ class CellProgram:
         output_columns: For each leaf of the output, its position in `columns`.
         trained_columns: For each leaf that a training run produced, its position in `columns`.
         codes: The status code of each training run outside a loop or branch.
-        spanned: If the program gives floors, the dimensions that one floor covers.
+        spanned: If the program bounds cells' values from below, the axes that one bound covers.
     """
 
     constants: list[Any]
@@ -125,12 +125,12 @@ class CellProgram:
 
     @property
     def recorded_bytes(self) -> int:
-        """The size of one cell's results."""
+        """The number of bytes that one cell's recorded results take."""
         return sum(map(size, self._results))
 
     @functools.cached_property
     def footprint(self) -> dict[Dimensions, int]:
-        """For each set of dimensions, about how many bytes a combination of their entries needs."""
+        """Map each set of grid axes to the estimated peak bytes per combination of its entries."""
         peaks = _peak_bytes(self._steps, self._dimensions)
         return {dimensions: peak for dimensions, peak in peaks.items() if dimensions}
 
@@ -140,7 +140,7 @@ class CellProgram:
         return programs.work(self._steps)
 
     def shared_work(self, dimensions: Dimensions) -> SharedWork:
-        """The steps that depend on exactly these dimensions."""
+        """Collect the equations that depend on exactly these grid axes, and their used results."""
         own = [step for step in self._steps if self._spanned_by(step) == dimensions]
         rest = [step for step in self._steps if self._spanned_by(step) != dimensions]
         wanted = {*operands([*rest, *self._floor_steps]), *programs.variables(self._results)}
@@ -162,8 +162,8 @@ class CellProgram:
             shared: Each piece of shared work, its earlier results, and whether to compute it anew.
 
         Returns:
-            The values, columns and codes in one list, and the results of the shared work. Floors
-            have the length 1 along the dimensions that they span.
+            The values, columns and codes in one list, and the results of the shared work. Lower
+            bounds from `floors` have the length 1 along the dimensions in `spanned`.
         """
         given = [*programs.unpack_constants(constants, self._vectors), *jax.tree.leaves(inputs)]
         known = dict(zip(self._jaxpr.invars, given, strict=True))
@@ -193,7 +193,7 @@ class CellProgram:
     def _least(
         self, v: core.Var, steps: list[Step], lengths: Mapping[int, int], known: dict[core.Var, Any]
     ) -> Array:
-        """A variable's least entries along the spanned dimensions, or NaN where any is NaN."""
+        """Compute the minimum of `v` over the axes in `spanned`, or NaN where any entry is NaN."""
         own = {k: length for k, length in lengths.items() if k in self._dimensions.get(v, ())}
         (x,) = self._vmapped(steps_needed_for([v], steps), [v], own, known)
         if not (axes := [j for j, k in enumerate(own) if k in self.spanned]):
@@ -208,7 +208,7 @@ class CellProgram:
         lengths: Mapping[int, int],
         known: dict[core.Var, Any],
     ) -> list[Array]:
-        """Run steps under a `vmap` for each dimension. A step spans only those that it needs."""
+        """Run equations under one `vmap` per grid axis, batching only what depends on that axis."""
         needed = [v for v in programs.variables([*operands(steps), *results]) if v in known]
         work = programs.evaluator(self._jaxpr, steps, needed, results)
         for k, length in reversed([*lengths.items()]):
@@ -218,7 +218,7 @@ class CellProgram:
 
 
 def _peak_bytes(steps: Sequence[Step], dimensions: _Dependence) -> Counter[Dimensions]:
-    """The most bytes alive at once, by the dimensions that they depend on, before any fusion."""
+    """Estimate peak bytes before fusion, for each set of grid axes that arrays depend on."""
     last_use = {v: k for k, step in enumerate(steps) for v in operands([step])}
     freed: dict[float, Counter[Dimensions]] = defaultdict(Counter)
     alive: Counter[Dimensions] = Counter()
@@ -237,7 +237,7 @@ def _peak_bytes(steps: Sequence[Step], dimensions: _Dependence) -> Counter[Dimen
 
 
 def _bodies(step: Step, dimensions: _Dependence) -> Iterator[tuple[core.Jaxpr, _Dependence]]:
-    """The programs in a loop, branch or call, each with the dimensions of its variables."""
+    """Yield each jaxpr in a loop, branch or call, with the grid axes of each of its variables."""
     is_loop = step.primitive.name in ("while", "scan", "custom_vmap_call")
     carried = {v.aval for v in step.outvars[: step.params.get("num_carry")] if is_loop}
     # What a loop carries depends on all its operands.
@@ -270,7 +270,7 @@ def tag_training(trained: Any, code: Array) -> tuple[Any, Array]:
 
 
 def widen_on_host(tree: Any) -> Any:
-    """The tree with its narrow floats in float64, on the host."""
+    """Convert a pytree's floating-point arrays of lower precision to NumPy float64."""
     return jax.tree.map(lambda x: np.asarray(x, np.float64) if is_narrow(x) else x, tree)
 
 

@@ -1,4 +1,4 @@
-"""A while loop that, under `vmap`, retires the runs that have ended.
+"""A while loop that, under `vmap`, stops computing the batch members (runs) that have ended.
 
 JAX's own batched loop steps every run until the slowest ends. Here the runs step in a small group,
 which is enough to share their matrix products. One that ends gives its place to one that waits.
@@ -87,7 +87,7 @@ def _hoist_constants(fn: Callable[[Any], Any], state: Any) -> tuple[Callable[...
 
 @dataclasses.dataclass(frozen=True)
 class _Loop:
-    """A loop under some `vmap`s. The state has a leading dimension for each, outermost first.
+    """A while loop under nested `vmap`s. The state has a leading axis for each, outermost first.
 
     Attributes:
         batched: For each of those dimensions, which constants have it too.
@@ -129,7 +129,10 @@ class _Loop:
         return jax.vmap(inner, (axes, dimension), dimension)(constants, state)
 
     def _dimension_with_matrices(self, constants: Leaves) -> int | None:
-        """Find a dimension, such as a kernel width, with a large matrix for several runs each."""
+        """Find a `vmap` axis, such as a kernel width, whose entries each have a large matrix.
+
+        Only a matrix that several runs share counts. Return None if there is no such axis.
+        """
         for x, *flags in zip(constants, *self.batched, strict=True):
             own = jnp.shape(x)[sum(flags) :]
             if any(flags) and not all(flags) and len(own) > 1 and math.prod(own) >= _LARGE:
@@ -196,7 +199,7 @@ def _packed(state: Leaves) -> _Packed:
 
 
 def _unpacked(packed: _Packed, like: Leaves, runs: Any) -> Leaves:
-    """The leaves of these runs' states, read from the matrices and shaped like `like`."""
+    """Read the states of `runs` from the packed matrices, as leaves shaped like `like`."""
     rest, state = {name: x[runs] for name, x in packed.items()}, []
     for x in like:
         own, rest[str(x.dtype)] = jnp.split(rest[str(x.dtype)], [math.prod(x.shape[1:])], axis=1)

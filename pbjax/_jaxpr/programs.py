@@ -1,6 +1,7 @@
-"""A traced function as a list of steps: what it closes over, what depends on what, and parts of it.
+"""Traced functions as jaxprs: their closed-over values, their dependencies, and parts of them.
 
-The primitive is pbjax's own. What JAX's `checkpoint_name` leaves in a program depends on its flags.
+A *step* is one equation of a jaxpr. Values are tagged by a primitive of pbjax's own, since what
+JAX's `checkpoint_name` leaves in a jaxpr depends on its flags.
 """
 
 import dataclasses
@@ -99,7 +100,7 @@ class Program:
         return [sources_of([x], sources) for x in self.jaxpr.outvars]
 
     def inlined(self, depth: float = 1) -> Self:
-        """The same program with its `jit` calls written out, down to this depth of nesting."""
+        """Return a copy of the program with its `jit` calls inlined, to this depth of nesting."""
         steps: list[Step] = []
         found: dict[core.Var, Any] = {}  # the constants of those calls
 
@@ -126,11 +127,11 @@ class Program:
         return dataclasses.replace(self, jaxpr=jaxpr, constants=[*found.values(), *self.constants])
 
     def flat(self) -> Self:
-        """The same program with all `jit` calls written out. Loops and branches stay whole."""
+        """Return a copy of the program with all `jit` calls inlined. Loops and branches stay."""
         return self.inlined(math.inf)
 
     def only(self, pick: Callable[[Any], Any], *, prune: bool = True) -> Self:
-        """The program for what `pick` takes from the result. `prune` drops the other steps."""
+        """Return a program that computes only `pick(result)`. `prune` drops unused equations."""
         every = jax.tree.unflatten(jax.tree.structure(self.result), self.jaxpr.outvars)
         outputs = jax.tree.leaves(pick(every))
         steps = steps_needed_for(outputs, self.jaxpr.eqns) if prune else self.jaxpr.eqns
@@ -166,7 +167,7 @@ def _is_datum(x: np.ndarray, is_setting: bool) -> bool:
 
 
 def unpack_constants(constants: Sequence[Any], vectors: int) -> list[Any]:
-    """A program's constants, which may be traced, with one value for each of its leading inputs."""
+    """List a program's constants, traced or not, with the last `vectors` split into scalars."""
     arrays = len(constants) - vectors
     numbers = (x for vector in constants[arrays:] for x in jnp.unstack(jnp.asarray(vector)))
     return [*constants[:arrays], *numbers]
@@ -178,7 +179,7 @@ def constant_results(fn: Callable[..., Any], *examples: Any) -> tuple[bool, ...]
 
 
 def has_gradient(fn: Callable[[list[Any]], Any], leaves: list[Any]) -> bool:
-    """Whether `fn` has a derivative that is not 0 by its very form, as a comparison's is."""
+    """Whether `fn` has a gradient that is not structurally zero, as that of a comparison is."""
     tangent = Program.of(lambda x, t: jax.jvp(fn, (x,), (t,))[1], leaves, leaves)
     return any(k >= len(leaves) for read in tangent.dependencies() for k in read)
 
@@ -189,12 +190,12 @@ def variables(atoms: Iterable[Any]) -> list[core.Var]:
 
 
 def operands(steps: Iterable[Step]) -> list[core.Var]:
-    """The distinct variables that the steps read."""
+    """List the distinct variables that these jaxpr equations read."""
     return variables(x for step in steps for x in step.invars)
 
 
 def sources_of(atoms: Iterable[Any], sources: Mapping[core.Var, Sources]) -> Sources:
-    """The inputs that any of these operands depends on."""
+    """Return the indices of the inputs that any of `atoms` depends on, according to `sources`."""
     return frozenset().union(*(sources.get(v, ()) for v in variables(atoms)))
 
 
@@ -209,7 +210,7 @@ def find_sources(
 
 
 def steps_reading(inputs: Iterable[core.Var], steps: Sequence[Step]) -> list[Step]:
-    """The steps that depend on any of these variables."""
+    """List the jaxpr equations that depend, directly or not, on any of the variables `inputs`."""
     reached, found = set(inputs), []
     for step in steps:
         if not reached.isdisjoint(variables(step.invars)):
@@ -221,7 +222,10 @@ def steps_reading(inputs: Iterable[core.Var], steps: Sequence[Step]) -> list[Ste
 def steps_needed_for(
     outputs: Iterable[Any], steps: Sequence[Step], given: Collection[core.Var] = ()
 ) -> list[Step]:
-    """The steps needed for `outputs` or for a side effect, when `given` need not be computed."""
+    """List the equations needed to compute `outputs` when the variables `given` are known.
+
+    If `given` is empty, equations with side effects are kept too.
+    """
     wanted, kept = set(variables(outputs)), []
     for step in reversed(steps):
         is_needed = any(v in wanted and v not in given for v in step.outvars)
@@ -234,14 +238,14 @@ def steps_needed_for(
 def evaluator(
     whole: core.Jaxpr, steps: Sequence[Step], inputs: Sequence[core.Var], outputs: Sequence[Any]
 ) -> Callable[..., list[Any]]:
-    """Some steps of a program as a function of their own, from `inputs` to a list of `outputs`."""
+    """Return a function that runs the equations `steps` on `inputs`, and lists the `outputs`."""
     return functools.partial(jax.core.eval_jaxpr, with_steps(whole, inputs, steps, outputs), [])
 
 
 def with_steps(
     whole: core.Jaxpr, inputs: Sequence[core.Var], steps: Sequence[Step], outputs: Sequence[Any]
 ) -> core.Jaxpr:
-    """A program made from parts of `whole`. It has no constvars, where JAX versions differ."""
+    """Build a jaxpr from parts of `whole`, without constvars, on which JAX versions differ."""
     return whole.replace(constvars=[], invars=[*inputs], eqns=[*steps], outvars=[*outputs])
 
 
@@ -256,7 +260,7 @@ def size(x: Any) -> int:
 
 
 def work(steps: Iterable[Step]) -> float:
-    """About how many scalar operations the steps make. Those in a matrix product count a tenth."""
+    """Estimate the scalar operations in jaxpr equations. Matrix products count a tenth."""
     total = 0.0
     for step in steps:
         sizes = [math.prod(getattr(x.aval, "shape", ())) for x in (*step.invars, *step.outvars)]
@@ -276,14 +280,14 @@ def work(steps: Iterable[Step]) -> float:
 
 
 def _work_of(jaxpr: core.Jaxpr) -> float:
-    """A program's work, cached, since JAX reuses the programs of jitted functions."""
+    """Estimate a jaxpr's operations, cached, since JAX reuses the jaxprs of jitted functions."""
     if jaxpr not in _works:
         _works[jaxpr] = work(jaxpr.eqns)
     return _works[jaxpr]
 
 
 def programs_in(step: Step) -> Iterator[Any]:
-    """The bodies of a loop, a branch or a call."""
+    """Yield the jaxprs nested in an equation: the bodies of a loop, a branch or a call."""
     for value in jax.tree.leaves(list(step.params.values())):
         if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
             yield getattr(value, "jaxpr", value)
@@ -337,11 +341,11 @@ def tagged(x: Any, name: str) -> Array:
 
 
 def is_staging() -> bool:
-    """Whether a step would now be recorded in a program, as under `jit`, and not run."""
+    """Whether JAX is now recording operations in a jaxpr, as under `jit`, and not running them."""
     return is_traced(_tag.bind(np.False_, name=""))
 
 
 def variables_with_tag(jaxpr: core.Jaxpr, name: str) -> list[core.Var]:
-    """The variables of a flat program that have this name, outside any loop or branch."""
+    """List the variables of an inlined jaxpr that are tagged `name`, outside any loop or branch."""
     steps = (step for step in jaxpr.eqns if step.primitive is _tag)
     return [step.outvars[0] for step in steps if step.params["name"] == name]

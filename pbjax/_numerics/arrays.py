@@ -124,7 +124,7 @@ def check_arguments(**arguments: tuple[ArrayLike, Domain]) -> tuple[list[Array],
 
 @functools.partial(jax.jit, static_argnums=0)
 def _within(domains: tuple[Domain, ...], arrays: list[Array]) -> tuple[list[Array | None], Array]:
-    """Each array clipped to its domain's `ends` (None without any), and where all are valid."""
+    """Return each array clipped to its domain's `ends` (None without any), and a validity mask."""
     pairs = [*zip(arrays, domains, strict=True)]
     masks = [domain.contains(array) for array, domain in pairs]
     moved = [_clipped(domain.ends, array) if domain.ends else None for array, domain in pairs]

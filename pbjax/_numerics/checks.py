@@ -45,7 +45,7 @@ RISK = rounded_range("in [0, 1]", 0, 1, 1e-6)
 
 
 def within(name: str, low: float, high: float) -> Domain:
-    """The domain [low, high], which an error attributes to the argument `name`."""
+    """Return the `Domain` [low, high], whose error says that the range comes from `name`."""
     return Domain(f"in {name}, [{low}, {high}]", lambda x: (x >= low) & (x <= high))
 
 

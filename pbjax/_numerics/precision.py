@@ -89,7 +89,7 @@ def float64() -> Iterator[None]:
 
 @contextlib.contextmanager
 def widening() -> Iterator[None]:
-    """Enable float64 for code that was written for float32: `minimize` casts its start up too."""
+    """Run float32 code in float64 within the block, where `minimize` upcasts its parameters too."""
     token = _widening.set(True)
     try:
         with float64():

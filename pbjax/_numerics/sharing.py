@@ -1,4 +1,4 @@
-"""Sharing rows among devices and processes. JAX's compiler divides the work that follows."""
+"""Sharding data rows across devices and processes. JAX's compiler divides the work that follows."""
 
 import contextlib
 import contextvars

@@ -47,7 +47,7 @@ class Layout:
 
     @property
     def shares(self) -> bool:
-        """Whether any leaf has more than one name."""
+        """Whether any leaf is shared, and so appears at more than one path in the tree."""
         return len(set(self.numbers)) < len(self.numbers)
 
     def build(self, leaves: Sequence[Any]) -> Any:
@@ -55,7 +55,7 @@ class Layout:
         return _build(self._root, leaves, {})
 
     def build_once(self, leaves: Sequence[Any]) -> Any:
-        """The tree with each leaf under its first name only, and None under the others."""
+        """Rebuild the tree with each shared leaf at its first path only, and None at the others."""
         unused = dict(enumerate(leaves))
         return jax.tree.unflatten(self.structure, [unused.pop(k, None) for k in self.numbers])
 

@@ -1,4 +1,4 @@
-"""`Rows`, with the checks, groups, repeats and splits that every way to a certificate shares."""
+"""The data container `Rows`, with the input checks, groups, duplicate detection and splits."""
 
 from pbjax._rows.columns import column, column_names, in_order, numeric
 from pbjax._rows.repeats import GROUPS_ASSUMPTION, ROWS_ASSUMPTION, Counted, row_weights

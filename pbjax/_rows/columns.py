@@ -1,4 +1,4 @@
-"""A user's columns as arrays: their gaps, infinities, integer widths and names."""
+"""Checking data columns for missing values, infinities and overflow, and reading their names."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ _AT_ONCE = 2**20  # numbers
 
 
 def column(name: str, values: Any, rows: int | None = None) -> np.ndarray:
-    """One value for each row, none of them missing."""
+    """Convert `values` to a vector with one entry per row. Raise if any is missing."""
     array = array_without_mask(name, values)
     if is_narrow(array, than=np.float32):
         array = array.astype(np.float32)  # NumPy does not count bfloat16 as a number
@@ -42,7 +42,7 @@ def _is_missing(value: Any) -> bool:
 
 
 def numeric(name: str, given: Any) -> Any:
-    """An array of finite numbers that JAX reads as they are. Keys and traced arrays pass.
+    """Convert `given` to an array of finite numbers, or raise. Keys and tracers pass unchanged.
 
     Without 64-bit types JAX would wrap whole numbers beyond 32 bits, so those become floats.
     """
@@ -83,14 +83,14 @@ def numeric(name: str, given: Any) -> Any:
 
 
 def column_names(table: Any) -> tuple[str, ...] | None:
-    """The names of a table's columns, if it has any and they are different texts."""
+    """Return a table's column names, or None unless they are all distinct strings."""
     names = tuple(getattr(table, "columns", ()))
     are_names = all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
     return names if names and are_names else None
 
 
 def in_order(X: Any, names: Sequence[str] | None) -> Any:
-    """The columns of `X` that a model was fitted on, by name. Without names, `X` as it is."""
+    """Select the columns `names` of `X`, in that order. If either has no names, return `X`."""
     if names is None or (given := column_names(X)) is None:
         return X
     if missing := [name for name in names if name not in given]:

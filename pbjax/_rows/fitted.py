@@ -169,7 +169,10 @@ class Part(NamedTuple):
                 yield [Part(model.final_estimator_, model.transform(X), positions)]
 
     def _bagged(self) -> Iterator[Iterator["Part"]]:
-        """Yield an ensemble's voters with all rows, and with their bags if the row counts match."""
+        """Yield an ensemble's members with all rows, and with their bootstrap samples of them.
+
+        The samples are used only if there are as many rows as the ensemble was fitted on.
+        """
         model, X = self.model, as_numbers(self.X)
         X = np.asarray(self.X) if X is None else X
         every = [slice(None)] * _MOST_MEMBERS
@@ -250,7 +253,7 @@ class _Tree(NamedTuple):
 
 
 class _Inspection:
-    """A walk through models that raises at the first sign of a leak, and notes stored rows."""
+    """A leakage check that raises if models were fitted on given rows, and marks stored rows."""
 
     def __init__(self, y: np.ndarray, rows: Rows, remedy: str) -> None:
         self._y, self._remedy = y, remedy
@@ -259,7 +262,10 @@ class _Inspection:
         self.is_original = ~self.is_stored if rows.is_original is None else rows.is_original
 
     def of(self, parts: Iterable[Part], outer: tuple[int, ...] = ()) -> list[_Tree | None]:
-        """Inspect parts singly and together. Return their trees, with None for any ruled out."""
+        """Check model parts for leakage, singly and together, and return their trees' summaries.
+
+        A summary is None if the tree's leaf counts rule out a leak.
+        """
         trees: list[_Tree | None] = []
         model = None
         for part in filter(None, map(Part.read, parts)):
@@ -342,7 +348,7 @@ class _Inspection:
 
 
 def _tree(positions: np.ndarray, ends: np.ndarray, grown: np.ndarray, heights: Any) -> _Tree | None:
-    """Summarise one tree, or return None if the rows neither contain nor are among its own."""
+    """Compare a tree's leaf counts with the given rows'. None if some are higher and some lower."""
     surplus = np.bincount(ends, None, len(grown)) - grown
     is_mixed = surplus.min() < 0 < surplus.max()
     return None if is_mixed else _Tree(positions, ends, grown, heights, surplus)
@@ -374,7 +380,7 @@ def _chance_of_midpoint(heights: np.ndarray) -> float:
 
 
 def _are_leaves_full(trees: list[_Tree]) -> bool:
-    """Whether many leaves get nearly their training count, while none gets fewer, or none more.
+    """Whether the given rows fill many leaves almost to their training counts, all from one side.
 
     New rows would cross that count about as often as they come within a standard deviation of it,
     but less often the more their total differs from the tree's. Leaves of several trees that have

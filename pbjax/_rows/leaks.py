@@ -1,4 +1,4 @@
-"""Refusing a loss that closes over the rows which it is to score, since it has seen them.
+"""Detecting data leakage: a loss function that closes over the rows on which it is evaluated.
 
 The arrays are compared with the rows by their values, in ways that other draws, such as the prior's
 part of a split, match about once in a million times.
@@ -66,7 +66,7 @@ def _numbers_rows(leaf: np.ndarray, index: np.ndarray) -> bool:
 def _sharing_a_column(
     arrays: list[np.ndarray], leaf: np.ndarray, index: np.ndarray
 ) -> Iterator[np.ndarray]:
-    """The arrays with a column that rises and falls in step with one of the leaf's, on any scale.
+    """Yield the arrays with a column that rises and falls with a column of `leaf`, on any scale.
 
     An array may have the rows in the problem's order, or be the table that they were taken from.
     """
@@ -91,13 +91,16 @@ def _steps(rows: np.ndarray) -> np.ndarray:
 
 
 def _agree(steps: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """For each pair of columns, whether many steps, and nearly all, are the same or opposite."""
+    """For each pair of columns of signs (−1, 0, 1), whether they nearly always match, or oppose.
+
+    Columns with few nonzero signs never count as agreeing.
+    """
     most = np.sqrt(np.outer(abs(steps).sum(axis=0), abs(others).sum(axis=0)))
     return abs(steps.T @ others) >= np.maximum(_LEAST_STEPS, _AGREEMENT * most)
 
 
 def _sharing_rows(arrays: list[np.ndarray], leaf: np.ndarray) -> Iterator[np.ndarray]:
-    """The arrays with more of the leaf's unrepeated rows or numbers than new draws would have."""
+    """Yield the arrays that hold more of `leaf`'s unique rows or values than chance explains."""
     width = leaf[0].size
 
     @functools.cache

@@ -1,4 +1,4 @@
-"""Rows that are not separate draws: those that share a subject, and copies.
+"""Handling rows that are not independent: groups that share a subject, and duplicates (copies).
 
 Independent draws can be equal, and a bound on all rows then holds. If instead each draw was copied
 a number of times that does not depend on its content, and no two draws are equal, then which draws
@@ -37,7 +37,7 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Counted(NamedTuple):
-    """The rows that one bound counts.
+    """The subset of rows on which one bound is computed, with their groups.
 
     Attributes:
         rows: Their positions.
@@ -49,7 +49,7 @@ class Counted(NamedTuple):
 
     @classmethod
     def all(cls, length: int, groups: np.ndarray | None = None) -> Self:
-        """Every row of a table of this length."""
+        """Select every row of a table with `length` rows."""
         return cls(np.arange(length), groups)
 
     @property
@@ -59,11 +59,11 @@ class Counted(NamedTuple):
 
     @property
     def weights(self) -> np.ndarray:
-        """What each of these rows counts for in the mean over draws."""
+        """Each selected row's weight in the mean over independent draws (groups, or else rows)."""
         return row_weights(np.arange(len(self.rows)) if self.groups is None else self.groups)[0]
 
     def mean(self, values: Any) -> Any:
-        """The mean over draws, from a value for every row of the table, counted or not."""
+        """Average `values` over the selected rows or groups. It needs an entry for every row."""
         own = np.asarray(values)[self.rows]
         return own.mean(axis=0, dtype=np.float64) if self.groups is None else self.weights @ own
 
@@ -95,10 +95,10 @@ def row_weights(groups: np.ndarray) -> tuple[np.ndarray, int]:
 
 
 def suspected_copies(arrays: Sequence[np.ndarray]) -> np.ndarray | None:
-    """A number for each row that equal rows share, or None if chance explains the repeats.
+    """Label equal rows with equal integers, or return None if chance explains the duplicates.
 
-    It does if shuffled columns repeat about as often. A last array of a few classes is taken for
-    labels and not shuffled, since labels follow the inputs.
+    Chance explains them if rows repeat about as often once each column is shuffled. A last array of
+    a few classes is taken for labels and not shuffled, since labels follow the inputs.
     """
     tables = [array.reshape(len(array), -1) for array in arrays if array.size]
     rows = len(tables[0])
@@ -122,7 +122,7 @@ def suspected_copies(arrays: Sequence[np.ndarray]) -> np.ndarray | None:
 
 
 def are_fine_rows_copied(table: np.ndarray) -> bool:
-    """Whether copies are suspected among the rows that hold a number which is no simple fraction.
+    """Whether rows with continuous values (not simple fractions) repeat more than chance explains.
 
     Losses and votes such as 0, 1 or ⅔ agree wherever models do, so those rows show nothing.
     """
@@ -135,7 +135,7 @@ def are_fine_rows_copied(table: np.ndarray) -> bool:
 
 
 def firsts(identities: np.ndarray) -> np.ndarray:
-    """For each row, whether no earlier one equals it."""
+    """Return a mask that is true at the first occurrence of each value in `identities`."""
     is_first = np.zeros(len(identities), bool)
     is_first[np.unique(identities, return_index=True)[1]] = True
     return is_first
@@ -156,7 +156,7 @@ def countings(every: Counted, is_original: np.ndarray | None) -> list[Counted]:
 def despite_copies(
     certify: Callable[[Counted], Certified], every: Counted, is_original: np.ndarray | None
 ) -> Certified:
-    """The looser of the certificates on every row and on the originals, with what it assumes.
+    """Certify on all rows and, if duplicates are suspected, without them. Return the looser.
 
     Args:
         certify: Gives the certificate of one fixed predictor, from the rows that it may count.
@@ -190,7 +190,7 @@ def with_both_cases(both: Iterable[Certified], rows: int, originals: int) -> Cer
 
 
 def _at_its_worst(found: Certified) -> Certified:
-    """The bound that no rows at all give, as the certificate of the worst possible risk."""
+    """Return a vacuous copy of a certificate, with the worst possible bound and empirical risk."""
     worst = found.loss_range[found.side == "upper"]
     unmeasured = "No row is left for the second bound, so its empirical risk is set to the worst."
     assumptions = (*found.assumptions, unmeasured)
@@ -200,7 +200,7 @@ def _at_its_worst(found: Certified) -> Certified:
 
 
 def _columns(tables: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """Each column as floats. A text counts as a number that is drawn from its hash."""
+    """Yield each column of the tables as float64. A string is replaced by its hash."""
     for table in tables:
         for start in range(0, table.shape[1], 16):  # one column at a time would miss the cache
             for values in np.ascontiguousarray(table[:, start : start + 16].T):
@@ -231,7 +231,7 @@ def _identities(columns: Iterable[np.ndarray], rows: int) -> np.ndarray:
 
 
 def _variables(columns: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """The columns that vary, as codes. Neighbours that exclude each other, as one-hots, merge."""
+    """Yield each non-constant column as integer codes, merging adjacent one-hot columns."""
     held = None
     for values in columns:
         codes = np.unique(values, return_inverse=True)[1].astype(np.int32)
@@ -246,6 +246,6 @@ def _variables(columns: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
 
 
 def _is_finely_measured(values: np.ndarray) -> bool:
-    """Whether typical readings lie many of their smallest steps apart, so that ties are no luck."""
+    """Whether a column looks continuous: many values, with a median gap far above the smallest."""
     gaps = np.diff(np.unique(values[np.isfinite(values)]))
     return len(gaps) >= _LEAST_READINGS and bool(np.median(gaps) > _FINE * gaps.min())

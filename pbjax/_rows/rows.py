@@ -34,9 +34,9 @@ _MOST_DENSE_CELLS = 20_000_000
 
 
 class Rows:
-    """Data for a `Problem`, checked once, that splits into a prior's part and a bound's.
+    """A validated data set for a `Problem`, which can be split into prior data and bound data.
 
-    Gaps and infinities are refused. Whole numbers that JAX would wrap become floats. If rows repeat
+    NaN and infinities are refused. Integers too large for JAX become floats. If rows repeat
     more often than shuffled columns would, some may be copies. A certificate is then the looser of
     two: on all rows, and on the distinct rows that repeat none in another part of a split.
 
@@ -78,10 +78,10 @@ class Rows:
 
     @classmethod
     def labelled(cls, X: Any, y: np.ndarray, *, groups: Any = None) -> Self:
-        """Rows whose inputs only a model reads, so they may be text or sparse, or have gaps.
+        """Build `Rows` from labels and unchecked inputs, which may be text, sparse or missing.
 
-        The inputs are compared with each other, as far as they are arrays, and not checked. `data`
-        holds what is compared, and then `y`.
+        Only a model reads the inputs. Those that are arrays are compared, to find duplicate rows.
+        `data` holds those arrays, and then `y`.
         """
         rows = object.__new__(cls)
         rows._hold((*_comparable_arrays(X, len(y)), y), len(y), groups, [X])
@@ -113,26 +113,26 @@ class Rows:
 
     @property
     def weights(self) -> np.ndarray:
-        """What each row counts for in the mean over examples."""
+        """Each row's weight in the mean over independent examples (groups, or else rows)."""
         return Counted.all(len(self), self.groups).weights
 
     @functools.cached_property
     def members(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rows in the order of their groups, where each group starts there, and its size."""
+        """The row indices sorted by group, each group's offset among them, and its size."""
         groups = np.arange(len(self)) if self.groups is None else self.groups
         sizes = np.bincount(groups)
         return np.argsort(groups, kind="stable"), np.cumsum(sizes) - sizes, sizes
 
     @functools.cached_property
     def copies(self) -> np.ndarray | None:
-        """A number for each row that equal rows share, or None if no copies are suspected."""
+        """An integer per row, equal for equal rows, or None if no duplicates are suspected."""
         if not self._may_be_copies or is_traced(self.data):
             return None
         return suspected_copies(self._arrays())
 
     @functools.cached_property
     def is_original(self) -> np.ndarray | None:
-        """Which rows still count if the repeats are copies, or None if none are suspected."""
+        """A mask of the rows left after dropping duplicates, or None if none are suspected."""
         return None if self.copies is None else firsts(self.copies)
 
     @property
@@ -141,7 +141,7 @@ class Rows:
         return countings(Counted.all(len(self), self.groups), self.is_original)
 
     def split(self, fraction: float, *, key: Array) -> tuple[Self, Self]:
-        """This share of the examples, drawn at random and never stratified, and the others.
+        """Split the examples at random, never stratified, into `fraction` of them and the rest.
 
         The draw comes from a hash of the rows and the key. So a typed key is safe on a sorted file,
         and the same rows in any order give the same parts. Other rows, such as these after scaling,
@@ -157,19 +157,22 @@ class Rows:
         return self._part(first, second), self._part(second, first)
 
     def order(self, rng: np.random.Generator) -> np.ndarray:
-        """The rows' positions in the random order that `split` cuts, with each group together."""
+        """Return the random permutation of the rows that `split` uses, with each group together."""
         if is_traced(self.data):
             raise TypeError("a split reads the rows, so make it outside jit, vmap and sweep")
         return shuffle_by_content(self._arrays(), self.groups, rng)
 
     def shuffled(self, rng: np.random.Generator) -> Self:
-        """The rows in the random order of `order`, from which `examples` cuts any splits."""
+        """Return the rows shuffled as by `order`, so that `examples` can slice them into splits."""
         rows = self.in_order(self.order(rng))
         rows.assumptions = [*dict.fromkeys([*self.assumptions, BY_CONTENT])]
         return rows
 
     def in_order(self, positions: np.ndarray) -> Self:
-        """All rows in an order that keeps each group together. Of equal rows, the first counts."""
+        """Reorder all rows by `positions`, which must keep each group together.
+
+        Among duplicate rows, the first in the new order becomes the original.
+        """
         rows = self.take(positions)
         rows.groups = None if rows.groups is None else in_sequence(rows.groups)
         if rows.copies is not None:  # a row that another part of a split holds stays out
@@ -178,7 +181,7 @@ class Rows:
         return rows
 
     def examples(self, start: int, stop: int | None = None) -> Self:
-        """The examples from `start` up to `stop`, of rows that are `shuffled` or `in_order`."""
+        """Slice the groups (or rows) from `start` to `stop`, after `shuffled` or `in_order`."""
         if self.groups is None:
             return self.take(slice(start, stop))
         return self.take(
@@ -186,7 +189,7 @@ class Rows:
         )
 
     def thinned(self, most: int) -> Self:
-        """At most this many of the first rows, from as many groups as possible."""
+        """Select at most `most` rows, taking the first rows of as many groups as possible."""
         if len(self) <= most or self.groups is None:
             return self.take(slice(most))
         order, starts, _ = self.members
@@ -195,9 +198,9 @@ class Rows:
         return self.take(np.sort(np.argsort(places, kind="stable")[:most]))
 
     def with_data(self, data: Any, *, checked: bool = True) -> Self:
-        """The same examples as other arrays, such as features that the prior's rows have fixed.
+        """Return a copy with new `data` for the same rows, such as features fitted on prior data.
 
-        Unless they are `checked`, the arrays may hold text or gaps, and are kept as they are.
+        Unless they are `checked`, the arrays may hold text or NaN, and are kept as they are.
         """
         same, new = copy.copy(self), Rows(data) if checked else None
         if (length := len(new) if new else len(jax.tree.leaves(data)[0])) != len(self):
@@ -207,7 +210,7 @@ class Rows:
         return same
 
     def certified(self, certify: Callable[[Counted], Certified]) -> Certified:
-        """The certificate that holds whether repeats are chance or copies.
+        """Certify on all rows and, if duplicates are suspected, without them. Return the looser.
 
         Args:
             certify: Certifies one fixed predictor on some of these rows. Its argument has their
@@ -252,7 +255,7 @@ class Rows:
 
 
 def unpacked(X: Any, y: Any, groups: Any) -> tuple[Any, Any, Rows | None]:
-    """The inputs and labels, and `X` itself if it is a `Rows` that holds them and their groups."""
+    """Return (inputs, labels, rows): unpacked from `X` if it is a `Rows`, and else (X, y, None)."""
     if not isinstance(X, Rows):
         return X, y, None
     if not (isinstance(X.data, tuple) and len(X.data) == 2 and y is None and groups is None):
@@ -275,7 +278,7 @@ def _is_list_of_numbers(node: Any) -> bool:
 
 
 def _comparable_arrays(X: Any, length: int) -> Iterator[np.ndarray]:
-    """The parts of `X` that have an entry for each row. A large sparse one is projected."""
+    """Yield the arrays in `X` with one entry per row. A large sparse one is randomly projected."""
     for leaf in jax.tree.leaves(X, is_leaf=lambda node: isinstance(node, list)):
         if hasattr(leaf, "toarray") and leaf.shape[0] * leaf.shape[1] > _MOST_DENSE_CELLS:
             leaf = leaf @ np.random.default_rng(0).normal(size=(leaf.shape[1], 2))

@@ -20,7 +20,7 @@ BY_CONTENT = (
 
 
 def shuffle_by_position(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The numbers of the rows, with the groups in a random order and each kept together."""
+    """Return shuffled row indices, with the groups in a random order and each kept together."""
     places = rng.permutation(groups.max() + 1)[groups]
     return np.lexsort((rng.random(len(places)), places))
 
@@ -47,22 +47,13 @@ def shuffle_by_content(
     return canonical[shuffle_by_position(renumbered, np.random.default_rng([*seed]))]
 
 
-def split_at_random(n: int, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers of `size` rows out of n, and those of the others.
-
-    This goes by position. For a split that a certificate rests on, `shuffle_by_content` first.
-    """
-    order = rng.permutation(n)
-    return order[:size], order[size:]
-
-
 def in_sequence(groups: np.ndarray) -> np.ndarray:
     """Renumber groups from 0 in order of appearance. Each group's rows must be adjacent."""
     return np.cumsum(np.diff(groups, prepend=groups[0]) != 0)
 
 
 def row_hashes(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """A number for each row, which only equal rows share."""
+    """Hash each row, across all the arrays, to a 64-bit integer that only equal rows share."""
     import pandas as pd  # the core loads without it
 
     tables = [_comparable(array.reshape(len(array), -1)) for array in arrays if array.size]

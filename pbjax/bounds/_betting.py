@@ -35,7 +35,7 @@ def bound_from_stake(
     *,
     radius: Radius,
 ) -> Array:
-    """centre + stake·(1 − e^−c), rounded up. `radius` computes c from the checked arguments."""
+    """Return the betting bound centre + stake·(1 − e^−c), rounded up, with c from `radius`."""
     s = statistics(risk, kl, n, delta, centre=(centre, NON_NEGATIVE), stake=(stake, NON_NEGATIVE))
     gap = s.options["stake"] * one_minus_exp(radius(s))
     return s.finish(pad(s.options["centre"] + gap), trivial=1)
@@ -54,7 +54,7 @@ def bisect_log_gap(is_low: Callable[[Array], Array], c: Array, *, least: int, st
 
 
 def anytime(risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
-    """`seeger` with about √(πn) in place of ξ(n), which makes it hold for all n at once.
+    """The PAC-Bayes-kl bound for all sample sizes at once, with about √(πn) in place of ξ(n).
 
     So the sample may grow until the bound is small enough, at no further cost in δ.
 

@@ -133,7 +133,7 @@ def meta_learning(
 def sample_compression(
     risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike, *, size: ArrayLike = 1
 ) -> Array:
-    """`seeger` for hypotheses that a fixed rule builds from a few of the examples, and a message.
+    """The PAC-Bayes-kl bound for hypotheses that a fixed rule builds from examples and a message.
 
     Args:
         risk: The empirical Gibbs risk on all the examples, each hypothesis's own included.
@@ -197,7 +197,7 @@ def _transductive(s: Statistics, log_moment: ArrayLike) -> Array:
 
 @jax.jit
 def _log_moment(n: Array, u: Array) -> Array:
-    """`log_transductive_moment` for traced counts, by a callback to the host. Its gradient is 0."""
+    """Compute the transductive bound's log moment term by a host callback, with gradient 0."""
     counts = lax.stop_gradient(jnp.round(jnp.stack(jnp.broadcast_arrays(n, u), axis=-1)))
     result = jax.ShapeDtypeStruct(counts.shape[:-1], jnp.float32)
     # The callback's thread may lack float64. float32 holds the result and counts to 2²⁴ exactly.
@@ -213,10 +213,11 @@ def _on_host(counts: ArrayLike) -> np.ndarray:
 
 @functools.lru_cache(maxsize=256)
 def log_transductive_moment(n: float, u: float) -> float:
-    """ln max_K Σₖ α(k, n)·α(K − k, u)/α(K, n + u), rounded up to a multiple of 2⁻¹⁶.
+    """The log moment term of the transductive bound, rounded up to a multiple of 2⁻¹⁶.
 
-    α(k, n) is the chance of k heads in n tosses of a coin with bias k/n. For a pool too large to
-    sum over, Σₖ α(k, n) ≤ 2√n, α ≤ 1 and α(K, N) ≥ 1/√(2N) give a looser value.
+    It is ln max_K Σₖ α(k, n)·α(K − k, u)/α(K, n + u), where α(k, n) is the chance of k heads in n
+    tosses of a coin with bias k/n. For a pool too large to sum over, Σₖ α(k, n) ≤ 2√n, α ≤ 1 and
+    α(K, N) ≥ 1/√(2N) give a looser value.
     """
     if n + u > _LARGEST_EXACT:
         return float(np.ceil(math.log(8 * min(n, u) * (n + u)) / 2 + 0.01))

@@ -268,7 +268,7 @@ def lever(risk: ArrayLike, gamma: ArrayLike, n: ArrayLike, delta: ArrayLike) -> 
 
 
 def lever_kl(gamma: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
-    """`lever`'s bound on the KL, γ√(2Λ/n) + γ²/2n with Λ = ln(ξ(n)/δ). It costs no further δ."""
+    """Bound a Gibbs posterior's KL by γ√(2Λ/n) + γ²/2n, Λ = ln(ξ(n)/δ), at no extra cost in δ."""
     s = statistics(0, 0, n, delta, gamma=(gamma, NON_NEGATIVE))
     gamma = s.options["gamma"]
     step = jnp.where(gamma < 1e18, gamma, 1e18) / jnp.sqrt(2 * s.n)

@@ -42,15 +42,15 @@ class Statistics:
     infinite_kl: Array
 
     def cost(self, log_factor: ArrayLike = 0.0) -> Array:
-        """KL + ln(factor/δ), rounded up."""
+        """Return the bound's complexity term, KL + `log_factor` + ln(1/δ), rounded up."""
         return pad(self.kl + log_factor - jnp.log(self.delta))
 
     def shared(self, ways: int) -> Self:
-        """These statistics with δ/`ways`. Give a power of 2, so that nothing is rounded."""
+        """Return a copy with δ divided by `ways`. Give a power of 2, so that nothing is rounded."""
         return dataclasses.replace(self, delta=self.delta / ways)
 
     def finish(self, bound: Array, *, trivial: ArrayLike = jnp.inf) -> Array:
-        """`bound`, but `trivial` where KL is infinite and NaN where an argument is invalid."""
+        """Return `bound`, or `trivial` where the KL is infinite, or NaN for invalid arguments."""
         return _finish(bound, trivial, self.infinite_kl, self.valid)
 
 
@@ -98,7 +98,7 @@ def least(gap: Callable[[Array], Array], ideal: Array, last: Array) -> Array:
 
 
 class GeometricGrid(NamedTuple):
-    """The points exp(log_first)·ratio^j, for j from 0 to `last`.
+    """A grid for tuning a bound's parameter: exp(log_first)·ratio^j, for j from 0 to `last`.
 
     A bound may use whichever point is best on the data, if it adds `price` to the KL.
     """

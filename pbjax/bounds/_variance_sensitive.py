@@ -1,4 +1,4 @@
-"""Bounds that gain when the loss varies less than a coin with the same mean would."""
+"""Bounds that are tighter when the loss has less variance than a 0/1 loss of the same mean."""
 
 import functools
 import math
@@ -144,7 +144,7 @@ def fixed_stake(
     *,
     lam: ArrayLike = 0.5,
 ) -> Array:
-    """The bound of one bet: (1 − exp(−λ·risk − ψ(λ)·curvature − (kl + ln(1/δ))/n))/λ.
+    """The fixed-stake betting bound, (1 − exp(−λ·risk − ψ(λ)·curvature − (kl + ln(1/δ))/n))/λ.
 
     Here ψ(x) = −x − ln(1 − x). There is no grid and no ξ(n) to pay for, so with a good λ it is the
     tightest bound for a loss that is seldom near 1. For a loss of 0 or 1 it is `catoni`.

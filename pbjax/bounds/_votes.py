@@ -117,7 +117,7 @@ def c_bound(
 
 
 def aligned(risk: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
-    """`seeger` with no KL, for the Gibbs risk of an aligned posterior.
+    """The PAC-Bayes-kl bound with no KL term, for the Gibbs risk of an aligned posterior.
 
     Every voter h must have a negation with loss 1 − loss(h), and the posterior must give the two
     together the weight that the prior does.
@@ -133,7 +133,7 @@ def aligned(risk: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
 def aligned_c_bound(
     risk: ArrayLike, disagreement: ArrayLike, n: ArrayLike, delta: ArrayLike
 ) -> Array:
-    """`c_bound` with no KL, for the vote of a posterior that is `aligned`."""
+    """The C-bound on a majority vote's error with no KL term, for an `aligned` posterior."""
     return c_bound(risk, disagreement, 0, n, delta)
 
 

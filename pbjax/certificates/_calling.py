@@ -1,4 +1,4 @@
-"""Recognising the function of a bound, calling it, and restating the call in single numbers."""
+"""Identify a bound's function, call it, and reduce its arguments to scalars for a certificate."""
 
 import functools
 import inspect
@@ -26,7 +26,7 @@ _ORDER = ("risk", "kl", "n", "delta")
 
 
 def theorem_of(bound: Bound) -> Theorem:
-    """The record of a bound, which may be wrapped in `functools.partial`."""
+    """Look up the `Theorem` for a bound's function, which may be wrapped in `functools.partial`."""
     return theorem_named(unwrap(bound)[0])
 
 
@@ -41,7 +41,7 @@ def as_function(bound: str | Bound) -> Bound:
 
 
 def name_among(bound: str | Bound, names: Collection[str]) -> str:
-    """The name for a `bound=` argument that must be one of a few, without options."""
+    """Return the name of a `bound=` argument. Raise if it is not in `names` or has options set."""
     theorem, _, options = (
         (bound, None, {}) if isinstance(bound, str) else unwrap(as_function(bound))
     )
@@ -78,7 +78,7 @@ class _Arguments(NamedTuple):
 
 
 def statistic_names(bound: Bound) -> list[str]:
-    """What a bound needs beside the usual risk, kl, n and delta."""
+    """The names of a bound's required arguments other than risk, kl, n and delta."""
     return _arguments(bound).needed
 
 
@@ -132,7 +132,7 @@ def require_options(bound: Bound, *, given: Collection[str] = ()) -> None:
 def evaluate(
     bound: Bound, risk: Any, kl: Any, n: Any, delta: Any, statistics: Mapping[str, Any]
 ) -> Any:
-    """Any bound on summary statistics, from the same arguments. For `lever`, `kl` is its γ."""
+    """Call `bound` with the arguments that its signature asks for. For `lever`, `kl` is its γ."""
     (usual, needed, optional), theorem = _arguments(bound), theorem_of(bound)
     if theorem.takes_losses:
         return bound(statistics["losses"], statistics["weights"], kl, delta)

@@ -17,7 +17,7 @@ _LEDGER, _LEDGER_EXTRAS = {"shares", "choices"}, {"weights", "compared"}
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Certificate(Record):
-    """With probability at least 1 − `delta`, the predictor's true risk is within `bound`.
+    """A guarantee that, with probability at least 1 − `delta`, the true risk is within `bound`.
 
     Get one from `Problem.certify`, `certify`, `certify_holdout` or an estimator. The probability is
     over the sample and over any random split or draw made on the way.
@@ -52,7 +52,7 @@ class Certificate(Record):
     """
 
     def verify(self) -> Verification:
-        """Recompute the bound from the recorded statistics, by a second route in SciPy.
+        """Recompute the bound from the recorded statistics, with independent code in SciPy.
 
         This checks the arithmetic and the ledger. It cannot check the statistics or assumptions.
         """
@@ -139,7 +139,7 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 
 
 def dumps(fields: dict[str, Any]) -> str:
-    """Strict JSON, which has no word for infinity."""
+    """Serialise a certificate's fields as strict JSON, with infinities written as strings."""
     record = {"format": FORMAT, "version": VERSION, **_plain(fields)}
     return json.dumps(record, indent=2, allow_nan=False)
 
@@ -167,7 +167,7 @@ def loads(text: str | bytes) -> dict[str, Any]:
 
 
 def _upgraded(record: dict[str, Any], version: int) -> dict[str, Any]:
-    """The record with the fields that later versions added."""
+    """Upgrade a record of an older format version, with defaults for the fields added since."""
     if version < 2:
         record = {"statistics": {}, "loss_range": [0.0, 1.0], "averaged": False} | record
     if version < 3:

@@ -139,7 +139,7 @@ def certify(
 def requested_quantity(
     bound: Bound, name: str | None, units: str | None, loss_range: Any
 ) -> Quantity:
-    """The quantity that a user asks for, with the theorem's own for what is left out."""
+    """Build the `Quantity` to certify from the user's options, with the theorem's as defaults."""
     theorem = theorem_of(bound)
     ends = UNIT_RANGE if loss_range is None else interval("loss_range", loss_range)
     if ends != (0, 1) and theorem.range != (0, 1):
@@ -165,7 +165,7 @@ def requested_quantity(
 def users_claim(
     bound: Bound, n: Any, *, side: Side | None, quantity: Quantity, is_sampled: bool
 ) -> Claim:
-    """The claim for a posterior of which pbjax knows nothing, in the theorem's own words."""
+    """Build the `Claim` for statistics that a user measured, with the theorem's assumptions."""
     theorem, options = theorem_of(bound), unwrap(bound)[2]
     claim = Claim(
         n=n,
@@ -186,14 +186,14 @@ def users_claim(
 
 
 def mapped_from(quantity: Quantity) -> str:
-    """The assumption that says how a loss with another range meets a theorem for [0, 1]."""
+    """Return the sentence, for a certificate's assumptions, that the loss is mapped to [0, 1]."""
     return "The theorem is applied to the loss mapped from [{!r}, {!r}] to [0, 1].".format(
         *quantity.range
     )
 
 
 def outward(evidence: Evidence, claim: Claim, ends: tuple[float, float] = UNIT_RANGE) -> Evidence:
-    """The evidence with a narrow risk and KL moved past their rounding. It may be traced.
+    """Round a low-precision risk and KL in the direction that loosens the bound. Works in `jit`.
 
     Args:
         ends: The range of the loss, on the scale of this risk.
@@ -208,9 +208,10 @@ def outward(evidence: Evidence, claim: Claim, ends: tuple[float, float] = UNIT_R
 def outward_corners(
     evidence: Evidence, claim: Claim, ends: tuple[float, float] = UNIT_RANGE
 ) -> Iterator[Evidence]:
-    """`outward`, with each narrow statistic at both ends of its rounding. Certify the `loosest`.
+    """Yield the evidence, rounded outward, with each low-precision statistic rounded up and down.
 
-    No end is safe in every bound: `split_kl` can fall as its excess grows, at a fixed risk.
+    Certify all and keep the `loosest`, as no direction is safe in every bound: `split_kl` can
+    fall as its excess grows, at a fixed risk.
     """
     moved, given = outward(evidence, claim, ends), evidence.statistics
     if claim.theorem.summary in ("errors", "picks") and is_narrow(evidence.risk):
@@ -235,14 +236,14 @@ def loosest(certificates: Iterable[Certificate]) -> Certificate:
 
 
 def least_count(name: str, x: Any) -> Any:
-    """The least count that rounds to `x`, which in a narrow type may have been rounded up."""
+    """The smallest count that rounds to `x`, which a low-precision type may have rounded up."""
     if not is_narrow(x):
         return x
     return min(count(name, x), math.ceil(past_rounding(x, up=False)))
 
 
 def _mapped_risk(risk: Any, claim: Claim) -> Any:
-    """The risk in [0, 1], rounded outward."""
+    """Rescale the risk from the loss's range to [0, 1], rounding so as to loosen the bound."""
     low, high = claim.quantity.ends
     if (low, high) == (0, 1):
         return risk

@@ -1,4 +1,4 @@
-"""The one way to a certificate: state a `Claim`, and measure `Evidence` for it.
+"""`Claim` and `Evidence`: what a certificate is to guarantee, and the statistics measured for it.
 
 The claim gives the objective to train on, rounds the evidence outward, corrects it for sampling,
 spends the ledger's δ, and words the result. `Problem` is built on it.
@@ -66,7 +66,7 @@ _KNEE = 0.9  # the bound beyond which an objective with a factor grows linearly
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Evidence:
-    """What was measured of one posterior, for the loss mapped to [0, 1], and not yet rounded.
+    """A posterior's measured risk, KL and other statistics, for the loss in [0, 1], unrounded.
 
     Attributes:
         risk: The mean loss on the sample.
@@ -82,7 +82,7 @@ class Evidence:
 
 
 class Quantity(NamedTuple):
-    """What a certificate bounds, and the range in which that lies."""
+    """The name, units and range of the quantity that a certificate bounds."""
 
     name: str = "risk"
     units: str = "fraction"
@@ -101,7 +101,7 @@ class Quantity(NamedTuple):
 
 
 def error_rate(qualifier: str = "") -> Quantity:
-    """A frequency of mistakes, such as `error_rate("per group")`."""
+    """Return the `Quantity` for an error rate, with an optional qualifier such as "per group"."""
     return Quantity(f"error rate {qualifier}".strip(), is_error_rate=True)
 
 
@@ -109,7 +109,7 @@ ERROR_RATE = error_rate()
 
 
 class Rounding(NamedTuple):
-    """The most by which float64 arithmetic can have moved the evidence.
+    """Upper limits on the float64 rounding error in a measured risk, KL and other statistics.
 
     Attributes:
         relative: As a share of each figure.
@@ -133,7 +133,7 @@ PRODUCTS = Rounding(1e-9, 1e-12, 1e-12)  # for what comes through matrix product
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Claim:
-    """What is to be guaranteed, and by which inequality.
+    """The specification of a certificate: its predictor, quantity, inequality and assumptions.
 
     Attributes:
         n: The number of independent examples that the prior never saw.
@@ -168,7 +168,7 @@ class Claim:
 
     @property
     def theorem(self) -> Theorem:
-        """The record of `bound`."""
+        """The `Theorem` that describes this claim's bound."""
         return theorem_of(self.bound)
 
     @property
@@ -197,7 +197,7 @@ class Claim:
         return dataclasses.replace(evidence, statistics=statistics)
 
     def objective(self, evidence: Evidence, delta: Any) -> Array:
-        """A differentiable number that is least where the bound is best, and does not saturate.
+        """Return a differentiable training objective that has the bound's optimum and no plateau.
 
         It includes the predictor's factor, but not the units or the correction for sampling. For
         the default bound it is −ln(1 − bound).
@@ -226,7 +226,7 @@ class Claim:
         )
 
     def certify(self, evidence: Evidence, ledger: Ledger) -> Certificate:
-        """The certificate, from concrete evidence that was measured in float64."""
+        """Evaluate the bound on concrete float64 evidence, and return its `Certificate`."""
         theorem, (_, function, options) = self.theorem, unwrap(self.bound)
         if theorem.certify_with:
             other = theorem.certify_with
@@ -286,7 +286,7 @@ class Claim:
         )
 
     def certify_losses(self, losses: Any, kl: Any, rows: Rows, ledger: Ledger) -> Certificate:
-        """The certificate from the posterior's mean loss on each row, mapped to [0, 1].
+        """Certify the risk from the posterior's mean loss on each row, mapped to [0, 1].
 
         It counts the groups of `rows`, and allows for their copies.
         """
@@ -297,7 +297,7 @@ class Claim:
         )
 
     def certify_mistakes(self, mistakes: np.ndarray, rows: Rows, ledger: Ledger) -> Certificate:
-        """The test-set bound of a classifier that never saw the rows, from where it errs.
+        """Certify a classifier's error rate by the test-set bound, from its held-out mistakes.
 
         It is the exact binomial tail, or `bounds.occam` for groups, whose loss is not 0 or 1.
         """
@@ -316,7 +316,7 @@ class Claim:
         return 1 - at_most(pad(value) + 2.0**-51, 1) if self.is_reflected else value
 
     def _rounded(self, evidence: Evidence) -> Evidence:
-        """The evidence checked, as Python numbers, and moved past its rounding error."""
+        """Check the evidence, convert it to Python numbers, and round it to loosen the bound."""
         theorem, (relative, absolute, _) = self.theorem, self.rounding
 
         def outward(x: float, *, up: bool) -> float:
@@ -344,7 +344,7 @@ class Claim:
         return {name: max(0.0, x) if RISK.contains(x) else x for name, x in found.items()}
 
     def _corrected(self, evidence: Evidence, delta_mc: Any) -> Evidence:
-        """Sampled evidence, moved past its error. Each figure gets an equal share of `delta_mc`."""
+        """Correct sampled evidence for Monte Carlo error, splitting `delta_mc` among its means."""
         theorem = self.theorem
         if evidence.draws is None:
             return evidence
@@ -375,7 +375,7 @@ class Claim:
 
 @jax.jit
 def _with_factor(objective: Array, factor: Any) -> Array:
-    """From −ln(1 − bound) to −ln(1 − factor·bound), continued linearly where that is near ∞."""
+    """Convert the objective −ln(1 − bound) to −ln(1 − factor·bound), made linear near its pole."""
     knee = -math.log1p(-_KNEE)
     bound = one_minus_exp(at_most(objective, knee)) + (1 - _KNEE) * jax.nn.relu(objective - knee)
     scaled = factor * bound
@@ -398,14 +398,14 @@ def _check_custom(result: Any, risk: float, side: Side) -> None:
 
 
 def tightest(certificates: Iterable[Certificate]) -> Certificate:
-    """The best of several on one side. Their ledger must have charged this choice."""
+    """Return the certificate with the tightest bound. Their δ must cover this choice among them."""
     return min(certificates, key=lambda c: c.bound if c.side == "upper" else -c.bound)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class Measurement:
-    """What `Problem.measure` found for one posterior. A cell of `sweep` may return it.
+    """A posterior's risk and KL, as `Problem.measure` returns them. A cell of `sweep` may too.
 
     Attributes:
         params: The posterior.

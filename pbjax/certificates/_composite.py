@@ -36,7 +36,7 @@ def combine(
     *,
     units: str = "fraction",
 ) -> Certificate:
-    """The certificate that holds whenever all of its parts do.
+    """Combine several certificates by `rule` into one that holds whenever all of them do.
 
     Args:
         rule: "sum", "difference", "recursive" or "nested".
@@ -93,7 +93,7 @@ def recursion(
 
 
 def nest(inner: Certificate, outer: Certificate) -> Certificate:
-    """The certificate that `outer` gives when its risk is known only through `inner`."""
+    """Chain two certificates, where `inner` bounds the empirical risk that `outer` starts from."""
     if levels(inner) >= MOST_LEVELS:
         raise ValueError(f"certificates nest at most {MOST_LEVELS} levels deep")
     parts = {INNER: inner, OUTER: outer}
@@ -118,7 +118,7 @@ def nest(inner: Certificate, outer: Certificate) -> Certificate:
 
 
 def _total(shares: Sequence[float]) -> float:
-    """The sum of shares as a ledger adds them, in decimal, and never less."""
+    """Add shares of δ in decimal, as a `Ledger` does, and round the total up."""
     exact = sum(Fraction(repr(share)) for share in shares)
     total = float(exact)
     return total if Fraction(repr(total)) >= exact else math.nextafter(total, 1)

@@ -25,7 +25,7 @@ _TOGETHER = "The same δ covers the error rate, the precision and the F1 of ever
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class ClassCertificates:
-    """One certificate of each kind for each class. All hold together, with one δ.
+    """Certificates of each class's error rate, precision and F1, which hold jointly with one δ.
 
     Attributes:
         error: Upper bounds on how often an example of the class is missed, which is 1 − recall.

@@ -88,14 +88,14 @@ def _rows(c: Record) -> list[tuple[str, str]]:
 
 
 def _all_parts(c: Record, prefix: str = "") -> Iterator[tuple[str, Record]]:
-    """Each part with its name, followed by its own parts."""
+    """Yield the name and record of every sub-certificate, at any depth, parents first."""
     for name, part in c.parts.items():
         yield prefix + name, part
         yield from _all_parts(part, f"{prefix}{name}, ")
 
 
 def corrected_risk(c: Record) -> float:
-    """The empirical risk that enters the theorem: if it was sampled, with its correction."""
+    """The empirical risk that enters the theorem, corrected for Monte Carlo error if sampled."""
     if c.parts:
         return c.empirical_risk
     low, high = unit_ends(c.loss_range)
@@ -137,7 +137,7 @@ def _part(name: str, c: Record) -> str:
 
 
 def text(certificate: Record) -> str:
-    """The statement, its figures and its assumptions, as plain text."""
+    """Render a certificate's statement, figures and assumptions as plain text."""
     lines = [_wrap(statement(certificate), "", "")]
     lines += [
         _wrap(value, f"  {printable(label):<16} ", " " * 19) for label, value in _rows(certificate)
@@ -153,7 +153,7 @@ def _assumptions_and_remarks(certificate: Record) -> tuple[list[str], list[str]]
 
 
 def printable(words: str) -> str:
-    """Text whose control characters are shown, not obeyed."""
+    """Replace control and other unprintable characters with their escape sequences."""
     return "".join(ch if ch.isprintable() else ascii(ch)[1:-1] for ch in words)
 
 

@@ -1,4 +1,4 @@
-"""The test-set bound of a fitted predictor, and its worth beside a constant prediction."""
+"""The test-set bound of a fitted classifier, and its comparison with a constant prediction."""
 
 import dataclasses
 import warnings
@@ -72,7 +72,7 @@ def certify_holdout(
 def holdout_of_mistakes(
     mistakes: np.ndarray, rows: Rows, ledger: Ledger, predictor: str, *more: str
 ) -> Certificate:
-    """The test-set bound of a classifier that never saw the rows, from where it errs.
+    """Certify a classifier's error rate by the test-set bound, from its held-out mistakes.
 
     `predictor` is its name in the certificate, and `more` are further assumptions.
     """
@@ -82,7 +82,7 @@ def holdout_of_mistakes(
 
 
 def require_labels(predictions: np.ndarray, y: np.ndarray) -> None:
-    """Raise if the predictions could never equal a label, as scores or another coding cannot."""
+    """Raise if the predictions are scores, or labels of another type than those in `y`."""
     if len({isinstance(array[0], str) for array in (predictions, y)}) > 1 and not any(
         predictions == y
     ):
@@ -100,7 +100,7 @@ def require_labels(predictions: np.ndarray, y: np.ndarray) -> None:
 
 
 def beside_constant(certificate: Certificate, labels: Any, weights: np.ndarray) -> Certificate:
-    """The certificate of an error rate, with a remark if a constant does nearly as well.
+    """Add a remark to the certificate if the majority class errs about as little as its bound.
 
     `weights` says what each of the labelled rows counts for, and totals 1.
     """

@@ -35,7 +35,7 @@ class FrozenDict(dict[str, Any]):
 
 @dataclasses.dataclass(frozen=True)
 class Ledger:
-    """Each share of δ and each union bound, by name.
+    """An account of how the failure probability δ is split among events and union bounds.
 
     Attributes:
         shares: The probability allowed for each way to fail: "bound" for the inequality itself,
@@ -70,7 +70,7 @@ class Ledger:
 
     @classmethod
     def of(cls, delta: "float | Ledger", *, choices: Mapping[str, int] | None = None) -> "Ledger":
-        """The ledger that gives all of δ to the bound, or a given one with these choices added."""
+        """Make a ledger that gives all of δ to the bound, or add `choices` to a given ledger."""
         if isinstance(delta, Ledger):
             return delta.charging(cls.of(delta.total, choices=choices).choices)
         return cls({BOUND: _share("delta", delta)}, {} if choices is None else choices)
@@ -97,7 +97,7 @@ class Ledger:
         return ledger
 
     def weighted(self, name: str, weight: float, *, length: int = 1) -> Self:
-        """This ledger with one entry picked from a list whose weights total at most 1.
+        """Return a copy with a weighted union bound over a list whose weights total at most 1.
 
         Args:
             name: The list's name.
@@ -110,13 +110,13 @@ class Ledger:
         return dataclasses.replace(self, choices=choices, weights=weights)
 
     def comparing(self, lists: Mapping[str, int]) -> Self:
-        """This ledger with more lists of posteriors whose sampled risks are compared."""
+        """Return a copy whose Monte Carlo δ is also divided among these lists of posteriors."""
         sizes = dataclasses.replace(self, compared=lists).compared
         more = {name: self.compared.get(name, 1) * size for name, size in sizes.items()}
         return dataclasses.replace(self, compared={**self.compared, **more})
 
     def keeping_prior(self) -> tuple[Self, Self]:
-        """The ledgers of a prior and of a trained posterior, if the better of the two is kept.
+        """Split δ into ledgers for the prior and the trained posterior, so either may be kept.
 
         A prior that never saw the rows is one fixed predictor, and has the tightest bounds there
         are. Training seldom beats that, so the prior gets 95% of δ.
@@ -125,7 +125,7 @@ class Ledger:
         return for_prior, self.charging({"keeping the trained posterior": 20})
 
     def sampling(self, mc_fraction: float, *, compared: Mapping[str, int] | None = None) -> Self:
-        """This ledger with a fraction of the bound's share moved to a risk that is sampled."""
+        """Return a copy with `mc_fraction` of the bound's δ moved to the Monte Carlo estimate."""
         whole = decimal.Decimal(repr(self.shares[BOUND]))
         with decimal.localcontext(prec=12, rounding=decimal.ROUND_FLOOR):
             moved = whole * decimal.Decimal(repr(_share("mc_fraction", mc_fraction)))
@@ -134,13 +134,13 @@ class Ledger:
         return dataclasses.replace(self, shares=shares, compared=compared)
 
     def divided(self, ways: int) -> Self:
-        """The ledger of one of several events that must all hold, in equal shares."""
+        """Return a copy with each share of δ divided by `ways`, for events that must all hold."""
         with decimal.localcontext(prec=12, rounding=decimal.ROUND_FLOOR):
             shares = {k: float(decimal.Decimal(repr(v)) / ways) for k, v in self.shares.items()}
         return dataclasses.replace(self, shares=shares)
 
     def delta(self, share: str = BOUND) -> float:
-        """What one candidate may spend of a share, rounded down."""
+        """The failure probability left in `share` after the union bounds, rounded down."""
         # The slack covers the difference between adding in decimal and in binary.
         exact = Fraction(self.shares[share]) * (1 - Fraction(1, 2**51)) / self.combinations
         if share == MONTE_CARLO:
@@ -196,12 +196,12 @@ class Record:
 
 
 def is_bounded(loss_range: tuple[float, float]) -> bool:
-    """Whether both ends are finite."""
+    """Whether both ends of the loss's range are finite."""
     return all(map(math.isfinite, loss_range))
 
 
 def unit_ends(loss_range: tuple[float, float]) -> tuple[float, float]:
-    """What a theorem's 0 and 1 stand for. A range with an infinite end is not mapped."""
+    """The losses that map to 0 and 1 in a theorem: the range's ends, or (0, 1) if unbounded."""
     return loss_range if is_bounded(loss_range) else UNIT_RANGE
 
 

@@ -29,7 +29,7 @@ _COMPRESSED = "A fixed rule builds each hypothesis from a message and at most si
 
 
 class Statistic(NamedTuple):
-    """One number that a bound takes, for a loss in [0, 1].
+    """How to estimate and round a statistic that a bound takes, such as a [0, 1] loss's variance.
 
     Attributes:
         round_up: Whether a larger value gives a safer bound.
@@ -69,7 +69,7 @@ OF_LOSSES = {"excess": EXCESS, "second_moment": SECOND_MOMENT, "variance": SAMPL
 
 
 def curvature_of(loss: Any, lam: Any) -> Any:
-    """ψ(λ·loss)/ψ(λ), in the loss's own kind of array."""
+    """Return `fixed_stake`'s curvature ψ(λ·loss)/ψ(λ), ψ(x) = −x − ln(1 − x), in NumPy or JAX."""
     xp = loss.__array_namespace__()
     return xp.clip((xp.log1p(-lam * loss) + lam * loss) / (xp.log1p(-lam) + lam), 0, 1)
 
@@ -107,7 +107,7 @@ def correct_split(raised: Raise, risk: Any, statistics: Named, options: Named) -
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Theorem:
-    """All that the rest of pbjax knows about a bound. Code asks this, and never tests a name.
+    """A bound's metadata: what it claims, assumes and takes. Code reads this, never the name.
 
     Attributes:
         name: The function's name in `pbjax.bounds`, or "custom: " and the name of a user's own.
@@ -184,7 +184,7 @@ class Theorem:
 
     @property
     def can_be_reflected(self) -> bool:
-        """Whether its upper bound on 1 − score is a lower bound on the score."""
+        """Whether the theorem can bound a score from below, by bounding 1 − score from above."""
         return (self.general or self.reflects) and len(self.sides) == 2
 
     def assumptions(
@@ -491,7 +491,7 @@ THEOREMS = {name: dataclasses.replace(record, name=name) for name, record in _RE
 
 
 def theorem_named(name: str) -> Theorem:
-    """The record of a certificate's theorem. There is no default, which could claim too much."""
+    """Look up a `Theorem` by name. An unknown name raises, as a default could claim too much."""
     if name.startswith(CUSTOM):
         return Theorem(name=name, general=True, is_custom=True)
     if name not in THEOREMS:

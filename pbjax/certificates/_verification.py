@@ -30,7 +30,7 @@ _TOLERANCE = 1e-9
 
 
 class Figures(NamedTuple):
-    """The exact bound, and what is reported beside it."""
+    """A composite certificate's bound as an exact fraction, with its risk, KL, side and range."""
 
     bound: Fraction
     empirical_risk: float
@@ -45,7 +45,7 @@ def stage_name(stage: int, event: str) -> str:
 
 
 def _sum(parts: Parts) -> Figures:
-    """The sum of the parts' quantities, all bounded on one side."""
+    """Add the bounds of several certificates, which must all be upper or all be lower bounds."""
     (side, *others), every = {part.side for part in parts.values()}, parts.values()
     if others:
         raise ValueError("the parts of a sum must bound the same side")
@@ -55,7 +55,7 @@ def _sum(parts: Parts) -> Figures:
 
 
 def _difference(parts: Parts) -> Figures:
-    """The part that is bounded from below less the part that is bounded from above."""
+    """Bound a difference from below: one part's lower bound minus the other's upper bound."""
     if sorted(part.side for part in parts.values()) != ["lower", "upper"]:
         raise ValueError("a difference needs one lower bound and one upper bound")
     a, b = sorted(parts.values(), key=lambda part: part.side)
@@ -65,7 +65,7 @@ def _difference(parts: Parts) -> Figures:
 
 
 def _recursive(parts: Parts) -> Figures:
-    """Recursive PAC-Bayes: each stage's own bound, or the last one plus the excess loss."""
+    """Recursive PAC-Bayes: the lesser of a stage's own bound and the previous plus excess loss."""
     later, events = range(2, 2 + len(parts) // 3), (NO_BETTER, ERRS, WORSE)
     names = {stage_name(1, ERRS), *(stage_name(t, event) for t in later for event in events)}
     if set(parts) != names or any(
@@ -82,7 +82,7 @@ def _recursive(parts: Parts) -> Figures:
 
 
 def _nested(parts: Parts) -> Figures:
-    """The outer part's bound, whose empirical risk is what the inner part bounds."""
+    """Return the outer certificate's bound, after checking that its risk covers the inner bound."""
     if set(parts) != {INNER, OUTER}:
         raise ValueError(f"a nested certificate has the parts {INNER!r} and {OUTER!r}")
     inner, outer = parts[INNER], parts[OUTER]
@@ -147,7 +147,7 @@ def is_vacuous(bound: float, side: str, theorem: str, loss_range: tuple[float, f
 
 
 def verify(c: Record) -> Verification:
-    """Compare a certificate with itself, and then with the second route."""
+    """Check that a certificate is self-consistent, then recompute its bound with separate code."""
     if flaw := _flaw(c):
         return Verification("failed", flaw)
     for name, part in c.parts.items():
@@ -212,7 +212,7 @@ def _flaw(c: Record) -> str | None:
 
 
 def overspending(ledger: Ledger, parts: Parts) -> str | None:
-    """What is wrong, if these parts spend more of δ than the ledger holds."""
+    """Return an error message if the parts spend more δ than the ledger allows, and else None."""
     if ledger.choices or ledger.compared:
         return "choices are charged to the parts, and not to the whole"
     for name in sorted({name for part in parts.values() for name in part.ledger.shares}):

@@ -1,4 +1,4 @@
-"""The `pbjax` command, and what it sets for its process: Ctrl-C, a device and a cache of code."""
+"""The entry point of the `pbjax` command, which sets up Ctrl-C, the device and the JAX cache."""
 
 import contextlib
 import gc
@@ -102,7 +102,7 @@ def _on_device(name: tuple[str, int] | None, is_program: bool) -> contextlib.Abs
 
 
 def _keep_compiled_code() -> None:
-    """Lets JAX keep what it compiles in the user's cache folder, unless it has a folder already.
+    """Turns on JAX's compilation cache in the user's cache folder, unless one is already set.
 
     A full or damaged cache is emptied. JAX's own size limit would scan the folder at every write.
     """

@@ -1,4 +1,4 @@
-"""The commands and their options."""
+"""The argument parser of the `pbjax` command: its subcommands and their options."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""`pbjax certify`."""
+"""The command `pbjax certify`: train a model on a table, and bound its true error."""
 
 import argparse
 import re
@@ -112,7 +112,7 @@ def _table(a: argparse.Namespace) -> Table:
 
 
 def _target_and_features(table: Table, a: argparse.Namespace) -> tuple[str, list[str]]:
-    """Names the target and the features. By default the target is the last column with no role."""
+    """Names the target and the features. The default target is the last column not set aside."""
     aside = {*map(table.column, [*a.drop, *([] if a.group is None else [a.group])])}
     names = [name for name in table.frame if name not in aside]
     if a.target is None:

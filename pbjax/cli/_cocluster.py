@@ -1,4 +1,4 @@
-"""`pbjax cocluster`."""
+"""The command `pbjax cocluster`: co-cluster a table's observed entries, and bound the error."""
 
 import argparse
 import contextlib

@@ -75,7 +75,7 @@ def require(column: pd.Series, is_valid: Any, fault: str) -> pd.Series:
 
 
 def complete(column: pd.Series) -> pd.Series:
-    """Returns the column, unless a value is missing."""
+    """Returns the column, or raises `DataError` if any value is missing."""
     return require(column, column.notna(), "where a value is needed")
 
 
@@ -90,7 +90,7 @@ def numbers(column: pd.Series) -> pd.Series:
 
 
 def within(table: Table, column: pd.Series, ends: Sequence[float], option: str) -> pd.Series:
-    """Returns a column's numbers, which must lie between the ends that an option declared."""
+    """Returns a column as numbers. Raises if any is outside `ends`, the range set by `option`."""
     values = numbers(column)
     is_in_percent = 1 < max(map(abs, ends)) < np.inf and (100 * values).between(*ends).mean() > 0.5
     if table._reading.units.get(column.name) == PERCENT and is_in_percent:
@@ -100,7 +100,7 @@ def within(table: Table, column: pd.Series, ends: Sequence[float], option: str) 
 
 
 def require_order(table: Table, remedy: str) -> None:
-    """Refuses to find columns by their positions in a file that gives them none."""
+    """Raises if the columns have no fixed order, as in JSON Lines whose keys vary by line."""
     if not table._reading.is_ordered:
         raise DataError(f"the lines differ in their keys, so the columns have no order: {remedy}")
 
@@ -123,7 +123,7 @@ def refuse_repeats(frame: pd.DataFrame, remedy: str) -> None:
 
 
 def items(frame: pd.DataFrame) -> pd.DataFrame:
-    """Returns a clustering's columns of items. A spreadsheet may have written the item 7 as 7.0."""
+    """Returns columns of item identifiers, reading 7.0 as 7. Raises if a value is missing."""
     return frame.apply(lambda x: complete(x).str.replace(r"^(-?[0-9]+)\.0$", r"\1", regex=True))
 
 
@@ -153,7 +153,7 @@ def as_days(column: pd.Series, form: str) -> pd.Series:
 
 
 def note_left_out(model: Any, rows: int, lacking: str) -> None:
-    """Has a fitted estimator's certificates say that rows without a label were left out."""
+    """Adds to a fitted estimator's certificates the assumption that unlabelled rows are omitted."""
     said = (
         f"Only rows that have a {lacking} matter: the guarantee leaves out the "
         f"{counted(rows, 'row')} without one, and new rows like them."

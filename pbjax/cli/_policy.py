@@ -1,4 +1,4 @@
-"""`pbjax policy`."""
+"""The command `pbjax policy`: learn or read a policy, and bound its value from a bandit log."""
 
 import argparse
 import csv

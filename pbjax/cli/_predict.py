@@ -1,4 +1,4 @@
-"""`pbjax predict`."""
+"""The command `pbjax predict`: print a saved model's prediction for each row of a table."""
 
 import argparse
 import sys
@@ -131,7 +131,7 @@ def _as_in_training(table: Table, found: str, feature: str, layout: Mapping[str,
 
 
 def _items(saved: TableModel, a: argparse.Namespace) -> pd.DataFrame:
-    """Finds a clustering's columns of items: by name, or where they were in training, or first."""
+    """Reads the item identifiers for a clustering model: by name, training position, or first."""
     first = positions(saved.model.cells_.ndim - 1)
     layout = saved.layout or {"columns": [], "named": False, "used": first}
     columns, wanted = layout["columns"], layout["used"]

@@ -1,4 +1,4 @@
-"""`pbjax select`, on a column for each model or on the samples of lm-evaluation-harness."""
+"""The command `pbjax select`: choose among models by their losses or lm-evaluation-harness logs."""
 
 import argparse
 import dataclasses
@@ -31,7 +31,7 @@ _FAILED = "but a model that failed needs the worst value, and a column that is n
 
 
 def run(a: argparse.Namespace) -> None:
-    """Chooses among the table's candidates, and prints one certificate with the other beside it."""
+    """Weights the table's models, and prints the certificate of the mixture or the single best."""
     if not (a.scores or a.losses):
         raise ValueError("pass --scores if higher is better, or --losses if lower is better")
     ends, report = interval("--range", a.range), Report(a)
@@ -80,7 +80,7 @@ def run(a: argparse.Namespace) -> None:
 def _models(
     table: Table, names: list[str], groups: pd.Series | None, a: argparse.Namespace
 ) -> Candidates:
-    """Takes each column of numbers for a model, and checks that no example is counted twice."""
+    """Reads each numeric column as one model's losses, and raises if an example occurs twice."""
     frame, kept = table.frame, {*map(table.column, a.keep)}
     identifiers = [name for name in names if _columns.is_identifier(name) and name not in kept]
     models = _numeric(frame, [name for name in names if name not in identifiers])
@@ -108,7 +108,7 @@ def _models(
 
 
 def _examples(frame: pd.DataFrame) -> pd.DataFrame:
-    """Returns the columns that may name a row's example. Equal losses cannot show a copy."""
+    """Returns the columns that may identify an example, since equal losses do not prove a copy."""
 
     def is_varied(values: pd.Series) -> bool:
         is_measured = (pd.to_numeric(values, errors="coerce") % 1 > 0).any()
@@ -124,14 +124,14 @@ def _examples(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _is_even(values: pd.Series) -> bool:
-    """Tells whether a column has many values, and each as often as the others."""
+    """Tells whether a column has at least 20 distinct values, all equally frequent."""
     return values.nunique() >= _MANY and values.value_counts().nunique() == 1
 
 
 def _metrics(
     table: Table, names: list[str], groups: pd.Series | None, a: argparse.Namespace
 ) -> Candidates:
-    """Gives a harness's log a row for each question, and a column for each metric and filter."""
+    """Reshapes an lm-evaluation-harness log: a row per question, a column per metric and filter."""
     frame, about = table.frame, about_samples(table.frame)
     names = [name for name in names if name not in about]
     if "metrics" in frame:  # older versions do not list them
@@ -165,7 +165,7 @@ def _metrics(
 
 
 def _numeric(frame: pd.DataFrame, names: list[str]) -> dict[str, pd.Series]:
-    """Returns the named columns that hold numbers or truths, and leaves out those of text."""
+    """Returns the named columns that hold numbers or booleans, and leaves out those of text."""
     found = {}
     for name in names:
         try:

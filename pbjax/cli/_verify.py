@@ -1,4 +1,4 @@
-"""`pbjax verify`."""
+"""The command `pbjax verify`: recompute the bounds of saved certificates."""
 
 import argparse
 import contextlib

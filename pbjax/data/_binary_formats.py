@@ -1,4 +1,4 @@
-"""NumPy's npz archives, Parquet and workbooks. Nothing is ever unpickled."""
+"""Readers for NumPy's npz archives, Parquet and workbooks. Nothing is ever unpickled."""
 
 import datetime
 import math
@@ -161,7 +161,7 @@ def _spread(name: str, column: pd.Series, reading: Reading) -> list[tuple[str, n
 
 
 def _nested_as_text(value: Any) -> str:
-    """Returns a list or record as text. Of an embedding, a few entries tell it from the others."""
+    """Returns a list or record as text. A float array is cut to 8 entries, which identify it."""
     if isinstance(value, np.ndarray):
         value = (value[:8] if value.dtype.kind == "f" else value).tolist()
     return str(value)
@@ -240,7 +240,7 @@ def _filled(every: Iterable[list[Any]]) -> Sheet:
 def _choose_sheet(
     is_visible: dict[str, bool], rows_of: Callable[[str], Sheet], reading: Reading
 ) -> tuple[str, Sheet]:
-    """Takes the sheet that was asked for, or the first with a table if no later one is larger."""
+    """Returns the requested sheet, or the first with a table. Raises if a later one is larger."""
     titles, wanted = [*is_visible], reading.sheet
     if wanted is not None and not (wanted := find_column(titles, wanted)):
         raise DataError(f"there is no sheet {reading.sheet!r}; the sheets are {listing(titles)}")

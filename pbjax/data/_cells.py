@@ -1,4 +1,4 @@
-"""Cells as people write them, and giving each column its type: int64, float64 or text."""
+"""Parsing numbers and missing values in cells, and typing each column as int64, float64 or text."""
 
 import re
 import unicodedata
@@ -45,7 +45,7 @@ _UNIT = re.compile(r"(.*\d)( ?[%$€£¥₹°][CF]?| [^\W\d][\w/]{0,7}|[a-zμ]{2
 
 
 def parse(cell: str, mark: str) -> tuple[str, str] | None:
-    """Reads a cell as a number in Python's spelling and a unit, or returns None if it is no number.
+    """Splits a cell into a number's text, as Python writes it, and its unit. None if no number.
 
     Examples:
         >>> parse("1.234,5 kg", ",")
@@ -118,7 +118,7 @@ def decimal_mark(columns: Mapping[str, Iterable[Any]], reading: Reading) -> str 
 
 
 def type_columns(columns: Columns, reading: Reading) -> Columns:
-    """Types columns by the same rules, whatever format they came from.
+    """Converts each column to int64, float64 or text, by one set of rules for all file formats.
 
     An array of objects is read through its text. A number among them keeps its value.
     """
@@ -205,7 +205,7 @@ class _Cells:
         return self.as_text()
 
     def _refuse_strays(self, words: list[int], share: float) -> None:
-        """Refuses words that look like slips among numbers, given their share of the column."""
+        """Raises if a mostly numeric column's words, a `share` of its cells, look like typos."""
         marked = (i for i in words if not parse(self.levels[i], self.mark))
         if (word := next((i for i in marked if is_number(self.levels[i])), None)) is not None:
             cause = f" with the decimal mark {self.mark!r}; correct it, pass --decimal"
@@ -222,7 +222,7 @@ class _Cells:
         raise DataError(f"{where}: {cell} is not a number{cause}, or leave it out with --drop")
 
     def _as_numbers(self, numbers: dict[int, str], unit: str) -> np.ndarray:
-        """Converts the distinct cells that `numbers` spells out. The others become NaN."""
+        """Builds the numeric column from `numbers`, the parsed distinct cells. Others are NaN."""
         name, note = show(self.name), self.reading.notes.append
         table = np.full(len(self.levels) + 1, np.nan)
         table[list(numbers)] = [float(number) for number in numbers.values()]

@@ -108,7 +108,7 @@ def _blocks(lines: Iterator[Line], separator: str, delimiter: str, layout: Layou
 
 
 def _is_plain(values: np.ndarray, reading: Reading) -> bool:
-    """Tells whether pandas' reading of a column can stand without a look at its text."""
+    """Tells whether pandas parsed a numeric column safely, so that it need not be read as text."""
     if values.dtype == np.float64:
         return reading.decimal is not None and np.fmax.reduce(np.abs(values)) < EXACT_INTEGERS
     return values.dtype == np.int64
@@ -148,7 +148,7 @@ def _split(number: int, line: str, remaining: Iterator[Line], separator: str) ->
 
 
 def _detect(head: list[Line], decimal: str | None) -> str:
-    """Picks the separator that gives the most rows one width."""
+    """Detects the separator: the one that splits the most rows into equally many cells."""
     head = [line for line in head if not line[1].startswith("#")] or head
     agreement = {separator: _agreement(_rows(head, separator)) for separator in _SEPARATORS}
     best = max(agreement, key=agreement.__getitem__)
@@ -173,7 +173,7 @@ def _rows(head: list[Line], separator: str) -> list[list[str]]:
 
 
 def _agreement(rows: list[list[str]]) -> float:
-    """Returns the share of rows that have the usual width, or 0 if they are mostly unsplit."""
+    """Returns the share of rows with the commonest cell count, or 0 if most have one cell."""
     widths = Counter(len(row) for row in rows if len(row) > 1)
     if not widths or (widths.total() < len(rows) / 2 and min(map(len, rows[-2:])) == 1):
         return 0.0

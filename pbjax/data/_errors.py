@@ -13,11 +13,11 @@ MAX_CELLS = 100_000_000
 
 
 class DataError(ValueError):
-    """A table cannot be read, or has no such column. The message names the cause."""
+    """Raised if a table is unreadable or lacks a requested column. The message names the cause."""
 
 
 def check_limit(count: int, limit: int, noun: str) -> None:
-    """Refuses a table that has more of something than the limit."""
+    """Raises `DataError` if `count`, a table's number of `noun`, exceeds `limit`."""
     if count > limit:
         raise DataError(f"the table exceeds the limit of {limit:,} {noun}")
 
@@ -47,12 +47,12 @@ def listing(values: Sequence[str], most: int = 12) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """Returns "1 row" or "2 rows"."""
+    """Formats a count with its noun in the singular or plural, as in "1 row" or "2 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def optional(module: str, package: str, kind: str) -> ModuleType:
-    """Imports the reader of a format that needs the extra `tables`."""
+    """Imports an optional module for reading a format, or raises with how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError:

@@ -28,7 +28,7 @@ _SUMMARY = re.compile(
 
 
 class Layout:
-    """Where the table lies in delimited text or a sheet, judged from the first records.
+    """The header and data rows of delimited text or a sheet, as detected from its first rows.
 
     Attributes:
         start: The first line that may hold data.
@@ -65,14 +65,14 @@ class Layout:
         self.restart()
 
     def restart(self) -> None:
-        """Forgets the rows that were seen, before a pass over the file."""
+        """Resets the record of kept and skipped rows, before a new pass over the file."""
         self.lines = self.reading.lines = array("q")
         self.skipped: Counter[str] = Counter()
         self.gaps: list[int] = []
         self.spanning = 0
 
     def keeps(self, number: int, cells: Row) -> bool:
-        """Tells whether a record is a data row, and counts it. One of another width is refused."""
+        """Tells whether a record is a data row, and counts it. Raises if its width is wrong."""
         width, joined = len(self.names), "".join(cells)
         if not joined.strip():
             self.skipped["empty row"] += 1
@@ -97,7 +97,7 @@ class Layout:
         return False
 
     def finish(self, columns: Columns) -> Columns:
-        """Types the data rows' columns, leaves out those that are no data, and refuses totals."""
+        """Infers column types, drops unnamed empty or index columns, and raises on a totals row."""
         reading, note = self.reading, self.reading.notes.append
         reading.notes += (f"skipped {counted(n, kind)}" for kind, n in self.skipped.items())
         if self.spanning:  # two stray quotes can join rows, and nothing else would show it
@@ -126,7 +126,7 @@ class Layout:
 
 
 class _Sample:
-    """The first rows of a file, and what the later half of them says about each column."""
+    """A file's first rows, with the table's width and column types inferred from the later half."""
 
     def __init__(self, head: list[Record], reading: Reading) -> None:
         self.head, self.reading = head, reading
@@ -185,7 +185,7 @@ class _Sample:
         return top, (header + [""] * width)[:width]
 
     def fits(self, row: Row) -> bool:
-        """Tells whether a row is at most one cell short, and has no value beyond the width."""
+        """Tells whether a row fits the table: at most one cell short, and no extra values."""
         return len(row) >= self.width - 1 and not any(row[self.width :])
 
     def below(self, row: Row, column: int) -> Counter[str]:
@@ -257,7 +257,7 @@ class _Sample:
         return best
 
     def has_row_names(self, top: int) -> bool:
-        """Recognises R's row names: a first column of distinct words or of counted rows."""
+        """Tells whether the first column holds R's row names: distinct words, or 1, 2, 3, …"""
         cells = [row[0] for row in self.rows[top + 1 :]]
         counts = all(cell.isdecimal() for cell in cells) and cells[:2] == positions(2)
         return len(set(cells)) == len(cells) and (counts or 0 in self.textual)
@@ -303,7 +303,7 @@ class _Sample:
 
 
 def _has_names(row: Row, expected: Sequence[str]) -> bool:
-    """Tells whether a row holds most of a model's names. Numbers count only all together."""
+    """Tells whether a row holds half of the expected column names, or all if they are numbers."""
     names, cells = [*map(fold, expected)], [*map(fold, row)]
     if words := {name for name in names if not is_number(name)}:
         return len(words.intersection(cells)) >= len(words) / 2
@@ -323,7 +323,7 @@ def _are_increasing(numbers: Row) -> bool:
 
 
 def _is_index(values: np.ndarray) -> bool:
-    """Recognises distinct row labels, or a count that restarts where frames were joined."""
+    """Tells whether a column is a row index: distinct labels, or a counter that may restart."""
     if values.dtype == np.int64 and (np.diff(values) == 1).sum() > len(values) / 2:
         return True
     return values.dtype != np.float64 and len(pd.unique(values)) == len(values)

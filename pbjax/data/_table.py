@@ -20,7 +20,7 @@ _INVISIBLE = str.maketrans({"\xa0": " ", "\u202f": " ", "\ufeff": None, "\u200b"
 
 @dataclass
 class Reading:
-    """One reading of a file: the options of `read_table`, and then what the reader finds out."""
+    """The options for reading one file, as in `read_table`, and what the reader detects in it."""
 
     header: bool | None = None
     separator: str | None = None
@@ -110,7 +110,7 @@ class Table:
     _reading: Reading = field(default_factory=Reading, repr=False)
 
     def column(self, name_or_position: str | int) -> str:
-        """Returns the name in `frame` of the column that a person means.
+        """Resolves a user's column name or position to the column's exact name in `frame`.
 
         Args:
             name_or_position: An exact name, or else a position counted from 1, or else a name that
@@ -133,7 +133,7 @@ class Table:
 
 
 def find_column(names: Sequence[str], key: str | int) -> str | None:
-    """Resolves an exact name, or else a position from 1, or else a unique loose match."""
+    """Returns the column that `key` names exactly, by position from 1 or loosely, or else None."""
     if isinstance(key, str) and key in names:
         return key
     wanted = fold(str(key))
@@ -149,12 +149,12 @@ def positions(count: int) -> list[str]:
 
 
 def clean(cell: str) -> str:
-    """Removes the differences that cannot be seen: outer spaces, and how accents are stored."""
+    """Strips a cell's outer spaces and invisible characters, and normalises its Unicode to NFC."""
     if not cell.isascii():
         cell = unicodedata.normalize("NFC", cell.translate(_INVISIBLE))
     return cell.strip()
 
 
 def fold(name: str) -> str:
-    """Returns a name without its case and spaces."""
+    """Returns a name in lower case and without spaces, for loose matching."""
     return "".join(clean(name).split()).casefold()

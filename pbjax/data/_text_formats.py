@@ -1,4 +1,4 @@
-"""JSON Lines, Weka's ARFF and LIBSVM's sparse format."""
+"""Readers for JSON Lines, Weka's ARFF and LIBSVM's sparse format."""
 
 import json
 import math
@@ -41,7 +41,7 @@ _TIME = re.compile(r"[0-2]?\d:[0-5]\d")
 def reader_of(
     lines: Iterator[Line], head: list[Line], reading: Reading
 ) -> Callable[[Lines, Reading], Columns] | None:
-    """Recognises one of the three formats from a file's first lines, and returns its reader."""
+    """Returns the reader for JSON Lines, ARFF or LIBSVM if the first lines fit one, else None."""
     if re.match(r'\s*\{\s*["}]', next((x for _, x in head if not x.startswith(_REMARKS)), "")):
         return _read_json_lines
     first = next((line for _, line in lines if line.lstrip()[:1] not in ("", "%")), "")
@@ -58,7 +58,7 @@ def reader_of(
 
 
 def about_samples(names: Collection[str]) -> list[str]:
-    """Returns the columns that are no metrics, if this is a log of lm-evaluation-harness."""
+    """Returns the non-metric columns of an lm-evaluation-harness log, or [] for other tables."""
     is_samples = "doc_id" in names and ("resps" in names or "filtered_resps" in names)
     return [*filter(_ABOUT_A_SAMPLE.fullmatch, names)] if is_samples else []
 
@@ -105,7 +105,7 @@ def _read_json_lines(lines: Lines, reading: Reading) -> Columns:
 
 
 def _json_cells(entries: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Yields each value of an object, under its path of keys. Lists and truths become text."""
+    """Yields each value of a JSON object with its path of keys. Lists and booleans become text."""
     for key, value in entries.items():
         if isinstance(value, dict):
             yield from _json_cells(value, (*path, key))
@@ -185,7 +185,7 @@ def _arff_cells(line: str) -> list[str]:
 
 
 def _sparse_row(number: int, line: str, defaults: list[str]) -> list[str]:
-    """Fills in a row such as {0 1.5, 3 yes}."""
+    """Expands a sparse ARFF row such as {0 1.5, 3 yes} to all its cells, using `defaults`."""
     given: dict[int, str] = {}
     for entry in filter(str.strip, _BETWEEN_COMMAS.findall("," + line[1:].removesuffix("}"))):
         match = re.fullmatch(r"(\d{1,9})\s+([^{}]+|['\"].+)", entry.strip())

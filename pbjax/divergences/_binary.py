@@ -55,7 +55,7 @@ def kl(q: ArrayLike, p: ArrayLike) -> Array:
 
 @jax.jit
 def unchecked_kl(q: Array, p: Array) -> Array:
-    """`kl` of arrays that are already checked."""
+    """The Bernoulli divergence kl(q‖p), elementwise, without checking the arguments."""
     return _kl(*jnp.broadcast_arrays(q, p))
 
 
@@ -136,13 +136,13 @@ def kl_inverse_lower(q: ArrayLike, c: ArrayLike) -> Array:
 
 @jax.jit
 def upper_root(q: Array, c: Array) -> Array:
-    """`kl_inverse` of arrays that are already checked."""
+    """The largest p with kl(q‖p) ≤ c, elementwise, without checking the arguments."""
     return _root(True, q, c)
 
 
 @jax.jit
 def lower_root(q: Array, c: Array) -> Array:
-    """`kl_inverse_lower` of arrays that are already checked."""
+    """The smallest p with kl(q‖p) ≤ c, elementwise, without checking the arguments."""
     return _root(False, q, c)
 
 
@@ -160,7 +160,7 @@ def _margin(like: Array) -> int:
 
 
 def _reaches_the_end(upper: bool, q: Array, c: Array) -> Array:
-    """Whether the root is exactly 0 or 1: the decay s exceeds c/b, so e^{−s} underflows."""
+    """Whether c is so large that the kl inverse is exactly 0 or 1 in floating point."""
     return c >= 1000 * _masses(upper, q)[1]
 
 
@@ -199,7 +199,7 @@ def _root_jvp(
 
 
 def _masses(upper: bool, q: Array) -> tuple[Array, Array]:
-    """The mass a that grows and the mass b that shrinks."""
+    """Return the probabilities of the outcomes that grow and shrink as p moves away from q."""
     return (q, 1 - q) if upper else (1 - q, q)
 
 
@@ -237,12 +237,12 @@ def _halley_step(s: Array, a: Array, b: Array, c: Array) -> Array:
 
 
 def _log_odds_ratio(a: Array, b: Array, s: Array) -> Array:
-    """The log odds of the growing outcome after the decay s, minus its log odds before."""
+    """The change in log odds when probability b shrinks to b·e^−s and a gains the difference."""
     return s + log_growth(a, b * one_minus_exp(s))
 
 
 def _decay_slope(a: Array, b: Array, s: Array) -> Array:
-    """b·∂s/∂c: the derivative of the decay in the divergence, times the shrinking mass."""
+    """Return b·∂s/∂c, where the kl inverse at divergence c shrinks probability b to b·e^−s."""
     return b + a / jnp.where(a > 0, one_minus_exp(s), 1)
 
 

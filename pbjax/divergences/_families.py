@@ -92,7 +92,7 @@ def cancelling_sum(*terms: Array) -> Array:
 
 
 class Shear(NamedTuple):
-    """The map I + `lower`. Its methods act on a vector, or on each row of a matrix.
+    """The unit lower-triangular linear map I + `lower`, applied to a vector or a matrix's rows.
 
     Attributes:
         lower: A matrix of shape (d, d), which is zero on and above its diagonal.
@@ -114,7 +114,7 @@ class Shear(NamedTuple):
 
 
 class Stretches(NamedTuple):
-    """The map S₁S₂…S_r, where S_k multiplies lengths along one direction by τ_k.
+    """The linear map S₁S₂…S_r, where S_k multiplies lengths along one direction by τ_k.
 
     Attributes:
         directions: Unit vectors, of shape (r, d). They need not be orthogonal.
@@ -125,7 +125,7 @@ class Stretches(NamedTuple):
     log_tau: Array
 
     def carried_directions(self) -> Array:
-        """The rows a_k = S₁…S_{k−1}·u_k. The whole map is I + Σ (τ_k − 1)·a_k·u_kᵀ."""
+        """Return the rows a_k = S₁…S_{k−1}·u_k that write the map as I + Σ (τ_k − 1)·a_k·u_kᵀ."""
         if len(self.directions) < 2:
             return self.directions
         coupling = _product(self.directions, self.directions.T) * jnp.expm1(self.log_tau)
@@ -160,7 +160,7 @@ class Stretches(NamedTuple):
 
 
 class Normal(NamedTuple):
-    """The law of mean + e^log_scale · (correlation·noise), for standard normal noise."""
+    """The multivariate Gaussian mean + e^log_scale · (correlation·z), for standard normal z."""
 
     mean: Array
     log_scale: Array
@@ -198,7 +198,7 @@ def normal_kl(posterior: Normal, prior: Normal) -> Array:
 
 
 def _lost_digits(posterior: Normal, prior: Normal, kl: Array) -> Array | float:
-    """An upper bound on the rounding error of a KL in which one stretch undoes another."""
+    """Bound the rounding error in a Gaussian KL where low-rank covariance factors cancel."""
     own, priors = posterior.correlation, prior.correlation
     if _rank(own) + _rank(priors) < 2:
         return 0.0
@@ -213,7 +213,7 @@ def _lost_digits(posterior: Normal, prior: Normal, kl: Array) -> Array | float:
 
 
 def _rank(correlation: Shear | Stretches) -> int:
-    """The number of stretches in a map, which is 0 for a `Shear`."""
+    """The number of rank-one factors in a `Stretches` map, or 0 for a `Shear`."""
     return correlation.log_tau.size if isinstance(correlation, Stretches) else 0
 
 
@@ -237,7 +237,7 @@ def _low_rank_spread(own: Stretches, priors: Stretches, log_ratio: Array) -> Arr
 
 
 def _dense_spread(own: Shear | Stretches, priors: Shear | Stretches, log_ratio: Array) -> Array:
-    """The KL at equal means, (‖M‖² − d)/2 − ln det M, for M = T_prior⁻¹·diag(e^log_ratio)·T."""
+    """The KL of two Gaussians at equal means, computed from dense d × d covariance factors."""
     transposed = priors.undo(own.transposed() * jnp.exp(log_ratio))
     above = _squares(jnp.triu(transposed, 1)).sum() / 2
     if not _rank(own) and not _rank(priors):

@@ -1,4 +1,4 @@
-"""scikit-learn estimators that own the data flow, so that the easy way is the valid way."""
+"""scikit-learn estimators that split and preprocess the data so as to keep certificates valid."""
 
 from typing import TYPE_CHECKING
 

@@ -31,7 +31,7 @@ _MANY_SINGLES, _FEW_ROWS = 0.6, 20
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EstimatorFile:
-    """What the file of every estimator on tables holds.
+    """The fields that every tabular estimator saves to its file.
 
     A subclass adds the attributes that were learned, in the order in which `_adopt` takes them.
     """
@@ -85,7 +85,7 @@ def settings_of(model: BaseEstimator) -> dict[str, Any]:
 
 
 class TableEstimator(Stored, BaseEstimator):
-    """An estimator on columns of numbers and text, with gaps."""
+    """The base class of estimators on numeric and text columns, with missing values."""
 
     random_state: int | np.random.RandomState | None
     _is_text: np.ndarray
@@ -105,7 +105,7 @@ class TableEstimator(Stored, BaseEstimator):
     def _shuffled_rows(
         self, frame: pd.DataFrame, is_text: np.ndarray, labels: np.ndarray, groups: Any
     ) -> Rows:
-        """Rows of `(Inputs, labels)` in a random order, with 0 in any column that numbers them."""
+        """Build shuffled `Rows` of `(Inputs, labels)`, with any row-ID column set to 0."""
         inputs = as_inputs(frame, is_text)
         _warn_of_singles(frame, is_text)
         names, numbers = frame.columns[~is_text], number_groups(groups, len(frame))

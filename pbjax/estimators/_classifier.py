@@ -1,4 +1,4 @@
-"""`PACBayesClassifier`."""
+"""`PACBayesClassifier`, a scikit-learn classifier with a certificate on its error rate."""
 
 import dataclasses
 import math
@@ -153,7 +153,7 @@ class PACBayesClassifier(
 
     @available_if(_is_deterministic)
     def decision_function(self, X: Any) -> np.ndarray:
-        """The score of each class, or for two classes the lead of the second over the first."""
+        """The score of each class, or for two classes the second's score minus the first's."""
         inputs = self._inputs(X)
         (component,) = self._trained.components
         known = component.mean.scores(inputs, standard=True)

@@ -1,4 +1,4 @@
-"""`CoClustering` and `GraphClustering`."""
+"""Certified estimators that predict a table's entries or a graph's edges by clustering."""
 
 import dataclasses
 import math
@@ -26,7 +26,7 @@ _UNDECLARED = 10**9
 
 
 class _File(NamedTuple):
-    """What a clustering's file holds. `table` describes the file that it was trained on, if any."""
+    """The saved fields of a clustering estimator. `table` describes any training file."""
 
     settings: Json
     items: tuple[Json, ...]
@@ -133,7 +133,7 @@ class _Clusterer(Stored, BaseEstimator, format="pbjax clustering", version=3, co
         return -scale.quantity.range[1] * float(losses.mean())
 
     def _places(self, pairs: Any) -> tuple[np.ndarray, np.ndarray | None]:
-        """Each item's row, or −1, and for a graph which entries join a node to itself."""
+        """Return each identifier's index (−1 if unseen), and for a graph a self-loop mask."""
         check_is_fitted(self)
         columns = _identifier_columns(in_order(pairs, self._names), self.cells_.ndim - 1)
         found = _item_positions(columns, self.items_)
@@ -274,7 +274,7 @@ def _as_integers_or_text(values: np.ndarray, axis: int) -> np.ndarray:
 
 
 def _distinct_items(columns: list[np.ndarray], shared: bool) -> tuple[np.ndarray, ...]:
-    """The ascending identifiers of each axis, or if they are `shared` those of all in one list."""
+    """The sorted distinct identifiers of each axis, pooled into one array if `shared`."""
     if shared:
         if len({names.dtype for names in columns}) > 1:
             raise ValueError("one end of the edges is text, and the other is numbers")

@@ -1,4 +1,4 @@
-"""What an estimator is given: X, checked and parted into numbers and texts, and the labels y."""
+"""Validation of an estimator's data: X is split into numbers and text, and y is encoded."""
 
 import numbers
 import re
@@ -72,7 +72,7 @@ def _is_text(name: Any, column: pd.Series) -> bool:
 
 
 def as_inputs(frame: pd.DataFrame, is_text: np.ndarray) -> Inputs:
-    """The table's rows, with each column read as the kind that it had in training."""
+    """Convert `frame` to `Inputs`, reading the `is_text` columns as text and others as numbers."""
     values = np.empty((len(frame), np.count_nonzero(~is_text)), order="F")
     texts = np.empty((len(frame), np.count_nonzero(is_text)), object)
     for j, position in enumerate(np.flatnonzero(~is_text)):
@@ -118,7 +118,10 @@ def _truth_as_number(value: Any) -> Any:
 
 
 def _category_name(value: Any) -> str:
-    """One name for 1, 1.0 and "1.0", and for True and "TRUE": readers differ on a column's type."""
+    """Normalise a category's name, so that 1, 1.0 and "1.0" match, as do True and "TRUE".
+
+    File readers differ on the type that they give a column.
+    """
     text = str(value)
     if text.lower() in ("true", "false"):
         return text.lower()
@@ -166,7 +169,7 @@ def is_identifier(name: object) -> bool:
 def numbering_columns(
     inputs: Inputs, names: pd.Index, labels: np.ndarray, groups: np.ndarray | None
 ) -> list[int]:
-    """The positions, among the numeric columns, of those that number the rows. Each is warned of.
+    """Find and warn of row-ID columns. Return their positions among the numeric columns.
 
     Such a column is named like an id and holds many whole numbers, or its whole numbers tie too
     seldom for their range, or it is sorted and so are the labels. A group or a copied row counts

@@ -1,4 +1,4 @@
-"""`PACBayesRegressor`."""
+"""`PACBayesRegressor`, a scikit-learn regressor with a certificate on its mean loss."""
 
 import dataclasses
 from typing import Annotated, Any, Self
@@ -127,7 +127,7 @@ class PACBayesRegressor(
         return self._adopt(trained)
 
     def predict(self, X: Any, *, return_std: bool = False) -> Any:
-        """Each row's value by the predictor that `certificate_` is about, within any range.
+        """Predict each row's target by the certified predictor, clipped to any target range.
 
         With `return_std`, which needs the "origin" prior, also the posterior's standard deviation
         of the function there. That is before any clipping, and leaves out the noise of a target.

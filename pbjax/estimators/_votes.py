@@ -77,7 +77,7 @@ class _DirichletFile(EstimatorFile):
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class _VoteClassifier(ClassifierMixin, TableEstimator, contents=_VoteFile):
-    """The base of the votes: `fit` keeps the candidate with the smallest bound."""
+    """The base class of the vote classifiers: `fit` keeps the candidate with the least bound."""
 
     delta: float = 0.05
     random_state: int | np.random.RandomState | None = 0
@@ -91,7 +91,7 @@ class _VoteClassifier(ClassifierMixin, TableEstimator, contents=_VoteFile):
         return self._fit(X, y, groups, None)
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """The vote's lead for the second class, in [−1, 1]."""
+        """The weighted vote in [−1, 1], which is positive where the second class wins."""
         inputs = self._inputs(X)
         parts = blocks(len(inputs), 4096)
         # A matrix product would break exact ties by rounding that depends on the other rows.
@@ -173,7 +173,7 @@ class DirichletStumpsClassifier(
 
     @available_if(lambda model: not model._is_drawn())
     def decision_function(self, X: Any) -> np.ndarray:
-        """The deterministic vote's lead for the second class, in [−1, 1]."""
+        """The vote under the mean weights, in [−1, 1]: positive where the second class wins."""
         return super().decision_function(X)
 
     def predict(self, X: Any) -> np.ndarray:
@@ -320,7 +320,7 @@ def _reserved(rows: Rows) -> tuple[Inputs, Rows]:
 
 
 def _fixed_voters(kind: str, rows: Rows) -> tuple[Stumps | Precomputed, Rows]:
-    """Make stumps or precomputed voters, and the bound's rows of their outputs times the labels."""
+    """Make stumps or precomputed voters. Return them, and `Rows` of output × label."""
     one_of("voters", kind, ("stumps", "precomputed"))
     if kind == "precomputed":
         given = Precomputed()

@@ -1,4 +1,4 @@
-"""Checks of how a sample was drawn from its counts alone, for data in which rows often repeat."""
+"""Checks on row counts that detect duplicated samples and item lists read off the data."""
 
 import math
 from typing import Any
@@ -21,7 +21,7 @@ def without_groups(groups: Any, thing: str) -> Any:
 
 
 def require_uncopied(identities: np.ndarray, things: str, remedy: str = "") -> None:
-    """Refuse a sample that was copied as a whole, given a number that its equal rows share.
+    """Raise if the whole sample seems duplicated. Equal rows have equal `identities`.
 
     Among independent draws, a row that occurs at all is less likely to occur a multiple of k times
     than not, for any k > 1.
@@ -36,7 +36,7 @@ def require_uncopied(identities: np.ndarray, things: str, remedy: str = "") -> N
 
 
 def require_listed(items: np.ndarray, size: int, things: str, remedy: str) -> None:
-    """Refuse a list of `size` items that was evidently read off these draws from it.
+    """Raise if the vocabulary of `size` items was evidently built from the sample `items`.
 
     Where many items occur just once, others must be missing. Score an item a, b or c if it occurs
     0, 1 or 2 times, and 1 otherwise. With (b − 1)² = 2(1 − a)(1 − c), a Poisson count of any mean

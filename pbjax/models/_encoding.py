@@ -1,4 +1,4 @@
-"""From the columns of a table to vectors, by statistics of the rows that an encoder was shown."""
+"""Encoding of a table's numeric and categorical columns as feature vectors."""
 
 import dataclasses
 from collections import Counter
@@ -59,7 +59,7 @@ class Encoder:
         return np.hstack(parts)
 
     def unseen(self, inputs: Inputs) -> np.ndarray:
-        """For each column of texts, the share of rows that set no indicator."""
+        """For each categorical column, the fraction of rows whose category is unknown."""
         pairs = zip(inputs.texts.T, map(set, self.levels), strict=True)
         return np.array([np.mean([text not in known for text in texts]) for texts, known in pairs])
 
@@ -70,7 +70,10 @@ class Encoder:
 
     @classmethod
     def learn(cls, inputs: Inputs, scaling: str) -> Self:
-        """Centre on medians, and scale by "range", by "standard" deviation or by "log" range."""
+        """Fit an encoder that centres each numeric column on its median and rescales it.
+
+        `scaling` is "range", "standard" (standard deviation) or "log" (the range after asinh).
+        """
         missing = np.isnan(inputs.numbers)
         known = np.where(missing.all(axis=0), 0, inputs.numbers)
         centre = np.nanquantile(known, 0.5, axis=0, method="lower") if known.size else known.sum(0)
@@ -92,7 +95,7 @@ class Encoder:
 
     @classmethod
     def from_ranges(cls, low: np.ndarray, high: np.ndarray) -> Self:
-        """An encoder for numbers that has seen no rows, and so takes them to be spread evenly."""
+        """Build an encoder from declared ranges alone, as if each column were uniform."""
         gain, flagged = np.full(len(low), np.sqrt(3 / len(low))), np.zeros(len(low), bool)
         return cls(
             low / 2 + high / 2, high / 2 - low / 2, gain, False, flagged, (), 0.0, np.empty(0)
@@ -111,5 +114,5 @@ def _measured(x: np.ndarray, centre: np.ndarray, unit: np.ndarray, logarithmic: 
 
 
 def _common_levels(texts: np.ndarray) -> tuple[str | None, ...]:
-    """The commonest texts that occur twice. An identifier would teach nothing about other rows."""
+    """The most frequent categories, without any that occur once and so cannot generalise."""
     return tuple(level for level, count in Counter(texts).most_common(_MOST_LEVELS) if count > 1)

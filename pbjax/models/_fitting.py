@@ -1,4 +1,4 @@
-"""What fitting several models shares: padded sizes, and the split and stake of a learned prior."""
+"""Shared fitting helpers: array padding, the prior's data split, and betting bounds."""
 
 import functools
 
@@ -21,7 +21,7 @@ def rounded_size(count: int) -> int:
 
 
 def pad_to(array: np.ndarray, *lengths: int) -> np.ndarray:
-    """The array with its first dimensions filled up with zeros."""
+    """Pad the leading dimensions of `array` with zeros, up to `lengths`."""
     shape = (*lengths, *array.shape[len(lengths) :])
     return np.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
 
@@ -46,10 +46,10 @@ def best_cut(n: int, cut: int, error: float, excess: float, delta: float) -> int
 
 
 def best_stake(expected: np.ndarray, n: int, delta: float, *, by_squares: bool = False) -> float:
-    """The stake of `fixed_stake` that would be best, if n losses were like these, in [0, 1].
+    """Choose the bet size λ that minimises `fixed_stake` for n losses like `expected`.
 
-    A loss of 1 joins them with a tenth of a row's weight, since the bound's own rows may hold a
-    surprise. `by_squares` says that the mean squared loss will stand in for the curvature.
+    The losses lie in [0, 1]. A loss of 1 is added at a tenth of a row's weight, since the bound's
+    rows may hold a surprise. With `by_squares`, the mean squared loss replaces the curvature.
     """
     losses, weights = np.append(expected, 1), np.append(np.ones_like(expected), 0.1)
     stakes = _STAKES[:, None]

@@ -62,7 +62,7 @@ class Kernel:
 
 
 def checked_gram(matrix: np.ndarray, A: np.ndarray, B: np.ndarray) -> np.ndarray:
-    """A kernel's matrix between the rows of `A` and `B`. Raises if it is misshapen or infinite."""
+    """Return `matrix`, or raise unless it is a finite kernel matrix between `A` and `B`."""
     if matrix.shape != (len(A), len(B)) or not np.isfinite(matrix).all():
         raise ValueError("kernel(A, B) must give a finite matrix of shape (len(A), len(B))")
     return matrix
@@ -75,7 +75,7 @@ def as_matrix(X: Any) -> np.ndarray:
 
 
 def classes_and_signs(y: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """The two labels in order, and for each row −1 for the first or +1 for the second."""
+    """Return the two sorted class labels, and `y` encoded as −1 (first) or +1 (second)."""
     classes, codes = np.unique(column("y", y, rows), return_inverse=True)
     if len(classes) != 2:
         remedy = ": PACBayesClassifier takes more" if len(classes) > 2 else ""

@@ -1,4 +1,4 @@
-"""What co-clustering and densities on a grid share: sums over a table's entries, and starts.
+"""Sparse sums and spectral initialisation, shared by co-clustering and grid densities.
 
 An item's *tallies* are its expected numbers of entries, by label and by the other axes' clusters.
 A cell's *masses* are its expected numbers of entries, by label.
@@ -34,7 +34,9 @@ WEIGHT_UNIT = 2.0**-30
 
 
 class Runs(NamedTuple):
-    """Entries in runs, and runs in chunks. Padding points past the last item, or has no weight.
+    """A table's entries, packed into equal-length runs for a fast segment sum.
+
+    Runs are grouped in chunks. Padding points past the last item, or has no weight.
 
     Attributes:
         targets: The total that each run adds to, of shape (chunks, runs).
@@ -50,7 +52,7 @@ class Runs(NamedTuple):
     def of(
         cls, targets: np.ndarray, items: Sequence[np.ndarray], weights: np.ndarray | None
     ) -> Self:
-        """Lay out entries by the total that they add to, in linear time."""
+        """Pack entries into runs, grouped by their segment index in `targets`, in linear time."""
         n = len(targets)
         shape = (targets.max(initial=0) + 1, n)
         by_target = sparse.csr_array((np.ones(n, bool), (targets, np.arange(n))), shape)
@@ -75,7 +77,7 @@ class Runs(NamedTuple):
         )
 
     def totals(self, factors: Sequence[Array], size: int) -> Array:
-        """For each of `size` totals, the sum over its entries of the outer product of their rows.
+        """Sum the outer products of each entry's rows of `factors`, into `size` segments.
 
         Each factor is a matrix with a row for each item. The products come flattened.
         """
@@ -103,7 +105,7 @@ class Runs(NamedTuple):
 
 
 def _add_in_order(totals: Array, targets: Array, sums: Array) -> Array:
-    """Add the runs' sums to their totals in a fixed order, which a GPU's scatter does not have."""
+    """Scatter-add `sums` into `totals` at `targets` in a fixed order, even on a GPU."""
     is_first = jnp.append(True, targets[1:] != targets[:-1])
 
     def joined(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -117,9 +119,10 @@ def _add_in_order(totals: Array, targets: Array, sums: Array) -> Array:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class EntryLayout:
-    """The entries, laid out once for each axis. A graph's self-loops are kept apart.
+    """A table's observed entries, indexed along each axis for fast sums over clusters.
 
-    The methods take probabilities. A graph has one matrix of assignments, for both axes.
+    The methods take cluster probabilities. A graph has one matrix of them for both axes, and its
+    self-loops are kept apart.
     """
 
     axes: tuple[Runs, ...]
@@ -131,7 +134,7 @@ class EntryLayout:
     def of(
         cls, pairs: np.ndarray, places: np.ndarray, label_losses: np.ndarray, is_graph: bool
     ) -> Self:
-        """Lay out entries whose ratings have these `places` among the labels, from 0.
+        """Index the entries at `pairs`, whose ratings have the label positions `places`.
 
         A place between two labels counts as a part of each, which keeps its mean.
         """
@@ -164,21 +167,24 @@ class EntryLayout:
         return self.loops.totals([jnp.ones_like(nodes[:, :1])], size).reshape(len(nodes), -1)
 
     def loop_masses(self, assignments: Sequence[Array]) -> Array | float:
-        """What self-loops add to `masses`. Both ends of a loop are in the same cluster."""
+        """Each cell's expected self-loop count by label. A loop's ends share a cluster."""
         if self.loops is None:
             return 0.0
         loops = assignments[0].T @ self.loop_counts(assignments[0])
         return jnp.eye(len(loops), dtype=loops.dtype)[:, :, None] * loops
 
     def masses_along(self, axis: int, tallies: Array, assignments: Sequence[Array]) -> Array:
-        """`masses` without self-loops, from the tallies of one axis. It is linear in that axis."""
+        """Each cell's expected entry count by label, without self-loops.
+
+        It is computed from the `tallies` of one axis, and is linear in that axis's assignments.
+        """
         sides = list(assignments) * (1 if self.loops is None else 2)
         rows = sides.pop(axis)
         sums = (tallies.T @ rows).reshape(-1, *(side.shape[1] for side in [*sides, rows]))
         return jnp.moveaxis(sums, (0, -1), (-1, axis))
 
     def losses(self, by_label: Array, power: int = 1) -> Array:
-        """The weighted sum of loss^`power` against each label, given weights on the labels."""
+        """The sum of loss^`power` for predicting each label, given weights on true labels."""
         return by_label @ jnp.asarray(np.power(self.label_losses, power), by_label.dtype)
 
 
@@ -206,7 +212,7 @@ def _masses_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Ar
 
 
 def floored_softmax(logits: Array) -> Array:
-    """Probabilities of which none is 0."""
+    """The softmax of `logits`, plus a tiny constant so that no probability is 0."""
     return jax.nn.softmax(logits) + LEAST_PROBABILITY
 
 
@@ -229,7 +235,7 @@ def expected_cells(
 def spectral_embedding(
     pairs: np.ndarray, values: Any, shape: Sequence[int], axis: int, k: int, rng: Any
 ) -> np.ndarray:
-    """Coordinates for one axis's items: leading singular vectors of its tables with the others."""
+    """Embed one axis's items by the top singular vectors of their co-occurrence matrix."""
     counts = [np.bincount(items) for items in pairs.T]
     # Damping the busiest items keeps them from having singular vectors of their own.
     damping = [(c + c.mean())[items] ** -0.5 for c, items in zip(counts, pairs.T, strict=True)]
@@ -246,7 +252,7 @@ def spectral_embedding(
 
 
 def k_means(points: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
-    """Each point's cluster, after a few of Lloyd's steps from seeds that lie far apart."""
+    """Each point's cluster index, after a few k-means iterations from k-means++ seeds."""
     seeds = kmeans_plusplus(points, min(k, len(points)), random_state=int(rng.integers(2**31)))[0]
     with warnings.catch_warnings(action="ignore"):  # a cluster may be empty
         return kmeans2(points, seeds, iter=8, minit="matrix")[1]

@@ -66,7 +66,7 @@ class GridDensity(WithCertificate, Stored, format="pbjax density"):
     columns: tuple[str, ...] | None = None
 
     def log_prob(self, pairs: Any) -> np.ndarray:
-        """The log of the probability of each row of positions."""
+        """The log-probability of each row of `pairs`, which has an item index for each axis."""
         pairs = checked_pairs(in_order(pairs, self.columns), tuple(map(len, self.marginals)))
         lift = _tallies.expected_cells(self.assignments, self.lift[..., None], pairs)[:, 0]
         return np.log(lift) + sum(np.log(p[pairs[:, k]]) for k, p in enumerate(self.marginals))
@@ -92,11 +92,11 @@ def fit_grid_density(
 
     Args:
         pairs: For each draw, its position from 0 along each of two or more axes.
-        key: The source of the starts.
+        key: The random key for the initial clusterings.
         shape: The number of items along each axis, known beforehand.
         n_clusters: The number of clusters along each axis.
         delta: The probability of failure, which the axes and the cells share equally.
-        restarts: The number of starts for each β.
+        restarts: The number of random starts for each β, the weight of the fit against the KL.
         steps: The number of block updates in each run.
         choices: Anything else that was picked with this sample, such as `{"n_clusters": 5}`.
     """
@@ -161,7 +161,7 @@ class _Term(NamedTuple):
 
     @staticmethod
     def of(frequencies: Any, unit: Any, flat: float, kl: float, n: int, ledger: Ledger) -> "_Term":
-        """Smooth `frequencies`/`unit` towards `flat`, by the amount that minimises the bound."""
+        """Build a term by smoothing `frequencies`/`unit` towards `flat` to minimise its bound."""
         with float64():
             ratio = frequencies / unit
             found = np.asarray(_smoothed_bounds(frequencies, ratio, flat, kl, ledger.delta(), n))
@@ -169,7 +169,7 @@ class _Term(NamedTuple):
         return _Term(frequencies, (ratio + smoothing * flat) / (1 + smoothing), kl, found.min())
 
     def certify(self, n: int, ledger: Ledger) -> Certificate:
-        """The certificate of this part, on n draws."""
+        """Certify this term of the log-loss, on a sample of n draws."""
         losses, low, high = _scaled_losses(np.log(self.ratio))
         claim = Claim(
             n=n,
@@ -184,7 +184,7 @@ class _Term(NamedTuple):
 
 @jax.jit(static_argnums=5)
 def _smoothed_bounds(frequencies: Any, ratio: Any, flat: Any, kl: Any, delta: Any, n: int) -> Array:
-    """The bound in nats at each smoothing. One is held at a time, as an axis may be long."""
+    """A log-loss term's bound in nats for each candidate smoothing, in turn to save memory."""
 
     def bound(smoothing: Array) -> Array:
         losses, low, high = _scaled_losses(jnp.log((ratio + smoothing * flat) / (1 + smoothing)))
@@ -210,7 +210,7 @@ def _measure_cells(layout: EntryLayout, assignments: list[Array]) -> tuple[Array
 
 @jax.jit
 def _ascend(layout: EntryLayout, start: list[Array], beta: Array, steps: Array) -> list[Array]:
-    """Block updates of β·n·I − KL, with I the mutual information between the axes' clusters.
+    """Maximise β·n·I − KL by block ascent, where I is the clusters' mutual information.
 
     I is convex in one axis's assignments, so maximising its tangent never lowers it.
     """
@@ -308,7 +308,7 @@ def certify_kde(
 
 
 def _bump_means(centres: np.ndarray, X: np.ndarray, blurs: tuple[float, ...]) -> np.ndarray:
-    """Each unit bump's mean over the rows, under Gaussian noise of each of these variances."""
+    """The mean over `X` of exp(−‖x − centre‖²/2), with noise of each variance in `blurs`."""
     found, size = np.empty((len(blurs), len(centres))), max(1, _DISTANCES_AT_ONCE // len(X))
     for rows in blocks(len(centres), size):
         halves = cdist(centres[rows], X, "sqeuclidean") / 2

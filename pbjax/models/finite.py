@@ -106,7 +106,7 @@ def select(
 
 
 class _Models:
-    """The models' losses, summed up once, and the searches for the tightest bound. Use float64."""
+    """Each model's loss statistics, with searches for the tightest bound. Use in float64."""
 
     def __init__(self, rows: Rows, claim: Claim, weights: Any, ledger: Ledger) -> None:
         losses, size = rows.data, rows.data.shape[1]
@@ -188,7 +188,7 @@ class _Models:
 
 
 def _of_each_model(table: np.ndarray, claim: Claim) -> Evidence:
-    """Each model's mean, and the statistics that the bound takes, which are of 1 − any score."""
+    """Each model's mean loss or score, and the bound's statistics (of 1 − score for scores)."""
     losses = 1 - table if claim.is_reflected else table
     statistics = {"losses": losses} if claim.theorem.takes_losses else {}
     for name, statistic in claim.theorem.statistics.items():
@@ -200,12 +200,12 @@ def _of_each_model(table: np.ndarray, claim: Claim) -> Evidence:
 
 
 def _minimiser(objective: Callable[[Any], Any], points: np.ndarray) -> np.float64:
-    """The point of a list at which a JAX function is least."""
+    """The element of `points` that minimises the JAX function `objective`."""
     return points[np.nanargmin(compile_for(lambda: jax.lax.map(objective, points))())]
 
 
 def _checked_bound(given: str | Bound) -> Bound:
-    """The function of a bound on the Gibbs risk whose figures follow from a matrix of losses."""
+    """Resolve `given` to a bound function. Raises unless a loss matrix is all that it needs."""
     theorems = map(certificates.theorem_named, bounds.__all__)
     names = [theorem.name for theorem in theorems if theorem.is_usual and theorem.can_be_reflected]
     name = given if isinstance(given, str) else certificates.theorem_of(given).name

@@ -37,7 +37,7 @@ _KEYS = 32  # over which the spread of a trace is measured
 
 
 class Call(NamedTuple):
-    """The arguments that must be the same in a call that resumes."""
+    """The arguments of `minimize` that must be unchanged for it to resume from a checkpoint."""
 
     start: Any
     data: Any
@@ -64,7 +64,7 @@ class _Contents:
 
 
 class Checkpoint:
-    """A run's whole state and its log, with digests of the arguments that say which run it is.
+    """The file that saves a run's state and log, with hashes of the arguments that identify it.
 
     Args:
         views: The user's optimisers, each with its view of `leaves`, from which the run starts.
@@ -170,7 +170,7 @@ class Checkpoint:
 
 
 def checkpoint_notes(path: str | os.PathLike[str], data: Any) -> dict[str, float] | None:
-    """The numbers noted in the checkpoint at `path`, or None if there is none for these rows."""
+    """Read the named scalars noted in a checkpoint. None if it is missing or is for other data."""
     if not Path(path).exists():
         return None
     stored, arrays = _FORMAT.read(path, _Contents), map(as_argument, jax.tree.leaves(data))

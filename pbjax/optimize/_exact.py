@@ -159,7 +159,7 @@ class Curvature(NamedTuple):
         )
 
     def uphill(self, gradient: Array) -> Array:
-        """The gradient times the estimated inverse Hessian, or zeros before the first step."""
+        """Multiply `gradient` by the estimated inverse Hessian. It gives zeros before any step."""
         first = _dot(self.inverse, _dot(self.moves, gradient))
         rest = self.scale * (gradient - _dot(first, self.changes))
         second = _dot(self.products * first - _dot(self.changes, rest), self.inverse)
@@ -201,7 +201,7 @@ class ExactState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ExactRun:
-    """A run that descends until the gradient is small relative to the value.
+    """Deterministic minimisation, which ends once the gradient is small relative to the value.
 
     Attributes:
         point_at: Evaluates the objective and its gradient at a vector of parameters.
@@ -217,7 +217,7 @@ class ExactRun:
     is_free: Any = True
 
     def step(self, state: ExactState) -> tuple[ExactState, Array]:
-        """Call the objective once. Return the new state, and the figures at its current point."""
+        """Call the objective once. Return the new state, and its current value and aux scalars."""
         here, is_probing = state.here, state.probes > 0
         if self.update:
             trial, method = self.update(here, state.method)
@@ -241,7 +241,7 @@ class ExactRun:
         return state, state.here.figures
 
     def _moved(self, state: ExactState, point: Point, searches: bool) -> ExactState:
-        """The state after a step to `point`. `searches` says whether a line search found it."""
+        """Update the state and its status after a step to `point`, by line search if `searches`."""
         free = point._replace(gradient=jnp.where(self.is_free, point.gradient, 0))
         value, slope = point.value, _norm(free.gradient)
         is_start, step = state.step < 0, state.step + 1
@@ -383,9 +383,9 @@ def _inherit(own: tuple[ExactState, Array], neighbour: tuple[ExactState, Array])
 
 
 def _probe(state: ExactState, is_free: Any) -> Array:
-    """The next point to evaluate around the end, to tell a minimum from a plateau.
+    """Return the next point to evaluate after a run ends, to tell a minimum from a plateau.
 
-    It is a step aside from the best point. A stalled run first tries a short step downhill.
+    It is a pseudo-random perturbation of the best point. A stalled run first tries a gradient step.
     """
     length = jnp.asarray(ASIDE, state.best.dtype)[len(ASIDE) - state.probes]
     aside = length * scattered(jnp, state.best)
@@ -393,13 +393,13 @@ def _probe(state: ExactState, is_free: Any) -> Array:
 
 
 def _ahead(state: ExactState, is_free: Any = True) -> Array:
-    """A short step downhill. It finds the NaN against which a line search may have stalled."""
+    """Return a short step along the negative gradient, to find a NaN that stalled a line search."""
     gradient = jnp.where(is_free, state.here.gradient, 0)
     return -1e-3 * jnp.maximum(1, _norm(state.here.params)) / _norm(gradient) * gradient
 
 
 def _probed(state: ExactState, value: Array) -> ExactState:
-    """Update the status with a probe's value. A run is saturated if no probe raises it."""
+    """Update the status from the value at a perturbed point: "saturated" if no such value rises."""
     is_ahead = state.probes > len(ASIDE)
     is_blocked = is_ahead & jnp.isnan(value)
     is_clear = ~is_ahead & has_risen(value, state.best_value)

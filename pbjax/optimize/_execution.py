@@ -50,7 +50,7 @@ ASIDE = [sign * length for length in (1, 10, 0.1, 100, 0.01) for sign in (1, -1)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class Fit:
-    """The end of a run of `minimize`. It is a pytree, so `vmap` stacks every field.
+    """The result of `minimize`. It is a pytree, so `vmap` stacks every field.
 
     Attributes:
         params: The best point found, or the last one if the objective is noisy.
@@ -100,13 +100,13 @@ class Fit:
 
 
 def scattered(xp: Any, x: Any) -> Any:
-    """A fixed pseudo-random step from `x`, on the scale of its entries. `xp` is NumPy or JAX."""
+    """Return a fixed pseudo-random perturbation on the scale of `x`. `xp` is NumPy or JAX."""
     bits = (xp.arange(1, x.size + 1, dtype=np.uint32) * np.uint32(0x9E3779B9)).astype(np.int32)
     return bits.reshape(x.shape).astype(x.dtype) * 2.0**-31 * xp.maximum(1, abs(x))
 
 
 def has_risen(value: Any, lowest: Any) -> Any:
-    """Whether `value` is clearly above `lowest`, as a step aside from a true minimum is."""
+    """Whether `value` exceeds `lowest` by over a relative 1e-4, as it does beside a minimum."""
     return value > lowest + 1e-4 * abs(lowest)
 
 
@@ -203,11 +203,11 @@ class Loop(NamedTuple):
 
 
 class End(NamedTuple):
-    """Where and how a run ended.
+    """The final parameters, status and log of a training run, from which a `Fit` is built.
 
     Attributes:
         figures: The value and the scalars of the aux at the end.
-        log: The figures at the start and after each step.
+        log: The value and the scalars of the aux at the start and after each step.
         draw: For a noisy run, rows and a key with which to compute the rest of the aux.
         suspects: Lists the objectives and points at which a run that ended in NaN may have met it.
     """
@@ -223,7 +223,7 @@ class End(NamedTuple):
 
 
 def logging(step: Callable[[Any], tuple[Any, Array]]) -> Callable[[Any], Any]:
-    """Wrap `step` as a loop's body that writes each step's figures to a circular log."""
+    """Wrap `step` as a loop body that writes its value and aux scalars to a circular log."""
 
     def body(both: tuple[Any, Array]) -> tuple[Any, Array]:
         (state, figures), log = step(both[0]), both[1]

@@ -78,7 +78,7 @@ class NoisyState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class NoisyRun:
-    """A run that takes all its steps and returns the last point, as noise cannot rank points."""
+    """Stochastic minimisation, which takes all steps and keeps the last, as values are noisy."""
 
     objective: Objective
     optimizer: Optimizer
@@ -100,7 +100,7 @@ class NoisyRun:
         return Loop(advance, step.result[1], step), state
 
     def suspects(self, state: NoisyState, steps: int) -> Iterator[Suspect]:
-        """The last two steps' objectives and parameters, in one of which the run met NaN."""
+        """Yield (objective, parameters) for the last two steps, to find where a NaN arose."""
         for step in range(max(0, int(steps) - 1), int(steps) + 1):
             *draw, _ = self.stream.read(jnp.asarray(self.stream.cursor(step)))
             yield self._at_draw(state.model_state, *draw), [*map(jnp.asarray, state.params)]
@@ -134,7 +134,7 @@ class NoisyRun:
         return after, jnp.where(is_seen | is_held, figures, jnp.nan)
 
     def _at_draw(self, model_state: Leaves, *draw: Any) -> Callable[[Leaves], Array]:
-        """The objective as a function of the parameters alone."""
+        """Return the objective as a function of the parameters alone, for a fixed batch and key."""
         return lambda params: self.objective.value(params, model_state, *draw)
 
 
@@ -152,7 +152,7 @@ def _refuse_line_search(params: Leaves) -> Array:
 
 
 class _Around(NamedTuple):
-    """The end of a run, with the directions in which to try further steps.
+    """A run's final parameters, with the directions in which to test for further improvement.
 
     Attributes:
         downhill: The negative gradient, scaled to the norm of the parameters.
@@ -201,7 +201,7 @@ def noisy_end(
 
     Args:
         state: The state after `draws_for` more steps in which the parameters were held still.
-        log: The figures of each step. The first row is blank, since a step logs the point it left.
+        log: Each step's value and aux scalars. Row 0 is blank, since a step logs the point it left.
     """
     xp: Any = jnp if is_traced((state, log)) else np
     trace = log[1:, 0]
@@ -250,10 +250,10 @@ def noisy_end(
 def _figures(
     run: NoisyRun, loop: Loop, state: NoisyState, around: _Around, trials: list[_Trial]
 ) -> Any:
-    """Evaluate each trial. The result has the shape (trials, draws, figures), padded with NaN.
+    """Evaluate the value and aux scalars at each trial point, as (trials, draws, scalars).
 
-    A cheap objective is evaluated by the run's own loop. For a costly one, it pays to compile the
-    objective again without its gradient.
+    Unused draws are NaN. A cheap objective is evaluated by the run's own loop. For a costly one, it
+    pays to compile the objective again without its gradient.
     """
     trials = [
         _Trial(np.array(shares, run.objective.dtype), cursor, np.int32(draws))
@@ -293,7 +293,7 @@ def _either(condition: Any, x: Any, y: Any) -> Any:
 
 
 def _is_level(xp: Any, values: Any, tol: float) -> Any:
-    """Whether the last two quarters of the trace differ by no more than its noise."""
+    """Whether the means of the last two quarters of `values` agree to within noise and `tol`."""
     if (quarter := len(values) // 4) < 5:
         return np.False_
     before, after = values[-2 * quarter :].reshape(2, quarter)

@@ -44,7 +44,7 @@ class Numbers:
 
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    """A noisy run's keys, and its batches of `size` from `n` rows. Without batches, `size` is 0.
+    """The random keys and minibatches of stochastic training. Without batches, `size` is 0.
 
     Batches are cut from an endless sequence of shuffled passes through the rows, and one may
     straddle two passes. No batch is short, so every row weighs the same.
@@ -63,7 +63,7 @@ class Stream:
         return np.array([draw, passes, place, self.n]).astype(np.int32)
 
     def read(self, cursor: Any) -> tuple[Array | None, Array, Array]:
-        """The rows and the key at a cursor, and the cursor of the next step."""
+        """Return the batch's row indices and the key at `cursor`, and the next step's cursor."""
         draw, passes, place, n = cursor
         whole, rest = divmod(self.size, self.n)
         turns = place + rest >= n
@@ -91,7 +91,7 @@ class Stream:
 
     @property
     def batches_in_whole_passes(self) -> int:
-        """The fewest batches that hold all rows equally often, up to max(64, one pass)."""
+        """The fewest batches that use all rows equally often, capped at max(64, one epoch)."""
         return min(self.n // math.gcd(self.n, self.size), max(64, -(-self.n // self.size)))
 
 
@@ -201,7 +201,7 @@ class Objective:
         return _with_scalars(self._aux, log.T[1:], lambda leaf: None)
 
     def aux(self, figures: Any, params: Leaves, model_state: Leaves, *draw: Any) -> Any:
-        """The aux at a point: scalars from `figures`, and other leaves from one more call.
+        """Build the objective's aux output: scalars from `figures`, the rest from one more call.
 
         A noisy run gives the rows and the key for that call as `draw`, and its figures are means.
         """

@@ -1,4 +1,4 @@
-"""A run holds a flat list of arrays. An optimiser must see them in the user's own tree.
+"""Showing an optax optimiser the user's own pytree, while training holds a flat list of arrays.
 
 Masks, labels and learning rates by path all depend on that tree. Shown a list, such an optimiser
 finds none of its paths, and trains what was meant to be frozen.
@@ -24,7 +24,7 @@ Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
 
 
 def checked_optimizer(optimizer: Any) -> Optimizer | None:
-    """An optax optimiser, as one that may be given the value and the objective too."""
+    """Check an optax optimiser, and wrap it to accept extra arguments. None passes through."""
     if isinstance(optimizer, optax.MultiSteps):
         return Optimizer(optimizer.init, optimizer.update)
     if not isinstance(optimizer, optax.GradientTransformation | None):
@@ -33,7 +33,7 @@ def checked_optimizer(optimizer: Any) -> Optimizer | None:
 
 
 def on_views(*parts: tuple[Any, Any]) -> Optimizer:
-    """One optimiser made of several, each of which sees some of the leaves in a tree of its own.
+    """Combine optax optimisers into one, each updating some leaves in a pytree of its own.
 
     Args:
         parts: Pairs of an optax optimiser and its view. A view is the tree that the optimiser's
@@ -97,7 +97,10 @@ def _from_view(leaves: Leaves, view: Any, tree: Any) -> Leaves:
 
 
 def _reorder_state(state: Any, view: Any, *, back: bool = False) -> Any:
-    """An optimiser's state with its moments in the list's order, as a checkpoint holds them."""
+    """Reorder an optimiser's moments from `view`'s order to the flat list's, or `back` again.
+
+    A checkpoint holds them in the list's order.
+    """
     structure: Any
     places, structure = jax.tree.flatten(view)
     if places == sorted(places):
@@ -126,7 +129,7 @@ def frozen_leaves(optimizer: Optimizer, leaves: Leaves) -> tuple[bool, ...]:
 def use_of_paths(
     optimizer: Any, view: Any, leaves: Leaves, *, against: Any = None
 ) -> Literal["blind", "reads", "fails"]:
-    """Whether an optimiser treats a view as it would a list, reads its paths, or fails on it.
+    """Test whether an optimiser ignores leaf paths ("blind"), "reads" them, or "fails" on `view`.
 
     Args:
         view: As in `on_views`, for these `leaves`.
@@ -148,7 +151,7 @@ def use_of_paths(
 
 
 def _trial_update(optimizer: Optimizer, leaves: Leaves, state: Any) -> Leaves:
-    """An update to trace, with the leaves standing in for their own gradient."""
+    """Compute a dummy optimiser update for tracing, with the leaves as their own gradient."""
 
     def size(leaves: Leaves) -> Array:
         return jnp.asarray(optax.tree.vdot(leaves, leaves))

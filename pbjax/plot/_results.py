@@ -152,7 +152,7 @@ def _sorted(
 
 
 def axes_or_new(ax: Axes | None, height: float = 4.0) -> Axes:
-    """The caller's axes, or those of a new figure."""
+    """Return `ax`, or the axes of a new figure if it is None."""
     if ax is None:
         ax = plt.subplots(figsize=(6.8, height), layout="constrained")[1]
         ax.spines[["top", "right"]].set_visible(False)

@@ -169,7 +169,7 @@ def _position(axis: Axis, entry: Any) -> int:
 
 
 def _mark_best(ax: Axes, sweep: Sweep, shown: list[Axis], table: Any, heights: Any) -> bool:
-    """Put a star on the first best cell of each slice, and tell whether any shown axis competes."""
+    """Star the best cell of each slice. Return whether any shown axis is one to optimise over."""
     if competing := tuple(k for k, axis in enumerate(shown) if axis.kind in COMPETING):
         cells = np.argwhere(table == sweep._better.reduce(table, competing, keepdims=True))
         first = {tuple(np.delete(cell, competing)): cell for cell in cells[::-1]}
@@ -205,7 +205,7 @@ def _entry_text(axis: Axis, position: int) -> str:
 
 
 def _places(axis: Axis) -> np.ndarray:
-    """Where the entries are drawn. Named ones stand side by side in their order."""
+    """The plot coordinates of a sweep axis's entries: their values, or 0, 1, 2, … if named."""
     return np.arange(len(axis)) if axis.names else axis.labels
 
 
@@ -223,7 +223,7 @@ def _set_up(ax: Axes, direction: str, axis: Axis) -> None:
 
 
 def _spacing(axis: Axis) -> str:
-    """The scale on which the entries lie more evenly."""
+    """Choose "log" or "linear", whichever spaces an axis's entries more evenly. δ is "log"."""
     places = np.unique(_places(axis)).astype(float)
     if axis.kind == "delta":
         return "log"
@@ -234,7 +234,7 @@ def _spacing(axis: Axis) -> str:
 
 
 def _edges(axis: Axis) -> np.ndarray:
-    """The borders of cells that are centred on the entries."""
+    """The edges of the heat map's cells along a sweep axis, halfway between its entries."""
     is_log, places = _spacing(axis) == "log", _places(axis)
     x = np.sort(np.log(places) if is_log else places.astype(float))
     wider = np.pad(x, 1, "reflect", reflect_type="odd") if len(x) > 1 else x + np.arange(-1, 2)

@@ -67,7 +67,7 @@ class RandomCoordinates:
     def read(
         self, tree: Any, name: str, *, convert: Callable[[Any], Array] = lambda x: floats(x)[0]
     ) -> list[Array]:
-        """The array that `tree` holds at each random leaf, broadcast to that leaf's shape.
+        """List the arrays of `tree` at the mean's random leaves, broadcast to their shapes.
 
         Args:
             tree: A pytree like the mean, or one number for all coordinates.
@@ -216,7 +216,7 @@ def register_family(family: Family) -> Family:
 
 
 def _shared_like(layout: trees.Layout, field: Any) -> Any:
-    """Rebuild a field with the sharing of the mean's weights, unless it is one number."""
+    """Tie a field's leaves wherever the mean's weights are tied. A scalar is returned as it is."""
     try:
         return layout.build(layout.distinct(layout.structure.flatten_up_to(field)))
     except ValueError:  # it is one number

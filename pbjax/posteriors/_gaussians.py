@@ -270,7 +270,7 @@ class LowRankGaussian(AnyGaussian):
 
     @classmethod
     def from_gaussian(cls, gaussian: Gaussian, *, rank: int) -> Self:
-        """The same distribution as a diagonal Gaussian, with `rank` directions to learn."""
+        """Convert a diagonal Gaussian to an equal low-rank one, with `rank` directions to learn."""
         if not isinstance(gaussian, Gaussian):
             raise TypeError(f"gaussian must be a diagonal Gaussian, got {type(gaussian).__name__}")
         coordinates, rank = RandomCoordinates(gaussian.mean), count("rank", rank)
@@ -360,7 +360,7 @@ def _arbitrary_directions(shape: tuple[int, ...], dtype: Any) -> Array:
 
 @jax.jit
 def _as_stretches(rows: Array) -> tuple[Array, Array]:
-    """The directions and log τ that give the covariance I + Σ wwᵀ, summed over the rows w.
+    """The `LowRankGaussian` directions and log τ for the covariance I + Σ wwᵀ over the rows w.
 
     I + wwᵀ is the square of one stretch. Undoing that stretch in the other rows leaves the same
     problem with one row fewer.

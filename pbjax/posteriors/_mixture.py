@@ -220,7 +220,7 @@ class Product:
         return self.parts[name]
 
     def sample(self, key: Array) -> dict[str, Any]:
-        """One draw of each part."""
+        """Draw from each part independently, and return the draws by name."""
         names = self._names()
         keys = jax.random.split(one_key(key), len(names))
         return {name: self[name].sample(own) for name, own in zip(names, keys, strict=True)}

@@ -1,4 +1,4 @@
-"""What a posterior is, the adapter for other libraries' distributions, and what is then trusted."""
+"""The `Posterior` protocol, an adapter for distrax and numpyro, and assumptions on outside code."""
 
 import dataclasses
 import importlib
@@ -66,7 +66,7 @@ class Adapter:
 
     @property
     def distribution(self) -> Any:
-        """The library's own object, or the pytree of them."""
+        """The wrapped distrax or numpyro distribution, or the pytree of them."""
         return self._build(self.params)
 
     def sample(self, key: Array) -> Any:
@@ -110,7 +110,7 @@ jax.tree_util.register_pytree_with_keys(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Fixed:
-    """The `build` of a distribution that has no parameters to train."""
+    """A callable that returns a fixed distribution, for an `Adapter` with nothing to train."""
 
     distribution: Any
 

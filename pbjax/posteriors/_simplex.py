@@ -63,7 +63,7 @@ class Categorical:
         return jax.nn.softmax(floats(self.logits)[0])
 
     def sample(self, key: Array) -> Array:
-        """The index of one outcome for each factor."""
+        """Draw the index of one outcome for each independent factor."""
         return jax.random.categorical(one_key(key), floats(self.logits)[0])
 
     def log_prob(self, value: ArrayLike) -> Array:
@@ -124,7 +124,7 @@ class Dirichlet:
         return jax.nn.softmax(self._log_alpha())
 
     def sample(self, key: Array) -> Array:
-        """One set of weights for each factor, differentiable in the concentrations."""
+        """Draw one weight vector per independent factor, differentiably in the concentrations."""
         return _dirichlet_draw(one_key(key), self._log_alpha())
 
     def log_prob(self, value: ArrayLike) -> Array:

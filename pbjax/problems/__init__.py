@@ -1,4 +1,4 @@
-"""A bounded loss, rows and a prior, on which any posterior trains and is certified."""
+"""Train and certify any posterior, given a bounded loss, a data set and a prior."""
 
 from pbjax._rows import Rows
 from pbjax.certificates import Measurement

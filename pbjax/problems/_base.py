@@ -1,4 +1,4 @@
-"""What a problem holds and claims, and the assumptions that its certificates list."""
+"""The base class of `Problem`, checks of its bound, and the assumptions its certificates list."""
 
 import copy
 import dataclasses
@@ -71,7 +71,7 @@ class ProblemBase:
         return self._rows.n
 
     def with_ledger(self, ledger: Ledger) -> Self:
-        """This problem with another account of δ, such as `problem.ledger.charging(lists)`."""
+        """Copy the problem with another δ `Ledger`, such as `problem.ledger.charging(lists)`."""
         problem = copy.copy(self)
         problem.ledger = ledger
         return problem
@@ -84,7 +84,7 @@ class ProblemBase:
         return jnp.asarray(kl)
 
     def picked_prior(self, posterior: Any, ledger: Ledger) -> tuple[Any, Ledger]:
-        """The prior to certify against, and the ledger. A subclass may pick one, and charge it."""
+        """Return the prior to certify with, and the ledger. A subclass may pick and charge one."""
         return self.prior, ledger
 
     @property
@@ -92,7 +92,7 @@ class ProblemBase:
         return self._claims[0]
 
     def _paying(self, ledger: Ledger, compared: Any, *, is_estimated: bool = True) -> Ledger:
-        """The ledger with a share of δ for estimating a sampled risk.
+        """Return the ledger with part of δ set aside for Monte Carlo error, if the risk is sampled.
 
         If the risk is not estimated but rests on random draws all the same, the posteriors that are
         compared divide the whole of δ.
@@ -107,7 +107,7 @@ class ProblemBase:
         return dataclasses.replace(ledger, compared={}).charging(ledger.compared)
 
     def _countings(self) -> list[Rows]:
-        """All rows, and the originals too if copies would make a bound on all of them false."""
+        """List the row sets to certify on: all rows, and the deduplicated ones if copies matter."""
         originals = self._rows.countings[1:] if self._may_count_copies else []
         return [self._rows, *map(self._rows.counting, originals)]
 
@@ -134,7 +134,7 @@ class ProblemBase:
                 )
 
     def _trusted(self, posterior: Any) -> tuple[str, ...]:
-        """The assumptions about the posterior's code. Raises if it cannot be certified."""
+        """List the assumptions on outside posterior or prior code. Raise if it lacks a method."""
         return assumptions_of_trust(posterior, self.prior, is_sampled=self._loss.is_sampled)
 
     def _needed(self, key: Array | None) -> Any:
@@ -153,7 +153,7 @@ def claim_of(
     loss_range: Any,
     assumptions: Sequence[str],
 ) -> Claim:
-    """The claim that the arguments of `Problem` ask for. It raises if they do not go together."""
+    """Build the `Claim` from the arguments of `Problem`, and raise if they are incompatible."""
     if isinstance(assumptions, str) or not all(isinstance(a, str) for a in assumptions):
         raise TypeError(f"assumptions must be a list of sentences, got {assumptions!r:.60}")
     if not isinstance(predictor, Predictor | None):
@@ -197,7 +197,7 @@ def _require_covered(claim: Claim) -> None:
 
 
 def general_bound(given: str | Bound) -> Bound:
-    """The bound's function. It raises unless that needs only the losses on the rows and a KL."""
+    """Resolve a bound to its function. Raise if it needs more than per-row losses and a KL."""
     bound = as_function(given)
     theorem = theorem_of(bound)
     if theorem.certify_with:
@@ -217,7 +217,7 @@ def general_bound(given: str | Bound) -> Bound:
 
 
 def to_train_on(given: str | Bound) -> Bound:
-    """The function of a bound that only trains. It raises unless a batch's losses can feed it."""
+    """Resolve a bound to train on. Raise unless a batch's losses and a KL suffice to compute it."""
     theorem = theorem_of(bound := as_function(given))
     if theorem.certify_with:  # whose claim trains on this one
         return functools.partial(as_function(theorem.certify_with), **unwrap(bound)[2])
@@ -231,9 +231,9 @@ def to_train_on(given: str | Bound) -> Bound:
 
 
 def allows_copies(claim: Claim, rows: Rows) -> bool:
-    """Whether the bound holds for rows that are copies, as one on a risk given the past does.
+    """Whether the bound stays valid with duplicated rows, as a martingale bound can.
 
-    It does not if that risk must be the same at every step, or if a split gave the prior twins.
+    It does not if the conditional risk must be constant, or if the prior's split has duplicates.
     """
     if "given the past" not in claim.theorem.quantity or BY_CONTENT in rows.assumptions:
         return False

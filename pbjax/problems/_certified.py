@@ -43,7 +43,7 @@ class WithCertificate:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Certified(WithCertificate, Stored, format="pbjax certified"):
-    """What `Problem.fit` and `tune` return. The certificate is about `predict`.
+    """A posterior with a certificate for its `predict` method, from `Problem.fit` or `tune`.
 
     A file holds no code, so `load(path, predict=predict)` takes that function again, and tries it
     on made-up inputs. For a posterior of your own family, also give an example of it as `like`.
@@ -95,7 +95,7 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
         return self._on_rows(source, data, key, 1)[:, 0]
 
     def unless(self, untrained: Self) -> Self:
-        """This result, or `untrained` if its bound is as tight. Either has `untrained_bound` set.
+        """Keep the tighter of this result and `untrained`, which wins ties. Set `untrained_bound`.
 
         If both bounds are vacuous, this result stays, since a prior may predict nothing of use.
         One event must cover both certificates, as it does two exact posteriors of one problem, or
@@ -107,13 +107,13 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
         return dataclasses.replace(kept, untrained_bound=other.bound)
 
     def _matched(self, table: Any) -> Any:
-        """A table in the order of the columns of the one in the data that it covers best."""
+        """Reorder a table's columns to those of the training table that it matches best by name."""
         given = set(column_names(table) or ())
         ranked = sorted(self._tables, key=lambda names: (given >= {*names}, len(given & {*names})))
         return in_order(table, ranked[-1]) if ranked else table
 
     def _detach(self) -> Self:
-        """A copy with some predictions, by which `load` recognises the function `predict`."""
+        """Return a copy to save, with test predictions by which `load` checks its `predict`."""
         found = dataclasses.replace(self, _family=self._family or type(self.posterior).__name__)
         if self._predict is None:
             return found

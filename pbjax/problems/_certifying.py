@@ -94,7 +94,7 @@ class Certifying(ProblemBase):
         devices: Devices = None,
         progress: bool = True,
     ) -> Certified:
-        """`certify`, with the predictor itself, for a posterior from any solver.
+        """Certify a posterior from any solver, and return it as a `Certified` that can predict.
 
         Args:
             keep_prior: As in `fit`.
@@ -121,7 +121,7 @@ class Certifying(ProblemBase):
         return found.unless(other)
 
     def certify_prior(self, *, key: Array | None = None, like: Any = None) -> Certified:
-        """The prior's own predictor with a test-set bound, since it never saw the rows.
+        """Certify the prior's predictor with a test-set bound, since it never saw the rows.
 
         That is the exact binomial tail for a boolean loss, and else `bounds.occam`. A Gibbs
         predictor is drawn once for each example. For `one_draw`, the hypothesis is the prior's mean
@@ -168,7 +168,7 @@ class Certifying(ProblemBase):
         compared: Mapping[str, int] | None = None,
         progress: bool = True,
     ) -> Certificate:
-        """The least threshold that a new draw's loss on a new row is shown seldom to exceed.
+        """Bound the 1 − `tail` quantile of a draw's loss by the least certifiable threshold.
 
         The loss may leave `loss_range` here. If no threshold can be certified, the bound is
         infinite. The other arguments are those of `certify`.
@@ -176,7 +176,7 @@ class Certifying(ProblemBase):
         Args:
             thresholds: Candidates in the units of the loss, listed without looking at the rows.
                 The choice among them is charged.
-            tail: How seldom: 0.05 for the 95% quantile.
+            tail: The probability of exceeding the threshold: 0.05 for the 95% quantile.
         """
         found = Tail.quantile(self._claim_on_draws("a quantile"), thresholds, tail)
         return self._certify_tail(found, posterior, key, draws, compared, progress)
@@ -192,7 +192,7 @@ class Certifying(ProblemBase):
         compared: Mapping[str, int] | None = None,
         progress: bool = True,
     ) -> Certificate:
-        """Bound the mean of the largest losses, which make up a share `tail` of all.
+        """Bound the CVaR of a draw's loss: the mean of the worst fraction `tail` of the losses.
 
         The arguments are those of `certify_quantile`. The thresholds lie within `loss_range`, and
         the best one is near the loss at which that share begins.
@@ -203,7 +203,7 @@ class Certifying(ProblemBase):
     def measure(
         self, posterior: Any, *, key: Array | None = None, draws: int = DRAWS
     ) -> Measurement:
-        """The risk and the KL, as `certify` takes them, but under `jit`, `vmap` or `sweep`.
+        """Measure a posterior's empirical risk and KL, in a way that works in `jit` and `sweep`.
 
         A sweep whose cells return this certifies its winner. A loss that leaves its range makes
         the risk NaN. The arguments are those of `certify`.
@@ -239,11 +239,11 @@ class Certifying(ProblemBase):
         )
 
     def _result(self, posterior: Any, *options: Any) -> Certified:
-        """`certified` for one posterior, with the arguments of `_certificate`."""
+        """Certify one posterior and wrap it in a `Certified`. `options` go to `_certificate`."""
         return self._as_result(posterior, *self._certificate(posterior, *options))
 
     def _as_result(self, posterior: Any, certificate: Certificate, hypothesis: Any) -> Certified:
-        """The result, with copies of the posterior's arrays, which the caller may yet change."""
+        """Build a `Certified`, with copies of the NumPy arrays, which the caller may yet change."""
         leaves, layout = trees.flatten(posterior)
         posterior = layout.build([x.copy() if isinstance(x, np.ndarray) else x for x in leaves])
         if self._claim.predictor.uses == "mean":
@@ -267,7 +267,7 @@ class Certifying(ProblemBase):
         devices: Devices,
         progress: bool,
     ) -> tuple[Certificate, Any]:
-        """The certificate, and the hypothesis if the predictor is one draw."""
+        """Return a posterior's certificate, and the drawn hypothesis (`one_draw`) or None."""
         key, draws, given = self._needed(key), count("draws", draws), posterior
         loss, posterior, prior, kl, ledger = self._prepared(posterior, key, compared)
         predictor, hypothesis = self._claim.predictor, None
@@ -322,7 +322,7 @@ class Certifying(ProblemBase):
     def _prepared(
         self, posterior: Any, key: Array | None, compared: Mapping[str, int] | None
     ) -> tuple[Any, Any, Any, Any, Ledger]:
-        """The loss and the posterior in a certificate's precision, the prior, the KL and ledger."""
+        """Check the inputs. Return the loss, posterior, prior, KL and ledger to certify with."""
         self._trusted(posterior)
         if is_traced((posterior, self.prior, self._rows.data, self._traced_delta, key)):
             raise TypeError("certify works outside jit, vmap and sweep: inside them, use measure")
@@ -367,13 +367,13 @@ class Certifying(ProblemBase):
         raise ValueError(f"{purpose} needs {need}")
 
     def _require_unseen(self, loss: DrawnLoss | ExpectedLoss, posterior: Any) -> None:
-        """Raise if the loss holds the rows, unless a bound on sample compression pays for that."""
+        """Raise if the loss closes over the data, unless a sample-compression bound allows that."""
         if any(claim.theorem.is_custom or not claim.options.get("size") for claim in self._claims):
             require_unseen(loss.program(posterior, self._rows), self._rows)
 
 
 def _one_draw(posterior: Any, prior: Any, key: Array) -> tuple[Any, float]:
-    """A hypothesis, and ln(posterior/prior) where it was drawn, rounded up.
+    """Draw one hypothesis, and return it with its log density ratio to the prior, rounded up.
 
     It is drawn in float64, and then rounded to the posterior's own types by a fixed rule.
     """
@@ -416,7 +416,7 @@ def _one_draw(posterior: Any, prior: Any, key: Array) -> tuple[Any, float]:
 
 
 def _mean_of(posterior: Any, *, is_needed: bool) -> Any:
-    """The hypothesis that is a posterior's mean. If none is needed to predict, it may be None.
+    """Return the posterior's mean hypothesis. Unless `is_needed`, a missing mean gives None.
 
     The attribute `mean` of a user's family is compared with the average of its draws.
     """
@@ -453,7 +453,7 @@ def _typical(prior: Any, key: Array) -> Any:
 
 
 def _as_posterior(prior: Any, like: Any) -> Any:
-    """The prior, shaped like a posterior. In a prior, one number may stand for every coordinate."""
+    """Broadcast a prior, whose parameters may be scalars, to the shape of the posterior `like`."""
     if type(prior) in (Gaussian, Laplace) and hasattr(like, "log_scale"):
         coordinates = RandomCoordinates(like.mean)
         mean, log_scale = (coordinates.read(getattr(prior, k), k) for k in ("mean", "log_scale"))

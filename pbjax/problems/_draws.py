@@ -1,4 +1,4 @@
-"""A function of a hypothesis and a row, on batches of rows with a fresh hypothesis for each.
+"""Evaluate a function on batches of rows, with a fresh posterior draw for each row.
 
 Given the sample, the results are then independent, so the correction for sampling counts every one.
 A certificate takes a few passes over the rows, where shared draws would take one pass for each.
@@ -58,7 +58,7 @@ def take(data: Any, numbers: Any) -> Any:
 
 
 def one_of_each(rows: Rows, examples: Any, integers: Integers) -> Any:
-    """For each of these examples, the number of one of its rows, picked at random."""
+    """Pick a random row index from each example's group. Without groups, return `examples`."""
     if rows.groups is None:
         return examples
     order, starts, sizes = rows.members
@@ -66,12 +66,12 @@ def one_of_each(rows: Rows, examples: Any, integers: Integers) -> Any:
 
 
 def others(rows: Rows, examples: Any, integers: Integers) -> Any:
-    """For each of these examples a different one, picked at random, or itself if n is 1."""
+    """For each example index, pick a different one at random, or the same one if n is 1."""
     return (examples + 1 + integers(np.full(examples.shape, max(1, rows.n - 1)))) % rows.n
 
 
 def for_gathering(rows: Rows) -> Rows:
-    """The rows on the devices, padded so that a similar number of rows needs no new compilation."""
+    """Put the rows on the devices, padded so that a similar row count needs no recompilation."""
     ready = copy.copy(rows)
     if not is_traced(rows.data):
         ready.data = placed(by_rows(jax.tree.map(padded, rows.data)))
@@ -96,7 +96,7 @@ def filled_up(data: Any, shares: np.ndarray) -> tuple[Any, np.ndarray]:
 
 
 def map_batches(data: Any, fn: Callable[[Any, Array], Any], size: int) -> Any:
-    """What `fn(batch, batch_number)` gives for each row. One batch is in memory at a time."""
+    """Apply `fn(batch, batch_number)` to one batch at a time, and join the per-row results."""
     if (length := count_rows(data)) <= size:
         return fn(jax.tree.map(jnp.asarray, data), jnp.array(0))
 
@@ -123,7 +123,7 @@ def require_pairs_of_blocks(rows: Rows) -> None:
 
 
 def integers_from(key: Array) -> Integers:
-    """A source of random whole numbers that works under a trace. Call it only once."""
+    """Return a jittable function that draws an integer below each given limit. Call it once."""
     return lambda limits: jax.random.randint(key, limits.shape, 0, limits)
 
 
@@ -132,7 +132,7 @@ def _at(array: Any, numbers: Any) -> Any:
 
 
 class Draws:
-    """`fn(hypothesis, row)` for each row of a batch, with local draws where those are exact.
+    """Evaluates `fn(hypothesis, row)` with a draw per row, by local reparameterisation if exact.
 
     Args:
         fn: It returns one array.
@@ -195,7 +195,7 @@ class Draws:
 
     @property
     def real_draws(self) -> int:
-        """About how many numbers are really drawn for one hypothesis."""
+        """Estimate how many numbers per hypothesis are drawn without local reparameterisation."""
         if self._noise is not None:
             return self.program.real_draws
         drawn = jax.eval_shape(lambda k: numbers_in(self._posterior.sample(k)), jax.random.key(0))
@@ -210,7 +210,7 @@ class Draws:
 
     @property
     def local_names(self) -> dict[int, str]:
-        """The path of each weight that is drawn locally, by its number."""
+        """Map the index of each locally reparameterised weight to its path in the pytree."""
         if not self.program.local:
             return {}
         mean = self._posterior.mean
@@ -219,7 +219,7 @@ class Draws:
         return {number: names[number] for number in self.program.local}
 
     def is_faithful(self) -> Array:
-        """Whether no local draw's rounding could rival its noise. It may be traced."""
+        """Whether rounding error is well below the noise in each locally reparameterised weight."""
         return jnp.all(jnp.array([*map(self.program.is_faithful, self.program.local)], bool))
 
     def made_faithful(self) -> Self:
@@ -239,12 +239,12 @@ class Draws:
 
 
 def numbers_in(hypothesis: Any) -> list[Array]:
-    """The arrays of numbers in one draw."""
+    """List the JAX arrays in a hypothesis, leaving out random keys."""
     return [x for x in jax.tree.leaves(hypothesis) if isinstance(x, Array) and not is_key(x)]
 
 
 def purpose_of(name: str, *posteriors: Any) -> str:
-    """A purpose for `key_for` that includes a digest of the posteriors.
+    """Return a label for deriving a random key, made of `name` and a hash of the posteriors.
 
     So a posterior that was changed after its draws were seen gets new draws.
     """
@@ -269,7 +269,7 @@ def in_passes(
     rows_for: Callable[[np.ndarray], np.ndarray] | None = None,
     convert: Callable[[Any], Any] = lambda batch: batch,
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The rows' numbers and the results of `total` draws in whole passes, a batch at a time.
+    """Yield the row indices and results of `total` draws, by batch, in whole passes over the data.
 
     Call it at the highest matrix precision. The rows stay on the host but for one batch.
 
@@ -309,14 +309,14 @@ class Fixed(NamedTuple):
     hypothesis: Any
 
     def sample(self, key: Array) -> Any:
-        """The hypothesis."""
+        """Return the fixed hypothesis, whatever the key."""
         return self.hypothesis
 
 
 def with_score_gradient(
     fn: Callable[[Any, Any], Array], posterior: Any, batch: Any, key: Array
 ) -> Array | None:
-    """One draw's loss on each row, or None if every part of a draw is differentiable.
+    """Sample each row's loss with a score-function gradient, or None if draws are differentiable.
 
     Each array of the posterior gets one of two gradients, either of which has the right mean: that
     through the draw if it can, and else the score function's.

@@ -52,7 +52,7 @@ _CHEAP_TO_DRAW = 1024  # numbers. In training, a larger hypothesis is drawn once
 
 
 class Losses(NamedTuple):
-    """For each row, its loss and that loss's square, or their means over the posterior."""
+    """Each row's loss (`first`) and squared loss (`second`), or their means over the posterior."""
 
     first: Any
     second: Any
@@ -78,7 +78,7 @@ def _is_float(x: Any) -> bool:
 
 
 def shortfall(losses: Any, claim: Claim) -> Any:
-    """The losses mapped to [0, 1] so that 0 is best, also where they are rewards."""
+    """Rescale losses, or rewards for a lower bound, to [0, 1] with 0 as the best value."""
     low, high = claim.quantity.ends
     return (losses - low if claim.side == "upper" else high - losses) / (high - low)
 
@@ -129,7 +129,7 @@ class DrawnLoss:
         checked: bool = False,
         progress: bool = False,
     ) -> np.ndarray:
-        """The function's results as an array of rows × passes, each with a new hypothesis.
+        """Evaluate `loss` on each row `passes` times with new draws, as a rows × passes array.
 
         Args:
             posterior: What draws the hypotheses. `Fixed` always draws one.
@@ -152,11 +152,11 @@ class DrawnLoss:
         return results[order].reshape(n, passes, *results.shape[1:])
 
     def rounding(self, claim: Claim) -> Rounding:
-        """How far float64 arithmetic can move the evidence."""
+        """Return limits on the rounding error in the sampled risk, the statistics and the KL."""
         return SUMS._replace(absolute_kl=0) if self.dtype else PRODUCTS._replace(absolute=0)
 
     def certifiable(self, posterior: Any, rows: Rows) -> "DrawnLoss":
-        """This loss, or the same in float32 if its own arrays do not mix with float64 ones."""
+        """Return the loss to certify with: this one, or a float32 version if float64 fails."""
         if self.dtype:
             return self
         try:
@@ -170,7 +170,7 @@ class DrawnLoss:
         return self
 
     def program(self, posterior: Any, rows: Rows) -> Program:
-        """The loss on one row, with any hypothesis as an argument."""
+        """Trace the loss on one row into a `Program` that takes the hypothesis as an argument."""
         row, found = self.in_precision(take(rows.data, 0)), []
         jax.eval_shape(
             lambda: found.append(_program(self.loss, posterior.sample(jax.random.key(0)), row))
@@ -178,11 +178,11 @@ class DrawnLoss:
         return found[0]
 
     def precision(self) -> contextlib.AbstractContextManager:
-        """The scope in which a certificate's losses are computed."""
+        """Return a context manager that sets the precision of a certificate's losses."""
         return jax.default_matmul_precision("highest") if self.dtype else float64()
 
     def in_precision(self, tree: Any) -> Any:
-        """A posterior or a batch, in the precision in which a certificate's losses are computed.
+        """Cast a posterior or a batch to the precision in which a certificate's losses are found.
 
         The KL is then that of the very numbers from which hypotheses are drawn.
         """
@@ -195,7 +195,7 @@ class DrawnLoss:
         return layout.build([*narrowed])
 
     def for_training(self, posterior: Any, batch: Any, key: Array) -> Losses:
-        """One draw's surrogate loss on each row, with a gradient whose mean is the true one."""
+        """Return each row's surrogate loss under a posterior draw, with an unbiased gradient."""
         fn = _one_number("surrogate" if self.surrogate else "loss", self.surrogate or self.loss)
         losses, outputs, surrogate = None, self.outputs, self.surrogate
         if outputs and surrogate:
@@ -203,7 +203,7 @@ class DrawnLoss:
             losses = _for_each_row("surrogate", surrogate, scores, batch)
 
             def fn(hypothesis: Any, row: Any) -> Array:
-                """One row's surrogate loss, among the other rows' scores."""
+                """Compute one row's batch-level surrogate loss, with the batch's scores fixed."""
                 own, others = (outputs(hypothesis, row), row), (lax.stop_gradient(scores), batch)
                 joined = jax.tree.map(lambda x, xs: jnp.concatenate([x[None], xs]), own, others)
                 return surrogate(*joined)[0]
@@ -217,7 +217,7 @@ class DrawnLoss:
         return Losses(losses, losses**2)
 
     def measure(self, posterior: Any, rows: Rows, claim: Claim, key: Array, least: int) -> Measured:
-        """The evidence under a trace. A loss that leaves its range makes it NaN."""
+        """Sample the risk under `jit`, and flag any loss out of range, which makes it NaN."""
         draws, total = self._draws(posterior, rows, claim), whole_passes(least, rows.n)
         size = min(draws.batch_size, total)
         batches, last = -(-total // size), (total - 1) % size + 1
@@ -244,7 +244,7 @@ class DrawnLoss:
     def measure_on_host(
         self, posterior: Any, rows: Rows, claim: Claim, key: Array, least: int, progress: bool
     ) -> Evidence:
-        """The evidence for a certificate. A loss that leaves its range raises."""
+        """Sample the risk and statistics for a certificate. Raise if a loss is out of range."""
 
         def sums_of(losses: np.ndarray, numbers: np.ndarray) -> dict[str, Any]:
             require_within(losses, numbers, claim)
@@ -262,7 +262,7 @@ class DrawnLoss:
         least: int,
         progress: bool,
     ) -> Evidence:
-        """Evidence from draws, where `sums_of(losses, row_numbers)` gives one batch's totals."""
+        """Estimate the risk and statistics by sampling. `sums_of` gives one batch's totals."""
         purpose, total = purpose_of("the posterior", posterior), whole_passes(least, rows.n)
         integers = generator_for(f"rows of {purpose}", key).integers
         key, sums = key_for(f"draws 0 of {purpose}", key), collections.Counter[str]()
@@ -295,7 +295,7 @@ class DrawnLoss:
         return self.dtype is None
 
     def _draws(self, posterior: Any, rows: Rows, claim: Claim) -> Draws:
-        """Draws of the loss on one row, or of one hypothesis's losses on a pair of rows."""
+        """Build the `Draws` that samples the loss on a row, or on a pair of rows for a variance."""
         fn, first = _one_number("loss", self.loss), np.zeros((1, 2) if _needs_pairs(claim) else 1)
         like = self.in_precision(take(rows.data, first.astype(int)))
 
@@ -331,7 +331,7 @@ class NarrowLoss(DrawnLoss):
 
 @dataclasses.dataclass(frozen=True)
 class ExpectedLoss:
-    """A loss whose mean `losses(posterior, rows)` is exact, with its surrogate and its square."""
+    """A loss whose posterior mean has a closed form, with an optional surrogate and mean square."""
 
     losses: Loss
     surrogate: Loss | None
@@ -342,7 +342,7 @@ class ExpectedLoss:
     assumptions = ()
 
     def require_statistics(self, claim: Claim) -> None:
-        """Raise unless the statistics that the claim needs follow from these functions."""
+        """Raise unless the expected loss and squared loss give every statistic the bound needs."""
         theorem = claim.theorem
         for name, statistic in theorem.statistics.items():
             if statistic.of_moments is None:
@@ -351,7 +351,7 @@ class ExpectedLoss:
                 raise ValueError(f"{theorem.name} needs squares, each row's expected squared loss")
 
     def rounding(self, claim: Claim) -> Rounding:
-        """How far float64 arithmetic can move the evidence."""
+        """Return limits on the rounding error in the exact risk, the statistics and the KL."""
         # A range far from 0 costs digits. So does a variance, which is a difference of moments.
         low, high = claim.quantity.ends
         offset = max(1.0, abs(low) / (high - low), abs(high) / (high - low))
@@ -361,20 +361,20 @@ class ExpectedLoss:
         )
 
     def certifiable(self, posterior: Any, rows: Rows) -> Self:
-        """This loss as it is, since a closed form is certified in float64 or not at all."""
+        """Return this loss unchanged, since a closed form is certified in float64 or not at all."""
         return self
 
     def program(self, posterior: Any, rows: Rows) -> Program:
-        """The losses and squares of a batch, with the posterior's arrays as arguments."""
+        """Trace the expected losses and squares into a `Program` of the posterior's arrays."""
         batch = to_float64(take(rows.data, np.arange(min(len(rows), ROWS_AT_ONCE))))
         return _program(self._expected, posterior, batch)
 
     def precision(self) -> contextlib.AbstractContextManager:
-        """The scope in which a certificate's losses are computed."""
+        """Return a context manager that enables float64, for computing a certificate's losses."""
         return float64()
 
     def in_precision(self, tree: Any) -> Any:
-        """A posterior or a batch in float64."""
+        """Cast a posterior or a batch to float64."""
         return to_float64(tree)
 
     def for_training(self, posterior: Any, batch: Any, key: Array | None = None) -> Losses:
@@ -385,7 +385,7 @@ class ExpectedLoss:
         return Losses(losses, losses**2)
 
     def measure(self, posterior: Any, rows: Rows, claim: Claim, *_: Any) -> Measured:
-        """The evidence under a trace. A loss that leaves its range makes it NaN."""
+        """Compute the exact risk in `jit`, and flag any loss out of range, which makes it NaN."""
         found = map_batches(
             rows.data, lambda x, _: self._safe(posterior, x, claim), self.rows_at_once
         )
@@ -396,7 +396,7 @@ class ExpectedLoss:
         return evidence, _has_left_range(found.first, claim)
 
     def measure_on_host(self, posterior: Any, rows: Rows, claim: Claim, *_: Any) -> Evidence:
-        """The evidence for a certificate. A loss that leaves its range raises."""
+        """Compute the exact risk and statistics in float64. Raise if a loss is out of range."""
         with float64():
             # The last block is filled up, so that all have one shape, as have like tables.
             size = min(self.rows_at_once, ROWS_AT_ONCE, capacity(len(rows)))
@@ -411,13 +411,13 @@ class ExpectedLoss:
             require_within(found.first, rows.index, claim)
             if self.squares and (short := ~_could_be_square(found, claim)).any():
                 raise ValueError(
-                    f"squares is {found.second[short][0]} in row {short.argmax()}, which is no "
-                    f"expected square of a loss whose mean is {found.first[short][0]}"
+                    f"squares is {found.second[short][0]} in row {rows.index[short][0]}, which is "
+                    f"no expected square of a loss whose mean is {found.first[short][0]}"
                 )
             return jax.tree.map(float, _exact_evidence(found, rows.weights, claim))
 
     def _safe(self, posterior: Any, batch: Any, claim: Claim) -> Losses:
-        """The losses for a certificate. Those in a narrow type are moved past their rounding."""
+        """Compute a batch's expected losses, and round low-precision ones to loosen the bound."""
         first, second = found = self._expected(posterior, to_float64(batch))
         if claim.theorem.statistics and jax.enable_x64.value and any(map(is_narrow, found)):
             raise ValueError(
@@ -437,7 +437,7 @@ class ExpectedLoss:
 
 
 def _program(fn: Loss, tree: Any, rows: Any) -> Program:
-    """`fn(tree, rows)`, in which the tree's floating-point and traced arrays are arguments too."""
+    """Trace `fn(tree, rows)` into a `Program`, with the float and traced arrays as arguments."""
     leaves, layout = trees.flatten(tree)
     free = {k: x for k, x in enumerate(leaves) if _is_float(x) or is_traced(x)}
     shapes = {k: jax.ShapeDtypeStruct(x.shape, x.dtype) for k, x in free.items()}
@@ -449,7 +449,7 @@ def _program(fn: Loss, tree: Any, rows: Any) -> Program:
 
 
 def _exact_evidence(losses: Losses, weights: Any, claim: Claim) -> Evidence:
-    """The evidence from each row's expected losses.
+    """Compute the empirical risk and the bound's statistics from each row's expected losses.
 
     The weights serve the squares too, since a group's squared loss is at most its rows' mean one.
     """
@@ -467,7 +467,7 @@ def _exact_evidence(losses: Losses, weights: Any, claim: Claim) -> Evidence:
 
 
 def _mean_rounded_up(losses: Any, weights: Any) -> Any:
-    """The weighted mean of losses without a limit, padded for cancellation between signs."""
+    """The weighted mean of unbounded losses, rounded up to cover cancellation between signs."""
     return (weights * (losses + PRODUCTS.relative * abs(losses))).sum()
 
 
@@ -476,7 +476,7 @@ def _could_be_square(losses: Losses, claim: Claim) -> Any:
 
 
 def _terms(losses: Any, claim: Claim) -> dict[str, Any]:
-    """For each draw, the numbers whose means are the risk and the statistics."""
+    """Compute the per-draw terms that average to the empirical risk and the bound's statistics."""
     first, second = losses.T if _needs_pairs(claim) else (losses, losses)
     low, high = claim.quantity.ends
     own, other = (shortfall(x, claim).clip(0, 1) for x in (first, second))

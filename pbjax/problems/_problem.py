@@ -54,7 +54,7 @@ _ANY_DELTA = 0.5  # that of the ledger where δ is traced, and only its charges 
 
 
 class Problem(Training, Certifying):
-    """A bounded loss, rows and a prior. Any posterior trains on it, and is certified by it.
+    """A learning problem, made of a bounded loss, data and a prior, to train and certify on.
 
     A posterior is anything with `sample(key)` and `kl(prior)`. By default its certificate is about
     the Gibbs predictor, which draws a new hypothesis for each row that it meets.
@@ -162,13 +162,13 @@ class Problem(Training, Certifying):
         rows_at_once: int = ROWS_AT_ONCE,
         **options: Any,
     ) -> "Problem":
-        """A problem whose expected losses are in closed form. It draws nothing, and needs no key.
+        """Build a problem whose expected losses have a closed form, so it needs no draws or key.
 
         Args:
             losses: `losses(posterior, rows)` gives each row's mean loss over the posterior, for
                 any batch of rows.
             surrogate: A stand-in for `losses` in training, which is called in the same way.
-            squares: The same for the squared loss. `empirical_bernstein` and
+            squares: Like `losses`, for the squared loss. `empirical_bernstein` and
                 `unexpected_bernstein` need it.
             rounding: How far float64 can move the losses, if that is more than 10⁻⁹ of their size.
             rows_at_once: The most rows in one call of `losses`. More are faster, and take memory.
@@ -194,7 +194,7 @@ class Problem(Training, Certifying):
         rounding: Rounding = PRODUCTS,
         **options: Any,
     ) -> "Problem":
-        """A problem whose figures are no mean over rows, such as the risk of pairs of voters.
+        """Build a problem from statistics that are not means over rows, such as a tandem loss.
 
         It takes any bound of `pbjax.bounds`, and trains by L-BFGS.
 
@@ -264,7 +264,7 @@ class Problem(Training, Certifying):
 
 
 class _Measured(Problem):
-    """A problem from statistics. Without rows, one placeholder row stands for its n examples."""
+    """The result of `Problem.from_statistics`. Without data, it holds one placeholder row."""
 
     def __init__(
         self, measure: Any, surrogate: Any, n: Any, prior: Any, rounding: Rounding, options: Any

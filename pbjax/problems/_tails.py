@@ -19,7 +19,7 @@ from pbjax.problems._losses import OVERFLOW, require_within
 
 @dataclasses.dataclass(frozen=True)
 class Tail:
-    """What is to be certified of the largest losses.
+    """A quantile or CVaR of the loss to certify, with its candidate thresholds.
 
     Attributes:
         claim: Its bound has a list of thresholds.
@@ -33,7 +33,7 @@ class Tail:
 
     @classmethod
     def quantile(cls, of_mean: Claim, thresholds: Any, tail: float) -> Self:
-        """A loss that is exceeded on at most a share `tail` of the rows."""
+        """Set up a bound on the loss's 1 − `tail` quantile, from a claim about its mean."""
         tail, listed = scalar("tail", tail, OPEN_UNIT), check_list("thresholds", thresholds, FINITE)
 
         def exceeds(losses: np.ndarray, numbers: np.ndarray) -> np.ndarray:
@@ -48,7 +48,7 @@ class Tail:
 
     @classmethod
     def cvar(cls, of_mean: Claim, thresholds: Any, tail: float) -> Self:
-        """The mean of the largest losses, which make up a share `tail` of all."""
+        """Set up a bound on the CVaR, the mean of the worst fraction `tail` of the losses."""
         tail, (low, high) = scalar("tail", tail, OPEN_UNIT), of_mean.quantity.range
         below_top = Domain(f"at least {low} and below {high}", lambda x: (x >= low) & (x < high))
         listed = (check_list("thresholds", thresholds, below_top) - low) / (high - low)
@@ -63,11 +63,11 @@ class Tail:
         return cls(of_mean.but(bound=bound, quantity=quantity), listed, excess)
 
     def sums(self, losses: np.ndarray, numbers: np.ndarray) -> dict[str, np.ndarray]:
-        """What one batch of draws adds to the risk at each threshold."""
+        """Sum a batch's exceedances (quantile) or excess losses (CVaR) at each threshold."""
         return {"risk": self.terms(losses, numbers).sum(axis=0)}
 
     def certify(self, claim: Claim, evidence: Evidence, ledger: Ledger) -> Certificate:
-        """The certificate of the best threshold. `claim` is `self.claim` with assumptions."""
+        """Certify at the best threshold, with a union bound. `claim` adds assumptions to ours."""
         ledger = ledger.charging({"threshold": len(self.thresholds)})
         with float64():
             values = np.asarray(claim.value(evidence, ledger.delta(), ledger.delta(MONTE_CARLO)))

@@ -1,4 +1,4 @@
-"""What a problem minimises, on which rows, and optimisers for it that need no tuning."""
+"""A problem's training objective, its minibatches, and default optimisers that need no tuning."""
 
 import copy
 import dataclasses
@@ -60,7 +60,7 @@ class Training(ProblemBase):
     _aim: Mapping[str, Any] | None = None  # what a training run changes of the claim
 
     def batch(self, key: Array, size: int = BATCH_SIZE) -> Any:
-        """Rows for `objective`, drawn at random so that every example counts the same.
+        """Sample a minibatch for `objective`, in which every example is equally likely.
 
         `objective` may be given the same key.
         """
@@ -71,7 +71,7 @@ class Training(ProblemBase):
     def objective(
         self, posterior: Any, key: Array | None = None, batch: Any = None, *, weights: Any = None
     ) -> Array:
-        """The number to minimise. It is a pure function, for `jax.grad` in a loop of your own.
+        """Compute the training objective. It is pure, for `jax.grad` in a loop of your own.
 
         For the default bound it is −ln(1 − bound), with the surrogate's range mapped to [0, 1] and
         the predictor's factor included. That has the bound's minimisers, and keeps its gradient
@@ -182,7 +182,7 @@ class Training(ProblemBase):
         devices: Devices = None,
         **options: Any,
     ) -> Fit:
-        """Minimise the objective over a point, which may change the problem too."""
+        """Minimise the objective over variables that `at` maps to a problem and a posterior."""
         key, options["steps"] = self._needed(key), count("steps", steps)
         is_inner = is_staging() or is_traced(
             (start, self.prior, self._rows.data, self._traced_delta)
@@ -236,7 +236,7 @@ class Training(ProblemBase):
     def _objective(
         self, posterior: Any, key: Any, data: Any, shares: Any, is_batch: bool, nats: Any = None
     ) -> tuple[Array, dict[str, Array]]:
-        """The objective on one batch or on all rows, with the figures that a run traces."""
+        """Compute the objective on a batch or on all rows, with the risk and the KL to log."""
 
         def of_part(rows: Any, number: Array) -> Any:
             own: Any = None if key is None else jax.random.fold_in(key, number)
@@ -253,7 +253,7 @@ class Training(ProblemBase):
         return value, {"risk": jnp.sum(shares * losses.first), "kl": kl}
 
     def _goal(self, posterior: Any) -> tuple[Claim, Any]:
-        """The claim that a run minimises, and its δ.
+        """Return the `Claim` whose bound a training run minimises, and the δ to use in it.
 
         If rows may be copies, the bound on the originals is nearly always the looser, so it has
         their number as its n.
@@ -296,11 +296,11 @@ class Training(ProblemBase):
 
 
 def bound_on(losses: Losses, weights: Any, kl: Array, claim: Claim, delta: Any) -> Array:
-    """The claim's objective for these training losses, with each row's weight in their mean.
+    """Compute the claim's training objective from per-row losses, their weights and the KL.
 
     A surrogate may pass the worst end of the range. The excess is added outside the bound, so
     that the rows which are most wrong keep their gradient. Near a risk of 1, the KL's weight grows
-    as 1/(1 − risk). So does the excess's, or the KL would hold a training at its prior.
+    as 1/(1 − risk). So does the excess's, or the KL would keep the posterior at the prior.
     """
     if claim.risk_limits != (0, 1):
         return claim.objective(Evidence(jnp.sum(weights * losses.first), kl), delta)
@@ -370,7 +370,7 @@ def default_optimizer(posterior: Any, prior: Any, steps: int) -> optax.GradientT
 
 
 def in_prior_units(posterior: Any, prior: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """Variables that hold the mean in units of the prior's scale, and their map to a posterior.
+    """Reparameterise the mean in units of the prior's scale. Return the start and the map back.
 
     In other units, a prior whose scales span a few powers of ten stalls L-BFGS.
     """

@@ -77,7 +77,7 @@ class Listed:
         search: Search | None = None,
         unit: float = 1.0,
     ) -> "Listed":
-        """All whole numbers, as floats: a grid without an edge, whose far points cost more.
+        """Make the list of all integers, as floats, with a union-bound cost that grows with size.
 
         Args:
             weight: `weight(k)` is a smooth, elementwise JAX function that totals at most 1 over
@@ -116,18 +116,18 @@ class Listed:
         return self.values[len(self.values) // 2] if self.start is None else self.start
 
     def _entries_near(self, value: Any) -> list[Any]:
-        """The entries to which a value may be rounded."""
+        """List the candidates to which a trained value may be rounded: here, only the nearest."""
         if all(type(x) in (int, float) for x in self.values):
             gaps = self._position(np.array(self.values)) - self._position(np.asarray(value))
             return [self.values[abs(gaps).argmin()]]
         return [self.values[self._place(value)]]
 
     def _position(self, value: Any) -> Any:
-        """A value on the scale on which it is trained."""
+        """Map a setting to its training coordinate: the value, or its log, divided by `unit`."""
         return (np.log(np.maximum(value, 1e-300)) if self.log else value) / self.unit
 
     def _value(self, position: Any, xp: Any) -> Any:
-        """The value at a position, within the list's ends. At an end it keeps its gradient."""
+        """Map a training coordinate to a value, clipped to the list. An end keeps its gradient."""
         low, high = (float(self._position(x)) for x in (self.values[0], self.values[-1]))
         within = self.unit * xp.where(
             position < low, low, xp.where(position > high, high, position)
@@ -135,7 +135,7 @@ class Listed:
         return xp.exp(within) if self.log else within
 
     def _smooth_charge(self, position: Array) -> Any:
-        """About what a position costs in nats, as a function that can be trained on."""
+        """Approximate the union-bound cost in nats of a training coordinate, differentiably."""
         if self.weights is None:
             return math.log(len(self.values))
         return jnp.interp(position, self._position(np.array(self.values)), -np.log(self.weights))
@@ -184,7 +184,7 @@ class _Integers(Listed):
         )
 
     def _nats(self, value: Any) -> float:
-        """−ln of the weight of these whole numbers."""
+        """The union-bound cost of an integer setting in nats: −ln of its prior weight."""
         steps, scales = np.ravel(value), self.scales[:, None]
         if self.weight:
             masses = np.asarray(self.weight(steps), np.float64)[None] * (1 - 2e-6)
@@ -200,7 +200,7 @@ class _Integers(Listed):
 
 
 class Tuned(NamedTuple):
-    """What `search_lists` found, before any certificate.
+    """The settings and posterior that `search_lists` picked, not yet certified.
 
     Attributes:
         settings: The entry picked from each list.
@@ -281,7 +281,7 @@ def search_lists(
     coordinates: Callable[..., Any] | None = None,
     **training: Any,
 ) -> Tuned:
-    """The search of `tune`, with the same arguments, but without a certificate.
+    """Pick settings from lists and train a posterior as `tune` does, but without certifying.
 
     Use it to pick settings on a cheap stand-in for a problem. Then give the real one
     `delta=found.problem.ledger`, which has paid for them.
@@ -303,7 +303,7 @@ def search_lists(
 
 @dataclasses.dataclass
 class _Search:
-    """The training runs of one call of `search_lists`."""
+    """The state and the search methods of one hyperparameter search by `search_lists`."""
 
     build: Callable[..., Problem]
     lists: Mapping[str, Listed]
@@ -358,7 +358,7 @@ class _Search:
                     break
 
     def problem(self, settings: Settings, charged: Sequence[str]) -> Problem:
-        """The problem for some settings, with these lists charged."""
+        """Build the problem for `settings`, with a union bound over each list in `charged`."""
         problem = self.build(**settings)
         if not isinstance(problem, Problem):
             raise TypeError(f"build must return a Problem, got {type(problem).__name__}")
@@ -371,7 +371,7 @@ class _Search:
         return problem.with_ledger(ledger)
 
     def descend(self, settings: Settings, start: Any, free: list[str]) -> Tuned:
-        """One training run, in which the settings named in `free` move too."""
+        """Train the posterior once, jointly with the settings named in `free`."""
         charged = [name for name in self.lists if name not in free]
         first, rounded = self.problem(settings, charged), self.searched_by(*_TRAINED)
         # Whole numbers are traced when held too, so that the stages of a search share a program.
@@ -387,7 +387,7 @@ class _Search:
             return self.coordinates(point, **settings) if self.coordinates else restored(point)
 
         def at(state: Any) -> tuple[Problem, Any, Any]:
-            """The problem, the posterior and the free settings' charge at a point of the run.
+            """Map the optimiser's state to the problem, posterior and union-bound cost in nats.
 
             A fixed setting's move is multiplied by 0, so that all runs share one compiled program.
             """

@@ -1,6 +1,6 @@
-"""pbjax's files. Each is a zip archive of JSON and arrays, whose layout follows from annotations.
+"""Saving and loading, as zip archives of JSON and arrays whose layout follows type annotations.
 
-A dataclass that inherits `Stored` has a file, and `load` opens any of them. Loading runs no code
+A dataclass that inherits `Stored` can be saved, and `load` opens any such file. It runs no code
 from the file, so a user's own containers come back as dictionaries, which `restored` rebuilds.
 """
 

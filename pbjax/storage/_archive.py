@@ -35,7 +35,7 @@ class NewerFormatError(ValueError):
 
 
 def parse_document(text: str | bytes, name: str, newest: int) -> dict[str, Any]:
-    """A JSON document whose "format" is `name`, and whose "version" is at most `newest`."""
+    """Parse a JSON document. Raise unless its "format" is `name` and its "version" ≤ `newest`."""
     try:
         document = json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
@@ -102,14 +102,14 @@ class Archive(zipfile.ZipFile):
         return str(json.loads(self.read(names[0]))["format"])
 
     def document(self, noun: str, name: str, newest: int) -> dict[str, Any]:
-        """The member `{noun}.json`, if its format, its version and its checksum are right."""
+        """Read the member `{noun}.json`. Raise if its format, version or checksum is wrong."""
         document = parse_document(self.read(f"{noun}.json"), name, newest)
         if "checksum" in document and document.pop("checksum") != _checksum(document, self):
             raise ValueError("its checksum shows that it has changed since it was written")
         return document
 
     def array(self, entry: Mapping[str, str]) -> np.ndarray:
-        """The array that an entry refers to. Its header is checked before anything is allocated."""
+        """Read the array that `entry` names. Its header is checked before anything is allocated."""
         with self.open(name := entry["array"]) as member:
             np.lib.format.read_magic(member)
             shape, _, dtype = np.lib.format.read_array_header_1_0(member)
@@ -140,7 +140,7 @@ def require_regular(path: FilePath) -> None:
 
 @contextlib.contextmanager
 def replacing(path: FilePath) -> Iterator[IO[bytes]]:
-    """A new file that takes the place of `path` once the block ends without an error.
+    """Open a temporary file that atomically replaces `path` if the block ends without an error.
 
     A reader sees either all of the new file, or what was there before.
     """
@@ -161,7 +161,7 @@ def replacing(path: FilePath) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def _draft_for(target: Path) -> Iterator[Path]:
-    """A new hidden file beside `target`, which is removed at the end unless it was renamed.
+    """Create a hidden temporary file beside `target`, and remove it on exit unless it was renamed.
 
     A writer locks its draft, and a lock ends with its process. So an unlocked draft was left by a
     writer that was killed, and is removed. Where there are no locks, none is.
@@ -183,7 +183,10 @@ def _draft_for(target: Path) -> Iterator[Path]:
 
 
 def _lock(draft: Path, stack: contextlib.ExitStack, *, own: bool) -> bool:
-    """Lock a draft until `stack` closes. Another writer's raises `OSError` while that one lives."""
+    """Lock a temporary file until `stack` closes, and return True, or False on Windows.
+
+    Without `own`, raise `OSError` if another writer still holds the lock.
+    """
     if sys.platform == "win32":
         return False
     file = stack.enter_context(draft.open("r+b" if own else "rb"))

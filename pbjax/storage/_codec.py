@@ -1,4 +1,4 @@
-"""Between a record and a document of JSON and arrays, as the record's annotations say.
+"""Converting records to JSON and arrays and back, according to their type annotations.
 
 A record is a dataclass or a named tuple. It is stored as an object with an entry for each field,
 under the field's name without underscores at its ends. `metadata={"stored": "name"}` gives a field
@@ -52,7 +52,7 @@ class Variants:
 
 
 class StoredAs(NamedTuple):
-    """Marks a field that has this annotation in a file, such as that of a stand-in for code."""
+    """Marks a field that is saved as the type `hint`, such as a placeholder for a function."""
 
     hint: Any
 
@@ -67,7 +67,7 @@ class Field(NamedTuple):
 
 @functools.cache
 def fields_of(cls: Any) -> dict[str, Field]:
-    """The fields that a record's constructor takes, by attribute."""
+    """Map each constructor field of a dataclass or named tuple to how it is stored."""
     hints = typing.get_type_hints(cls, include_extras=True)
     if hasattr(cls, "_fields"):
         return {k: Field(k.strip("_"), hints[k], k in cls._field_defaults) for k in cls._fields}
@@ -85,7 +85,7 @@ def fields_of(cls: Any) -> dict[str, Field]:
 
 
 def encode(value: Any, hint: Any) -> Any:
-    """A value with this annotation, in terms of JSON and NumPy arrays."""
+    """Convert `value` to JSON values and NumPy arrays, according to its type annotation `hint`."""
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is Annotated:
         return _encode_marked(value, arguments[-1])
@@ -110,7 +110,7 @@ def encode(value: Any, hint: Any) -> Any:
 
 
 def decode(entry: Any, hint: Any, archive: Archive, name: str = "the document") -> Any:
-    """The value that `encode` described, checked against its annotation. Errors call it `name`."""
+    """Undo `encode`, and check the value against its annotation `hint`. Errors call it `name`."""
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is Annotated:
         return _decode_marked(entry, arguments[-1], archive, name)
@@ -195,7 +195,7 @@ def _decode_marked(entry: Any, mark: Any, archive: Archive, name: str) -> Any:
 
 
 def _option_for(value: Any, options: tuple[Any, ...]) -> Any:
-    """The member of a union that fits a value, or the entry that a value was stored as."""
+    """Pick the type among a union's `options` that fits a value, or the value's stored form."""
     options = tuple(option for option in options if option is not types.NoneType)
     lists = [option for option in options if get_origin(option) in _LISTS]
     if type(value) in _SCALARS and type(value) in options:

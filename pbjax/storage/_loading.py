@@ -1,4 +1,4 @@
-"""Formats, the mixin that gives a class its file, and `pbjax.load`, which opens any of them."""
+"""File formats, the mixin `Stored` that adds `save` and `load` to a class, and `pbjax.load`."""
 
 import contextlib
 import dataclasses
@@ -53,7 +53,7 @@ _FORMATS: dict[str, "Format"] = {}
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """One kind of archive, which holds a record.
+    """A named and versioned file format, which writes and reads a dataclass or a named tuple.
 
     Attributes:
         noun: What such a file is called. Its document is the member `{noun}.json`.
@@ -76,7 +76,7 @@ class Format:
         write_archive(path, self.noun, document, compress=self.noun == "model")
 
     def read(self, path: FilePath, cls: type, then: Callable[[Any], Any] | None = None) -> Any:
-        """The record of class `cls`, or what `then` makes of it. Damage raises `ValueError`."""
+        """Read a `cls` from `path`, and apply `then` if given. Damage raises `ValueError`."""
         with _opened(path, self.noun) as archive, np.errstate(all="ignore"):
             other = archive.format_name()
             if other == self.name or not re.fullmatch("pbjax [a-z ]{1,40}", other):
@@ -175,22 +175,22 @@ class Stored:
 
     @classmethod
     def _read(cls, path: FilePath) -> Self:
-        """The saved object, with stand-ins for any code."""
+        """Read the saved object from `path`, with placeholders for any functions that it held."""
         return cls._format.read(path, cls._contents or cls, cls._from_contents)
 
     def _detach(self) -> Any:
-        """The record to write, with stand-ins for any code. It takes the keywords of `save`."""
+        """Return the record to save, with placeholders for code. It takes `save`'s keywords."""
         return self
 
     @classmethod
     def _from_contents(cls, contents: Any) -> Self:
-        """The object for the record that was read. If this raises, the file counts as damaged."""
+        """Build the object from a loaded record. If this raises, the file counts as damaged."""
         return contents
 
     def _attach(self, *_: Any, **given: Any) -> Self:
-        """The loaded object with its code. It takes the keywords of `load`.
+        """Return the loaded object with the unsaved parts put back, from the keywords of `load`.
 
-        By default these are the fields that are not stored, and `like`: an example of the user's
+        By default the keywords are the unstored fields, and `like`: an example of the user's
         containers in the fields that are annotated `Any`.
         """
         record: Any = self
@@ -213,7 +213,7 @@ class Stored:
 
 
 def require_match(is_match: Any, parts: str) -> None:
-    """Raise unless the named parts of a loaded record fit together."""
+    """Raise a `ValueError` that says a loaded file's `parts` do not match, unless `is_match`."""
     if not is_match:
         raise ValueError(f"its {parts} do not match")
 
@@ -255,7 +255,7 @@ def read_certificate(file: IO[bytes], path: FilePath) -> Any:
 
 
 def format_of(path: FilePath, noun: str = "file") -> Format:
-    """The format of an archive. If it has none, the error says that it is no such `noun`."""
+    """Return the `Format` of the archive at `path`, or raise. Errors call the file a `noun`."""
     with _opened(path, noun) as archive:
         name = archive.format_name()
     if name in _MODULES:
@@ -275,7 +275,7 @@ def certificates_in(path: FilePath) -> dict[str, Any]:
 
 
 def table_model(path: FilePath) -> TableModel:
-    """The model in an archive, with the columns that it predicts from."""
+    """Load the model at `path` with its input columns. Raise if it cannot predict from a table."""
     found = format_of(path, "model")
     if found.model is None or not hasattr(found.model, "_table_model"):
         raise ValueError(

@@ -33,7 +33,7 @@ _SEQUENCES = {"list": list, "tuple": tuple}
 
 
 def encode_tree(tree: Any) -> Any:
-    """A pytree in terms of JSON and NumPy arrays."""
+    """Convert a pytree to JSON values and NumPy arrays, for saving."""
     if tree is None or isinstance(tree, str | int) or (type(tree) is float and math.isfinite(tree)):
         return tree
     if type(tree) in (list, tuple):
@@ -56,7 +56,7 @@ def encode_tree(tree: Any) -> Any:
 
 
 def decode_tree(entry: Any, archive: Archive) -> Any:
-    """The pytree that `encode_tree` described, with NumPy's arrays."""
+    """Rebuild a pytree from the output of `encode_tree`, reading its arrays from `archive`."""
     if entry is None or isinstance(entry, str | int | float):
         return entry
     if "array" in entry:
@@ -78,7 +78,7 @@ def decode_tree(entry: Any, archive: Archive) -> Any:
 
 
 def _encode_objects(trees: np.ndarray) -> dict[str, Any]:
-    """An array of pytrees that differ in shape. Those that are alike are stacked as one group."""
+    """Encode an object array of pytrees, stacking those of equal structure, shapes and dtypes."""
     groups: dict[Any, tuple[int, list[Any]]] = {}
     numbers = np.empty(trees.shape, np.int32)
     for place, tree in np.ndenumerate(trees):
@@ -102,7 +102,7 @@ def _decode_objects(entry: Any, archive: Archive) -> np.ndarray:
 
 
 def restored(stored: Any, like: Any, *, stacked: bool = False) -> Any:
-    """A loaded pytree, with your own containers in place of the dictionaries that stand for them.
+    """Rebuild your own containers in a loaded pytree, where they were saved as dictionaries.
 
     Args:
         stored: A pytree that came from a file.
@@ -141,7 +141,7 @@ def restored(stored: Any, like: Any, *, stacked: bool = False) -> Any:
 
 
 class _Rebuilding:
-    """One attempt to give a stored tree the form of an example, and where the two differ.
+    """One attempt to rebuild a loaded pytree in an example's containers, recording mismatches.
 
     Attributes:
         score: The number of names that agree, less the number of shapes that do not.
@@ -231,7 +231,7 @@ def _holds_objects(node: Any) -> bool:
 
 
 def _each(function: Callable[[Any], Any], array: np.ndarray) -> np.ndarray:
-    """An array of objects, with the function's value for each entry."""
+    """Apply `function` to each entry, and return the results as an object array of equal shape."""
     return np.fromiter(map(function, array.flat), object, array.size).reshape(array.shape)
 
 

@@ -45,11 +45,11 @@ _seeger = jax.jit(bounds.seeger)  # tracing it anew would take a fifth of the ti
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Terms:
-    """What a cell's figures guarantee: their bound inside a trace, and their certificate.
+    """The static part of a cell's measurement, which turns its statistics into a certified bound.
 
     Attributes:
         claim: The measurement's claim, with a placeholder for every number that is traced.
-        known: The numbers that are not traced, under the names that they would have as figures.
+        known: The numbers that are not traced, by name. The traced ones are called figures.
         statistics: The names of the numbers that the bound takes as statistics.
         options: The names of the figures that are options of the bound.
         is_plain: Whether the cell gave its risk, KL and n itself, and no measurement.
@@ -103,7 +103,7 @@ class Terms:
         return (unwrap(claim.bound)[1], claim.quantity, lists), fixed
 
     def sampled(self, numbers: Figures) -> set[str]:
-        """The names of the figures that come from random draws."""
+        """Return the names of the statistics that are Monte Carlo estimates."""
         means = ("risk", *self.statistics) if "draws" in numbers else ()
         return {prefix + name for prefix in ("", _ORIGINALS) for name in means}
 
@@ -129,7 +129,7 @@ class Terms:
         return _number("the bound", functools.reduce(looser, values))
 
     def certify(self, figures: Figures, grid: Grid, position: Sequence[int]) -> Certificate:
-        """The certificate of the cell at this position."""
+        """Build the certificate of the cell at `position` from its statistics, `figures`."""
         ledger, found = grid.ledger(position, self.charges), []
         weighted = [certifying.WEIGHTS] if ledger.weights else []
         for claim, evidence in self._rebuilt(figures):
@@ -155,11 +155,11 @@ class Terms:
 
 
 class Reading(NamedTuple):
-    """What one call of `fn` returned.
+    """The parsed result of calling the user's `fn` for one cell of a sweep.
 
     Attributes:
-        output: All of it, with a dictionary in place of a `Measurement`.
-        measurement: Its measurement, or one made of its plain figures, or None if it has neither.
+        output: What `fn` returned, with a dictionary in place of a `Measurement`.
+        measurement: The one returned, or one built from "risk", "kl" and "n", or else None.
     """
 
     output: Any
@@ -171,7 +171,7 @@ class Reading(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class CellFunction:
-    """The user's `fn`, with the `bound` and `side` of the call."""
+    """The function that `sweep` evaluates in each cell, with the sweep's `bound` and `side`."""
 
     fn: Callable[..., Any]
     bound: Bound
@@ -209,7 +209,7 @@ class CellFunction:
         return Reading(output, side, measurement, terms, figures)
 
     def _side_of(self, bound: Bound) -> Side:
-        """The side that a bound has set, or else the call's, or else the theorem's first."""
+        """Return "upper" or "lower": as set on `bound`, else on the sweep, else by the theorem."""
         _require_summary_statistics(bound)
         theorem, side = theorem_of(bound), unwrap(bound)[2].get("side")
         # A user's own function may mean something else by an option of that name.
@@ -250,7 +250,7 @@ class CellFunction:
 
 
 def stated_value(output: Any, *, has_figures: bool) -> Any:
-    """The number by which a cell asks to be ranked, or None if its figures decide."""
+    """Extract the scalar that ranks a cell, or None if it must be computed from risk, KL and n."""
     for name in ("value", "bound"):
         if (stated := _field(output, name)) is not None:
             return _number(repr(name), stated)
@@ -284,7 +284,7 @@ def counts_as_floats(tree: Any) -> Any:
 
 
 def _as_measurement(output: Any, bound: Bound, side: Side) -> Measurement:
-    """The measurement that a cell's "risk", "kl", "n" and further arguments of `bound` make."""
+    """Build a `Measurement` from a cell's "risk", "kl", "n" and other arguments of `bound`."""
     names = [name for name in [*inspect.signature(bound).parameters][1:] if name != "delta"]
     given = {name: _field(output, name) for name in (*_USUAL, "draws", *names)}
     given = {name: _number(repr(name), x) for name, x in given.items() if x is not None}
@@ -353,7 +353,7 @@ def _instances(output: Any, kind: type) -> list[Any]:
 
 
 def _snapshot(x: Any) -> Any:
-    """A scalar that a later change to the user's array does not reach."""
+    """Copy a scalar, so that a later change to the user's array does not affect it."""
     return x if np.isscalar(x) else np.asarray(x)[()]
 
 

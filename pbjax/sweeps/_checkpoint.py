@@ -1,4 +1,4 @@
-"""Resuming from a folder, and how two runs or processes know that they make the same sweep."""
+"""Sweep checkpoints, and the hashes that check whether two runs or processes do the same sweep."""
 
 import dataclasses
 import os
@@ -23,7 +23,7 @@ _FORMAT = Format("pbjax checkpoint", 2, "checkpoint", opener="sweep(checkpoint=i
 
 
 def grid_identity(grid: Grid, keep: int | None) -> Identity:
-    """Digests of what all subgrids of a sweep have in common."""
+    """Hash a sweep's axes, δ, key and `keep`, so that a checkpoint can recognise the sweep."""
     words = [word for axis in grid.axes for word in (axis.name, axis.kind)]
     entries = [
         [axis.values if axis.static is None else str(axis.labels.tolist()), axis.weights]
@@ -38,7 +38,7 @@ def grid_identity(grid: Grid, keep: int | None) -> Identity:
 
 
 def program_identity(program: Program) -> Identity:
-    """Digests of what the cells of one subgrid compute."""
+    """Describe a cell's program by its precision, hashes of its code and data, and versions."""
     return {
         "precision": str(program.result[0].dtype),
         "function": steps_digest(program),
@@ -61,7 +61,7 @@ def require_agreement(identity: Identity, settings: Sequence[Any]) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Header:
-    """What a chunk's file says of its sweep, of the shape of all chunks, and of its own name."""
+    """A chunk file's metadata: the hashes of its sweep, the shape of all chunks, and its name."""
 
     identity: Identity
     chunk: tuple[int, ...]
@@ -78,10 +78,12 @@ class _Chunk(_Header):
 
 
 class Folder:
-    """One file for each finished chunk, named after its first cell. Nothing is ever deleted.
+    """A sweep's checkpoint folder, with a file for each finished chunk. Nothing is ever deleted.
+
+    A file is named after its chunk's first cell.
 
     Args:
-        identity: That of the grid. A folder with any chunk of another grid is refused.
+        identity: The hashes of the grid. A folder with any chunk of another grid is refused.
         is_shared: Whether several processes make this sweep.
         writes: Whether this is the process that writes.
     """
@@ -112,7 +114,7 @@ class Folder:
 
 
 class StoredChunks:
-    """The files of one subgrid in a folder.
+    """The checkpoint files of one subgrid: the cells that share their static entries.
 
     Attributes:
         chunk: The shape of the stored chunks, or None if there are none.

@@ -31,7 +31,15 @@ _SMALL_BYTES = 2**12
 
 
 class Limits(NamedTuple):
-    """The most bytes and cells in a block, for plain cells, floors, training runs and screening."""
+    """Size limits for the block of cells that one device evaluates at once.
+
+    Attributes:
+        bytes: The most memory for a block.
+        floor_bytes: The most memory for a block in the pass that bounds cells' values from below.
+        cells: The most cells, if they do not train.
+        trainings: The most cells, if they call `minimize`.
+        screened: The target number of cells, if those lower bounds are used to skip chunks.
+    """
 
     bytes: int
     floor_bytes: int
@@ -58,7 +66,7 @@ def _memory_of(device: Any) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Chunking:
-    """Chunks of one shape, so that one compilation serves them all.
+    """A division of a subgrid into chunks of one shape, so that one compilation serves them all.
 
     Attributes:
         shape: The shape of the subgrid.
@@ -72,7 +80,7 @@ class Chunking:
 
     @property
     def split(self) -> tuple[int, ...]:
-        """Into how many blocks each axis of a chunk is cut, with the least padding."""
+        """The number of devices across which each axis of a chunk is split, for least padding."""
         split, left = [1] * len(self.chunk), self.devices
         while left > 1:
             divisors = (f for f in range(left, 1, -1) if left % f == 0)
@@ -94,13 +102,13 @@ class Chunking:
         return tuple(math.ceil(n / c) for n, c in zip(self.shape, self.chunk, strict=True))
 
     def boxes(self, order: Sequence[int]) -> Iterator[Box]:
-        """Every chunk. The first dimension of `order` changes most slowly."""
+        """Yield each chunk's index ranges. The first dimension in `order` changes most slowly."""
         for numbers in itertools.product(*(range(self.counts[k]) for k in order)):
             number = dict(zip(order, numbers, strict=True))
             yield self.box([number[k] for k in range(len(self.shape))])
 
     def box(self, numbers: Sequence[Any]) -> Box:
-        """The chunk that has these numbers along the axes."""
+        """Return the index ranges of the chunk that is number `numbers[k]` along each axis k."""
         return tuple(
             range(k * c, min(k * c + c, n))
             for k, n, c in zip(numbers, self.shape, self.chunk, strict=True)
@@ -128,7 +136,7 @@ class Chunking:
         return found
 
     def halved(self, dimension: int) -> Self:
-        """These chunks at half their length along one dimension."""
+        """Return a copy whose chunks are half as long along `dimension`, rounded up."""
         chunk = (math.ceil(x / 2) if k == dimension else x for k, x in enumerate(self.chunk))
         return dataclasses.replace(self, chunk=tuple(chunk))
 
@@ -140,7 +148,7 @@ class ChunkLoop:
     Otherwise only the latest are, and the chunks come in the order that changes that axis least.
 
     Args:
-        program: What is evaluated: the cell's own analysis, or its floors.
+        program: What is evaluated: the cell's own program, or one for lower bounds on its values.
         keep: How many cells of each slice a block hands back, or None for all.
     """
 
@@ -172,11 +180,11 @@ class ChunkLoop:
         self._order = sorted(range(len(chunking.shape)), key=lambda k: -sizes.get(k, 0))
 
     def boxes(self) -> Iterator[Box]:
-        """Every chunk, in the order that repeats the least work."""
+        """Yield each chunk's index ranges, in the order that repeats the least shared work."""
         return self._chunking.boxes(self._order)
 
     def evaluate(self, box: Box) -> Record:
-        """The record of one chunk."""
+        """Evaluate one chunk of cells, and return its results as NumPy arrays by name."""
         return self._finished(self._launch(box))
 
     def overlap(
@@ -282,7 +290,7 @@ class ChunkFunction:
         return jax.tree.map(place, tree)
 
     def on_host(self, record: dict[str, Array]) -> Record:
-        """A record in NumPy, with its dimensions in the order of the grid."""
+        """Copy a chunk's results to NumPy, with their dimensions in the order of the grid."""
         arrays = {name: np.asarray(array) for name, array in record.items()}
         if self._keep:
             return arrays
@@ -326,7 +334,7 @@ class ChunkFunction:
     def _best_cells(
         self, record: dict[str, Array], entries: Sequence[Entry], keep: int
     ) -> dict[str, Array]:
-        """The best cells of each slice with their positions, and a count of each status."""
+        """Select a block's `keep` best cells per δ and `over`, with positions and status counts."""
         slices = [self._block[k] for k in self._slicing]
         rivals = [self._block[k] for k in self._competing]
         order = [self._order.index(k) for k in (*self._slicing, *self._competing)]
@@ -365,7 +373,7 @@ def _spec(dimensions: Iterable[int]) -> Spec:
 
 
 def _smallest(values: Array, count: int) -> tuple[Array, Array]:
-    """The places of the smallest values along the last dimension, and which are not NaN.
+    """Return the indices of the `count` smallest values on the last axis, and which are not NaN.
 
     Among equals the first comes first. Sorting is slow, so the values are cut into groups, and only
     the `count` groups with the smallest minima are sorted.

@@ -37,7 +37,7 @@ Entry = dict[str, Any]  # what a cell takes from one axis: see `Subgrid.entries`
 
 @dataclasses.dataclass(frozen=True)
 class Static:
-    """What `static` returns."""
+    """A sweep axis whose entries stay Python values, with optional names. `static` builds it."""
 
     entries: tuple[Any, ...]
     names: tuple[str, ...] | None = None
@@ -75,7 +75,7 @@ def static(values: Iterable[Any] | Mapping[str, Any]) -> Static:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Axis:
-    """A named list of entries.
+    """One axis of a sweep's grid: a named list of the values to try.
 
     Attributes:
         kind: The keyword of `sweep` that it came from.
@@ -98,7 +98,7 @@ class Axis:
 
     @property
     def is_numeric(self) -> bool:
-        """Whether each entry is one number, and is known by it."""
+        """Whether each entry is a single number, which also serves as its label."""
         return self.names is None and isinstance(self.values, np.ndarray) and self.values.ndim == 1
 
     @property
@@ -110,7 +110,7 @@ class Axis:
 
 
 class Charges(NamedTuple):
-    """What a cell's own problem adds to the sweep's ledger.
+    """The divisions of δ that a cell's own problem adds to those of the sweep.
 
     Attributes:
         ledger: The problem's ledger, whose lists and weights are charged.
@@ -123,7 +123,7 @@ class Charges(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Grid:
-    """The axes of a sweep, in the order written, and what its cells have in common."""
+    """A sweep's grid: its axes in the order written, its failure probabilities and its key."""
 
     axes: tuple[Axis, ...]
     delta: Any
@@ -159,14 +159,14 @@ class Grid:
         return [Subgrid(self, dict(zip(self.static, at, strict=True))) for at in combinations]
 
     def ledger(self, position: Sequence[int], own: Charges) -> Ledger:
-        """The ledger of the cell at this position."""
+        """Build the `Ledger`, which records how δ is divided, for the cell at `position`."""
         at = dict(zip(self.axes, position, strict=True))
         delta = next((a.values[k] for a, k in at.items() if a.kind == "delta"), self.delta)
         weights = {a.name: a.weights[k] for a, k in at.items() if a.weights is not None}
         return self._ledger(delta, weights, own)
 
     def share(self, entries: Sequence[Entry], own: Charges, purpose: str = BOUND) -> Array:
-        """What a traced cell may spend on its bound, or on its sampling, rounded down.
+        """Return a traced cell's share of δ for its bound or its sampling, rounded down.
 
         It is looked up in tables that are constants of the program, so new numbers compile nothing.
         """
@@ -234,7 +234,10 @@ class Subgrid:
         return ", ".join(f"{axis.name} = {axis.labels[position]}" for axis, position in axes)
 
     def entries(self, dimension: int, positions: np.ndarray, stop: int) -> Entry:
-        """What cells take from one axis. Positions from `stop` on repeat the last, as padding."""
+        """Return the values, indices and padding mask of one axis at `positions`.
+
+        Positions from `stop` on are padding, and repeat the last entry.
+        """
         axis = self.grid.axes[dimension]
         index = np.minimum(positions, stop - 1) + self.fixed.get(dimension, 0)
         traced = None if dimension in self.fixed or axis.kind == "delta" else axis.values
@@ -254,11 +257,11 @@ class Subgrid:
         return [self.entries(k, np.array(p), p + 1) for k, p in enumerate(places)], self.grid.key
 
     def own_position(self, position: Sequence[int]) -> list[int]:
-        """A cell's place in this subgrid, from its place in the whole grid."""
+        """Convert a cell's position in the whole grid to its position in this subgrid."""
         return [0 if k in self.fixed else place for k, place in enumerate(position)]
 
     def keywords(self, entries: Sequence[Entry], key: Any) -> dict[str, Any]:
-        """What `fn` is called with, from the arguments of a cell's program."""
+        """Build the keyword arguments of the user's `fn` for one cell: entries, δ and any key."""
         named = {
             axis.name: entry["value"] if axis.static is None else axis.static[self.fixed[k]]
             for k, (axis, entry) in enumerate(zip(self.grid.axes, entries, strict=True))
@@ -297,7 +300,7 @@ def make_grid(lists: Mapping[str, Any], weights: Any, delta_mc: Any, key: Any) -
 
 
 def objects(entries: Sequence[Any]) -> np.ndarray:
-    """A vector that holds these objects as they are, even if they are sequences themselves."""
+    """Build a 1-D object array of `entries`, without unpacking those that are sequences."""
     return np.fromiter(entries, object, len(entries))
 
 
@@ -336,7 +339,10 @@ def _axis(name: str, kind: str, given: Any) -> Axis:
 
 
 def _with_weights(axis: Axis, given: Any) -> Axis:
-    """The axis with a weight for each entry. A total that rounding took past 1 is scaled back."""
+    """Check the shares of δ in `given`, and return a copy of the axis with them as its weights.
+
+    A total that rounding took past 1 is scaled back.
+    """
     name = f"weights[{axis.name!r}]"
     require(name, given, POSITIVE)
     if np.shape(given) != (len(axis),):
@@ -431,6 +437,6 @@ def _look_up(table: Any, index: Any) -> Array:
 
 
 def _rounded_down(exact: np.ndarray) -> np.ndarray:
-    """The array in the working precision, with no entry rounded up."""
+    """Cast an array to JAX's default float type, rounding every entry down."""
     narrow = np.asarray(exact, jnp.result_type(float))
     return np.where(narrow > exact, np.nextafter(narrow, np.full_like(narrow, -np.inf)), narrow)

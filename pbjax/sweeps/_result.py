@@ -26,7 +26,7 @@ Certifier = Callable[[list[int]], tuple[Certificate, Any]]
 
 
 class _Winners(NamedTuple):
-    """For each slice, the best cell's certificate or None, and the posterior that it is about."""
+    """The best cell's certificate (or None) and posterior, for each δ and entry of `over`."""
 
     certificates: tuple[Certificate | None, ...]
     params: Any
@@ -93,7 +93,7 @@ class Best:
         return params
 
     def to_pandas(self) -> "pd.DataFrame":
-        """One row for each δ and entry of `over`, with the columns of `Sweep.to_pandas`."""
+        """Return a DataFrame like `Sweep.to_pandas`, with a row for each δ and entry of `over`."""
         slices = dict(zip(self.axes, np.indices(np.shape(self.value)), strict=True))
         columns = self._sweep._variables(self.value, self.status, self.output)
         return self._sweep._frame(slices | self.index, columns)
@@ -101,7 +101,7 @@ class Best:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Sweep(Stored, format="pbjax sweep", version=3, noun="sweep", contents=_File):
-    """A bound on every cell of a grid, or with `keep` on the best cells.
+    """The result of `sweep`: a bound for every cell of the grid, or with `keep` for the best.
 
     `save` stores all of it but the function. After `load`, a static entry that is neither a number
     nor a string is its name, and a container of your own, such as a flax module, is a dictionary.
@@ -152,7 +152,7 @@ class Sweep(Stored, format="pbjax sweep", version=3, noun="sweep", contents=_Fil
 
     @property
     def choices(self) -> dict[str, int]:
-        """The lengths of the charged axes."""
+        """The length of each axis of priors or choices, among whose entries δ is divided."""
         return self._grid.lengths(*CHARGED)
 
     @property
@@ -161,7 +161,7 @@ class Sweep(Stored, format="pbjax sweep", version=3, noun="sweep", contents=_Fil
         return self._status_at(...)
 
     def best(self) -> Best:
-        """The best over posteriors, priors and choices: the least, or the largest lower bound.
+        """Return the tightest bound over posteriors, priors and choices, for each δ and `over`.
 
         A failed cell never wins.
         """
@@ -177,14 +177,14 @@ class Sweep(Stored, format="pbjax sweep", version=3, noun="sweep", contents=_Fil
         return Best(value, at, index, self._slicing, self._status_at(rows), output, self)
 
     def to_pandas(self) -> "pd.DataFrame":
-        """One row for each cell, with columns for the axes, "value" and each number returned.
+        """Return a DataFrame with a row per cell: its axis entries, "value" and scalar outputs.
 
         An axis of vectors or pytrees is labelled by position, and a function by its name.
         """
         return self._frame(self.index, self._all_variables())
 
     def to_xarray(self) -> "xr.Dataset":
-        """A dataset with "value" and each array that has one shape in all cells.
+        """Return an xarray Dataset of "value" and each output that has one shape in all cells.
 
         It needs the extra `xarray`.
         """
@@ -234,7 +234,7 @@ class Sweep(Stored, format="pbjax sweep", version=3, noun="sweep", contents=_Fil
 
     @functools.cached_property
     def _best_rows(self) -> tuple[np.ndarray, ...]:
-        """The index of `values` that gives the best cell of each slice, the first among equals."""
+        """The index into `values` of the best cell for each δ and `over`. Ties go to the first."""
         order = np.argsort([name not in self._slicing for name in self.dims], kind="stable")
         table = self.values.transpose(order)
         slices, rivals = table.shape[: len(self._slicing)], table.shape[len(self._slicing) :]
@@ -245,7 +245,7 @@ class Sweep(Stored, format="pbjax sweep", version=3, noun="sweep", contents=_Fil
 
     @functools.cached_property
     def _best_positions(self) -> list[np.ndarray]:
-        """For each axis, the position along it of the best cell of each slice."""
+        """For each axis, the best cell's position along it, for each δ and entry of `over`."""
         return [along[self._best_rows] for along in self.index.values()]
 
     @functools.cached_property
@@ -279,7 +279,7 @@ class Sweep(Stored, format="pbjax sweep", version=3, noun="sweep", contents=_Fil
         )
 
     def _variables(self, values: Any, status: Any, outputs: Any) -> dict[str, np.ndarray]:
-        """The values, the status of cells that train, and each array of the outputs by its path."""
+        """Collect named columns: "value", "status" if cells train, and each output array."""
         variables = {"value": np.asarray(values)}
         if self._statuses is not None:
             variables["status"] = np.asarray(status)
@@ -294,7 +294,7 @@ class Sweep(Stored, format="pbjax sweep", version=3, noun="sweep", contents=_Fil
         return variables
 
     def _frame(self, index: dict[str, Any], variables: dict[str, np.ndarray]) -> "pd.DataFrame":
-        """A row for each value, with the labels at `index` and the variables that are scalars."""
+        """Build a DataFrame of the axis labels at `index` and the variables that are scalars."""
         import pandas as pd
 
         labels = {axis.name: _labels(axis, np.ravel(index[axis.name])) for axis in self._grid.axes}
@@ -365,9 +365,9 @@ def _check(file: _File, grid: Grid) -> None:
 
 
 def _take(tree: Any, index: Any, lost: np.ndarray, *, kinds: str = "f") -> Any:
-    """Every leaf at `index`, which picks a row for each slice.
+    """Index every leaf of `tree` by `index`, which picks a cell for each δ and entry of `over`.
 
-    In the slices that are `lost`, objects are None, and numbers of these NumPy kinds are NaN.
+    Where `lost` is true, objects become None, and numbers of the NumPy `kinds` become NaN.
     """
 
     def pick(leaf: Any) -> Any:
@@ -383,6 +383,6 @@ def _take(tree: Any, index: Any, lost: np.ndarray, *, kinds: str = "f") -> Any:
 
 
 def _labels(axis: Axis, index: np.ndarray) -> np.ndarray:
-    """The labels at these positions, and NaN for −1."""
+    """Return the axis's labels at the positions `index`, with NaN where a position is −1."""
     labels = axis.labels[index]
     return np.where(index < 0, np.nan, labels) if (index < 0).any() else labels

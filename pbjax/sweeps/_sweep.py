@@ -35,7 +35,7 @@ _CHECKPOINTS = 16  # the fewest chunks, so that a checkpoint has something to sa
 
 
 class Axes(TypedDict, total=False):
-    """The axes of `sweep`. They are collected, so that the result can keep their order."""
+    """The keyword arguments that give `sweep` its axes, collected so as to keep their order."""
 
     posteriors: Mapping[str, Any] | None
     priors: Mapping[str, Any] | None
@@ -169,7 +169,7 @@ class _Run:
     def tables(
         self, cells: Sequence[TracedCell], checkpoint: Any, progress: bool
     ) -> list[AllCells | BestCells]:
-        """The table of each subgrid, from the chunks in `checkpoint` and the others evaluated."""
+        """Evaluate each subgrid, reusing any chunks in `checkpoint`, and return their tables."""
         grid, processes = cells[0].subgrid.grid, {device.process_index for device in self.devices}
         if self.keep is None:
             _require_room(cells)
@@ -198,7 +198,7 @@ class _Run:
         return [table for table, _ in plans]
 
     def _chunking(self, cell: TracedCell, stored: StoredChunks | None) -> Chunking:
-        """The chunks that are stored already, or else those that the call or the memory allows."""
+        """Choose the chunk shape: the checkpoint's, else by `batch_size`, else by memory."""
         shape, limits = cell.subgrid.shape, limits_of(self.devices)
         chunking = Chunking(shape, (stored and stored.chunk) or shape, len(self.devices))
         if stored and stored.chunk is not None:
@@ -219,7 +219,7 @@ class _Run:
     def _records(
         self, cell: TracedCell, chunking: Chunking, stored: StoredChunks | None, table: Any
     ) -> Iterator[tuple[Box, Record]]:
-        """The chunks of a subgrid with their records. Add each to `table` before the next."""
+        """Yield each chunk of a subgrid with its results. Add each to `table` before the next."""
         if self.keep and not (stored or self.batch_size) and (floors := _floors_for(cell)):
             yield from self._screened(cell, floors, table)
             return
@@ -234,10 +234,10 @@ class _Run:
     def _screened(
         self, cell: TracedCell, program: CellProgram, table: BestCells
     ) -> Iterator[tuple[Box, Record]]:
-        """Only the chunks that may hold a best cell, which give the result of the whole grid.
+        """Evaluate and yield only the chunks that may hold a best cell. The result is unchanged.
 
-        One cheap pass puts a floor under every chunk. The chunks are then evaluated, the most
-        promising first, until each of the others has its floor above the cells that are kept.
+        One cheap pass bounds each chunk's values from below. The chunks are then evaluated, the
+        most promising first, until every remaining lower bound is above the cells that are kept.
         """
         shape, spanned, limits = cell.subgrid.shape, program.spanned, limits_of(self.devices)
         chunking = Chunking(shape, shape, len(self.devices))
@@ -275,7 +275,7 @@ def _floors_for(cell: TracedCell) -> CellProgram | None:
 
 
 def _promising(floors: np.ndarray, chunking: Chunking, table: BestCells) -> Iterator[list[Box]]:
-    """Yield, in rounds, the chunks whose lower bound `floors` is NaN or allows a best cell."""
+    """Yield lists of chunks, best first, skipping those that the lower bounds `floors` exclude."""
     slicing = table.slicing
     competing = [k for k in range(floors.ndim) if k not in slicing]
     for k in competing:
@@ -291,7 +291,7 @@ def _promising(floors: np.ndarray, chunking: Chunking, table: BestCells) -> Iter
         return np.broadcast_to(x, chunking.counts).ravel()
 
     def above(values: np.ndarray) -> np.ndarray:
-        """Each chunk's least gap from its slices' `values` up to its floors, with −∞ for NaN."""
+        """Return each chunk's least difference `floors` − `values`, with −∞ in place of NaN."""
         with np.errstate(invalid="ignore"):
             return least_in_each_chunk(np.nan_to_num(floors - values, nan=-np.inf))
 

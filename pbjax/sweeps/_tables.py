@@ -64,7 +64,7 @@ class AllCells:
 
 
 class BestCells:
-    """A table with the best cells of each slice of a subgrid, in order."""
+    """A sorted table of a subgrid's `keep` best cells for each δ and entry of `over`."""
 
     def __init__(self, subgrid: Subgrid, keep: int) -> None:
         self.slicing, self.columns = subgrid.grid.slicing, Record()
@@ -134,19 +134,19 @@ def concatenate(trees: Sequence[Any], rows: int) -> Any:
 
 
 def row_of(tree: Any, row: Any) -> Any:
-    """Every leaf at this index."""
+    """Index every leaf of `tree` by `row`."""
     return jax.tree.map(lambda leaf: leaf[row], tree)
 
 
 def _top_level(tree: Any) -> tuple[list[Any], Any]:
-    """The children of a pytree's root, and the root without them."""
+    """Flatten a pytree by one level, and return the root's children and its `PyTreeDef`."""
     return jax.tree.flatten(tree, lambda x: x is not tree)
 
 
 def _sources(grid: Grid, shape: tuple[int, ...], keep: int | None) -> np.ndarray:
-    """The numbers of the rows of all tables, which have this shape, laid out as one table.
+    """Return the indices that arrange the subgrids' concatenated rows as one table for the grid.
 
-    With `keep`, the tables of subgrids that compete lie side by side along the last dimension.
+    Each subgrid's table has `shape`. With `keep`, competing tables lie along the last dimension.
     """
     lengths, dimensions = [grid.shape[k] for k in grid.static], [*range(len(grid.shape))]
     dimensions = grid.slicing if keep else dimensions
@@ -159,10 +159,10 @@ def _sources(grid: Grid, shape: tuple[int, ...], keep: int | None) -> np.ndarray
 
 
 def _ranking(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """The order along the last dimension: NaN last, and among equals the first in the grid."""
+    """Argsort `values` along the last axis, with NaN last and ties broken by grid position."""
     return np.lexsort([*np.moveaxis(positions, -1, 0)[::-1], values])
 
 
 def _placement(spans: Sequence[range]) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
-    """Where a chunk goes in a table, and the part of its record that is not padding."""
+    """Return the slices of a table that a chunk fills, and those that drop the chunk's padding."""
     return tuple(slice(s.start, s.stop) for s in spans), tuple(slice(len(s)) for s in spans)

@@ -1,4 +1,4 @@
-"""Tracing a sweep's cells, checking that its free axes are free, and certifying its winners.
+"""Tracing a sweep's cells, checking that axes of posteriors need no δ, and certifying the best.
 
 One event covers every posterior, but only for one loss, sample, prior and inequality. So a problem
 is measured once more, on an abstract posterior. That program is never run: it must read nothing
@@ -44,10 +44,10 @@ _APART = (
 
 
 class TracedCell:
-    """The program that all cells of a subgrid share.
+    """The traced program that all cells with the same static entries (a subgrid) share.
 
     It returns the value, negated if it is a lower bound; the output, unless that is just the value;
-    and the figures and parameters of any measurement.
+    and the traced statistics (figures) and parameters of any measurement.
 
     Attributes:
         terms: What the figures guarantee, or None if the cell cannot be certified.
@@ -71,9 +71,9 @@ class TracedCell:
 
     @functools.cached_property
     def in_float64(self) -> tuple[Program, Any] | Exception | None:
-        """The cell's program and terms in float64, or why that failed, or None if it is not needed.
+        """The cell's program and `Terms` retraced in float64, or the error, or None if not needed.
 
-        The program returns the figures, the parameters and any traced rows.
+        The program returns the statistics, the parameters and any traced rows.
         """
         is_wide = jax.enable_x64.value and not any(is_narrow(v.aval) for v in self.analysis.columns)
         if is_wide and not self._has_traced_rows:
@@ -162,7 +162,7 @@ class TracedCell:
 
 
 def trace_cells(function: CellFunction, grid: Grid) -> list[TracedCell]:
-    """Trace the cell of each subgrid, and check that all fit into one account of δ."""
+    """Trace one cell per subgrid, and check that all agree on the side and on how δ is divided."""
     cells, free = [], _FreeAxes(grid)
     for subgrid in grid.subgrids():
         try:
@@ -191,7 +191,10 @@ def trace_cells(function: CellFunction, grid: Grid) -> list[TracedCell]:
 
 
 class _FreeAxes:
-    """Compares each subgrid with the first that differs from it only along axes of posteriors."""
+    """A check that axes of posteriors, which cost no δ, change no loss, data, prior or bound.
+
+    Each subgrid is compared with the first that differs from it only along those axes.
+    """
 
     def __init__(self, grid: Grid) -> None:
         axes = enumerate(grid.axes)
@@ -201,7 +204,7 @@ class _FreeAxes:
         self._events: dict[tuple[int, ...], tuple[Subgrid, Any]] = {}
 
     def event(self, subgrid: Subgrid, reading: Reading) -> tuple[Any, list[Any]]:
-        """The static values and the tracers of a cell that no uncharged axis may change."""
+        """Return the static values and tracers of a cell that no axis of posteriors may change."""
         if not self._free:
             return None, []
         *_, measurement, terms, figures = reading
@@ -228,7 +231,7 @@ class _FreeAxes:
         return (values, structure, known), [x for x in leaves if is_traced(x)]
 
     def require(self, subgrid: Subgrid, event: Any, cell: Program, axes: Sequence[int]) -> None:
-        """Raise if an uncharged axis changes the loss, the rows, the prior or the bound.
+        """Raise if an axis of posteriors changes the loss, the rows, the prior or the bound.
 
         Args:
             cell: A program that returns a pair, whose second part holds the event's tracers.
@@ -273,7 +276,7 @@ def _on_abstract(posterior: Any) -> Callable[[Any], Program]:
 
 
 def _one_draw(posterior: Any) -> list[Any]:
-    """The arrays in a hypothesis, if the posterior can draw one."""
+    """Sample a hypothesis and return its traced arrays, or [] if the posterior cannot sample."""
     drawn = posterior.sample(jax.random.key(0)) if hasattr(posterior, "sample") else None
     return [x for x in jax.tree.leaves(drawn) if is_traced(x)]
 
@@ -283,7 +286,7 @@ def _both(first: Subgrid, second: Subgrid) -> str:
 
 
 def _agree(name: str, swept: Any, again: Any) -> bool:
-    """Whether two values of a figure differ by no more than float32 explains."""
+    """Whether the sweep's and the recomputed value of a statistic agree up to float32 error."""
     if swept is None or name.removeprefix("originals_") in ("n", "draws"):
         return bool(np.float32(swept) == np.float32(again))
     return math.isclose(swept, again, rel_tol=1e-3, abs_tol=1e-2 if name == "kl" else 1e-7)

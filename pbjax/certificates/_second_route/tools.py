@@ -1,4 +1,4 @@
-"""What the theorems share: the binary kl and its inverse, moment factors, and grids."""
+"""Helpers for re-verifying bounds: the binary kl and its inverse, moment factors, and grids."""
 
 from collections.abc import Callable
 from math import ceil, e, exp, isnan, lgamma, log, log1p, pi, sqrt
@@ -71,7 +71,7 @@ def bernstein_gap(lam: np.ndarray, variance: float, b: float, ratio: float, form
 def martingale_grid(
     first: float, last: float, ratio: float, anytime: float, unit: float = 1.0
 ) -> tuple[np.ndarray, float]:
-    """The values of λ·unit that a martingale bound searches, and the price of the union bound."""
+    """The grid of λ·unit that a martingale bound searches, and its union-bound penalty in nats."""
     if not anytime:
         points = geometric(first, last, ratio, 1)
         return points, log(len(points))

@@ -1,1 +1,1 @@
-"""What certified and compressed networks share: the model, its weights, and guards on its start."""
+"""Shared by certified and compressed networks: the model, its weights, and checks for leakage."""

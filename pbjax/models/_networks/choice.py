@@ -24,7 +24,7 @@ _FORMS = (
 
 
 def chosen_weights(network: Network, only: Any = None) -> Weights:
-    """The floating-point arrays but for running statistics, or else those that `only` picks."""
+    """Return the weights to train: those that `only` picks, or all but running statistics."""
     every = {name: leaf for name, leaf in network.leaves.items() if is_weight(leaf)}
     if not every:
         raise ValueError("params has no floating-point array to train")
@@ -43,7 +43,7 @@ def chosen_weights(network: Network, only: Any = None) -> Weights:
 
 
 def to_train(leaf: Any) -> Array:
-    """A weight as a JAX array, in float32 at least."""
+    """Convert a weight to a JAX array of at least float32 precision, for training."""
     return jnp.asarray(
         leaf, jnp.promote_types(jax.dtypes.canonicalize_dtype(leaf.dtype), "float32")
     )
@@ -68,14 +68,14 @@ def _picked(network: Network, every: Weights, only: Any) -> set[str]:
 
 
 def _is_union(only: Any) -> bool:
-    """Whether this is a collection of paths and filters, and not a mask for a list of layers."""
+    """Whether `only` is a collection of paths and filters, not a mask for a list of layers."""
     is_listed = isinstance(only, Collection) and not isinstance(only, str | Mapping)
     is_listed = is_listed and getattr(only, "ndim", 1) == 1
     return is_listed and all(isinstance(part, str) or _is_nnx_filter(part) for part in only)
 
 
 def _is_nnx_filter(only: Any) -> bool:
-    """A type, `...`, or a function that needs both a path and a variable."""
+    """Whether `only` is a flax NNX filter: a type, `...`, or a function of (path, variable)."""
     if isinstance(only, type) or only is ...:
         return True
     if not jax.tree_util.all_leaves([only]):  # a mask for a module can be called too
@@ -113,9 +113,9 @@ def _masked(network: Network, every: Weights, mask: Any) -> set[str]:
 
 
 def _by_path_or_leaf(only: Callable[[Any], Any], names: list[str], every: Weights) -> set[str]:
-    """The weights that a function picks, whether it takes a path or a leaf.
+    """Name the weights that the predicate `only` picks, whether it takes a path or a leaf.
 
-    It is taken to read whichever of the two it tells apart, a blank of each kind included.
+    It is tried on both, and on an empty one of each. The kind on which its answers vary is used.
     """
     readings, failures = [], []
     for given, blank, read in (

@@ -32,7 +32,7 @@ _FEW_ROWS, _SHARPNESS = 8, 3.0
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """`apply_fn`, with a snapshot of the model for every leaf that is not given by name.
+    """A classifier: `apply_fn` and a snapshot of its parameters, which named weights override.
 
     Attributes:
         leaves: Each distinct leaf, by its first name.
@@ -61,7 +61,7 @@ class Network:
         return cls(apply_fn, layout, snapshot, aliases_of(params) if layout.shares else {})
 
     def for_rows(self, X: Any, y: Any, groups: Any = None) -> tuple[Self, Rows]:
-        """The network with its inputs' columns, and the rows `(X, y)` once they fit it.
+        """Check `(X, y)` against the network. Return it with X's column names, and the `Rows`.
 
         `X` may be a `Rows` that holds all three arguments.
         """
@@ -89,7 +89,7 @@ class Network:
         return dataclasses.replace(self, columns=columns, made_up=made_up), rows
 
     def at(self, weights: Weights) -> Self:
-        """The network with these weights, in the types of those that they replace."""
+        """Return a copy of the network with these weights swapped in, cast to the old dtypes."""
         cast = {name: jnp.asarray(x, self.leaves[name].dtype) for name, x in weights.items()}
         return dataclasses.replace(self, leaves=self.leaves | cast)
 
@@ -99,15 +99,15 @@ class Network:
         return self.layout.build([*self.leaves.values()])
 
     def shaped(self, weights: Weights) -> Any:
-        """Named weights in the structure of `params`, with None for the rest."""
+        """Arrange named weights in the pytree structure of `params`, with None for other leaves."""
         return self.layout.build([*map(weights.get, self.leaves)])
 
     def view(self, places: dict[str, int]) -> Any:
-        """The model's structure with these numbers as leaves, and a shared weight only once."""
+        """Build the model's pytree with the indices in `places` as leaves, shared ones once."""
         return self.layout.build_once([*map(places.get, self.leaves)])
 
     def logits(self, weights: Weights, x: Any) -> Array:
-        """One score for each row and class. A single score is the logit of class 1."""
+        """Compute a batch's logits, rows × classes. A single output is the logit of class 1."""
         scores, rows = self.apply_fn(self.at(weights).params, x), len(jax.tree.leaves(x)[0])
         shape = getattr(scores, "shape", None)
         if rows == 1 and shape is not None and len(shape) < 2:  # `squeeze` took the batch's axis
@@ -122,7 +122,7 @@ class Network:
         return scores
 
     def _count_classes(self, x: Any) -> int:
-        """The number of scores of a row, once `apply_fn` is seen to take batches of any size."""
+        """Count the classes that `apply_fn` scores. Raise if a batch of one row breaks it."""
         classes = jax.eval_shape(self.logits, {}, x).shape[1]
         advice = (
             "pbjax scores each row as a batch of one, from which squeeze() drops an axis too many: "
@@ -144,7 +144,7 @@ class Network:
         return self.logits(weights, jax.tree.map(lambda leaf: leaf[None], row))[0]
 
     def weights_in(self, hypothesis: Any) -> Weights:
-        """The weights of a draw by name. No other leaf is read, since no KL pays for those."""
+        """Extract a sampled model's float weights by name. No KL covers its other leaves."""
         leaves = {self.aliases.get(name, name): x for name, x in leaves_by_path(hypothesis).items()}
         weights = {name: leaf for name, leaf in leaves.items() if is_weight(leaf)}
         for name, weight in weights.items():
@@ -163,7 +163,7 @@ class Network:
         return DrawnLoss(function, dtype=jnp.result_type(jnp.float32, *types).name, **options)
 
     def mistakes(self, surrogate: Surrogate | None = None) -> DrawnLoss:
-        """The 0/1 loss on rows of (input, label), which trains on a surrogate of the scores."""
+        """Build the 0/1 loss on (input, label) rows, with a smooth surrogate for training."""
         return self.drawn(
             lambda hypothesis, row: self.predicted_class(hypothesis, row[0]) != row[1],
             outputs=lambda hypothesis, row: self.alone(self.weights_in(hypothesis), row[0]),
@@ -171,7 +171,7 @@ class Network:
         )
 
     def predict(self, X: Any, posterior: Any = None, key: Array | None = None) -> np.ndarray:
-        """Each row's class, by the network as it is or else by a new draw from `posterior`."""
+        """Predict each row's class, with the stored weights or a fresh draw from `posterior`."""
         rows, key = (
             Rows(as_arrays(with_columns(X, self.columns))),
             jax.random.key(0) if key is None else key,
@@ -180,11 +180,11 @@ class Network:
         return self.drawn(self.predicted_class).on_rows(source, rows, key=key)[:, 0]
 
     def scores(self, inputs: Any) -> np.ndarray:
-        """The scores that the network, as it is, gives each row."""
+        """Compute each row's class scores with the network's stored weights."""
         return self.drawn(self.alone).on_rows(Fixed({}), Rows(inputs), key=jax.random.key(0))[:, 0]
 
     def require_separate_rows(self, inputs: Any) -> None:
-        """Raise if a batch gets other scores than its rows alone, which are what is certified."""
+        """Raise if rows score differently in a batch than alone, which is what is certified."""
 
         def both(x: Any) -> tuple[Array, Array]:
             return self.logits({}, x), jax.vmap(self.alone, (None, 0))({}, x)
@@ -206,7 +206,7 @@ class Probe(NamedTuple):
 
 
 class StoredWeights(NamedTuple):
-    """All that a file holds of a network: its arrays by name, their own types, and its probe."""
+    """A network as saved: its arrays by name, their dtypes, and a test input with its scores."""
 
     params: dict[str, RawArray]
     types: dict[str, str]
@@ -277,7 +277,7 @@ def leaves_by_path(tree: Any) -> dict[str, Any]:
 
 
 def aliases_of(tree: Any) -> dict[str, str]:
-    """For every later name of a shared leaf, its first."""
+    """Map each later path of a shared leaf to the first path at which that leaf occurs."""
     paths, layout = trees.paths(tree), trees.flatten(tree)[1]
     firsts = layout.distinct(paths)
     pairs = zip(paths, layout.numbers, strict=True)
@@ -291,7 +291,7 @@ def is_weight(leaf: Any) -> bool:
 
 
 def typical_size(weights: Any) -> float:
-    """The root mean square of the weights, or a usual one if all are 0."""
+    """The root mean square of the weights, or 0.05 if that is 0 or not finite."""
     squares = sum(float(np.sum(np.asarray(leaf, np.float64) ** 2)) for leaf in weights)
     return (
         math.sqrt(squares / sum(leaf.size for leaf in weights)) if 0 < squares < math.inf else 0.05
@@ -305,7 +305,7 @@ def shuffled(rows: Rows, key: Array) -> Rows:
 
 
 def as_arrays(X: Any) -> Any:
-    """Inputs as checked arrays. A list or a table is one, and a tuple or dictionary has several."""
+    """Convert inputs to checked arrays: one per list or table, several for a tuple or dict."""
     return jax.tree.map(functools.partial(numeric, "X"), X, is_leaf=_is_list)
 
 
@@ -316,7 +316,7 @@ def columns_of(X: Any) -> Columns:
 
 
 def with_columns(X: Any, columns: Columns) -> Any:
-    """`X`, with each of its tables in the order of these names."""
+    """Reorder the columns of each table in `X` to match the names in `columns`."""
     if columns is None:
         return X
     tables, structure = jax.tree.flatten(X, _is_list)
@@ -343,7 +343,7 @@ def _is_close(scores: Any, others: Any) -> bool:
 
 
 def _frozen(leaf: Any) -> Any:
-    """A NumPy array as JAX would see it, in a copy that cannot change."""
+    """Copy a NumPy array, read-only and in JAX's dtype. Return any other leaf unchanged."""
     if isinstance(leaf, np.ndarray):
         leaf = np.array(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
         leaf.flags.writeable = False

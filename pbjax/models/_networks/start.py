@@ -1,4 +1,4 @@
-"""Refusing a network that has evidently seen the rows, since no KL pays for what it learned."""
+"""Checks that an initial network has not seen the bound's rows, which no KL would account for."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ _LARGE_LEAF, _TRIALS = 2**16, 20
 
 
 def require_fresh_start(network: Network, rows: Rows) -> None:
-    """Raise if the network beats guessing, and also every one of many shuffles of its weights.
+    """Raise if the initial network looks trained: it beats chance and all its weight shuffles.
 
     A start that is drawn independently within each leaf is as likely as any of its shuffles to be
     the best of them. So whatever the rows are, about 1 in `_SHUFFLES` is refused at most. If
@@ -84,7 +84,7 @@ def require_rows_outside(network: Network, rows: Rows) -> None:
 
 
 def _shuffled(rng: np.random.Generator, leaf: np.ndarray) -> np.ndarray:
-    """A leaf with its entries permuted. A large one is rotated, which is far quicker."""
+    """Randomly permute an array's entries. A large one is rolled, which is far quicker."""
     if is_key(leaf):
         return leaf
     if leaf.size > _LARGE_LEAF:

@@ -34,7 +34,7 @@ _SETTING = Domain("between 1e-6 and 1e6", lambda x: (x >= 1e-6) & (x <= 1e6))
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Bandit(Stored, format="pbjax bandit", version=2, noun="bandit"):
-    """All that the learner knows. Get one from `init`. It is a pytree, so `vmap` can stack them.
+    """A contextual bandit learner's state, from `init`. It is a pytree, which `vmap` can stack.
 
     After `save` and `load`, play resumes exactly where it stopped.
     """
@@ -87,7 +87,7 @@ def init(
     greed: ArrayLike = 5.0,
     sharing: ArrayLike = 1.0,
 ) -> Bandit:
-    """A learner that has seen nothing. With one state it is a plain multi-armed bandit.
+    """Create an untrained contextual bandit. With one state it is a plain multi-armed bandit.
 
     Args:
         n_states: The number N of states, which are 0 to N − 1.
@@ -128,7 +128,7 @@ def act(key: Array, bandit: Bandit, state: ArrayLike) -> tuple[Array, Array]:
 def update(
     bandit: Bandit, state: ArrayLike, action: ArrayLike, reward: ArrayLike, propensity: ArrayLike
 ) -> Bandit:
-    """The bandit after one more round. A bad traced argument makes it NaN for good.
+    """Return the bandit updated with one round. A bad traced argument makes it NaN for good.
 
     Rewards may arrive late. Report every action once, in the order in which they were drawn.
 
@@ -170,7 +170,7 @@ def checked_concrete(bandit: Bandit) -> Bandit:
 
 
 def schedule(bandit: Bandit, ahead: ArrayLike = 0) -> tuple[Array, Array]:
-    """The exploration floor in tickets and the inverse temperature, `ahead` rounds later."""
+    """The least action probability × 2²⁴ and the inverse temperature, `ahead` rounds from now."""
     n_states, n_actions, _ = bandit._sums.shape
     size = n_actions * (_tally_as_float32(bandit._rounds) + 1 + ahead)
     floor = bandit._exploration * jnp.exp(jnp.log(size) / -3)
@@ -179,7 +179,7 @@ def schedule(bandit: Bandit, ahead: ArrayLike = 0) -> tuple[Array, Array]:
 
 
 def deal_tickets(bandit: Bandit, sums: Array, least: Array, coldness: Array) -> Array:
-    """The policy's action probabilities in whole tickets, which total `TICKETS` in each state."""
+    """Compute the action probabilities × 2²⁴, as whole numbers that total 2²⁴ in each state."""
     n_states, n_actions, _ = bandit._sums.shape
     sharing = bandit._sharing * (n_states > 1)
     logits = coldness * _tally_as_float32(sums)
@@ -192,7 +192,7 @@ def deal_tickets(bandit: Bandit, sums: Array, least: Array, coldness: Array) -> 
 
 
 def draw_action(tickets: Array, bits: Array) -> Array:
-    """The action that holds the ticket which 32 random bits pick."""
+    """Sample an action from 32 random bits, given whole-number weights that total 2²⁴."""
     if len(tickets) <= _FEW_ACTIONS:  # several times faster on a CPU, and exact all the same
         running_sum = jnp.tri(len(tickets), dtype=tickets.dtype).T
         ends = jnp.matmul(tickets, running_sum, precision="highest")
@@ -205,7 +205,7 @@ def draw_action(tickets: Array, bits: Array) -> Array:
 def add_reward(
     bandit: Bandit, tickets: Array, state: Array, action: Array, reward: Array, propensity: Array
 ) -> Bandit:
-    """The bandit with one reward added, unchecked. `advance_clock` counts the round."""
+    """Add one importance-weighted reward, unchecked. `advance_clock` counts the round."""
     addend, step = (reward - _CENTRE) / propensity, 1 / bandit._sums.shape[0]
 
     def added(tallies: Array, x: Array) -> Array:
@@ -221,7 +221,7 @@ def add_reward(
 
 
 def advance_clock(bandit: Bandit, rounds: ArrayLike) -> Bandit:
-    """The bandit with its clock moved on."""
+    """Return the bandit with `rounds` added to its count of rounds."""
     return dataclasses.replace(bandit, _rounds=_tally_plus(bandit._rounds, jnp.float32(rounds)))
 
 
@@ -282,7 +282,7 @@ def _is_index(x: Array, length: int) -> Array:
 
 
 def _tally_plus(tally: Array, x: Array) -> Array:
-    """The tally with a float32 added, which is first rounded towards 0 to whole steps."""
+    """Add a float32 to a 64-bit fixed-point sum, after truncating it to a multiple of 2⁻²⁴."""
     size = abs(x) / _HIGH_STEP
     whole = jnp.floor(size)
     low, high = ((size - whole) * _WORD).astype(jnp.uint32), whole.astype(jnp.uint32)
@@ -292,12 +292,12 @@ def _tally_plus(tally: Array, x: Array) -> Array:
 
 
 def _tally_as_float32(tally: Array) -> Array:
-    """A tally's value in float32."""
+    """Convert a 64-bit fixed-point sum, held as two 32-bit words, to float32."""
     low, high = tally[..., 0].astype(jnp.float32), tally[..., 1].astype(jnp.int32)
     return high.astype(jnp.float32) * _HIGH_STEP + low * TALLY_STEP
 
 
 def tally_as_float64(tally: Array | np.ndarray) -> np.ndarray:
-    """A tally's value, on the host. Whole numbers are exact, and others correctly rounded."""
+    """Convert a fixed-point sum to NumPy float64: exactly if whole, else correctly rounded."""
     words = np.asarray(tally)
     return words[..., 1].astype(np.int32) * _HIGH_STEP + words[..., 0] * TALLY_STEP

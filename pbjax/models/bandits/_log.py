@@ -1,4 +1,4 @@
-"""A checked log of rounds, and the certificates that follow from it.
+"""Logged bandit data: checks of its propensities, and off-policy lower bounds on a value.
 
 A round's reward divided by its propensity estimates the value of a policy that is sure of the
 logged action. An *estimator* tames that ratio, which has no limit. Each round then gives a *term*
@@ -61,7 +61,7 @@ _STAKES = (0.99, 0.9, *2.0 ** -np.arange(1, 13))
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Estimator:
-    """A way to turn each round into a term. It is a pytree, so a whole list compiles once.
+    """An off-policy estimator of each round's reward. As a pytree, a whole list compiles once.
 
     Attributes:
         kind: "smoothing" takes ln(1 + λ·reward/propensity)/λ. "clip" caps the importance weights at
@@ -78,14 +78,15 @@ class Estimator:
 
     @property
     def baseline(self) -> float:
-        """The term of a policy that never takes the logged action."""
+        """The per-round estimate for a policy that never takes the logged action: 0 or 1."""
         return float(self.kind == "costs")
 
     def trained(
         self, measure: Callable[[Any], Evidence], start: Any, n: Any, delta: Any, **options: Any
     ) -> Any:
-        """Train from `start` to maximise the lower bound from `measure`. Options go to `train`.
+        """Train a policy from `start` to maximise its value's lower bound. Options go to `train`.
 
+        `measure(params)` gives the policy's mean estimate and its KL.
         The certificates' own bounds are flat where they are 0, so training takes the exponent of
         `bounds.log_smoothing`, or the logarithm of the kl bound without drift.
         """
@@ -101,7 +102,7 @@ class Estimator:
 
 
 class Estimate(NamedTuple):
-    """A policy, with its KL and the mean of an estimator's terms."""
+    """A policy, an off-policy estimator, and the policy's KL and mean estimate under it."""
 
     policy: Any
     estimator: Estimator
@@ -109,7 +110,7 @@ class Estimate(NamedTuple):
 
 
 class Log:
-    """The rounds, with rewards mapped to [0, 1]. The arguments are those of `learn_policy`.
+    """A checked bandit log, with rewards mapped to [0, 1]. Arguments are as in `learn_policy`.
 
     Attributes:
         estimators: The list from which one is picked.
@@ -155,7 +156,7 @@ class Log:
             self._stakes += [-level * stake for stake in _STAKES]
 
     def _listed(self, name: str | None, floor: Any, clip: Any) -> list[Estimator]:
-        """The estimators of the rewards. The best λ is near √(2(kl + ln(1/δ))/(n·E ratio²))."""
+        """List the candidate estimators. The best λ is near √(2(kl + ln(1/δ))/(n·E ratio²))."""
         has_level = floor is not None or clip is not None
         if name is not None:
             checks.one_of("estimator", name, ("smoothing", "clipping"))
@@ -187,14 +188,17 @@ class Log:
         return self.rewards / np.maximum(self.propensities, 1e-100)  # which cannot overflow
 
     def take(self, rounds: np.ndarray | slice) -> Self:
-        """Some of the rounds, with the same estimators and ledger."""
+        """Return a log of only these rounds, with the estimators and the ledger unchanged."""
         part = copy.copy(self)
         for name in ("actions", "rewards", "propensities"):
             setattr(part, name, getattr(self, name)[rounds])
         return part
 
     def merits(self, estimator: Estimator, chances: Any = 1.0) -> np.ndarray:
-        """Each round's reward estimate less the baseline, if its action has these `chances`."""
+        """Each round's importance-weighted reward estimate, less the estimator's baseline.
+
+        `chances` is the evaluated policy's probability of each logged action.
+        """
         if estimator.kind == "smoothing":
             lam = estimator.level
             return np.log1p(lam * chances * self._ratios) / (lam * estimator.unit)
@@ -202,7 +206,7 @@ class Log:
         return np.minimum(1, weights) * (self.rewards - estimator.baseline)
 
     def claim(self, estimator: Estimator, assumptions: Sequence[str] = ()) -> Claim:
-        """The lower bound on a policy's value that follows from the mean of these terms."""
+        """Build the `Claim` that bounds a policy's value from below by the estimator's mean."""
         bound, length = self._drifting_kl, 1 / Fraction(estimator.level)
         if estimator.kind == "smoothing":
             bound = functools.partial(bounds.log_smoothing, lam=estimator.level * estimator.unit)
@@ -221,7 +225,7 @@ class Log:
         )
 
     def best(self, candidates: Iterable[Estimate]) -> Estimate:
-        """The estimate with the largest lower bound. If all are 0, the largest estimated value."""
+        """Pick the candidate with the largest lower bound, or if all are 0, the best estimate."""
 
         def rank(found: Estimate) -> tuple[float, float]:
             claim, mean = self.claim(found.estimator), np.clip(float(found.evidence.risk), 0, 1)
@@ -299,9 +303,9 @@ class Log:
                 _refuse(stake, "the actions that this policy prefers are played")
 
     def shows_copies(self, contexts: np.ndarray) -> bool:
-        """Whether rounds repeat the action of the first with their context too often for chance.
+        """Whether rounds with equal contexts share their action too often to be independent.
 
-        They must in a random order too, since a sound log may have been sorted by action.
+        The test must reject in a random order too, since a sound log may be sorted by action.
         """
         contexts = np.unique(contexts, return_inverse=True)[1]
 
@@ -314,7 +318,10 @@ class Log:
         return all(nats(order) > self._limit(1) for order in orders)
 
     def _bets(self) -> Iterator[tuple[float, np.ndarray, float]]:
-        """Each stake, what each round adds if its action was named, and what all add, in nats."""
+        """Yield each stake of the propensity test, with its per-round changes in log wealth.
+
+        The first is added where the predicted action was played, and the second in every round.
+        """
         p = self.propensities
         for stake in self._stakes:
             yield stake, np.log(p + stake / (1 - stake)) - np.log(p), math.log1p(-stake)
@@ -338,7 +345,7 @@ def _refuse(stake: float, what: str) -> None:
 
 
 def possible_propensities(floor: float, n_actions: int, option: str) -> checks.Domain:
-    """The propensities that are possible if every action has the floor that `option` declares."""
+    """The range of propensities possible if every action has probability at least `floor`."""
     low, others = floor * (1 - _SLACK), n_actions - 1
     words = (
         f"at least {option}, {floor:g}, and at most the {max(floor, 1 - others * floor):g} that "
@@ -348,7 +355,7 @@ def possible_propensities(floor: float, n_actions: int, option: str) -> checks.D
 
 
 def index_column(name: str, values: Any, length: int, rows: int | None = None) -> np.ndarray:
-    """A column of whole numbers below `length`."""
+    """Check that a column holds whole numbers from 0 to `length` − 1, and return it as int64."""
     words = f"whole numbers from 0 to {length - 1}"
     domain = checks.Domain(words, lambda x: (x >= 0) & (x < length) & (x == np.floor(x)))
     return _numbers(name, values, rows, domain).astype(np.int64)

@@ -1,4 +1,4 @@
-"""Policies that are learned from a log or judged by one: tables, and softmaxes on features."""
+"""Off-policy learning and certification from a bandit log, for tabular and softmax policies."""
 
 import dataclasses
 import functools
@@ -43,7 +43,7 @@ _TESTING_DRAWS = 16  # for each round, in the test of the propensities
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class SoftmaxPolicy:
-    """Draw weights from a Gaussian, and then an action from the softmax of its scores.
+    """A linear policy that draws Gaussian weights, then an action from the scores' softmax.
 
     The features get a constant 1 at their end, and are scaled to length 1. An action's score is
     their product with its weights.
@@ -57,7 +57,7 @@ class SoftmaxPolicy:
     columns: tuple[str, ...] | None = dataclasses.field(default=None, metadata={"static": True})
 
     def act(self, key: Array, features: Any) -> Array:
-        """One action for each row of features, with weights of its own."""
+        """Sample an action for each row of features, with freshly drawn weights for each row."""
         scoring, choosing = jax.random.split(key)
         return jax.random.categorical(choosing, self._draw_scores(scoring, self._scores(features)))
 
@@ -91,14 +91,14 @@ def _mean_softmax(policy: SoftmaxPolicy, key: Array, scores: Array, draws: int) 
 
 
 def _directions(features: Array) -> Array:
-    """The rows with a constant 1 at their end, scaled to length 1."""
+    """Append a constant 1 to each row of features, and scale the row to length 1."""
     ones = jnp.ones((*features.shape[:-1], 1), features.dtype)
     return unit_vector(jnp.concatenate([features, ones], axis=-1))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class CertifiedPolicy(WithCertificate, Stored, format="pbjax policy"):
-    """A policy, and what a log proves about it.
+    """A policy, with a lower bound on its expected reward from logged bandit data.
 
     Attributes:
         policy: A table of states × actions probabilities, or a `SoftmaxPolicy`.
@@ -145,7 +145,7 @@ def learn_policy(
     listed: bool = True,
     choices: Mapping[str, int] | None = None,
 ) -> CertifiedPolicy:
-    """Find the policy with the largest lower bound on its value, from a log of another's rounds.
+    """Learn the tabular policy with the largest lower bound on its value, from a bandit log.
 
     Args:
         states: Each round's state, from 0 to `n_states` − 1.
@@ -207,7 +207,7 @@ def certify_policy(
     listed: bool = True,
     choices: Mapping[str, int] | None = None,
 ) -> CertifiedPolicy:
-    """Bound the value of a given table of states × actions probabilities from below.
+    """Bound from below the value of a policy, given as states × actions probabilities.
 
     By default the policy may have been made from this very log, and pays its KL for that. With
     `held_out=True` you vouch that the log played no part in it, and the bound is tighter. The last
@@ -233,7 +233,7 @@ def certify_policy(
 
 
 def _checked_states(given: Any, n_states: int, log: Log) -> np.ndarray:
-    """The states as whole numbers. It raises if the log was copied or has false propensities."""
+    """Check and return the states as integers. Raise for copied rounds or false propensities."""
     if np.ndim(given) == 2 and np.shape(given)[1] > 1:
         raise ValueError(
             "states must be one number for each round: learn_softmax_policy takes features"
@@ -273,7 +273,7 @@ def _certify_best(
 
 
 def _starts(sums: np.ndarray) -> list[np.ndarray]:
-    """Two sets of initial logits: one from each state's own sums, and one from all states'."""
+    """Return two initial logit tables, from each state's summed rewards and from pooled ones."""
     starts = sums, np.broadcast_to(sums.sum(axis=0), sums.shape)
     shifted = (start - start.max(axis=1, keepdims=True) for start in starts)
     return [np.maximum(-8, start * 4 / np.sqrt(1 + sums.max(axis=1).sum())) for start in shifted]
@@ -294,7 +294,7 @@ def _train_table(
 
 @functools.partial(jax.jit, static_argnums=1)
 def policy_kl(policy: Array, listed: bool = True) -> Array:
-    """A bound on a table's KL from the prior over deterministic policies.
+    """An upper bound on a tabular policy's KL from the prior over deterministic policies.
 
     That prior is uniform. If the states are `listed`, it is mixed evenly with one that charges the
     mutual information between state and action, at a cost of at most ln 2 over the cheaper.
@@ -416,7 +416,7 @@ def _originals(rows: Rows, features: np.ndarray, log: Log) -> np.ndarray | None:
 
 
 def _require_in_quarters(log: Log, features: np.ndarray) -> None:
-    """Test the propensities in all rounds, and in those in each quarter of each feature."""
+    """Raise if actions contradict the propensities, overall or in a quartile of any feature."""
     tests = 1 + features.shape[1]
     log.require_frequencies(np.zeros(log.n, int), "", tests=tests)
     for number, values in enumerate(features.T):
@@ -446,7 +446,7 @@ def _train_softmax(
     n: Array,
     delta: Array,
 ) -> tuple[Array, Evidence]:
-    """The best posterior's mean divided by `scale`, and rough evidence to rank it by."""
+    """Train a softmax policy. Return its mean over `scale`, and its approximate value and KL."""
     # To train, the Gaussian noise is replaced by Gumbel noise of the same variance.
     rows = _directions(features) / jnp.sqrt(1 / scale**2 + 6 / jnp.pi**2)
     credit = merits[:, None] * jax.nn.one_hot(taken, start.shape[1]) / n

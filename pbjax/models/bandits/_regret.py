@@ -1,4 +1,4 @@
-"""The bandit's regret: its certificate, and its course against simulated rewards.
+"""The contextual bandit's regret certificate, and simulation of its regret over time.
 
 For a deterministic policy h, a round's importance-weighted estimate of its regret is
 (reward − ½)·(1[action is the best policy's] − 1[action is h's])/propensity. If every propensity is
@@ -95,7 +95,7 @@ def _claim(n: Any, options: dict[str, Any]) -> Claim:
 
 
 def _measure_regret(bandit: Bandit, policy: np.ndarray, delta: float) -> tuple[Any, Evidence, Any]:
-    """The options of the bound on a policy's regret, its evidence, and its stake's share of δ.
+    """Return the regret bound's options, its empirical inputs, and the chosen λ's share of δ.
 
     The bandit and the policy may be stacks. The policy's rows sum to 1.
     """
@@ -134,7 +134,7 @@ def _measure_regret(bandit: Bandit, policy: np.ndarray, delta: float) -> tuple[A
 
 
 def _stakes(largest: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The first few allowed λ on a new first axis, their shares of δ, and each square's weight.
+    """List the first admissible λ on a new axis, their δ shares and second-moment coefficients.
 
     The whole list is 2^(−j/2) for j = 1, 2, …, with the shares 1/(j(j + 1)).
     """
@@ -148,7 +148,7 @@ def _stakes(largest: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def _largest_weights(
     n: np.ndarray, n_actions: int, exploration: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Bounds on 1/propensity: in round n, and as a mean over the rounds up to it."""
+    """Upper bounds on the importance weight 1/propensity: in round n, and averaged up to n."""
     growth = np.cbrt(n_actions) / exploration  # the schedule is max(K, growth·∛t)
     knee = np.clip((n_actions / growth) ** 3, 1, n + 1)
     integral = n_actions * (knee - 1) + 0.75 * growth * ((n + 1.0) ** (4 / 3) - knee ** (4 / 3))
@@ -160,7 +160,7 @@ def _largest_weights(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Simulation:
-    """The course of many runs. Each curve has the shape (*environments, seeds, checkpoints).
+    """Regret curves from `simulate`, each of shape (*environments, seeds, checkpoints).
 
     Attributes:
         rounds: The checkpoints.
@@ -190,7 +190,7 @@ def simulate(
     delta: float = 0.05,
     progress: bool = True,
 ) -> Simulation:
-    """Play against rewards of 0 or 1. Memory grows with the checkpoints, and not with the rounds.
+    """Simulate the bandit on Bernoulli rewards. Memory grows with checkpoints, not with rounds.
 
     Args:
         means: The mean rewards, of shape (*environments, states, actions).

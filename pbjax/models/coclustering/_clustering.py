@@ -52,7 +52,7 @@ _ROUNDING = Rounding(relative=0, absolute=8 * WEIGHT_UNIT, absolute_kl=0)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Clustering:
-    """Independent categorical distributions, as logits. `minimize` takes it as it is.
+    """A co-clustering posterior: logits of each item's cluster and each cell's label. A pytree.
 
     Attributes:
         assignments: For each axis, an items × clusters matrix. A graph has one for both ends.
@@ -74,7 +74,7 @@ class Clustering:
         return jnp.where(_upper(self.cells)[..., None], self.cells, jnp.swapaxes(self.cells, 0, 1))
 
     def kl(self, prior: "Clustering | None" = None, *, shape: Sequence[int] | None = None) -> Array:
-        """The KL from `prior`, or by default a bound on that from the combinatorial prior.
+        """KL(self‖prior), or by default an upper bound on the KL from the combinatorial prior.
 
         Args:
             prior: A clustering of the same shape, made without the ratings that the bound uses.
@@ -190,7 +190,7 @@ def competing_bounds(bound: str, scale: Scale) -> tuple[str, ...]:
 
 
 def checked_predictor(name: str, scale: Scale) -> Predictor:
-    """The predictor of this name. Raises unless the Gibbs bound covers it under the scale's loss.
+    """Build the named `Predictor`. Raise unless the Gibbs bound covers it under this loss.
 
     Where a median or a mode errs, at least half of the Gibbs predictor's draws err as much.
     """
@@ -231,7 +231,7 @@ def block_updates(
     steps: int = 40,
     hard_cells: bool = False,
 ) -> Clustering:
-    """Descend β·n·risk + KL in a compiled loop. It works under `jit`, `vmap` and `sweep`.
+    """Minimise β·n·risk + KL by block coordinate descent. Works in `jit`, `vmap` and `sweep`.
 
     The combinatorial KL of an axis is, up to a constant, the least over a distribution r of
     Σ KL(assignment‖r). So r, each axis and the cells have exact minimisers, and no step ascends.
@@ -293,7 +293,7 @@ def _descend(
 def _update_nodes(
     layout: EntryLayout, assignments: Sequence[Array], cell_losses: Array, base: Array, beta: Array
 ) -> Array:
-    """A graph's assignments, moved towards each node's own best response.
+    """Take one descent step on a graph's cluster assignments, towards each node's best response.
 
     All nodes answering at once may overshoot, but that direction descends, and along it the risk
     is a parabola. So the best of a few step sizes is taken, of which one is to stay.
@@ -316,7 +316,7 @@ def _update_nodes(
 
 
 def _require_match(posterior: Clustering, ratings: Ratings, prior: Clustering | None) -> None:
-    """Raise unless the posterior fits the ratings' items and labels, and any prior fits it."""
+    """Raise unless the posterior's shapes match the ratings, and any prior's the posterior's."""
     if not isinstance(posterior, Clustering) or not isinstance(ratings, Ratings):
         got = f"{type(posterior).__name__} and {type(ratings).__name__}"
         raise TypeError(f"a Clustering and Ratings are needed, in that order; got {got}")

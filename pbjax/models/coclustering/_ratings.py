@@ -24,7 +24,7 @@ _ENTRIES_READ = 300_000  # in the search for copies
 
 @dataclasses.dataclass(frozen=True)
 class Scale:
-    """The ascending labels from which a cell predicts, and the name of the loss.
+    """A rating scale: the labels that a cell can predict, ascending, and the name of the loss.
 
     A *value* is a rating mapped to [0, 1], or under the 0/1 loss the position of its label.
     """
@@ -34,7 +34,7 @@ class Scale:
 
     @classmethod
     def of(cls, labels: Any, loss: str) -> Self:
-        """The scale that a user's arguments describe, checked."""
+        """Check a user's labels and loss name, and build the rating scale from them."""
         one_of("loss", loss, _POWERS)
         listed = column("labels", labels).tolist()
         if not 2 <= len(set(listed)) == len(listed) <= _MOST_LABELS:
@@ -53,7 +53,7 @@ class Scale:
 
     @property
     def quantity(self) -> Quantity:
-        """The mean loss in the ratings' units, with its range."""
+        """The `Quantity` that a certificate bounds: the mean loss, with its units and range."""
         if not self.power:
             return ERROR_RATE
         units = f"in the ratings' units{' squared' * (self.power == 2)}"
@@ -62,11 +62,14 @@ class Scale:
 
     @property
     def knots(self) -> np.ndarray:
-        """The value of each label."""
+        """The labels mapped to [0, 1], or under the 0/1 loss their positions."""
         return self.values(np.array(self.labels))
 
     def values(self, ratings: np.ndarray) -> np.ndarray:
-        """The value of each rating. With a numerical loss, a rating may lie between two labels."""
+        """Map ratings to [0, 1], or under the 0/1 loss to the positions of their labels.
+
+        With a numerical loss, a rating may lie between two labels.
+        """
         if not self.power:
             places = {label: place for place, label in enumerate(self.labels)}
             try:
@@ -84,13 +87,13 @@ class Scale:
         return np.clip((ratings.astype(np.float64) - low) / (high - low), 0, 1)
 
     def losses(self, values: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-        """The loss in [0, 1] between values, elementwise."""
+        """The elementwise loss in [0, 1] between ratings and predictions, mapped by `values`."""
         gaps = abs(values - predicted)
         return gaps**self.power if self.power else np.sign(gaps)
 
     @property
     def matrix(self) -> np.ndarray:
-        """The loss between any two labels."""
+        """The labels × labels matrix of losses in [0, 1]."""
         return self.losses(self.knots[:, None], self.knots)
 
 
@@ -141,7 +144,7 @@ class Ratings:
 
     @functools.cached_property
     def _rows(self) -> Rows:
-        """The entries as rows that know their copies. Raises if they were evidently not sampled."""
+        """The entries as `Rows`, with duplicates marked. Raises if evidently not a sample."""
         rows = Rows.labelled(self._pairs, self._values, groups=self._groups)
         rows.copies, ends, values = None, self._pairs, self._values
         unsorted, is_undirected = ends, self.graph == "undirected"
@@ -159,7 +162,7 @@ class Ratings:
         return rows
 
     def _part(self, rows: Rows) -> Self:
-        """These ratings with only some entries, given as rows that were taken from `_rows`."""
+        """Return a copy of the ratings that holds only `rows`, a subset of `_rows`."""
         part = copy.copy(self)
         for name in ("_originals", "_layout", "_excess"):
             vars(part).pop(name, None)
@@ -168,7 +171,7 @@ class Ratings:
 
     @functools.cached_property
     def _originals(self) -> Self:
-        """The entries that still count if the repeats are copies."""
+        """The ratings without the repeated entries that are suspected to be copies."""
         return self._part(self._rows.counting(self._rows.countings[-1]))
 
     @functools.cached_property
@@ -199,12 +202,12 @@ def _seem_copied(pairs: np.ndarray, values: np.ndarray) -> bool:
 
 
 def _numbered(*columns: np.ndarray) -> np.ndarray:
-    """A number for each entry, which equal entries share."""
+    """Give each entry an integer identifier, which is equal for equal entries."""
     return np.unique(np.column_stack(columns), axis=0, return_inverse=True)[1].ravel()
 
 
 def _require_absent_edges(ends: Any, values: Any, scale: Scale, is_undirected: bool) -> None:
-    """Refuse a list of the edges that exist, on which a bound says nothing of other pairs."""
+    """Raise if a graph's data lists only existing edges: a bound would not cover other pairs."""
     has_zero = scale.labels[0] <= 0 <= scale.labels[-1] if scale.power else 0 in scale.labels
     zero = scale.values(np.zeros(1)) if has_zero else np.nan
     has_gaps = np.mean(values == zero) > 0.002  # scaling to the range gives a list a stray 0

@@ -50,7 +50,7 @@ _SMOOTHING = 0.02  # the uniform share of every distribution, so that gradients 
 
 @dataclasses.dataclass(frozen=True)
 class ClusterPredictor:
-    """A clustering as probabilities. Each axis has a last row for all items without their own."""
+    """Predicts from cluster and label probabilities. Each axis's last row is for unseen items."""
 
     assignments: tuple[np.ndarray, ...]
     cells: np.ndarray
@@ -58,7 +58,7 @@ class ClusterPredictor:
 
     @classmethod
     def of(cls, posterior: Clustering, scale: Scale, others: Sequence[np.ndarray] = ()) -> Self:
-        """The predictor of a posterior. `others` has the last rows, which default to mean rows."""
+        """Build a posterior's predictor. Unseen items get the rows `others`, or the mean rows."""
         sides = [softmax(np.asarray(side, np.float64), axis=1) for side in posterior.assignments]
         last = others or [side.mean(axis=0) for side in sides]
         cells = softmax(np.asarray(posterior._all_cells(), np.float64), axis=-1)
@@ -97,7 +97,7 @@ class ClusterPredictor:
 
 @dataclasses.dataclass(frozen=True)
 class FittedClustering:
-    """A trained predictor with its certificate. The last two fields need a learned prior."""
+    """A trained clustering with its certificate. Only a learned prior sets the last two fields."""
 
     predictor: ClusterPredictor
     beta: float
@@ -117,7 +117,7 @@ class _Run(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Training:
-    """The settings of `CoClustering`, which are checked here, and the fit that they describe."""
+    """The checked settings of `CoClustering`, with a `fit` that trains and certifies by them."""
 
     n_clusters: tuple[int, ...]
     shape: tuple[int, ...]
@@ -186,7 +186,7 @@ class Training:
     def _test_set(
         self, prior: ClusterPredictor, seen: Rows, unseen: Rows
     ) -> Callable[[str, Ledger], Certificate]:
-        """A function that certifies the prior's predictor on the unseen rows, given its name."""
+        """Return a function of (name, ledger) that gives the prior's test-set bound on `unseen`."""
         some = seen.examples(0, _MOST_VALIDATION)
         expected, losses = (prior.losses(self.predictor, x).clip(0, 1) for x in (some, unseen))
 
@@ -205,7 +205,7 @@ class Training:
         return certify
 
     def _learn_prior(self, ratings: Ratings) -> tuple[Clustering, list[np.ndarray]]:
-        """The prior, and for each axis its probabilities for an item that has no entries here.
+        """Learn a prior. Return it, and each axis's cluster probabilities for unseen items.
 
         It is fitted to the items that have entries, so that it cannot tell which others occur.
         """
@@ -223,7 +223,7 @@ class Training:
         return dataclasses.replace(fitted, assignments=tuple(map(jnp.asarray, sides))), others
 
     def _search(self, ratings: Ratings, prior: Any = None) -> tuple[Clustering, float]:
-        """The best posterior over the starts and β, with its β. Choosing among posteriors is free.
+        """Train from each start at each β. Return the best posterior and its β, at no cost in δ.
 
         Only the best run is kept, since those of a large table are large. Its start is then run
         again at the two values of β halfway to its neighbours.
@@ -314,7 +314,7 @@ def _score(run: _Run) -> float:
 def initial_clusterings(
     ratings: Ratings, n_clusters: Sequence[int], *, key: Array, restarts: int = 4
 ) -> Iterator[Clustering]:
-    """Random starts of two kinds in turn, as float64 arrays on the host.
+    """Generate random initial clusterings, of two kinds in turn, as float64 NumPy arrays.
 
     One kind sorts the items by their mean rating. The other is k-means on the leading singular
     vectors, and finds blocks that the means do not show. The 0/1 loss has only the second.
@@ -337,7 +337,7 @@ def initial_clusterings(
     residuals, spread = values - values.mean(), values.std() + 1e-12
 
     def by_means() -> Any:
-        """Clusters at quantiles of the items' means, and cells that exaggerate their sum."""
+        """Cluster items by quantile of mean rating, and label cells by amplified summed effects."""
         assignments, effects = [], []
         for axis in axes:
             counts = np.bincount(pairs[:, axis], minlength=shape[axis])
@@ -377,7 +377,7 @@ def initial_clusterings(
 
 
 def merged(posterior: Clustering, axis: int) -> tuple[Clustering, float]:
-    """The clustering with one cluster fewer along an axis, and about what that adds to a mean loss.
+    """Merge two clusters of an axis. Return the result, and the rough increase in mean loss.
 
     The pair is that of Ward's rule: clusters that predict alike, or of which one is nearly empty.
     """

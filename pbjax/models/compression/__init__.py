@@ -1,6 +1,6 @@
-"""One deterministic classifier, trained and certified on all rows, because it is short to describe.
+"""Compression bounds: train one deterministic classifier on all rows, and certify it on them.
 
-`pick_to_learn` describes it by a few of the rows, and `learn_code` by a short message.
+`pick_to_learn` compresses it to a few of the rows, and `learn_code` to a short code of its weights.
 """
 
 from pbjax.models.compression._code import code_length, learn_code

@@ -1,7 +1,8 @@
-"""Training a network whose weights take a short message, by minimising the bound on that message.
+"""Training a network with quantised weights, by minimising an Occam bound on their code length.
 
-Each weight is its start plus the step of its leaf times one of those numbers. In a subspace several
-weights of a leaf share a number, each with a sign of its own, as a key that saw no data has drawn.
+The code, or *message*, is a list of small integers. Each weight is its initial value plus its
+leaf's quantisation step times one of those numbers. In a subspace several weights of a leaf share
+a number, each with a sign of its own, drawn with a key that saw no data.
 
 Each number of the message starts as a distribution over the levels. Its entropy is refunded at
 first, which makes the objective a PAC-Bayes bound. As the refund is withdrawn, the objective
@@ -72,7 +73,7 @@ def learn_code(
     choices: Mapping[str, int] | None = None,
     progress: bool = True,
 ) -> CompressedModel:
-    """Train one deterministic network on all rows, and certify it by the length of its message.
+    """Train one quantised network on all rows, and certify it by the code length of its weights.
 
     Args:
         apply_fn: `apply_fn(params, x)` gives a batch's scores, rows × classes.
@@ -145,7 +146,7 @@ def learn_code(
 
 
 def _first_message(subspace: "_Subspace", values: np.ndarray, n: int) -> tuple[Weights, Weights]:
-    """Initial parameters: levels × dimensions of logits that favour 0, and each leaf's log step.
+    """Initialise the logits over quantisation levels, favouring 0, and each leaf's log step.
 
     About one number for each 250 examples starts away from 0, which a bound can afford.
     """
@@ -163,7 +164,7 @@ def _slowed(log_steps: Weights) -> Weights:
 def _relaxed_message(
     logits: Weights, values: np.ndarray, refund: Array, key: Array
 ) -> tuple[Weights, Array]:
-    """Draw a Gaussian relaxation of the message, with its code length less `refund` × entropy."""
+    """Sample a Gaussian relaxation of the codes. Return it, and length − `refund` × entropy."""
     numbers, length = {}, jnp.zeros((), jnp.float32)
     for (name, each), own in zip(logits.items(), jax.random.split(key, len(logits)), strict=True):
         logs = jax.nn.log_softmax(each, axis=0)
@@ -176,7 +177,7 @@ def _relaxed_message(
 
 
 def _length(symbols: Mapping[str, np.ndarray], levels: int) -> float:
-    """The whole message's length, raised past the rounding of ln Γ, whose values nearly cancel."""
+    """The quantised network's code length in nats, raised to cover cancellation error in ln Γ."""
     counts = np.array([np.bincount(each, minlength=levels) for each in symbols.values()], float)
     with float64():
         length = float(code_length(counts).sum())
@@ -184,7 +185,7 @@ def _length(symbols: Mapping[str, np.ndarray], levels: int) -> float:
 
 
 def code_length(counts: ArrayLike) -> Array:
-    """The nats that a list of symbols takes, from how often each symbol occurs in it.
+    """The code length in nats of a list of symbols, from how often each symbol occurs in it.
 
     It is −ln of the list's probability when the symbols' frequencies are drawn from a Dirichlet
     with all concentrations ½. So exp(−length) totals 1 over the lists of one size, and the length
@@ -207,7 +208,7 @@ def code_length(counts: ArrayLike) -> Array:
 
 
 class _Leaf(NamedTuple):
-    """Where one leaf starts, and which of its `size` numbers moves each weight, and how far."""
+    """One array's initial value, and which of its `size` codes moves each weight, and how far."""
 
     start: Array
     size: int
@@ -217,13 +218,13 @@ class _Leaf(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Subspace:
-    """The fixed rule from a message to weights."""
+    """The fixed random map from a short list of quantised numbers to a network's weights."""
 
     leaves: dict[str, _Leaf]
 
     @classmethod
     def around(cls, start: Weights, dimensions: int | None, rng: np.random.Generator) -> Self:
-        """Build a random subspace around `start`. Without `dimensions`, each weight has its own."""
+        """Build a random subspace around `start`, by default with one dimension per weight."""
         sizes, leaves = _shared_out([leaf.size for leaf in start.values()], dimensions), {}
         for (name, leaf), size in zip(start.items(), sizes, strict=True):
             places, signs = None, np.ones(())
@@ -235,7 +236,7 @@ class _Subspace:
         return cls(leaves)
 
     def weights(self, numbers: Weights, log_steps: Weights) -> Weights:
-        """Decode a message's numbers and log steps into weights. They need not be quantised."""
+        """Decode subspace coordinates and log step sizes, quantised or not, into weights."""
         found = {}
         for name, (start, _, places, units) in self.leaves.items():
             own = numbers[name].reshape(start.shape) if places is None else numbers[name][places]
@@ -255,5 +256,5 @@ def _shared_out(sizes: list[int], dimensions: int | None) -> list[int]:
 
 
 def _listed_step(log_step: Array) -> Array:
-    """The nearest logarithm of a step that a message can name."""
+    """Round a log quantisation step to the nearest of the 256 values that the code can express."""
     return jnp.clip(jnp.round(log_step * _PER_NAT), -_STEPS // 2, _STEPS // 2 - 1) / _PER_NAT

@@ -56,7 +56,7 @@ _SETTLED = (
 
 
 class Round(NamedTuple):
-    """A classifier, the rows on which it errs, and by how much a rival class leads on each."""
+    """One round's classifier, the rows it misclassifies, and the negative margin on each."""
 
     classifier: Any
     wrong: np.ndarray
@@ -70,7 +70,7 @@ class Learner(Protocol):
     y: np.ndarray
 
     def learn(self, picked: np.ndarray) -> Round:
-        """Train on these rows, which begin with those of the last call."""
+        """Train on the rows `picked`, which extend the last call's, and report the errors."""
 
     def require_fresh(self) -> None:
         """Raise if the learner has been trained already, possibly on these rows."""
@@ -78,7 +78,7 @@ class Learner(Protocol):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class KernelLearner:
-    """For `pick_to_learn`, kernel ridge regression on the classes, with 1 + an RBF kernel.
+    """A learner for `pick_to_learn`: kernel ridge regression on one-hot labels, with 1 + RBF.
 
     It keeps the kernel's values between rounds, which takes 4 bytes × rows × picked rows, and a
     Cholesky factor, which takes 8 bytes × picked rows². The columns are not rescaled, so they
@@ -245,7 +245,7 @@ class _OfNetwork:
 
 
 class _Stop(NamedTuple):
-    """A round at which the loop may end, and its ledger."""
+    """A round at which Pick-to-Learn may stop: its model, picked and wrong rows, and δ ledger."""
 
     classifier: Any
     picked: np.ndarray
@@ -317,7 +317,7 @@ def pick_to_learn(
     best, least, counted = None, np.inf, np.inf
 
     def can_win(picked: np.ndarray) -> bool:
-        """Whether a stop that has picked at least these rows could still beat the best one."""
+        """Whether stopping with at least these rows picked could still beat the best bound."""
         return len(picked) < counted or _certify(rows, picked, picked, _last(ledger)).bound < least
 
     for stop in _stops(learner, ledger, min(start, most), batch, most, progress, can_win):
@@ -382,7 +382,7 @@ def _listed_sizes(start: int, most: int) -> list[int]:
 
 
 def _hashes(X: Any, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A number for each row and one for its input, from that row's exact content alone."""
+    """Hash each row with its label, and without it, from that row's exact content alone."""
     tables = (
         part
         if isinstance(part, pd.DataFrame | pd.Series)
@@ -406,7 +406,7 @@ def _last(ledger: Ledger) -> Ledger:
 
 
 def _certify(rows: Rows, picked: np.ndarray, wrong: np.ndarray, ledger: Ledger) -> Certificate:
-    """The certificate from the picked and wrong rows. Among originals, equal errors count once."""
+    """Certify by the number of picked or wrong rows. If copies are dropped, equal errors merge."""
     claim = Claim(
         n=rows.n,
         bound=bounds.pick_to_learn,

@@ -26,7 +26,7 @@ _ROWS_PER_BLOCK = 2048
 
 
 class Fingerprints(NamedTuple):
-    """Stands in a file for an estimator: the digest of its predictions on some rows."""
+    """A hash of a scikit-learn estimator's predictions, which is saved in the estimator's place."""
 
     digests: tuple[str, ...]
 
@@ -42,7 +42,7 @@ _NEEDS = {StoredWeights: ("apply_fn", "params"), Fingerprints: ("model", "X")}  
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Constant:
-    """Always names the one class in `classes_`. scikit-learn cannot learn from a single class."""
+    """A classifier that always predicts its one class. scikit-learn cannot fit a single class."""
 
     classes_: Labels
 
@@ -52,7 +52,7 @@ class Constant:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class KernelMachine:
-    """Names the class with the largest Σ coefficient·κ(x, landmark).
+    """A kernel classifier, which predicts the class with the largest Σ coefficient·κ(x, landmark).
 
     Attributes:
         centre: What is subtracted from a row before it meets the landmarks.
@@ -82,7 +82,7 @@ class KernelMachine:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class CompressedModel(WithCertificate, Stored, format="pbjax compressed model"):
-    """One deterministic classifier. The certificate is about `predict`.
+    """A deterministic classifier with a compression bound on the error rate of its `predict`.
 
     A file holds no code. For a network, `load` takes the function again as `apply_fn`, and an
     example of its structure as `params`. For a scikit-learn estimator, call `save(path, X=X)` with
@@ -111,7 +111,7 @@ class CompressedModel(WithCertificate, Stored, format="pbjax compressed model"):
         return found.params if isinstance(found, Network) else copy.deepcopy(found)
 
     def predict(self, X: Any) -> np.ndarray:
-        """Each row's class. Named columns are matched by name."""
+        """Predict each row's class. Named columns are matched by name."""
         return column("the prediction", self._classifier.predict(with_columns(X, self._columns)))
 
     def _detach(self, *, X: Any = None) -> Self:

@@ -32,7 +32,7 @@ _SIZE = Domain("from 1e-70 to 1e70 (if y is not, rescale it)", lambda x: (x >= 1
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Loss:
-    """A named loss with its sizes.
+    """A loss for a Gaussian process, given by its name and its band width or target range.
 
     Attributes:
         width: The band, or the length of the target's range.
@@ -45,7 +45,7 @@ class Loss:
 
     @classmethod
     def of_regression(cls, name: str, band: float | None, ends: tuple[float, float] | None) -> Self:
-        """The loss that a regressor's arguments name. Raises if a size is missing or is idle."""
+        """Build a regression loss. Raises if a band or range is missing, or a band unused."""
         one_of("loss", name, REGRESSION_LOSSES)
         if name not in POWERS:
             if band is None:
@@ -64,7 +64,7 @@ class Loss:
         return self.name in POWERS
 
     def default_prior(self, kernel: str, variance: float) -> Process:
-        """A prior of this loss's size, for columns whose variances add up to `variance`."""
+        """The default prior, scaled to the loss's width and the inputs' total `variance`."""
         if self.name == SIGN:
             return Process(kernel, length=variance**0.5)
         half = self.width / 2

@@ -188,7 +188,10 @@ def declared_range(ends: tuple[float, float] | None) -> list[str]:
 def predictions(
     means: Any, deviations: Any, predictor: str, ends: tuple[float, float] | None, averaged: bool
 ) -> np.ndarray:
-    """A predictor's values within a range. If `averaged`, they are the mean of the clipped f."""
+    """Predict from the marginals of f, by a Gibbs draw or the mean, clipped to `ends`.
+
+    If `averaged`, the deterministic prediction is the mean of the clipped f.
+    """
     if predictor == "gibbs":
         # Noise that repeats would tie the rows together, so it comes from the operating system.
         means = means + deviations * np.random.default_rng().standard_normal(len(means))
@@ -209,7 +212,7 @@ def _in_words(value: Any) -> str:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class UncertifiedRegressor:
-    """A process whose target's range was read off some rows, so that nothing bounds its loss."""
+    """A GP regressor with no certificate, as its target's range was read off the data."""
 
     posterior: SparsePosterior
     target_range: tuple[float, float]
@@ -225,7 +228,7 @@ class UncertifiedRegressor:
 
 @dataclasses.dataclass(frozen=True)
 class TableProcess:
-    """A process, and the map from a table's rows to its inputs."""
+    """A Gaussian process regressor, with the encoder from a table's rows to its inputs."""
 
     encoder: Encoder
     process: Annotated[
@@ -290,6 +293,6 @@ def train_process(
 
 
 def _points(encoder: Encoder, inputs: Inputs) -> np.ndarray:
-    """The encoded rows, or a column of zeros if they have none, as texts that never repeat do."""
+    """Encode the rows, or return a column of zeros if the encoder yields no features."""
     points = encoder(inputs)
     return points if points.shape[1] else np.zeros((len(inputs), 1))

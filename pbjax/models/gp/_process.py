@@ -75,7 +75,7 @@ class Kernel:
 
     @classmethod
     def of(cls, prior: Process, columns: int) -> Self:
-        """The prior's kernel. Raises unless the prior suits this many columns."""
+        """Convert `prior` to a `Kernel`. Raises unless it suits this many columns."""
         _require_process(prior)
         for name, value in {"length": prior.length, "warp": prior.warp}.items():
             if np.ndim(value) and (size := np.size(value)) != columns:
@@ -137,7 +137,7 @@ def squared_distances(A: Array, B: Array) -> Array:
 
 @squared_distances.defjvp
 def _distances_jvp(points: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
-    """The derivative comes from matrix products, which are faster. No certificate rests on it."""
+    """The JVP of `squared_distances`, by fast matrix products. No certificate rests on it."""
     (A, B), (dA, dB) = points, tangents
     own = jnp.sum(A * dA, axis=1)[:, None] + jnp.sum(B * dB, axis=1)
     return squared_distances(A, B), 2 * (own - dA @ B.T - A @ dB.T)
@@ -146,7 +146,7 @@ def _distances_jvp(points: tuple[Array, Array], tangents: tuple[Array, Array]) -
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class SparsePosterior:
-    """Any Gaussian for the values at some inducing points, with the prior's conditional elsewhere.
+    """A sparse GP posterior: any Gaussian at inducing points, and the prior given those.
 
     It serves `Problem.exact`, with losses that are written in terms of `marginals`. Every array
     trains, the inducing points too, and none costs more than the KL. The points may be rows of the
@@ -176,7 +176,7 @@ class SparsePosterior:
 
     @classmethod
     def at(cls, prior: Process, inducing: ArrayLike, *, jitter: float = 1e-4) -> Self:
-        """The prior itself, as a start for training. The default jitter is enough for float32."""
+        """Create a posterior equal to `prior`, to train. The default jitter suits float32."""
         require("inducing", inducing, FINITE)
         if np.ndim(inducing) != 2 or not np.size(inducing):
             raise ValueError(f"inducing must be a matrix of points, got shape {np.shape(inducing)}")
@@ -233,7 +233,7 @@ class SparsePosterior:
         return kernel.marginals(*floats(self.inducing, X), self.jitter, *self._arrays())
 
     def _solve(self, kernel: Kernel, X: Any, y: Any, noise: Any) -> tuple[Array, Array]:
-        """The mean of v and a lower-triangular root of its covariance, by QR, for any noise."""
+        """Solve by QR for the whitened posterior's mean and triangular covariance factor."""
         features = kernel.project(*floats(self.inducing, X), self.jitter)[0]
         p, noise = features.shape[1], noise.reshape(-1, 1)
         # The inverse of R is upper-triangular, so the order of the coordinates is reversed.
@@ -244,7 +244,7 @@ class SparsePosterior:
         return (root @ upper[:, p])[::-1], root[::-1, ::-1]
 
     def _arrays(self) -> list[Array]:
-        """The Gaussian's arrays, checked: one that broadcast would be counted short in the KL."""
+        """Return `mean`, `log_scale` and `lower`, checked: broadcasting would understate the KL."""
         scalar("jitter", self.jitter, _JITTER)
         arrays, p = floats(self.mean, self.log_scale, self.lower), len(self.inducing)
         if (shapes := [array.shape for array in arrays]) != [(p,), (p,), (p, p)]:

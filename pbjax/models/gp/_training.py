@@ -1,4 +1,4 @@
-"""From rows and a loss to a certified posterior: search a grid of priors, train, and certify.
+"""Gaussian process training: search a grid of priors, train the posterior, and certify it.
 
 A point of the grid is a whole number of steps in each hyperparameter. The search uses the posterior
 of least squares, which follows a change of the kernel at once. None of its figures is certified.
@@ -46,7 +46,7 @@ def train(
     learn: Collection[str] = HYPERPARAMETERS,
     inducing: int = INDUCING,
 ) -> tuple[SparsePosterior, Ledger]:
-    """The posterior that minimises the bound on rows of (X, y), and the ledger with its prior paid.
+    """Train a GP posterior on rows of (X, y). Return it, and the ledger charged for its prior.
 
     `prior` is the centre of the grid, and `learn` names the hyperparameters that move on it.
     """
@@ -144,7 +144,7 @@ def _steps(settings: dict[str, Any]) -> list[Any]:
 
 
 class _Variables(NamedTuple):
-    """What the search trains beside the hyperparameters.
+    """The posterior's parameters, which are trained during the hyperparameter search.
 
     Attributes:
         moves: How far the inducing points have moved, in each column's spread.
@@ -209,7 +209,7 @@ class _LeastSquares(NamedTuple):
 
     @jax.jit
     def evidence(self, settings: dict[str, Any], at: _Variables) -> Evidence:
-        """The risk and the KL of least squares, under the prior at these steps of the grid."""
+        """The least-squares posterior's risk and KL, under the prior at grid point `settings`."""
         kernel = _on_grid(self.kernel, settings)
         a, residual, variance = kernel.project(self.inducing + self.units * at.moves, self.X)
         information, pull = self.normal_equations(kernel, at, a, variance)
@@ -300,7 +300,7 @@ class _Whitened(NamedTuple):
 
     @jax.jit
     def restored(self, axes: Array, centre: Array) -> tuple[Array, Array, Array]:
-        """The `mean`, `log_scale` and `lower` of the same Gaussian as a `SparsePosterior`."""
+        """Undo the whitening: return `mean`, `log_scale` and `lower` for a `SparsePosterior`."""
         triangle = jnp.linalg.qr(self.times_root(axes).T, mode="r").T
         triangle *= jnp.sign(jnp.diag(triangle))
         return centre + axes @ self.mean, jnp.log(jnp.diag(triangle)), jnp.tril(triangle, -1)
@@ -308,7 +308,10 @@ class _Whitened(NamedTuple):
 
 @jax.jit
 def _whitened(rows: _LeastSquares, kernel: Kernel, at: _Variables, a: Any, variance: Any) -> Any:
-    """The coordinates w of `_Whitened`, as v = centre + axes·w, and the prior and rows in them."""
+    """Find coordinates w in which the least-squares posterior is standard normal.
+
+    Returns `axes` and `centre`, with v = centre + axes·w, then the prior and rows in terms of w.
+    """
     information, pull = rows.normal_equations(kernel, at, a, variance)
     values, vectors = jnp.linalg.eigh(information)
     variances = 1 / (1 + jnp.maximum(values[::-1], 0))

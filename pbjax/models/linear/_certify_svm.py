@@ -204,7 +204,7 @@ def _feature_maps(search: Any) -> int:
 
 
 def _transformed(pipeline: Any, X: Any, y: np.ndarray, rows: Rows) -> tuple[Any, Rows, list[str]]:
-    """The inputs of a pipeline's last step, their rows, and what is assumed of the other steps.
+    """Apply all but a pipeline's last step. Return the features, rows and assumptions made.
 
     Raises if a step learns from the rows.
     """
@@ -235,7 +235,7 @@ def _joins_rows(step: Any, X: Any) -> bool:
 
 
 def _is_fitted_on(step: Any, X: Any, y: np.ndarray) -> bool:
-    """Whether fitting a frozen step on these rows gives it again, as other rows hardly would.
+    """Whether a frozen step was evidently fitted on these rows: refitting reproduces it.
 
     A step that learns little, such as a list of categories, comes out alike on any rows. So it must
     come out differently on every half of them, or hold a value from a column without ties.
@@ -282,7 +282,7 @@ def _same(a: Any, b: Any) -> bool:
 
 
 class _Figures(NamedTuple):
-    """What a bound needs of a model's weight vectors: one for two classes, or one for each of more.
+    """A fitted model's scores and weight norms: one vector for two classes, else one each.
 
     Attributes:
         scores: The decision function, with a column for each vector.
@@ -300,7 +300,7 @@ class _Figures(NamedTuple):
     assumptions: tuple[str, ...] = ()
 
     def unit_scores(self, intercept: Any, xp: Any) -> tuple[Any, Any]:
-        """Each class's score when weights and features have length 1, and the weights' true length.
+        """Return class scores for unit-norm weights and features, and the weights' norm.
 
         `xp` is NumPy or JAX's NumPy.
         """
@@ -314,7 +314,10 @@ class _Figures(NamedTuple):
 
 
 def _figures_of(model: Any, X: Any) -> _Figures:
-    """Read a bare model. Raises if its features depend on its rows, or are not a kernel's."""
+    """Extract a classifier's scores and weight norms.
+
+    Raises if its features depend on its training rows, or are not those of a valid kernel.
+    """
     if type(model) not in (*_LINEAR, svm.SVC, svm.NuSVC):
         raise _refusal(
             f"a {type(model).__name__} is not one of scikit-learn's linear classifiers or SVMs",
@@ -357,7 +360,7 @@ def _of_svm(model: Any, X: Any) -> _Figures:
 
 
 def _of_svm_with_own_kernel(model: Any, X: np.ndarray, alpha: np.ndarray, bias: float) -> _Figures:
-    """Read an SVM that keeps only the numbers of its support vectors. `X` must be its own rows."""
+    """Extract scores and norms from a custom-kernel SVM. `X` must be its training rows."""
     try:
         if len(X) != model.shape_fit_[0]:
             raise ValueError(f"it was trained on {model.shape_fit_[0]} rows, not {len(X)}")

@@ -52,7 +52,7 @@ _FIRST_BLOCK, _GROWTH, _RETUNE_AFTER = 0.2, 1.2, 1.6
 
 
 class ClassifierSettings(NamedTuple):
-    """The user's settings, checked.
+    """The validated settings of a `PACBayesClassifier`.
 
     Attributes:
         ranges: The lowest and highest value of each numeric column, if they were declared.
@@ -92,7 +92,7 @@ class ClassifierSettings(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Component:
-    """One Gaussian of a posterior, the classes that it scores, and the chance that it is used."""
+    """One Gaussian of a mixture posterior, with its classes and its mixture weight."""
 
     mean: Annotated[
         Expansion | SpectralMachine, Variants(expansion=Expansion, spectral=SpectralMachine)
@@ -124,7 +124,7 @@ class Classification:
 
 
 class _Goal(NamedTuple):
-    """Catoni's bound on the loss at a margin. Rows that do not train add `other_risk`."""
+    """The objective: Catoni's bound on the margin loss. Rows left out add `other_risk`."""
 
     margin: Any
     c: Any
@@ -174,7 +174,7 @@ def train_learned(rows: Rows, settings: ClassifierSettings) -> Classification:
 
 
 def train_sequential(rows: Rows, settings: ClassifierSettings) -> Classification:
-    """Learn a new prior whenever the rows seen have grown by a fifth."""
+    """Train and certify a mixture, relearning the prior whenever the data grow by a fifth."""
     cuts = [min(math.ceil(_FIRST_BLOCK * rows.n), _ridge.MOST_ROWS)]
     while (cut := math.ceil(_GROWTH * cuts[-1])) < min(0.95 * rows.n, _ridge.MOST_ROWS):
         cuts.append(cut)
@@ -213,7 +213,7 @@ def train_sequential(rows: Rows, settings: ClassifierSettings) -> Classification
 
 
 def numbered(rows: Rows, classes: np.ndarray) -> Rows:
-    """The same rows, labelled by position in the ascending `classes`, or −1 if not there."""
+    """Relabel `rows` by each label's index in the sorted `classes`, or −1 if it is absent."""
     inputs, labels = rows.data
     positions = np.where(np.isin(labels, classes), np.searchsorted(classes, labels), -1)
     return rows.with_data((inputs, positions), checked=False)
@@ -242,7 +242,7 @@ def _prior_and_cut(rows: Rows, settings: ClassifierSettings) -> tuple[int, _ridg
 def _learn(
     seen: Rows, settings: ClassifierSettings, setting: _ridge.Setting | None = None
 ) -> _ridge.Classifier:
-    """A prior's mean from these rows. Unless its setting is given, that is tuned on them too."""
+    """Fit the ridge classifier that is the prior's mean, tuning `setting` if it is None."""
     seen = seen.thinned(_ridge.MOST_ROWS)
     seen = numbered(seen, classes := settings.known_classes(seen.data[1]))
     if setting is None:

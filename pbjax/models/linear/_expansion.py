@@ -29,7 +29,7 @@ _RANK_TOLERANCE = 1e-8
 
 @dataclasses.dataclass(frozen=True)
 class CustomKernel:
-    """A user's function of two matrices of rows."""
+    """A kernel given by the user as a function from two matrices of rows to a Gram matrix."""
 
     function: KernelFunction
 
@@ -48,7 +48,7 @@ class KernelProbe:
     values: np.ndarray
 
     def recognised(self, function: Any) -> CustomKernel:
-        """The function as a kernel. Raises unless it reproduces the stored matrix."""
+        """Wrap `function` as a kernel. Raises unless it reproduces the stored Gram matrix."""
         if not callable(function):
             raise ValueError("its kernel is a function: in Python, pass that to load as kernel=")
         # The function may work in float32, which another machine rounds in another way.
@@ -75,7 +75,7 @@ AnyKernel = Kernel | CustomKernel | PrecomputedKernel
 
 
 def users_kernel(X: np.ndarray, function: str | KernelFunction) -> tuple[np.ndarray, AnyKernel]:
-    """The points and the kernel for a function of rows, or for "precomputed" the matrix `X`.
+    """Return the points and kernel object for a kernel function or a "precomputed" `X`.
 
     Raises unless the kernel is symmetric and positive semidefinite on a sample of the points.
     """
@@ -125,11 +125,11 @@ class Expansion:
             raise ValueError("its landmarks and coefficients do not match")
 
     def points(self, rows: Any) -> np.ndarray:
-        """The rows as the kernel sees them."""
+        """Encode a table's rows as the kernel's inputs, if there is an encoder."""
         return rows if self.encoder is None else self.encoder(rows)
 
     def scores(self, rows: Any, *, standard: bool = False) -> np.ndarray:
-        """f on each row, a block of rows at a time.
+        """Evaluate the expansion f on each row, in batches.
 
         Args:
             rows: A table if there is an encoder, and otherwise points.
@@ -186,7 +186,7 @@ class Expansion:
         )
 
     def pick(self, *index: Any) -> Self:
-        """The functions at an index into the array of them."""
+        """Select the functions at `index` from the expansion's array of functions."""
         shape = self.coefficients.shape[1:]
         bias, intercept = (np.broadcast_to(x, shape)[index] for x in (self.bias, self.intercept))
         coefficients = self.coefficients[:, *index]
@@ -206,7 +206,7 @@ class Expansion:
         return np.divide(self.bias, self.intercept) if np.any(self.bias) else np.zeros(())
 
     def _sums(self, points: np.ndarray) -> np.ndarray:
-        """f − bias on points, which need no encoding."""
+        """Evaluate the expansion without its bias, on points that are already encoded."""
         return Expansion(self.kernel, self.landmarks, self.coefficients).scores(points)
 
 
@@ -244,21 +244,21 @@ class Basis:
         return len(self.landmarks)
 
     def coordinates(self, points: np.ndarray) -> np.ndarray:
-        """The projection of each point's features, one row for each."""
+        """Project each point's kernel features on the basis, giving one row for each point."""
         values = self.kernel(points, self.landmarks).T
         return linalg.blas.dtrsm(1.0, self.factor, values, lower=True, overwrite_b=True).T
 
     def standard_coordinates(self, points: np.ndarray) -> np.ndarray:
-        """The coordinates of each point's features, after scaling those to length 1."""
+        """Project each point's kernel features on the basis, after scaling them to norm 1."""
         return self.coordinates(points) / np.sqrt(self.kernel.diagonal(points))[:, None]
 
     def padded_coordinates(self, points: np.ndarray, most: int) -> np.ndarray:
-        """The coordinates, widened with zeros so that similar ranks share compiled code."""
+        """Project the points on the basis, zero-padded so similar ranks share compiled code."""
         width = min(1 << len(self).bit_length(), most, len(points))
         return np.pad(self.coordinates(points), [(0, 0), (0, width - len(self))])
 
     def expansion(self, weights: np.ndarray, intercept: Any = None) -> Expansion:
-        """The functions with these coordinates, which run along the first axis.
+        """Convert `weights`, whose first axis runs over the basis, to a kernel expansion.
 
         Weights past the basis's length are padding. With an `intercept`, the last one belongs to a
         constant feature of that size.

@@ -84,7 +84,7 @@ def margin_losses(scores: Array, labels: Array, margin: ArrayLike) -> Array:
     are −1 or +1. With a column for each class, they are the classes' numbers, or −1 for a certain
     loss, and the class must lead all others by √2·margin.
 
-    Leads over different rivals all grow with the true class's noise and are otherwise independent,
+    Margins over the other classes grow with the true class's noise and are otherwise independent,
     so they are positively associated: the chance of all is at least the product of the chances.
     That is exact for two classes, and otherwise an upper bound on the loss, below a union bound.
     """
@@ -98,10 +98,10 @@ def margin_losses(scores: Array, labels: Array, margin: ArrayLike) -> Array:
 
 
 def joint_losses(scores: Array, labels: Array, margin: ArrayLike) -> Array:
-    """`margin_losses` for a column of scores for each class, made exact by integration.
+    """Each row's multiclass Gibbs loss at a margin, made exact by numerical integration.
 
-    Given the true class's noise z, the leads over its rivals are independent. So all suffice with
-    probability ∫ φ(z)·Π Φ(lead + z) dz. With r rivals, the integrand grows by at most
+    Given the true class's noise z, its gaps over the rivals are independent. So all suffice with
+    probability ∫ φ(z)·Π Φ(gap + z) dz. With r rivals, the integrand grows by at most
     exp((r + 1)·a²/2) at a distance a from the real line. The trapezoid rule with a step h is then
     off by about 2·exp(−2π²/((r + 1)·h²)), which is 1e-13 here, and leaving out its tails only
     raises the loss. Rivals past the nearest few count as in `margin_losses`.
@@ -135,7 +135,10 @@ def margin_risk(
 def row_losses(
     scores: np.ndarray, labels: np.ndarray, margin: float, *, jointly: bool = False
 ) -> np.ndarray:
-    """`margin_losses` or `joint_losses` in float64, with one compilation for any number of rows."""
+    """Each row's Gibbs loss at a margin, in float64, compiled once for any number of rows.
+
+    It is `joint_losses` if `jointly`, and otherwise `margin_losses`.
+    """
     losses = np.empty(len(labels))
     with float64():
         for rows in blocks(len(labels), _ROWS_PER_CALL):
@@ -148,7 +151,7 @@ _COMPILED = {False: jax.jit(margin_losses), True: jax.jit(joint_losses)}
 
 
 def leads(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """By how much each row's class outscores its best rival. A label of −1 trails by infinity."""
+    """Each row's margin: its true class's score minus the best other. It is −∞ for label −1."""
     own = labels[:, None] == np.arange(scores.shape[1])
     lead = np.where(own, scores, 0).sum(axis=1) - np.where(own, -np.inf, scores).max(axis=1)
     return np.where(labels < 0, -np.inf, lead)

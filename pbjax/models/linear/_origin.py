@@ -43,10 +43,11 @@ _TOLERANCE = 2e-3
 
 
 class Settings(NamedTuple):
-    """What shapes the prior and the loss. The defaults are where training starts.
+    """The hyperparameters of the prior and the loss. Training starts from the defaults.
 
     Attributes:
-        decay: Under the prior, a feature's standard deviation is exp(e^decay × its level).
+        decay: Under the prior, a feature's standard deviation is exp(e^decay × level),
+            where the level is its scaled log eigenvalue.
         intercept: The log standard deviation of the constant feature.
         precision: A weight's variance is 1/(1 + e^precision × its feature's prior variance).
         margin: θ, in standard deviations of the score.
@@ -64,7 +65,7 @@ class Settings(NamedTuple):
 
 
 class _Size(NamedTuple):
-    """The most that one training run takes on. `scores` limits the rows times the classes."""
+    """Size limits for one training run. `scores` limits the rows times the classes."""
 
     landmarks: int
     features: int
@@ -143,7 +144,7 @@ class Plan:
         return 0.15 * max(1, len(self.classes) - 1) ** -0.5 * min(1, (4000 / self.rows.n) ** 0.25)
 
     def features(self, scaling: Scaling, width: Width, size: _Size) -> "Features":
-        """The features for one kernel. Rows of no weight pad them, to share compiled code."""
+        """Compute one kernel's spectral features, zero-weight padded to share compiled code."""
         landmarks, is_round = self.seen, self.seen is None
         if landmarks is None:
             landmarks = self.encoder(self.rows.thinned(size.landmarks).data[0])
@@ -169,7 +170,7 @@ class Features(NamedTuple):
     batch: _Batch
 
     def problem(self, at: Settings) -> Problem:
-        """The problem of `ClassWeights` at these settings, which the caller must charge.
+        """Build the `Problem` for the weights at settings `at`, which the caller must charge.
 
         It trains on the batch, and certifies the very scores that predict, on all rows.
         """
@@ -189,13 +190,13 @@ class Features(NamedTuple):
         )
 
     def machine(self, weights: ClassWeights, at: Settings) -> SpectralMachine:
-        """The classifier of a posterior, in float64."""
+        """Build the float64 classifier for the posterior `weights` at the settings `at`."""
         units = np.exp(at.log_units(self.spectrum.levels))
         wide = ClassWeights(*(np.asarray(x, np.float64) for x in weights))
         return SpectralMachine(self.plan.encoder, self.spectrum, units, wide)
 
     def tuned(self, start: Settings, free: float, decay_step: float = 1) -> Tuned:
-        """Train a posterior with the listed settings, and charge their lists.
+        """Train a posterior jointly with its hyperparameters, and charge their lists to δ.
 
         If `free` is 1 the variances train, the margin is 0, and the precision is a variable of the
         posterior. If it is 0, both come from their lists. The two share one compiled program.
@@ -220,7 +221,10 @@ class Features(NamedTuple):
         return search_lists(build, lists, (zeros, 0.0), coordinates=coordinates, **options)
 
     def cost(self, found: Tuned) -> float:
-        """The bound plus the mean's error, since a slightly lower bound can cost much accuracy."""
+        """Score a run by its bound plus its mean classifier's training error, to compare runs.
+
+        The error is included because a slightly lower bound can cost much accuracy.
+        """
         machine = self.machine(found.posterior, Settings(**found.settings))
         features, remainder, labels, shares, _ = jax.device_get(self.batch)
         scores = machine.weights.standard_scores(machine.units, features, remainder)
@@ -248,7 +252,7 @@ def train_from_origin(rows: Rows, settings: ClassifierSettings) -> Classificatio
 
 
 def _plan(rows: Rows, settings: ClassifierSettings) -> Plan:
-    """Reserve rows for the prior, unless all that they would tell has been given."""
+    """Split off rows for the prior, unless unlabelled rows or declarations replace them."""
     ledger, seen, labels = Ledger.of(settings.delta), settings.unlabelled, rows.data[1]
     if seen is None and (settings.ranges is None or settings.classes is None):
         size, weight = _rows_to_reserve(rows, for_classes=settings.classes is None)
@@ -262,9 +266,9 @@ def _plan(rows: Rows, settings: ClassifierSettings) -> Plan:
 
 
 def _rows_to_reserve(rows: Rows, *, for_classes: bool) -> tuple[int, float]:
-    """About a tenth of the examples, and the weight of that choice.
+    """Return how many examples to reserve (about a tenth), and that choice's share of δ.
 
-    They also tell the classes, and one that they lack is never predicted. While such classes hold
+    A class that the reserved examples lack is never predicted. While such missing classes hold
     over 1% of the rest, the number grows by half. That is a choice, so each size has a weight.
     """
     size = max(1, min(rows.n // 4, 25), min(rounded_size(rows.n // 11), _FINAL.landmarks))
@@ -278,7 +282,7 @@ def _rows_to_reserve(rows: Rows, *, for_classes: bool) -> tuple[int, float]:
 
 
 def _lists(plan: Plan) -> dict[str, np.ndarray]:
-    """The candidates for each setting. With more examples a finer list pays for itself."""
+    """The candidate values of each hyperparameter. More examples pay for a finer grid."""
     fineness = plan.rows.n**0.25
     lists = {
         "decay": np.linspace(*_DECAYS, math.ceil(1.1 * fineness)),
@@ -292,7 +296,7 @@ def _lists(plan: Plan) -> dict[str, np.ndarray]:
 
 
 def _best_features(plan: Plan, start: Settings) -> Features:
-    """The features whose scaling and width give a small Gibbs posterior the least bound."""
+    """Pick the input scaling and kernel width by short training runs, and build the features."""
     kernel, ones = plan.settings.kernel, np.ones(len(plan.encoder.gain))
     scalings = [Scaling(ones, 0 * ones, np.zeros((len(ones), 0)))]
     if plan.seen is not None and plan.settings.ranges is None:
@@ -317,7 +321,7 @@ def _best_features(plan: Plan, start: Settings) -> Features:
 def _short_run(
     batch: _Batch, classes: int, start: Settings, step: Any, n: Any, delta: Any
 ) -> Array:
-    """The Gibbs objective after a few steps. It is compiled whole, since it runs many times."""
+    """Train a Gibbs posterior briefly and return its objective. Jitted whole, as it runs often."""
     guess, zeros = batch.first_guess(classes, start)
 
     def objective(point: tuple[ClassWeights, Array]) -> Array:

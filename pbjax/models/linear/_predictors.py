@@ -1,4 +1,4 @@
-"""How a kernel machine chooses among its listed settings, and the predictor that it returns."""
+"""The certified kernel predictors, and the grid search over their hyperparameters."""
 
 import dataclasses
 import math
@@ -124,7 +124,7 @@ class _KernelPredictor(WithCertificate, Stored):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class KernelClassifier(_KernelPredictor, format="pbjax kernel classifier", version=2):
-    """A two-class predictor.
+    """A two-class kernel classifier with a certificate on its error rate.
 
     Attributes:
         certificate: The guarantee about `predict`.
@@ -138,13 +138,13 @@ class KernelClassifier(_KernelPredictor, format="pbjax kernel classifier", versi
     untrained_bound: float | None
 
     def predict(self, X: Any, *, diagonal: Any = None) -> np.ndarray:
-        """The labels. A Gibbs predictor on a precomputed kernel needs κ(x, x) as `diagonal`."""
+        """Predict labels. A Gibbs predictor on a precomputed kernel needs `diagonal`, κ(x, x)."""
         return self.classes[(self._scores(X, diagonal) > 0).astype(int)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class KernelRegressor(_KernelPredictor, format="pbjax kernel regressor", version=2):
-    """A predictor of a target with a known range.
+    """A certified kernel regressor for a target with a known range.
 
     Attributes:
         certificate: The guarantee about `predict`: a bound on the mean squared error.
@@ -156,7 +156,7 @@ class KernelRegressor(_KernelPredictor, format="pbjax kernel regressor", version
     target_range: tuple[float, float]
 
     def predict(self, X: Any, *, diagonal: Any = None) -> np.ndarray:
-        """The values. A Gibbs predictor on a precomputed kernel needs κ(x, x) as `diagonal`."""
+        """Predict targets. A Gibbs predictor on a precomputed kernel needs `diagonal`, κ(x, x)."""
         return np.clip(self._scores(X, diagonal), *self.target_range)
 
 
@@ -174,7 +174,7 @@ class KernelRanker(_KernelPredictor, format="pbjax kernel ranker", version=2):
     classes: Labels
 
     def predict(self, X: Any) -> np.ndarray:
-        """The scores. A Gibbs ranker draws one scorer for each call, and applies it to all rows."""
+        """Return ranking scores. A Gibbs ranker draws one scorer per call, for all rows."""
         scores = self.decision_function(X)
         if self.certificate.predictor != "gibbs":
             return scores
@@ -209,7 +209,7 @@ class KernelList:
 
     @classmethod
     def of(cls, X: Any, kernel: str | KernelFunction, sigma: Any, degree: int) -> Self:
-        """Check the arguments of `svm_grid`. A named kernel sees the inputs divided by σ."""
+        """Validate the kernel arguments, and build a kernel on inputs/σ for each width σ."""
         X = as_matrix(X)
         if callable(kernel) or kernel == "precomputed":
             if sigma is not None:
@@ -228,7 +228,7 @@ class KernelList:
         return np.array(list(self.by_width))
 
     def rows(self, y: np.ndarray, groups: Any) -> Rows:
-        """The labelled rows, each of which counts as a draw. Groups are refused."""
+        """Pair the inputs with `y` as `Rows` of independent draws. Raises if given groups."""
         if self.points is self.X:
             rows = Rows.labelled(self.X, y, groups=groups)
         else:
@@ -256,7 +256,7 @@ def _first_equal_points(matrix: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class ListSearch:
-    """A search for the least bound over all combinations of some lists.
+    """A grid search for the hyperparameters that minimise a bound.
 
     Attributes:
         bound: A JAX function of an entry from each list, and of the δ for one candidate. It is not
@@ -274,7 +274,7 @@ class ListSearch:
         return outside.charging({name: len(values) for name, values in self.charged.items()})
 
     def sweep(self, delta: Any) -> Sweep:
-        """The bound in every cell, in float64. A list of one entry makes no axis."""
+        """Evaluate the bound on the whole grid, in float64. A one-entry list makes no axis."""
         lists = {**self.charged, **self.free}
         fixed = {name: values[0] for name, values in lists.items() if len(values) == 1}
         charged, free = (
@@ -291,11 +291,11 @@ class ListSearch:
             )
 
     def best(self, outside: Ledger) -> dict[str, float]:
-        """The entry of every list at which the bound is least."""
+        """The value of each hyperparameter at the grid point with the smallest bound."""
         at, lists = self.sweep(outside.delta()).best().at, {**self.charged, **self.free}
         return {name: float(at.get(name, values[0])) for name, values in lists.items()}
 
 
 def position(values: np.ndarray, entry: Array) -> Array:
-    """The index of a sweep's entry in its list, with which a cell looks up a table of results."""
+    """The index of the element of `values` nearest to `entry`, for lookups under tracing."""
     return jnp.argmin(abs(values - entry))

@@ -36,7 +36,7 @@ _TRAINING_ROWS = 8192
 
 @dataclasses.dataclass(frozen=True)
 class Regression:
-    """A posterior, with its certificates if the target's range was declared.
+    """A trained regression posterior, with certificates if the target's range was declared.
 
     Attributes:
         prior: With `offset`, the prior's mean prediction.
@@ -105,8 +105,8 @@ def train_regressor(
 ) -> Regression:
     """Learn the prior on half of the rows, and train and certify the posterior on the rest.
 
-    The "best" bound is a bet at the stake that suits the prior's left-out losses. The prior then
-    has a bet of its own, and is kept unless the posterior beats it.
+    The "best" bound is `fixed_stake`, with its bet size tuned on the prior's leave-one-out losses.
+    The prior is then certified separately, and is kept unless the posterior's bound is lower.
     """
     cut, power, (inputs, y) = min(rows.n // 2, _ridge.MOST_ROWS), POWERS[loss], rows.data
     low, high = target_range or seen_range(rows.examples(0, cut).data[1])

@@ -1,4 +1,4 @@
-"""The estimators' learned priors, and the training of a posterior's shift from one.
+"""Kernel ridge priors for the estimators, and training of the posterior mean's offset.
 
 A prior is the kernel ridge regression of a target, or of each class against the rest. That
 classifies as well as an SVM, one factorisation serves all classes, and its leave-one-out
@@ -91,7 +91,7 @@ def fit_classifier(rows: Rows, classes: np.ndarray, setting: Setting) -> Classif
 
 
 def fit_regressor(rows: Rows, power: int, kernel: str) -> tuple[Expansion, float, np.ndarray]:
-    """Tune a regression by a power of its left-out error, and fit it.
+    """Tune kernel ridge regression by its leave-one-out |error|^`power`, and fit it.
 
     Returns:
         The regression of the targets less their mean, that mean, and the left-out loss of each
@@ -113,7 +113,7 @@ def groups_of(rows: Rows) -> np.ndarray:
 
 
 def group_means(rows: Rows, values: np.ndarray) -> np.ndarray:
-    """From a number for each row, one for each independent example."""
+    """Average per-row `values` within each group, giving one for each independent example."""
     return np.bincount(groups_of(rows), values) / np.bincount(groups_of(rows))
 
 
@@ -124,7 +124,7 @@ def _best_setting(
     encoders: Sequence[Encoder],
     name: str,
 ) -> tuple[Setting, np.ndarray]:
-    """A setting whose left-out predictions have a low mean `cost`, and each row's cost.
+    """Tune encoder, kernel and penalty by leave-one-out `cost`. Return them and row costs.
 
     The encoder is picked at the middle width. The width then walks both ways while the cost falls.
     """
@@ -157,7 +157,10 @@ def _best_setting(
 def _least_squares(
     rows: Rows, targets: np.ndarray, setting: Setting
 ) -> tuple[Basis, np.ndarray, np.ndarray, np.ndarray]:
-    """A basis, the equations' Cholesky factor and solution, and the first rows' features."""
+    """Solve kernel ridge regression in a Nyström basis.
+
+    Returns the basis, the Cholesky factor, the weights and the first block of rows' features.
+    """
     encoder, kernel, penalty = setting
     basis = Basis.spanning(kernel, encoder(rows.thinned(LANDMARKS).data[0]), encoder)
     gram, moments = np.zeros((len(basis), len(basis)), order="F"), 0.0

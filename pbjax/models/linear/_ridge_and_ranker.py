@@ -183,7 +183,7 @@ def kernel_ranker(
     groups: str | None = None,
     choices: Mapping[str, int] | None = None,
 ) -> KernelRanker:
-    """A scorer that minimises a bound on 1 − AUC, in which a tie counts a half.
+    """Train a kernel ranker by minimising a bound on 1 − AUC, in which a tie counts a half.
 
     Args:
         X: The inputs, scaled without looking at them, or the square matrix of a precomputed kernel.

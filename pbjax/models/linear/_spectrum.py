@@ -64,7 +64,7 @@ WIDTHS = {
 
 
 def scalings_to_try(kernel: str, encoder: Encoder, encoded: np.ndarray) -> list[Scaling]:
-    """Standardised columns, columns in their own units, and for "rbf" the columns' ranks.
+    """The candidate input scalings: standardised, original units, and for "rbf" ranks.
 
     Own units suit pixels and embeddings, and ranks suit columns with long tails.
     """
@@ -89,8 +89,10 @@ class Spectrum:
     """A map from encoded rows to features: (their similarities to landmarks)·projection − offset.
 
     Attributes:
-        levels: One for each feature. For the round prior they are its log standard deviations.
-        is_round: Whether the features leave a remainder of the kernel, which a draw also has.
+        levels: Each feature's scaled log eigenvalue. If `is_round`, its prior log standard
+            deviation.
+        is_round: Whether the prior is the kernel's own Gaussian process, so that a draw also has
+            the variance that the features leave unexplained.
     """
 
     kernel: str
@@ -113,7 +115,7 @@ class Spectrum:
         size: int,
         is_round: bool,
     ) -> Self:
-        """At most `size` features, with the `encoded` rows as landmarks."""
+        """Fit a map to at most `size` eigenfeatures, with the `encoded` rows as landmarks."""
         draft = cls(kernel, scaling, width, None, is_round=is_round)
         draft = dataclasses.replace(draft, landmarks=(points := draft.points(encoded)))
         matrix = Kernel(kernel, constant=0.0)(points, points)
@@ -126,7 +128,7 @@ class Spectrum:
         return dataclasses.replace(found, landmarks=axes, projection=np.eye(len(axes)))
 
     def __call__(self, encoded: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's features after a constant 1, and the variance of the remainder."""
+        """Return the features, with a constant 1 first, and each row's unexplained variance."""
         points, kernel = self.points(encoded), Kernel(self.kernel, constant=0.0)
         similarities, remainder = kernel(points, self.landmarks), np.zeros(len(points))
         features = similarities @ self.projection * self._row_factors(similarities) - self.offset
@@ -136,7 +138,7 @@ class Spectrum:
         return np.insert(features, 0, 1, axis=1), remainder
 
     def points(self, encoded: np.ndarray) -> np.ndarray:
-        """The rows as a kernel with γ = 1 sees them."""
+        """Rescale encoded rows, so that a kernel with γ = 1 on them has the chosen width."""
         points = self.scaling(encoded)
         if self.kernel != "linear":
             points /= np.maximum(1, np.linalg.norm(points, axis=1, keepdims=True) / _RADIUS)
@@ -227,7 +229,7 @@ class ClassWeights(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SpectralMachine:
-    """A trained posterior, with all that turns a table's rows into its scores."""
+    """A trained classifier: its encoder, spectral feature map and posterior over weights."""
 
     encoder: Encoder
     spectrum: Spectrum
@@ -235,7 +237,7 @@ class SpectralMachine:
     weights: ClassWeights
 
     def scores(self, rows: Inputs, *, standard: bool = True) -> np.ndarray:
-        """The standard scores, in float64. A drawn classifier adds standard normal noise."""
+        """Each class's mean score in float64, scaled so that a draw adds N(0, 1) noise."""
         parts = (self.encoder(rows[block]) for block in blocks(max(1, len(rows)), ROWS_AT_ONCE))
         return np.vstack(
             [self.weights.standard_scores(self.units, *self.spectrum(x)) for x in parts]

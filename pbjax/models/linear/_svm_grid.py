@@ -74,7 +74,7 @@ def svm_grid(
     groups: str | None = None,
     random_state: int = 0,
 ) -> "SVMGrid":
-    """A two-class learner at every width σ and cost C, trained when first needed.
+    """Set up a grid of two-class SVMs over widths σ and costs C, trained when first needed.
 
     `X` is used as it is. Scale it by known ranges or by other rows: scaling by its own statistics
     voids the certificate.
@@ -129,7 +129,7 @@ def svm_grid(
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class SVMGrid:
-    """What `svm_grid` returns. One grid serves any number of priors, but each is a separate claim.
+    """A grid of SVMs to certify under any number of priors, each of them a separate claim.
 
     `select` and `sweep` share these options:
 
@@ -179,7 +179,7 @@ class SVMGrid:
 
 
 class _GridBound:
-    """The bound on a learner's solutions, under the options that `SVMGrid` describes.
+    """The PAC-Bayes bound over a grid of trained SVMs, under the options of `SVMGrid`.
 
     Attributes:
         rows: The rows that the bound counts, which the prior never saw.
@@ -233,7 +233,7 @@ class _GridBound:
         self._measures = [self._measurer(learner.posteriors, c) for c in self.rows.countings]
 
     def _bound(self, delta: Array, **at: Array) -> Array:
-        """The bound in one cell. If rows may be copies, it is the looser of two."""
+        """The bound at one grid point: the looser of those with and without suspected copies."""
         values, delta = [], (delta / 2 if self.prior == "expectation" else delta)
         for counted, measure in zip(self.rows.countings, self._measures, strict=True):
             evidence = measure(delta, at)
@@ -264,7 +264,7 @@ class _GridBound:
         return self.rows.certified(certify)
 
     def _measurer(self, solutions: Solutions, counted: Counted) -> Callable[..., Evidence]:
-        """The evidence in a cell, as a function of one candidate's δ and of the cell's entries."""
+        """Build a function from δ and a grid point to that posterior's empirical risk and KL."""
         learner, (points, y) = self.learner, self.rows.counting(counted).data
         scores = solutions.unit_scores[..., -len(self.rows) :][..., counted.rows]
         if self.prior != "origin":
@@ -290,7 +290,7 @@ class _GridBound:
 
 
 def _on_pool(claim: Claim, unlabelled: int, predictor: str) -> Claim:
-    """A claim about the error on the unlabelled rows of a fixed pool, in place of new draws."""
+    """Make `claim` transductive: about a fixed pool's unlabelled rows, and not new draws."""
     expected = " (in expectation)" if predictor == "gibbs" else ""
     return claim.but(
         bound=functools.partial(bounds.transductive, unlabelled=unlabelled),

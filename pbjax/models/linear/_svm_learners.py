@@ -38,7 +38,7 @@ _SMALLEST_SCORE = 1e-3
 
 
 class Solutions:
-    """Weight vectors for every width, cost and intercept, which are the axes of its tables.
+    """Trained weight vectors, in arrays indexed by kernel width, cost C and intercept.
 
     Attributes:
         expansions: For each width, an expansion whose functions run over the costs and intercepts.
@@ -64,7 +64,7 @@ class Solutions:
 
 @dataclasses.dataclass(frozen=True)
 class Learner:
-    """The arguments of `svm_grid`, and the solutions that they give.
+    """The trainer of `svm_grid`, which holds its arguments and caches the weight vectors.
 
     Attributes:
         rows: The kernels' points and their labels, −1 or +1, in a random order.
@@ -83,7 +83,7 @@ class Learner:
 
     @functools.cached_property
     def posteriors(self) -> Solutions:
-        """The solutions on all rows."""
+        """The weight vectors trained on all rows, which give the posterior means' directions."""
         if self.name in PRIOR_LEARNERS:
             return Solutions([*map(self._from_prior, self.priors.expansions)], self.rows.data[0])
         return self._trained(self.rows)
@@ -111,7 +111,7 @@ class Learner:
         return Expansion(kernel, points, coefficients, np.array(biases)[:, None], self.intercepts)
 
     def _from_prior(self, prior: Expansion) -> Expansion:
-        """The prior's function, scaled, plus a correction learned from the other rows."""
+        """Train the prior-SVMs: the prior's function, scaled, plus a fit to the other rows."""
         points, y = self.rows.examples(self.cut).data
         gram, scores = prior.kernel(points, points), prior.scores(points)
         alphas, scales = np.empty(scores.shape), np.ones(scores.shape[1:])
@@ -125,7 +125,7 @@ class Learner:
         return prior.times(scales).plus(Expansion(prior.kernel, points, alphas, bias))
 
     def _minimisers(self, kernel: AnyKernel, points: np.ndarray, y: np.ndarray) -> Expansion:
-        """For each cost and intercept, the best of several training runs from random starts."""
+        """Minimise the bound for each cost and intercept, keeping the best of several restarts."""
         basis = _basis_near_boundary(kernel, points, y, self.landmarks)
         features = basis.padded_coordinates(points, self.landmarks)
         rng = np.random.default_rng(self.seed)
@@ -156,7 +156,7 @@ def _basis_near_boundary(kernel: AnyKernel, points: np.ndarray, y: np.ndarray, m
 
 @jit_by_size(10_000)
 def _train(features: Array, diagonal: Array, y: Array, runs: Any) -> tuple[Array, Array]:
-    """The weights and the objective at the end of each run, from its start, intercept and cost.
+    """Train from each (start, intercept, cost) in `runs`. Return the weights and objectives.
 
     With a cost, a run minimises the probit SVM's objective, and without one the kl bound. All runs
     advance together, so that they share each product with the features.

@@ -72,7 +72,7 @@ def problem_options(rows: Rows, bound: str | Bound = bounds.seeger) -> dict[str,
 def problem_of(
     network: Network, rows: Rows, prior: Distribution | GridPrior, ledger: Ledger, **options: Any
 ) -> Problem:
-    """The error rate under a prior over named weights, with any place in a grid charged."""
+    """Build the `Problem` for a network's error rate, charging δ for a `GridPrior`'s index."""
     options |= problem_options(rows, options.get("bound", bounds.seeger))
     given = network.mistakes(), rows, distribution_of(prior)
     return Problem(*given, delta=charge_index(ledger, prior), **options)
@@ -138,7 +138,7 @@ class NetworkProblem(Problem):
         )
 
     def divergence(self, posterior: Any, prior: Any) -> Array:
-        """KL(posterior‖prior). For a `GridPrior`, the KL to one point plus that point's charge."""
+        """KL(posterior‖prior). A `GridPrior` adds the union-bound penalty for its scale."""
         posterior = _without_fixed_leaves(posterior)
         if not isinstance(prior, GridPrior):
             return super().divergence(posterior, prior)
@@ -147,7 +147,10 @@ class NetworkProblem(Problem):
         return kl - jnp.log(index_weight(index))
 
     def picked_prior(self, posterior: Any, ledger: Ledger) -> tuple[Any, Ledger]:
-        """The prior, or a grid's point that is nearest to the posterior, with its place charged."""
+        """Return the prior to certify against, and the ledger charged for any grid index.
+
+        A `GridPrior` without an index takes the scale that is nearest to the posterior.
+        """
         prior = self._with_index(posterior)
         return distribution_of(prior), charge_index(ledger, prior)
 
@@ -160,7 +163,7 @@ class NetworkProblem(Problem):
         compared: Mapping[str, int] | None = None,
         progress: bool = True,
     ) -> CertifiedNetwork:
-        """`certify`, with the certified network itself, which predicts and can be saved.
+        """Certify the posterior, and return a `CertifiedNetwork`, which predicts and is savable.
 
         The posterior is a `Gaussian` or a `Laplace`, and the prior is of the same family.
         """
@@ -172,7 +175,7 @@ class NetworkProblem(Problem):
         return certified_network(own.at(named.mean), [prior, named], found, self._given)
 
     def _with_index(self, posterior: Any) -> Any:
-        """The prior. If that is a grid without an index, it gets the best for this posterior."""
+        """Return the prior, giving a `GridPrior` without an index the best for the posterior."""
         if not isinstance(self.prior, GridPrior) or self.prior.index:
             return self.prior
         with float64():
@@ -181,7 +184,7 @@ class NetworkProblem(Problem):
 
 
 def _without_fixed_leaves(posterior: Any) -> Any:
-    """The posterior with flags for its fixed leaves, which a network never reads from a draw."""
+    """Replace the non-random leaves of a posterior's mean by False: networks never read them."""
     if not (trees.comes_from(posterior, "pbjax.posteriors") and "mean" in vars(posterior)):
         return posterior
     leaves, layout = trees.flatten(posterior.mean)
@@ -322,7 +325,7 @@ def certify_stages(
     draws: int,
     progress: bool,
 ) -> Certificate:
-    """`certify_recursive` on checked arguments.
+    """Compute the Recursive PAC-Bayes certificate of a chain of posteriors, already checked.
 
     Args:
         chain: Over named weights, the first prior and then each stage's posterior.
@@ -332,7 +335,7 @@ def certify_stages(
     each, loss = ledger.divided(len(rests)), network.mistakes()
 
     def of_stage(stage: int, rows: Rows) -> list[Certificate]:
-        """Certify a stage's error rate and, past the first, how often it is no better or worse."""
+        """Certify a stage's error rate, and the rates of loss ≥ and > the previous stage's."""
         before, posterior = chain[stage : stage + 2]
         compared = [posterior, before] if stage else [posterior]
         # A posterior that changed after its draws were seen gets new ones.
@@ -365,7 +368,7 @@ def certify_stages(
 
 
 def require_gibbs(name: str, bound: str | Bound, *, may_take_spread: bool) -> None:
-    """Raise unless this bounds a Gibbs risk, from a mean loss on independent rows and a KL."""
+    """Raise unless `bound` bounds a Gibbs risk from a mean loss on independent rows and a KL."""
     theorem = theorem_of(as_function(bound))
     is_gibbs = theorem.is_usual and theorem.kl_argument == "kl"
     if not is_gibbs or (theorem.statistics and not may_take_spread):

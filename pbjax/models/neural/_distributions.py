@@ -55,7 +55,7 @@ class GridPrior:
 
     @property
     def distribution(self) -> Distribution:
-        """The prior at this index."""
+        """The Gaussian or Laplace prior with the scale that `index` selects from the grid."""
         if self.index is None:
             raise ValueError(
                 "this GridPrior has no index: use the one that train_posterior returns"
@@ -64,7 +64,7 @@ class GridPrior:
 
 
 def with_start_index(prior: Distribution | GridPrior) -> Distribution | GridPrior:
-    """The prior, with an index if it is a grid without one: where noise nears the weights' size."""
+    """Give a `GridPrior` that has no index the one whose scale is near the weights' size."""
     if not isinstance(prior, GridPrior) or prior.index:
         return prior
     size = typical_size([leaf for leaf in trees.flatten(prior.mean)[0] if is_weight(leaf)])
@@ -73,14 +73,14 @@ def with_start_index(prior: Distribution | GridPrior) -> Distribution | GridPrio
 
 
 def distribution_of(prior: Distribution | GridPrior) -> Distribution:
-    """The prior itself, or a grid's at its index."""
+    """Return a `GridPrior`'s distribution at its index, and any other prior unchanged."""
     return prior.distribution if isinstance(prior, GridPrior) else prior
 
 
 def named_prior(
     prior: Distribution | GridPrior, like: Distribution, aliases: Mapping[str, str]
 ) -> Distribution | GridPrior:
-    """A prior or a grid over the named weights of the posterior `like`, and of its family."""
+    """Key a prior by the weight names of the posterior `like`. Raise if the families differ."""
     named = by_name(distribution_of(prior), "prior", like.mean, aliases)
     if type(named) is not type(like):
         raise TypeError(f"the prior must be a {type(like).__name__}, as the posterior is")
@@ -90,26 +90,26 @@ def named_prior(
 
 
 def shaped_like_model(network: Network, named: Any) -> Any:
-    """A distribution or a grid over named weights, in the structure of the user's model."""
+    """Restructure a distribution or `GridPrior`, keyed by weight name, as the model's pytree."""
     if isinstance(named, GridPrior):
         return dataclasses.replace(named, mean=network.shaped(named.mean))
     return type(named)(network.shaped(named.mean), network.shaped(named.log_scale))
 
 
 def index_weight(index: Any) -> Any:
-    """The share of δ that goes to one place in the grid. The shares total 1."""
+    """The share of δ for one index in the grid of prior scales: 6/(π·index)². They total 1."""
     return 6 / (math.pi * index) ** 2
 
 
 def charge_index(ledger: Ledger, prior: Any) -> Ledger:
-    """The ledger with the cost of the prior's place in its grid, if it has one."""
+    """Charge the ledger for the union bound over a `GridPrior`'s scales, if it has an index."""
     if not isinstance(prior, GridPrior) or prior.index is None:
         return ledger
     return ledger.weighted("place in the grid of scales", index_weight(prior.index) * (1 - 1e-12))
 
 
 def nearest_index(posterior: Any, grid: GridPrior) -> Array:
-    """The grid's index, or if it has none, that of the scale nearest in KL. It may be traced.
+    """Return the grid's index if set, else that of the prior nearest in KL. It may be traced.
 
     In the log scale s, the KL of d weights is d·s + A·exp(−p·s) plus a constant, where p is 2 for
     a Gaussian and 1 for a Laplace. So one derivative, far below the minimum, tells where that is.
@@ -161,14 +161,14 @@ def network_around(
 
 
 def whole_model(mean: Any, params: Any) -> Any:
-    """`params` if they were given, and otherwise a distribution's mean, which must lack nothing."""
+    """Return `params` if given, or else a distribution's `mean`, which must have no None leaf."""
     if params is None and any(x is None for x in jax.tree.leaves(mean, lambda x: x is None)):
         raise ValueError("the mean has None for some leaves: give the whole model as params")
     return mean if params is None else params
 
 
 def family_of(distribution: Any, role: str) -> type[Distribution]:
-    """`Gaussian` or `Laplace`. A subclass that draws or diverges in its own way is refused."""
+    """Return the family, `Gaussian` or `Laplace`. Raise for a subclass with its own law or KL."""
     kind = type(distribution)
     for family in (Gaussian, Laplace):
         if isinstance(distribution, family):
@@ -191,7 +191,7 @@ def by_name(
     like: Weights | None = None,
     aliases: Mapping[str, str] | None = None,
 ) -> Distribution:
-    """The same distribution over named weights, each with a mean and a scale of its own shape.
+    """Key a distribution by weight name, with a mean and a log scale of each weight's shape.
 
     Args:
         role: What an error calls it.
@@ -224,7 +224,7 @@ def by_name(
 
 
 def require_fixed_in_prior(mean: Any, prior_mean: Any) -> None:
-    """Raise if a posterior's mean brings data of its own in a leaf that no KL pays for."""
+    """Raise if a non-random leaf of the posterior's mean is not the prior's: no KL covers it."""
     leaves, known = leaves_by_path(mean), leaves_by_path(prior_mean)
     names = trees.flatten(mean)[1].distinct([*leaves])
     for name, is_random in zip(names, RandomCoordinates(mean).are_random, strict=True):

@@ -1,4 +1,4 @@
-"""One call from rows to a certified network."""
+"""`train_and_certify`: split the data, train a network's prior and posterior, and certify it."""
 
 import contextlib
 import dataclasses
@@ -271,7 +271,7 @@ def _split(
     prior_rows: Any,
     stages: int,
 ) -> tuple[Rows, list[int]]:
-    """The rows in order, and for each stage the number of examples that its bound leaves out."""
+    """Reorder the rows. Return them, and how many leading examples each stage's bound omits."""
     n, things = rows.n, "rows" if rows.groups is None else "groups"
     share = 0.5 if fraction is None else scalar("prior_fraction", fraction, OPEN_UNIT)
     doubling = [2.0**-k for k in range(stages - 1, 0, -1)] if prior == "recursive" else []
@@ -302,7 +302,7 @@ def _split(
 
 
 def _own_split(rows: Rows, key: Array, size: int, checkpoint: pathlib.Path | None) -> Rows:
-    """The rows in the order of a split by content, which no public call repeats.
+    """Shuffle the rows by their content, in an order that no public call reproduces.
 
     If `Rows.split` repeated it on raw rows, a scaler would seem safe, and scaled rows split anew.
 
@@ -322,7 +322,7 @@ def _own_split(rows: Rows, key: Array, size: int, checkpoint: pathlib.Path | Non
 
 
 def _given_split(rows: Rows, key: Array, prior_rows: Any) -> tuple[Rows, int]:
-    """The prior's rows and then the others, with the number of draws among the first."""
+    """Put the prior's rows first. Return all rows, and how many examples the prior has."""
     own = array_without_mask("prior_rows", prior_rows)
     if own.ndim != 1 or own.dtype.kind not in "iuf" or not np.isin(own, range(len(rows))).all():
         raise ValueError(
@@ -355,7 +355,7 @@ def _timing(seconds: dict[str, float], name: str) -> Iterator[None]:
 def quiet_scale(
     network: Network, family: type[Distribution], mean: Weights, rows: Rows, key: Array
 ) -> float:
-    """The scale at which noise moves the scores by a small, fixed part of their spread.
+    """Find the prior scale at which weight noise moves the scores by about 3% of their spread.
 
     It costs the prior almost no accuracy, and leaves the posterior as much room as that allows. It
     has two digits, so that another device finds the same and can resume a checkpoint.

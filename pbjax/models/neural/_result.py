@@ -1,4 +1,4 @@
-"""A trained network with its certificate, and its file."""
+"""`CertifiedNetwork`: a trained network with its certificate, which can be saved and loaded."""
 
 import dataclasses
 import itertools
@@ -55,7 +55,7 @@ class CertifiedNetwork(WithCertificate, Stored, format="pbjax network", version=
 
     @property
     def params(self) -> Any:
-        """A copy of the certified deterministic network, or else of the posterior's mean."""
+        """A copy of the weights: the certified ones if deterministic, else the posterior mean."""
         return self._network.params
 
     @property
@@ -69,7 +69,7 @@ class CertifiedNetwork(WithCertificate, Stored, format="pbjax network", version=
         return shaped_like_model(self._network, self._prior)
 
     def predict(self, X: Any, *, key: Array | None = None) -> np.ndarray:
-        """Each row's class, or −1 where a score is NaN. Named columns are matched by name.
+        """Predict each row's class, or −1 if a score is NaN. Columns are matched by any names.
 
         A Gibbs predictor draws fresh weights for every row and call. A `key` repeats the draws.
         """
@@ -80,7 +80,7 @@ class CertifiedNetwork(WithCertificate, Stored, format="pbjax network", version=
 
     @classmethod
     def load(cls, path: FilePath, apply_fn: Apply, params: Any) -> Self:  # type: ignore[override]
-        """Read what `save` wrote. Nothing is unpickled.
+        """Load a certified network from a file that `save` wrote. Nothing is unpickled.
 
         Args:
             path: The file.
@@ -112,7 +112,7 @@ class CertifiedNetwork(WithCertificate, Stored, format="pbjax network", version=
 def certified_network(
     network: Network, chain: Sequence[Any], certificate: Certificate, rows: Rows
 ) -> CertifiedNetwork:
-    """The result for a network that holds its final weights.
+    """Build the `CertifiedNetwork` for a network that holds its final weights.
 
     Args:
         chain: Over named weights, the first prior and then each stage's posterior.

@@ -42,7 +42,7 @@ _PRIOR_RATE, _RATE = 3e-3, 3e-2  # Adam's highest learning rates
 
 
 class TrainedPosterior(NamedTuple):
-    """What `train_posterior` returns.
+    """The result of `train_posterior`: the posterior, its prior and the training curve.
 
     Attributes:
         posterior: Shaped like the model, with None for every leaf that is not random.
@@ -115,7 +115,7 @@ def train_posterior(
     checkpoint: Path | None = None,
     progress: bool = True,
 ) -> TrainedPosterior:
-    """Start at the prior, and minimise a bound on a smooth stand-in for the error rate.
+    """Train a posterior, starting at the prior, to minimise a bound on a surrogate loss.
 
     The other options are those of `train_and_certify`, but `checkpoint` is one file.
 
@@ -156,7 +156,7 @@ def trained_mean(
     augment: Augment | None,
     **options: Any,
 ) -> Weights:
-    """The weights after ordinary training on the cross-entropy. Options go to `minimize`."""
+    """Train the weights on the cross-entropy, and return them. Options go to `minimize`."""
 
     def loss(weights: Weights, batch: tuple[Any, Array], key: Array) -> Array:
         x, labels = batch
@@ -178,7 +178,7 @@ def trained_posterior(
     delta: float,
     **options: Any,
 ) -> TrainedPosterior:
-    """The posterior over named weights that minimises the bound. Options go to `Problem.train`.
+    """Train a posterior over named weights on the bound. Options go to `Problem.train`.
 
     The optimiser moves the posterior's mean and log scale relative to the prior, in the prior's
     standard units. So one learning rate suits any scale, and a grid's scale can move beneath the
@@ -223,7 +223,7 @@ def _at_offset(base: Any, offset: Any, widening: Any, exp: Callable[[Any], Any])
 
 
 def _places(weights: Weights, first: int = 0) -> dict[str, int]:
-    """Each weight's index among a training run's leaves, which are sorted by name, from `first`."""
+    """Number the weights in order of name, from `first`, as the optimiser's leaves are ordered."""
     return {name: first + place for place, name in enumerate(sorted(weights))}
 
 
@@ -237,9 +237,9 @@ class _Renamed(NamedTuple):
 def _on_both_fields(
     network: Network, offset: Distribution, given: Optimizer, steps: int
 ) -> Optimizer:
-    """The user's optimiser, shown the tree that its masks or labels were written for.
+    """Wrap the user's optimiser so that it sees the pytree its masks or labels were made for.
 
-    That is the posterior's if they name its fields. Otherwise it is the model's, and the optimiser
+    That tree is the posterior's if they name its fields. Else it is the model's, and the optimiser
     takes the means and the log scales in turn. Neither tree has a place for the grid's scale, which
     then gets the default optimiser.
     """

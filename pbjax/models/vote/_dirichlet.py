@@ -99,7 +99,7 @@ def _classes(n_classes: int | None, **given: ArrayLike) -> tuple[list[Array], Ar
 
 @functools.partial(jax.jit, static_argnames="n_classes")
 def _risks(alpha: Array, votes: Array, y: Array, share: Array, n_classes: int) -> Array:
-    """Bound each row's chance that its class gets at most `share` against some rival.
+    """Bound each row's chance that its class has at most `share` of its and a rival's weight.
 
     The classes' weights are independent Gamma variables over their sum, so a share is Beta.
     """
@@ -293,7 +293,10 @@ def tune_dirichlet(
 
 
 def _spread(total: float, classes: int) -> float:
-    """The standard deviation of one of two tied classes' share, at this total concentration."""
+    """The standard deviation of a class's weight share against a tied rival, under a Dirichlet.
+
+    `total` is the total concentration, spread evenly over the `classes`.
+    """
     return (4 + 8 * total / classes) ** -0.5
 
 

@@ -50,7 +50,7 @@ _NO_COPIES_OUTSIDE = (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Moments:
-    """All that the bounds on a vote need to know about its voters.
+    """The voters' single and pairwise error rates, from which majority-vote bounds follow.
 
     Attributes:
         risks: Each voter's error rate.

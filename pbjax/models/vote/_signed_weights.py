@@ -48,7 +48,7 @@ class Precomputed:
 
 @dataclasses.dataclass(frozen=True)
 class Stumps:
-    """+1 where an encoded column exceeds a threshold, and else −1. One voter always says +1."""
+    """Decision stumps: +1 where a column exceeds a threshold, else −1, and a constant voter."""
 
     encoder: Encoder
     columns: np.ndarray
@@ -56,7 +56,7 @@ class Stumps:
 
     @classmethod
     def learn(cls, seen: Inputs) -> Self:
-        """Cut each column between the values at its quantiles."""
+        """Build stumps with thresholds near the quantiles of each encoded column of `seen`."""
         encoder = Encoder.learn(seen, "standard")
         points = encoder(seen)
         each = int(np.clip((_MOST_STUMPS - 1) // max(1, points.shape[1]), 1, _THRESHOLDS))
@@ -76,7 +76,7 @@ class Stumps:
 
 @dataclasses.dataclass(frozen=True)
 class Similarities:
-    """2κ − 1 for the RBF kernel κ to each landmark, which is an example, and a constant +1."""
+    """Kernel voters: 2κ − 1 for the RBF kernel κ to each landmark example, and a constant +1."""
 
     encoder: Encoder
     kernel: Kernel
@@ -161,7 +161,7 @@ class AlignedWeights:
         self.largest_margin = float(abs(self._means).sum())
 
     def towards(self, target: float) -> np.ndarray:
-        """The weights whose margins lie nearest to `target`, in mean square."""
+        """The aligned weights that minimise the mean of (margin − `target`)²."""
 
         def cost(v: np.ndarray) -> tuple[float, np.ndarray]:
             gradient = (self._gram @ v - target * self._means) * scale

@@ -237,7 +237,7 @@ class Vote(WithCertificate, Stored, format="pbjax vote"):
             )
 
     def predict(self, X: Any) -> np.ndarray:
-        """The class with the most weight. A forest's own `predict` averages probabilities."""
+        """Predict by weighted majority vote. A forest's own `predict` averages probabilities."""
         X = in_order(X, self.columns)
         parts = [*blocks(_length(X), _ROWS_PER_BLOCK)]
         if len(parts) > 1:
