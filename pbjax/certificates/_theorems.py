@@ -13,7 +13,6 @@ Named = Mapping[str, Any]
 _PIVOT = _STAKE = 0.5  # the defaults of `bounds.split_kl` and `bounds.fixed_stake`
 Bound = Callable[..., Any]
 CUSTOM = "custom: "
-PREDICTORS = ("deterministic", "gibbs")  # of a posterior over classifiers or regressors
 
 ALIGNED = (
     "Every voter has a negation, whose loss is 1 less its own, and the posterior gives the two "
