@@ -44,7 +44,13 @@ def figures(folder, devices):
         bound = problem.certify(fit.params, draws=5000, **options).bound
         untrained = problem.certify(prior, draws=5000, **options).bound
         found[name] = {"mean": fit.params.mean.tolist(), "bound": bound, "untrained": untrained}
-    return {"problems": found, "shares": sorted(shares)}
+
+    def build(scale):  # its rows are made anew while the objective is traced
+        own = Gaussian(np.zeros(4), jnp.log(scale) * jnp.ones(4))
+        return pb.Problem.exact(errors, (X[:501], Y[:501]), own)
+
+    tuned = pb.tune(build, {"scale": pb.Listed([0.5, 2.0])}, prior, steps=40, devices=devices)
+    return {"problems": found, "tuned": tuned.certificate.bound, "shares": sorted(shares)}
 
 
 def main(out, devices, port=None, rank="0"):

@@ -84,7 +84,8 @@ def placed(tree: Any) -> Any:
 
 def _agreed(tree: Any) -> Any:
     """Return `tree`, or raise if the processes that share the rows hold different arrays in it."""
-    if spans_processes() and not is_traced(tree):
+    # Processes cannot communicate during tracing, which any operation's result reveals.
+    if spans_processes() and not is_traced((tree, lax.neg(0))):
         own = (x for x in jax.tree.leaves(tree) if getattr(x, "is_fully_addressable", True))
         checksum = zlib.crc32(repr([zlib.crc32(on_host(x).tobytes()) for x in own]).encode())
         if (multihost_utils.process_allgather(np.uint32(checksum)) != checksum).any():
@@ -97,8 +98,9 @@ def _agreed(tree: Any) -> Any:
 
 def put(x: Any, sharding: NamedSharding) -> Array:
     """Shard an array that every process holds whole across the devices of all processes."""
-    if sharding.is_fully_addressable:
-        return jax.device_put(x, sharding)
-    host = on_host(x)
-    array = jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
-    return jax.random.wrap_key_data(array, impl=jax.random.key_impl(x)) if is_key(x) else array
+    with jax.ensure_compile_time_eval():  # an objective may call this while it is being traced
+        if sharding.is_fully_addressable:
+            return jax.device_put(x, sharding)
+        host = on_host(x)
+        array = jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(x)) if is_key(x) else array

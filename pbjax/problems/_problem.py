@@ -90,6 +90,7 @@ class Problem(Training, Certifying):
         ledger: The account of δ, before any share goes to sampling.
 
     Example:
+        >>> import jax
         >>> from pbjax.posteriors import Gaussian
         >>> points = np.random.default_rng(0).normal(2, 0.3, size=1000)
         >>> problem = Problem(lambda h, x: jnp.tanh(h - x) ** 2, points, Gaussian(0.0))

@@ -198,10 +198,13 @@ class Training(ProblemBase):
             (problem := copy.copy(problem))._aim = aim
             return problem, posterior, nats
 
+        def every_row(given: Rows) -> tuple[Any, Any]:
+            rows, shares = weighted_rows(given, weights, most_rows)
+            return (rows.data, shares) if is_inner else filled_up(rows.data, shares)
+
         def on_all(point: Any) -> tuple[Array, Any]:
             problem, posterior, nats = aimed_at(point)
-            rows, shares = weighted_rows(problem._rows, weights, most_rows)
-            data = (rows.data, shares) if is_inner else filled_up(rows.data, shares)
+            data = own_rows if problem._rows is self._rows else every_row(problem._rows)
             return problem._objective(posterior, None, *data, False, nats)
 
         @functools.lru_cache(1)
@@ -222,6 +225,7 @@ class Training(ProblemBase):
 
         with among(devices):
             if batch_size is None and not self._loss.is_sampled:
+                own_rows = every_row(self._rows)  # processes compare their rows before tracing
                 return minimize(on_all, start, optimizer, has_aux=True, **options)
             options["batch_size"] = count(
                 "batch_size", BATCH_SIZE if batch_size is None else batch_size

@@ -7,6 +7,7 @@ import itertools
 import math
 import pathlib
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -362,7 +363,9 @@ def quiet_scale(
     """
     trial, x = 1e-3 * typical_size(mean.values()), rows.take(slice(_PROBE_ROWS)).data[0]
     prior, clean = by_name(family(mean, math.log(trial)), "prior"), network.at(mean).scores(x)
-    noise = network.drawn(network.alone).on_rows(prior, Rows(x), key=key)[:, 0] - clean
+    with warnings.catch_warnings():  # the trial scale is not the user's, and the rows are few
+        warnings.filterwarnings("ignore", ".* is drawn weight by weight")
+        noise = network.drawn(network.alone).on_rows(prior, Rows(x), key=key)[:, 0] - clean
     with np.errstate(all="ignore"):
         moved = math.sqrt(
             np.float64(noise).var(axis=1).mean() / np.float64(clean).var(axis=1).mean()
