@@ -137,7 +137,7 @@ class Rows:
 
     @property
     def countings(self) -> list[Counted]:
-        """The sets of rows to certify on: all, and also the originals if copies are suspected."""
+        """The sets of rows to certify on, which are all and, if some may be copies, the rest."""
         return countings(Counted.all(len(self), self.groups), self.is_original)
 
     def split(self, fraction: float, *, key: Array) -> tuple[Self, Self]:

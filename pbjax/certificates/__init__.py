@@ -20,12 +20,12 @@ if TYPE_CHECKING:
         SUMS,
         Claim,
         Evidence,
-        Measurement,
         Quantity,
         Rounding,
         error_rate,
         tightest,
     )
+    from pbjax.certificates._claim import Measurement as Measurement  # documented in `problems`
     from pbjax.certificates._composite import combine, recursion
     from pbjax.certificates._confusion import ClassCertificates, certify_confusion
     from pbjax.certificates._display import figure
@@ -48,7 +48,6 @@ __all__ = [
     "ClassCertificates",
     "Evidence",
     "Ledger",
-    "Measurement",
     "Quantity",
     "Rounding",
     "Theorem",

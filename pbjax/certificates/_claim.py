@@ -96,7 +96,7 @@ class Quantity(NamedTuple):
 
     @property
     def limits(self) -> tuple[float, float]:
-        """The range of the rescaled loss: [0, 1], or the original range if that is unbounded."""
+        """The range of the rescaled loss, which is [0, 1] unless the original is unbounded."""
         return UNIT_RANGE if is_bounded(self.range) else self.range
 
 

@@ -23,11 +23,11 @@ class Expected(NamedTuple):
 
 EXPECTED = {
     "kl-inverse": Expected(programs.inverse, 1),
-    "reduced sweep on four GPUs": Expected(programs.reduced_sweep, 24),
-    "batched trainings": Expected(programs.trainings, 66),
-    "a problem's steps": Expected(programs.problem_steps, 65, is_certified=False),
+    "reduced sweep on four GPUs": Expected(programs.reduced_sweep, 28),
+    "batched trainings": Expected(programs.trainings, 61),
+    "a problem's steps": Expected(programs.problem_steps, 56, is_certified=False),
     "a problem's draws": Expected(programs.problem_draws, 26),
-    "the classifier": Expected(programs.classifier, 79),
+    "the classifier": Expected(programs.classifier, 43),
 }
 
 

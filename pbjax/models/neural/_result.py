@@ -55,7 +55,7 @@ class CertifiedNetwork(WithCertificate, Stored, format="pbjax network", version=
 
     @property
     def params(self) -> Any:
-        """A copy of the weights: the certified ones if deterministic, else the posterior mean."""
+        """A copy of the certified weights if deterministic, or else of the posterior's mean."""
         return self._network.params
 
     @property
