@@ -208,10 +208,11 @@ def outward(evidence: Evidence, claim: Claim, ends: tuple[float, float] = UNIT_R
 def outward_corners(
     evidence: Evidence, claim: Claim, ends: tuple[float, float] = UNIT_RANGE
 ) -> Iterator[Evidence]:
-    """Yield the evidence, rounded outward, with each low-precision statistic rounded up and down.
+    """Yield a copy of the evidence for each way to round its low-precision statistics up or down.
 
-    Certify all and keep the `loosest`, as no direction is safe in every bound: `split_kl` can
-    fall as its excess grows, at a fixed risk.
+    In every copy, a low-precision risk or KL is rounded so as to loosen the bound. For the other
+    statistics no direction is safe in every bound: at a fixed risk, `split_kl` can fall as its
+    excess grows. So the caller must certify every copy and keep the loosest certificate.
     """
     moved, given = outward(evidence, claim, ends), evidence.statistics
     if claim.theorem.summary in ("errors", "picks") and is_narrow(evidence.risk):

@@ -18,7 +18,9 @@ def seen_range(targets: np.ndarray) -> tuple[float, float]:
     low, high = float(targets.min()), float(targets.max())
     room = 0 if high > low else max(0.5, abs(low) / 2)
     if not 1e-150 < high - low + 2 * room < 1e150:
-        raise ValueError(f"y runs from {low:g} to {high:g}, whose square overflows: rescale it")
+        raise ValueError(
+            f"y runs from {low:g} to {high:g}, whose square leaves float64: rescale it"
+        )
     return low - room, high + room
 
 

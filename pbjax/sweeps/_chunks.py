@@ -52,7 +52,10 @@ _CPU = Limits(2**26, 2**24, 2**18, 256, 2**16)  # larger blocks leave the cache
 
 
 def limits_of(devices: Sequence[Any]) -> Limits:
-    """The size limits of a block on these devices. An accelerator gives up to ¼ of its memory."""
+    """Limit the memory and the number of sweep cells that one device evaluates at once.
+
+    On a CPU the limits are fixed. On an accelerator, at most a quarter of its memory is used.
+    """
     if (device := first_local(devices)).platform == "cpu":
         return _CPU
     # A power of two, so that processes agree although their limits differ a little.
@@ -316,7 +319,17 @@ class ChunkFunction:
         return jax.jit(sharded, out_shardings=jax.tree.map(sharding, specs), keep_unused=True)
 
     def _evaluate(self, constants: Any, inputs: Any, earlier: Any, missing: Any) -> tuple[Any, Any]:
-        """Evaluate one device's block."""
+        """Evaluate one device's share of a chunk of the sweep's grid.
+
+        Args:
+            constants: The arrays that are the same for every cell of the grid.
+            inputs: The arguments of the swept function, with each axis's entries stacked.
+            earlier: For each computation that chunks share, its results from an earlier chunk.
+            missing: For each of those, whether it must be computed instead of reused.
+
+        Returns:
+            The cells' results (only the best, with `keep`), and those of the shared computations.
+        """
         lengths = {k: self._block[k] for k in self._order}
         reusable = [*zip(self.shared_work, earlier, missing, strict=True)]
         (values, *rest), shared = self._cell.on_block(constants, inputs, lengths, reusable)

@@ -58,7 +58,11 @@ class ClusterPredictor:
 
     @classmethod
     def of(cls, posterior: Clustering, scale: Scale, others: Sequence[np.ndarray] = ()) -> Self:
-        """Build a posterior's predictor. Unseen items get the rows `others`, or the mean rows."""
+        """Build a predictor from a co-clustering posterior's logits.
+
+        `others` holds, for each axis of the data, the cluster probabilities of an item not seen in
+        training. By default these are the mean over the items of that axis.
+        """
         sides = [softmax(np.asarray(side, np.float64), axis=1) for side in posterior.assignments]
         last = others or [side.mean(axis=0) for side in sides]
         cells = softmax(np.asarray(posterior._all_cells(), np.float64), axis=-1)

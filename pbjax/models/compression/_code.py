@@ -75,24 +75,30 @@ def learn_code(
 ) -> CompressedModel:
     """Train one quantised network on all rows, and certify it by the code length of its weights.
 
+    Each weight is its initial value plus a small integer times a step size, which is learned for
+    each array. The code holds those integers and step sizes.
+
     Args:
         apply_fn: `apply_fn(params, x)` gives a batch's scores, rows × classes.
         params: Any pytree that never saw X: a fresh initialisation, or one trained on other data.
         X: An array or a table of rows, or a tuple or dictionary of those.
         y: The classes, numbered from 0.
-        key: The source of the subspace and the batches.
-        delta: The probability of failure.
-        dimensions: About how many numbers the message has. By default each weight has its own.
-        levels: How many values each number can take. It is odd, so that 0 is in the middle.
+        key: The random key for training, and for which weights share an integer.
+        delta: The probability that the bound fails.
+        dimensions: Roughly how many integers are learned. By default each weight has its own. With
+            fewer, weights share them at random, which confines training to a subspace.
+        levels: How many values each integer can take. It is odd, so that 0 is in the middle.
         only: The leaves that are trained, as in `train_and_certify`.
         surrogate: `surrogate(scores, labels)` gives training a loss in [0, 1] for each row.
-        optimizer: An optax optimiser, which sees the levels' logits and the steps' logarithms.
-        steps: Its number of updates.
+        optimizer: An optax optimiser, for each integer's logits over levels and the log step sizes.
+        steps: The number of optimiser updates.
         batch_size: The rows in one update.
         groups: For each row, the subject that it belongs to. Each group then counts once.
-        held_out: Vouches that trained `params` never saw these rows. Without it they are refused.
-        choices: The lists from which the model, `key`, `dimensions`, `levels` or `only` were picked
-            with these rows. The settings of training are free.
+        held_out: Declares that pretrained `params` never saw these rows. Without it, `params` that
+            look trained are refused.
+        choices: If the model, `key`, `dimensions`, `levels` or `only` was picked with these rows,
+            how many candidates there were, such as `{"levels": 3}`. δ is divided among them. Tuning
+            `surrogate`, `optimizer`, `steps` or `batch_size` does not need to be declared.
         progress: Whether a long run shows a bar.
     """
     ledger, steps = Ledger.of(delta, choices=choices), count("steps", steps)
@@ -146,9 +152,10 @@ def learn_code(
 
 
 def _first_message(subspace: "_Subspace", values: np.ndarray, n: int) -> tuple[Weights, Weights]:
-    """Initialise the logits over quantisation levels, favouring 0, and each leaf's log step.
+    """Initialise each quantised weight's logits over levels, and each array's log step size.
 
-    About one number for each 250 examples starts away from 0, which a bound can afford.
+    The logits favour the level 0. With n examples, at most about n/250 of the quantised values are
+    expected to be nonzero, so the code starts short enough for a useful bound.
     """
     slope = max(2, math.log(500 * sum(leaf.size for leaf in subspace.leaves.values()) / n))
     column = jnp.asarray(-slope * abs(values)[:, None], jnp.float32)

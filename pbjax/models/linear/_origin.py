@@ -232,7 +232,10 @@ class Features(NamedTuple):
 
 
 def train_from_origin(rows: Rows, settings: ClassifierSettings) -> Classification:
-    """Pick the prior from its lists, train the posterior, and certify it."""
+    """Train and certify a linear or kernel classifier whose prior has mean 0.
+
+    The hyperparameters are picked from fixed grids, and the bound pays for that choice.
+    """
     plan = _plan(rows, settings)
     start = Settings(decay=0.0) if plan.seen is None else Settings()
     features = _best_features(plan, start)

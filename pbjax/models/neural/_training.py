@@ -237,11 +237,12 @@ class _Renamed(NamedTuple):
 def _on_both_fields(
     network: Network, offset: Distribution, given: Optimizer, steps: int
 ) -> Optimizer:
-    """Wrap the user's optimiser so that it sees the pytree its masks or labels were made for.
+    """Wrap the user's optimiser so that its optax masks or labels match the pytree it is given.
 
-    That tree is the posterior's if they name its fields. Else it is the model's, and the optimiser
-    takes the means and the log scales in turn. Neither tree has a place for the grid's scale, which
-    then gets the default optimiser.
+    If they name the posterior's fields, `mean` and `log_scale`, it gets a tree with those fields.
+    If they name the model's parameters, it runs on the means and on the log scales separately, each
+    shaped like the model. In both cases the default optimiser trains a `GridPrior`'s scale. An
+    optimiser that ignores the names of leaves trains everything.
     """
     leaves, default = jax.tree.leaves(offset), adam(_RATE, count("steps", steps))
     means, scales = (network.view(_places(offset.mean, k)) for k in (0, len(offset.mean)))

@@ -99,9 +99,12 @@ def _classes(n_classes: int | None, **given: ArrayLike) -> tuple[list[Array], Ar
 
 @functools.partial(jax.jit, static_argnames="n_classes")
 def _risks(alpha: Array, votes: Array, y: Array, share: Array, n_classes: int) -> Array:
-    """Bound each row's chance that its class has at most `share` of its and a rival's weight.
+    """Bound, for each row, the probability that a Dirichlet(`alpha`)-weighted vote fails on it.
 
-    The classes' weights are independent Gamma variables over their sum, so a share is Beta.
+    The vote fails if w/(w + r) ≤ `share`, where w is the total weight of the voters for the true
+    class and r that for some wrong class. This ratio is Beta distributed, so for two classes the
+    result is exact. For more, it is the smaller of a union bound over the wrong classes and the
+    probability with all wrong classes merged into one.
     """
     if n_classes <= 2:
         is_right = votes == y[:, None]

@@ -204,7 +204,11 @@ def certify_ensemble(
     }
 
     def problem(counted: Counted, **options: Any) -> Problem:
-        """Build the vote's `Problem` on the `counted` rows. Its n comes from the bags."""
+        """Build the `Problem` that bounds the majority vote's error from the rows in `counted`.
+
+        Its sample size is the fewest rows or groups on which any voter, or for the tandem bound any
+        pair of voters, was measured. Unless the rows are held out, only out-of-bag ones count.
+        """
         own = moments[counted.n]
         if not (own.n if name == "first_order" else own.pairs):
             raise ValueError(_NO_COPIES_OUTSIDE if moments[rows.n].pairs else _NONE_OUTSIDE)

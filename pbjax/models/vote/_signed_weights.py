@@ -161,7 +161,10 @@ class AlignedWeights:
         self.largest_margin = float(abs(self._means).sum())
 
     def towards(self, target: float) -> np.ndarray:
-        """The aligned weights that minimise the mean of (margin − `target`)²."""
+        """Find the voters' signed weights that minimise the mean of (margin − `target`)².
+
+        Each weight stays within ±1/(number of voters). The search starts from the last solution.
+        """
 
         def cost(v: np.ndarray) -> tuple[float, np.ndarray]:
             gradient = (self._gram @ v - target * self._means) * scale
