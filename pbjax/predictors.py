@@ -65,7 +65,7 @@ class Predictor:
         return (1 + 1e-14) / float(ndtr(float(self.margin)))
 
     def for_training(self, posterior: Any) -> "Predictor":
-        """Return a stand-in to train with, which has no theorem of its own but a similar bound."""
+        """Return a copy without a bound of its own, so that training uses the problem's bound."""
         return dataclasses.replace(self, bound=None)
 
     def statistics(self, posterior: Any) -> dict[str, Any]:
@@ -79,11 +79,11 @@ def gibbs() -> Predictor:
 
 
 def one_draw() -> Predictor:
-    """Draw one hypothesis after training, and keep it. It is deterministic, and needs no factor.
+    """Draw one hypothesis from the trained posterior, and make every prediction with it.
 
     The certificate is `bounds.disintegrated`, so the posterior and the prior need `log_prob`. The
-    hypothesis's loss is measured exactly, and no δ goes to sampling. To keep the best of several
-    keys, charge their number.
+    loss is measured exactly, so there is no Monte Carlo correction, and no multiplier on the bound.
+    To keep the best of several draws, declare their number in `choices`, for a union bound.
     """
     return Predictor("deterministic", uses="one draw", bound=bounds.disintegrated)
 
@@ -98,12 +98,12 @@ def convex_mean() -> Predictor:
 
 
 def at_margin(theta: Any) -> Predictor:
-    """Predict with a Gaussian's mean linear classifier, at a factor of 1/Φ(theta) in the bound.
+    """Predict with a Gaussian posterior's mean linear classifier. The bound is divided by Φ(theta).
 
-    The problem's loss must be the margin loss: a drawn classifier errs unless its score leads by
-    `theta` of that score's standard deviations. The standard deviation that defines the margin may
-    depend on listed settings, but not on anything that is trained. At 0 the loss is the plain
-    error, and the factor is 2.
+    Φ is the standard normal CDF. The problem's loss must be the margin loss: 1 unless a drawn
+    classifier's score favours the true label by `theta` standard deviations of that score. This
+    standard deviation may depend on settings picked from lists fixed in advance, but not on
+    anything trained. At `theta` = 0 the loss is the plain error, and the bound is doubled.
     """
     words = (
         "Where the posterior's mean errs, a drawn hypothesis misses the margin with probability at "
@@ -114,9 +114,10 @@ def at_margin(theta: Any) -> Predictor:
 
 
 def scaled(factor: Any) -> Predictor:
-    """Predict with the posterior's mean, whose loss must be at most `factor` × the Gibbs loss.
+    """Predict with the posterior's mean hypothesis, and multiply the Gibbs bound by `factor`.
 
-    The factor is 2 for the sign of a score that is symmetric about its mean.
+    On every row, the mean hypothesis's loss must be at most `factor` times the Gibbs loss. A factor
+    of 2 holds for a classifier that takes the sign of a score distributed symmetrically.
     """
     words = "On every row, the loss of the posterior's mean is at most factor times the Gibbs loss."
     factor = _checked("factor", factor, _ABOVE_ONE)
@@ -131,8 +132,8 @@ def vote(margin: Any, *, classes: int = 2) -> Predictor:
 
     Args:
         margin: γ, from 0 to 0.49.
-        classes: 2 if the loss pools the voters that err. If it meets each rival class singly, the
-            number of classes that the voters can name.
+        classes: 2 if the margin compares the true class's weight with that of all wrong classes
+            together. If with each wrong class alone, the number of classes that voters can predict.
     """
     margin, classes = _checked("margin", margin, MARGIN), count("classes", classes)
     bound = functools.partial(bounds.dirichlet_margin, margin=margin, classes=classes)

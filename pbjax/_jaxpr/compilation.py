@@ -241,7 +241,7 @@ def _parts(jaxpr: core.Jaxpr) -> tuple[Any, ...]:
 
 
 def _parameters(step: core.JaxprEqn) -> Hashable:
-    """Return an equation's parameters as a key, without custom rules, which each trace remakes."""
+    """An equation's parameters as a cache key, omitting custom derivatives (new in each trace)."""
     if (body := _CUSTOM_BODIES.get(step.primitive.name)) in step.params:
         return _parameter(step.params[body])
     return tuple((name, _parameter(value)) for name, value in step.params.items())
@@ -285,7 +285,7 @@ def channels_last(params: dict[str, Any], images: Array, kernel: Array) -> list[
 
 
 def _rewritten(value: Any) -> Any:
-    """Rewrite the convolutions in a program or a parameter. Without any, return `value` itself."""
+    """Make the convolutions in a jaxpr or tuple channels-last. With none, return `value` itself."""
     if type(value) is tuple:
         parts = tuple(map(_rewritten, value))
         return value if _are_same(parts, value) else parts

@@ -84,7 +84,7 @@ class RowProgram:
         return dataclasses.replace(self, local=local)
 
     def is_faithful(self, number: int) -> Array:
-        """Whether local reparameterisation of a weight has rounding far below its noise, for any x.
+        """Whether sampling x·W in place of weight W = `number` has negligible rounding, for any x.
 
         A sum of d terms is off by about √d·u·Σ|x·mean|, where u is the unit of rounding. By
         Cauchy-Schwarz, that Σ is at most the noise times the norm of the d ratios mean/scale.
@@ -150,7 +150,7 @@ class RowProgram:
 
     @property
     def has_convolution(self) -> bool:
-        """Whether the function convolves, in which case only `shared` draws have a gradient."""
+        """Whether the function has a convolution, which rules out gradients of per-row draws."""
         return any(step.primitive.name == "conv_general_dilated" for step in self.jaxpr.eqns)
 
     @property
@@ -160,7 +160,7 @@ class RowProgram:
 
     @property
     def local_weights(self) -> int:
-        """How many weights are never drawn, since their products with a row are drawn instead."""
+        """The number of scalar weights handled by local reparameterisation, and so never drawn."""
         return sum(self.weights[k].mean.size for k in self.local)
 
     @property
@@ -225,7 +225,7 @@ def without_gradient(fn: Callable[[list[Any]], list[Array]], leaves: list[Any]) 
 
 
 def _product(dot: Callable[..., list[Array]], operands: list[Any], noise: Array) -> Array:
-    """Sample x·W for Gaussian W. x is scaled before squaring, or a tiny x would get no noise."""
+    """Sample x·W for Gaussian W by local reparameterisation, scaling x so x² cannot underflow."""
     (x,) = (x.astype(noise.dtype) for x in operands if not isinstance(x, _Undrawn))
     largest = lax.stop_gradient(jnp.max(abs(x), initial=0))
     square = (x / jnp.where(largest > 0, largest, 1)) ** 2
@@ -253,9 +253,9 @@ def _noises(
 
 
 def _dense(jaxpr: core.Jaxpr, weights: list[core.Var]) -> dict[int, core.Var]:
-    """Map the index of each weight that is used only in one product with a vector to that product.
+    """Find the weights that allow local reparameterisation, as {index: product's variable}.
 
-    If both operands of a product are such weights, only the larger is kept.
+    Each is used only in one product with a vector. Of two in one product, the larger is kept.
     """
     uses: dict[Any, list[Step | None]] = collections.defaultdict(list)
     for step, operands in [*((s, s.invars) for s in jaxpr.eqns), (None, jaxpr.outvars)]:
@@ -282,6 +282,6 @@ def _uses_each_entry_once(product: Step, weight: core.Var) -> bool:
 
 
 def _keeps(step: Step, weight: core.Var) -> bool:
-    """Whether an equation's output is float32 or float64, and at least as precise as `weight`."""
+    """Whether the cast `step` gives float32 or float64, and loses none of `weight`'s precision."""
     dtype = type_of(step.outvars[0]).dtype
     return dtype in (np.float32, np.float64) and dtype.itemsize >= type_of(weight).dtype.itemsize

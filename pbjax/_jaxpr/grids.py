@@ -46,12 +46,12 @@ class SharedWork(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CellProgram:
-    """A sweep cell's jaxpr, analysed for evaluation on a grid, whatever its constants' values.
+    """The jaxpr of one cell of a sweep, with the grid axes that each variable depends on.
 
-    The program's first result is the cell's value, and the others are its output.
+    Its first result is the cell's value, and the rest its output. It holds for any constants.
 
     Attributes:
-        constants: Those of the jitted functions that it calls. They precede the program's own.
+        constants: The arrays that nested jitted functions close over. They are the first inputs.
         columns: What is recorded beside the value: each distinct output or trained array, once.
         output_columns: For each leaf of the output, its position in `columns`.
         trained_columns: For each leaf that a training run produced, its position in `columns`.
@@ -75,10 +75,10 @@ class CellProgram:
     def of(
         cls, program: Program, dimensions: tuple[int, ...], *, records_trained: bool
     ) -> "CellProgram":
-        """Analyse a program, unless one of the same structure was analysed lately.
+        """Build the `CellProgram` of `program`, or reuse a cached one of the same structure.
 
         Args:
-            dimensions: The axis that each argument leaf comes from. All cells share any later ones.
+            dimensions: Each argument leaf's grid axis. Leaves beyond these are common to all cells.
         """
 
         def analyse() -> CellProgram:
@@ -109,8 +109,8 @@ class CellProgram:
     def floors(self, competing: Sequence[int]) -> Self:
         """Build a program for a lower bound on many cells' values, at about the cost of one cell.
 
-        A cell tags the numbers that its value grows with, such as the KL. Along the competing
-        dimensions where nothing else changes, no value lies below the one at their least entries.
+        A cell's value increases with certain tagged numbers, such as the KL. Along those of the
+        axes `competing` that affect it only through these numbers, their minima bound it below.
         """
         tagged = programs.variables_with_tag(self._jaxpr, programs.INCREASING)
         steps = steps_needed_for(self._results[:1], self._steps)
@@ -140,7 +140,7 @@ class CellProgram:
         return programs.work(self._steps)
 
     def shared_work(self, dimensions: Dimensions) -> SharedWork:
-        """Collect the equations that depend on exactly these grid axes, and their used results."""
+        """Collect the equations that depend on exactly these grid axes, to reuse their results."""
         own = [step for step in self._steps if self._spanned_by(step) == dimensions]
         rest = [step for step in self._steps if self._spanned_by(step) != dimensions]
         wanted = {*operands([*rest, *self._floor_steps]), *programs.variables(self._results)}
@@ -153,17 +153,17 @@ class CellProgram:
         lengths: Mapping[int, int],
         shared: Sequence[tuple[SharedWork, list[Array], Array]],
     ) -> tuple[list[Array], list[list[Array]]]:
-        """Evaluate a block of cells, inside a trace.
+        """Evaluate a rectangular part (block) of a sweep's grid, inside a JAX trace.
 
         Args:
-            constants: This object's, and then the program's.
+            constants: `self.constants`, followed by the constants of the cell's `Program`.
             inputs: The program's arguments. Those of an axis have its entries stacked.
             lengths: The block's length along each dimension, in the order that results are to have.
-            shared: Each piece of shared work, its earlier results, and whether to compute it anew.
+            shared: Each computation that blocks share, its earlier results, and whether to redo it.
 
         Returns:
-            The values, columns and codes in one list, and the results of the shared work. Lower
-            bounds from `floors` have the length 1 along the dimensions in `spanned`.
+            A list of the cells' values, recorded outputs and training status codes, and the results
+            of `shared`. Lower bounds from `floors` have length 1 along the axes in `spanned`.
         """
         given = [*programs.unpack_constants(constants, self._vectors), *jax.tree.leaves(inputs)]
         known = dict(zip(self._jaxpr.invars, given, strict=True))
@@ -193,7 +193,7 @@ class CellProgram:
     def _least(
         self, v: core.Var, steps: list[Step], lengths: Mapping[int, int], known: dict[core.Var, Any]
     ) -> Array:
-        """Compute the minimum of `v` over the axes in `spanned`, or NaN where any entry is NaN."""
+        """Minimise `v` over the grid axes that one lower bound covers. Any NaN entry gives NaN."""
         own = {k: length for k, length in lengths.items() if k in self._dimensions.get(v, ())}
         (x,) = self._vmapped(steps_needed_for([v], steps), [v], own, known)
         if not (axes := [j for j, k in enumerate(own) if k in self.spanned]):
@@ -275,10 +275,10 @@ def widen_on_host(tree: Any) -> Any:
 
 
 def replay(program: Program, arguments: Any, trained: Sequence[np.ndarray]) -> Any:
-    """Run a program that was traced in float64, with `trained` in place of its tagged parameters.
+    """Rerun a sweep's cell in float64, with the parameters `trained` in place of training again.
 
     Training is repeated if the result needs more than the parameters, such as the last value of the
-    objective, which must come from the same run as they do.
+    objective, since both must come from the same run. `program` must be traced in float64.
     """
     jaxpr = (flat := program.flat()).jaxpr
     given = programs.variables_with_tag(jaxpr, programs.TRAINED)

@@ -40,8 +40,9 @@ def while_loop(
     """Run a `lax.while_loop`, with the work that is the same in every step done only once.
 
     Args:
-        inherit: Gives a waiting run's new state, from its own and that of the run before it in the
-            outermost `vmap`, which has usually ended. The function may close over no array.
+        inherit: Warm-starts the loops of a `vmap`. It maps a loop's state, and that of the loop
+            before it on the outermost axis (usually ended), to the state to go on from. It may
+            close over no array.
     """
     structure: Any
     leaves, structure = jax.tree.flatten(state)
@@ -129,9 +130,9 @@ class _Loop:
         return jax.vmap(inner, (axes, dimension), dimension)(constants, state)
 
     def _dimension_with_matrices(self, constants: Leaves) -> int | None:
-        """Find a `vmap` axis, such as a kernel width, whose entries each have a large matrix.
+        """Find a `vmap` axis, such as a kernel width, along which a large constant matrix varies.
 
-        Only a matrix that several runs share counts. Return None if there is no such axis.
+        Only a matrix that several of the batched loops share counts. Without one, return None.
         """
         for x, *flags in zip(constants, *self.batched, strict=True):
             own = jnp.shape(x)[sum(flags) :]
@@ -149,7 +150,7 @@ class _Loop:
         keep = jax.vmap(optax.tree.where)
 
         def step_group(chosen: Array, part: Leaves, fewest: Any) -> tuple[Leaves, Array]:
-            """Step these runs until at most `fewest` are unfinished, and tell which those are."""
+            """Step the `chosen` loops until at most `fewest` go on. Return states and that mask."""
             place = jnp.unravel_index(chosen, shape)
             own = [
                 x[tuple(k for k, h in zip(place, has, strict=True) if h)] if any(has) else x
@@ -163,7 +164,7 @@ class _Loop:
             return part, going(own, part)
 
         def step_next_group(pool: tuple[_Packed, Array]) -> tuple[_Packed, Array]:
-            """Step the first unfinished runs until enough have ended to be worth replacing."""
+            """Advance a group of unfinished `vmap`ped loops until enough end to refill it."""
             packed, unfinished = pool
             stride, priority = math.prod(shape[1:]), ~unfinished
             if self.inherit:  # a run whose neighbour has not ended waits if it can

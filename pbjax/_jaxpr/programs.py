@@ -84,7 +84,7 @@ class Program:
 
     @property
     def one_by_one(self) -> list[Any]:
-        """The constants with the scalars unpacked: one value for each leading input of `jaxpr`."""
+        """The closed-over values as `jaxpr` takes them, with packed vectors split into scalars."""
         arrays = len(self.constants) - self.vectors
         return [*self.constants[:arrays], *(x for v in self.constants[arrays:] for x in v)]
 
@@ -245,7 +245,7 @@ def evaluator(
 def with_steps(
     whole: core.Jaxpr, inputs: Sequence[core.Var], steps: Sequence[Step], outputs: Sequence[Any]
 ) -> core.Jaxpr:
-    """Build a jaxpr from parts of `whole`, without constvars, on which JAX versions differ."""
+    """Copy the jaxpr `whole` with new contents and no constvars, which vary by JAX version."""
     return whole.replace(constvars=[], invars=[*inputs], eqns=[*steps], outvars=[*outputs])
 
 
@@ -308,7 +308,7 @@ def closed_over(program: Program) -> list[Any]:
 
 
 def opened(program: Program) -> tuple[list[Any], Callable[..., list[Any]]]:
-    """A program's closed-over values, and a function of them followed by its argument leaves."""
+    """Return a program's closed-over values, and `f(*those, *argument_leaves)` that runs it."""
     jaxpr = (flat := program.flat()).jaxpr
     return flat.one_by_one, evaluator(jaxpr, jaxpr.eqns, jaxpr.invars, jaxpr.outvars)
 

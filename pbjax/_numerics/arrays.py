@@ -124,7 +124,10 @@ def check_arguments(**arguments: tuple[ArrayLike, Domain]) -> tuple[list[Array],
 
 @functools.partial(jax.jit, static_argnums=0)
 def _within(domains: tuple[Domain, ...], arrays: list[Array]) -> tuple[list[Array | None], Array]:
-    """Return each array clipped to its domain's `ends` (None without any), and a validity mask."""
+    """Return the arrays clipped to range, and a mask of where all lie in their domains.
+
+    An array whose domain has no `ends` to clip to is returned as None.
+    """
     pairs = [*zip(arrays, domains, strict=True)]
     masks = [domain.contains(array) for array, domain in pairs]
     moved = [_clipped(domain.ends, array) if domain.ends else None for array, domain in pairs]

@@ -52,7 +52,7 @@ def is_first_process() -> bool:
 
 
 def whole(*axes: str) -> NamedSharding:
-    """The sharding that splits the named leading axes, and copies the rest to every device."""
+    """A sharding that splits leading dimensions over the mesh `axes`. With none, it replicates."""
     shared: Any = mesh()
     return NamedSharding(shared, PartitionSpec(*axes))
 

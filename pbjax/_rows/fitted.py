@@ -169,9 +169,9 @@ class Part(NamedTuple):
                 yield [Part(model.final_estimator_, model.transform(X), positions)]
 
     def _bagged(self) -> Iterator[Iterator["Part"]]:
-        """Yield an ensemble's members with all rows, and with their bootstrap samples of them.
+        """Yield a bagged ensemble's members, paired with all rows and then with their own bags.
 
-        The samples are used only if there are as many rows as the ensemble was fitted on.
+        The bags (bootstrap samples) are used only if there are as many rows as in training.
         """
         model, X = self.model, as_numbers(self.X)
         X = np.asarray(self.X) if X is None else X
@@ -262,9 +262,9 @@ class _Inspection:
         self.is_original = ~self.is_stored if rows.is_original is None else rows.is_original
 
     def of(self, parts: Iterable[Part], outer: tuple[int, ...] = ()) -> list[_Tree | None]:
-        """Check model parts for leakage, singly and together, and return their trees' summaries.
+        """Raise if these model components, singly or together, seem trained on the given rows.
 
-        A summary is None if the tree's leaf counts rule out a leak.
+        Return a `_Tree` for each decision tree in them, or None where leaf counts rule that out.
         """
         trees: list[_Tree | None] = []
         model = None
@@ -321,7 +321,7 @@ class _Inspection:
                 self._stored(kept, X, part)
 
     def _stored(self, kept: np.ndarray, X: np.ndarray, part: Part) -> None:
-        """Raise if the array `kept` stores the given rows. Mark a few matches as duplicates."""
+        """Raise if the model's array `kept` stores the rows `X`. If only a few, mark as copies."""
         both = np.vstack([kept, X])
         hashes, kinds = np.unique(row_hashes([both]), return_inverse=True)
         old, new = (np.bincount(k, None, kinds.max() + 1) for k in np.split(kinds, [len(kept)]))
@@ -348,7 +348,10 @@ class _Inspection:
 
 
 def _tree(positions: np.ndarray, ends: np.ndarray, grown: np.ndarray, heights: Any) -> _Tree | None:
-    """Compare a tree's leaf counts with the given rows'. None if some are higher and some lower."""
+    """Return a `_Tree` of how given rows fill a tree's leaves, or None if it rules out a leak.
+
+    It does so if some leaves get more rows than in training (`grown`), and others fewer.
+    """
     surplus = np.bincount(ends, None, len(grown)) - grown
     is_mixed = surplus.min() < 0 < surplus.max()
     return None if is_mixed else _Tree(positions, ends, grown, heights, surplus)
@@ -368,9 +371,10 @@ def _are_counts_equal(trees: list[_Tree], rows: int) -> bool:
 
 
 def _chance_of_midpoint(heights: np.ndarray) -> float:
-    """The probability that new rows straddle the root's threshold as evenly as these do.
+    """The chance that unseen rows would put a tree's first threshold midway between two of them.
 
-    It is 1 unless the threshold lies exactly halfway between two rows that have no ties.
+    `heights` are the tested rows' signed distances from it. The result is 1 unless the threshold
+    lies exactly halfway between two rows that have no ties.
     """
     values, counts = np.unique(heights[np.isfinite(heights)], return_counts=True)
     near = np.argsort(abs(values))[:2]
@@ -380,11 +384,11 @@ def _chance_of_midpoint(heights: np.ndarray) -> float:
 
 
 def _are_leaves_full(trees: list[_Tree]) -> bool:
-    """Whether the given rows fill many leaves almost to their training counts, all from one side.
+    """Whether the tested rows nearly match many leaves' training counts, a sign of a data leak.
 
-    New rows would cross that count about as often as they come within a standard deviation of it,
-    but less often the more their total differs from the tree's. Leaves of several trees that have
-    the same first row count once.
+    In each of `trees`, the leaves get only too few rows, or only too many. Unseen rows would cross
+    a count about as often as they come within a standard deviation of it, though less often if
+    their total differs from the tree's. Leaves of several trees with the same first row count once.
     """
     firsts, ratios = set(), []
     for tree in trees:
@@ -417,17 +421,17 @@ def _are_means(kept: np.ndarray, X: np.ndarray, labels: np.ndarray) -> bool:
 
 
 def _is_unlikely(terms: np.ndarray, chance: float = 1) -> bool:
-    """Whether independent rows would hardly make every column of `terms` hit a given total.
+    """Whether it is too unlikely to be chance that each column sum of `terms` hit an exact target.
 
-    The totals are integers, and are taken as normal, each with the variance that the other columns
-    leave unexplained. `chance` is the probability of any other evidence, and multiplies theirs.
+    The sums are integers over independent rows, taken as normal with the variance that the other
+    columns leave unexplained. Their probability is multiplied by `chance`, that of other evidence.
     """
     spreads = np.diag(linalg.qr(terms - terms.mean(axis=0), mode="raw", pivoting=True)[1])
     return chance * np.prod(1 / np.maximum(1, math.sqrt(2 * math.pi) * abs(spreads))) < _UNLIKELY
 
 
 def _indicators(cells: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """A 0/1 matrix that says which of the largest cells, by `sizes`, each row lies in."""
+    """One-hot encode the rows' categories `cells`, keeping only the largest few by `sizes`."""
     return 1.0 * (cells[:, None] == np.argsort(-sizes)[: min(_MOST_SUMS, np.count_nonzero(sizes))])
 
 

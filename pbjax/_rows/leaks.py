@@ -91,9 +91,9 @@ def _steps(rows: np.ndarray) -> np.ndarray:
 
 
 def _agree(steps: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """For each pair of columns of signs (−1, 0, 1), whether they nearly always match, or oppose.
+    """Whether each column of `steps` nearly always equals each of `others`, or its negative.
 
-    Columns with few nonzero signs never count as agreeing.
+    Entries are signs (−1, 0, 1). Columns with few nonzero signs never count as agreeing.
     """
     most = np.sqrt(np.outer(abs(steps).sum(axis=0), abs(others).sum(axis=0)))
     return abs(steps.T @ others) >= np.maximum(_LEAST_STEPS, _AGREEMENT * most)

@@ -175,7 +175,7 @@ def despite_copies(
 
 
 def with_both_cases(both: Iterable[Certified], rows: int, originals: int) -> Certified:
-    """Take the looser of the certificates on all rows and on the originals, and note both cases."""
+    """Return the looser of the certificates with and without duplicate rows, noting that in it."""
     looser = max(both, key=lambda found: found.bound if found.side == "upper" else -found.bound)
     is_usual = ROWS_ASSUMPTION in looser.assumptions
     drawn = ROWS_ASSUMPTION[:-1] if is_usual else "The rows were drawn as stated below"

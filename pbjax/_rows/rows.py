@@ -137,7 +137,7 @@ class Rows:
 
     @property
     def countings(self) -> list[Counted]:
-        """The sets of rows to certify on, which are all and, if some may be copies, the rest."""
+        """The row sets to certify on, one of all rows and one without any suspected duplicates."""
         return countings(Counted.all(len(self), self.groups), self.is_original)
 
     def split(self, fraction: float, *, key: Array) -> tuple[Self, Self]:
@@ -264,7 +264,7 @@ def unpacked(X: Any, y: Any, groups: Any) -> tuple[Any, Any, Rows | None]:
 
 
 def of_outputs(rows: Rows, outputs: np.ndarray) -> Rows:
-    """Copy `rows`, and stop suspecting copies unless continuous values in `outputs` repeat too."""
+    """Copy `rows`, clearing suspected duplicates unless a model's continuous `outputs` repeat."""
     same = copy.copy(rows)
     if rows.copies is not None and not are_fine_rows_copied(outputs):
         same.copies = same.is_original = None

@@ -35,14 +35,14 @@ def bound_from_stake(
     *,
     radius: Radius,
 ) -> Array:
-    """Return the betting bound centre + stake·(1 − e^−c), rounded up, with c from `radius`."""
+    """Evaluate a betting bound as centre + stake·(1 − e^−c), rounded up. `radius` computes c."""
     s = statistics(risk, kl, n, delta, centre=(centre, NON_NEGATIVE), stake=(stake, NON_NEGATIVE))
     gap = s.options["stake"] * one_minus_exp(radius(s))
     return s.finish(pad(s.options["centre"] + gap), trivial=1)
 
 
 def bisect_log_gap(is_low: Callable[[Array], Array], c: Array, *, least: int, steps: int) -> Array:
-    """Bisect from `least` to ln(1 + 1/√c) for the log of the gap between ν and the losses."""
+    """Bisect [`least`, ln(1 + 1/√c)] for where `is_low` turns false, to tune a betting bound."""
 
     def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (ends[0] + ends[1]) / 2
@@ -95,9 +95,10 @@ def coin_betting(losses: ArrayLike, weights: ArrayLike, kl: ArrayLike, delta: Ar
 def betting_statistics(
     losses: ArrayLike, weights: ArrayLike, kl: ArrayLike, delta: ArrayLike
 ) -> tuple[Array, Array, Array]:
-    """Summarise the losses for `coin_betting` as three numbers: the risk, centre and stake.
+    """Reduce the loss matrix of `coin_betting` to three numbers: (risk, centre, stake).
 
-    At the best ν, the stake is exp(E mean ln(ν − loss)), and the centre is E ν − stake.
+    The bound is centre + stake·(1 − e^−c), for c = `anytime_radius`. At the ν that minimises it,
+    stake = exp(E mean ln(ν − loss)) and centre = E ν − stake, with E over the posterior.
     """
     shapes = jnp.shape(floats(losses)[0]), jnp.shape(floats(weights)[0])
     if len(shapes[0]) != 2 or shapes[0][1:] != shapes[1] or 0 in shapes[0]:
@@ -137,7 +138,7 @@ def _solve_bet(losses: Array, weights: Array, c: Array) -> tuple[Array, Array, A
 
 
 def _anchors(losses: Array, weights: Array, c: Array) -> Array:
-    """Find each hypothesis's best ν: 1, or where the harmonic mean of ν − loss is a common t."""
+    """Return, for each hypothesis, the ν ≥ 1 that minimises the `coin_betting` bound."""
     lowest, risks = 1 + 2 * jnp.finfo(c.dtype).eps, losses.mean(axis=0)
 
     def anchors(log_t: Array) -> Array:
@@ -236,9 +237,10 @@ def alphabet_statistics(
     *,
     symbols: int,
 ) -> tuple[Array, Array, Array]:
-    """Summarise the arrays for `finite_alphabet` as three numbers: the risk, centre and stake.
+    """Reduce the arrays of `finite_alphabet` to three numbers: (risk, centre, stake).
 
-    At the best ν, the stake is exp(Σ frequency·ln(ν − loss)), and the centre is ν − stake.
+    The bound is centre + stake·(1 − e^−c), for c = `alphabet_radius`. At the ν that minimises it,
+    stake = exp(Σ frequency·ln(ν − loss)) and centre = ν − stake.
     """
     (shares, losses), valid = check_arguments(
         frequencies=(frequencies, UNIT), losses=(losses, UNIT)
@@ -256,7 +258,7 @@ def alphabet_statistics(
 
 
 def radius_of(n: int, symbols: int) -> Radius:
-    """The function that computes `alphabet_radius` from a bound's checked arguments."""
+    """Return a function that maps a bound's `Statistics` to the value of `alphabet_radius`."""
     return lambda s: s.cost(log_shtarkov(count("symbols", symbols), n)) / s.n
 
 

@@ -133,10 +133,12 @@ def meta_learning(
 def sample_compression(
     risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike, *, size: ArrayLike = 1
 ) -> Array:
-    """The PAC-Bayes-kl bound for hypotheses that a fixed rule builds from examples and a message.
+    """The PAC-Bayes-kl bound for hypotheses that are built from a few of the training examples.
+
+    A fixed rule builds each hypothesis from those examples and side information (the "message").
 
     Args:
-        risk: The empirical Gibbs risk on all the examples, each hypothesis's own included.
+        risk: The empirical Gibbs risk on all n examples, including those used to build hypotheses.
         kl: KL(posterior‖prior), both over the positions of those examples and the message.
         n: The number of examples.
         delta: The probability of failure.
@@ -213,11 +215,11 @@ def _on_host(counts: ArrayLike) -> np.ndarray:
 
 @functools.lru_cache(maxsize=256)
 def log_transductive_moment(n: float, u: float) -> float:
-    """The log moment term of the transductive bound, rounded up to a multiple of 2⁻¹⁶.
+    """The log factor that replaces ln ξ(n) in `transductive`, for n labelled and u unlabelled.
 
-    It is ln max_K Σₖ α(k, n)·α(K − k, u)/α(K, n + u), where α(k, n) is the chance of k heads in n
-    tosses of a coin with bias k/n. For a pool too large to sum over, Σₖ α(k, n) ≤ 2√n, α ≤ 1 and
-    α(K, N) ≥ 1/√(2N) give a looser value.
+    It is ln max_K Σₖ α(k, n)·α(K − k, u)/α(K, n + u), rounded up to a multiple of 2⁻¹⁶. α(k, n) is
+    the chance of k heads in n tosses of a coin with bias k/n. If n + u is too large to sum over, Σₖ
+    α(k, n) ≤ 2√n, α ≤ 1 and α(K, N) ≥ 1/√(2N) give a looser value.
     """
     if n + u > _LARGEST_EXACT:
         return float(np.ceil(math.log(8 * min(n, u) * (n + u)) / 2 + 0.01))

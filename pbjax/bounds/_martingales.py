@@ -242,7 +242,7 @@ def _bernstein(s: Statistics, form: Form, side: Side, anytime: bool) -> Array:
 
 
 def _grid(start: Array, end: float, ratio: Array, anytime: bool, unit: Array) -> GeometricGrid:
-    """The grid of λ·unit from e^start to e^end. With `anytime` it is part of an endless grid."""
+    """The grid from e^start to e^end on which to tune λ·unit, valid for all n if `anytime`."""
     if anytime:
         return GeometricGrid.endless(start, end, ratio, unit)
     return GeometricGrid.upward(start, end, ratio)

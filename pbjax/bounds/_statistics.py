@@ -50,7 +50,7 @@ class Statistics:
         return dataclasses.replace(self, delta=self.delta / ways)
 
     def finish(self, bound: Array, *, trivial: ArrayLike = jnp.inf) -> Array:
-        """Return `bound`, or `trivial` where the KL is infinite, or NaN for invalid arguments."""
+        """Return `bound`, but `trivial` where the KL is infinite and NaN for invalid arguments."""
         return _finish(bound, trivial, self.infinite_kl, self.valid)
 
 
@@ -67,7 +67,7 @@ def statistics(
     risks: Domain = RISK,
     **options: tuple[ArrayLike, Domain],
 ) -> Statistics:
-    """Check the four common arguments of a bound, and its other numerical arguments.
+    """Check a bound's risk, KL, n, δ and other numerical arguments, and return `Statistics`.
 
     Args:
         risks: The values that `risk` may take.
@@ -110,17 +110,17 @@ class GeometricGrid(NamedTuple):
 
     @classmethod
     def upward(cls, log_first: Array, log_end: ArrayLike, ratio: Array) -> Self:
-        """The grid from exp(log_first) until exp(log_end) is reached, with equal shares of δ."""
+        """Build the grid from exp(log_first) up to at least exp(log_end), splitting δ equally."""
         last = jnp.maximum(0, jnp.ceil((log_end - log_first) / jnp.log(ratio)))
         return cls(log_first, last, ratio, jnp.log1p(last))
 
     @classmethod
     def endless(cls, log_first: Array, log_end: ArrayLike, ratio: Array, unit: ArrayLike) -> Self:
-        """The points from exp(log_first) to exp(log_end) of a grid that does not depend on n.
+        """Return part of an infinite grid that does not depend on n, for a time-uniform bound.
 
         The whole grid is exp(log_end)·ratio^−j for j = 0, 1, …, with the share 1/((j + 1)(j + 2))
-        of δ. It never changes, so Ville's inequality covers every n at once. The points are
-        returned times `unit`, and the two limits apply to these products.
+        of δ. It never changes, so Ville's inequality covers every n at once. The result holds its
+        points times `unit`, from about exp(log_first) up to at most exp(log_end).
         """
         log_ratio, log_unit = jnp.log(ratio), jnp.log(unit)
         top = jnp.maximum(0, jnp.ceil(log_unit / log_ratio))
@@ -129,7 +129,7 @@ class GeometricGrid(NamedTuple):
         return cls(log_end + log_unit - bottom * log_ratio, bottom - top, ratio, price)
 
     def least(self, gap: Callable[[Array], Array], ideal: Array) -> Array:
-        """The least value on the grid of a function that falls until `ideal`, and then rises."""
+        """Return the grid's minimum of `gap`, a function that falls until `ideal`, then rises."""
         log_ratio = jnp.log(self.ratio)
         place = (jnp.log(ideal) - self.log_first) / log_ratio
         return least(lambda j: gap(jnp.exp(self.log_first + j * log_ratio)), place, self.last)
@@ -161,5 +161,5 @@ def bernstein_gap(cost: Array, variance: Array, grid: GeometricGrid, form: Form)
 
 
 def bernstein_at(lam: Array, cost: Array, variance: Array, form: Form) -> Array:
-    """Bernstein's gap g(λ)·variance + cost/λ. g(λ) is (e^λ − 1 − λ)/λ, or (e − 2)λ for "grid"."""
+    """Bernstein's excess over the risk, g(λ)·variance + cost/λ, with g as in `bernstein`."""
     return (_E2 * lam if form == "grid" else exp_remainder(lam) / lam) * variance + cost / lam

@@ -59,10 +59,11 @@ test_set.__test__ = False  # type: ignore[attr-defined]  # pytest would collect 
 
 
 def pick_to_learn(picked: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
-    """The bound of Pick-to-Learn: the root e of δ·P(Binomial(n, e) > picked) = e·n·P(= picked).
+    """The Pick-to-Learn bound on the true error of a model trained on rows that it picked.
 
-    It pays nothing for which rows were picked, and holds only if they were picked as
-    `pbjax.models.compression.pick_to_learn` does. It is computed like `test_set`.
+    It is the e that solves δ·P(B > picked) = e·n·P(B = picked), for B ~ Binomial(n, e), computed
+    like `test_set`. It pays nothing for which rows were picked, and holds only if they were picked
+    as `pbjax.models.compression.pick_to_learn` does.
 
     Args:
         picked: The number of rows that were picked, or on which the model errs.
@@ -100,9 +101,10 @@ def _solve_jvp(root: _Root, primals: tuple[Array], tangents: tuple[Array]) -> tu
 
 
 def _on_host(root: _Root, arguments: Array, *, with_gradient: bool) -> Array:
-    """Call SciPy for the root, followed along the last axis by its four derivatives if asked.
+    """Evaluate `root`, a SciPy function that inverts a binomial tail, also from inside `jit`.
 
-    The last axis of `arguments` holds the count, n − count, δ and the KL.
+    The last axis of `arguments` holds the count, n − count, δ and the KL. That of the result holds
+    the bound and, with `with_gradient`, its derivatives in those four.
     """
     if is_traced(arguments):
         return _by_callback(root, arguments, with_gradient)
@@ -127,7 +129,7 @@ def _by_callback(root: _Root, arguments: Array, with_gradient: bool) -> Array:
 
 
 def _in_numpy(root: _Root, given: np.ndarray, with_gradient: bool) -> np.ndarray:
-    """Compute the root, rounded up, and if asked its derivatives by central differences."""
+    """Evaluate the tail bound `root`, rounded up, and if asked its finite-difference gradient."""
     count, others, delta, kl = arguments = given.astype(np.float64).reshape(-1, 4).T
     shifts = 1e-5 * np.stack([count + 1, others, np.minimum(delta, 1 - delta), kl + 1])
     with np.errstate(all="ignore"):
@@ -178,7 +180,7 @@ def _chance_of(k: np.ndarray, rest: np.ndarray, p: np.ndarray) -> np.ndarray:
 
 
 def _bisect(holds: Callable[[np.ndarray], np.ndarray], start: np.ndarray) -> np.ndarray:
-    """The first float from `start` to 1 at which `holds` fails, by bisecting their bits."""
+    """Return the first float in [`start`, 1] at which `holds` is false, by bisection on bits."""
     low, high = (np.array(end, np.float64).view(np.int64) for end in (start, np.ones_like(start)))
     low = low.clip(np.float64(1e-100).view(np.int64), high)
     while (high - low > 1).any():

@@ -133,7 +133,10 @@ def aligned(risk: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
 def aligned_c_bound(
     risk: ArrayLike, disagreement: ArrayLike, n: ArrayLike, delta: ArrayLike
 ) -> Array:
-    """The C-bound on a majority vote's error with no KL term, for an `aligned` posterior."""
+    """`c_bound` with no KL term, for a posterior that meets the condition in `aligned`.
+
+    That is, each voter and its negation together have the same weight as under the prior.
+    """
     return c_bound(risk, disagreement, 0, n, delta)
 
 
@@ -152,15 +155,16 @@ def dirichlet_margin(
     It is `seeger` divided by I_{½+γ}(A/K, A/K), where I is the incomplete beta function.
 
     Args:
-        risk: How often drawn weights miss the margin, as `models.vote.dirichlet_risk` gives it.
+        risk: How often a vote with drawn weights fails to win by `margin`, as computed by
+            `models.vote.dirichlet_risk`.
         concentration: A, the total of the posterior's concentrations. It may depend on the data.
         kl: KL(posterior‖prior).
         n: The number of examples that the voters never saw.
         delta: The probability of failure.
         margin: γ, in [0, 0.49], fixed beforehand. At 0 the result is twice `seeger`.
-        classes: K. If the risk pools the voters that err, it is 2 for any number of classes. If the
-            risk compares the true class with each rival, it is the number of classes that the
-            voters can name.
+        classes: K. It is 2 if the risk compares the true class's weight with that of all wrong
+            classes together. If with each wrong class alone, it is the number of classes that the
+            voters can predict.
 
     Example:
         >>> print(f"{dirichlet_margin(0.1, 200, 5, 1000, 0.05, margin=0.1):.4f}")
@@ -174,10 +178,10 @@ def dirichlet_margin(
 
 @jax.jit
 def _chance_of_miss(concentration: Array, margin: Array, classes: ArrayLike) -> Array:
-    """A lower bound on the probability that drawn weights miss the margin where their mean errs.
+    """Bound from below how often a drawn vote fails to win by `margin` where the mean vote errs.
 
-    It is I_{½+γ}(a, a) for a = concentration/classes, rounded down. That grows with a from ½, so a
-    is capped where `beta_cdf` stops being exact.
+    The result is the incomplete beta function I_{½+margin}(a, a) at a = concentration/classes,
+    rounded down. It grows with a, so a is safely capped where `beta_cdf` stops being exact.
     """
     each = at_most(concentration / classes, MOST_CONCENTRATION / 2)
     chance = jnp.where(each < 1e-9, 0.5, beta_cdf(0.5 + margin, each, each))
@@ -194,7 +198,7 @@ def _cantelli(s: Statistics) -> Array:
     second = upper_root(s.options["tandem"], _pair_radius(s, s.options["pairs"]))
 
     def at(first: Array, sign: int) -> Array:
-        """The bound at the best μ of one sign: Cantelli's inequality, or 4T if that μ is 0."""
+        """The bound at Gibbs risk `first` and the best μ of this sign (4·tandem loss at μ = 0)."""
         variance, room = second - first**2, 0.5 - first
         usable = (room > 0) & (variance > 0) & (sign * (first / 2 - second) > 0)
         variance = jnp.where(usable, variance + 4 * jnp.finfo(c.dtype).eps * second, 1)

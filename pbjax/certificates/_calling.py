@@ -88,7 +88,7 @@ def _arguments(bound: Bound) -> _Arguments:
 
 
 def _read_arguments(bound: Bound) -> _Arguments:
-    """Read a bound's signature. Under other names, the risk comes first, and kl, n and δ last."""
+    """Parse a bound's signature. If names are unfamiliar, the risk is first, and kl, n, δ last."""
     every = inspect.signature(bound).parameters.values()
     parameters = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     names = [p.name for p in parameters]

@@ -23,7 +23,7 @@ class Certificate(Record):
     over the sample and over any random split or draw made on the way.
 
     Attributes:
-        bound: The guarantee, computed in float64 and rounded outward.
+        bound: The bound on the true risk, computed in float64 and rounded so as to loosen it.
         delta: The total probability of failure, Monte-Carlo share included.
         n: The number of independent examples, or groups, that the prior never saw.
         empirical_risk: The mean loss on them that enters the theorem, before any correction.

@@ -50,15 +50,15 @@ def certify(
 ) -> Any:
     """Turn an empirical risk and a KL into a certificate.
 
-    The certificate is about the posterior's Gibbs predictor, or for a bound on votes its vote. It
-    is evaluated in float64. The statistics are taken to be right to their last digit. One in a
-    narrower type is moved past that type's rounding, to the side that loosens the bound.
+    The certificate is about the posterior's Gibbs predictor, or about the majority vote if `bound`
+    is for votes. It is evaluated in float64, and float64 inputs are taken as exact. An input of
+    lower precision is shifted by its possible rounding error, so as to loosen the bound.
 
     Args:
         risk: The posterior's mean loss on the sample, within `loss_range`. Never a surrogate. It
             may be a certificate that bounds this mean. The two δ then add up, and the result holds
             both certificates as its parts.
-        kl: KL(posterior‖prior). For `lever` it is γ.
+        kl: KL(posterior‖prior). For `bounds.lever`, give the inverse temperature γ instead.
         n: The number of independent examples in `risk`. None may have helped to make the prior.
         delta: The probability that the inequality may fail. A list gives a list of certificates,
             each of which holds with its own δ.
@@ -237,7 +237,7 @@ def loosest(certificates: Iterable[Certificate]) -> Certificate:
 
 
 def least_count(name: str, x: Any) -> Any:
-    """The smallest count that rounds to `x`, which a low-precision type may have rounded up."""
+    """Return the least integer that a low-precision count `x` could have been rounded from."""
     if not is_narrow(x):
         return x
     return min(count(name, x), math.ceil(past_rounding(x, up=False)))

@@ -288,7 +288,7 @@ class Claim:
     def certify_losses(self, losses: Any, kl: Any, rows: Rows, ledger: Ledger) -> Certificate:
         """Certify the risk from the posterior's mean loss on each row, mapped to [0, 1].
 
-        It counts the groups of `rows`, and allows for their copies.
+        Each group in `rows` counts as one example. Suspected duplicate rows can loosen the bound.
         """
         return rows.certified(
             lambda counted: self.but(n=counted.n).certify(
@@ -337,7 +337,7 @@ class Claim:
         return Evidence(risk, kl, statistics, draws)
 
     def _recorded(self, statistics: Mapping[str, Any]) -> dict[str, float]:
-        """The statistics to record, as floats. Built-in bounds get 0 for one rounded below 0."""
+        """Convert statistics to floats. For built-in bounds, tiny negative values become 0."""
         found = {name: scalar(name, x, FINITE) for name, x in statistics.items()}
         if self.theorem.is_custom:
             return found
@@ -405,7 +405,7 @@ def tightest(certificates: Iterable[Certificate]) -> Certificate:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class Measurement:
-    """A posterior's risk and KL, as `Problem.measure` returns them. A cell of `sweep` may too.
+    """A posterior's measured risk and KL, from `Problem.measure`, for `sweep` to certify.
 
     Attributes:
         params: The posterior.

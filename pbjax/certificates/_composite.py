@@ -40,8 +40,9 @@ def combine(
 
     Args:
         rule: "sum", "difference", "recursive" or "nested".
-        parts: Certificates by name, issued on what `ledger.divided` gives. They carry any choices.
-        ledger: The shares that the parts spend between them.
+        parts: Certificates by name, each made with a part of δ from `ledger.divided`. Each pays for
+            its own union bounds.
+        ledger: The total δ, which the parts share.
     """
     if flaw := overspending(ledger, parts):
         raise ValueError(flaw)
@@ -77,9 +78,10 @@ def recursion(
     """The Recursive PAC-Bayes certificate of the last of a chain of Gibbs classifiers.
 
     Args:
-        stages: For the first, an upper bound on how often it errs. For each later one, upper bounds
-            on how often it is no better than the one before, errs, and is worse.
-        ledger: The shares that they spend between them.
+        stages: The certificates of each stage. The first has one, on its error rate. Each later
+            stage has three upper bounds: on how often it is no better than the last, errs, and is
+            worse.
+        ledger: The total δ, which all those certificates share.
     """
     parts = {
         stage_name(number, event): part

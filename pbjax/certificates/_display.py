@@ -16,12 +16,12 @@ _FLAGS = ("anytime", "drift", "grid", "reflected", "two_sided")
 
 
 def figure(c: Record) -> str:
-    """Format a certificate's bound, rounded outward, and as a percentage for an error rate."""
+    """Format a certificate's bound, rounded so as to loosen it. An error rate is a percentage."""
     return digits(c.bound, up=c.side == "upper", percent=c.is_error_rate)
 
 
 def _input(value: float, *, up: bool, significant: int = 4) -> str:
-    """Format a bound's input without the padding in its last bits, so that 72/100 prints 0.72."""
+    """Format a risk or KL, ignoring error past 10 digits, so that 72/100 rounds up to just 0.72."""
     return digits(float(f"{value:.10g}"), up=up, significant=significant)
 
 

@@ -37,8 +37,8 @@ def certify_holdout(
         model: An object with `predict`, or a function, that gives one label for each row of `X`.
         X: Rows that played no part in training, tuning or preprocessing. Split them off at random,
             without stratifying.
-        y: Their labels. It is None if `X` is a `Rows` of both, such as a part of a split, which
-            knows the rows that the other part repeats.
+        y: Their labels, or None if `X` is a `Rows` of inputs and labels. A `Rows` from a split also
+            records which of its rows are repeated on the other side of the split.
         delta: The probability of failure.
         groups: For each row, the subject that it belongs to. Each group then counts once, and no
             group may have rows among those that the model saw. "independent" vouches instead that
@@ -100,7 +100,7 @@ def require_labels(predictions: np.ndarray, y: np.ndarray) -> None:
 
 
 def beside_constant(certificate: Certificate, labels: Any, weights: np.ndarray) -> Certificate:
-    """Add a remark to the certificate if the majority class errs about as little as its bound.
+    """Return the certificate, with a remark if a constant classifier about matches its bound.
 
     `weights` says what each of the labelled rows counts for, and totals 1.
     """

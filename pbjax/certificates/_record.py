@@ -86,7 +86,7 @@ class Ledger:
         return math.prod(self.choices.values())
 
     def charging(self, lists: Mapping[str, int]) -> Self:
-        """Add to the ledger a union bound over each list, given as a name and a length."""
+        """Return a copy that also pays a union bound over `lists`, given as {name: candidates}."""
         ledger = self
         for name, size in lists.items():
             if size > 1 and name in self.weights:  # which takes the place of 1/length
@@ -97,12 +97,12 @@ class Ledger:
         return ledger
 
     def weighted(self, name: str, weight: float, *, length: int = 1) -> Self:
-        """Return a copy with a weighted union bound over a list whose weights total at most 1.
+        """Return a copy that pays a weighted union bound for picking one of a list of candidates.
 
         Args:
             name: The list's name.
-            weight: That of the entry picked, fixed without the data.
-            length: The number of entries whose risks are sampled. A list may have no end.
+            weight: The picked candidate's weight, fixed without the data. All total at most 1.
+            length: How many candidates have their risk sampled. The list itself may be infinite.
         """
         size = self.choices.get(name, 1)  # a user's list may have the same name
         weights = {**self.weights, name: weight * self.weights.get(name, 1 / size)}
@@ -110,7 +110,7 @@ class Ledger:
         return dataclasses.replace(self, choices=choices, weights=weights)
 
     def comparing(self, lists: Mapping[str, int]) -> Self:
-        """Return a copy whose Monte Carlo δ is also divided among these lists of posteriors."""
+        """Return a copy that splits the Monte Carlo δ among compared posteriors: {name: count}."""
         sizes = dataclasses.replace(self, compared=lists).compared
         more = {name: self.compared.get(name, 1) * size for name, size in sizes.items()}
         return dataclasses.replace(self, compared={**self.compared, **more})

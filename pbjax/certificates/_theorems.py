@@ -87,12 +87,12 @@ def correct_each(raised: Raise, risk: Any, statistics: Named, _: Named) -> Corre
 
 
 def correct_variance(raised: Raise, risk: Any, statistics: Named, _: Named) -> Corrected:
-    """Raise the risk and the variance, a mean of terms in [0, ½], past their Monte Carlo error."""
+    """Return upper confidence bounds on a Monte Carlo risk and variance (terms in [0, ½])."""
     return raised(risk), {"variance": raised(2 * statistics["variance"]) / 2}
 
 
 def correct_ratio(raised: Raise, risk: Any, statistics: Named, _: Named) -> Corrected:
-    """Correct a confusion ratio for Monte Carlo error: raise the mistakes, and lower the hits."""
+    """Correct the inputs of `confusion_ratio` for Monte Carlo error: `risk` up, and `hits` down."""
     return raised(risk), {"hits": (1 - raised(1 - statistics["hits"]) - 2.0**-52).clip(0)}
 
 

@@ -65,7 +65,7 @@ def _difference(parts: Parts) -> Figures:
 
 
 def _recursive(parts: Parts) -> Figures:
-    """Recursive PAC-Bayes: the lesser of a stage's own bound and the previous plus excess loss."""
+    """Recursive PAC-Bayes: bound each stage by min(direct bound, previous bound + excess loss)."""
     later, events = range(2, 2 + len(parts) // 3), (NO_BETTER, ERRS, WORSE)
     names = {stage_name(1, ERRS), *(stage_name(t, event) for t in later for event in events)}
     if set(parts) != names or any(
@@ -82,7 +82,10 @@ def _recursive(parts: Parts) -> Figures:
 
 
 def _nested(parts: Parts) -> Figures:
-    """Return the outer certificate's bound, after checking that its risk covers the inner bound."""
+    """Return the `Figures` of two chained certificates, whose bound is the outer one's.
+
+    The inner one bounds the outer one's empirical risk. Raise if the outer assumed a better risk.
+    """
     if set(parts) != {INNER, OUTER}:
         raise ValueError(f"a nested certificate has the parts {INNER!r} and {OUTER!r}")
     inner, outer = parts[INNER], parts[OUTER]
@@ -104,7 +107,7 @@ RULES: dict[str, Callable[[Parts], Figures]] = {
 
 
 def summary(rule: str, parts: Parts) -> dict[str, Any]:
-    """The fields of a composite certificate that follow from its parts."""
+    """Combine the certificates `parts` by `rule`, into a dict of the bound, risk, KL, n, etc."""
     if rule not in RULES or not parts:
         raise ValueError(f"there is no rule {rule!r} for {len(parts)} parts")
     if not all(is_bounded(part.loss_range) for part in parts.values()):

@@ -42,7 +42,7 @@ class Report:
             raise ValueError(f"{' and '.join(self.paths)} need different files")
 
     def say(self, *lines: str, wrap: bool = True) -> None:
-        """Prints remarks. If files are to be saved, a pipe closed by `head` is ignored."""
+        """Prints paragraphs. A closed pipe (as after `head`) is ignored if files must be saved."""
         with contextlib.suppress(*[BrokenPipeError] if self.paths else []):
             for line in lines:
                 say(line, self.stream, wrap=wrap)

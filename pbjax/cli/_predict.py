@@ -131,7 +131,10 @@ def _as_in_training(table: Table, found: str, feature: str, layout: Mapping[str,
 
 
 def _items(saved: TableModel, a: argparse.Namespace) -> pd.DataFrame:
-    """Reads the item identifiers for a clustering model: by name, training position, or first."""
+    """Reads the columns of item identifiers that a clustering model is to predict for.
+
+    They are found by name, else by their positions in the training file, else as the first ones.
+    """
     first = positions(saved.model.cells_.ndim - 1)
     layout = saved.layout or {"columns": [], "named": False, "used": first}
     columns, wanted = layout["columns"], layout["used"]

@@ -189,19 +189,19 @@ class _Sample:
         return len(row) >= self.width - 1 and not any(row[self.width :])
 
     def below(self, row: Row, column: int) -> Counter[str]:
-        """Counts a column's values in the rows that differ from `row`."""
+        """Counts the values in `column` over the sampled rows, leaving out any equal to `row`."""
         others = (other for other in self.rows if other != row and len(other) == self.width)
         return Counter(other[column] for other in others)
 
     def over_numbers(self, row: Row) -> tuple[Row, Row]:
-        """Returns the words and the numbers that a row holds in numeric columns."""
+        """Returns a row's non-blank cells in numeric columns, as (non-numbers, numbers)."""
         cells = [row[c] for c in self.numeric if c < len(row) and not is_blank(row[c])]
         return [c for c in cells if not is_number(c)], [c for c in cells if is_number(c)]
 
     def recurrence(self, row: Row) -> tuple[int, list[float]]:
-        """Counts the text cells of a row that recur in their columns.
+        """Returns how many text cells of a possible header row recur elsewhere in their columns.
 
-        For each other text cell, it also gives the Good–Turing chance that data holds a new value.
+        Also returns, for each that does not, the Good–Turing chance of a new value in its column.
         """
         filled = {c: self.below(row, c) for c in self.textual if c < len(row) and row[c]}
         new = [counts for column, counts in filled.items() if row[column] not in counts]
@@ -216,7 +216,7 @@ class _Sample:
         return len(words) > 1 or self.recurrence(row)[0] <= len(self.textual) / 2
 
     def is_unlike_data(self, row: Row) -> bool:
-        """Tells whether a row has words above numbers, or names that no other row could hold."""
+        """Whether a row looks like a header, as with words in numeric columns or unique text."""
         words, numbers = self.over_numbers(row)
         if words or self.are_numbered_names(row, words, numbers):
             return True
@@ -291,7 +291,7 @@ class _Sample:
         return False if is_unknown or not chances else None
 
     def are_numbered_names(self, row: Row, words: Row, numbers: Row) -> bool:
-        """Recognises names such as 0, 1, 2 or 2019, 2020, 2021 above data that looks otherwise."""
+        """Whether consecutive integers in `row`, such as 2019, 2020, 2021, are column names."""
         are_small = len(numbers) > 1 and all(x.isdecimal() and len(x) < 5 for x in numbers)
         if not are_small or any(int(b) - int(a) != 1 for a, b in pairwise(numbers)):
             return False

@@ -199,15 +199,16 @@ def _root_jvp(
 
 
 def _masses(upper: bool, q: Array) -> tuple[Array, Array]:
-    """Return the probabilities of the outcomes that grow and shrink as p moves away from q."""
+    """Return (q, 1 − q), swapped for the lower kl inverse: the probability that grows is first."""
     return (q, 1 - q) if upper else (1 - q, q)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _decay(upper: bool, q: Array, c: Array) -> Array:
-    """Solve b·s − a·ln(1 + d/a) = c for the decay s > 0, by two steps of Halley's method.
+    """Return the s > 0 for which the kl inverse of q at c shrinks a probability b to b·e^−s.
 
-    The shrinking mass b must be positive, and c/b finite.
+    b is 1 − q for the upper inverse, and q for the lower. With a = 1 − b and d = b·(1 − e^−s), two
+    Halley steps solve b·s − a·ln(1 + d/a) = c. This needs b > 0 and a finite c/b.
     """
     info = jnp.finfo(c.dtype)
     eps, tiny = float(info.eps), float(info.tiny)

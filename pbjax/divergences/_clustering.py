@@ -99,7 +99,7 @@ def clustering_kl(assignments: ArrayLike, *, items: int | None = None) -> Array:
 
 
 def _checked_rows(assignments: ArrayLike) -> tuple[Array, Array]:
-    """Check the assignments. Return them with rows that sum to 1, and a mask of valid tables."""
+    """Check cluster probabilities. Return them normalised, and whether each matrix is valid."""
     (rows,), inside = check_arguments(assignments=(assignments, UNIT))
     if rows.ndim < 2 or 0 in rows.shape[-2:]:
         raise ValueError(f"assignments must have shape (..., items, clusters), got {rows.shape}")
@@ -111,9 +111,10 @@ def _checked_rows(assignments: ArrayLike) -> tuple[Array, Array]:
 
 @jax.jit
 def _mean_row_kl(rows: Array) -> Array:
-    """The mean of KL(row‖mean row), summed from terms that cannot be negative.
+    """Return the mutual information of item and cluster: the mean of KL(row‖mean of the rows).
 
-    The mean row minimises this quantity, so rounding error in the mean can only raise the result.
+    Each row holds one item's cluster probabilities. No summed term is negative. The true mean row
+    minimises this quantity, so rounding error in that mean can only raise the result.
     """
     mean = rows.mean(axis=-2, keepdims=True)
     present = (rows > 0) & (mean > 0)

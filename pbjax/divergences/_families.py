@@ -125,7 +125,7 @@ class Stretches(NamedTuple):
     log_tau: Array
 
     def carried_directions(self) -> Array:
-        """Return the rows a_k = S₁…S_{k−1}·u_k that write the map as I + Σ (τ_k − 1)·a_k·u_kᵀ."""
+        """Return rows a_k such that the map is I + Σ (τ_k − 1)·a_k·u_kᵀ, for directions u_k."""
         if len(self.directions) < 2:
             return self.directions
         coupling = _product(self.directions, self.directions.T) * jnp.expm1(self.log_tau)

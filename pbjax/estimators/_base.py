@@ -64,7 +64,7 @@ class EstimatorFile:
 
 
 def check_table(table: Json, used: Iterable[str]) -> None:
-    """Raise unless `table` describes a file that has the columns which a model used."""
+    """Raise unless `table`, a saved description of the training file, lists the `used` columns."""
     columns = table["columns"]
     are_names = isinstance(columns, list) and all(isinstance(name, str) for name in columns)
     if not (isinstance(table["named"], bool) and are_names and set(used) <= set(columns)):
@@ -228,9 +228,9 @@ def _warn_of_singles(frame: pd.DataFrame, is_text: np.ndarray) -> None:
 def _require_other_rows(unlabelled: Inputs, labelled: Inputs) -> None:
     """Raise if the unlabelled and the labelled inputs share far more rows than chance explains.
 
-    Were they independent, a row of one would be found in the other no more often than a row of that
-    other is found again in its own table. And of the rows that occur just twice, no more than about
-    half would be once in each, which shows even a few shared rows if there are no other repeats.
+    There are two tests. For independent tables, a row of A appears in B no more often than a row of
+    B repeats within B. And of the rows that occur exactly twice overall, at most about half have
+    one copy in each table. The second test detects even a few shared rows if nothing else repeats.
     """
     tables = [pd.Series(row_hashes([rows.numbers, rows.texts])) for rows in (unlabelled, labelled)]
     counts = pd.concat(tables).value_counts()

@@ -69,7 +69,7 @@ class _Clusterer(Stored, BaseEstimator, format="pbjax clustering", version=3, co
     random_state: int | np.random.RandomState | None = 0
 
     def _layout(self) -> tuple[tuple[int, ...], tuple[int, ...], str | None]:
-        """The numbers of clusters, the declared shape, and the kind of graph if it is one."""
+        """Return each axis's cluster count and most items, and the kind of graph or None."""
         raise NotImplementedError
 
     def fit(self, pairs: Any, ratings: Any, *, groups: str | None = None) -> Self:
@@ -78,8 +78,9 @@ class _Clusterer(Stored, BaseEstimator, format="pbjax clustering", version=3, co
         Args:
             pairs: An array or DataFrame with each entry's identifiers: whole numbers or text.
             ratings: Each entry's value. With a numerical loss it may lie between two labels.
-            groups: Only "independent", which vouches that equal entries are chance. Otherwise
-                entries that seem to hold copies get the looser of two bounds.
+            groups: None, or "independent" to declare that equal entries are equal by chance. With
+                None, data that seem duplicated get the looser of the bounds with and without
+                duplicates.
         """
         clusters, shape, graph = self._layout()
         scale, ledger = Scale.of(self.labels, self.loss), Ledger.of(self.delta)
@@ -111,7 +112,7 @@ class _Clusterer(Stored, BaseEstimator, format="pbjax clustering", version=3, co
         return self._adopt(training.fit(entries), items, column_names(pairs))
 
     def predict(self, pairs: Any) -> np.ndarray:
-        """The certified predictor's rating for each entry. An unseen item counts as typical."""
+        """Predict each ID pair's rating by the certified predictor. A new ID counts as average."""
         probabilities = self.predict_proba(pairs)
         return self._trained.predictor.predictions(self.certificate_.predictor, probabilities)
 
@@ -133,7 +134,10 @@ class _Clusterer(Stored, BaseEstimator, format="pbjax clustering", version=3, co
         return -scale.quantity.range[1] * float(losses.mean())
 
     def _places(self, pairs: Any) -> tuple[np.ndarray, np.ndarray | None]:
-        """Return each identifier's index (−1 if unseen), and for a graph a self-loop mask."""
+        """Return the row and column IDs' indices among those seen in `fit` (−1 if unseen).
+
+        A second result marks the pairs that are self-loops in a graph. It is None for a table.
+        """
         check_is_fitted(self)
         columns = _identifier_columns(in_order(pairs, self._names), self.cells_.ndim - 1)
         found = _item_positions(columns, self.items_)

@@ -109,7 +109,7 @@ def days(dates: pd.Series) -> pd.Series:
 
 
 def share_of_singles(column: pd.Series) -> float:
-    """The share of a column's values that occur once. As categories, those teach nothing."""
+    """The share of a column's values that occur only once, and so are useless as categories."""
     return float((column.value_counts() == 1).sum() / max(1, column.count()))
 
 
@@ -202,7 +202,7 @@ def numbering_columns(
 
 
 def _is_serial(values: np.ndarray) -> bool:
-    """Whether the values are whole numbers that tie far less than uniform draws would."""
+    """Whether the values look like serial numbers: integers with far fewer repeats than chance."""
     if np.any(values % 1) or len((found := np.unique_counts(values)).values) < 2:
         return False
     distinct, ties = np.sort(found.values) / 2, np.sum(found.counts * (found.counts - 1)) / 2

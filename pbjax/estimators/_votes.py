@@ -138,10 +138,10 @@ class _VoteClassifier(ClassifierMixin, TableEstimator, contents=_VoteFile):
 class DirichletStumpsClassifier(
     _VoteClassifier, format="pbjax dirichlet stumps", contents=_DirichletFile
 ):
-    """A vote of stumps, whose weights have the Dirichlet posterior that minimises its bound.
+    """A vote of decision stumps, with the Dirichlet posterior on weights that minimises the bound.
 
-    The thresholds and the levels come from a few rows that the bound leaves out, or from
-    unlabelled ones. The lists of `pbjax.models.vote.certify_dirichlet` are charged.
+    The stumps' thresholds and categories come from a few rows that the bound leaves out, or from
+    unlabelled ones. A union bound covers the settings that `models.vote.certify_dirichlet` tries.
 
     Args:
         predictor: "deterministic" votes with the posterior's mean. "gibbs" draws new weights for
@@ -211,8 +211,8 @@ class KLBoostClassifier(_VoteClassifier, format="pbjax boosted vote"):
 
     Args:
         loss: "exponential", exp(−margin/γ), or "quadratic", (1 − margin/γ)².
-        gamma: γ, or a list from which the bound chooses, which is charged.
-        C: The weight of the loss. By default it is the one with the smallest bound, which is free.
+        gamma: γ, or a list from which the best is chosen, with a union bound.
+        C: The weight of the loss. By default the one with the smallest bound, at no cost in δ.
         voters: "stumps", whose thresholds come from a few rows that the bound leaves out, or
             "precomputed" if each column of X is the output in [−1, 1] of a voter fixed beforehand.
         delta: The probability that the certificate may fail.
@@ -240,13 +240,13 @@ class KLBoostClassifier(_VoteClassifier, format="pbjax boosted vote"):
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class MinCqClassifier(_VoteClassifier, format="pbjax mincq vote"):
-    """MinCq: the aligned posterior with the least mean squared margin, at a given mean margin.
+    """MinCq: the weighted vote with the least mean squared margin at a given mean margin.
 
-    Its certificate is the C-bound, with no KL. Alignment keeps the margins small, so that it needs
-    thousands of rows to say anything.
+    Each voter and its negation together keep their prior weight, so the certificate, a C-bound, has
+    no KL. That constraint keeps the margins small, so a useful bound needs thousands of rows.
 
     Args:
-        margin: The mean margin. By default it is the one with the smallest bound, which is free.
+        margin: The mean margin. By default the one with the smallest bound, at no cost in δ.
         voters: As in `KLBoostClassifier`.
         delta: The probability that the certificate may fail.
         random_state: The seed of the split.
@@ -274,14 +274,15 @@ class MinCqClassifier(_VoteClassifier, format="pbjax mincq vote"):
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class SampleCompressionClassifier(_VoteClassifier, format="pbjax compression vote"):
-    """A vote of RBF kernels, each centred on one of the very rows that certify it.
+    """A vote of RBF kernels that are centred on training rows, and certified on those same rows.
 
-    The sample-compression bound pays for that reuse. It is on the quadratic loss of the margin, and
-    chooses among three kernel widths, which are charged.
+    A sample-compression bound on the quadratic loss of the margin pays for that reuse. The best of
+    three kernel widths is chosen, with a union bound.
 
     Args:
         gamma: As in `KLBoostClassifier`.
-        aligned: Whether to keep the posterior aligned, which drops the KL but shrinks the margins.
+        aligned: Whether each voter and its negation must together keep their prior weight. That
+            removes the KL from the bound, but shrinks the margins.
         delta: The probability that the certificate may fail.
         random_state: The seed of the split, which sets a few rows aside to scale the columns.
 
@@ -314,13 +315,13 @@ class SampleCompressionClassifier(_VoteClassifier, format="pbjax compression vot
 
 
 def _reserved(rows: Rows) -> tuple[Inputs, Rows]:
-    """Set aside the inputs of about a tenth of the rows to make voters from, and keep the rest."""
+    """Split off about a tenth of the rows to build voters. Return their inputs, and the rest."""
     cut = min(max(rows.n // 10, 20), 500, rows.n // 2)
     return rows.examples(0, cut).data[0], rows.examples(cut)
 
 
 def _fixed_voters(kind: str, rows: Rows) -> tuple[Stumps | Precomputed, Rows]:
-    """Make stumps or precomputed voters. Return them, and `Rows` of output × label."""
+    """Return the voters (stumps or precomputed), and `Rows` of each voter's output × the label."""
     one_of("voters", kind, ("stumps", "precomputed"))
     if kind == "precomputed":
         given = Precomputed()
@@ -340,7 +341,11 @@ def _signed(voters: Any, rows: Rows, *assumptions: str) -> Rows:
 def _certified(
     weights: np.ndarray, kl: float, signed: Rows, ledger: Ledger, loss: MarginLoss | None
 ) -> Certified:
-    """Certify signed weights by a loss of the margin, or without one by the aligned C-bound."""
+    """Certify the error of the vote with these voter weights, and return it as a `Certified`.
+
+    `signed` holds each voter's output times the label. The bound is that of `loss`, a loss of the
+    margin, or without one `bounds.aligned_c_bound`.
+    """
 
     def measure(_: Any, rows: Rows) -> Evidence:
         margins, mean = rows.data @ weights, rows.weights.dot

@@ -38,10 +38,10 @@ def require_uncopied(identities: np.ndarray, things: str, remedy: str = "") -> N
 def require_listed(items: np.ndarray, size: int, things: str, remedy: str) -> None:
     """Raise if the vocabulary of `size` items was evidently built from the sample `items`.
 
-    Where many items occur just once, others must be missing. Score an item a, b or c if it occurs
-    0, 1 or 2 times, and 1 otherwise. With (b − 1)² = 2(1 − a)(1 − c), a Poisson count of any mean
-    scores at most 1 on average, and so does the product over items. An event is at most e√n times
-    as likely in exactly n draws.
+    If many items occur once, some should never occur. The test statistic is a product over items
+    of a, b or c for a count of 0, 1 or 2, and of 1 otherwise. With (b − 1)² = 2(1 − a)(1 − c), its
+    mean is at most 1 under any Poisson counts. With exactly n draws instead, a false alarm is at
+    most e√n times as likely.
     """
     none, once, twice = np.bincount(np.bincount(items, minlength=size), minlength=3)[:3]
     a, c = np.meshgrid(*[[1e-3, 0.3, 0.6, 0.9, 0.99]] * 2)

@@ -46,10 +46,10 @@ def best_cut(n: int, cut: int, error: float, excess: float, delta: float) -> int
 
 
 def best_stake(expected: np.ndarray, n: int, delta: float, *, by_squares: bool = False) -> float:
-    """Choose the bet size λ that minimises `fixed_stake` for n losses like `expected`.
+    """Choose the λ that minimises the bound `fixed_stake` for n losses like those in `expected`.
 
-    The losses lie in [0, 1]. A loss of 1 is added at a tenth of a row's weight, since the bound's
-    rows may hold a surprise. With `by_squares`, the mean squared loss replaces the curvature.
+    The losses lie in [0, 1]. A loss of 1 is added at a tenth of a row's weight, in case new rows
+    are worse. `by_squares` tunes the looser form of the bound that takes the mean squared loss.
     """
     losses, weights = np.append(expected, 1), np.append(np.ones_like(expected), 0.1)
     stakes = _STAKES[:, None]
@@ -61,9 +61,9 @@ def best_stake(expected: np.ndarray, n: int, delta: float, *, by_squares: bool =
 
 
 def certify_bet(claim: Claim, losses: np.ndarray, stake: float, ledger: Ledger) -> Certificate:
-    """Certify a predictor by `fixed_stake`, from each example's loss in [0, 1].
+    """Certify one fixed predictor by the bound `fixed_stake`, from its losses in [0, 1].
 
-    Neither the predictor nor the stake may have seen the examples.
+    The predictor and `stake`, the bound's λ, must have been chosen without these examples.
     """
     curvatures = (np.log1p(-stake * losses) + stake * losses) / (np.log1p(-stake) + stake)
     evidence = Evidence(losses.mean(), 0, {"curvature": curvatures.clip(0, 1).mean()})

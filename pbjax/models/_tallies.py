@@ -34,13 +34,13 @@ WEIGHT_UNIT = 2.0**-30
 
 
 class Runs(NamedTuple):
-    """A table's entries, packed into equal-length runs for a fast segment sum.
+    """A table's entries, laid out for a fast segment sum: padded into runs of equal length.
 
-    Runs are grouped in chunks. Padding points past the last item, or has no weight.
+    Each run adds to one segment, and runs are summed a chunk at a time. Padding adds nothing.
 
     Attributes:
-        targets: The total that each run adds to, of shape (chunks, runs).
-        items: For each factor, every entry's item, of shape (chunks, length, runs).
+        targets: The segment that each run adds to, of shape (chunks, runs).
+        items: For each other axis, every entry's index along it, of shape (chunks, length, runs).
         weights: In that shape, every entry's weight in `WEIGHT_UNIT`, unless all weigh 1.
     """
 
@@ -52,7 +52,7 @@ class Runs(NamedTuple):
     def of(
         cls, targets: np.ndarray, items: Sequence[np.ndarray], weights: np.ndarray | None
     ) -> Self:
-        """Pack entries into runs, grouped by their segment index in `targets`, in linear time."""
+        """Sort entries by their segment in `targets` and cut them into rows of equal length."""
         n = len(targets)
         shape = (targets.max(initial=0) + 1, n)
         by_target = sparse.csr_array((np.ones(n, bool), (targets, np.arange(n))), shape)
@@ -77,9 +77,9 @@ class Runs(NamedTuple):
         )
 
     def totals(self, factors: Sequence[Array], size: int) -> Array:
-        """Sum the outer products of each entry's rows of `factors`, into `size` segments.
+        """Sum into `size` segments, over entries, the outer product of the vectors of their items.
 
-        Each factor is a matrix with a row for each item. The products come flattened.
+        `factors` holds an items × features matrix for each of `self.items`. Products are flattened.
         """
         padded = [jnp.pad(factor, ((0, 1), (0, 0))) for factor in factors]
 
@@ -134,9 +134,10 @@ class EntryLayout:
     def of(
         cls, pairs: np.ndarray, places: np.ndarray, label_losses: np.ndarray, is_graph: bool
     ) -> Self:
-        """Index the entries at `pairs`, whose ratings have the label positions `places`.
+        """Build the layout of the table entries at the coordinates `pairs`.
 
-        A place between two labels counts as a part of each, which keeps its mean.
+        `places` are their ratings as indices into the labels. A fractional index is split between
+        the two neighbouring labels, which keeps its mean.
         """
         labels, weights = places.astype(np.int32), None
         if len(between := np.flatnonzero(places != labels)):
@@ -174,9 +175,9 @@ class EntryLayout:
         return jnp.eye(len(loops), dtype=loops.dtype)[:, :, None] * loops
 
     def masses_along(self, axis: int, tallies: Array, assignments: Sequence[Array]) -> Array:
-        """Each cell's expected entry count by label, without self-loops.
+        """The expected number of entries with each label in each co-cluster, without self-loops.
 
-        It is computed from the `tallies` of one axis, and is linear in that axis's assignments.
+        It reuses the result of `self.tallies` for `axis`, and is linear in that axis's assignments.
         """
         sides = list(assignments) * (1 if self.loops is None else 2)
         rows = sides.pop(axis)
@@ -184,7 +185,7 @@ class EntryLayout:
         return jnp.moveaxis(sums, (0, -1), (-1, axis))
 
     def losses(self, by_label: Array, power: int = 1) -> Array:
-        """The sum of loss^`power` for predicting each label, given weights on true labels."""
+        """The total loss^`power` of predicting each label, given the counts of the true labels."""
         return by_label @ jnp.asarray(np.power(self.label_losses, power), by_label.dtype)
 
 

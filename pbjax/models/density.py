@@ -49,7 +49,7 @@ _ASSUMPTIONS = (
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class GridDensity(WithCertificate, Stored, format="pbjax density"):
-    """A distribution over a grid, which gives every point a positive probability.
+    """A co-clustering estimate of the joint distribution of discrete variables, never zero.
 
     Attributes:
         marginals: For each axis, the smoothed frequency of each item.
@@ -118,7 +118,10 @@ def fit_grid_density(
     ]
 
     def dependence(start: list[Array], beta: float) -> tuple[_Term, list[np.ndarray]]:
-        """Run block updates from `start`. Return the cells' log-loss term and the assignments."""
+        """Train clusters from `start` to model the dependence between the axes.
+
+        Returns the log-loss term for −ln(joint/product of marginals), and the cluster assignments.
+        """
         rows = [np.asarray(side, np.float64) for side in _ascend(layout, start, beta, steps)]
         rows = [side / side.sum(axis=1, keepdims=True) for side in rows]
         with float64():
@@ -145,13 +148,13 @@ def fit_grid_density(
 
 
 class _Term(NamedTuple):
-    """One part of the log-loss: a mean of −ln `ratio` over a finite alphabet.
+    """One additive term of a density's log-loss: a mean of −ln `ratio` over finitely many symbols.
 
     Attributes:
-        frequencies: Each symbol's share of the sample.
-        ratio: The estimate's factor for each symbol: a marginal probability, or a cell's lift.
+        frequencies: Each symbol's share of the sample. A symbol is an item, or a tuple of clusters.
+        ratio: The density's factor for each symbol: a marginal, or joint/product of marginals.
         kl: The KL of the posterior that maps rows to symbols.
-        bound: The term's bound in nats, not rounded outward, by which terms are compared.
+        bound: The term's bound in nats, to compare fits. It has no allowance for rounding error.
     """
 
     frequencies: np.ndarray
@@ -161,7 +164,10 @@ class _Term(NamedTuple):
 
     @staticmethod
     def of(frequencies: Any, unit: Any, flat: float, kl: float, n: int, ledger: Ledger) -> "_Term":
-        """Build a term by smoothing `frequencies`/`unit` towards `flat` to minimise its bound."""
+        """Build a log-loss term from the estimate `frequencies`/`unit`, with additive smoothing.
+
+        It is mixed with the constant `flat`, in the proportion that gives the smallest bound.
+        """
         with float64():
             ratio = frequencies / unit
             found = np.asarray(_smoothed_bounds(frequencies, ratio, flat, kl, ledger.delta(), n))
@@ -184,7 +190,7 @@ class _Term(NamedTuple):
 
 @jax.jit(static_argnums=5)
 def _smoothed_bounds(frequencies: Any, ratio: Any, flat: Any, kl: Any, delta: Any, n: int) -> Array:
-    """A log-loss term's bound in nats for each candidate smoothing, in turn to save memory."""
+    """Bound the mean of −ln(smoothed `ratio`) per smoothing strength, in turn to save memory."""
 
     def bound(smoothing: Array) -> Array:
         losses, low, high = _scaled_losses(jnp.log((ratio + smoothing * flat) / (1 + smoothing)))

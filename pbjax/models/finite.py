@@ -136,7 +136,10 @@ class _Models:
         return Evidence(jnp.minimum(1, weights @ each.risk), 0.0, statistics)
 
     def best_posterior(self) -> tuple[np.ndarray, Certificate]:
-        """Train from the best Gibbs posterior on the models' own bounds, and certify the result."""
+        """Return the weights over the models that minimise the bound, and their certificate.
+
+        Training starts from the best Gibbs distribution, prior·exp(−γ·each model's own bound).
+        """
         problem = self.problem(self.measure, bound=self.claim.bound, delta=self.ledger)
         claim, each = self.claim, self.each[self.claim.n]
         gammas = np.geomspace(0.1, 10 * claim.n, 8 if claim.theorem.takes_losses else 64)

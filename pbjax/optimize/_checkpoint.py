@@ -67,8 +67,9 @@ class Checkpoint:
     """The file that saves a run's state and log, with hashes of the arguments that identify it.
 
     Args:
-        views: The user's optimisers, each with its view of `leaves`, from which the run starts.
-        run: None for an exact run.
+        views: The user's optimisers, each with the pytree of indices into `leaves` that it updates.
+        leaves: The initial parameters.
+        run: The stochastic run, or None if the objective is deterministic.
     """
 
     def __init__(
@@ -213,11 +214,13 @@ def noisy_from_version_1(
 
 
 def noisy_beginnings(run: NoisyRun, params: Any, key: Array, rows: int, steps: int) -> np.ndarray:
-    """Replay a noisy run's first steps on version 1's batches, and return the values for many keys.
+    """Replay a stochastic run's first steps with the batch order of version 1 checkpoints.
+
+    Return the objective's values, as (keys, steps), to compare with a stored trace.
 
     Args:
-        key: The one that the run was given.
-        rows: The length of its data, which could hold each of the stream's rows several times.
+        key: The random key that the run was given.
+        rows: The length of the run's data in version 1, which could repeat each row several times.
     """
     shuffles = (jax.random.fold_in(jax.random.split(key)[1], k) for k in range(steps))
     order = np.concatenate([jax.random.permutation(k, rows) for k in shuffles]) % run.stream.n
@@ -228,7 +231,7 @@ def noisy_beginnings(run: NoisyRun, params: Any, key: Array, rows: int, steps: i
 
 
 def ends_alike(loop: Loop, state: NoisyState, log: np.ndarray) -> bool:
-    """Whether the objective at a stored point is near the last stored values, given its noise."""
+    """Whether the objective at a checkpoint's parameters is within noise of its last log rows."""
     last = log[1 : int(state.step) + 1, 0][-3:]
     if len(last) < 3 or not np.isfinite(last).all():
         return True

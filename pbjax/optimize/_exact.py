@@ -135,13 +135,16 @@ class Curvature(NamedTuple):
 
     @classmethod
     def unknown(cls, like: Array) -> Self:
-        """An empty memory, for vectors with the length and type of `like`."""
+        """An L-BFGS history with no steps yet, for vectors of the length and type of `like`."""
         shapes = (MEMORY, len(like)), (MEMORY, len(like)), (MEMORY, MEMORY), (MEMORY,), ()
         moves, changes, inverse, products, scale = (jnp.zeros(s, like.dtype) for s in shapes)
         return cls(moves, changes, inverse, products, scale, jnp.zeros((), jnp.int32))
 
     def after(self, move: Array, change: Array, is_made: Array) -> "Curvature":
-        """Remember a step in place of the oldest, if it `is_made` and its curvature is positive."""
+        """Add a step and its gradient change to the L-BFGS history, in place of the oldest.
+
+        The history is returned unchanged unless `is_made` is true and the curvature is positive.
+        """
         product = _dot(move, change)
         scale = product / _dot(change, change)
         is_kept = computed_once(is_made & (scale > 0) & jnp.isfinite(scale + 1 / product))
@@ -175,12 +178,12 @@ class ExactState(NamedTuple):
 
     Attributes:
         best: The best parameters so far.
-        is_fresh: Whether the objective has yet to be called at `here`.
+        is_fresh: Whether the objective has yet to be called at the current point, `here`.
         idle: The line searches in a row that have gained nothing.
-        probes: The number of evaluations around the end that are still to be made.
+        probes: The evaluations still to be made near the final point, to test it is a minimum.
         first: The value and the gradient's norm at the start.
         method: The optimiser's state, or L-BFGS's search and curvature.
-        lowest: The value and the scalars of the aux at `best`.
+        lowest: The value and the scalars of the objective's auxiliary output at `best`.
     """
 
     step: Array
@@ -375,7 +378,7 @@ def _advance(
 
 
 def _inherit(own: tuple[ExactState, Array], neighbour: tuple[ExactState, Array]) -> Any:
-    """Warm-start a run that has not begun at its converged neighbour's point and curvature."""
+    """Give the run `own`, if not begun, a converged neighbour's parameters and L-BFGS history."""
     (state, log), (theirs, _) = own, neighbour
     here, method = state.here._replace(params=theirs.best), (state.method[0], theirs.method[1])
     heir = state._replace(here=here, first=theirs.first, method=method)
@@ -399,7 +402,10 @@ def _ahead(state: ExactState, is_free: Any = True) -> Array:
 
 
 def _probed(state: ExactState, value: Array) -> ExactState:
-    """Update the status from the value at a perturbed point: "saturated" if no such value rises."""
+    """Update the status from the objective's `value` at a test point near the final parameters.
+
+    It becomes "saturated" if no test point is higher, and "nan" if a gradient step gives NaN.
+    """
     is_ahead = state.probes > len(ASIDE)
     is_blocked = is_ahead & jnp.isnan(value)
     is_clear = ~is_ahead & has_risen(value, state.best_value)

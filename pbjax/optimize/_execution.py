@@ -100,13 +100,13 @@ class Fit:
 
 
 def scattered(xp: Any, x: Any) -> Any:
-    """Return a fixed pseudo-random perturbation on the scale of `x`. `xp` is NumPy or JAX."""
+    """A fixed pseudo-random array, each entry within ±max(1, |x|). `xp` is NumPy or `jnp`."""
     bits = (xp.arange(1, x.size + 1, dtype=np.uint32) * np.uint32(0x9E3779B9)).astype(np.int32)
     return bits.reshape(x.shape).astype(x.dtype) * 2.0**-31 * xp.maximum(1, abs(x))
 
 
 def has_risen(value: Any, lowest: Any) -> Any:
-    """Whether `value` exceeds `lowest` by over a relative 1e-4, as it does beside a minimum."""
+    """Whether `value` exceeds `lowest` by over a relative 1e-4, so the objective is not flat."""
     return value > lowest + 1e-4 * abs(lowest)
 
 
@@ -196,7 +196,7 @@ class Loop(NamedTuple):
         return xp.full((steps + 1, *self.figures.shape), np.nan, self.figures.dtype)
 
     def stretch(self, state: Any, stop: int) -> tuple[Any, np.ndarray]:
-        """Run to `stop`, at most `_WINDOW` steps away. Return the state and the log's new rows."""
+        """Train to step `stop`, at most `_WINDOW` steps on. Return the state and new log rows."""
         after, log = self.advance(state, self.blank(_WINDOW), np.int32(stop))
         log = np.asarray(log)
         return after, log[np.arange(int(state.step) + 1, int(after.step) + 1) % len(log)]
@@ -206,10 +206,10 @@ class End(NamedTuple):
     """The final parameters, status and log of a training run, from which a `Fit` is built.
 
     Attributes:
-        figures: The value and the scalars of the aux at the end.
+        figures: The objective's final value, followed by the scalars of its auxiliary output (aux).
         log: The value and the scalars of the aux at the start and after each step.
         draw: For a noisy run, rows and a key with which to compute the rest of the aux.
-        suspects: Lists the objectives and points at which a run that ended in NaN may have met it.
+        suspects: A function that lists (objective, parameters) pairs that may have caused a NaN.
     """
 
     params: list[Any]

@@ -124,7 +124,7 @@ def minimize(
 
 
 def _as_fit(end: End, f: Objective, trainable: Trainable) -> Fit:
-    """Build the `Fit`, with its parameters still a list. Cut a concrete log to the steps made."""
+    """Build a finished run's `Fit`, with flat parameters and, outside `jit`, an unpadded trace."""
     trained, code, log = (trainable.in_own_types(end.params), end.model_state), end.code, end.log
     if is_traced(log):
         trained, code = tag_training(trained, code)

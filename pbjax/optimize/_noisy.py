@@ -54,13 +54,12 @@ _RESOLUTION = 30  # a run is too noisy to judge if noise could hide a gain of th
 
 
 class NoisyState(NamedTuple):
-    """The state of a run on a noisy objective.
+    """The state of a stochastic training run, such as one on minibatches.
 
     Attributes:
-        best: The parameters and the model's state at which `smoothed` was `lowest`. A run needs
-            them only if it fails, so after step `last` the parameters' place holds a sum of
-            gradients.
-        smoothed: A running mean of the values.
+        best: The parameters and the model's state at which `smoothed` was `lowest`. Only a failed
+            run needs them, so after step `last`, `best[0]` is reused to sum the gradients.
+        smoothed: A running mean of the objective's values.
         last: The step after which the parameters are held still, so that they can be assessed.
     """
 
@@ -165,7 +164,7 @@ class _Around(NamedTuple):
     onward: Leaves
 
     def moved(self, xp: Any, shares: Any) -> Leaves:
-        """The final parameters plus `shares` of `downhill`, `onward` and a pseudo-random step."""
+        """The final parameters plus `shares` · (descent step, the run's net move, random step)."""
         ways = zip(self.params, self.downhill, self.onward, strict=True)
         return [
             (x + shares[0] * down + shares[1] * on + shares[2] * scattered(xp, x)).astype(x.dtype)
@@ -174,7 +173,7 @@ class _Around(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    """A request to evaluate the point `_Around.moved(shares)` on `draws` batches from `cursor`."""
+    """A point near a run's final parameters, to evaluate on `draws` batches from `cursor` on."""
 
     shares: Any
     cursor: Any
@@ -197,11 +196,11 @@ def noisy_end(
     frozen: Sequence[bool],
     tol: float,
 ) -> End:
-    """Assess a finished run: its last point (or best, if it failed), mean value and status.
+    """Return a stochastic run's `End`: its last point (best, if it failed), mean value and status.
 
     Args:
         state: The state after `draws_for` more steps in which the parameters were held still.
-        log: Each step's value and aux scalars. Row 0 is blank, since a step logs the point it left.
+        log: The value and auxiliary scalars before each update, from row 1 on. Row 0 is blank.
     """
     xp: Any = jnp if is_traced((state, log)) else np
     trace = log[1:, 0]
@@ -250,10 +249,10 @@ def noisy_end(
 def _figures(
     run: NoisyRun, loop: Loop, state: NoisyState, around: _Around, trials: list[_Trial]
 ) -> Any:
-    """Evaluate the value and aux scalars at each trial point, as (trials, draws, scalars).
+    """Evaluate the objective and its auxiliary scalars at test points near the final parameters.
 
-    Unused draws are NaN. A cheap objective is evaluated by the run's own loop. For a costly one, it
-    pays to compile the objective again without its gradient.
+    The result has the shape (trials, batches, scalars), padded with NaN. A cheap objective is
+    evaluated by the training loop. A costly one is compiled again without its gradient.
     """
     trials = [
         _Trial(np.array(shares, run.objective.dtype), cursor, np.int32(draws))
@@ -302,9 +301,10 @@ def _is_level(xp: Any, values: Any, tol: float) -> Any:
 
 
 def _is_flat(values: Any, negligible: Any) -> Any:
-    """Whether no trial point improves on the first, with little enough noise to be sure.
+    """Whether no test point is lower than the final parameters, with noise small enough to tell.
 
-    A level trace does not show that: noise may hide its fall, or the learning rate may be tiny.
+    `values` has a row of objective values per point, the final parameters first. A level training
+    curve would not suffice: noise may hide its fall, or the learning rate may be tiny.
     """
     gains = values[0] - values[1:]
     gain, doubt = gains.mean(axis=1), 2 * gains.std(axis=1, ddof=1) / gains.shape[1] ** 0.5

@@ -32,9 +32,10 @@ _RETURNS = {
 
 @dataclasses.dataclass(frozen=True)
 class Numbers:
-    """Data that are just the row indices 0 to n − 1. If they may `repeat`, a batch may exceed n.
+    """A stand-in for training data, so that the objective gets batches of row indices 0 to n − 1.
 
-    `source` holds the rows that they stand for and the caller's key, which identify a checkpoint.
+    With `repeat`, a batch may exceed n. `source` holds the real rows and the caller's random key,
+    by which a checkpoint recognises the run.
     """
 
     n: int
@@ -58,12 +59,12 @@ class Stream:
     size: int = 0
 
     def cursor(self, draw: int, step: int | None = None) -> np.ndarray:
-        """The cursor for key number `draw`, and the batch of `step`, which defaults to `draw`."""
+        """The stream position of random key number `draw` and batch `step` (by default `draw`)."""
         passes, place = divmod((draw if step is None else step) * self.size, self.n)
         return np.array([draw, passes, place, self.n]).astype(np.int32)
 
     def read(self, cursor: Any) -> tuple[Array | None, Array, Array]:
-        """Return the batch's row indices and the key at `cursor`, and the next step's cursor."""
+        """Return the batch indices and random key at position `cursor`, and the next position."""
         draw, passes, place, n = cursor
         whole, rest = divmod(self.size, self.n)
         turns = place + rest >= n
@@ -197,13 +198,14 @@ class Objective:
         return self._state_structure.unflatten(model_state)
 
     def traces(self, log: Any) -> Any:
-        """Arrange a log like the aux: a column for each scalar, and None for the other leaves."""
+        """Return the auxiliary output with each scalar's history from `log`, and None elsewhere."""
         return _with_scalars(self._aux, log.T[1:], lambda leaf: None)
 
     def aux(self, figures: Any, params: Leaves, model_state: Leaves, *draw: Any) -> Any:
-        """Build the objective's aux output: scalars from `figures`, the rest from one more call.
+        """Return the objective's auxiliary output at `params`, calling it again only if needed.
 
-        A noisy run gives the rows and the key for that call as `draw`, and its figures are means.
+        `figures` holds the value and the auxiliary scalars. In a stochastic run these are means,
+        and `draw` holds the rows and the random key on which to compute the other leaves.
         """
 
         def whole(params: Leaves, model_state: Leaves) -> Any:
@@ -276,7 +278,7 @@ def as_argument(leaf: Any) -> Any:
 
 
 def _first_value(leaf: Any) -> Array:
-    """Convert a leaf of the start to a strongly typed array, in float64 inside `widening`."""
+    """Convert an initial leaf to a strongly typed array, with floats in float64 if `widening`."""
     array = trees.strongly_typed(as_argument(leaf))
     return array.astype(jnp.float64) if is_widening() and trees.is_floating(array) else array
 

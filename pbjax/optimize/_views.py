@@ -89,7 +89,7 @@ def _to_view(view: Any, leaves: Leaves) -> Any:
 
 
 def _from_view(leaves: Leaves, view: Any, tree: Any) -> Leaves:
-    """Copy `leaves`, with the leaves of `tree` put in at the positions that `view` gives."""
+    """Copy the list `leaves`, replacing some by `tree`'s. `view` is `tree` with their indices."""
     structure: Any
     places, structure = jax.tree.flatten(view)
     new = dict(zip(places, structure.flatten_up_to(tree), strict=True))
@@ -97,9 +97,9 @@ def _from_view(leaves: Leaves, view: Any, tree: Any) -> Leaves:
 
 
 def _reorder_state(state: Any, view: Any, *, back: bool = False) -> Any:
-    """Reorder an optimiser's moments from `view`'s order to the flat list's, or `back` again.
+    """Reorder an optimiser's moments to the flat parameter list's order, as checkpoints store them.
 
-    A checkpoint holds them in the list's order.
+    `view` is the optimiser's pytree, with list indices as leaves. `back` undoes the reordering.
     """
     structure: Any
     places, structure = jax.tree.flatten(view)
@@ -118,9 +118,9 @@ def _reorder_state(state: Any, view: Any, *, back: bool = False) -> Any:
 
 
 def frozen_leaves(optimizer: Optimizer, leaves: Leaves) -> tuple[bool, ...]:
-    """For each leaf of the list, whether its update is a constant, as that of `set_to_zero` is.
+    """For each parameter leaf, whether `optimizer` freezes it: a constant update, as `set_to_zero`.
 
-    The state counts as an input, since an update may come from earlier gradients alone.
+    An update that reads the optimiser's state is not constant, since it may use earlier gradients.
     """
     state = jax.eval_shape(optimizer.init, leaves)
     return constant_results(functools.partial(_trial_update, optimizer), leaves, state)
@@ -129,11 +129,13 @@ def frozen_leaves(optimizer: Optimizer, leaves: Leaves) -> tuple[bool, ...]:
 def use_of_paths(
     optimizer: Any, view: Any, leaves: Leaves, *, against: Any = None
 ) -> Literal["blind", "reads", "fails"]:
-    """Test whether an optimiser ignores leaf paths ("blind"), "reads" them, or "fails" on `view`.
+    """Test whether an optimiser's update depends on the parameters' paths, as a mask by name does.
+
+    Return "reads" if it does, "blind" if not, and "fails" if it raises on `view`.
 
     Args:
-        view: As in `on_views`, for these `leaves`.
-        against: Another view of the same leaves, to compare with in place of the list.
+        view: The pytree that the optimiser sees, with indices into `leaves` as its leaves.
+        against: Another such pytree to compare with. The default is a flat list.
     """
 
     def digest_on(view: Any) -> str | None:

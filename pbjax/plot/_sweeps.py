@@ -169,7 +169,7 @@ def _position(axis: Axis, entry: Any) -> int:
 
 
 def _mark_best(ax: Axes, sweep: Sweep, shown: list[Axis], table: Any, heights: Any) -> bool:
-    """Star the best cell of each slice. Return whether any shown axis is one to optimise over."""
+    """Star the best cell for each δ and `over`. Return whether any shown axis is optimised over."""
     if competing := tuple(k for k, axis in enumerate(shown) if axis.kind in COMPETING):
         cells = np.argwhere(table == sweep._better.reduce(table, competing, keepdims=True))
         first = {tuple(np.delete(cell, competing)): cell for cell in cells[::-1]}

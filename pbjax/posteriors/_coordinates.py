@@ -53,7 +53,7 @@ class RandomCoordinates:
 
     @classmethod
     def of_value(cls, value: Any, mean: Any) -> Self:
-        """The coordinates of `value`, for a density whose `mean` may have to be broadcast to it."""
+        """The random leaves of `mean`, or of `value` if `mean` must be broadcast to its shapes."""
         shapes = [[np.shape(leaf) for leaf in jax.tree.leaves(tree)] for tree in (value, mean)]
         return (
             cls(mean, owner="the mean") if shapes[0] == shapes[1] else cls(value, owner="the value")
@@ -216,7 +216,7 @@ def register_family(family: Family) -> Family:
 
 
 def _shared_like(layout: trees.Layout, field: Any) -> Any:
-    """Tie a field's leaves wherever the mean's weights are tied. A scalar is returned as it is."""
+    """Return `field` (such as the scales) with leaves tied like the mean's, unless it is scalar."""
     try:
         return layout.build(layout.distinct(layout.structure.flatten_up_to(field)))
     except ValueError:  # it is one number

@@ -362,8 +362,8 @@ def _arbitrary_directions(shape: tuple[int, ...], dtype: Any) -> Array:
 def _as_stretches(rows: Array) -> tuple[Array, Array]:
     """The `LowRankGaussian` directions and log τ for the covariance I + Σ wwᵀ over the rows w.
 
-    I + wwᵀ is the square of one stretch. Undoing that stretch in the other rows leaves the same
-    problem with one row fewer.
+    I + wwᵀ is the square of a map that scales lengths along w by τ. Applying its inverse to the
+    other rows leaves the same problem with one row fewer.
     """
 
     def step(rows: Array, k: Array) -> tuple[Array, Any]:

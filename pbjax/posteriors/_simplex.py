@@ -155,9 +155,9 @@ class Dirichlet:
 
 
 def _matched(name: str, own: ArrayLike, priors: ArrayLike) -> list[Array]:
-    """Convert a posterior's and a prior's parameters to one type, and check their shapes.
+    """Return a posterior's and a prior's parameter arrays in one float type, checking shapes.
 
-    The prior has the same independent factors as the posterior, or one that stands for all.
+    The prior must have the posterior's shape, or be one vector that all its distributions share.
     """
     own, priors = floats(own, priors)
     if priors.shape not in (own.shape, own.shape[-1:]):

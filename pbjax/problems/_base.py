@@ -84,7 +84,7 @@ class ProblemBase:
         return jnp.asarray(kl)
 
     def picked_prior(self, posterior: Any, ledger: Ledger) -> tuple[Any, Ledger]:
-        """Return the prior to certify with, and the ledger. A subclass may pick and charge one."""
+        """Return the prior to certify with, and the δ ledger. A subclass may pay to pick one."""
         return self.prior, ledger
 
     @property
@@ -94,8 +94,8 @@ class ProblemBase:
     def _paying(self, ledger: Ledger, compared: Any, *, is_estimated: bool = True) -> Ledger:
         """Return the ledger with part of δ set aside for Monte Carlo error, if the risk is sampled.
 
-        If the risk is not estimated but rests on random draws all the same, the posteriors that are
-        compared divide the whole of δ.
+        If hypotheses are drawn but no Monte Carlo correction is needed, as with `one_draw`, all of
+        δ is divided among the `compared` posteriors instead.
         """
         if MONTE_CARLO in ledger.shares:
             raise ValueError("give delta a ledger without a share for sampling: see mc_fraction")
@@ -107,7 +107,7 @@ class ProblemBase:
         return dataclasses.replace(ledger, compared={}).charging(ledger.compared)
 
     def _countings(self) -> list[Rows]:
-        """List the row sets to certify on: all rows, and the deduplicated ones if copies matter."""
+        """List the row sets to certify on: all rows and, if duplicates may count, those without."""
         originals = self._rows.countings[1:] if self._may_count_copies else []
         return [self._rows, *map(self._rows.counting, originals)]
 
@@ -119,7 +119,7 @@ class ProblemBase:
         )
 
     def _worded(self, claim: Claim, posterior: Any, loss: Any) -> Claim:
-        """Complete a claim with its assumptions, its rounding, and any theorem of its predictor."""
+        """Copy `claim`, adding assumptions, rounding limits and any bound of the predictor's."""
         rounding = self._rounding or loss.rounding(claim)
         claim = claim.but(bound=claim.predictor.bound or claim.bound, rounding=rounding)
         assumptions = of_losses(claim, self._rows, is_sampled=loss.is_sampled)
@@ -134,7 +134,7 @@ class ProblemBase:
                 )
 
     def _trusted(self, posterior: Any) -> tuple[str, ...]:
-        """List the assumptions on outside posterior or prior code. Raise if it lacks a method."""
+        """List what a certificate assumes of a user's distributions. Raise on missing methods."""
         return assumptions_of_trust(posterior, self.prior, is_sampled=self._loss.is_sampled)
 
     def _needed(self, key: Array | None) -> Any:
@@ -233,7 +233,8 @@ def to_train_on(given: str | Bound) -> Bound:
 def allows_copies(claim: Claim, rows: Rows) -> bool:
     """Whether the bound stays valid with duplicated rows, as a martingale bound can.
 
-    It does not if the conditional risk must be constant, or if the prior's split has duplicates.
+    It does not if it assumes the same expected loss given the past at every step, or if the rows
+    were split by their content to keep duplicates out of the prior's part.
     """
     if "given the past" not in claim.theorem.quantity or BY_CONTENT in rows.assumptions:
         return False

@@ -95,11 +95,11 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
         return self._on_rows(source, data, key, 1)[:, 0]
 
     def unless(self, untrained: Self) -> Self:
-        """Keep the tighter of this result and `untrained`, which wins ties. Set `untrained_bound`.
+        """Return whichever of this result and `untrained` has the tighter bound (ties: the latter).
 
-        If both bounds are vacuous, this result stays, since a prior may predict nothing of use.
-        One event must cover both certificates, as it does two exact posteriors of one problem, or
-        else their ledgers must come from `Ledger.keeping_prior`.
+        The result records `untrained_bound`. If both bounds are vacuous, this result stays, since a
+        prior may predict nothing of use. Both certificates must hold together, as for two
+        posteriors of one exact problem, or else split δ by `Ledger.keeping_prior`.
         """
         own, other = self.certificate, untrained.certificate
         is_tighter = own.bound < other.bound if own.side == "upper" else own.bound > other.bound
@@ -113,7 +113,7 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
         return in_order(table, ranked[-1]) if ranked else table
 
     def _detach(self) -> Self:
-        """Return a copy to save, with test predictions by which `load` checks its `predict`."""
+        """Return a copy to save, with trial predictions for `load` to check `predict` against."""
         found = dataclasses.replace(self, _family=self._family or type(self.posterior).__name__)
         if self._predict is None:
             return found

@@ -98,8 +98,8 @@ class Certifying(ProblemBase):
 
         Args:
             keep_prior: As in `fit`.
-            untrained: Another posterior, such as the prior, which is kept if its bound is as
-                tight. For an exact problem that choice is free.
+            untrained: Another posterior, such as the prior, which is returned instead if its bound
+                is at least as tight. With closed-form losses (`Problem.exact`) that costs no δ.
         """
         if keep_prior and untrained is not None:
             raise ValueError("keep_prior already compares the prior: leave out untrained")
@@ -129,7 +129,7 @@ class Certifying(ProblemBase):
 
         Args:
             key: The source of the draws. An exact problem needs none.
-            like: A posterior whose shape the prior takes, if one number stands for all its means.
+            like: A posterior to whose shape the prior is broadcast, if the prior is scalar.
         """
         claim = self._claim
         prior = _as_posterior(self.prior, self.prior if like is None else like)
@@ -354,7 +354,7 @@ class Certifying(ProblemBase):
         return self._worded(self._claim, posterior, loss)
 
     def _claim_on_draws(self, purpose: str) -> Claim:
-        """Return the claim. Raise unless it is an upper bound on a Gibbs loss that is sampled."""
+        """Return the problem's `Claim`. Raise unless it upper-bounds a Monte Carlo Gibbs loss."""
         if not self._loss.is_sampled:
             need = "the losses of drawn hypotheses: use Problem, and not Problem.exact"
         elif self._claim.side != "upper":
@@ -416,9 +416,9 @@ def _one_draw(posterior: Any, prior: Any, key: Array) -> tuple[Any, float]:
 
 
 def _mean_of(posterior: Any, *, is_needed: bool) -> Any:
-    """Return the posterior's mean hypothesis. Unless `is_needed`, a missing mean gives None.
+    """Return the posterior's mean hypothesis, or None if it has none and not `is_needed`.
 
-    The attribute `mean` of a user's family is compared with the average of its draws.
+    If it is needed, a user-defined posterior's `mean` must match its average draw, or this raises.
     """
     if type(posterior) is Product:
         return {name: _mean_of(x, is_needed=is_needed) for name, x in posterior.parts.items()}
@@ -469,7 +469,7 @@ def _as_posterior(prior: Any, like: Any) -> Any:
 
 
 def _is_zero_one(loss: Any, posterior: Any, rows: Rows, claim: Claim) -> bool:
-    """Whether the loss is a boolean, as its type shows. Values of 0 and 1 prove nothing."""
+    """Whether the loss is 0/1, judged by a boolean dtype. Observed values cannot prove that."""
     if not loss.is_sampled or claim.quantity.range != (0, 1):
         return False
     with loss.precision():

@@ -112,7 +112,7 @@ def map_batches(data: Any, fn: Callable[[Any, Array], Any], size: int) -> Any:
 
 
 def require_pairs_of_blocks(rows: Rows) -> None:
-    """Raise unless the groups cut a series into stretches of one length."""
+    """Raise unless the groups are runs of consecutive rows of one length, as β-mixing needs."""
     stretches = np.arange(len(rows)) // (len(rows) // rows.n)
     if rows.groups is None or not np.array_equal(rows.groups, stretches):
         raise ValueError(
@@ -123,7 +123,7 @@ def require_pairs_of_blocks(rows: Rows) -> None:
 
 
 def integers_from(key: Array) -> Integers:
-    """Return a jittable function that draws an integer below each given limit. Call it once."""
+    """Return a jittable, single-use function from limits to a random integer below each."""
     return lambda limits: jax.random.randint(key, limits.shape, 0, limits)
 
 
@@ -132,10 +132,12 @@ def _at(array: Any, numbers: Any) -> Any:
 
 
 class Draws:
-    """Evaluates `fn(hypothesis, row)` with a draw per row, by local reparameterisation if exact.
+    """A callable that evaluates `fn(hypothesis, row)` with a new posterior draw for each row.
+
+    It uses the local reparameterisation trick wherever that gives the same distribution.
 
     Args:
-        fn: It returns one array.
+        fn: A function, such as the loss, that returns one array.
         posterior: Only its `sample` is used, unless it is of a built-in family.
         like: A batch of rows, for their shapes and types.
         checked: Whether a result is NaN where a draw or a product has overflowed.
@@ -223,7 +225,10 @@ class Draws:
         return jnp.all(jnp.array([*map(self.program.is_faithful, self.program.local)], bool))
 
     def made_faithful(self) -> Self:
-        """A copy without local reparameterisation wherever rounding could rival the noise."""
+        """Return a copy that draws weights explicitly where local reparameterisation is unsafe.
+
+        It is unsafe where a matrix product's rounding error could rival the posterior's noise.
+        """
         kept = [number for number in self.program.local if self.program.is_faithful(number)]
         for number, name in self.local_names.items():
             if number not in kept and self.program.weights[number].mean.size > _SLOW_TO_DRAW:
@@ -269,9 +274,10 @@ def in_passes(
     rows_for: Callable[[np.ndarray], np.ndarray] | None = None,
     convert: Callable[[Any], Any] = lambda batch: batch,
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield the row indices and results of `total` draws, by batch, in whole passes over the data.
+    """Yield (row indices, results) batch by batch, for `total` evaluations of `draws` on `data`.
 
-    Call it at the highest matrix precision. The rows stay on the host but for one batch.
+    Every example is covered equally often. Call it at JAX's highest matmul precision. Only one
+    batch at a time is moved to the device.
 
     Args:
         n: The number of examples, which one pass covers.
@@ -361,7 +367,7 @@ def with_score_gradient(
 
 
 def _log_prob(posterior: Any, marks: Any, hypothesis: Any) -> Any:
-    """The log probability of `hypothesis` under only the posterior's parts that `marks` selects."""
+    """The log probability of `hypothesis`, counting only posterior parts flagged in `marks`."""
     if not any(jax.tree.leaves(marks)):
         return 0.0
     if type(posterior) is Product:

@@ -133,8 +133,8 @@ class DrawnLoss:
 
         Args:
             posterior: What draws the hypotheses. `Fixed` always draws one.
-            picks: If this is given, there is a result for each group and pass, on one of its rows
-                that this generator picks.
+            picks: A NumPy generator. If given, each group of rows is scored once per pass, on a row
+                picked at random, and the result is groups × passes.
             checked: Whether a result is NaN where a draw or a product has overflowed.
         """
         options: Any = {}
@@ -203,7 +203,7 @@ class DrawnLoss:
             losses = _for_each_row("surrogate", surrogate, scores, batch)
 
             def fn(hypothesis: Any, row: Any) -> Array:
-                """Compute one row's batch-level surrogate loss, with the batch's scores fixed."""
+                """Compute one row's loss under a surrogate that also reads the batch's scores."""
                 own, others = (outputs(hypothesis, row), row), (lax.stop_gradient(scores), batch)
                 joined = jax.tree.map(lambda x, xs: jnp.concatenate([x[None], xs]), own, others)
                 return surrogate(*joined)[0]
@@ -262,7 +262,10 @@ class DrawnLoss:
         least: int,
         progress: bool,
     ) -> Evidence:
-        """Estimate the risk and statistics by sampling. `sums_of` gives one batch's totals."""
+        """Estimate the risk and statistics from at least `least` draws, and return `Evidence`.
+
+        `sums_of(losses, row_numbers)` gives one batch's total for each of them, by name.
+        """
         purpose, total = purpose_of("the posterior", posterior), whole_passes(least, rows.n)
         integers = generator_for(f"rows of {purpose}", key).integers
         key, sums = key_for(f"draws 0 of {purpose}", key), collections.Counter[str]()
@@ -282,7 +285,7 @@ class DrawnLoss:
         return Evidence(means.pop("risk"), statistics=means, draws=total)
 
     def of_hypothesis(self, hypothesis: Any, rows: Rows, claim: Claim) -> np.ndarray:
-        """One hypothesis's loss on each row, mapped to [0, 1]. One outside its range raises."""
+        """Return one hypothesis's loss on each row, mapped to [0, 1]. Raise if out of range."""
         (one := copy.copy(self)).loss = _one_number("loss", self.loss)
         options: Any = {"key": jax.random.key(0), "checked": self._hides_nan}
         losses = one.on_rows(Fixed(hypothesis), rows, **options)[:, 0]
@@ -295,7 +298,7 @@ class DrawnLoss:
         return self.dtype is None
 
     def _draws(self, posterior: Any, rows: Rows, claim: Claim) -> Draws:
-        """Build the `Draws` that samples the loss on a row, or on a pair of rows for a variance."""
+        """Build the `Draws` that samples the loss: on row pairs if the bound needs a variance."""
         fn, first = _one_number("loss", self.loss), np.zeros((1, 2) if _needs_pairs(claim) else 1)
         like = self.in_precision(take(rows.data, first.astype(int)))
 
@@ -361,7 +364,7 @@ class ExpectedLoss:
         )
 
     def certifiable(self, posterior: Any, rows: Rows) -> Self:
-        """Return this loss unchanged, since a closed form is certified in float64 or not at all."""
+        """Return the loss to certify with: this one, as a closed form has no float32 fallback."""
         return self
 
     def program(self, posterior: Any, rows: Rows) -> Program:
@@ -417,7 +420,7 @@ class ExpectedLoss:
             return jax.tree.map(float, _exact_evidence(found, rows.weights, claim))
 
     def _safe(self, posterior: Any, batch: Any, claim: Claim) -> Losses:
-        """Compute a batch's expected losses, and round low-precision ones to loosen the bound."""
+        """Return a batch's expected `Losses`, rounding low-precision ones to loosen the bound."""
         first, second = found = self._expected(posterior, to_float64(batch))
         if claim.theorem.statistics and jax.enable_x64.value and any(map(is_narrow, found)):
             raise ValueError(
@@ -451,7 +454,8 @@ def _program(fn: Loss, tree: Any, rows: Any) -> Program:
 def _exact_evidence(losses: Losses, weights: Any, claim: Claim) -> Evidence:
     """Compute the empirical risk and the bound's statistics from each row's expected losses.
 
-    The weights serve the squares too, since a group's squared loss is at most its rows' mean one.
+    Rows are averaged with `weights`. That is safe for the squared losses too, since the square of a
+    group's mean loss is at most the mean of its rows' squared losses.
     """
     if claim.risk_limits != (0, 1):
         return Evidence(_mean_rounded_up(losses.first, weights))
@@ -490,9 +494,10 @@ def _needs_pairs(claim: Claim) -> bool:
 
 
 def _rows_for(examples: Any, rows: Rows, claim: Claim, *integers: Integers) -> Any:
-    """Pick a random row of each example and, for a variance, a row of another example too.
+    """Return a random row index from each of `examples`, which index independent groups of rows.
 
-    One row stands for its group. By Jensen's inequality, that can only raise a statistic.
+    If the bound takes a variance, each is paired with a row of another group. Using one row in
+    place of its group's mean can only raise a statistic, by Jensen's inequality.
     """
     numbers = one_of_each(rows, examples, integers[0])
     if not _needs_pairs(claim):

@@ -203,10 +203,10 @@ class Problem(Training, Certifying):
             measure: `measure(posterior)` gives the `Evidence` for the loss mapped to [0, 1]. Its
                 `kl` is added to `posterior.kl(prior)`. If the posterior has no such method, the
                 evidence must hold the whole KL.
-            n: The number of independent examples, or the `Rows` themselves. Then the call is
-                `measure(posterior, rows)`, with all of them or, if some may be copies, the others.
+            n: The number of independent examples, or the `Rows`. With `Rows` the call is
+                `measure(posterior, rows)`, repeated without any rows that may be duplicates.
             surrogate: A differentiable stand-in for `measure` in training.
-            rounding: How far float64 can move the evidence.
+            rounding: A `Rounding`, which limits the float64 rounding error in what `measure` gives.
             **options: Those of `Problem`.
 
         Example:
@@ -397,7 +397,7 @@ class _Measured(Problem):
 
 
 def _require_functions(**functions: Any) -> None:
-    """Raise unless each is a function of two arguments. All but the first may also be None."""
+    """Raise unless each value is a two-argument function. All but the first may also be None."""
     for place, (name, fn) in enumerate(functions.items()):
         if fn is None and place > 0:
             continue

@@ -22,9 +22,9 @@ class Tail:
     """A quantile or CVaR of the loss to certify, with its candidate thresholds.
 
     Attributes:
-        claim: Its bound has a list of thresholds.
-        terms: From losses and their rows' numbers, a term for each loss and threshold. The means of
-            the terms are the risks that the bound takes.
+        claim: What to certify. Its bound is set to evaluate all the thresholds at once.
+        terms: `terms(losses, row_numbers)` gives a losses × thresholds array. Each column's mean is
+            the empirical risk that the bound takes at that threshold.
     """
 
     claim: Claim
@@ -63,11 +63,11 @@ class Tail:
         return cls(of_mean.but(bound=bound, quantity=quantity), listed, excess)
 
     def sums(self, losses: np.ndarray, numbers: np.ndarray) -> dict[str, np.ndarray]:
-        """Sum a batch's exceedances (quantile) or excess losses (CVaR) at each threshold."""
+        """Per threshold, sum a batch's losses above it: their count (quantile) or excess (CVaR)."""
         return {"risk": self.terms(losses, numbers).sum(axis=0)}
 
     def certify(self, claim: Claim, evidence: Evidence, ledger: Ledger) -> Certificate:
-        """Certify at the best threshold, with a union bound. `claim` adds assumptions to ours."""
+        """Certify `claim` at the threshold with the least bound, with a union bound over all."""
         ledger = ledger.charging({"threshold": len(self.thresholds)})
         with float64():
             values = np.asarray(claim.value(evidence, ledger.delta(), ledger.delta(MONTE_CARLO)))

@@ -259,8 +259,8 @@ class Training(ProblemBase):
     def _goal(self, posterior: Any) -> tuple[Claim, Any]:
         """Return the `Claim` whose bound a training run minimises, and the δ to use in it.
 
-        If rows may be copies, the bound on the originals is nearly always the looser, so it has
-        their number as its n.
+        If rows may be duplicates, n counts only the deduplicated rows, since that bound is nearly
+        always the looser of the two.
         """
         claim, n, ledger = self._claim, self.n, self.ledger
         if self._may_count_copies:
@@ -302,9 +302,9 @@ class Training(ProblemBase):
 def bound_on(losses: Losses, weights: Any, kl: Array, claim: Claim, delta: Any) -> Array:
     """Compute the claim's training objective from per-row losses, their weights and the KL.
 
-    A surrogate may pass the worst end of the range. The excess is added outside the bound, so
-    that the rows which are most wrong keep their gradient. Near a risk of 1, the KL's weight grows
-    as 1/(1 − risk). So does the excess's, or the KL would keep the posterior at the prior.
+    Where a surrogate loss exceeds the loss's range, the excess is added outside the bound, so the
+    worst rows keep a gradient. Near a risk of 1 the KL's weight in the objective grows as 1/(1 −
+    risk). The excess is weighted likewise, or the KL would hold the posterior at the prior.
     """
     if claim.risk_limits != (0, 1):
         return claim.objective(Evidence(jnp.sum(weights * losses.first), kl), delta)
@@ -374,9 +374,10 @@ def default_optimizer(posterior: Any, prior: Any, steps: int) -> optax.GradientT
 
 
 def in_prior_units(posterior: Any, prior: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """Reparameterise the mean in units of the prior's scale. Return the start and the map back.
+    """Reparameterise a posterior's mean in units of the prior's scale, for the optimiser.
 
-    In other units, a prior whose scales span a few powers of ten stalls L-BFGS.
+    Return the initial variables, and a function from variables to a posterior. Without this, a
+    prior whose scales span a few powers of ten stalls L-BFGS.
     """
     if not isinstance(posterior, _WITH_SCALES):
         return posterior, lambda point: point

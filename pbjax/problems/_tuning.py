@@ -77,17 +77,17 @@ class Listed:
         search: Search | None = None,
         unit: float = 1.0,
     ) -> "Listed":
-        """Make the list of all integers, as floats, with a union-bound cost that grows with size.
+        """Make a `Listed` setting that may be any integer, at a union-bound cost growing with size.
 
         Args:
             weight: `weight(k)` is a smooth, elementwise JAX function that totals at most 1 over
                 the whole numbers. The default is the mass of a Cauchy distribution within ½ of k,
                 so a far point costs about 2 ln k.
-            shape: That of the setting, each of whose entries is a whole number.
-            scale: The Cauchy distribution's. Several scales are mixed evenly, and all entries
-                share one. A scale of 0 puts all its weight on zeros.
+            shape: The setting's array shape. Each entry is a whole number, held as a float.
+            scale: The scale of that Cauchy distribution, or several to mix evenly. All entries of
+                an array use the same one. A scale of 0 puts all its weight on zeros.
             lowest: The least number on the list.
-            start: As in `Listed`, like `search` and `unit`. It is neither walked nor a grid.
+            start: As in `Listed`, as are `unit` and `search`, which cannot be "walk" or "grid".
         """
         scales = check_list("scale", scale, FINITE)
         one_of("search", search or "round", (*_TRAINED, "hold"))
@@ -106,7 +106,7 @@ class Listed:
         )
 
     def _searched(self, default: Search) -> Search:
-        """The search method for this list. One that is not all floats gets "grid", not training."""
+        """Return this setting's search method: "grid" if its candidates cannot be trained."""
         one_of("search", search := self.search or default, get_args(Search))
         if search in _TRAINED and not all(type(x) is float for x in self.values):
             return "grid"
@@ -123,11 +123,11 @@ class Listed:
         return [self.values[self._place(value)]]
 
     def _position(self, value: Any) -> Any:
-        """Map a setting to its training coordinate: the value, or its log, divided by `unit`."""
+        """Map a setting to the optimiser's scale: its value, or its log, divided by `unit`."""
         return (np.log(np.maximum(value, 1e-300)) if self.log else value) / self.unit
 
     def _value(self, position: Any, xp: Any) -> Any:
-        """Map a training coordinate to a value, clipped to the list. An end keeps its gradient."""
+        """Map a trained variable to a setting, clipped to range. An end keeps its gradient."""
         low, high = (float(self._position(x)) for x in (self.values[0], self.values[-1]))
         within = self.unit * xp.where(
             position < low, low, xp.where(position > high, high, position)
@@ -135,7 +135,7 @@ class Listed:
         return xp.exp(within) if self.log else within
 
     def _smooth_charge(self, position: Array) -> Any:
-        """Approximate the union-bound cost in nats of a training coordinate, differentiably."""
+        """A differentiable estimate of this setting's union-bound cost in nats, for training."""
         if self.weights is None:
             return math.log(len(self.values))
         return jnp.interp(position, self._position(np.array(self.values)), -np.log(self.weights))
@@ -163,7 +163,7 @@ class _Integers(Listed):
         return self.search or (default if default in (*_TRAINED, "hold") else "round")
 
     def _entries_near(self, value: Any) -> list[Any]:
-        """The candidate roundings of `value`. An array has several, as zeros cost far less."""
+        """List integer roundings of `value`. Some zero an array's small entries, to save δ."""
         if not np.ndim(value):
             return [max(self.lowest, float(np.round(value))) + 0.0]
         rounded = [np.round(value) * (abs(value) >= least) + 0.0 for least in _THRESHOLDS]
@@ -231,10 +231,10 @@ def tune(
     compared: Mapping[str, int] | None = None,
     **training: Any,
 ) -> Certified:
-    """Pick a problem's settings from lists by the bound, train its posterior, and certify that.
+    """Choose hyperparameters by minimising the bound, train a posterior, and return it `Certified`.
 
-    Every list is charged to the certificate's ledger, so the settings may change the prior, the
-    features, the loss or the predictor.
+    The certificate pays for a union bound over each setting's list of candidates, so the settings
+    may change the prior, the features, the loss or the predictor.
 
     Args:
         build: `build(**settings)` gives a `Problem`, always with the same δ. A setting that is
@@ -248,7 +248,7 @@ def tune(
             time from the last posterior, which suits an objective with many local minima. "grid"
             trains at every entry. "hold" stays at the list's `start`.
         key: The source of any draws.
-        keep_prior: As in `Problem.fit`, like `draws` and `compared`.
+        keep_prior: As in `Problem.fit`, as are `draws` and `compared`.
         **training: Options of `Problem.train`. `coordinates` also gets the settings as keywords,
             and later runs keep their checkpoints in numbered files beside `checkpoint`.
 
@@ -317,7 +317,11 @@ class _Search:
         return [name for name in self.lists if self.ways[name] in ways]
 
     def from_start(self, settings: Settings, start: Any) -> Tuned:
-        """Train with continuous settings, walk the lists, then round the settings and retrain."""
+        """Search from the initial `settings` and posterior `start`, and return the best `Tuned`.
+
+        Float settings are trained with the posterior, and those searched by "walk" are stepped
+        through. The floats are then rounded to candidates, and the posterior is retrained if asked.
+        """
         if callable(start) and not hasattr(start, "kl"):
             start = start(self.problem(settings, ()))
         free = self.searched_by(*_TRAINED)
@@ -340,13 +344,13 @@ class _Search:
         return best
 
     def snapped(self, found: Tuned, settings: Settings) -> Tuned:
-        """Move a search's result to nearby `settings` and charge their lists, without training."""
+        """Return `found` at the rounded `settings`, with their union bound, without retraining."""
         if self.coordinates:
             found = found._replace(posterior=self.coordinates(found.variables, **settings))
         return found._replace(settings=settings, problem=self.problem(settings, [*self.lists]))
 
     def walk(self, start: Tuned, name: str, free: list[str]) -> Iterator[Tuned]:
-        """Train at each entry on both sides of `start` in a list, until clearly past the best."""
+        """Yield fits stepping setting `name` down, then up, until the objective clearly worsens."""
         listed, least = self.lists[name], start.value
         place = listed._place(start.settings[name])
         for entries in (listed.values[:place][::-1], listed.values[place + 1 :]):
@@ -389,7 +393,7 @@ class _Search:
         def at(state: Any) -> tuple[Problem, Any, Any]:
             """Map the optimiser's state to the problem, posterior and union-bound cost in nats.
 
-            A fixed setting's move is multiplied by 0, so that all runs share one compiled program.
+            A fixed setting's update is multiplied by 0, so all runs share one compiled program.
             """
             own, nats = dict(settings), excess
             for name in rounded:

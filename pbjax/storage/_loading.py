@@ -179,7 +179,7 @@ class Stored:
         return cls._format.read(path, cls._contents or cls, cls._from_contents)
 
     def _detach(self) -> Any:
-        """Return the record to save, with placeholders for code. It takes `save`'s keywords."""
+        """Return what `save` writes, given its keywords, with placeholders for any functions."""
         return self
 
     @classmethod

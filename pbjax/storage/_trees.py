@@ -141,7 +141,7 @@ def restored(stored: Any, like: Any, *, stacked: bool = False) -> Any:
 
 
 class _Rebuilding:
-    """One attempt to rebuild a loaded pytree in an example's containers, recording mismatches.
+    """An attempt to put a loaded pytree's arrays into the classes of an example, noting mismatches.
 
     Attributes:
         score: The number of names that agree, less the number of shapes that do not.

@@ -45,14 +45,14 @@ _seeger = jax.jit(bounds.seeger)  # tracing it anew would take a fifth of the ti
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Terms:
-    """The static part of a cell's measurement, which turns its statistics into a certified bound.
+    """The part of a sweep cell's bound that is fixed at trace time: all but the traced statistics.
 
     Attributes:
-        claim: The measurement's claim, with a placeholder for every number that is traced.
+        claim: What is bounded and by which theorem, with placeholders for the numbers.
         known: The numbers that are not traced, by name. The traced ones are called figures.
         statistics: The names of the numbers that the bound takes as statistics.
         options: The names of the figures that are options of the bound.
-        is_plain: Whether the cell gave its risk, KL and n itself, and no measurement.
+        is_plain: Whether the cell gave its risk, KL and n itself, and no `Measurement`.
     """
 
     claim: Claim
@@ -64,7 +64,7 @@ class Terms:
 
     @classmethod
     def split(cls, measurement: Measurement, grid: Grid, *, is_plain: bool) -> tuple[Self, Figures]:
-        """Split a measurement into its static `Terms` and the numbers that are traced."""
+        """Split a `Measurement` into constant `Terms` and a dictionary of its traced numbers."""
         claim, evidence, ledger = measurement._claim, measurement._evidence, measurement._ledger
         _require_summary_statistics(claim.bound)
         if evidence.draws is None and grid.delta_mc is not None:
@@ -94,7 +94,10 @@ class Terms:
         return cls(blank, known, (*evidence.statistics,), (*options,), charges, is_plain), figures
 
     def event(self, figures: Figures) -> tuple[Any, Figures]:
-        """The Python values and numbers that two cells must share for one δ to cover both."""
+        """Return what two cells must share for one δ to cover both, as (settings, numbers).
+
+        These include the theorem, the bounded quantity, n and the options fixed before the data.
+        """
         (claim, evidence), *_ = self._rebuilt(figures)
         theorem, ledger = claim.theorem, self.charges.ledger
         fixed = {k: x for k, x in claim.options.items() if theorem.is_custom or k in theorem.fixed}
@@ -108,7 +111,7 @@ class Terms:
         return {prefix + name for prefix in ("", _ORIGINALS) for name in means}
 
     def value(self, figures: Figures, grid: Grid, entries: Sequence[Entry]) -> Array:
-        """The bound of a traced cell, in the units of its loss."""
+        """Compute a sweep cell's bound, in the loss's units, from its traced risk, KL and so on."""
         numbers, values = counts_as_floats(self.known) | figures, []
         delta_mc = grid.share(entries, self.charges, MONTE_CARLO) if "draws" in numbers else None
         share = grid.share(entries, self.charges)
@@ -141,7 +144,10 @@ class Terms:
         return with_both_cases(found, found[0].n, found[1].n) if found[1:] else found[0]
 
     def _rebuilt(self, figures: Figures) -> list[tuple[Claim, Evidence]]:
-        """The claim and the evidence for all rows, and for the originals if some may be copies."""
+        """Pair the bound's statement (`Claim`) with its statistics, filled in from `figures`.
+
+        The list has a pair for all rows and, if duplicates are suspected, one for the rest.
+        """
         numbers, found = self.known | figures, []
         bound = _with_options(self.claim.bound, {name: numbers[name] for name in self.options})
         margin, factor = numbers.get("margin_"), numbers["factor_"]
@@ -318,7 +324,10 @@ def _require_summary_statistics(bound: Bound) -> None:
 
 
 def _tagged_for_screening(claim: Claim, kl: Any, share: Array) -> tuple[Any, Array]:
-    """Tag the KL and δ where the bound is known to be monotone in them. A user's own is not."""
+    """Return (KL, δ), each tagged if the bound is known to be monotone in it, as no custom one is.
+
+    The tags let a sweep bound many cells' values from below, and skip those that cannot win.
+    """
     if claim.theorem.is_custom or not claim.theorem.general or not is_traced(kl):
         return kl, share
     if unwrap(claim.bound)[1] in (bounds.seeger, bounds.catoni):

@@ -155,7 +155,7 @@ class StoredChunks:
             yield box, record
 
     def _verify(self, boxes: Sequence[Box], evaluate: Callable[[Box], Record]) -> None:
-        """Recompute the first and best chunks stored by other software. Raise if they differ."""
+        """Recompute the first and best chunks saved by other versions. Raise if they differ."""
         foreign = [box for box in boxes if self._path(box) in self._unverified]
         records = ((box, self._stored(box)) for box in foreign)
         lowest = {box: np.nan_to_num(x["value"], nan=np.inf).min() for box, x in records if x}

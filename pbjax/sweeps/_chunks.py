@@ -96,7 +96,7 @@ class Chunking:
 
     @property
     def block(self) -> tuple[int, ...]:
-        """The shape of the cells that one device holds at once."""
+        """The shape of the part of a chunk of the grid that one device evaluates."""
         return tuple(math.ceil(c / s) for c, s in zip(self.chunk, self.split, strict=True))
 
     @property
@@ -118,7 +118,7 @@ class Chunking:
         )
 
     def fitting(self, cells: float, program: CellProgram | None = None, room: int = 1) -> Self:
-        """Halve the chunks until a block has at most so many cells, and fits in `room` bytes."""
+        """Halve the chunks until each device's part has at most `cells` cells and `room` bytes."""
         sizes = [*program.footprint.items()] if program else []
         if program and not program.spanned:
             sizes.append((frozenset(range(len(self.shape))), program.recorded_bytes))
@@ -145,14 +145,14 @@ class Chunking:
 
 
 class ChunkLoop:
-    """Evaluates the chunks of a subgrid, and keeps on the devices the work that they share.
+    """Evaluates part of a sweep's grid chunk by chunk, caching results that chunks have in common.
 
-    The results of work on one axis are kept for every chunk of that axis if they fit in memory.
+    Results that depend on one axis alone stay on the devices, for its whole length if they fit.
     Otherwise only the latest are, and the chunks come in the order that changes that axis least.
 
     Args:
         program: What is evaluated: the cell's own program, or one for lower bounds on its values.
-        keep: How many cells of each slice a block hands back, or None for all.
+        keep: How many best cells a device returns for each δ and entry of `over`, or None for all.
     """
 
     def __init__(
@@ -213,7 +213,7 @@ class ChunkLoop:
         return self._function.on_host(record)
 
     def _launch(self, box: Box) -> Any:
-        """Start a chunk, and return its record while the devices still work on it."""
+        """Start evaluating the chunk of cells `box`, and return its results without waiting."""
         function, works = self._function, self._function.shared_work
         for k, length in enumerate(self._padded):
             if self._entries[k][0] != box[k]:
@@ -233,19 +233,19 @@ class ChunkLoop:
         return record
 
     def _placeholders(self, work: SharedWork) -> list[Array]:
-        """Arrays shaped like the results of shared work, for the call that first computes them."""
+        """Zeros in place of the cached results of `work`, for the first chunk, which has none."""
         leading, types = [self._padded[k] for k in work.dimensions], map(type_of, work.results)
         zeros = [(jnp if is_key(x) else np).zeros((*leading, *x.shape), x.dtype) for x in types]
         return self._function.place(zeros, work.dimensions, always=True)
 
 
 class ChunkFunction:
-    """The compiled function that evaluates chunks of one shape, with a block on each device.
+    """The compiled function that evaluates a sweep's chunks of one shape, split across devices.
 
     Attributes:
-        shared_work: The work that several chunks have in common, so that one can hand it on.
-        compiled: From the constants, the inputs, earlier results of the shared work and a flag for
-            each that is missing, it gives a chunk's record and the results of the shared work.
+        shared_work: The computations that chunks have in common, whose results can be reused.
+        compiled: Maps (constants, inputs, cached results of `shared_work`, flags for those missing)
+            to the chunk's results by name and the results of `shared_work`.
     """
 
     def __init__(
@@ -278,10 +278,10 @@ class ChunkFunction:
             self.compiled = jax.jit(self._evaluate, keep_unused=True, compiler_options=options)
 
     def place(self, tree: Any, along: Iterable[int] = (), *, always: bool = False) -> Any:
-        """Put arrays on the devices, sharded like a dimension of the grid, or else whole on each.
+        """Put arrays on the devices, sharded along the grid axes `along`, or else replicated.
 
-        One device gets small NumPy arrays sooner from the call itself, so unless `always` is set
-        they stay on the host.
+        With a single device, small NumPy arrays stay on the host unless `always` is set, since
+        passing them straight to the compiled function is faster.
         """
 
         def place(x: Any) -> Any:
@@ -347,7 +347,7 @@ class ChunkFunction:
     def _best_cells(
         self, record: dict[str, Array], entries: Sequence[Entry], keep: int
     ) -> dict[str, Array]:
-        """Select a block's `keep` best cells per δ and `over`, with positions and status counts."""
+        """Pick a device's `keep` best cells per δ and `over`, with positions and status counts."""
         slices = [self._block[k] for k in self._slicing]
         rivals = [self._block[k] for k in self._competing]
         order = [self._order.index(k) for k in (*self._slicing, *self._competing)]

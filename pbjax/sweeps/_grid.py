@@ -110,11 +110,11 @@ class Axis:
 
 
 class Charges(NamedTuple):
-    """The divisions of δ that a cell's own problem adds to those of the sweep.
+    """How the `Problem` used in a sweep's cell divides δ further, after the sweep's own division.
 
     Attributes:
-        ledger: The problem's ledger, whose lists and weights are charged.
-        mc_fraction: The part of δ that pays for sampling, unless the sweep has a `delta_mc`.
+        ledger: The problem's record of its union bound over priors and choices, with weights.
+        mc_fraction: The part of δ for Monte Carlo error, unless the sweep has a `delta_mc`.
     """
 
     ledger: Ledger | None = None
@@ -136,7 +136,7 @@ class Grid:
 
     @property
     def competing(self) -> list[int]:
-        """The dimensions along which the best cell is chosen."""
+        """The positions of the posterior, prior and choice axes, over which the best is chosen."""
         return [k for k, axis in enumerate(self.axes) if axis.kind in COMPETING]
 
     @property
@@ -150,7 +150,7 @@ class Grid:
         return [k for k, axis in enumerate(self.axes) if axis.static is not None]
 
     def lengths(self, *kinds: str) -> dict[str, int]:
-        """The length of each axis of these kinds, by name."""
+        """Map name to length for each axis of the given `kinds`, such as "priors" or "over"."""
         return {axis.name: len(axis) for axis in self.axes if axis.kind in kinds}
 
     def subgrids(self) -> list["Subgrid"]:
@@ -166,9 +166,9 @@ class Grid:
         return self._ledger(delta, weights, own)
 
     def share(self, entries: Sequence[Entry], own: Charges, purpose: str = BOUND) -> Array:
-        """Return a traced cell's share of δ for its bound or its sampling, rounded down.
+        """Return a cell's share of δ for its bound or its Monte Carlo error, rounded down.
 
-        It is looked up in tables that are constants of the program, so new numbers compile nothing.
+        It is read from tables that are program inputs, so a new δ or weight needs no recompilation.
         """
         indices = dict(zip(self.axes, (entry["index"] for entry in entries), strict=True))
         weights = {a: a.weights for a in self.axes if a.weights is not None and purpose == BOUND}
@@ -184,7 +184,7 @@ class Grid:
 
     @functools.cached_property
     def _unweighted_shares(self) -> Any:
-        """A cached function that gives a cell's share of each δ, before the weights of the axes."""
+        """A cached function from (charges, purpose) to a cell's share of each δ, at weights 1."""
         ones = {axis.name: 1.0 for axis in self.axes if axis.weights is not None}
         return functools.cache(
             lambda own, purpose: np.array(
@@ -194,7 +194,7 @@ class Grid:
 
     def _ledger(self, delta: float, weights: Mapping[str, float], own: Charges) -> Ledger:
         def apart(name: str) -> str:
-            """Rename a problem's list if a competing axis has its name, to keep the two apart."""
+            """Rename a problem's own hyperparameter if an optimised sweep axis has that name."""
             return f"{name} (within a cell)" if name in self.lengths(*COMPETING) else name
 
         shares, compared = {BOUND: delta}, self.lengths("posteriors")
@@ -214,7 +214,7 @@ class Grid:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Subgrid:
-    """The cells that share an entry of every static axis, and so one program.
+    """The cells of a sweep that agree on all static (untraced) axes, and so compile only once.
 
     It has all dimensions of the grid, and the length 1 along the static ones.
 

@@ -33,7 +33,7 @@ class _Winners(NamedTuple):
 
 
 class _File(NamedTuple):
-    """A sweep as it is stored. An axis of code, such as functions, has names and no values."""
+    """A sweep's saved form. An axis of functions or other code keeps only its entries' names."""
 
     axes: tuple[Axis, ...]
     delta: Json
@@ -71,9 +71,9 @@ class Best:
 
     @property
     def certificate(self) -> Any:
-        """The winner's `Certificate`, with its risk and KL computed again in float64.
+        """The best cell's `Certificate`, with its risk and KL computed again in float64.
 
-        For several slices it is an array of them, with None where every cell failed.
+        With several δ or entries of `over` it is an array, with None where every cell failed.
         """
         if (winners := self._sweep._winners) is None:
             raise ValueError(
@@ -83,9 +83,10 @@ class Best:
 
     @property
     def params(self) -> Any:
-        """The posteriors that the winners measured, or returned as "params" or in a `Fit`.
+        """The best cells' posteriors, from the `Measurement`, "params" or `Fit` that `fn` returned.
 
-        `certificate` is about them. With several slices, every leaf begins with `axes`.
+        `certificate` is about these. With several δ or entries of `over`, every leaf has those
+        as leading dimensions, in the order of `axes`.
         """
         winners = self._sweep._winners
         if (params := params_in(self.output) if winners is None else winners.params) is None:
@@ -137,12 +138,18 @@ class Sweep(Stored, format="pbjax sweep", version=3, noun="sweep", contents=_Fil
 
     @property
     def dims(self) -> tuple[str, ...]:
-        """The names of the axes. With `keep`, one last "rank" stands for all that compete."""
+        """The names of the dimensions of `values`.
+
+        With `keep`, the posterior, prior and choice axes are replaced by a last dimension, "rank".
+        """
         return (*self.axes,) if self._positions is None else (*self._slicing, "rank")
 
     @property
     def index(self) -> dict[str, np.ndarray]:
-        """For each axis, the position along it of each of `values`. An empty rank has −1."""
+        """For each axis by name, the index along it of every entry of `values`.
+
+        With `keep`, the index is −1 where too few cells succeeded to fill a rank.
+        """
         indices = np.indices(self.values.shape, sparse=True)
         along: dict[str, np.ndarray] = dict(zip(self.dims, indices, strict=True))
         if self._positions is not None:

@@ -264,7 +264,7 @@ class _Run:
 
 
 def _floors_for(cell: TracedCell) -> CellProgram | None:
-    """The program for lower bounds on a subgrid's cells, or None if screening would not pay."""
+    """A program that bounds cells' values from below to skip losers, or None if not worth it."""
     shape, competing = cell.subgrid.shape, tuple(cell.subgrid.grid.competing)
     if cell.analysis.codes or math.prod(shape) < FEWEST_SCREENED:
         return None
@@ -291,7 +291,7 @@ def _promising(floors: np.ndarray, chunking: Chunking, table: BestCells) -> Iter
         return np.broadcast_to(x, chunking.counts).ravel()
 
     def above(values: np.ndarray) -> np.ndarray:
-        """Return each chunk's least difference `floors` − `values`, with −∞ in place of NaN."""
+        """Return each chunk's minimum of (cells' lower bound − `values`), with NaN as −∞."""
         with np.errstate(invalid="ignore"):
             return least_in_each_chunk(np.nan_to_num(floors - values, nan=-np.inf))
 

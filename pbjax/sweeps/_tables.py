@@ -144,9 +144,10 @@ def _top_level(tree: Any) -> tuple[list[Any], Any]:
 
 
 def _sources(grid: Grid, shape: tuple[int, ...], keep: int | None) -> np.ndarray:
-    """Return the indices that arrange the subgrids' concatenated rows as one table for the grid.
+    """Return indices that arrange the concatenated results of all subgrids in the grid's shape.
 
-    Each subgrid's table has `shape`. With `keep`, competing tables lie along the last dimension.
+    A subgrid is the cells with the same static entries, and its results have `shape`. With `keep`,
+    the last dimension lists all subgrids' candidates for one δ and entry of `over`.
     """
     lengths, dimensions = [grid.shape[k] for k in grid.static], [*range(len(grid.shape))]
     dimensions = grid.slicing if keep else dimensions

@@ -46,11 +46,11 @@ _APART = (
 class TracedCell:
     """The traced program that all cells with the same static entries (a subgrid) share.
 
-    It returns the value, negated if it is a lower bound; the output, unless that is just the value;
-    and the traced statistics (figures) and parameters of any measurement.
+    It returns a cell's bound, negated if it is a lower bound; the output of the user's `fn`, unless
+    that is one number; and the traced statistics and parameters of any `Measurement`.
 
     Attributes:
-        terms: What the figures guarantee, or None if the cell cannot be certified.
+        terms: What turns those statistics into a bound, or None if the cell cannot be certified.
     """
 
     def __init__(self, function: CellFunction, subgrid: Subgrid, free: "_FreeAxes") -> None:
@@ -71,9 +71,10 @@ class TracedCell:
 
     @functools.cached_property
     def in_float64(self) -> tuple[Program, Any] | Exception | None:
-        """The cell's program and `Terms` retraced in float64, or the error, or None if not needed.
+        """The cell retraced in float64 for certification, as (program, `Terms`).
 
-        The program returns the statistics, the parameters and any traced rows.
+        The program returns the statistics, the parameters and any traced rows. If tracing fails
+        this is the exception, and if the sweep's own results suffice it is None.
         """
         is_wide = jax.enable_x64.value and not any(is_narrow(v.aval) for v in self.analysis.columns)
         if is_wide and not self._has_traced_rows:
@@ -97,8 +98,8 @@ class TracedCell:
     def certifier(self, columns: Record) -> Callable[[Sequence[int]], tuple[Certificate, Any]]:
         """Return a function that maps a best cell's position to its certificate and parameters.
 
-        The cell runs again in float64, with what `minimize` trained there put in. It is traced for
-        that now, so that a global which changes after the sweep changes nothing.
+        That function reruns the cell in float64, reusing the parameters that `minimize` found.
+        The cell is traced now, so later changes to global variables have no effect.
         """
         return functools.partial(self._certify, self.in_float64, columns)
 
@@ -143,7 +144,7 @@ class TracedCell:
         return certificate, wide_params
 
     def _cell(self, free: "_FreeAxes", entries: list[Entry], key: Any) -> tuple[Any, list[Any]]:
-        """Run one cell. Return its results, and the tracers that no posterior axis may change."""
+        """Trace one cell. Return its results, and the arrays that must not vary with posteriors."""
         reading = self._function.read(self.subgrid, entries, key)
         output, self.side, measurement, self.terms, figures = reading
         self._has_traced_rows = measurement and measurement._traced_rows is not None
@@ -204,7 +205,10 @@ class _FreeAxes:
         self._events: dict[tuple[int, ...], tuple[Subgrid, Any]] = {}
 
     def event(self, subgrid: Subgrid, reading: Reading) -> tuple[Any, list[Any]]:
-        """Return the static values and tracers of a cell that no axis of posteriors may change."""
+        """Return (settings, traced arrays) that define a cell's loss, data, prior and bound.
+
+        One δ covers all posteriors only if these are the same for each.
+        """
         if not self._free:
             return None, []
         *_, measurement, terms, figures = reading
@@ -234,8 +238,9 @@ class _FreeAxes:
         """Raise if an axis of posteriors changes the loss, the rows, the prior or the bound.
 
         Args:
-            cell: A program that returns a pair, whose second part holds the event's tracers.
-            axes: The axis that each argument leaf comes from, up to the sweep's key.
+            event: The untraced settings that must not change, from the method `event`.
+            cell: A program whose second result holds the traced arrays that must not change.
+            axes: The grid axis of each argument leaf. Any further leaves are the sweep's key.
         """
         if not self._free:
             return
@@ -258,14 +263,17 @@ class _FreeAxes:
         return tuple(position for k, position in subgrid.fixed.items() if k not in self._free)
 
     def _identity(self, x: Any) -> Any:
-        """A comparable key for `x`, such as an array's digest. None if no free axis is static."""
+        """A digest of an array, or else `x`, to compare. None if no posterior axis is static."""
         if not self._has_static:
             return None
         return digest([x]) if isinstance(x, jax.Array | np.ndarray) else x
 
 
 def _on_abstract(posterior: Any) -> Callable[[Any], Program]:
-    """Return a function that traces `fn(posterior)`, with its float and traced leaves as inputs."""
+    """Return a function that, given `fn`, traces `fn(posterior)` into a `Program`.
+
+    The posterior's floating-point and traced leaves become inputs, so their values play no part.
+    """
     leaves, layout = trees.flatten(posterior)
     pairs = enumerate(zip(leaves, layout.are_floating(leaves), strict=True))
     blanks = {k: jax.eval_shape(jnp.asarray, x) for k, (x, real) in pairs if real or is_traced(x)}

@@ -32,7 +32,7 @@ def xi(n: float) -> float:
 
 
 def radius(kl: float, n: float, surprise: float, moment: str) -> float:
-    """The right side of the PAC-Bayes-kl inequality, with the named factor in place of ξ(n)."""
+    """PAC-Bayes-kl's (kl + ln ξ + surprise)/n, where `moment` picks ξ and `surprise` is ln(1/δ)."""
     factors = {"xi": xi(n), "2sqrt(n)": 2 * sqrt(n), "n+1": n + 1}
     require(moment in factors, f"there is no moment {moment!r}")
     return (kl + log(factors[moment]) + surprise) / n
@@ -49,7 +49,7 @@ def regret(kl: float, n: int, surprise: float) -> float:
 
 
 def geometric(first: float, end: float, ratio: float, more: int) -> np.ndarray:
-    """A geometric grid from `first`, which reaches `end` if `more` is 1, and stops short if 0."""
+    """The grid first·ratio^j, up to the first point ≥ `end` if `more` is 1, or one fewer if 0."""
     require(ratio > 1, "ratio must exceed 1")
     size = max(1, more + ceil(log(end / first) / log(ratio)))
     require(size <= LONGEST_GRID, "the grid is too long to search")

@@ -103,7 +103,7 @@ class Network:
         return self.layout.build([*map(weights.get, self.leaves)])
 
     def view(self, places: dict[str, int]) -> Any:
-        """Build the model's pytree with the indices in `places` as leaves, shared ones once."""
+        """Build the model's pytree with `places[name]` as each leaf, or None for a tied repeat."""
         return self.layout.build_once([*map(places.get, self.leaves)])
 
     def logits(self, weights: Weights, x: Any) -> Array:
@@ -144,7 +144,7 @@ class Network:
         return self.logits(weights, jax.tree.map(lambda leaf: leaf[None], row))[0]
 
     def weights_in(self, hypothesis: Any) -> Weights:
-        """Extract a sampled model's float weights by name. No KL covers its other leaves."""
+        """Extract a sampled model's float weights by name, without the leaves that no KL covers."""
         leaves = {self.aliases.get(name, name): x for name, x in leaves_by_path(hypothesis).items()}
         weights = {name: leaf for name, leaf in leaves.items() if is_weight(leaf)}
         for name, weight in weights.items():
@@ -158,7 +158,7 @@ class Network:
         return jnp.where(jnp.isnan(scores).any(), -1, scores.argmax()).astype(jnp.int32)
 
     def drawn(self, function: Callable[[Any, Any], Array], **options: Any) -> DrawnLoss:
-        """Wrap `function(weights, row)` as a `DrawnLoss` that runs in the model's float type."""
+        """Wrap `function(weights, row)` as a loss of sampled weights, in the model's float type."""
         types = [leaf.dtype for leaf in self.leaves.values() if is_weight(leaf)]
         return DrawnLoss(function, dtype=jnp.result_type(jnp.float32, *types).name, **options)
 
@@ -214,7 +214,7 @@ class StoredWeights(NamedTuple):
 
     @classmethod
     def of(cls, network: Network) -> Self:
-        """Collect a network's arrays, their types and its probe for saving. Code is left out."""
+        """Collect for saving a network's arrays, their dtypes, and a test input with its scores."""
         arrays, x = _arrays(network), network.made_up
         probe = None if x is None else Probe(x, network.scores(x).astype(np.float32))
         types = {name: "key" if is_key(x) else x.dtype.name for name, x in arrays.items()}

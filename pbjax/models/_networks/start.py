@@ -24,10 +24,10 @@ _LARGE_LEAF, _TRIALS = 2**16, 20
 def require_fresh_start(network: Network, rows: Rows) -> None:
     """Raise if the initial network looks trained: it beats chance and all its weight shuffles.
 
-    A start that is drawn independently within each leaf is as likely as any of its shuffles to be
-    the best of them. So whatever the rows are, about 1 in `_SHUFFLES` is refused at most. If
-    it beats guessing however its weights are shuffled, the arrays that it holds otherwise, such as
-    a base that `apply_fn` closes over, are shuffled with them.
+    Weights drawn i.i.d. within each array are exchangeable with their shuffles, so on any rows at
+    most about 1 in `_SHUFFLES` untrained networks is refused. If shuffling the weights never brings
+    the accuracy down to chance, other arrays that the network uses, such as a backbone that
+    `apply_fn` closes over, are shuffled too.
     """
     require_fresh_statistics(network)
     inputs, labels = rows.data
@@ -107,6 +107,6 @@ def require_fresh_statistics(network: Network) -> None:
 
 
 def _is_spectral(name: str, leaf: Any) -> bool:
-    """Whether a statistic is a random vector of spectral normalisation, in flax or equinox."""
+    """Whether an array is likely the state of spectral normalisation's power iteration."""
     is_named = name.removesuffix("/value").endswith(("/u", "/sigma", "'u')", "'sigma')"))
     return is_named or math.isclose(np.linalg.norm(np.asarray(leaf, float)), 1, abs_tol=1e-6)

@@ -170,7 +170,7 @@ def checked_concrete(bandit: Bandit) -> Bandit:
 
 
 def schedule(bandit: Bandit, ahead: ArrayLike = 0) -> tuple[Array, Array]:
-    """The least action probability × 2²⁴ and the inverse temperature, `ahead` rounds from now."""
+    """Return the exploration floor × 2²⁴ and the inverse temperature, `ahead` rounds from now."""
     n_states, n_actions, _ = bandit._sums.shape
     size = n_actions * (_tally_as_float32(bandit._rounds) + 1 + ahead)
     floor = bandit._exploration * jnp.exp(jnp.log(size) / -3)

@@ -78,17 +78,17 @@ class Estimator:
 
     @property
     def baseline(self) -> float:
-        """The per-round estimate for a policy that never takes the logged action: 0 or 1."""
+        """The reward estimate for a policy that avoids the logged action: 1 for "costs", else 0."""
         return float(self.kind == "costs")
 
     def trained(
         self, measure: Callable[[Any], Evidence], start: Any, n: Any, delta: Any, **options: Any
     ) -> Any:
-        """Train a policy from `start` to maximise its value's lower bound. Options go to `train`.
+        """Maximise a lower bound on a policy's value from `start`, and return the parameters.
 
-        `measure(params)` gives the policy's mean estimate and its KL.
-        The certificates' own bounds are flat where they are 0, so training takes the exponent of
-        `bounds.log_smoothing`, or the logarithm of the kl bound without drift.
+        `measure(params)` gives the policy's estimated value and its KL. Options go to `train`.
+        The certified bounds have no gradient where they are 0, so the objective is the exponent in
+        `bounds.log_smoothing`, or for other estimators the logarithm of `bounds.seeger`.
         """
 
         def bound(risk: Any, kl: Any, n: Any, delta: Any) -> Any:
@@ -156,7 +156,10 @@ class Log:
             self._stakes += [-level * stake for stake in _STAKES]
 
     def _listed(self, name: str | None, floor: Any, clip: Any) -> list[Estimator]:
-        """List the candidate estimators. The best λ is near √(2(kl + ln(1/δ))/(n·E ratio²))."""
+        """List the off-policy estimators to choose from: one per clipping level or smoothing λ.
+
+        The λ span a range around the optimum, √(2(kl + ln(1/δ))/(n·E (reward/propensity)²)).
+        """
         has_level = floor is not None or clip is not None
         if name is not None:
             checks.one_of("estimator", name, ("smoothing", "clipping"))
@@ -188,7 +191,7 @@ class Log:
         return self.rewards / np.maximum(self.propensities, 1e-100)  # which cannot overflow
 
     def take(self, rounds: np.ndarray | slice) -> Self:
-        """Return a log of only these rounds, with the estimators and the ledger unchanged."""
+        """Return a log of only these rounds, with the same estimators and the same split of δ."""
         part = copy.copy(self)
         for name in ("actions", "rewards", "propensities"):
             setattr(part, name, getattr(self, name)[rounds])
@@ -239,10 +242,11 @@ class Log:
     def certify(
         self, claim: Claim, measure: Callable[[Counted], Evidence], is_original: Any = None
     ) -> tuple[Certificate, Certificate | None]:
-        """Bound a policy's value, and with `compare` its gain over the logging policy.
+        """Return lower bounds on a policy's value and on its gain over the logging policy.
 
-        `measure` gives the policy's evidence on some of the rounds: on all, and if `is_original`
-        says that some may be copies, also on the others.
+        The second is None without `compare`. `measure(counted)` gives the estimate and the KL on a
+        subset of rounds. If `is_original` marks some rounds as suspected duplicates, the looser of
+        the bounds with and without them is used.
         """
 
         def certify(claim: Claim, measure: Any, ledger: Ledger) -> Certificate:
@@ -289,12 +293,12 @@ class Log:
                 _refuse(stake, f"action {action} is played{where.format(state)}")
 
     def require_agreement(self, chances: np.ndarray, kl: float, draws: float = math.inf) -> None:
-        """Raise if the log agrees with a policy more often, or less, than the propensities allow.
+        """Raise if a policy matches the logged actions more or less often than propensities allow.
 
         Args:
             chances: The policy's probability of each logged action.
-            kl: The KL of its posterior, which the bet must pay, like the caller's choices.
-            draws: From how many the chances were estimated, which Hoeffding's inequality pays for.
+            kl: The KL of its posterior. It raises the test's threshold, as the policy saw the log.
+            draws: The number of samples behind `chances`, whose error Hoeffding's bound covers.
         """
         limit, cost = self._limit(2), kl + math.log(self._whole.combinations)
         for stake, gains, loss in self._bets():
@@ -303,7 +307,7 @@ class Log:
                 _refuse(stake, "the actions that this policy prefers are played")
 
     def shows_copies(self, contexts: np.ndarray) -> bool:
-        """Whether rounds with equal contexts share their action too often to be independent.
+        """Whether the log seems to hold duplicates: equal contexts share their action too often.
 
         The test must reject in a random order too, since a sound log may be sorted by action.
         """
@@ -318,16 +322,20 @@ class Log:
         return all(nats(order) > self._limit(1) for order in orders)
 
     def _bets(self) -> Iterator[tuple[float, np.ndarray, float]]:
-        """Yield each stake of the propensity test, with its per-round changes in log wealth.
+        """Yield (stake, gains, loss) for each bet size in a betting test of the propensities.
 
-        The first is added where the predicted action was played, and the second in every round.
+        The bet is on guessing the logged action. In each round the log wealth changes by `loss`,
+        plus that round's entry of `gains` if the guess was right.
         """
         p = self.propensities
         for stake in self._stakes:
             yield stake, np.log(p + stake / (1 - stake)) - np.log(p), math.log1p(-stake)
 
     def _limit(self, rules: int) -> float:
-        """The log wealth at which a betting test of `rules` rules rejects, as one of 3 tests."""
+        """The log e-value at which a betting test of the logged propensities rejects.
+
+        It is a union bound over the bet sizes, `rules` betting rules and the log's 3 such tests.
+        """
         return math.log(3 * rules * len(self._stakes) / FALSE_ALARM)
 
 

@@ -273,7 +273,7 @@ def _certify_best(
 
 
 def _starts(sums: np.ndarray) -> list[np.ndarray]:
-    """Return two initial logit tables, from each state's summed rewards and from pooled ones."""
+    """Return two initial states × actions logit tables: from per-state and from pooled rewards."""
     starts = sums, np.broadcast_to(sums.sum(axis=0), sums.shape)
     shifted = (start - start.max(axis=1, keepdims=True) for start in starts)
     return [np.maximum(-8, start * 4 / np.sqrt(1 + sums.max(axis=1).sum())) for start in shifted]
@@ -429,7 +429,7 @@ def _require_in_quarters(log: Log, features: np.ndarray) -> None:
 def _paid(log: Log) -> np.ndarray:
     """Index the rounds with a nonzero reward. The others add nothing to any policy's estimate.
 
-    Some are kept all the same, so that logs of about one size share their compiled code.
+    Zero-reward rounds pad the result, so that logs of similar size share their compiled code.
     """
     kept = capacity(int(np.count_nonzero(log.rewards)))
     return np.argsort(log.rewards == 0, kind="stable")[:kept]
@@ -446,7 +446,7 @@ def _train_softmax(
     n: Array,
     delta: Array,
 ) -> tuple[Array, Evidence]:
-    """Train a softmax policy. Return its mean over `scale`, and its approximate value and KL."""
+    """Train a softmax policy. Return its mean weights/`scale`, and its approximate value and KL."""
     # To train, the Gaussian noise is replaced by Gumbel noise of the same variance.
     rows = _directions(features) / jnp.sqrt(1 / scale**2 + 6 / jnp.pi**2)
     credit = merits[:, None] * jax.nn.one_hot(taken, start.shape[1]) / n

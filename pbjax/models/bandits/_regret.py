@@ -81,7 +81,7 @@ def certify_regret(bandit: Bandit, *, delta: float = 0.05, policy: Any = None) -
 
 
 def _claim(n: Any, options: dict[str, Any]) -> Claim:
-    """Build the regret's `Claim`: a fixed-stake bound if `options` has "lam", else Bernstein's."""
+    """Build the `Claim` of a regret bound: with a fixed λ if "lam" is given, else Bernstein's."""
     has_stake = "lam" in options
     looser = functools.partial(bounds.martingale_bernstein, anytime=True)
     return Claim(
@@ -95,9 +95,10 @@ def _claim(n: Any, options: dict[str, Any]) -> Claim:
 
 
 def _measure_regret(bandit: Bandit, policy: np.ndarray, delta: float) -> tuple[Any, Evidence, Any]:
-    """Return the regret bound's options, its empirical inputs, and the chosen λ's share of δ.
+    """Compute the inputs of a policy's regret bound, from the bandit's reward estimates.
 
-    The bandit and the policy may be stacks. The policy's rows sum to 1.
+    Returns the bound's keyword options, the estimated regret with its KL and variance term, and the
+    chosen λ's share of δ. Both arguments may have batch axes. The policy's rows sum to 1.
     """
     n, sums, n_actions = bandit.rounds, tally_as_float64(bandit._sums), policy.shape[-1]
     last, mean = _largest_weights(n, n_actions, np.asarray(bandit._exploration, np.float64))
@@ -134,9 +135,10 @@ def _measure_regret(bandit: Bandit, policy: np.ndarray, delta: float) -> tuple[A
 
 
 def _stakes(largest: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """List the first admissible λ on a new axis, their δ shares and second-moment coefficients.
+    """Return candidate λ for the regret bound, their δ shares and second-moment coefficients.
 
-    The whole list is 2^(−j/2) for j = 1, 2, …, with the shares 1/(j(j + 1)).
+    Of λ = 2^(−j/2), j = 1, 2, …, with shares 1/(j(j + 1)), these are the first few that are below
+    1/`largest`, the limit on one round's loss. They run along a new leading axis.
     """
     first = np.maximum(1, np.floor(2 * np.log2(largest) + 1e-6) + 1)
     places = np.add.outer(np.arange(_STAKES_TRIED), first)
@@ -276,10 +278,11 @@ def _bound_and_information(
 def _play(
     key: Array, bandits: Bandit, outcomes: Array, ends: Array, block: int, first: int, last: int
 ) -> tuple[Bandit, Array]:
-    """Play one block's rounds from `first` up to `last`. Return the bandits, and their regret.
+    """Simulate rounds `first` to `last` of one block. Return the bandits, and the regret added.
 
-    `outcomes` holds each action's mean reward and its gap to the best. `ends` are the thresholds at
-    which a random word picks the next state.
+    A block is a fixed number of rounds whose random bits are drawn together. `outcomes` holds each
+    action's mean reward and its gap to the best. `ends` are the states' cumulative probabilities,
+    scaled to 32-bit integers.
     """
     runs = bandits._greed.shape
 

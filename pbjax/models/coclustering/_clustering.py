@@ -231,10 +231,11 @@ def block_updates(
     steps: int = 40,
     hard_cells: bool = False,
 ) -> Clustering:
-    """Minimise β·n·risk + KL by block coordinate descent. Works in `jit`, `vmap` and `sweep`.
+    """Return a co-clustering trained on β·n·risk + KL. Works in `jit`, `vmap` and `sweep`.
 
-    The combinatorial KL of an axis is, up to a constant, the least over a distribution r of
-    Σ KL(assignment‖r). So r, each axis and the cells have exact minimisers, and no step ascends.
+    This is block coordinate descent on each axis's cluster assignments and the cells' labels. The
+    default prior's KL for an axis is, up to a constant, the least over a distribution r of
+    Σ KL(assignment‖r). So each block has an exact minimiser, and the objective never rises.
 
     Args:
         posterior: The start, such as one of `initial_clusterings`, or the prior.
@@ -261,7 +262,7 @@ def _descend(
     beta = beta.astype(start.cells.dtype)
 
     def base(axis: int, rows: Array) -> Array:
-        """The log of the KL's reference distribution: the prior's rows, or else the mean row."""
+        """The log prior over clusters for an axis: the learned one, or else the mean assignment."""
         if prior is None:
             return jnp.log(rows.mean(axis=0) + LEAST_PROBABILITY)
         return jax.nn.log_softmax(prior.assignments[axis]).astype(rows.dtype)

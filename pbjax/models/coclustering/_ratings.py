@@ -182,7 +182,7 @@ class Ratings:
 
     @functools.cached_property
     def _excess(self) -> float:
-        """The constant added to the mean squared loss by splitting ratings between two labels."""
+        """How much the mean squared loss grows when ratings are split between adjacent labels."""
         if self._scale.loss != "squared":
             return 0.0
         knots = self._scale.knots

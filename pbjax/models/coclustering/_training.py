@@ -101,7 +101,7 @@ class ClusterPredictor:
 
 @dataclasses.dataclass(frozen=True)
 class FittedClustering:
-    """A trained clustering with its certificate. Only a learned prior sets the last two fields."""
+    """A trained clustering and its certificate. Only a learned prior gives the baseline bounds."""
 
     predictor: ClusterPredictor
     beta: float
@@ -111,7 +111,7 @@ class FittedClustering:
 
 
 class _Run(NamedTuple):
-    """One run of block updates. The lowest score is the best."""
+    """One co-clustering training run: its score (lower is better), β, start and result."""
 
     score: float
     beta: float
@@ -190,7 +190,10 @@ class Training:
     def _test_set(
         self, prior: ClusterPredictor, seen: Rows, unseen: Rows
     ) -> Callable[[str, Ledger], Certificate]:
-        """Return a function of (name, ledger) that gives the prior's test-set bound on `unseen`."""
+        """Return a function that certifies the prior's own predictions by a test-set bound.
+
+        It takes a predictor name and a δ ledger. The bound counts `unseen`, and `seen` tunes it.
+        """
         some = seen.examples(0, _MOST_VALIDATION)
         expected, losses = (prior.losses(self.predictor, x).clip(0, 1) for x in (some, unseen))
 
@@ -227,10 +230,10 @@ class Training:
         return dataclasses.replace(fitted, assignments=tuple(map(jnp.asarray, sides))), others
 
     def _search(self, ratings: Ratings, prior: Any = None) -> tuple[Clustering, float]:
-        """Train from each start at each β. Return the best posterior and its β, at no cost in δ.
+        """Train from several starts and weights β of the risk. Return the best posterior and its β.
 
-        Only the best run is kept, since those of a large table are large. Its start is then run
-        again at the two values of β halfway to its neighbours.
+        The choice costs no δ. Only the best run is kept, to save memory, and its start is then
+        trained again at β/√2 and β·√2.
         """
         entries, scale, powers = ratings, ratings._scale, range(-5, 2)
         if self.beta == "validation":
@@ -341,7 +344,7 @@ def initial_clusterings(
     residuals, spread = values - values.mean(), values.std() + 1e-12
 
     def by_means() -> Any:
-        """Cluster items by quantile of mean rating, and label cells by amplified summed effects."""
+        """Initialise clusters by quantiles of items' mean ratings, and cells additively."""
         assignments, effects = [], []
         for axis in axes:
             counts = np.bincount(pairs[:, axis], minlength=shape[axis])

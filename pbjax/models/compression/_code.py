@@ -164,14 +164,18 @@ def _first_message(subspace: "_Subspace", values: np.ndarray, n: int) -> tuple[W
 
 
 def _slowed(log_steps: Weights) -> Weights:
-    """Scale down the log quantisation steps so that they learn slowly: each moves a whole leaf."""
+    """Scale down the log quantisation steps, to learn slowly: each affects a whole weight array."""
     return {name: _STEP_RATE * each for name, each in log_steps.items()}
 
 
 def _relaxed_message(
     logits: Weights, values: np.ndarray, refund: Array, key: Array
 ) -> tuple[Weights, Array]:
-    """Sample a Gaussian relaxation of the codes. Return it, and length − `refund` × entropy."""
+    """Sample differentiable stand-ins for the quantised weights, and estimate their code length.
+
+    Each is Gaussian, with the mean and variance of its softmax over `values`. Returns the samples,
+    and the code length of the expected counts less `refund` × the softmaxes' entropy, at least 0.
+    """
     numbers, length = {}, jnp.zeros((), jnp.float32)
     for (name, each), own in zip(logits.items(), jax.random.split(key, len(logits)), strict=True):
         logs = jax.nn.log_softmax(each, axis=0)
@@ -215,7 +219,7 @@ def code_length(counts: ArrayLike) -> Array:
 
 
 class _Leaf(NamedTuple):
-    """One array's initial value, and which of its `size` codes moves each weight, and how far."""
+    """How one weight array is decoded: start + step × units × (`size` integers)[places]."""
 
     start: Array
     size: int
@@ -243,7 +247,7 @@ class _Subspace:
         return cls(leaves)
 
     def weights(self, numbers: Weights, log_steps: Weights) -> Weights:
-        """Decode subspace coordinates and log step sizes, quantised or not, into weights."""
+        """Decode weights as their initial values plus `numbers` (quantised or not) times a step."""
         found = {}
         for name, (start, _, places, units) in self.leaves.items():
             own = numbers[name].reshape(start.shape) if places is None else numbers[name][places]

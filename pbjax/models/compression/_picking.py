@@ -344,10 +344,11 @@ def _stops(
     progress: bool,
     can_win: Callable[[np.ndarray], bool],
 ) -> Iterator[_Stop]:
-    """Run Pick-to-Learn. Yield the first round to reach each listed size, and then the last round.
+    """Run Pick-to-Learn, and yield the rounds at which it may stop and be certified.
 
-    It gives up at the first picks that `can_win` rejects. That may look at all rows, since it
-    changes no stop: each has its own share of δ, whether or not it is reached.
+    These are the first round to reach each of a fixed list of training-set sizes, and the last.
+    It ends early once `can_win(picked)` is false. That test may look at all rows, since each
+    candidate round has its own share of δ, whether or not it is reached.
     """
     hashes, inputs = _hashes(learner.X, learner.y)
     sizes = _listed_sizes(start, most)
@@ -406,7 +407,10 @@ def _last(ledger: Ledger) -> Ledger:
 
 
 def _certify(rows: Rows, picked: np.ndarray, wrong: np.ndarray, ledger: Ledger) -> Certificate:
-    """Certify by the number of picked or wrong rows. If copies are dropped, equal errors merge."""
+    """Compute the compression bound, whose size is the number of picked or misclassified rows.
+
+    In the bound that leaves out duplicate rows, a row and its duplicates count as one.
+    """
     claim = Claim(
         n=rows.n,
         bound=bounds.pick_to_learn,

@@ -85,7 +85,10 @@ class Kernel:
 
     @functools.partial(jax.jit, static_argnames="jitter")
     def project(self, inducing: Any, X: Any, jitter: float = LEAST_JITTER) -> tuple[Array, ...]:
-        """Each row's whitened features a, its residual variance κ(x, x) − ‖a‖², and κ(x, x)."""
+        """Project f(x) on its values at the inducing points Z, for each row x of `X`.
+
+        Returns a = L⁻¹κ(Z, x), where LLᵀ is κ(Z, Z) with jitter, then κ(x, x) − ‖a‖² and κ(x, x).
+        """
         Z, X = (jnp.clip(warped(A, self.warp) / self.length, -_FAR, _FAR) for A in (inducing, X))
         factor = jnp.linalg.cholesky(self._matrix(Z, Z) + jitter * jnp.diag(self._diagonal(Z)))
         features = solve_triangular(factor, self._matrix(Z, X), lower=True).T

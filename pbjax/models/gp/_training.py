@@ -199,7 +199,7 @@ class _LeastSquares(NamedTuple):
         )
 
     def normal_equations(self, kernel: Kernel, at: _Variables, a: Any, variance: Any) -> Any:
-        """Σ w·aaᵀ and Σ w·t·a, over rows with features a, precisions w and scaled targets t."""
+        """Return AᵀWA and AᵀWt, for regressing scaled targets t on features A with precisions W."""
         most = (math.inf if self.loss.is_clipped else _OUTLIER) * self.spread
         targets = at.gain * (self.y - self.centre).clip(-most, most) + (self.centre - kernel.mean)
         noise = self.spread / kernel.amplitude * jnp.exp(at.log_noise)
@@ -248,7 +248,7 @@ def _search(stand_in: _LeastSquares, learn: Collection[str], n: int, ledger: Led
         return search_lists(build, lists, start, steps=40, tol=1e-2, progress=False)
 
     def from_data(lengths: np.ndarray) -> Tuned:
-        """Search the hyperparameters from the data's own scale, with `lengths` steps per column."""
+        """Search hyperparameters from the data's scale, with column lengths times 2^`lengths`."""
         relative = np.minimum(stand_in.units / (declared.length * 2.0**lengths), 1e100)
         length = 2 * math.log2(np.linalg.norm(relative) or 1)
         amplitude = math.log2(stand_in.spread) - math.log2(declared.amplitude)
@@ -300,7 +300,10 @@ class _Whitened(NamedTuple):
 
     @jax.jit
     def restored(self, axes: Array, centre: Array) -> tuple[Array, Array, Array]:
-        """Undo the whitening: return `mean`, `log_scale` and `lower` for a `SparsePosterior`."""
+        """Undo the whitening: return the Gaussian of centre + axes·w, for w drawn from this one.
+
+        It comes as the `mean`, `log_scale` and `lower` of a `SparsePosterior`.
+        """
         triangle = jnp.linalg.qr(self.times_root(axes).T, mode="r").T
         triangle *= jnp.sign(jnp.diag(triangle))
         return centre + axes @ self.mean, jnp.log(jnp.diag(triangle)), jnp.tril(triangle, -1)
@@ -308,9 +311,10 @@ class _Whitened(NamedTuple):
 
 @jax.jit
 def _whitened(rows: _LeastSquares, kernel: Kernel, at: _Variables, a: Any, variance: Any) -> Any:
-    """Find coordinates w in which the least-squares posterior is standard normal.
+    """Reparametrise a sparse GP's weights v so that the least-squares posterior is N(0, I).
 
-    Returns `axes` and `centre`, with v = centre + axes·w, then the prior and rows in terms of w.
+    Returns `axes` and `centre`, with v = centre + axes·w, then the prior's mean and precisions in
+    w, and the slopes and offsets that give the rows' predictions `a`·v from w.
     """
     information, pull = rows.normal_equations(kernel, at, a, variance)
     values, vectors = jnp.linalg.eigh(information)

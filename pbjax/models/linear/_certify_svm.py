@@ -282,7 +282,7 @@ def _same(a: Any, b: Any) -> bool:
 
 
 class _Figures(NamedTuple):
-    """A fitted model's scores and weight norms: one vector for two classes, else one each.
+    """What a margin bound needs of a fitted model, with one weight vector or one per class.
 
     Attributes:
         scores: The decision function, with a column for each vector.

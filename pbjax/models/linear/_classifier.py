@@ -74,7 +74,10 @@ class ClassifierSettings(NamedTuple):
         return [Encoder.learn(seen, scaling) for scaling in scalings]
 
     def known_classes(self, seen: np.ndarray) -> np.ndarray:
-        """The classes that can be predicted. Rows of any other always count as errors."""
+        """The classes that can be predicted: those declared, or else the labels in `seen`.
+
+        Rows of any other class always count as errors.
+        """
         return np.unique(seen) if self.classes is None else self.classes
 
     def wording(self, rows: Rows, margin: Any) -> dict[str, Any]:
@@ -118,13 +121,13 @@ class Classification:
 
     @classmethod
     def of(cls, components: Any, kept: Certified, holdout: Certificate | None = None) -> Self:
-        """Build the result from `kept`, the better of the trained and the untrained posterior."""
+        """Build the result from the posterior's Gaussians, with the bounds that `kept` holds."""
         assert kept.untrained_bound is not None
         return cls(components, kept.certificate, kept.untrained_bound, holdout)
 
 
 class _Goal(NamedTuple):
-    """The objective: Catoni's bound on the margin loss. Rows left out add `other_risk`."""
+    """Catoni's bound on the margin loss, to train on. Omitted rows add a fixed `other_risk`."""
 
     margin: Any
     c: Any
@@ -139,7 +142,7 @@ class _Goal(NamedTuple):
 
 
 class _Stage(NamedTuple):
-    """A Gaussian, with its scores and losses on its block of rows, and its KL to its prior."""
+    """A Gaussian prior or posterior, with scores and losses on some rows, and KL to the prior."""
 
     component: Component
     scores: np.ndarray
@@ -226,7 +229,7 @@ def _claim(settings: ClassifierSettings, rows: Rows, goal: _Goal) -> Claim:
 
 
 def _prior_and_cut(rows: Rows, settings: ClassifierSettings) -> tuple[int, _ridge.Classifier]:
-    """Choose from the first half how many examples the prior gets. Return that and the prior."""
+    """Return how many examples to give the prior, judged on the first half, and that prior."""
     half = min(rows.n // 2, _ridge.MOST_ROWS)
     prior = _learn(rows.examples(0, half), settings)
     # The true and the training error lie about equally far above and below their limit.
@@ -242,7 +245,7 @@ def _prior_and_cut(rows: Rows, settings: ClassifierSettings) -> tuple[int, _ridg
 def _learn(
     seen: Rows, settings: ClassifierSettings, setting: _ridge.Setting | None = None
 ) -> _ridge.Classifier:
-    """Fit the ridge classifier that is the prior's mean, tuning `setting` if it is None."""
+    """Fit the prior's mean by ridge. Its scaling, kernel and penalty are `setting`, or tuned."""
     seen = seen.thinned(_ridge.MOST_ROWS)
     seen = numbered(seen, classes := settings.known_classes(seen.data[1]))
     if setting is None:
@@ -260,7 +263,7 @@ def _catoni_c(risk: float, n: int, delta: float) -> float:
 
 
 def _train_block(prior: Component, rows: Rows, goal: _Goal, delta: float) -> tuple[_Stage, _Stage]:
-    """Train a posterior on a block of rows. Return the prior's and the posterior's `_Stage`."""
+    """Train a posterior on `rows`. Return the prior and the posterior, each with losses and KL."""
     assert isinstance(prior.mean, Expansion)
     (inputs, labels), shares = rows.data, rows.weights
     scores = prior.mean.scores(inputs, standard=True)

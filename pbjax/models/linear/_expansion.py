@@ -48,7 +48,7 @@ class KernelProbe:
     values: np.ndarray
 
     def recognised(self, function: Any) -> CustomKernel:
-        """Wrap `function` as a kernel. Raises unless it reproduces the stored Gram matrix."""
+        """Wrap `function` as a loaded model's kernel. Raise unless it gives the saved values."""
         if not callable(function):
             raise ValueError("its kernel is a function: in Python, pass that to load as kernel=")
         # The function may work in float32, which another machine rounds in another way.
@@ -171,7 +171,7 @@ class Expansion:
         return float(np.sum(self.squared_norms())) / 2
 
     def times(self, factor: float | np.ndarray) -> Self:
-        """The functions multiplied by a factor."""
+        """Return the kernel expansion with its coefficients and bias multiplied by `factor`."""
         return dataclasses.replace(
             self, coefficients=factor * self.coefficients, bias=factor * self.bias
         )

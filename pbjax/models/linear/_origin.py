@@ -59,13 +59,16 @@ class Settings(NamedTuple):
     margin: Any = 0.0
 
     def log_units(self, levels: Any) -> Any:
-        """The logarithm of each feature's standard deviation under the prior, in NumPy or JAX."""
+        """The log prior standard deviation of the intercept and of each feature's weight.
+
+        `levels` are the features' scaled log eigenvalues, in NumPy or JAX.
+        """
         xp = levels.__array_namespace__()
         return xp.append(self.intercept, xp.exp(self.decay) * levels)
 
 
 class _Size(NamedTuple):
-    """Size limits for one training run. `scores` limits the rows times the classes."""
+    """Limits on one training run's size. `scores` is the limit on rows × classes."""
 
     landmarks: int
     features: int
@@ -89,16 +92,17 @@ class _Batch(NamedTuple):
 
     @jax.jit
     def risk(self, weights: ClassWeights, at: Settings) -> Array:
-        """The Gibbs risk at the margin. Past two classes it is a close upper bound."""
+        """The Gibbs margin loss at hyperparameters `at`, or past two classes an upper bound."""
         units = jnp.exp(at.log_units(self.levels))
         scores = weights.standard_scores(units, self.features, self.remainder)
         return self.shares @ margin_losses(scores, self.labels, at.margin)
 
     @jax.jit
     def posterior(self, guess: Array, moves: ClassWeights, free: Any, at: Settings) -> ClassWeights:
-        """Map the trained offsets `moves` from `guess` to a posterior, scaled for gradient descent.
+        """Convert the optimiser's variables `moves` to a posterior over the classifier's weights.
 
-        If `free` is 0, the settings alone fix its covariance.
+        They are offsets from the mean `guess` and from the covariance that the hyperparameters `at`
+        imply, rescaled to suit gradient descent. If `free` is 0, that covariance stays fixed.
         """
         step = free * max(1, guess.shape[1]) ** -0.5  # what all classes share has a larger gradient
         log_scale = -jax.nn.softplus(at.precision + 2 * at.log_units(self.levels)) / 2
@@ -108,9 +112,10 @@ class _Batch(NamedTuple):
 
     @jit_by_size(100, static_argnums=1)
     def first_guess(self, classes: int, at: Settings) -> tuple[Array, ClassWeights]:
-        """Initialise the mean along the classes' correlations with the features, with offsets of 0.
+        """Return an initial posterior mean, and zero offsets from it for the optimiser to train.
 
-        The mean is in each weight's own standard deviations. At a mean of 0 the loss would be flat.
+        The mean follows the classes' correlations with the features, in units of each weight's
+        posterior standard deviation. At a mean of 0 the loss would be flat.
         """
         targets = self.shares[:, None] * jax.nn.one_hot(self.labels, classes) @ helmert(classes).T
         shrinkage = jax.nn.sigmoid(at.precision + 2 * at.log_units(self.levels)) + 1e-3
@@ -124,11 +129,11 @@ class _Batch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The split of the data for an origin prior: the bound's rows, and the inputs the prior sees.
+    """How the data are split between a zero-mean prior's covariance and the bound.
 
     Attributes:
         rows: The bound's rows, labelled by position in `classes`.
-        seen: The encoded inputs that shape the prior. With none, the prior is round.
+        seen: The encoded inputs that shape the prior. If None, the prior is isotropic.
     """
 
     settings: ClassifierSettings
@@ -140,11 +145,11 @@ class Plan:
 
     @property
     def step(self) -> float:
-        """The step size for the prior's settings. It is small, as each acts on every weight."""
+        """The learning rate of the prior's hyperparameters, small as each affects every weight."""
         return 0.15 * max(1, len(self.classes) - 1) ** -0.5 * min(1, (4000 / self.rows.n) ** 0.25)
 
     def features(self, scaling: Scaling, width: Width, size: _Size) -> "Features":
-        """Compute one kernel's spectral features, zero-weight padded to share compiled code."""
+        """Compute a kernel's eigenfeatures on the training rows, padded to share compiled code."""
         landmarks, is_round = self.seen, self.seen is None
         if landmarks is None:
             landmarks = self.encoder(self.rows.thinned(size.landmarks).data[0])
@@ -163,16 +168,17 @@ class Plan:
 
 
 class Features(NamedTuple):
-    """A kernel's spectral feature map, with its `Plan` and the training rows' features."""
+    """A kernel's eigenfeature map, with the data split and the training rows' features."""
 
     plan: Plan
     spectrum: Spectrum
     batch: _Batch
 
     def problem(self, at: Settings) -> Problem:
-        """Build the `Problem` for the weights at settings `at`, which the caller must charge.
+        """Build the `Problem` for the weights' posterior, at hyperparameters `at`.
 
-        It trains on the batch, and certifies the very scores that predict, on all rows.
+        The caller must pay in δ for choosing `at`. Training uses the float32 batch, but the
+        certificate uses all rows, and the same scores as prediction.
         """
 
         def measure(weights: ClassWeights, rows: Rows) -> Evidence:
@@ -196,10 +202,10 @@ class Features(NamedTuple):
         return SpectralMachine(self.plan.encoder, self.spectrum, units, wide)
 
     def tuned(self, start: Settings, free: float, decay_step: float = 1) -> Tuned:
-        """Train a posterior jointly with its hyperparameters, and charge their lists to δ.
+        """Train a posterior jointly with hyperparameters from finite grids, paid for in δ.
 
-        If `free` is 1 the variances train, the margin is 0, and the precision is a variable of the
-        posterior. If it is 0, both come from their lists. The two share one compiled program.
+        If `free` is 1, the posterior's covariance is trained freely and the margin is 0. If it is
+        0, the variances and the margin come from the grids. Both share one compiled program.
         """
         steps = Settings(decay_step, intercept=3, precision=3, margin=1)._asdict()
         lists = {
@@ -255,7 +261,7 @@ def train_from_origin(rows: Rows, settings: ClassifierSettings) -> Classificatio
 
 
 def _plan(rows: Rows, settings: ClassifierSettings) -> Plan:
-    """Split off rows for the prior, unless unlabelled rows or declarations replace them."""
+    """Reserve rows to build the prior on, unless unlabelled rows or known ranges and classes do."""
     ledger, seen, labels = Ledger.of(settings.delta), settings.unlabelled, rows.data[1]
     if seen is None and (settings.ranges is None or settings.classes is None):
         size, weight = _rows_to_reserve(rows, for_classes=settings.classes is None)
@@ -269,10 +275,10 @@ def _plan(rows: Rows, settings: ClassifierSettings) -> Plan:
 
 
 def _rows_to_reserve(rows: Rows, *, for_classes: bool) -> tuple[int, float]:
-    """Return how many examples to reserve (about a tenth), and that choice's share of δ.
+    """Return how many examples to set aside for the prior (about a tenth), and that size's δ share.
 
-    A class that the reserved examples lack is never predicted. While such missing classes hold
-    over 1% of the rest, the number grows by half. That is a choice, so each size has a weight.
+    A class that these examples lack is never predicted. With `for_classes`, the number grows by
+    half while such classes hold over 1% of the rest. A union bound over sizes pays for that.
     """
     size = max(1, min(rows.n // 4, 25), min(rounded_size(rows.n // 11), _FINAL.landmarks))
     weight = 0.9 if for_classes else 1.0
@@ -324,7 +330,7 @@ def _best_features(plan: Plan, start: Settings) -> Features:
 def _short_run(
     batch: _Batch, classes: int, start: Settings, step: Any, n: Any, delta: Any
 ) -> Array:
-    """Train a Gibbs posterior briefly and return its objective. Jitted whole, as it runs often."""
+    """Train a Gibbs posterior briefly, and return its objective. Jitted, as it runs often."""
     guess, zeros = batch.first_guess(classes, start)
 
     def objective(point: tuple[ClassWeights, Array]) -> Array:

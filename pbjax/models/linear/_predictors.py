@@ -261,8 +261,8 @@ class ListSearch:
     Attributes:
         bound: A JAX function of an entry from each list, and of the δ for one candidate. It is not
             capped at 1, so that vacuous cells rank too.
-        charged: The lists that change the prior or the loss.
-        free: The lists that change only the posterior.
+        charged: Candidate values, by name, that change the prior or the loss. They divide δ.
+        free: Candidate values that change only the posterior, and so cost no δ.
     """
 
     bound: Callable[..., Array]
@@ -270,11 +270,11 @@ class ListSearch:
     free: Mapping[str, np.ndarray]
 
     def ledger(self, outside: Ledger) -> Ledger:
-        """The caller's ledger, with the charged lists added."""
+        """Return `outside` with its δ divided among the candidate priors and losses on the grid."""
         return outside.charging({name: len(values) for name, values in self.charged.items()})
 
     def sweep(self, delta: Any) -> Sweep:
-        """Evaluate the bound on the whole grid, in float64. A one-entry list makes no axis."""
+        """Evaluate the bound on the whole grid in float64, one axis per varied hyperparameter."""
         lists = {**self.charged, **self.free}
         fixed = {name: values[0] for name, values in lists.items() if len(values) == 1}
         charged, free = (

@@ -64,7 +64,7 @@ class Regression:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Goal:
-    """A training objective on a power of the error. The theorem "best" means `fixed_stake`."""
+    """A bound on the mean |error|^`power`, to train on. `theorem="best"` selects `fixed_stake`."""
 
     noise: Any
     stake: Any
@@ -82,7 +82,7 @@ class _Goal:
     ) -> Evidence:
         """The Gibbs risk, and an upper bound on the mean squared loss or on the sample variance.
 
-        `shares` are each row's within its group, so they add up to n.
+        Mean predictions are `centres` + noise·`shifts`. The row weights `shares` total 1 per group.
         """
         centres, n = centres + self.noise * shifts[:, 0], shares.sum()
         first, second = (error_moment(centres, self.noise, targets, k * self.power) for k in (1, 2))

@@ -124,9 +124,10 @@ def _best_setting(
     encoders: Sequence[Encoder],
     name: str,
 ) -> tuple[Setting, np.ndarray]:
-    """Tune encoder, kernel and penalty by leave-one-out `cost`. Return them and row costs.
+    """Tune ridge regression by leave-one-out `cost`. Return the best `Setting` and each row's cost.
 
-    The encoder is picked at the middle width. The width then walks both ways while the cost falls.
+    The encoder is picked at the middle kernel width. Wider and narrower kernels are then tried for
+    as long as the cost falls, each with every penalty.
     """
     kernels = [Kernel(name, gamma) for gamma in _GAMMAS[name].tolist()]
 
@@ -159,7 +160,8 @@ def _least_squares(
 ) -> tuple[Basis, np.ndarray, np.ndarray, np.ndarray]:
     """Solve kernel ridge regression in a Nyström basis.
 
-    Returns the basis, the Cholesky factor, the weights and the first block of rows' features.
+    Returns the basis, the Cholesky factor of FᵀF + penalty·I for the features F, the weights, and
+    the first rows of F, as many as are held in memory at once.
     """
     encoder, kernel, penalty = setting
     basis = Basis.spanning(kernel, encoder(rows.thinned(LANDMARKS).data[0]), encoder)
@@ -177,10 +179,10 @@ def _least_squares(
 def _left_out(
     residuals: np.ndarray, rows: Rows, vectors: np.ndarray, block: Callable[..., np.ndarray]
 ) -> np.ndarray:
-    """The residuals that each group would have if it had been left out of the fit.
+    """The ridge residuals that each group of rows would have if it were left out of the fit.
 
-    They solve (I − H)·left_out = residuals on the group's own block of the hat matrix H. `block`
-    makes those blocks of I − H from a stack of groups' rows of `vectors`.
+    They solve (I − H)·left_out = residuals, with the hat matrix H restricted to the group's rows.
+    `block(vectors[rows])` must give that submatrix of I − H, for a stack of equal-sized groups.
     """
     sizes, left_out = rows.members[2][groups_of(rows)], np.empty(residuals.shape)
     for size in np.unique(sizes):
@@ -193,12 +195,14 @@ def _left_out(
 def best_shift(
     prior: Expansion, inputs: Inputs, columns: Sequence[np.ndarray], goal: Any, n: int, delta: float
 ) -> Expansion:
-    """Train the mean of a posterior N(shift, I), which is spanned by the first of the `inputs`.
+    """Minimise a bound over the posterior's mean, and return that mean less the prior's.
+
+    The covariance stays I. The shift lies in the span of the first few `inputs`' kernel features.
 
     Args:
-        columns: Arrays with an entry for each input. A row of zeros must count for nothing.
-        goal: A pytree with `bound()`, and `evidence(shifts, *columns)` for these shifts of the
-            standard scores.
+        columns: Per-input arrays for `goal`, such as labels. Zero padding must count for nothing.
+        goal: A pytree with `bound()`, and `evidence(shifts, *columns)`, where `shifts` are the
+            changes in the scores, in standard deviations of the posterior's noise.
     """
     points = prior.points(inputs)
     basis = Basis.spanning(prior.kernel, points[:_SHIFT_LANDMARKS], prior.encoder)

@@ -32,7 +32,7 @@ _FRIENDLESS = 0.01  # of the mean degree. It is added to each degree, so that ou
 
 
 class Scaling(NamedTuple):
-    """An encoded column z becomes gain·z + rank_gain·(z's rank among its knots, from −½ to ½)."""
+    """A rescaling of each column z to gain·z + rank_gain·(z's quantile among `knots` − ½)."""
 
     gain: Any
     rank_gain: Any
@@ -49,7 +49,7 @@ class Scaling(NamedTuple):
 
 
 class Width(NamedTuple):
-    """A kernel's γ. With `as_graph` at 1, the kernel is normalised as in spectral clustering."""
+    """A kernel's inverse width γ. `as_graph`=1 normalises it by degree, like a graph's weights."""
 
     gamma: Any
     as_graph: Any = 0.0
@@ -66,7 +66,7 @@ WIDTHS = {
 def scalings_to_try(kernel: str, encoder: Encoder, encoded: np.ndarray) -> list[Scaling]:
     """The candidate input scalings: standardised, original units, and for "rbf" ranks.
 
-    Own units suit pixels and embeddings, and ranks suit columns with long tails.
+    Original units suit pixels and embeddings, and ranks suit columns with long tails.
     """
     ones, numbers = np.ones(encoded.shape[1]), len(encoder.gain)
     knots = np.quantile(encoded, np.linspace(0, 1, _KNOTS * (kernel == "rbf")), axis=0).T
@@ -86,13 +86,13 @@ def scalings_to_try(kernel: str, encoder: Encoder, encoded: np.ndarray) -> list[
 
 @dataclasses.dataclass(frozen=True)
 class Spectrum:
-    """A map from encoded rows to features: (their similarities to landmarks)·projection − offset.
+    """A map from encoded rows to kernel eigenfeatures: κ(rows, landmarks)·projection − offset.
 
     Attributes:
-        levels: Each feature's scaled log eigenvalue. If `is_round`, its prior log standard
+        levels: Each feature's scaled log eigenvalue, or if `is_round` its prior log standard
             deviation.
-        is_round: Whether the prior is the kernel's own Gaussian process, so that a draw also has
-            the variance that the features leave unexplained.
+        is_round: Whether the prior is isotropic in the kernel's feature space. A drawn score then
+            also has the variance that these features leave unexplained.
     """
 
     kernel: str
@@ -145,12 +145,12 @@ class Spectrum:
         return points * np.sqrt(self.width.gamma)
 
     def _row_factors(self, similarities: np.ndarray) -> np.ndarray:
-        """A column that holds 1/√degree for each row of a graph, and otherwise 1."""
+        """Each row's kernel normalisation: 1/√degree as in spectral clustering if on, or else 1."""
         degrees = similarities.mean(axis=1, keepdims=True) + self.least_degree
         return degrees ** (-self.width.as_graph / 2)
 
     def _with_principal_axes(self, matrix: np.ndarray, size: int) -> Self:
-        """Project on the principal axes of the landmarks' centred kernel matrix."""
+        """Return this feature map fitted by kernel PCA of the landmarks' kernel `matrix`."""
         matrix *= 1 - self.width.as_graph * np.eye(len(matrix))
         draft = dataclasses.replace(self, least_degree=_FRIENDLESS * abs(matrix).mean() + 1e-12)
         factors = draft._row_factors(matrix)
@@ -168,10 +168,10 @@ class Spectrum:
         )
 
     def _with_round_axes(self, matrix: np.ndarray, size: int) -> Self:
-        """Project on independent coordinates of the kernel's own Gaussian-process prior.
+        """Return this feature map fitted so that the kernel's GP prior has independent weights.
 
-        Each eigenvalue is raised, far past its rounding error. That stands for noise on the
-        landmarks' values, and keeps the remainder a variance.
+        Each eigenvalue is raised far past its rounding error. That acts as noise on the landmarks'
+        values, and keeps the variance that the features leave unexplained nonnegative.
         """
         values, vectors = _leading(matrix, size)
         values = np.maximum(values, 0) + _LEAST_SHARE * values[0] + 1e-12
@@ -214,7 +214,7 @@ class ClassWeights(NamedTuple):
         """Each class's mean score, in standard deviations of a drawn score, in NumPy or JAX.
 
         Args:
-            units: What each feature is multiplied by, which is the prior's preference for it.
+            units: Each feature's multiplier, which is the prior standard deviation of its weight.
             features: A row for each example.
             remainder: For each example, a variance that the weights do not account for.
         """

@@ -183,8 +183,8 @@ class _GridBound:
 
     Attributes:
         rows: The rows that the bound counts, which the prior never saw.
-        axes: The lists along which the tables of `Solutions` run.
-        search: The search over all lists.
+        axes: The candidate widths, costs and intercepts, by which the SVMs are indexed.
+        search: The grid search over these and all other hyperparameters.
     """
 
     def __init__(
@@ -244,7 +244,7 @@ class _GridBound:
     def certificate(
         self, solutions: Solutions, at: dict[str, float], outside: Ledger
     ) -> Certificate:
-        """The certificate of one cell of `solutions`, with the caller's δ and choices `outside`."""
+        """Certify the SVM at hyperparameters `at`. `outside` holds δ and the user's choices."""
         if self.prior == "expectation":  # half of δ pays for estimating the prior's mean
             shares = dict.fromkeys(["bound", "prior"], outside.total / 2)
             outside = dataclasses.replace(outside, shares=shares)

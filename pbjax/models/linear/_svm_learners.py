@@ -52,7 +52,7 @@ class Solutions:
 
     @functools.cached_property
     def unit_scores(self) -> np.ndarray:
-        """The scores when both the weights and the features have length 1, with the rows last."""
+        """Each SVM's score on each row (the last axis), with weights and features of norm 1."""
         scores = np.array([f.scores(self._points, standard=True) for f in self.expansions])
         return np.moveaxis(scores, 1, -1) / self.norms[..., None]
 
@@ -94,7 +94,7 @@ class Learner:
         return self._trained(self.rows.examples(0, self.cut))
 
     def means(self, points: np.ndarray, y: np.ndarray) -> Solutions:
-        """The mean of y·φ(x) over these rows, which is the same for every cost."""
+        """The mean of y·φ(x) over these rows, as a weight vector for each width and intercept."""
         parts = points, y[:, None, None] / len(y), self.intercepts**2 * y.mean(), self.intercepts
         return Solutions([Expansion(k, *parts) for k in self.kernels.by_width.values()], points)
 
@@ -111,7 +111,7 @@ class Learner:
         return Expansion(kernel, points, coefficients, np.array(biases)[:, None], self.intercepts)
 
     def _from_prior(self, prior: Expansion) -> Expansion:
-        """Train the prior-SVMs: the prior's function, scaled, plus a fit to the other rows."""
+        """Train SVMs regularised towards `prior` (or a multiple), on rows that it never saw."""
         points, y = self.rows.examples(self.cut).data
         gram, scores = prior.kernel(points, points), prior.scores(points)
         alphas, scales = np.empty(scores.shape), np.ones(scores.shape[1:])

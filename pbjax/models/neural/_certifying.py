@@ -328,14 +328,17 @@ def certify_stages(
     """Compute the Recursive PAC-Bayes certificate of a chain of posteriors, already checked.
 
     Args:
-        chain: Over named weights, the first prior and then each stage's posterior.
-        rests: For each stage, its rows and those of all later ones, as ever shorter ends of one
-            sample. So a row that repeats one of an earlier stage is no original.
+        chain: The first prior and then each stage's posterior, keyed by weight name.
+        rests: For each stage, its rows and those of all later stages. Each is a suffix of one
+            sample, so a row that repeats one of an earlier stage counts as a duplicate.
     """
     each, loss = ledger.divided(len(rests)), network.mistakes()
 
     def of_stage(stage: int, rows: Rows) -> list[Certificate]:
-        """Certify a stage's error rate, and the rates of loss ≥ and > the previous stage's."""
+        """Bound how often a stage's posterior errs, and how it compares with the previous one.
+
+        Returns certificates on P(new loss ≥ old), P(error) and P(new > old). Stage 0 has P(error).
+        """
         before, posterior = chain[stage : stage + 2]
         compared = [posterior, before] if stage else [posterior]
         # A posterior that changed after its draws were seen gets new ones.

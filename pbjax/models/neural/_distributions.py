@@ -109,10 +109,10 @@ def charge_index(ledger: Ledger, prior: Any) -> Ledger:
 
 
 def nearest_index(posterior: Any, grid: GridPrior) -> Array:
-    """Return the grid's index if set, else that of the prior nearest in KL. It may be traced.
+    """Return the index of the grid's prior scale: its own if set, else the one of least KL.
 
-    In the log scale s, the KL of d weights is d·s + A·exp(−p·s) plus a constant, where p is 2 for
-    a Gaussian and 1 for a Laplace. So one derivative, far below the minimum, tells where that is.
+    It works under tracing. In the log scale s, the KL of d weights is d·s + A·exp(−p·s) + const,
+    with p = 2 for a Gaussian and 1 for a Laplace. One derivative gives A, and so the minimum.
     """
     if grid.index is not None:
         return jnp.array(float(grid.index))
@@ -242,7 +242,7 @@ def require_fixed_in_prior(mean: Any, prior_mean: Any) -> None:
 def _like(
     like: Weights, tree: Any, aliases: Mapping[str, str], fixed: set[str], label: str
 ) -> Weights:
-    """Check a distribution's field, and broadcast it to an array for each weight in `like`."""
+    """Check a mean or log-scale `tree`, and return it with the names and shapes of `like`."""
     given = _once(leaves_by_path(tree), aliases, fixed, label)
     if given.get("params") is tree and tree is not None and not np.ndim(tree):
         given = dict.fromkeys(like, tree)
@@ -264,7 +264,7 @@ def _like(
 def _once(
     leaves: dict[str, Any], aliases: Mapping[str, str], fixed: set[str], label: str
 ) -> dict[str, Any]:
-    """Drop the fixed leaves, and keep each shared leaf under its first name only."""
+    """Drop the non-random leaves `fixed`, and keep tied leaves once. Raise if tied ones differ."""
     found: dict[str, Any] = {}
     for name, leaf in leaves.items():
         if (first := aliases.get(name, name)) in fixed:

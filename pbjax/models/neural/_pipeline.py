@@ -235,7 +235,7 @@ def _certified(
     mc_fraction: float,
     **drawing: Any,
 ) -> CertifiedNetwork:
-    """Certify the posterior of `chain`, or its learned prior if that has as tight a bound."""
+    """Certify the (prior, posterior) pair `chain`. Keep a learned prior if its bound is as good."""
     (prior, posterior), one, key = chain, predictors.one_draw(), drawing["key"]
     options: Any = {"predictor": None if predictor == "gibbs" else one, "mc_fraction": mc_fraction}
     for_prior, for_posterior = whole.keeping_prior() if is_learned else (whole, whole)
@@ -272,7 +272,7 @@ def _split(
     prior_rows: Any,
     stages: int,
 ) -> tuple[Rows, list[int]]:
-    """Reorder the rows. Return them, and how many leading examples each stage's bound omits."""
+    """Reorder the rows. Return them, and per stage how many leading examples its prior may see."""
     n, things = rows.n, "rows" if rows.groups is None else "groups"
     share = 0.5 if fraction is None else scalar("prior_fraction", fraction, OPEN_UNIT)
     doubling = [2.0**-k for k in range(stages - 1, 0, -1)] if prior == "recursive" else []
@@ -303,14 +303,15 @@ def _split(
 
 
 def _own_split(rows: Rows, key: Array, size: int, checkpoint: pathlib.Path | None) -> Rows:
-    """Shuffle the rows by their content, in an order that no public call reproduces.
+    """Shuffle the rows for the prior/bound split, by content, in an order that users cannot repeat.
 
-    If `Rows.split` repeated it on raw rows, a scaler would seem safe, and scaled rows split anew.
+    Otherwise a user could fit a scaler on the prior's part from `Rows.split` and think it safe,
+    though the scaled rows would be split differently.
 
     Args:
         size: The number of examples that the first training run sees.
-        checkpoint: That run's file. One from pbjax 0.1 keeps the split that it was made for. A run
-            resumes on no other rows than its own, so it never sees the bound's.
+        checkpoint: That run's file. If it is from pbjax 0.1, its split is kept. A run resumes only
+            on the rows that it began with, so it never sees the bound's rows.
     """
     if checkpoint is not None and checkpoint.exists():
         for earlier in (

@@ -216,14 +216,18 @@ def trained_posterior(
 
 
 def _at_offset(base: Any, offset: Any, widening: Any, exp: Callable[[Any], Any]) -> Distribution:
-    """Shift `base` by `offset`, whose mean is in units of the scale of `base` times e^widening."""
+    """Build a posterior from a prior `base` and a standardised `offset` of mean and log scale.
+
+    With the unit u = base scale·e^widening, the mean moves by u·offset.mean, and the scale is u
+    times the offset's scale.
+    """
     log_unit = jax.tree.map(lambda s: s + widening, base.log_scale)
     mean = jax.tree.map(lambda m, s, u: m + exp(s) * u, base.mean, log_unit, offset.mean)
     return type(base)(mean, jax.tree.map(operator.add, log_unit, offset.log_scale))
 
 
 def _places(weights: Weights, first: int = 0) -> dict[str, int]:
-    """Number the weights in order of name, from `first`, as the optimiser's leaves are ordered."""
+    """Map each weight's name to its index among the optimiser's leaves, counting from `first`."""
     return {name: first + place for place, name in enumerate(sorted(weights))}
 
 
@@ -237,12 +241,12 @@ class _Renamed(NamedTuple):
 def _on_both_fields(
     network: Network, offset: Distribution, given: Optimizer, steps: int
 ) -> Optimizer:
-    """Wrap the user's optimiser so that its optax masks or labels match the pytree it is given.
+    """Adapt the user's optimiser to a posterior, so that its optax masks or labels still match.
 
-    If they name the posterior's fields, `mean` and `log_scale`, it gets a tree with those fields.
-    If they name the model's parameters, it runs on the means and on the log scales separately, each
-    shaped like the model. In both cases the default optimiser trains a `GridPrior`'s scale. An
-    optimiser that ignores the names of leaves trains everything.
+    If the masks name `mean` and `log_scale`, the optimiser gets a tree with those fields. If they
+    name the model's parameters, it runs separately on the means and on the log scales, each shaped
+    like the model. In both cases the default optimiser trains a `GridPrior`'s scale. An optimiser
+    that ignores the names of leaves trains everything.
     """
     leaves, default = jax.tree.leaves(offset), adam(_RATE, count("steps", steps))
     means, scales = (network.view(_places(offset.mean, k)) for k in (0, len(offset.mean)))

@@ -263,11 +263,11 @@ def tune_dirichlet(
         )
 
     def posterior_at(point: Any, concentration: float, **_: Any) -> Dirichlet:
-        """The Dirichlet at `point`, scaled with the prior's concentration to allow warm starts."""
+        """The Dirichlet of log concentrations `point`, scaled with the prior's for warm starts."""
         return Dirichlet(point + max(0, np.log(concentration / voters)))
 
     def lists(total: float, margins: np.ndarray, margin: float, ways: list[int]) -> Any:
-        """The candidate concentrations, margins and class counts, and where their search starts."""
+        """Build the search grids for the prior's concentration, the margin and the class count."""
         margin = float(np.clip(margin, margins[0], margins[-1]))
         return {
             "concentration": Listed(totals, log=True, start=total, search="walk"),

@@ -123,7 +123,7 @@ class Moments:
         return bound(evidence.risk, *evidence.statistics.values(), kl, n, delta)
 
     def _inequality(self, name: str) -> tuple[Bound, int]:
-        """The function of a named bound, and the number of examples behind its risk."""
+        """Return the named majority-vote bound as a function, and the sample size to give it."""
         options = {"pairs": self.pairs} if _BOUNDS[name] else {}
         return partial(getattr(bounds, name), **options), self.pairs if name == "tandem" else self.n
 
@@ -238,9 +238,10 @@ def certify_ensemble(
 
 
 def _outside_bags(unseen: np.ndarray, rows: Rows, counted: Counted) -> np.ndarray:
-    """Mark the counted rows that are outside each bag, which a row is only if all its copies are.
+    """Return the out-of-bag mask, counted rows × voters, when duplicate rows count as one.
 
-    Bags go by position, so the marks are as independent of a row as its number of copies is.
+    A row is out of a voter's bag only if all its duplicates are. Bags are drawn by position, so
+    the mask depends on a row's content only through its number of duplicates.
     """
     if rows.copies is None or counted.n == len(rows):
         return unseen

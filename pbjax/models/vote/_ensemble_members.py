@@ -55,7 +55,7 @@ class Members:
             yield self.classes[codes]
 
     def plain_trees(self) -> list[tuple[Any, np.ndarray, np.ndarray | None]]:
-        """Each voter with its labels and columns, if all are decision trees on numbers."""
+        """List (tree, class labels, columns) per voter, or [] unless all are numeric trees."""
         if self._has_categories or not self._are_trees:
             return []
         labels = (self.classes[tree.classes_.astype(int)] for tree in self._voters)
@@ -169,7 +169,10 @@ def _takes_weights(voter: Any) -> bool:
 
 
 def _checked_tree(tree: Any, X: Any, codes: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """A tree's predictions. Raises unless its leaves hold the rows, each `counts` times."""
+    """Return a tree's predictions on `X`, after checking that it was trained on these rows.
+
+    Raises unless its leaves' class counts match the labels `codes`, with each row `counts` times.
+    """
     leaves, nodes = tree.apply(X), tree.tree_
     # A tree that was given its bag alone may lack a class.
     shares = np.zeros((nodes.node_count, codes.max() + 1))

@@ -95,8 +95,8 @@ class MarginLoss:
 
     Attributes:
         name: "exponential" or "quadratic".
-        gamma: The margin's unit.
-        size: The number of the bound's examples from which one voter is built.
+        gamma: The γ in exp(−margin/γ) or (1 − margin/γ)².
+        size: How many training examples each voter is built from, as in sample compression.
     """
 
     name: str = dataclasses.field(metadata={"static": True})
@@ -109,7 +109,7 @@ class MarginLoss:
 
     @property
     def bound(self) -> Bound:
-        """The bound on this loss's true mean."""
+        """The PAC-Bayes bound on this margin loss's true mean, as a function with γ filled in."""
         bound = getattr(bounds, f"{self.name}_loss")
         return functools.partial(
             bound, gamma=self.gamma, **{"size": self.size} if self.size else {}
@@ -117,7 +117,10 @@ class MarginLoss:
 
 
 def boost(rows: Rows, loss: MarginLoss, delta: float, c: float | None) -> tuple[np.ndarray, float]:
-    """The signed weights that minimise c·Σ loss + KL, or without `c` the bound, and their KL."""
+    """Learn a vote over voters and their negations. Return each voter's net weight, and the KL.
+
+    It minimises c·Σ loss + KL, or without `c` the loss's bound. `rows` hold label × voter output.
+    """
     voters = rows.data.shape[1]
     tall, wide = capacity(len(rows), 512), capacity(voters, 128)  # like tables share compiled code
     padded = pad_to(rows.data, tall, wide), pad_to(rows.weights, tall), np.arange(wide) < voters
@@ -148,7 +151,7 @@ def _boost_padded(
 
 
 class AlignedWeights:
-    """Finds aligned posteriors, whose signed weights lie within ±1/voters.
+    """Solves for vote weights within ±1/(number of voters), whose bound needs no KL (see `align`).
 
     The optimum lies on those limits, so the solver is SciPy's L-BFGS-B, which enforces them.
     """

@@ -57,7 +57,7 @@ class ListedVoters:
             yield column("a prediction", predict(in_order(X, names)), _length(X))
 
     def plain_trees(self) -> list[tuple[Any, np.ndarray, None]]:
-        """Each voter with its labels, if all are decision trees with like columns and labels."""
+        """List (tree, class labels, None) per voter, or [] unless all are compatible trees."""
         owners: list[Any] = [getattr(predict, "__self__", None) for predict in self._predictors]
         trees = [
             tree
@@ -136,7 +136,7 @@ class StoredTrees(BaseEstimator):
 
     @classmethod
     def of(cls, voters: Members | ListedVoters) -> Self:
-        """Copy the nodes of voters whose `plain_trees` are not empty."""
+        """Copy the nodes of an ensemble of scikit-learn decision trees into flat arrays."""
         trees, labels, subsets = zip(*voters.plain_trees(), strict=True)
         nodes, reader = [tree.tree_ for tree in trees], getattr(voters, "model", trees[0])
         sizes = [each.node_count for each in nodes]
