@@ -187,6 +187,11 @@ class Claim:
         """The range in which the empirical risk must lie, on the scale that the theorem uses."""
         return UNIT_RANGE if self.theorem.bounded_risk else self.quantity.limits
 
+    def _is_outside(self, risk: Any) -> Array:
+        """Whether an empirical risk, which may be traced, is outside the theorem's range."""
+        (wide,) = floats(risk)
+        return self.theorem.bounded_risk & ~jnp.isnan(wide) & ~RISK.contains(wide)
+
     def but(self, **changes: Any) -> Self:
         """This claim with some attributes replaced."""
         return dataclasses.replace(self, **changes)

@@ -10,8 +10,7 @@ import numpy as np
 from jax import Array
 
 from pbjax import bounds
-from pbjax._numerics.arrays import floats
-from pbjax._numerics.checks import OPEN_UNIT, RISK, count, is_traced, scalar
+from pbjax._numerics.checks import OPEN_UNIT, count, is_traced, scalar
 from pbjax._numerics.precision import float64
 from pbjax._rows import Rows
 from pbjax.certificates import Certificate, Ledger
@@ -298,10 +297,10 @@ class _Measured(Problem):
         evidence = found(posterior)
         claim = self._measured_claim(posterior, evidence)
         given = evidence, to_float64(posterior), claim, self.ledger, self._mc_fraction
-        (risk,), data = floats(evidence.risk), self._rows.data
+        data = self._rows.data
         return Measurement(
             *given,
-            _has_left_range=claim.theorem.bounded_risk & ~jnp.isnan(risk) & ~RISK.contains(risk),
+            _has_left_range=claim._is_outside(evidence.risk),
             _of_posterior=found,
             _traced_rows=(data, self._rows._may_be_copies) if is_traced(data) else None,
         )

@@ -17,7 +17,6 @@ from jax import Array
 
 from pbjax import bounds
 from pbjax._jaxpr.programs import INCREASING, tagged
-from pbjax._numerics.arrays import floats
 from pbjax._numerics.checks import AT_LEAST_ONE, KL, RISK, is_traced, one_of, require
 from pbjax._numerics.precision import is_narrow
 from pbjax._rows.repeats import with_both_cases
@@ -309,12 +308,11 @@ def _as_measurement(output: Any, bound: Bound, side: Side) -> Measurement:
         raise ValueError(
             f"{min(others)} depends on where the loss starts: bound 1 − loss from above"
         )
-    (wide,) = floats(risk)
     return Measurement(
         Evidence(risk, kl, statistics, draws),
         params_in(output),
         claim.but(rounding=EXACT),
-        _has_left_range=theorem.bounded_risk & ~jnp.isnan(wide) & ~RISK.contains(wide),
+        _has_left_range=claim._is_outside(risk),
     )
 
 
