@@ -1,6 +1,7 @@
 """A saved model comes back with the same predictions and certificates, by any way to open it."""
 
 import copy
+import dataclasses
 from unittest import mock
 
 import jax
@@ -226,3 +227,18 @@ def test_load_passes_on_what_a_network_needs(frozen):
 def test_load_says_what_it_cannot_open(frozen, name, cause):
     with pytest.raises(ValueError, match=cause):
         pb.load(frozen / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "changed", "cause"),
+    [
+        ("policy-v1.pbjax", "policy", lambda x: 2 * x.policy, "policy"),
+        ("policy-v1.pbjax", "gain", lambda x: x.certificate, "value and gain"),
+        ("density-v1.pbjax", "marginals", lambda x: tuple(2 * p for p in x.marginals), "total"),
+    ],
+)
+def test_a_file_that_contradicts_itself_is_refused(name, field, changed, cause, frozen, tmp_path):
+    found = pb.load(frozen / name)
+    dataclasses.replace(found, **{field: changed(found)}).save(tmp_path / "changed")
+    with pytest.raises(ValueError, match=cause):
+        pb.load(tmp_path / "changed")

@@ -20,7 +20,7 @@ from scipy.special import rel_entr
 
 from pbjax import bounds
 from pbjax._numerics.arrays import on_host, one_key
-from pbjax._numerics.checks import FINITE, NON_NEGATIVE, POSITIVE, count, require, scalar
+from pbjax._numerics.checks import FINITE, NON_NEGATIVE, POSITIVE, WHOLE, count, require, scalar
 from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import blocks
 from pbjax._rows import Counted, Rows, column_names, in_order
@@ -74,6 +74,8 @@ class GridDensity(WithCertificate, Stored, format="pbjax density"):
     def _check_loaded(self) -> None:
         shapes = [*zip(map(len, self.marginals), self.lift.shape, strict=True)]
         require_match(shapes == [side.shape for side in self.assignments], "clusters and cells")
+        for rows in (*self.marginals, *self.assignments):
+            require("probabilities", rows.sum(axis=-1), WHOLE)
         require("a trial density", self.log_prob([[0] * len(shapes)]), FINITE)
 
 

@@ -125,6 +125,12 @@ class CertifiedPolicy(WithCertificate, Stored, format="pbjax policy"):
     def _certificates_by_name(self) -> dict[str, Any]:
         return {"certificate": self.certificate, "gain": self.gain}
 
+    def _check_loaded(self) -> None:
+        if isinstance(self.policy, np.ndarray):
+            checked_policy(self.policy)
+        is_own = self.gain is None or self.certificate in self.gain.parts.values()
+        require_match(is_own, "value and gain")
+
 
 def learn_policy(
     states: Any,
