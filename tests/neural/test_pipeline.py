@@ -226,13 +226,10 @@ def test_a_head_on_a_frozen_body_trains_and_reloads(framework, request, tmp_path
     loaded = neural.CertifiedNetwork.load(tmp_path / "network", apply_fn, build(1))
     assert (loaded.certificate, loaded.kl_by_leaf) == (network.certificate, network.kl_by_leaf)
     np.testing.assert_array_equal(loaded.predict(X, key=KEY), network.predict(X, key=KEY))
-    first, again = (
-        neural.certify_posterior(
-            apply_fn, each.posterior, each.prior, X, Y, key=KEY, params=each.params, draws=10_000
-        )
-        for each in (network, loaded)
+    again = neural.certify_posterior(
+        apply_fn, loaded.posterior, loaded.prior, X, Y, key=KEY, params=loaded.params, draws=10_000
     )
-    assert again == first and again.bound == pytest.approx(network.certificate.bound, abs=0.02)
+    assert again == network.certificate
 
 
 def test_a_checkpoint_resumes_and_refuses_another_split(tmp_path):

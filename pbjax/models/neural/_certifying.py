@@ -30,7 +30,7 @@ from pbjax.certificates import (
     recursion,
     theorem_of,
 )
-from pbjax.models._networks.network import Apply, Network, Surrogate
+from pbjax.models._networks.network import Apply, Network, Surrogate, shuffled
 from pbjax.models._networks.start import require_fresh_statistics, require_rows_outside
 from pbjax.models.neural._distributions import (
     LOG_STEP,
@@ -238,6 +238,7 @@ def certify_posterior(
     require_gibbs("bound", bound, may_take_spread=False)
     network, (prior, posterior) = _checked(apply_fn, prior, [posterior], params, held_out)
     ledger, (network, rows) = Ledger.of(delta, choices=choices), network.for_rows(X, y, groups)
+    rows = shuffled(rows, key)  # as `train_and_certify` does, so that one key gives the same draws
     problem = problem_of(network, rows, prior, ledger, bound=bound, mc_fraction=mc_fraction)
     return problem.certify(posterior, key=key, draws=draws, compared=compared, progress=progress)
 
