@@ -42,6 +42,7 @@ from pbjax.bounds._pac_bayes_kl import (
     relaxed_kl,
     seeger,
     seeger_objective,
+    weighted_draws,
 )
 from pbjax.bounds._tails import pick_to_learn, test_set
 from pbjax.bounds._variance_sensitive import (
@@ -113,4 +114,5 @@ __all__ = [
     "u_statistic",
     "unexpected_bernstein",
     "variance",
+    "weighted_draws",
 ]

@@ -240,11 +240,45 @@ def disintegrated(risk: ArrayLike, log_ratio: ArrayLike, n: ArrayLike, delta: Ar
         n: The number of examples that the prior never saw.
         delta: The probability of failure.
     """
-    s = statistics(risk, 0, n, delta, log_ratio=(log_ratio, FINITE))
+    return weighted_draws(risk, log_ratio, n, delta)
+
+
+def weighted_draws(
+    risk: ArrayLike,
+    log_ratio: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+    *,
+    c: ArrayLike | None = None,
+) -> Array:
+    """The bound for a hypothesis from a sampler whose importance weight replaces the KL.
+
+    The sampler gives a hypothesis h and a weight W with E[W·g(h)] ≤ E g(h′) for every g ≥ 0, where
+    h′ is drawn from the prior. Annealed importance sampling does, whether or not its chain has
+    mixed. The probability is over the sample and the run, so the best of J runs needs δ/J.
+
+    Args:
+        risk: The mean loss of h, in [0, 1].
+        log_ratio: −ln W, which may be negative.
+        n: The number of examples that the prior never saw.
+        delta: The probability of failure.
+        c: The C of Catoni's form, chosen without those examples. The default is the kl form.
+
+    Example:
+        >>> print(f"{weighted_draws(0.1, 5.0, 1000, 0.05, c=0.5):.4f}")
+        0.1432
+    """
+    options = {} if c is None else {"c": (c, POSITIVE)}
+    s = statistics(risk, 0, n, delta, log_ratio=(log_ratio, FINITE), **options)
     ratio = s.options["log_ratio"]
     # Each term is rounded up separately, since a negative ratio cancels the digits of the other.
-    cost = s.cost(log_moment(s.n, "xi")) + jnp.where(ratio > 0, pad(ratio), ratio)
-    return s.finish(upper_root(s.risk, pad(jnp.where(cost < 0, 0, cost) / s.n, 2)))
+    cost = s.cost(log_moment(s.n, "xi") if c is None else 0.0)
+    cost += jnp.where(ratio > 0, pad(ratio), ratio)
+    per_example = pad(jnp.where(cost < 0, 0, cost) / s.n, 2)
+    if c is None:
+        return s.finish(upper_root(s.risk, per_example))
+    c = s.options["c"]
+    return s.finish(one_minus_exp(c * s.risk + per_example) * pad(1 / one_minus_exp(c)))
 
 
 def lever(risk: ArrayLike, gamma: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:

@@ -485,6 +485,18 @@ _RECORDS = {
         rescalable=False,
         trivial=0.25,
     ),
+    "weighted_draws": Theorem(
+        reflects=True,
+        predictor="deterministic",
+        further=(
+            "log_ratio is −ln of a proper importance weight against the prior. The sampler's "
+            "settings were fixed before its run, which was kept whatever it gave, but for the "
+            "choices charged.",
+        ),
+        fixed=("c",),
+        statistics={"log_ratio": SMALLER_IS_BETTER},
+        kl_argument=None,
+    ),
 }
 THEOREMS = {name: dataclasses.replace(record, name=name) for name, record in _RECORDS.items()}
 

@@ -37,6 +37,7 @@ _THEOREMS: dict[str, dict[str, Any]] = {
     "transductive": {"parameters": {"unlabelled": 100}},
     "unexpected_bernstein": {"statistics": {"second_moment": 0.03}},
     "variance": {"parameters": {"ratio": 1.2}},
+    "weighted_draws": {"statistics": {"log_ratio": -1.0}, "parameters": {"c": 0.5}},
 }
 
 

@@ -85,6 +85,7 @@ OTHER = {
     "quantile": partial(bounds.quantile, threshold=3.0, tail=0.5),
     "sub_gamma": partial(bounds.sub_gamma, variance=0.25, scale=0.5),
     "variance": bounds.variance,
+    "weighted_draws": partial(bounds.weighted_draws, c=0.5),
 }
 # With their default options these equal `hoeffding` and `seeger`.
 TWINS = ("martingale_hoeffding", "martingale_kl")

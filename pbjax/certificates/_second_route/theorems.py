@@ -84,6 +84,14 @@ def disintegrated(risk: float, kl: float, n: int, surprise: float, *, log_ratio:
     return kl_inverse(risk, max(0, radius(log_ratio, n, surprise, "xi")))
 
 
+def weighted_draws(
+    risk: float, kl: float, n: int, surprise: float, *, log_ratio: float, c: float | None = None
+) -> float:
+    if c is None:
+        return disintegrated(risk, kl, n, surprise, log_ratio=log_ratio)
+    return catoni(risk, 0, n, max(0, log_ratio + surprise), c=c)
+
+
 def test_set(risk: float, kl: float, n: int, surprise: float) -> float:
     errors = round(risk * n)
     require(abs(risk * n - errors) < 1e-3, "it needs a count of errors")
