@@ -6,7 +6,7 @@
 - `bounds` holds the inequalities. `minimize` trains on one, `sweep` tries a grid, and `certify`
   turns a risk and a KL into a `Certificate`.
 - `estimators.PACBayesClassifier` trains and certifies on a table, and `certify_holdout` covers any
-  fitted classifier on new rows.
+  fitted classifier on new rows. `certify_by_disagreement` needs no labels for those.
 - `models` certifies forests (`vote.certify_ensemble`), networks (`neural.train_and_certify`),
   policies (`bandits.learn_policy`) and more.
 - `load` opens whatever any of them saved.
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         Evidence,
         Ledger,
         certify,
+        certify_by_disagreement,
         certify_confusion,
         certify_holdout,
     )
@@ -48,6 +49,7 @@ __all__ = [
     "Rows",
     "bounds",
     "certify",
+    "certify_by_disagreement",
     "certify_confusion",
     "certify_holdout",
     "comparator_inverse",
@@ -83,12 +85,10 @@ _PACKAGES = (
 __getattr__, __dir__ = on_first_use(
     __name__,
     {name: name for name in _PACKAGES}
-    | dict.fromkeys(
-        ("Certificate", "certify", "certify_confusion", "certify_holdout"), "certificates"
-    )
+    | {name: "certificates" for name in __all__ if name.startswith("certify")}
+    | dict.fromkeys(("Certificate", "Evidence", "Ledger"), "certificates")
     | dict.fromkeys(("comparator_inverse", "kl", "kl_inverse", "kl_inverse_lower"), "divergences")
     | dict.fromkeys(("static", "sweep"), "sweeps")
     | dict.fromkeys(("Certified", "Listed", "Problem", "Rows", "tune"), "problems")
-    | {"Evidence": "certificates", "Ledger": "certificates", "minimize": "optimize"}
-    | {"load": "storage", "mean_loss": "_numerics.reduction"},
+    | {"load": "storage", "mean_loss": "_numerics.reduction", "minimize": "optimize"},
 )

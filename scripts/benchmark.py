@@ -16,6 +16,7 @@ from benchmarks import (
     coclustering,
     compression,
     core,
+    disagreement,
     networks,
     origin,
     policies,
@@ -68,6 +69,7 @@ PARTS = {
     "picked-cnn": compression.picked_cnn,
     "coded-head": compression.coded_head,
     "coded-cnn": compression.coded_cnn,
+    "disagreement": disagreement.trained_on_all,
     "own-loop": networks.own_loop,
 }
 

@@ -82,7 +82,7 @@ def number_groups(groups: Any, rows: int) -> np.ndarray | None:
             f"groups has only {len(numbers)} different value{'s' * (len(numbers) > 1)}, so the "
             f"{rows:,} rows would count as n = {len(numbers)}. It names the subjects that were "
             "drawn, such as patients, and each counts once. For a subgroup, such as one sex, "
-            "certify its rows alone, and charge the list of subgroups in choices="
+            "see by= in certify_holdout"
         )
     return found
 

@@ -237,10 +237,9 @@ class Rows:
         part.index = self.index[positions]
         if self.groups is not None:
             part.groups = np.unique(self.groups[positions], return_inverse=True)[1]
-        if self.copies is None or self.is_original is None:
-            part.copies = part.is_original = None
-        else:
-            part.copies, part.is_original = self.copies[positions], self.is_original[positions]
+        part.copies, part.is_original = (
+            None if marks is None else marks[positions] for marks in (self.copies, self.is_original)
+        )
         return part
 
     def _part(self, own: np.ndarray, other: np.ndarray) -> Self:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from pbjax._lazy import on_first_use
 from pbjax.certificates._certificate import Certificate
+from pbjax.certificates._classes import ClassCertificates
 from pbjax.certificates._record import Ledger
 from pbjax.certificates._verification import Verification
 
@@ -27,10 +28,11 @@ if TYPE_CHECKING:
     )
     from pbjax.certificates._claim import Measurement as Measurement  # documented in `problems`
     from pbjax.certificates._composite import combine, recursion
-    from pbjax.certificates._confusion import ClassCertificates, certify_confusion
+    from pbjax.certificates._confusion import certify_confusion
     from pbjax.certificates._display import figure
     from pbjax.certificates._holdout import (
         beside_constant,
+        certify_by_disagreement,
         certify_holdout,
         holdout_of_mistakes,
         require_labels,
@@ -55,6 +57,7 @@ __all__ = [
     "as_function",
     "beside_constant",
     "certify",
+    "certify_by_disagreement",
     "certify_confusion",
     "certify_holdout",
     "combine",
@@ -76,9 +79,10 @@ _HOMES = {
     "_claim": "Claim ERROR_RATE EXACT Evidence Measurement PRODUCTS Quantity Rounding SUMS "
     "error_rate tightest",
     "_composite": "combine recursion",
-    "_confusion": "ClassCertificates certify_confusion",
+    "_confusion": "certify_confusion",
     "_display": "figure",
-    "_holdout": "beside_constant certify_holdout holdout_of_mistakes require_labels",
+    "_holdout": "beside_constant certify_by_disagreement certify_holdout holdout_of_mistakes "
+    "require_labels",
     "_theorems": "Bound Theorem theorem_named",
 }
 __getattr__, __dir__ = on_first_use(

@@ -7,6 +7,7 @@ from fractions import Fraction
 
 from pbjax._numerics.rounding import float_above, float_below
 from pbjax.certificates._certificate import Certificate
+from pbjax.certificates._display import FOR_COMPARISON
 from pbjax.certificates._record import MOST_LEVELS, Ledger, levels
 from pbjax.certificates._verification import (
     ERRS,
@@ -39,7 +40,7 @@ def combine(
     """Combine several certificates by `rule` into one that holds whenever all of them do.
 
     Args:
-        rule: "sum", "difference", "recursive" or "nested".
+        rule: "sum", "difference", "recursive", "nested", "disagreement", "worst" or "f1".
         parts: Certificates by name, each made with a part of δ from `ledger.divided`. Each pays for
             its own union bounds.
         ledger: The total δ, which the parts share.
@@ -96,27 +97,29 @@ def recursion(
 
 def nest(inner: Certificate, outer: Certificate) -> Certificate:
     """Chain two certificates, where `inner` bounds the empirical risk that `outer` starts from."""
-    if levels(inner) >= MOST_LEVELS:
+    return joined("nested", {INNER: inner, OUTER: outer}, outer, _NESTED)
+
+
+def joined(
+    rule: str, parts: Mapping[str, Certificate], like: Certificate, *assumptions: str
+) -> Certificate:
+    """Combine certificates that were each made with a δ of their own, and add those up.
+
+    The result has the predictor, quantity and units of `like`, and lists its parts' assumptions.
+    """
+    if max(map(levels, parts.values())) >= MOST_LEVELS:
         raise ValueError(f"certificates nest at most {MOST_LEVELS} levels deep")
-    parts = {INNER: inner, OUTER: outer}
-    names = dict.fromkeys([*outer.ledger.shares, *inner.ledger.shares])
-    shares = {
-        name: _total([c.ledger.shares.get(name, 0) for c in (inner, outer)]) for name in names
-    }
-    assumptions = [
-        _NESTED,
-        *(f"({name}) {words}" for name, c in parts.items() for words in c.assumptions),
-    ]
-    whole = combine(
-        "nested",
-        parts,
-        Ledger(shares),
-        outer.predictor,
-        outer.quantity,
-        assumptions,
-        units=outer.units,
+    ledgers = [part.ledger.shares for part in parts.values()]
+    shares = {name: _total([x.get(name, 0) for x in ledgers]) for own in ledgers for name in own}
+    assumptions += tuple(
+        f"({name}) {words}"
+        for name, part in parts.items()
+        for words in part.assumptions
+        if not words.startswith(FOR_COMPARISON)
     )
-    return dataclasses.replace(whole, is_error_rate=outer.is_error_rate)
+    named = like.predictor, like.quantity
+    whole = combine(rule, parts, Ledger(shares), *named, assumptions, units=like.units)
+    return dataclasses.replace(whole, is_error_rate=like.is_error_rate)
 
 
 def _total(shares: Sequence[float]) -> float:

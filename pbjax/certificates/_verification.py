@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
@@ -26,6 +26,7 @@ Parts = Mapping[str, Record]
 # What is counted at a later stage of a recursion, of the losses of that stage and the one before.
 NO_BETTER, ERRS, WORSE = "no better", "errs", "worse"
 INNER, OUTER = "inner", "outer"
+REFERENCE, DISAGREEMENT, OVERLAP = "reference", "disagreement", "overlap"
 _TOLERANCE = 1e-9
 
 
@@ -42,6 +43,15 @@ class Figures(NamedTuple):
 
 def stage_name(stage: int, event: str) -> str:
     return f"stage {stage}, {event}"
+
+
+def _require_frequencies(
+    rule: str, parts: Parts, names: Iterable[str], side: str = "upper"
+) -> None:
+    """Raise unless the parts have these names, and each bounds this side of a mean in [0, 1]."""
+    kinds = {(part.side, part.loss_range) for part in parts.values()}
+    if set(parts) != set(names) or kinds != {(side, (0, 1))}:
+        raise ValueError(f"{rule} needs {side} bounds on the frequencies {sorted(names)}")
 
 
 def _sum(parts: Parts) -> Figures:
@@ -68,10 +78,7 @@ def _recursive(parts: Parts) -> Figures:
     """Recursive PAC-Bayes: bound each stage by min(direct bound, previous bound + excess loss)."""
     later, events = range(2, 2 + len(parts) // 3), (NO_BETTER, ERRS, WORSE)
     names = {stage_name(1, ERRS), *(stage_name(t, event) for t in later for event in events)}
-    if set(parts) != names or any(
-        (p.side, p.loss_range) != ("upper", (0, 1)) for p in parts.values()
-    ):
-        raise ValueError(f"a recursion needs upper bounds on the frequencies {sorted(names)}")
+    _require_frequencies("a recursion", parts, names)
     last = parts[stage_name(1, ERRS)]
     bound, kl = Fraction(last.bound), last.kl
     for stage in later:
@@ -98,11 +105,36 @@ def _nested(parts: Parts) -> Figures:
     return Figures(bound, inner.empirical_risk, outer.kl, outer.side, outer.loss_range, outer.n)
 
 
+def _disagreement(parts: Parts) -> Figures:
+    """Bound a classifier's error rate: where it errs, a reference errs or the two disagree."""
+    _require_frequencies("a bound by disagreement", parts, {REFERENCE, DISAGREEMENT})
+    total = _sum(parts)
+    return total._replace(empirical_risk=min(1.0, total.empirical_risk), loss_range=(0.0, 1.0))
+
+
+def _worst(parts: Parts) -> Figures:
+    """Bound the error rates of disjoint subgroups at once, by the largest of their bounds."""
+    _require_frequencies("a bound on subgroups", parts, parts)
+    worst, n = max(parts.values(), key=lambda part: part.bound), sum(p.n for p in parts.values())
+    return Figures(Fraction(worst.bound), worst.empirical_risk, worst.kl, "upper", (0.0, 1.0), n)
+
+
+def _f1(parts: Parts) -> Figures:
+    """Bound F1 = 2J/(1 + J) from below, by the overlap J = hits/(hits + misses + false alarms)."""
+    _require_frequencies("F1", parts, {OVERLAP}, "lower")
+    part = parts[OVERLAP]
+    bound, seen = (2 * Fraction(x) / (1 + Fraction(x)) for x in (part.bound, part.empirical_risk))
+    return Figures(bound, float(seen), part.kl, "lower", (0.0, 1.0))
+
+
 RULES: dict[str, Callable[[Parts], Figures]] = {
     "difference": _difference,
+    "disagreement": _disagreement,
+    "f1": _f1,
     "nested": _nested,
     "recursive": _recursive,
     "sum": _sum,
+    "worst": _worst,
 }
 
 

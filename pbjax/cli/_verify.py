@@ -17,6 +17,8 @@ def run(a: argparse.Namespace) -> int:
     if single is None and path == "-":
         raise ValueError("standard input takes a certificate in JSON: give a model by its path")
     certificates = certificates_in(path) if single is None else {"certificate": single}
+    if hasattr(single, "_certificates_by_name"):
+        certificates = single._certificates_by_name()
     for number, (name, certificate) in enumerate(certificates.items()):
         if len(certificates) > 1:
             print("\n" * (number > 0) + f"{name}:")

@@ -242,14 +242,15 @@ def load(path: FilePath, **given: Any) -> Any:
 
 
 def read_certificate(file: IO[bytes], path: FilePath) -> Any:
-    """The `Certificate` in a file of JSON, or None if the file is an archive."""
+    """The `Certificate` or `ClassCertificates` in a file of JSON, or None for an archive."""
     content = file.read((most := _MOST_CERTIFICATE_BYTES) + 1)
     if content.startswith(b"PK"):
         return None
     if len(content) > most:
         raise ValueError(f"{path}: this is not a certificate: it exceeds {most:,} bytes")
+    kind = "ClassCertificates" if b'"pbjax class certificates"' in content else "Certificate"
     try:
-        return importlib.import_module("pbjax.certificates").Certificate.from_json(content)
+        return getattr(importlib.import_module("pbjax.certificates"), kind).from_json(content)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

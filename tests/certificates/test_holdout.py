@@ -1,3 +1,5 @@
+import dataclasses
+
 import exact
 import mpmath
 import numpy as np
@@ -19,7 +21,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 
-from pbjax import certify_holdout
+from pbjax import Certificate, certify_holdout
 from pbjax.estimators import PACBayesClassifier
 from pbjax.models import compression, linear
 
@@ -153,3 +155,40 @@ def test_copies_count_once_and_not_if_the_model_stores_them():
     certificate = certify_holdout(model, X[NEW], y[NEW])
     assert (certificate.n, certificate.bound) == (len(fresh), pytest.approx(limit))
     assert certify_holdout(model, X[NEW], y[NEW], groups="independent").bound < 0.5 < limit
+
+
+def test_each_subgroup_gets_its_own_tail_and_share_of_delta():
+    sites = pd.Series(np.select([POINTS[:, 0] > 1, POINTS[:, 0] > 0], ["c", "b"], "a"))
+    y = POINTS[:, 1] > POINTS[:, 0].clip(0)
+    found = certify_holdout(lambda X: X[:, 1] > 0, POINTS, y, by=sites, choices={"model": 2})
+    assert [*found.parts] == ["a", "b", "c"] and (found.n, found.delta) == (600, 0.05)
+    for name, part in found.parts.items():
+        wrong = ((POINTS[:, 1] > 0) != y)[sites == name]
+        test = stats.binomtest(int(wrong.sum()), len(wrong), alternative="less")
+        assert part.bound == pytest.approx(test.proportion_ci(1 - 0.05 / 6).high, rel=1e-9)
+    assert found.bound == found.parts["c"].bound
+    assert Certificate.from_json(found.to_json()).verify()
+    assert not dataclasses.replace(found, bound=found.parts["b"].bound).verify()
+
+
+def test_subgroups_count_their_groups_and_no_row_that_the_model_stores():
+    groups = np.arange(600) // 6
+    found = certify_holdout(lambda _: COINS, POINTS, COINS, groups=groups, by=groups < 30)
+    assert {name: part.n for name, part in found.parts.items()} == {"False": 70, "True": 30}
+    model, rows = KNeighborsClassifier(1).fit(POINTS[OLD], COINS[OLD]), np.r_[:30, 300:600]
+    found = certify_holdout(model, POINTS[rows], COINS[rows], by=rows % 2)
+    assert [part.n for part in found.parts.values()] == [150, 150]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"by": POINTS[:, 0]}, "a few bins"),
+        ({"by": COINS[:9]}, "by must hold one value for each of the 600"),
+        ({"by": np.where(COINS, 1, np.nan)}, "by is missing"),
+        ({"by": COINS, "groups": np.arange(600) // 6}, "several subgroups"),
+    ],
+)
+def test_bad_subgroups(options, message):
+    with pytest.raises(ValueError, match=message):
+        certify_holdout(lambda _: COINS, POINTS, COINS, **options)

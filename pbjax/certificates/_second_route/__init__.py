@@ -119,7 +119,10 @@ def _recursive(parts: Bounds) -> float:
 
 _RULES: dict[str, Callable[[Bounds], float]] = {
     "difference": _difference,
+    "disagreement": _sum,
+    "f1": lambda parts: 2 - 2 / (1 + parts["overlap"][0]),
     "nested": lambda parts: parts["outer"][0],
     "recursive": _recursive,
     "sum": _sum,
+    "worst": lambda parts: max(value for value, _ in parts.values()),
 }
