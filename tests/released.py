@@ -41,6 +41,11 @@ def certificate(path):
     return {"certificates": figures(pb.Certificate.from_json(path.read_bytes()))}
 
 
+def classes(path):
+    found = pb.load(path)
+    return {"certificates": figures(*found.error, *found.recall, *found.precision, *found.f1)}
+
+
 def classifier(path):
     model = PACBayesClassifier.load(path)
     rows = pd.read_csv(FROZEN / "model-v1.csv")[["x", "kind"]]
@@ -277,6 +282,7 @@ OPENERS = {
     "certified-v1.pbjax": certified,
     "checkpoint-v1.zip": sweep_checkpoint,
     "checkpoint-v2.zip": sweep_checkpoint,
+    "classes-v1.json": classes,
     "clustering-v1.pbjax": clustering,
     "clustering-v2.pbjax": clustering,
     "clustering-v3.pbjax": clustering,

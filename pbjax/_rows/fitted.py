@@ -274,6 +274,7 @@ class _Inspection:
             own, model = [_tree(part.positions, *leaves) for leaves in part.leaves()], part.model
             self._arrays(part)
             self._midpoints(part)
+            self._medians(part)
             self._trees(own, model)
             within = (self.of(each, (*outer, id(model))) for each in part.inside())
             trees += itertools.chain(own, *within)
@@ -302,6 +303,17 @@ class _Inspection:
         expected = 1 + sum(2 * chance + _COPIED_SPLITS for _, chance in self._splits)
         is_evident = hits and special.pdtrc(hits - 1, expected) < _UNLIKELY
         self._refuse_if(is_evident, part.model, "has splits that lie halfway between them")
+
+    def _medians(self, part: Part) -> None:
+        """Raise if one of our estimators centres every continuous column on a given row's value."""
+        if not (comes_from(part.model, "pbjax", "TableEstimator") and part.model._encoder()):
+            return
+        chances = set()  # columns that are equal count once
+        for values, centre in zip(part.X.numbers.T, part.model._encoder().centre, strict=True):
+            if len(gaps := np.diff(np.unique(values[np.isfinite(values)]))) > 0.95 * len(values):
+                chances.add(gaps.min() / np.median(gaps) if centre in values else math.inf)
+        is_evident = math.inf not in chances and math.prod(chances) < _UNLIKELY
+        self._refuse_if(is_evident, part.model, "is centred on their medians")
 
     def _arrays(self, part: Part) -> None:
         if not (arrays := part.arrays()) or (X := as_numbers(part.X)) is None:

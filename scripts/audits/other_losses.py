@@ -127,16 +127,17 @@ def _ratios(rng: np.random.Generator, repetitions: int) -> dict[str, Trials]:
 
 
 def _matrices(rng: np.random.Generator) -> dict[str, Trials]:
-    """All nine certificates must hold together, for the model that looks best."""
+    """All twelve certificates must hold together, for the model that looks best."""
     n, hits = 400, np.diag(_CONFUSION)
     matrices = rng.multinomial(n, _CONFUSION.ravel(), _MODELS).reshape(-1, 3, 3)
     best = matrices[np.trace(matrices, axis1=1, axis2=2).argmax()]
     rows, columns = _CONFUSION.sum(axis=1), _CONFUSION.sum(axis=0)
-    truths = np.r_[1 - hits / rows, hits / columns, 2 * hits / (rows + columns)]
+    truths = np.r_[1 - hits / rows, hits / rows, hits / columns, 2 * hits / (rows + columns)]
 
     def judged(**options: Any) -> Trials:
         found = pb.certify_confusion(best, np.log(_MODELS), n, DELTA, **options)
-        return jointly(*map(Trials.of, found.error + found.precision + found.f1, truths))
+        every = found.error + found.recall + found.precision + found.f1
+        return jointly(*map(Trials.of, every, truths))
 
     return {"`certify_confusion`": judged(), "`certify_confusion`, sampled": judged(sampled=True)}
 

@@ -9,6 +9,7 @@ from fuzzing import damage
 from fuzzing.archives import FROZEN
 from fuzzing.target import Target
 from pbjax import Certificate
+from pbjax.certificates import ClassCertificates
 from pbjax.certificates._theorems import theorem_named
 
 _TAGS = re.compile(r'</?(div|p|strong|table|tr|ul|li|t[hd]( style="text-align:left")?)>')
@@ -76,4 +77,17 @@ def _certificates(path: Path) -> Target:
     return Target(samples, [*damage.BYTES, *[damage.edited] * 8], load, _check, names_file=False)
 
 
-TARGETS = {"certificate": _certificates}
+def _classes(path: Path) -> Target:
+    def load(path: Path) -> ClassCertificates:
+        return ClassCertificates.from_json(path.read_bytes())
+
+    def check(found: ClassCertificates, intact: ClassCertificates) -> None:
+        assert str(found).replace("\n", "").isprintable(), "a control character is printed"
+        for name, certificate in found._certificates_by_name().items():
+            _check(certificate, intact._certificates_by_name()[name])
+
+    samples = [(FROZEN / "classes-v1.json").read_bytes()]
+    return Target(samples, [*damage.BYTES, *[damage.edited] * 8], load, check, names_file=False)
+
+
+TARGETS = {"certificate": _certificates, "classes": _classes}

@@ -119,8 +119,9 @@ def test_each_certified_classifier_can_be_the_reference(name):
 @pytest.mark.slow
 def test_inputs_that_the_reference_saw_without_labels_are_refused():
     reference = PACBayesClassifier(prior="origin").fit(X, Y, unlabelled=NEW[:200])
-    with pytest.raises(ValueError, match="seen by the reference"):
-        certify_by_disagreement(line, reference, NEW[:200])
+    with pytest.raises(ValueError, match=r"their medians.*seen by the reference"):
+        certify_by_disagreement(line, reference, NEW)
+    assert certify_by_disagreement(line, reference, NEW[200:]).verify()
 
 
 @pytest.mark.parametrize(
