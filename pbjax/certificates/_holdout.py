@@ -14,7 +14,8 @@ from pbjax.certificates._claim import ERROR_RATE, Claim, error_rate
 from pbjax.certificates._composite import combine, joined
 from pbjax.certificates._display import FOR_COMPARISON
 from pbjax.certificates._record import Ledger
-from pbjax.certificates._verification import DISAGREEMENT, REFERENCE
+from pbjax.certificates._theorems import THEOREMS
+from pbjax.certificates._verification import DISAGREEMENT, OUTER, REFERENCE
 from pbjax.predictors import Predictor
 
 UNSEEN = (
@@ -193,11 +194,14 @@ def _with_error_rate(reference: Any) -> tuple[Any, Certificate]:
             "reference must be a fitted classifier with a certificate, or the pair (classifier, "
             f"certificate), got {type(reference).__name__}"
         )
-    is_whole = found.quantity in (ERROR_RATE.name, error_rate("per group").name)
+    quantity, theorem = found.quantity, THEOREMS.get(found.parts.get(OUTER, found).theorem)
+    if theorem and theorem.quantity not in ("risk", ERROR_RATE.name):  # whatever its user called it
+        quantity = theorem.quantity
+    is_whole = quantity in (ERROR_RATE.name, error_rate("per group").name)
     if not (is_whole and found.is_error_rate and found.side == "upper"):
         raise ValueError(
             f"the reference needs an upper bound on its error rate over all new rows, but has "
-            f"the {found.side} bound on its {found.quantity!r}. If a Problem's loss counts the "
+            f"the {found.side} bound on its {quantity!r}. If a Problem's loss counts the "
             'mistakes of predict, give it quantity="error rate"'
         )
     if found.predictor != _predictor_of(classifier):

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import types
 
 import jax
@@ -179,7 +180,10 @@ def test_groups_are_counted_in_both_parts_or_in_neither(reference):
 
 
 def test_a_certificate_of_something_else_is_refused(reference):
+    on_pool = functools.partial(pb.bounds.transductive, unlabelled=100)
     for other in (
+        pb.certify(0.1, 2.0, 400, 0.05, quantity="error rate", bound=on_pool),
+        pb.certify(reference[1], 2.0, 400, 0.05, quantity="error rate", bound="martingale_kl"),
         pb.certify(0.1, 2.0, 400, 0.05),
         pb.certify(0.1, 2.0, 400, 0.05, quantity="error rate", side="lower"),
         pb.certify_confusion([[90, 1], [5, 4]], held_out=True).error[0],
