@@ -132,6 +132,7 @@ def test_options_are_keyword_only():
             "delta(share)",
         ),
         *("batch(size)", "examples(stop)", "integers(weight)", "error_rate(qualifier)"),
+        *("certify_confusion(kl)", "certify_confusion(n)", "certify_confusion(delta)"),
         *("value(delta_mc)", "is_learnable(path)"),
         *("Gaussian(log_scale)", "Laplace(log_scale)", "curves(x)", "heat_map(x)", "heat_map(y)"),
         *("CoClustering(n_clusters)", "GraphClustering(n_clusters)", "Mixture(weights)"),

@@ -164,7 +164,7 @@ def certify_by_disagreement(
     if not len(ours):
         raise ValueError("X is empty: the bound needs at least one input")
     theirs = column("the reference's prediction", _predict_of(REFERENCE, reference)(X), len(ours))
-    require_labels(ours, theirs, "the reference's prediction")
+    require_labels(ours, theirs, name="the reference's prediction")
     # Copies go by the inputs alone, since a Gibbs reference can give two of them different labels.
     rows = rows or Rows.labelled(X, np.zeros(len(ours)), groups=groups)
     is_per_group = "per group" in certificate.quantity or any(
@@ -244,7 +244,7 @@ def holdout_of_mistakes(
     return claim.certify_mistakes(mistakes, rows, ledger)
 
 
-def require_labels(predictions: np.ndarray, y: np.ndarray, name: str = "y") -> None:
+def require_labels(predictions: np.ndarray, y: np.ndarray, *, name: str = "y") -> None:
     """Raise if the predictions are scores, or unlike the labels `y`, which are called `name`."""
     if len({isinstance(array[0], str) for array in (predictions, y)}) > 1 and not any(
         predictions == y
