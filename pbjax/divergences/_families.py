@@ -12,10 +12,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
+from jax.scipy.linalg import block_diag, solve_triangular
 from jax.typing import ArrayLike
 
-from pbjax._numerics.special import exp_remainder, stirling_rest
+from pbjax._numerics.special import exp_remainder, stirling_rest, unit_vector
 
 
 def gaussian_kl(shift: Array, log_scale: Array, prior_log_scale: Array) -> Array:
@@ -100,6 +100,12 @@ class Shear(NamedTuple):
 
     lower: Array
 
+    @staticmethod
+    def of_root(root: Array) -> "Shear":
+        """The map T with root·rootᵀ = DTTᵀD, for a lower-triangular root and D = |its diagonal|."""
+        diagonal = jnp.diagonal(root)
+        return Shear(jnp.tril(root * jnp.sign(diagonal) / abs(diagonal)[:, None], -1))
+
     def apply(self, x: Array) -> Array:
         return x + _product(x, self.lower.T)
 
@@ -123,6 +129,46 @@ class Stretches(NamedTuple):
 
     directions: Array
     log_tau: Array
+
+    @staticmethod
+    def none(like: Array) -> "Stretches":
+        """The identity map on vectors like this one."""
+        return Stretches(jnp.zeros((0, like.size), like.dtype), jnp.zeros(0, like.dtype))
+
+    @staticmethod
+    @jax.jit
+    def of_factor(factor: Array, signs: ArrayLike = 1) -> "Stretches":
+        """A map T with TTᵀ = I + Σ ±wwᵀ, over the columns w of `factor`. Positive signs come first.
+
+        I ± wwᵀ is the square of a map that scales lengths along w by τ. Applying its inverse to the
+        other columns leaves the same problem with one column fewer.
+        """
+        signs = jnp.broadcast_to(signs, factor.shape[1:]).astype(factor.dtype)
+
+        def step(rows: Array, k: Array) -> tuple[Array, Stretches]:
+            direction, log_tau = unit_vector(rows[k]), jnp.log1p(signs[k] * _squares(rows[k])) / 2
+            undone = Stretches(direction[None], log_tau[None]).undo(rows)
+            return undone, Stretches(direction, log_tau)
+
+        return lax.scan(step, factor.T, jnp.arange(len(signs)))[1]
+
+    @staticmethod
+    @jax.jit
+    def of_product(u: Array, v: Array) -> "Stretches":
+        """A map T with TTᵀ = MMᵀ, where M = I + u·vᵀ for two matrices of shape (d, r).
+
+        With b = v + u·vᵀv/2, that is I + (u + b)(u + b)ᵀ/2 − (u − b)(u − b)ᵀ/2.
+        """
+        rank, b = u.shape[1], v + _product(u, _product(v.T, v)) / 2
+        log_det = jnp.linalg.slogdet(jnp.eye(rank, dtype=u.dtype) + _product(v.T, u))[1]
+        # The fewest digits cancel if the columns of u are as long as those of b.
+        ratio = lax.stop_gradient(_squares(b.T) / _squares(u.T)) ** 0.25
+        ratio = jnp.where(jnp.isfinite(jnp.log(ratio)), ratio, 1)
+        u, b = u * ratio / math.sqrt(2), b / ratio / math.sqrt(2)
+        signs = jnp.repeat(jnp.array([1, -1]), rank)
+        directions, log_tau = Stretches.of_factor(jnp.hstack([u + b, u - b]), signs)
+        # A tiny τ has lost its digits, and the determinant gives them back.
+        return Stretches(directions, log_tau.at[log_tau.argmin()].add(log_det - log_tau.sum()))
 
     def carried_directions(self) -> Array:
         """Return rows a_k such that the map is I + Σ (τ_k − 1)·a_k·u_kᵀ, for directions u_k."""
@@ -175,6 +221,37 @@ class Normal(NamedTuple):
     def covariance(self) -> Array:
         root = self.correlation.transposed() * jnp.exp(self.log_scale)
         return _product(root.T, root)
+
+    def sheared(self) -> "Normal":
+        """The same distribution, with a `Shear` as its map."""
+        if isinstance(self.correlation, Shear):
+            return self
+        root = self.correlation.transposed().T
+        root = triangular_root(root) if _rank(self.correlation) else root
+        log_scale = self.log_scale + jnp.log(abs(jnp.diagonal(root)))
+        return Normal(self.mean, log_scale, Shear.of_root(root))
+
+
+def triangular_root(root: Array) -> Array:
+    """A lower-triangular L with LLᵀ = root·rootᵀ, found without forming that product."""
+    return jnp.linalg.qr(root.mT, mode="r").mT
+
+
+@jax.jit
+def joined(batches: list[Normal]) -> Normal:
+    """The joint distribution of independent `Normal`s, given as batches along a first axis."""
+
+    def blocks(stack: Array) -> Array:
+        (count, height, width), each = stack.shape, jnp.arange(len(stack))
+        spread = jnp.zeros((count, height, count, width), stack.dtype).at[each, :, each].set(stack)
+        return spread.reshape(count * height, count * width)
+
+    is_dense = any(isinstance(batch.correlation, Shear) for batch in batches)
+    batches = [*map(jax.vmap(Normal.sheared), batches)] if is_dense else batches
+    matrix = block_diag(*(blocks(batch.correlation[0]) for batch in batches))
+    vectors = [(batch.mean, batch.log_scale, *batch.correlation[1:]) for batch in batches]
+    mean, log_scale, *log_tau = (jnp.concatenate(x, axis=None) for x in zip(*vectors, strict=True))
+    return Normal(mean, log_scale, Shear(matrix) if is_dense else Stretches(matrix, *log_tau))
 
 
 @jax.jit

@@ -11,6 +11,7 @@ from pbjax.posteriors._gaussians import (
     Gaussian,
     Laplace,
     LowRankGaussian,
+    as_gaussian,
 )
 from pbjax.posteriors._mixture import Mixture, Product
 from pbjax.posteriors._protocol import Adapter, Posterior
@@ -29,5 +30,6 @@ __all__ = [
     "Posterior",
     "Product",
     "RandomCoordinates",
+    "as_gaussian",
     "is_learnable",
 ]

@@ -60,9 +60,18 @@ class RandomCoordinates:
         )
 
     @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """The shape of each random leaf."""
+        return [*map(jnp.shape, self._random(self._leaves))]
+
+    @property
     def size(self) -> int:
         """The number of random coordinates."""
-        return sum(math.prod(jnp.shape(leaf)) for leaf in self._random(self._leaves))
+        return sum(map(math.prod, self.shapes))
+
+    def entries(self, tree: Any, name: str) -> list[Any]:
+        """List what `tree` holds at the mean's random leaves. Error messages call it `name`."""
+        return self._random(self._entries(tree, name))
 
     def read(
         self, tree: Any, name: str, *, convert: Callable[[Any], Array] = lambda x: floats(x)[0]
@@ -74,10 +83,9 @@ class RandomCoordinates:
             name: What error messages call `tree`.
             convert: Turns each entry into an array, by default of floats.
         """
-        entries, leaves = (self._random(x) for x in (self._entries(tree, name), self._leaves))
-        if not jax.tree_util.all_leaves(entries):
+        if not jax.tree_util.all_leaves(entries := self.entries(tree, name)):
             raise self._mismatch(tree, name)
-        arrays, shapes = [*map(convert, entries)], [*map(jnp.shape, leaves)]
+        arrays, shapes = [*map(convert, entries)], self.shapes
         try:
             return [jnp.broadcast_to(a, shape) for a, shape in zip(arrays, shapes, strict=True)]
         except (TypeError, ValueError):
@@ -90,9 +98,8 @@ class RandomCoordinates:
 
     def split(self, vector: Array) -> list[Array]:
         """Cut a vector over the coordinates into one array for each random leaf."""
-        shapes = [*map(jnp.shape, self._random(self._leaves))]
-        parts = jnp.split(vector, np.cumsum([*map(math.prod, shapes)])[:-1])
-        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+        parts = jnp.split(vector, np.cumsum([*map(math.prod, self.shapes)])[:-1])
+        return [part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def matrix(self, matrix: ArrayLike, name: str, shape: tuple[int | None, ...]) -> Array:
         """Convert `matrix` to floats, and check its shape. None in `shape` allows any length."""

@@ -12,7 +12,7 @@ from typing import Any, Self
 import chex
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.scipy import stats
 from jax.typing import ArrayLike
 
@@ -24,11 +24,13 @@ from pbjax.divergences._families import (
     Shear,
     Stretches,
     gaussian_kl,
+    joined,
     laplace_kl,
     normal_kl,
     normal_log_density,
 )
 from pbjax.posteriors._coordinates import RandomCoordinates, checked_log, register_family
+from pbjax.posteriors._libraries import are_gaussians, held, in_rows, means_of, normals_of
 from pbjax.posteriors._mixture import Mixture, mixture_kl
 
 
@@ -55,15 +57,70 @@ class AnyGaussian(abc.ABC):
         fixed = coordinates.fixed_kl(value) + coordinates.fixed_kl(self.mean)
         return normal_log_density(normal, x) - fixed
 
-    def kl(self, prior: "AnyGaussian | Mixture") -> Array:
-        """KL(self‖prior), for a prior from any Gaussian family."""
+    def kl(self, prior: Any) -> Array:
+        """KL(self‖prior), for any Gaussian prior: pbjax's, distrax's or numpyro's."""
         if isinstance(prior, Mixture):
             return mixture_kl(self, prior)
-        if not isinstance(prior, AnyGaussian):
-            raise TypeError(f"the prior must be a Gaussian, got {type(prior).__name__}")
-        coordinates = RandomCoordinates(self.mean)
+        prior, coordinates = any_gaussian(prior, "the prior"), RandomCoordinates(self.mean)
+        fixed = coordinates.fixed_kl(0.0 if isinstance(prior, _Foreign) else prior.mean)
+        if isinstance(self, Gaussian | _Foreign) and isinstance(prior, Gaussian | _Foreign):
+            # Both have independent rows, so no matrix over all coordinates is needed.
+            pairs = zip(self._rows(coordinates), prior._rows(coordinates), strict=True)
+            return sum((jax.vmap(normal_kl)(*_in_one_type(*pair)).sum() for pair in pairs), fixed)
         normals = _in_one_type(self._normal(coordinates), prior._normal(coordinates))
-        return normal_kl(*normals) + coordinates.fixed_kl(prior.mean)
+        return normal_kl(*normals) + fixed
+
+
+class _Foreign(AnyGaussian):
+    """A Gaussian of distrax or numpyro, or a pytree of them, seen as one of pbjax's."""
+
+    def __init__(self, laws: Any) -> None:
+        self._laws, self.mean = laws, means_of(laws)
+
+    def _rows(self, coordinates: RandomCoordinates) -> list[Normal]:
+        return normals_of(self._laws, coordinates)
+
+    def _normal(self, coordinates: RandomCoordinates) -> Normal:
+        return joined(*_in_one_type(self._rows(coordinates)))
+
+
+def any_gaussian(given: Any, name: str) -> AnyGaussian:
+    """View a Gaussian of any origin as one of pbjax's. Error messages call it `name`."""
+    if isinstance(given := held(given), AnyGaussian):
+        return given
+    if not are_gaussians(given):
+        raise TypeError(
+            f"{name} must be a Gaussian, got {type(given).__name__}. Of distrax and numpyro, that "
+            "is a Normal, a multivariate normal or a pytree of them, and no subclass of your own"
+        )
+    return _Foreign(given)
+
+
+def as_gaussian(distribution: Any) -> "Gaussian | LowRankGaussian | FullGaussian":
+    """Convert a Gaussian of distrax or numpyro, or a pytree of them, to one of pbjax's families.
+
+    The result has the same distribution. It can be trained and saved, and its certificate trusts no
+    other library. It is a `FullGaussian` over all coordinates if any part has a full covariance, a
+    `LowRankGaussian` if any has a low-rank one, and otherwise a diagonal `Gaussian`.
+
+    Args:
+        distribution: Bare, or in an `Adapter`. Batch dimensions are independent factors.
+    """
+    gaussian = any_gaussian(distribution, "the distribution")
+    coordinates = RandomCoordinates(gaussian.mean)
+    normal = gaussian._normal(coordinates)
+    is_finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(normal)]).all()
+    if not is_traced(is_finite) and not is_finite:
+        raise ValueError(
+            "the distribution must have finite parameters and a positive definite covariance, and "
+            "any scale_tril must be lower triangular"
+        )
+    fields = gaussian.mean, _field(coordinates, normal.log_scale)
+    if isinstance(normal.correlation, Shear):
+        return FullGaussian(*fields, normal.correlation.lower)
+    if normal.correlation.log_tau.size:
+        return LowRankGaussian(*fields, *_trainable(normal.correlation))
+    return Gaussian(*fields)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,14 +187,16 @@ class Gaussian(_Factorised, AnyGaussian):
         """One draw, shaped like `mean` and differentiable in both fields."""
         return self._sample(one_key(key), jax.random.normal)
 
-    def kl(self, prior: AnyGaussian | Mixture) -> Array:
-        """KL(self‖prior), for a prior from any Gaussian family."""
+    def kl(self, prior: Any) -> Array:
+        """KL(self‖prior), for any Gaussian prior: pbjax's, distrax's or numpyro's."""
         return self._kl(prior, gaussian_kl) if isinstance(prior, Gaussian) else super().kl(prior)
 
     def _normal(self, coordinates: RandomCoordinates) -> Normal:
         mean = coordinates.vector(self.mean, "mean")
-        none = Stretches(jnp.zeros((0, mean.size), mean.dtype), jnp.zeros(0, mean.dtype))
-        return Normal(mean, coordinates.vector(self.log_scale, "log_scale"), none)
+        return Normal(mean, coordinates.vector(self.log_scale, "log_scale"), Stretches.none(mean))
+
+    def _rows(self, coordinates: RandomCoordinates) -> list[Normal]:
+        return [*map(in_rows, coordinates.shapes, *self._leaves(coordinates))]
 
 
 @register_family
@@ -198,16 +257,12 @@ class FullGaussian(AnyGaussian):
     lower: ArrayLike
 
     @classmethod
-    def from_gaussian(cls, gaussian: AnyGaussian) -> Self:
+    def from_gaussian(cls, gaussian: Any) -> Self:
         """Convert a Gaussian of any family, so that all of its correlations can be trained."""
-        if not isinstance(gaussian, AnyGaussian):
-            raise TypeError(f"gaussian must be a Gaussian, got {type(gaussian).__name__}")
+        gaussian = any_gaussian(gaussian, "gaussian")
         coordinates = RandomCoordinates(gaussian.mean)
-        normal = gaussian._normal(coordinates)
-        if not isinstance(gaussian, Gaussian):
-            return cls.from_covariance(gaussian.mean, normal.covariance())
-        lower = jnp.zeros((coordinates.size,) * 2, normal.mean.dtype)
-        return cls(gaussian.mean, _field(coordinates, normal.log_scale), lower)
+        _, log_scale, (lower, *_) = gaussian._normal(coordinates).sheared()
+        return cls(gaussian.mean, _field(coordinates, log_scale), lower)
 
     @classmethod
     def from_covariance(cls, mean: Any, covariance: ArrayLike) -> Self:
@@ -224,7 +279,7 @@ class FullGaussian(AnyGaussian):
                 f"covariance must be symmetric and positive definite in {matrix.dtype}"
             )
         log_scale = _field(coordinates, poison(jnp.log(scales), valid))
-        return cls(mean, log_scale, jnp.tril(root / scales[:, None], -1))
+        return cls(mean, log_scale, Shear.of_root(root).lower)
 
     @property
     def covariance(self) -> Array:
@@ -297,7 +352,7 @@ class LowRankGaussian(AnyGaussian):
         (matrix,), finite = check_arguments(factor=(factor, FINITE))
         matrix = coordinates.matrix(matrix, "factor", (coordinates.size, None))
         rows = poison(matrix, finite).T * jnp.exp(-coordinates.vector(log_scale, "log_scale"))
-        return cls(mean, log_scale, *_as_stretches(rows))
+        return cls(mean, log_scale, *_trainable(Stretches.of_factor(rows.T)))
 
     def _normal(self, coordinates: RandomCoordinates) -> Normal:
         directions = coordinates.matrix(self.directions, "directions", (None, coordinates.size))
@@ -358,18 +413,8 @@ def _arbitrary_directions(shape: tuple[int, ...], dtype: Any) -> Array:
     return 0.03 * unit_vector(jax.random.normal(jax.random.key(0), shape, dtype))
 
 
-@jax.jit
-def _as_stretches(rows: Array) -> tuple[Array, Array]:
-    """The `LowRankGaussian` directions and log τ for the covariance I + Σ wwᵀ over the rows w.
-
-    I + wwᵀ is the square of a map that scales lengths along w by τ. Applying its inverse to the
-    other rows leaves the same problem with one row fewer.
-    """
-
-    def step(rows: Array, k: Array) -> tuple[Array, Any]:
-        direction, log_tau = unit_vector(rows[k]), jnp.log1p(jnp.sum(rows[k] ** 2)) / 2
-        return Stretches(direction[None], log_tau[None]).undo(rows), (direction, log_tau)
-
-    _, (directions, log_tau) = lax.scan(step, rows, jnp.arange(len(rows)))
-    spare = _arbitrary_directions(rows.shape, rows.dtype)  # so that a zero row can still train
+def _trainable(stretches: Stretches) -> tuple[Array, Array]:
+    """The `LowRankGaussian` directions and log τ, with no zero direction, which could not train."""
+    directions, log_tau = stretches
+    spare = _arbitrary_directions(directions.shape, directions.dtype)
     return jnp.where(jnp.all(directions == 0, axis=-1, keepdims=True), spare, directions), log_tau

@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import floats, one_key, poison
 from pbjax._numerics.checks import FINITE_NON_NEGATIVE, KL, is_traced, require
+from pbjax.posteriors._libraries import prior_log_prob
 
 _NEGLIGIBLE = 1e4  # a component whose KL exceeds the least by this much contributes exactly 0
 
@@ -67,7 +68,7 @@ class Mixture:
     def log_prob(self, value: Any) -> Array:
         """The log density at one hypothesis."""
         log_weights, components = _parts(self)
-        densities = jnp.stack([component.log_prob(value) for component in components])
+        densities = jnp.stack([prior_log_prob(component, value) for component in components])
         return jax.nn.logsumexp(densities + log_weights.astype(densities.dtype))
 
 
@@ -227,7 +228,7 @@ class Product:
 
     def log_prob(self, value: Mapping[str, Any]) -> Array:
         """The sum of the parts' log densities."""
-        return jnp.asarray(sum(self[name].log_prob(value[name]) for name in self._names()))
+        return jnp.asarray(sum(prior_log_prob(self[k], value[k]) for k in self._names()))
 
     def kl(self, prior: "Product | Mixture") -> Array:
         """KL(self‖prior). A `Mixture` may stand for the whole prior, or for any part of it."""

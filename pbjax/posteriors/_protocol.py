@@ -14,8 +14,18 @@ from jax.tree_util import GetAttrKey
 from pbjax._jaxpr.programs import Program
 from pbjax._numerics.arrays import floats, one_key, poison
 from pbjax._numerics.checks import KL, is_traced
-from pbjax._numerics.precision import float64, is_narrow
+from pbjax._numerics.precision import float64
 from pbjax._numerics.trees import comes_from
+from pbjax.posteriors._gaussians import AnyGaussian, any_gaussian
+from pbjax.posteriors._libraries import (
+    are_gaussians,
+    distributions_in,
+    flatten,
+    held,
+    library_of,
+    summed_log_prob,
+    widened,
+)
 from pbjax.posteriors._mixture import Mixture, Product, mixture_kl
 
 # The distributions whose KL the library computes correctly, each with the parameters that must not
@@ -41,8 +51,9 @@ _LAWS: dict[str | None, dict[str, tuple[str, ...]]] = {
 class Adapter:
     """A distribution of distrax or numpyro, or a pytree of them, as a prior or a posterior.
 
-    Batch dimensions, and the distributions in a pytree, are independent factors. A KL is the
-    library's closed form, summed over them. A pair without one is refused, never estimated.
+    Batch dimensions, and the distributions in a pytree, are independent factors. Any two
+    Gaussians have a KL, whichever library each is from. Any other KL is the library's closed form,
+    summed over the factors. A pair without one is refused, never estimated.
 
     Args:
         source: The distribution, which then stays fixed: a gradient step could take its parameters
@@ -75,25 +86,24 @@ class Adapter:
         keys = jax.random.split(one_key(key), len(factors))
         return structure.unflatten(
             factor.sample(seed=k) if library_of(factor) == "distrax" else factor.sample(k)
-            for factor, k in zip(map(_widened, factors), keys, strict=True)
+            for factor, k in zip(map(widened, factors), keys, strict=True)
         )
 
     def log_prob(self, value: Any) -> Array:
         """The log density at one hypothesis."""
-        factors, structure = _factors(self.distribution)
-        pairs = zip(map(_widened, factors), structure.flatten_up_to(value), strict=True)
-        return jnp.stack([factor.log_prob(jnp.asarray(x)).sum() for factor, x in pairs]).sum()
+        return summed_log_prob(self.distribution, value)
 
     def kl(self, prior: Any) -> Array:
-        """KL(self‖prior), for a prior from the same library, in an `Adapter` or not.
+        """KL(self‖prior), for a library's prior, in an `Adapter` or not, or a Gaussian of pbjax.
 
         The prior may be broadcast over the batch, and one distribution stands for a whole pytree.
         """
         if isinstance(prior, Mixture):
             return mixture_kl(self, prior, batch=False)
+        if isinstance(prior, AnyGaussian):
+            return any_gaussian(self, "the posterior of a Gaussian prior").kl(prior)
         factors, structure = _factors(self.distribution)
-        given = prior.distribution if isinstance(prior, Adapter) else prior
-        priors, prior_structure = _factors(given, "the prior")
+        priors, prior_structure = _factors(given := held(prior), "the prior")
         if library_of(given):
             priors *= len(factors)
         elif prior_structure != structure:
@@ -151,23 +161,8 @@ def _is_adapter(thing: Any) -> bool:
     return isinstance(thing, Adapter)
 
 
-def library_of(thing: Any) -> str | None:
-    """The name "distrax" or "numpyro" if `thing` is that library's distribution, and else None."""
-    return next((n for n in ("distrax", "numpyro") if comes_from(thing, n, "Distribution")), None)
-
-
-def distributions_in(tree: Any) -> list[Any]:
-    """List the distrax and numpyro distributions in a pytree, including those inside others."""
-    outermost = filter(library_of, jax.tree.leaves(tree, is_leaf=_is_distribution))
-    return [part for each in outermost for part in (each, *distributions_in(vars(each)))]
-
-
-def _is_distribution(thing: Any) -> bool:
-    return library_of(thing) is not None
-
-
 def _factors(tree: Any, role: str = "what an Adapter holds") -> tuple[list[Any], Any]:
-    factors, structure = jax.tree.flatten(tree, is_leaf=_is_distribution)
+    factors, structure = flatten(tree)
     if not factors or not all(map(library_of, factors)):
         raise TypeError(
             f"{role} must be a distribution of distrax or numpyro, or a pytree of them, "
@@ -176,12 +171,9 @@ def _factors(tree: Any, role: str = "what an Adapter holds") -> tuple[list[Any],
     return factors, structure
 
 
-def _widened(distribution: Any) -> Any:
-    """Cast a distribution's arrays to float64 if that is enabled, as it is for a certificate."""
-    return jax.tree.map(lambda x: jnp.asarray(x, float) if is_narrow(x) else x, distribution)
-
-
 def _kl(posterior: Any, prior: Any) -> Array:
+    if are_gaussians([posterior, prior]):
+        return any_gaussian(posterior, "the posterior").kl(prior)
     library, batch = library_of(posterior), posterior.batch_shape
     pair = f"from {type(posterior).__name__} to {type(prior).__name__}"
     if library_of(prior) != library:
@@ -194,7 +186,7 @@ def _kl(posterior: Any, prior: Any) -> Array:
             f"the prior has the batch shape {prior.batch_shape} and the event shape "
             f"{prior.event_shape}, but the posterior has {batch} and {posterior.event_shape}"
         )
-    posterior, prior = _widened(posterior), _widened(prior)
+    posterior, prior = widened(posterior), widened(prior)
     try:
         if library == "distrax":
             kls = posterior.kl_divergence(prior)
@@ -273,7 +265,7 @@ def assumptions_of_trust(posterior: Any, prior: Any, *, is_sampled: bool = True)
     """The assumptions that a certificate must state if its KL comes from code outside pbjax.
 
     There are none if the prior and the posterior are of pbjax's own families. A subclass counts as
-    the user's code.
+    the user's code. A library's Gaussian prior adds none, since pbjax only reads its parameters.
 
     Raises:
         TypeError: If `posterior` lacks `kl`, or `sample` if it is to be sampled.
@@ -298,7 +290,7 @@ def assumptions_of_trust(posterior: Any, prior: Any, *, is_sampled: bool = True)
         )
     for part in posterior.parts.values() if isinstance(posterior, Product) else ():
         assumptions_of_trust(part, None, is_sampled=is_sampled)
-    families = dict.fromkeys([*_foreign_families(posterior), *_foreign_families(prior)])
+    families = dict.fromkeys([*_foreign_families(posterior), *_foreign_families(prior, True)])
     if not families:
         return ()
     return (
@@ -307,22 +299,19 @@ def assumptions_of_trust(posterior: Any, prior: Any, *, is_sampled: bool = True)
     )
 
 
-def _foreign_families(distribution: Any) -> Iterator[str]:
+def _foreign_families(distribution: Any, is_prior: bool = False) -> Iterator[str]:
     """The names of the classes in a prior or posterior that pbjax did not write."""
     kind = type(distribution)
     is_own = kind.__module__.startswith("pbjax.")  # false for a user's subclass
     if not is_own and not library_of(distribution) and not _is_plain_data(distribution):
         yield f"the user's {kind.__name__}"
-    if isinstance(distribution, Mixture):
-        for component in distribution.components:
-            yield from _foreign_families(component)
+    if isinstance(distribution, Mixture | Product):
+        whole = distribution
+        for part in whole.components if isinstance(whole, Mixture) else whole.parts.values():
+            yield from _foreign_families(part, is_prior)
         return
-    if isinstance(distribution, Product):
-        for part in distribution.parts.values():
-            yield from _foreign_families(part)
-        return
-    held = distribution.distribution if isinstance(distribution, Adapter) else distribution
-    for part in distributions_in(held):
+    laws = held(distribution)
+    for part in () if is_prior and are_gaussians(laws) else distributions_in(laws):
         library = library_of(part)
         is_own_class = type(part).__module__.partition(".")[0] == library
         owner = f"{library}'s" if is_own_class else f"the user's {library} distribution"

@@ -38,6 +38,7 @@ from pbjax.posteriors import (
     Product,
     RandomCoordinates,
 )
+from pbjax.posteriors._libraries import distributions_in, prior_log_prob
 from pbjax.problems._base import Devices, ProblemBase
 from pbjax.problems._certified import Certified
 from pbjax.problems._draws import DRAWS, numbers_in, purpose_of
@@ -378,7 +379,7 @@ def _one_draw(posterior: Any, prior: Any, key: Array) -> tuple[Any, float]:
     It is drawn in float64, and then rounded to the posterior's own types by a fixed rule.
     """
     for role, each in {"posterior": posterior, "prior": prior}.items():
-        if not hasattr(each, "log_prob"):
+        if not hasattr(each, "log_prob") and not (role == "prior" and distributions_in(each)):
             raise TypeError(f"one_draw needs log_prob(hypothesis), which the {role} lacks")
     key, traced = key_for(purpose_of("the one draw", posterior), key), []
 
@@ -395,7 +396,7 @@ def _one_draw(posterior: Any, prior: Any, key: Array) -> tuple[Any, float]:
         else:
             hypothesis = point = wide.sample(key)
         traced.append(trees.flatten(hypothesis))
-        return numbers_in(traced[-1][0]), wide.log_prob(point), base.log_prob(point)
+        return numbers_in(traced[-1][0]), wide.log_prob(point), prior_log_prob(base, point)
 
     own = jax.eval_shape(lambda: numbers_in(trees.flatten(posterior.sample(key))[0]))
     with float64():

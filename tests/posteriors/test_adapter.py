@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pbjax import minimize
-from pbjax.posteriors import Adapter, Gaussian
+from pbjax.posteriors import Adapter, Gaussian, Laplace
 from pbjax.posteriors._protocol import assumptions_of_trust
 
 
@@ -30,7 +30,7 @@ def test_every_factor_pays_when_the_prior_is_broadcast(d):
     for prior in (d.Normal(0.0, 1.0), Adapter(d.Normal(jnp.zeros(3), 1.0))):
         assert posterior.kl(prior) == pytest.approx(9 / 2)
     assert len(np.unique(np.vstack(posterior.sample(jax.random.key(0))))) == 9
-    with pytest.raises(ValueError, match=r"batch shape \(2, 3\).*has \(3,\)"):
+    with pytest.raises(ValueError, match=r"shape \(2, 3\).*to the posterior.s \(3,\)"):
         posterior.kl(d.Normal(jnp.zeros((2, 3)), 1.0))
     with pytest.raises(ValueError, match="the prior is a PyTreeDef"):
         posterior.kl([d.Normal(0.0, 1.0)])
@@ -60,8 +60,10 @@ def test_a_fixed_distribution_is_widened_with_a_certificate(d):
 def test_a_kl_without_a_closed_form_is_refused(d):
     with pytest.raises(TypeError, match="no closed form for the KL from Laplace to Normal"):
         Adapter(d.Laplace(0.0, 1.0)).kl(d.Normal(0.0, 1.0))
-    with pytest.raises(TypeError, match=r"the prior must be a distribution of .* got Gaussian"):
-        Adapter(d.Normal(0.0, 1.0)).kl(Gaussian(0.0))
+    with pytest.raises(TypeError, match="of a Gaussian prior must be a Gaussian, got Laplace"):
+        Adapter(d.Laplace(0.0, 1.0)).kl(Gaussian(0.0))
+    with pytest.raises(TypeError, match=r"the prior must be a distribution of .* got Laplace"):
+        Adapter(d.Normal(0.0, 1.0)).kl(Laplace(0.0))
     with pytest.raises(ValueError, match="event shape"):
         Adapter(d.Dirichlet(jnp.ones(3))).kl(d.Dirichlet(jnp.ones(2)))
 
