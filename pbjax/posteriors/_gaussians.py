@@ -66,7 +66,8 @@ class AnyGaussian(abc.ABC):
         if isinstance(self, Gaussian | _Foreign) and isinstance(prior, Gaussian | _Foreign):
             # Both have independent rows, so no matrix over all coordinates is needed.
             pairs = zip(self._rows(coordinates), prior._rows(coordinates), strict=True)
-            return sum((jax.vmap(normal_kl)(*_in_one_type(*pair)).sum() for pair in pairs), fixed)
+            kls = [jax.vmap(normal_kl)(*_in_one_type(*pair)).sum() for pair in pairs]
+            return jnp.stack(kls).sum() + fixed
         normals = _in_one_type(self._normal(coordinates), prior._normal(coordinates))
         return normal_kl(*normals) + fixed
 

@@ -71,7 +71,7 @@ def means_of(gaussians: Any) -> Any:
     """The mean of a pytree of the libraries' Gaussians, shaped like a draw."""
     laws, structure = flatten(gaussians)
     return structure.unflatten(
-        jnp.broadcast_to(*floats(_core(widened(law)).loc), _shape(law)) for law in laws
+        jnp.broadcast_to(floats(_core(widened(law)).loc)[0], _shape(law)) for law in laws
     )
 
 
@@ -159,7 +159,8 @@ def _read(law: Any, shape: tuple[int, ...]) -> Normal:
             f"to the posterior's {shape}"
         )
     scale, *correlation = _scale_and_correlation(core)
-    return in_rows(shape, *floats(core.loc, jnp.log(abs(scale))), *correlation)
+    mean, log_scale = floats(core.loc, jnp.log(abs(scale)))
+    return in_rows(shape, mean, log_scale, *correlation)
 
 
 def _scale_and_correlation(law: Any) -> tuple[Any, ...]:
