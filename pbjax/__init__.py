@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     )
     from pbjax.divergences import comparator_inverse, kl, kl_inverse, kl_inverse_lower
     from pbjax.optimize import minimize
-    from pbjax.problems import Certified, Listed, Problem, Rows, tune
+    from pbjax.problems import Certified, Listed, Problem, Rows, Subsample, Tolerance, tune
     from pbjax.storage import load
     from pbjax.sweeps import static, sweep
 
@@ -47,6 +47,8 @@ __all__ = [
     "Listed",
     "Problem",
     "Rows",
+    "Subsample",
+    "Tolerance",
     "bounds",
     "certify",
     "certify_by_disagreement",
@@ -90,5 +92,6 @@ __getattr__, __dir__ = on_first_use(
     | dict.fromkeys(("comparator_inverse", "kl", "kl_inverse", "kl_inverse_lower"), "divergences")
     | dict.fromkeys(("static", "sweep"), "sweeps")
     | dict.fromkeys(("Certified", "Listed", "Problem", "Rows", "tune"), "problems")
+    | dict.fromkeys(("Subsample", "Tolerance"), "problems")
     | {"load": "storage", "mean_loss": "_numerics.reduction", "minimize": "optimize"},
 )

@@ -18,7 +18,7 @@ from pbjax.estimators import PACBayesRegressor
 DELTA, KL, SPLITS = 0.05, 18.0, 5
 # The scales on which the targets are defined: a grade, the UPDRS, and MPa for ordinary concrete.
 RANGES = {"winequality": (0, 10), "parkinsons": (0, 176), "concrete": (0, 100)}
-BOUNDS = ("seeger", "empirical_bernstein", "best")
+BOUNDS = ("seeger", "empirical_bernstein", "kl_variance", "best")
 
 
 def ratio(risk: jax.Array, variance: jax.Array, n: jax.Array, delta: jax.Array) -> jax.Array:
@@ -67,10 +67,10 @@ def compare(name: str, folder: Path | None, loss: str, by_group: bool) -> list[f
             PACBayesRegressor(bound=bound, **settings).fit(X[train], y[train], groups=groups)
             for bound in BOUNDS
         ]
-        kl, bernstein, default = (model.certificate_.bound for model in models)
+        kl, bernstein, *others = (model.certificate_.bound for model in models)
         errors = abs(models[-1].predict(X[~train]) - y[~train]) ** power
         tested = np.mean([errors[subjects[~train] == k].mean() for k in set(subjects[~train])])
-        rows.append([models[0].certificate_.n, tested, kl, bernstein, bernstein / kl, default])
+        rows.append([models[0].certificate_.n, tested, kl, bernstein, bernstein / kl, *others])
     return list(np.mean(rows, axis=0))
 
 
@@ -82,11 +82,8 @@ def main() -> None:
     draw(arguments.figure)
     if arguments.data is None:
         return
-    print(
-        "\n| Data | Loss | n | Test error | PB-kl | PB-EB | PB-EB / PB-kl | Default |\n"
-        + "|---" * 8
-        + "|"
-    )
+    heading = "n | Test error | PB-kl | PB-EB | PB-EB / PB-kl | `kl_variance` | Default"
+    print(f"\n| Data | Loss | {heading} |\n{'|---' * 9}|")
     for label, name, by_group in [
         ("winequality", "winequality", False),
         ("concrete", "concrete", False),

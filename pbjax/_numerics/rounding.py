@@ -11,6 +11,11 @@ def pad(x: Any, ulps: float = 16) -> Any:
     return x * (1 + ulps * float(x.__array_namespace__().finfo(x.dtype).eps))
 
 
+def pad_signed(x: Any, ulps: float = 16) -> Any:
+    """Like `pad`, for an `x` of either sign."""
+    return x + (pad(abs(x), ulps) - abs(x))
+
+
 def float_above(exact: Fraction) -> float:
     """The smallest float that is not below `exact`."""
     nearest = float(exact)

@@ -53,12 +53,12 @@ _narrow_tail.defjvps(_narrow_slope)
 
 
 def one_minus_exp(x: Array) -> Array:
-    """1 − e^{−x} for x ≥ 0.
+    """1 − e^{−x}.
 
     XLA's `expm1` halves its argument, which flushes the smallest normal numbers to 0, and its
     gradient rounds to 0 long before e^{−x} does.
     """
-    small = jnp.where(x < jnp.finfo(x.dtype).eps, x, -jnp.expm1(-x))
+    small = jnp.where(abs(x) < jnp.finfo(x.dtype).eps, x, -jnp.expm1(-x))
     return jnp.where(x < 1, small, 1 - jnp.exp(-x))
 
 

@@ -47,8 +47,10 @@ from pbjax.bounds._pac_bayes_kl import (
 from pbjax.bounds._tails import pick_to_learn, test_set
 from pbjax.bounds._variance_sensitive import (
     bernstein,
+    bet,
     empirical_bernstein,
     fixed_stake,
+    kl_variance,
     split_kl,
     unexpected_bernstein,
     variance,
@@ -70,6 +72,7 @@ __all__ = [
     "aligned_c_bound",
     "anytime",
     "bernstein",
+    "bet",
     "beta_mixing",
     "c_bound",
     "catoni",
@@ -87,6 +90,7 @@ __all__ = [
     "first_order",
     "fixed_stake",
     "hoeffding",
+    "kl_variance",
     "lever",
     "log_smoothing",
     "martingale_bernstein",

@@ -10,9 +10,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pbjax._numerics.arrays import poison
-from pbjax._numerics.checks import OPEN_UNIT, RISK, Domain, one_of, require
-from pbjax._numerics.rounding import pad
+from pbjax._numerics.checks import OPEN_UNIT, RISK, Domain, one_of, require, rounded_range
+from pbjax._numerics.rounding import pad, pad_signed
 from pbjax._numerics.special import at_most, log_remainder, one_minus_exp, safe_sqrt
+from pbjax.bounds._betting import anytime_radius
 from pbjax.bounds._pac_bayes_kl import radius
 from pbjax.bounds._statistics import (
     RATIO,
@@ -27,6 +28,43 @@ from pbjax.bounds._statistics import (
 from pbjax.divergences._binary import upper_root
 
 _SHARE = Domain("in [0, 1]", lambda x: (x >= -1e-5) & (x <= 1 + 1e-5))
+# The far ends keep a square within float32.
+_AT_MOST_ONE = rounded_range("at most 1, and above −10¹⁵", -1e15, 1, 1e-6)
+_SPREAD = rounded_range("at least 0, and below 10³⁰", 0, 1e30, 1e-6)
+
+
+def kl_variance(
+    risk: ArrayLike, variance: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike
+) -> Array:
+    """The kl bound for a loss with a known spread: low + (1 − low)·kl⁺(w, c), with no grid.
+
+    The worst law with this mean and variance has the mass w = variance/(variance + (1 − risk)²) at
+    1, and the rest at one point, low. The radius c is that of `anytime`, which this equals for a
+    loss of 0 or 1. The loss must be at most 1, and needs no lower limit.
+
+    Args:
+        risk: The empirical Gibbs risk, at most 1.
+        variance: That of the loss over examples *and hypotheses together*, or any upper bound. It
+            is the posterior's average of the mean squared loss, less risk².
+        kl: KL(posterior‖prior).
+        n: The number of examples that the prior never saw.
+        delta: The probability of failure.
+
+    Example:
+        >>> print(f"{kl_variance(0.1, 0.01, 5.0, 1000, 0.05):.4f}")
+        0.1232
+    """
+    s = statistics(risk, kl, n, delta, _AT_MOST_ONE, variance=(variance, _SPREAD))
+    return s.finish(two_point_bound(s.risk, s.options["variance"], anytime_radius(s)), trivial=1)
+
+
+@jax.jit
+def two_point_bound(risk: Array, variance: Array, c: Array) -> Array:
+    """The formula of `kl_variance` at the radius c, rounded up."""
+    square = variance + (1 - risk) ** 2
+    w = at_most(pad(variance / jnp.where(square > 0, square, 1), 8), 1)
+    moved = jnp.where(w < 1, (upper_root(w, c) - w) / jnp.where(w < 1, 1 - w, 1), 1)
+    return at_most(pad_signed(risk, 2) + pad((1 - risk) * moved, 8), 1)
 
 
 def bernstein(
@@ -159,10 +197,44 @@ def fixed_stake(
         lam: The stake λ, strictly between 0 and 1, and chosen without those examples.
     """
     s = statistics(risk, kl, n, delta, curvature=(curvature, RISK), lam=(lam, OPEN_UNIT))
-    lam = s.options["lam"]
-    exponent = lam * s.risk + pad(log_remainder(lam), 32) * s.options["curvature"] + s.cost() / s.n
-    ceiling = pad(1 / lam)
-    return s.finish(one_minus_exp(exponent) * ceiling, trivial=ceiling)
+    lam, curvature = s.options["lam"], s.options["curvature"]
+    return s.finish(stake_bound(s.risk, curvature, s.cost() / s.n, lam), trivial=pad(1 / lam))
+
+
+def bet(
+    risk: ArrayLike,
+    curvature: ArrayLike,
+    kl: ArrayLike,
+    n: ArrayLike,
+    delta: ArrayLike,
+    *,
+    lam: ArrayLike = 0.5,
+) -> Array:
+    """The bound `fixed_stake` with a free stake, for a loss that is at most 1, with no lower limit.
+
+    It pays about ln √(πn) for the freedom, as `anytime` does. At its best stake it is never looser
+    than `kl_variance`. In a `Problem`, leave `lam` unset, and a few pilot draws pick it.
+
+    Args:
+        risk: The empirical Gibbs risk, at most 1.
+        curvature: The posterior's average of the sample's mean of ψ(λ·loss)/ψ(λ), where ψ(x) is
+            −x − ln(1 − x), or any upper bound.
+        kl: KL(posterior‖prior).
+        n: The number of examples that the prior never saw.
+        delta: The probability of failure.
+        lam: The stake λ, strictly between 0 and 1. It may be chosen with those examples.
+    """
+    options = {"curvature": (curvature, _SPREAD), "lam": (lam, OPEN_UNIT)}
+    s = statistics(risk, kl, n, delta, _AT_MOST_ONE, **options)
+    lam, curvature = s.options["lam"], s.options["curvature"]
+    return s.finish(stake_bound(s.risk, curvature, anytime_radius(s), lam), trivial=pad(1 / lam))
+
+
+@jax.jit
+def stake_bound(risk: Array, curvature: Array, c: Array, lam: Array) -> Array:
+    """(1 − exp(−λ·risk − ψ(λ)·curvature − c))/λ, rounded up."""
+    exponent = pad_signed(lam * risk, 2) + pad(log_remainder(lam), 32) * curvature + pad(c, 2)
+    return pad_signed(one_minus_exp(exponent) / lam)
 
 
 def split_kl(

@@ -11,15 +11,32 @@ import numpy as np
 
 from pbjax import bounds
 from pbjax._numerics.arrays import past_rounding
-from pbjax._numerics.checks import FINITE, OPEN_UNIT, count, interval, rounded_range, scalar
+from pbjax._numerics.checks import (
+    FINITE,
+    OPEN_UNIT,
+    Domain,
+    count,
+    interval,
+    require,
+    rounded_range,
+    scalar,
+)
 from pbjax._numerics.precision import is_narrow
 from pbjax._numerics.rounding import float_above, float_below
 from pbjax.certificates._calling import as_function, theorem_of, unwrap
 from pbjax.certificates._certificate import Certificate
 from pbjax.certificates._claim import ERROR_RATE, EXACT, Claim, Evidence, Quantity, Side
 from pbjax.certificates._composite import nest
-from pbjax.certificates._record import BOUND, MONTE_CARLO, REAL_LINE, UNIT_RANGE, Ledger, is_bounded
-from pbjax.certificates._theorems import Bound
+from pbjax.certificates._record import (
+    BOUND,
+    MONTE_CARLO,
+    REAL_LINE,
+    UNIT_RANGE,
+    Ledger,
+    is_bounded,
+    unit_ends,
+)
+from pbjax.certificates._theorems import INDEPENDENT, Bound
 from pbjax.predictors import Predictor
 
 _FIXED = "The prior and the loss were fixed without those examples, but for the choices charged."
@@ -68,7 +85,9 @@ def certify(
         choices: For each thing that was picked with this sample and changes the prior or the
             bound, its name and the length of the list it came from. δ is divided among them.
         draws: If `risk` was sampled, the number of independent draws from the posterior behind it.
-            They must be made after training, and cover every example equally.
+            They must be made after training, and either cover every example equally or pick each
+            draw's example at random. For `kl_variance`, a draw must be one hypothesis's loss on one
+            example, and the variance is that of these losses.
         delta_mc: The probability that the correction for sampling may fail. It adds to `delta`.
         weights: For a list in `choices` with unequal weights, the weight of the entry picked. The
             weights must be fixed without this sample, and total at most 1.
@@ -77,6 +96,7 @@ def certify(
         statistics: What the bound takes beside these, by name, such as `{"variance": 0.01}`.
         loss_range: The lowest and highest loss, by default 0 and 1. The risk, a variance and the
             result are on this scale. The bound's function and options see it mapped to [0, 1].
+            For `kl_variance` and `bet`, the best end may be infinite.
         side: "lower" bounds the true mean from below, as for a reward. A function of your own must
             then be a lower bound.
         quantity: The name of what is bounded, such as "cost".
@@ -99,7 +119,7 @@ def certify(
             f"{min(misplaced)} is no statistic, but is fixed beforehand: set it on the bound, with "
             "functools.partial"
         )
-    if draws is not None and statistics:
+    if draws is not None and statistics and not theorem_of(bound).one_limit:
         raise ValueError(
             f"{theorem_of(bound).name} needs exact statistics: only a risk in [0, 1] may be "
             "sampled. pbjax.Problem can sample the others too."
@@ -141,7 +161,7 @@ def requested_quantity(
 ) -> Quantity:
     """Build the `Quantity` to certify from the user's options, with the theorem's as defaults."""
     theorem = theorem_of(bound)
-    ends = UNIT_RANGE if loss_range is None else interval("loss_range", loss_range)
+    ends = UNIT_RANGE if loss_range is None else _checked_range(loss_range)
     if ends != (0, 1) and theorem.range != (0, 1):
         raise ValueError(f"{theorem.name} takes no loss_range, since its loss needs no limit")
     if ends != (0, 1) and not theorem.rescalable:
@@ -162,6 +182,15 @@ def requested_quantity(
     return Quantity(name, units, ends, is_error_rate=(name, units, ends) == ERROR_RATE[:3])
 
 
+def _checked_range(ends: Any) -> tuple[float, float]:
+    """Check a `loss_range`, of which one end may be infinite."""
+    require("loss_range", ends, Domain("two numbers", lambda x: ~np.isnan(x)))
+    if np.shape(ends) != (2,) or np.isinf(ends).sum() != 1 or not ends[0] < ends[1]:
+        return interval("loss_range", ends)
+    interval("loss_range", unit_ends(ends))
+    return float(ends[0]), float(ends[1])
+
+
 def users_claim(
     bound: Bound, n: Any, *, side: Side | None, quantity: Quantity, is_sampled: bool
 ) -> Claim:
@@ -178,18 +207,18 @@ def users_claim(
         raise ValueError(f"side is {side!r}, but the bound has side={claim.side!r} set")
     if claim.is_reflected and theorem.summary:  # which would read arrays of 1 − loss
         raise ValueError(f"{theorem.name} gives no lower bound")
-    assumptions = [theorem.sampling, _FIXED]
-    if quantity.ends != (0, 1):
-        assumptions.insert(1, mapped_from(quantity))
+    assumptions = [*sampling_of(claim), _FIXED]
     assumptions += theorem.assumptions(options, is_sampled=is_sampled, side=claim.side)
     return claim.but(assumptions=assumptions + [DRAWS_ASSUMPTION] * is_sampled)
 
 
-def mapped_from(quantity: Quantity) -> str:
-    """Return the sentence, for a certificate's assumptions, that the loss is mapped to [0, 1]."""
-    return "The theorem is applied to the loss mapped from [{!r}, {!r}] to [0, 1].".format(
-        *quantity.range
-    )
+def sampling_of(claim: Claim) -> list[str]:
+    """State, for a certificate's assumptions, how the sample came about and where the loss lies."""
+    theorem, (low, high) = claim.theorem, claim.quantity.range
+    if theorem.one_limit and not is_bounded((low, high)):
+        return [f"{INDEPENDENT}, and the loss lies in [{low!r}, {high!r}]."]
+    mapped = f"The theorem is applied to the loss mapped from [{low!r}, {high!r}] to [0, 1]."
+    return [theorem.sampling, *[mapped] * (claim.quantity.ends != (0, 1))]
 
 
 def outward(evidence: Evidence, claim: Claim, ends: tuple[float, float] = UNIT_RANGE) -> Evidence:
@@ -198,8 +227,7 @@ def outward(evidence: Evidence, claim: Claim, ends: tuple[float, float] = UNIT_R
     Args:
         ends: The range of the loss, on the scale of this risk.
     """
-    limits = ends if claim.risk_limits == UNIT_RANGE else claim.risk_limits
-    risk = past_rounding(evidence.risk, up=claim.side == "upper", limits=limits)
+    risk = past_rounding(evidence.risk, up=claim.side == "upper", limits=claim._limits_on(ends))
     is_kl = claim.theorem.kl_argument == "kl"
     kl = past_rounding(evidence.kl, up=True) if is_kl else evidence.kl
     return dataclasses.replace(evidence, risk=risk, kl=kl)
@@ -248,7 +276,9 @@ def _mapped_risk(risk: Any, claim: Claim) -> Any:
     low, high = claim.quantity.ends
     if (low, high) == (0, 1):
         return risk
-    domain = rounded_range(f"in loss_range, [{low}, {high}]", low, high, 1e-6 * (high - low))
+    least, most = claim.quantity.range
+    domain = rounded_range(f"in loss_range, [{least}, {most}]", least, most, 1e-6 * (high - low))
+    require("risk", risk, FINITE)
     above_low = Fraction(scalar("risk", risk, domain)) - Fraction(low)
     rounded = float_above if claim.side == "upper" else float_below
     return rounded(above_low / (Fraction(high) - Fraction(low)))

@@ -27,10 +27,11 @@ from pbjax._numerics.checks import (
     count,
     is_traced,
     one_of,
+    rounded_range,
     scalar,
 )
 from pbjax._numerics.precision import float64
-from pbjax._numerics.rounding import float_above, float_below, pad
+from pbjax._numerics.rounding import float_above, float_below, pad_signed
 from pbjax._numerics.special import at_most, one_minus_exp
 from pbjax._rows import Counted, Rows
 from pbjax.certificates._calling import (
@@ -42,11 +43,14 @@ from pbjax.certificates._calling import (
     unwrap,
 )
 from pbjax.certificates._certificate import Certificate
+from pbjax.certificates._corrections import CORRECTIONS, Sampled
 from pbjax.certificates._record import (
     MC_FRACTION,
     MONTE_CARLO,
+    REAL_LINE,
     UNIT_RANGE,
     Ledger,
+    has_worst_loss,
     is_bounded,
     unit_ends,
 )
@@ -97,7 +101,11 @@ class Quantity(NamedTuple):
     @property
     def limits(self) -> tuple[float, float]:
         """The range of the rescaled loss, which is [0, 1] unless the original is unbounded."""
-        return UNIT_RANGE if is_bounded(self.range) else self.range
+        return _with_infinite_ends(UNIT_RANGE, self.range)
+
+
+def _with_infinite_ends(ends: tuple[float, float], of: tuple[float, float]) -> tuple[float, float]:
+    return of[0] if math.isinf(of[0]) else ends[0], of[1] if math.isinf(of[1]) else ends[1]
 
 
 def error_rate(qualifier: str = "") -> Quantity:
@@ -165,6 +173,13 @@ class Claim:
             object.__setattr__(self, "side", "lower")
         if self.side == "lower" and not (theorem.gives_lower_bound or theorem.can_be_reflected):
             raise ValueError(f"{theorem.name} gives no lower bound")
+        span = self.quantity.range
+        is_covered = theorem.one_limit and has_worst_loss(span, self.side)
+        if not (is_covered or is_bounded(span) or span in (theorem.range, REAL_LINE)):
+            raise ValueError(
+                f"{theorem.name} gives no {self.side} bound in the loss_range {span}. Only bet and "
+                "kl_variance allow an infinite end, and only the end that is not being bounded"
+            )
 
     @property
     def theorem(self) -> Theorem:
@@ -185,12 +200,27 @@ class Claim:
     @property
     def risk_limits(self) -> tuple[float, float]:
         """The range in which the empirical risk must lie, on the scale that the theorem uses."""
-        return UNIT_RANGE if self.theorem.bounded_risk else self.quantity.limits
+        theorem = self.theorem
+        return self.quantity.limits if theorem.one_limit or not theorem.bounded_risk else UNIT_RANGE
+
+    def _limits_on(self, ends: tuple[float, float]) -> tuple[float, float]:
+        """`risk_limits` on a scale where `ends` stand for 0 and 1."""
+        return _with_infinite_ends(ends, self.risk_limits)
+
+    @property
+    def _risk_domain(self) -> Domain:
+        """The values that a measured risk may take, with room for rounding."""
+        least, most = self.risk_limits
+        if not self.theorem.bounded_risk:
+            return FINITE if least < 0 else NON_NEGATIVE
+        if (least, most) == UNIT_RANGE:
+            return RISK
+        return rounded_range("in loss_range", max(least, -1e15), min(most, 1e15), 1e-6)
 
     def _is_outside(self, risk: Any) -> Array:
         """Whether an empirical risk, which may be traced, is outside the theorem's range."""
         (wide,) = floats(risk)
-        return self.theorem.bounded_risk & ~jnp.isnan(wide) & ~RISK.contains(wide)
+        return self.theorem.bounded_risk & ~jnp.isnan(wide) & ~self._risk_domain.contains(wide)
 
     def but(self, **changes: Any) -> Self:
         """This claim with some attributes replaced."""
@@ -318,7 +348,7 @@ class Claim:
     def _evaluate(self, bound: Bound, evidence: Evidence, delta: Any) -> Any:
         risk = 1 - evidence.risk if self.is_reflected else evidence.risk
         value = evaluate(bound, risk, evidence.kl, self.n, delta, evidence.statistics)
-        return 1 - at_most(pad(value) + 2.0**-51, 1) if self.is_reflected else value
+        return 1 - at_most(pad_signed(value) + 2.0**-51, 1) if self.is_reflected else value
 
     def _rounded(self, evidence: Evidence) -> Evidence:
         """Check the evidence, convert it to Python numbers, and round it to loosen the bound."""
@@ -328,8 +358,7 @@ class Claim:
             return x + (abs(x) * relative + absolute) * (1 if up else -1)
 
         least, most = self.risk_limits
-        domain = RISK if theorem.bounded_risk else FINITE if least < 0 else NON_NEGATIVE
-        risk = min(scalar("risk", evidence.risk, domain), 2 * most)
+        risk = min(scalar("risk", evidence.risk, self._risk_domain), 2 * most)
         risk = min(most, max(least, outward(risk, up=self.side == "upper")))
         kl = scalar("kl", evidence.kl, KL)
         if theorem.kl_argument == "kl" and not isinstance(evidence.kl, int):
@@ -349,7 +378,7 @@ class Claim:
         return {name: max(0.0, x) if RISK.contains(x) else x for name, x in found.items()}
 
     def _corrected(self, evidence: Evidence, delta_mc: Any) -> Evidence:
-        """Correct sampled evidence for Monte Carlo error, splitting `delta_mc` among its means."""
+        """Correct sampled evidence for Monte Carlo error, which may fail with `delta_mc`."""
         theorem = self.theorem
         if evidence.draws is None:
             return evidence
@@ -362,19 +391,14 @@ class Claim:
             raise ValueError(
                 f"{theorem.name} needs exact statistics: only a risk in [0, 1] may be sampled"
             )
-        figures = 1 + len(evidence.statistics)
         log: Any = math.log if isinstance(delta_mc, float) else jnp.log
         draws = evidence.draws if is_traced(evidence.draws) else float(evidence.draws)
-        radius = (math.log(figures) - log(delta_mc)) / draws
         if not (evidence.statistics and theorem.correction):
             inverse = kl_inverse if self.side == "upper" else kl_inverse_lower
-            return Evidence(inverse(evidence.risk, radius), evidence.kl)
-        risk, statistics = theorem.correction(
-            lambda mean: kl_inverse(jnp.clip(pad(mean), 0, 1), radius),
-            1 - evidence.risk if self.is_reflected else evidence.risk,
-            evidence.statistics,
-            self.options,
-        )
+            return Evidence(inverse(evidence.risk, -log(delta_mc) / draws), evidence.kl)
+        risk = 1 - evidence.risk if self.is_reflected else evidence.risk
+        sampled = Sampled(risk, evidence.statistics, self.options, draws, -log(delta_mc))
+        risk, statistics = CORRECTIONS[theorem.correction](sampled)
         return Evidence(1 - risk if self.is_reflected else risk, evidence.kl, statistics)
 
 

@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from html import escape
 
 from pbjax._numerics.rounding import confidence, digits
-from pbjax.certificates._record import UNIT_RANGE, Ledger, Record, is_bounded, unit_ends
+from pbjax.certificates._record import (
+    UNIT_RANGE,
+    Ledger,
+    Record,
+    has_worst_loss,
+    is_bounded,
+    unit_ends,
+)
 from pbjax.certificates._second_route import correct_for_sampling
 from pbjax.certificates._theorems import THEOREMS, Theorem
 
@@ -47,6 +54,7 @@ def _rows(c: Record) -> list[tuple[str, str]]:
     )
     low, high = unit_ends(c.loss_range)
     scaled = "" if (low, high) == (0, 1) else " (with that range mapped to [0, 1])"
+    scaled *= is_bounded(c.loss_range)
     # What a theorem takes in place of a mean loss has no meaning in the units of the loss.
     name = None if c.predictor == "policy" else THEOREMS.get(c.theorem, Theorem()).risk_name
     if name and scaled:
@@ -68,7 +76,9 @@ def _rows(c: Record) -> list[tuple[str, str]]:
     seen, ends = ("estimate", "range") if is_policy else ("empirical risk", "loss range")
     if name:
         seen = f"1 − {name}" if "reflected" in c.parameters else name
-    span = f"{low:g} to {high:g}" if is_bounded(c.loss_range) else "no upper limit"
+    least, most = c.loss_range
+    span = f"{least:g} to {most:g}" if has_worst_loss(c.loss_range, c.side) else "no upper limit"
+    span = span.replace("to inf", "or more").replace("-inf to", "at most")
     span += " (of what the estimate averages over the rounds)" * is_policy
     factor = f"{_input(c.factor, up=True, significant=5)} (multiplies the Gibbs bound)"
     compared = f"{_compared(c.ledger)}, charged to the sampling's share of δ alone"

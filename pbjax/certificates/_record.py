@@ -201,8 +201,16 @@ def is_bounded(loss_range: tuple[float, float]) -> bool:
 
 
 def unit_ends(loss_range: tuple[float, float]) -> tuple[float, float]:
-    """The losses that map to 0 and 1 in a theorem: the range's ends, or (0, 1) if unbounded."""
-    return loss_range if is_bounded(loss_range) else UNIT_RANGE
+    """The losses that map to 0 and 1 in a theorem. With an infinite end, the loss only shifts."""
+    low, high = loss_range
+    if math.isinf(low):
+        return UNIT_RANGE if math.isinf(high) else (high - 1, high)
+    return low, low + 1 if math.isinf(high) else high
+
+
+def has_worst_loss(loss_range: tuple[float, float], side: str) -> bool:
+    """Whether the range is finite at the end towards which a bound on this side lies."""
+    return math.isfinite(loss_range[side == "upper"])
 
 
 def levels(record: Record) -> int:

@@ -6,11 +6,10 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from pbjax._numerics.rounding import pad
 from pbjax.certificates._record import REAL_LINE, UNIT_RANGE
 
 Named = Mapping[str, Any]
-_PIVOT = _STAKE = 0.5  # the defaults of `bounds.split_kl` and `bounds.fixed_stake`
+PIVOT = STAKE = 0.5  # the defaults of `bounds.split_kl`, `bounds.fixed_stake` and `bounds.bet`
 Bound = Callable[..., Any]
 CUSTOM = "custom: "
 
@@ -18,8 +17,8 @@ ALIGNED = (
     "Every voter has a negation, whose loss is 1 less its own, and the posterior gives the two "
     "together the weight that the prior does."
 )
-_INDEPENDENT = "The n examples are independent draws from one distribution"
-_USUAL_SAMPLING = f"{_INDEPENDENT}, and the loss lies in [0, 1]."
+INDEPENDENT = "The n examples are independent draws from one distribution"
+_USUAL_SAMPLING = f"{INDEPENDENT}, and the loss lies in [0, 1]."
 _TWO_CLASSES = "There are two classes, and every voter's output lies in [−1, 1]."
 _SAMPLE_VARIANCE = "The variance is at least the posterior's average of each hypothesis's own."
 ANY_TIME = "The sample may have been grown until the bound was tight enough."
@@ -33,7 +32,8 @@ class Statistic(NamedTuple):
     Attributes:
         round_up: Whether a larger value gives a safer bound.
         term: A function of one hypothesis's loss on a row, its loss on another row picked at
-            random, and the bound's options. The statistic is its mean. None if there is no such.
+            random, and the bound's options. The statistic is its mean. Without one, a sampled
+            statistic comes from `of_moments`.
         needs_pairs: Whether `term` reads the second loss.
         of_moments: A safe value from the mean loss, the mean squared loss and n, if those give one.
     """
@@ -52,15 +52,20 @@ SAMPLE_VARIANCE = Statistic(
     # By Jensen's inequality, the mean of the hypotheses' squared risks is at least risk².
     of_moments=lambda risk, square, n: ((square - risk**2) * n / max(1, n - 1)).clip(0, 1),
 )
+TOTAL_VARIANCE = Statistic(
+    # The factor covers the rounding in both moments, which stays when they cancel.
+    round_up=True,
+    of_moments=lambda risk, square, n: (square * (1 + 4e-9) - risk**2).clip(0),
+)
 SECOND_MOMENT = Statistic(
     round_up=True, term=lambda loss, other, _: loss**2, of_moments=lambda risk, square, n: square
 )
 EXCESS = Statistic(
-    round_up=True, term=lambda loss, other, options: (loss - options.get("pivot", _PIVOT)).clip(0)
+    round_up=True, term=lambda loss, other, options: (loss - options.get("pivot", PIVOT)).clip(0)
 )
 CURVATURE = Statistic(
     round_up=True,
-    term=lambda loss, other, options: curvature_of(loss, options.get("lam", _STAKE)),
+    term=lambda loss, other, options: curvature_of(loss, options.get("lam", STAKE)),
     of_moments=lambda risk, square, n: square,
 )
 # Those that a bound of any origin may take in training, by the name of its argument.
@@ -70,38 +75,13 @@ OF_LOSSES = {"excess": EXCESS, "second_moment": SECOND_MOMENT, "variance": SAMPL
 def curvature_of(loss: Any, lam: Any) -> Any:
     """Return `fixed_stake`'s curvature ψ(λ·loss)/ψ(λ), ψ(x) = −x − ln(1 − x), in NumPy or JAX."""
     xp = loss.__array_namespace__()
-    return xp.clip((xp.log1p(-lam * loss) + lam * loss) / (xp.log1p(-lam) + lam), 0, 1)
+    return xp.clip((xp.log1p(-lam * loss) + lam * loss) / (xp.log1p(-lam) + lam), 0, None)
 
 
-# A correction turns a sampled risk and statistics into ones that are safe to give to the bound. It
-# gets a function that raises a sampled mean of numbers in [0, 1] past its error, and may call that
-# once for the risk and once for each statistic.
-Raise = Callable[[Any], Any]
-Corrected = tuple[Any, dict[str, Any]]
-Correction = Callable[[Raise, Any, Named, Named], Corrected]
-
-
-def correct_each(raised: Raise, risk: Any, statistics: Named, _: Named) -> Corrected:
-    """Raise the risk and each statistic, all means in [0, 1], past their Monte Carlo error."""
-    return raised(risk), {name: raised(value) for name, value in statistics.items()}
-
-
-def correct_variance(raised: Raise, risk: Any, statistics: Named, _: Named) -> Corrected:
-    """Return upper confidence bounds on a Monte Carlo risk and variance (terms in [0, ½])."""
-    return raised(risk), {"variance": raised(2 * statistics["variance"]) / 2}
-
-
-def correct_ratio(raised: Raise, risk: Any, statistics: Named, _: Named) -> Corrected:
-    """Correct the inputs of `confusion_ratio` for Monte Carlo error: `risk` up, and `hits` down."""
-    return raised(risk), {"hits": (1 - raised(1 - statistics["hits"]) - 2.0**-52).clip(0)}
-
-
-def correct_split(raised: Raise, risk: Any, statistics: Named, options: Named) -> Corrected:
-    """Raise the parts of the loss below and above the pivot past their Monte Carlo error."""
-    pivot, excess = options.get("pivot", _PIVOT), statistics["excess"]
-    below, above = pivot * raised((risk - excess) / pivot), raised(excess / (1 - pivot))
-    excess = (1 - pivot) * above
-    return pad(below + excess), {"excess": excess}
+def tilted(loss: Any, lam: Any) -> Any:
+    """Return ln(1 − λ·loss)/ln(1 − λ), the term of a bet that is at most 1, in NumPy or JAX."""
+    xp = loss.__array_namespace__()
+    return xp.log1p(-lam * loss) / xp.log1p(-lam)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -129,6 +109,7 @@ class Theorem:
         statistics: The single numbers that it takes beside the risk and the KL, by name.
         kl_argument: What it takes in the place of the KL, if anything.
         bounded_risk: Whether its risk lies in [0, 1].
+        one_limit: Whether the loss needs a limit only at its worst end.
         rescalable: Whether its statement follows a change in the units of the loss.
         trivial: The upper bound that says nothing.
         objective: The name of a function with the same minimisers that is better to train on.
@@ -136,7 +117,7 @@ class Theorem:
         summary: For a bound with other arguments, the entry of `SUMMARIES` that makes them numbers.
         takes_counts_or_arrays: Whether it cannot be called with a risk, a KL, n and δ.
         takes_losses: Whether it takes every hypothesis's losses, and the posterior's weights.
-        correction: If its statistics may be sampled, how they are corrected for that.
+        correction: If its statistics may be sampled, the entry of `CORRECTIONS` that pays for that.
         is_custom: Whether the function is a user's own.
     """
 
@@ -160,6 +141,7 @@ class Theorem:
     statistics: Mapping[str, Statistic] = dataclasses.field(default_factory=dict)
     kl_argument: str | None = "kl"
     bounded_risk: bool = True
+    one_limit: bool = False
     rescalable: bool = True
     trivial: float = 1.0
     objective: str | None = None
@@ -167,7 +149,7 @@ class Theorem:
     summary: str | None = None
     takes_counts_or_arrays: bool = False
     takes_losses: bool = False
-    correction: Correction | None = None
+    correction: str | None = None
     is_custom: bool = False
 
     @property
@@ -206,15 +188,16 @@ class Theorem:
 
 
 _general = functools.partial(Theorem, general=True)
+_one_limit = functools.partial(_general, one_limit=True, anytime=True)
 _vote = functools.partial(
     Theorem,
     predictor="vote",
     quantity="error rate",
-    sampling=f"{_INDEPENDENT}, and each voter casts one vote.",
+    sampling=f"{INDEPENDENT}, and each voter casts one vote.",
     rescalable=False,
 )
 _margin = functools.partial(
-    _vote, sampling=f"{_INDEPENDENT}.", further=(_TWO_CLASSES,), fixed=("gamma", "size")
+    _vote, sampling=f"{INDEPENDENT}.", further=(_TWO_CLASSES,), fixed=("gamma", "size")
 )
 _sequence = functools.partial(
     Theorem,
@@ -239,6 +222,9 @@ _RECORDS = {
         further=("The variance is at least the posterior's average of the true variances.",),
         fixed=("ratio",),
         statistics={"variance": SMALLER_IS_BETTER},
+    ),
+    "bet": _one_limit(
+        statistics={"curvature": CURVATURE._replace(of_moments=None)}, correction="bet"
     ),
     "beta_mixing": _general(
         sampling="The data are one stationary series, whose loss lies in [0, 1]. It was cut into "
@@ -269,12 +255,12 @@ _RECORDS = {
     "confusion_ratio": Theorem(
         quantity="share of mistakes among the examples counted",
         risk_name="mistakes",
-        sampling=f"{_INDEPENDENT}, and each falls in one cell of a 2 × 2 confusion matrix.",
+        sampling=f"{INDEPENDENT}, and each falls in one cell of a 2 × 2 confusion matrix.",
         further=("The mistakes and the hits are shares of all n, and have no cell in common.",),
         reflects=True,
         rescalable=False,
         statistics={"hits": LARGER_IS_BETTER},
-        correction=correct_ratio,
+        correction="ratio",
     ),
     "cvar": Theorem(
         quantity="CVaR of the loss",
@@ -295,7 +281,7 @@ _RECORDS = {
     ),
     "discrepancy": _density(
         quantity="mean discrepancy",
-        sampling=f"{_INDEPENDENT}, and every test function lies in [0, 1].",
+        sampling=f"{INDEPENDENT}, and every test function lies in [0, 1].",
     ),
     "disintegrated": Theorem(
         reflects=True,
@@ -311,7 +297,7 @@ _RECORDS = {
         further=(_SAMPLE_VARIANCE,),
         fixed=("ratio",),
         statistics={"variance": SAMPLE_VARIANCE},
-        correction=correct_variance,
+        correction="variance",
     ),
     "exponential_loss": _margin(bounded_risk=False),
     "finite_alphabet": Theorem(fixed=("symbols",), summary="alphabet", takes_counts_or_arrays=True),
@@ -319,9 +305,15 @@ _RECORDS = {
     "fixed_stake": _general(
         fixed=("lam",),
         statistics={"curvature": CURVATURE},
-        correction=correct_each,
+        correction="each",
     ),
     "hoeffding": _general(fixed=("lam", "ratio")),
+    "kl_variance": _one_limit(
+        further=("The variance is at least that over the examples and the hypotheses together.",),
+        subset=True,
+        statistics={"variance": TOTAL_VARIANCE},
+        correction="two points",
+    ),
     "lever": Theorem(
         reflects=True,
         further=(
@@ -390,7 +382,7 @@ _RECORDS = {
     ),
     "mmd": _density(
         quantity="MMD over √2",
-        sampling=f"{_INDEPENDENT}, and the kernel is positive semidefinite and lies in [0, 1].",
+        sampling=f"{INDEPENDENT}, and the kernel is positive semidefinite and lies in [0, 1].",
         further=("kl is −ln of the prior's weight on this one kernel.",),
     ),
     "occam": Theorem(
@@ -402,7 +394,7 @@ _RECORDS = {
     "pick_to_learn": Theorem(
         predictor="deterministic",
         quantity="error rate",
-        sampling=f"{_INDEPENDENT}.",
+        sampling=f"{INDEPENDENT}.",
         further=(
             "The model was trained on picked rows alone, and each round picked the worst of its "
             "errors. The empirical risk is the share of rows that are picked or still wrong.",
@@ -418,7 +410,7 @@ _RECORDS = {
         risk_name="share above",
         range=REAL_LINE,
         sides=("upper",),
-        sampling=f"{_INDEPENDENT}.",
+        sampling=f"{INDEPENDENT}.",
         further=("The share above is how often a loss on the sample exceeds the threshold.",),
         fixed=("threshold",),
         rescalable=False,
@@ -430,12 +422,12 @@ _RECORDS = {
     "split_kl": _general(
         fixed=("pivot",),
         statistics={"excess": EXCESS},
-        correction=correct_split,
+        correction="split",
     ),
     "sub_gamma": _general(
         range=REAL_LINE,
         sides=("upper",),
-        sampling=f"{_INDEPENDENT}.",
+        sampling=f"{INDEPENDENT}.",
         further=(
             "Every hypothesis that the prior can draw has ln E exp(λ(true risk − loss)) at most "
             "λ²·variance/(2(1 − scale·λ)), for 0 < λ < 1/scale. No sample can show this.",
@@ -455,7 +447,7 @@ _RECORDS = {
     "test_set": Theorem(
         reflects=True,
         predictor="deterministic",
-        sampling=f"{_INDEPENDENT}, and the loss is 0 or 1.",
+        sampling=f"{INDEPENDENT}, and the loss is 0 or 1.",
         further=("kl is −ln of the prior's weight on this one hypothesis.",),
         summary="errors",
         takes_counts_or_arrays=True,
@@ -467,7 +459,7 @@ _RECORDS = {
     ),
     "u_statistic": Theorem(
         reflects=True,
-        sampling=f"{_INDEPENDENT}. The loss scores a tuple of them, and lies in [0, 1].",
+        sampling=f"{INDEPENDENT}. The loss scores a tuple of them, and lies in [0, 1].",
         further=(
             "The empirical risk is the mean over all ordered tuples of distinct examples. A tuple "
             "holds as many as the order, which is 2 unless it is shown.",
@@ -476,7 +468,7 @@ _RECORDS = {
     ),
     "unexpected_bernstein": _general(
         statistics={"second_moment": SECOND_MOMENT},
-        correction=correct_each,
+        correction="each",
     ),
     "variance": Theorem(
         quantity="variance of the loss",

@@ -16,6 +16,7 @@ from pbjax.certificates._record import (
     PRIOR,
     Ledger,
     Record,
+    has_worst_loss,
     is_bounded,
     unit_ends,
 )
@@ -202,6 +203,8 @@ def verify(c: Record) -> Verification:
     # So does a lower bound that is a small difference, and one that is 1 less an upper bound.
     slack += 1e-13 * abs(c.empirical_risk) * (c.side == "lower" or c.empirical_risk < low)
     slack += _TOLERANCE * (high - low) * ("reflected" in c.parameters)
+    # With no lower limit, the risk and the gap can cancel.
+    slack += 1e-11 * (1 + abs(c.empirical_risk - low)) * (c.loss_range[0] < low)
     slack += _TOLERANCE * sum(abs(part.bound) for part in c.parts.values())
     if math.isclose(c.bound, recomputed, rel_tol=_TOLERANCE, abs_tol=1e-300 + slack):
         return Verification("verified", "SciPy gives the same bound from these figures", recomputed)
@@ -232,7 +235,8 @@ def _flaw(c: Record) -> str | None:
     is_covered = is_drawn or c.factor != 1 or c.averaged or theorem.is_custom
     if own == "gibbs" and not is_covered:
         return f"{c.theorem!r} bounds a Gibbs predictor, and the {c.predictor} one needs a factor"
-    if not is_bounded(c.loss_range) and c.loss_range != theorem.range:
+    needs_no_more = theorem.one_limit and has_worst_loss(c.loss_range, c.side)
+    if not (is_bounded(c.loss_range) or c.loss_range == theorem.range or needs_no_more):
         return f"{c.theorem!r} does not cover a loss in the range {list(c.loss_range)}"
     if (theorem.risk_name or not is_bounded(c.loss_range)) and (c.averaged or c.factor != 1):
         return f"{c.theorem!r} covers no predictor by averaging or by a factor"

@@ -13,6 +13,8 @@ _COLUMNS: dict[str, Any] = {"metavar": "COLUMN", "action": "append", "default": 
 _SEED = "of the split (0); do not shop among seeds"
 _SAVE = "write the model and its certificate here"
 
+_BOUNDS = ["best", "empirical_bernstein", "kl_variance", "seeger"]
+
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
@@ -62,7 +64,7 @@ def _certify(command: argparse.ArgumentParser) -> None:
     add("--range", **_RANGE, help="the lowest and highest target that can occur; or give --band")
     add("--band", type=float, metavar="WIDTH", help="bound the rate of errors beyond ±WIDTH")
     add("--loss", choices=["absolute", "squared", "band", "inverted_gaussian"], help="(absolute)")
-    add("--bound", choices=["best", "empirical_bernstein", "seeger"], help="(best, and charged)")
+    add("--bound", choices=_BOUNDS, help="(best)")
 
 
 def _predict(command: argparse.ArgumentParser) -> None:
@@ -76,7 +78,7 @@ def _select(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("file", metavar="TABLE", help="a column for each model, or lm-evaluation-harness's samples")
     add("--range", **_RANGE, default=[0.0, 1.0], help="the lowest and highest possible loss (0 1)")
-    add("--bound", default="seeger", help="such as empirical_bernstein or coin_betting (seeger)")
+    add("--bound", default="seeger", help="such as kl_variance or coin_betting (seeger)")
     add("--keep", **_COLUMNS, help="it is a model's, though constant or like an identifier")
     add("--zero-one", action="store_true", help="every possible loss is at an end of the range")
     add("--single", action="store_true", help="certify the best model, and not a random choice")
@@ -120,7 +122,7 @@ def _cocluster(command: argparse.ArgumentParser) -> None:
     add("--labels", nargs="+", metavar="LABEL", help="the scale, known beforehand (1 2 3 4 5)")
     add("--loss", choices=["absolute", "squared", "zero_one"], help="(absolute)")
     add("--prior", choices=["combinatorial", "learned"], help="(combinatorial)")
-    add("--bound", choices=["best", "seeger", "empirical_bernstein"], help="(best)")
+    add("--bound", choices=_BOUNDS, help="(best)")
     add("--beta", default="bound", help="a number, or chosen by the bound or by validation (bound)")
     add("--predictor", choices=["mean", "median", "mode", "gibbs"], help="(mean, or else mode)")
     add("--graph", choices=["directed", "undirected"], help="rows and columns are the same nodes")

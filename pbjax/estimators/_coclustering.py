@@ -190,7 +190,7 @@ class CoClustering(_Clusterer):
         prior: "combinatorial", or "learned" on a random three quarters of the entries.
         beta: The weight of the loss against the KL. "bound" picks it for the tightest certificate,
             and "validation" for the best predictions. Or give a number.
-        bound: "seeger", "empirical_bernstein", or "best" for the smaller, at δ/2 each.
+        bound: "seeger", "kl_variance", "empirical_bernstein", or "best" for the loss.
         predictor: "gibbs" draws each prediction. Its "mean", the default, has the same bound. Its
             "median", or for the 0/1 loss its "mode", the default there, has twice the bound.
         restarts: The number of starts for each β.

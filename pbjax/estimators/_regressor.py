@@ -44,9 +44,8 @@ class PACBayesRegressor(
             two need no `target_range`.
         band: Their width in the target's units, fixed without looking at the rows.
         delta: The probability that the certificate may fail.
-        bound: "empirical_bernstein", "seeger" or "best". With a learned prior the best is
-            `fixed_stake`, and otherwise the smaller of the two, at δ/2 each. A loss with a band
-            always has "seeger".
+        bound: "kl_variance", "empirical_bernstein", "seeger" or "best". With a learned prior the
+            best is `fixed_stake`, and otherwise `kl_variance`. A loss with a band has "seeger".
         kernel: "rbf", "linear" or "poly" (cubic).
         prior: "learned" learns the prior on a random half of the rows, and certifies on the rest.
             "origin" fits a Gaussian process, and reserves only a few rows for the scales.
@@ -141,7 +140,7 @@ class PACBayesRegressor(
 
     def _check_settings(self, *, has_unlabelled: bool) -> None:
         one_of("loss", self.loss, (*POWERS, "band", "inverted_gaussian"))
-        one_of("bound", self.bound, ("best", "seeger", "empirical_bernstein"))
+        one_of("bound", self.bound, ("best", "seeger", "kl_variance", "empirical_bernstein"))
         one_of("kernel", self.kernel, KERNELS)
         one_of("prior", self.prior, ("learned", "origin"))
         one_of("predictor", self.predictor, ("deterministic", "gibbs"))

@@ -133,6 +133,8 @@ class _Models:
         if self.claim.theorem.takes_losses:
             return Evidence(weights @ each.risk, 0.0, {**each.statistics, "weights": weights})
         statistics = {name: jnp.minimum(1, weights @ x) for name, x in each.statistics.items()}
+        if self.claim.theorem.name == "kl_variance":  # whose variance is over the models too
+            statistics["variance"] += weights @ (each.risk - weights @ each.risk) ** 2
         return Evidence(jnp.minimum(1, weights @ each.risk), 0.0, statistics)
 
     def best_posterior(self) -> tuple[np.ndarray, Certificate]:

@@ -3,7 +3,7 @@
 from pbjax._rows import Rows
 from pbjax.certificates import Measurement
 from pbjax.problems._certified import Certified, WithCertificate
-from pbjax.problems._draws import DRAWS, Fixed
+from pbjax.problems._draws import DRAWS, Fixed, Subsample, Tolerance
 from pbjax.problems._losses import DrawnLoss
 from pbjax.problems._problem import Problem
 from pbjax.problems._training import adam
@@ -18,6 +18,8 @@ __all__ = [
     "Measurement",
     "Problem",
     "Rows",
+    "Subsample",
+    "Tolerance",
     "Tuned",
     "WithCertificate",
     "adam",

@@ -24,8 +24,8 @@ from pbjax.certificates._calling import (
 )
 from pbjax.certificates._certify import (
     DRAWS_ASSUMPTION,
-    mapped_from,
     requested_quantity,
+    sampling_of,
 )
 from pbjax.certificates._claim import (
     Claim,
@@ -37,6 +37,7 @@ from pbjax.certificates._record import MONTE_CARLO, is_bounded
 from pbjax.certificates._theorems import OF_LOSSES, Bound
 from pbjax.posteriors._protocol import assumptions_of_trust, divergence
 from pbjax.predictors import Predictor
+from pbjax.problems._frozen import Frozen
 from pbjax.problems._losses import DrawnLoss, ExpectedLoss, Loss
 
 FRESH_KEY = "The key was not picked for its result, and the posterior was fixed before the draws."
@@ -61,6 +62,7 @@ class ProblemBase:
     _loss: DrawnLoss | ExpectedLoss
     _claims: list[Claim]  # one for each bound that competes
     _predict: Loss | None
+    _frozen: Frozen
     _mc_fraction: float
     _traced_delta: Any  # or None. The ledger's own δ is then a placeholder.
     _rounding: Rounding | None = None
@@ -123,7 +125,8 @@ class ProblemBase:
         rounding = self._rounding or loss.rounding(claim)
         claim = claim.but(bound=claim.predictor.bound or claim.bound, rounding=rounding)
         assumptions = of_losses(claim, self._rows, is_sampled=loss.is_sampled)
-        return claim.but(assumptions=[*assumptions, *self._trusted(posterior), *loss.assumptions])
+        assumptions += [*self._trusted(posterior), *loss.assumptions, *self._frozen.assumptions]
+        return claim.but(assumptions=assumptions)
 
     def _require_independent(self, purpose: str) -> None:
         for theorem in (claim.theorem for claim in self._claims):
@@ -244,7 +247,7 @@ def allows_copies(claim: Claim, rows: Rows) -> bool:
 
 def of_losses(claim: Claim, rows: Rows, *, is_sampled: bool) -> list[str]:
     """List the assumptions of a certificate for a loss that is averaged over `rows`."""
-    theorem, (low, high) = claim.theorem, claim.quantity.ends
+    theorem, (low, high) = claim.theorem, claim.quantity.range
     if is_sampled and not theorem.bounded_risk:
         raise ValueError(
             f"{theorem.name} needs Problem.exact: no number of draws bounds the mean of a loss "
@@ -256,12 +259,11 @@ def of_losses(claim: Claim, rows: Rows, *, is_sampled: bool) -> list[str]:
         sampling = [
             # A random split keeps the prior from the bound's rows only if they are independent.
             *(sampling if BY_CONTENT in sampling else sampling[1:]),
-            theorem.sampling,
-            *[mapped_from(claim.quantity)] * ((low, high) != (0, 1)),
+            *sampling_of(claim),
             *[grouped] * (rows.groups is not None),
         ]
     bounded = f"The loss lies in [{low!r}, {high!r}] for every hypothesis and row, seen or not."
-    is_evident = claim.quantity.is_error_rate or not is_bounded(claim.quantity.range)
+    is_evident = claim.quantity.is_error_rate or not is_bounded(theorem.range)
     has_moments = any(statistic.of_moments for statistic in theorem.statistics.values())
     return [
         *sampling,
@@ -277,10 +279,10 @@ def of_losses(claim: Claim, rows: Rows, *, is_sampled: bool) -> list[str]:
 def of_statistics(claim: Claim, rows: Rows | None, *, is_sampled: bool) -> list[str]:
     """List the assumptions of a certificate that is made from a user's own statistics."""
     theorem = claim.theorem
+    known = [theorem.sampling] if rows and theorem.is_usual else []
     return [
         *(rows.assumptions if rows else []),
-        *[theorem.sampling] * (not (rows and theorem.is_usual)),
-        *[mapped_from(claim.quantity)] * (claim.quantity.ends != (0, 1)),
+        *(words for words in sampling_of(claim) if words not in known),
         _UNSEEN,
         *claim.assumptions,
         *theorem.assumptions(claim.options, is_sampled=is_sampled, side=claim.side),

@@ -17,6 +17,7 @@ from pbjax._numerics.arrays import key_for
 from pbjax._rows import Rows, column_names, in_order
 from pbjax.certificates import Certificate
 from pbjax.problems._draws import Fixed
+from pbjax.problems._frozen import Frozen
 from pbjax.problems._losses import DrawnLoss, NarrowLoss
 from pbjax.storage import Stored, restored
 
@@ -47,6 +48,7 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
 
     A file holds no code, so `load(path, predict=predict)` takes that function again, and tries it
     on made-up inputs. For a posterior of your own family, also give an example of it as `like`.
+    If the problem had `frozen` weights, give those again too. Their fingerprint is checked.
 
     Attributes:
         certificate: The guarantee.
@@ -127,8 +129,11 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
         warnings.warn("predict takes no part of the data, so load cannot check it", stacklevel=3)
         return dataclasses.replace(found, _trial=None)
 
-    def _attach(self, predict: Any = None, like: Any = None) -> Self:  # type: ignore[override]
-        found, trial = dataclasses.replace(self, _predict=predict), self._trial
+    def _attach(self, predict: Any = None, like: Any = None, frozen: Any = None) -> Self:  # type: ignore[override]
+        held = Frozen(frozen)
+        if predict is not None or frozen is not None:
+            held.require_certified(self.certificate.assumptions)
+        found, trial = dataclasses.replace(self, _predict=held.given_to(predict)), self._trial
         if like is not None:
             if type(like).__name__ != self._family:
                 raise ValueError(f"like must be a {self._family}, got a {type(like).__name__}")

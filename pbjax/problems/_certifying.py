@@ -41,8 +41,9 @@ from pbjax.posteriors import (
 from pbjax.posteriors._libraries import distributions_in, prior_log_prob
 from pbjax.problems._base import Devices, ProblemBase
 from pbjax.problems._certified import Certified
-from pbjax.problems._draws import DRAWS, numbers_in, purpose_of
+from pbjax.problems._draws import DRAWS, Subsample, Tolerance, numbers_in, purpose_of
 from pbjax.problems._losses import DrawnLoss, ExpectedLoss, to_float64
+from pbjax.problems._pilot import piloted
 from pbjax.problems._tails import Tail
 
 _WITH_MEANS = (ElongatedGaussian, FullGaussian, Gaussian, Laplace, LowRankGaussian)
@@ -57,7 +58,7 @@ class Certifying(ProblemBase):
         posterior: Any,
         *,
         key: Array | None = None,
-        draws: int = DRAWS,
+        draws: int | Subsample | Tolerance = DRAWS,
         compared: Mapping[str, int] | None = None,
         devices: Devices = None,
         progress: bool = True,
@@ -72,7 +73,7 @@ class Certifying(ProblemBase):
             posterior: Anything with `sample` and `kl`.
             key: The source of the draws. An exact problem needs none.
             draws: The least number of draws. They are made in whole passes over the examples, with
-                a new hypothesis for each.
+                a new hypothesis for each. A `Subsample` or a `Tolerance` may take far fewer.
             compared: If the best of several sampled certificates is kept, the names and lengths of
                 the lists of their posteriors.
             devices: As in `train`. They make the same draws as one device does.
@@ -90,7 +91,7 @@ class Certifying(ProblemBase):
         key: Array | None = None,
         keep_prior: bool = False,
         untrained: Any = None,
-        draws: int = DRAWS,
+        draws: int | Subsample | Tolerance = DRAWS,
         compared: Mapping[str, int] | None = None,
         devices: Devices = None,
         progress: bool = True,
@@ -165,7 +166,7 @@ class Certifying(ProblemBase):
         *,
         tail: float,
         key: Array,
-        draws: int = DRAWS,
+        draws: int | Subsample = DRAWS,
         compared: Mapping[str, int] | None = None,
         progress: bool = True,
     ) -> Certificate:
@@ -189,7 +190,7 @@ class Certifying(ProblemBase):
         *,
         tail: float,
         key: Array,
-        draws: int = DRAWS,
+        draws: int | Subsample = DRAWS,
         compared: Mapping[str, int] | None = None,
         progress: bool = True,
     ) -> Certificate:
@@ -202,18 +203,18 @@ class Certifying(ProblemBase):
         return self._certify_tail(found, posterior, key, draws, compared, progress)
 
     def measure(
-        self, posterior: Any, *, key: Array | None = None, draws: int = DRAWS
+        self, posterior: Any, *, key: Array | None = None, draws: int | Subsample = DRAWS
     ) -> Measurement:
         """Measure a posterior's empirical risk and KL, in a way that works in `jit` and `sweep`.
 
         A sweep whose cells return this certifies its winner. A loss that leaves its range makes
         the risk NaN. The arguments are those of `certify`.
         """
-        claim, draws = self._measured_claim(posterior, self._loss), count("draws", draws)
+        claim, draws = self._measured_claim(posterior, self._loss), self._checked_draws(draws)
         source: Any = None if self._needed(key) is None else key_for("measurement", key)
         countings, data = self._countings(), self._rows.data
 
-        def found(posterior: Any, key: Any, draws: int = 1) -> tuple[list[Any], Any]:
+        def found(posterior: Any, key: Any, draws: Any = 1) -> tuple[list[Any], Any]:
             with jax.default_matmul_precision("highest"):
                 kl = self.divergence(to_float64(posterior), to_float64(self.prior))
                 each = [
@@ -263,13 +264,13 @@ class Certifying(ProblemBase):
         self,
         posterior: Any,
         key: Any,
-        draws: int,
+        draws: int | Subsample | Tolerance,
         compared: Mapping[str, int] | None,
         devices: Devices,
         progress: bool,
     ) -> tuple[Certificate, Any]:
         """Return a posterior's certificate, and the drawn hypothesis (`one_draw`) or None."""
-        key, draws, given = self._needed(key), count("draws", draws), posterior
+        key, draws, given = self._needed(key), self._checked_draws(draws), posterior
         loss, posterior, prior, kl, ledger = self._prepared(posterior, key, compared)
         predictor, hypothesis = self._claim.predictor, None
         if predictor.uses == "one draw":
@@ -289,12 +290,13 @@ class Certifying(ProblemBase):
             statistics = predictor.statistics(to_float64(posterior)) if predictor.bound else {}
 
         def certify(own: Claim, rows: Rows) -> Certificate:
+            def measure(own: Claim, key: Array, draws: Any, sums_of: Any) -> Evidence:
+                return loss.measure_on_host(posterior, rows, own, key, draws, progress, sums_of)
+
             with among(devices):
-                found = loss.measure_on_host(
-                    posterior, rows, own.but(n=rows.n), key, draws, progress
-                )
+                own, found = piloted(measure, own.but(n=rows.n), kl, ledger, key, draws)
             evidence = Evidence(found.risk, kl, {**found.statistics, **statistics}, found.draws)
-            return self._worded(own, given, loss).but(n=rows.n).certify(evidence, ledger)
+            return self._worded(own, given, loss).certify(evidence, ledger)
 
         return self._despite_copies(
             lambda rows: tightest(certify(c, rows) for c in self._claims)
@@ -305,20 +307,27 @@ class Certifying(ProblemBase):
         tail: Tail,
         posterior: Any,
         key: Array,
-        draws: int,
+        draws: int | Subsample,
         compared: Mapping[str, int] | None,
         progress: bool,
     ) -> Certificate:
-        key, draws, given = self._needed(key), count("draws", draws), posterior
+        key, draws, given = self._needed(key), self._checked_draws(draws), posterior
         loss, posterior, _, kl, ledger = self._prepared(posterior, key, compared)
         claim = self._worded(tail.claim, given, loss)
 
         def certify(rows: Rows) -> Certificate:
             own = claim.but(n=rows.n)
-            evidence = loss.means_on_host(tail.sums, posterior, rows, own, key, draws, progress)
+            evidence = loss.measure_on_host(posterior, rows, own, key, draws, progress, tail.sums)
             return tail.certify(own, dataclasses.replace(evidence, kl=kl), ledger)
 
         return self._despite_copies(certify)
+
+    def _checked_draws(self, draws: Any) -> Any:
+        if not isinstance(draws, Subsample | Tolerance):
+            return count("draws", draws)
+        if not self._loss.is_sampled or self._claim.predictor.uses == "one draw":
+            raise ValueError("one_draw and Problem.exact score every row once: leave out draws")
+        return draws
 
     def _prepared(
         self, posterior: Any, key: Array | None, compared: Mapping[str, int] | None

@@ -5,6 +5,7 @@ A certificate takes a few passes over the rows, where shared draws would take on
 """
 
 import copy
+import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,7 +21,7 @@ from pbjax._jaxpr.drawing import RowProgram, Weight, standard_normals, without_g
 from pbjax._jaxpr.programs import Program
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import floats, is_key, nth_key
-from pbjax._numerics.checks import is_traced
+from pbjax._numerics.checks import POSITIVE, count, is_traced, scalar
 from pbjax._numerics.precision import on_accelerator
 from pbjax._numerics.reduction import capacity, count_rows, padded
 from pbjax._numerics.sharing import by_rows, is_first_process, mesh, placed
@@ -50,6 +51,34 @@ _CPU_BATCH, _ACCELERATOR_BATCH = (2**22, 500), (2**28, 2**15)
 _NARROW_BATCH = 2**16, 4096  # the same for a CPU, where rows are so narrow that more fit
 _SLOW_TO_DRAW, _WORTH_SHARING = 2**16, 2**14  # weights
 _MOST_SHARED = 6  # passes
+
+
+@dataclasses.dataclass(frozen=True)
+class Subsample:
+    """As `draws=`: score only `size` examples, picked at random with replacement.
+
+    The certificate still counts all n examples, and pays for the sampling error. With the bound
+    `bet` or `kl_variance`, that error shrinks with the spread of the loss.
+    """
+
+    size: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", count("size", self.size))
+
+
+@dataclasses.dataclass(frozen=True)
+class Tolerance:
+    """As `draws=`: make as many draws as keep their correction to the bound near `gap`.
+
+    `gap` is in the units of the loss. Pilot draws settle the number beforehand, and are then
+    discarded. If fewer than n are enough, they are a `Subsample`.
+    """
+
+    gap: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "gap", scalar("gap", self.gap, POSITIVE))
 
 
 def take(data: Any, numbers: Any) -> Any:
@@ -258,9 +287,11 @@ def purpose_of(name: str, *posteriors: Any) -> str:
     return f"{name} {digest(arrays)}"
 
 
-def whole_passes(draws: int, n: int) -> int:
-    """The fewest draws, and at least `draws`, that cover each of n examples equally often."""
-    return -(-draws // n) * n
+def total_draws(draws: int | Subsample, n: int) -> int:
+    """A subsample's size, or else `draws` rounded up to whole passes over n examples."""
+    if isinstance(draws, Tolerance):
+        raise TypeError("a Tolerance is for certify, certified and fit: give a number of draws")
+    return draws.size if isinstance(draws, Subsample) else -(-count("draws", draws) // n) * n
 
 
 def in_passes(

@@ -31,6 +31,7 @@ from pbjax.problems._draws import (
     Draws,
     Fixed,
     Integers,
+    Subsample,
     in_passes,
     integers_from,
     map_batches,
@@ -38,7 +39,7 @@ from pbjax.problems._draws import (
     others,
     purpose_of,
     take,
-    whole_passes,
+    total_draws,
     with_score_gradient,
 )
 
@@ -83,11 +84,22 @@ def shortfall(losses: Any, claim: Claim) -> Any:
     return (losses - low if claim.side == "upper" else high - losses) / (high - low)
 
 
+def least_shortfall(claim: Claim) -> float:
+    """The least value of `shortfall`, which is 0 unless the loss has no limit at its best end."""
+    return 0 if claim.risk_limits == (0, 1) else -math.inf
+
+
+def is_unlimited(claim: Claim) -> bool:
+    """Whether the theorem takes the losses as they are, with no limit at their worst end."""
+    return claim.risk_limits != (0, 1) and not claim.theorem.one_limit
+
+
 def squared_shortfall(losses: Losses, claim: Claim) -> Any:
-    """Each row's expected squared loss, mapped to [0, 1] so that 0 is best."""
+    """Each row's expected square of `shortfall`, clipped to the values that it can take."""
     low, high = claim.quantity.ends
     best = low if claim.side == "upper" else high
-    return (losses.second - 2 * best * losses.first + best**2) / (high - low) ** 2
+    square = (losses.second - 2 * best * losses.first + best**2) / (high - low) ** 2
+    return square.clip(0, 1 - least_shortfall(claim))
 
 
 class DrawnLoss:
@@ -151,8 +163,17 @@ class DrawnLoss:
         order = np.argsort(examples, kind="stable")
         return results[order].reshape(n, passes, *results.shape[1:])
 
+    def _wrapped(self, wrap: Callable[[Any], Any]) -> Self:
+        """Return a copy with `wrap` applied to each function of a hypothesis, or to its None."""
+        own = copy.copy(self)
+        own.loss, own.outputs = wrap(self.loss), wrap(self.outputs)
+        own.surrogate = self.surrogate if self.outputs else wrap(self.surrogate)
+        return own
+
     def rounding(self, claim: Claim) -> Rounding:
         """Return limits on the rounding error in the sampled risk, the statistics and the KL."""
+        if least_shortfall(claim) < 0:  # terms of both signs can cancel
+            return PRODUCTS
         return SUMS._replace(absolute_kl=0) if self.dtype else PRODUCTS._replace(absolute=0)
 
     def certifiable(self, posterior: Any, rows: Rows) -> "DrawnLoss":
@@ -216,9 +237,11 @@ class DrawnLoss:
             (losses,) = floats(draws(batch, key, shared=is_costly))
         return Losses(losses, losses**2)
 
-    def measure(self, posterior: Any, rows: Rows, claim: Claim, key: Array, least: int) -> Measured:
+    def measure(
+        self, posterior: Any, rows: Rows, claim: Claim, key: Array, least: int | Subsample
+    ) -> Measured:
         """Sample the risk under `jit`, and flag any loss out of range, which makes it NaN."""
-        draws, total = self._draws(posterior, rows, claim), whole_passes(least, rows.n)
+        draws, total = self._draws(posterior, rows, claim), total_draws(least, rows.n)
         size = min(draws.batch_size, total)
         batches, last = -(-total // size), (total - 1) % size + 1
 
@@ -226,9 +249,11 @@ class DrawnLoss:
             first, sums, has_left = carry
             keys = jax.random.split(jax.random.fold_in(key, number), 4)
             examples = (first + jnp.arange(size)) % rows.n
+            if isinstance(least, Subsample):
+                examples = jax.random.randint(key_for("examples", keys[3]), (size,), 0, rows.n)
             numbers = _rows_for(examples, rows, claim, *map(integers_from, keys[:3]))
             (losses,) = floats(draws(self.in_precision(take(rows.data, numbers)), keys[3]))
-            terms = _terms(jnp.where(_is_within(losses, claim), losses, jnp.nan), claim)
+            terms = terms_of(jnp.where(_is_within(losses, claim), losses, jnp.nan), claim)
             counts = jnp.arange(size) < jnp.where(number == batches - 1, last, size)
             sums = jax.tree.map(lambda s, x: s + jnp.sum(x, where=counts, dtype=float), sums, terms)
             return (first + size) % rows.n, sums, has_left | _has_left_range(losses, claim)
@@ -239,50 +264,46 @@ class DrawnLoss:
         # Real draws cannot take over inside a trace, and only a run in float64 gives a certificate.
         is_sound = draws.is_faithful() if jax.enable_x64.value else True
         means = {name: poison(x / float(total), is_sound) for name, x in sums.items()}
-        return Evidence(means.pop("risk"), statistics=means, draws=total), has_left
+        return sampled_evidence(means, total, claim), has_left
 
     def measure_on_host(
-        self, posterior: Any, rows: Rows, claim: Claim, key: Array, least: int, progress: bool
-    ) -> Evidence:
-        """Sample the risk and statistics for a certificate. Raise if a loss is out of range."""
-
-        def sums_of(losses: np.ndarray, numbers: np.ndarray) -> dict[str, Any]:
-            require_within(losses, numbers, claim)
-            return {name: x.sum() for name, x in _terms(losses, claim).items()}
-
-        return self.means_on_host(sums_of, posterior, rows, claim, key, least, progress)
-
-    def means_on_host(
         self,
-        sums_of: Callable[[np.ndarray, np.ndarray], dict[str, Any]],
         posterior: Any,
         rows: Rows,
         claim: Claim,
         key: Array,
-        least: int,
+        least: int | Subsample,
         progress: bool,
+        sums_of: Callable[[np.ndarray, np.ndarray], dict[str, Any]] | None = None,
     ) -> Evidence:
-        """Estimate the risk and statistics from at least `least` draws, and return `Evidence`.
+        """Sample the risk and statistics for a certificate. Raise if a loss is out of range.
 
-        `sums_of(losses, row_numbers)` gives one batch's total for each of them, by name.
+        `sums_of(losses, row_numbers)` may give one batch's total for each of them, by name. It
+        then checks the losses itself.
         """
-        purpose, total = purpose_of("the posterior", posterior), whole_passes(least, rows.n)
+
+        def usual(losses: np.ndarray, numbers: np.ndarray) -> dict[str, Any]:
+            require_within(losses, numbers, claim)
+            return {name: x.sum() for name, x in terms_of(losses, claim).items()}
+
+        purpose, total = purpose_of("the posterior", posterior), total_draws(least, rows.n)
         integers = generator_for(f"rows of {purpose}", key).integers
         key, sums = key_for(f"draws 0 of {purpose}", key), collections.Counter[str]()
+        one_pass = total if (is_some := isinstance(least, Subsample)) else rows.n
 
         def rows_for(examples: np.ndarray) -> np.ndarray:
+            examples = integers(rows.n, size=len(examples)) if is_some else examples
             return _rows_for(examples, rows, claim, integers, integers, integers)
 
-        is_random = rows.groups is not None or _needs_pairs(claim)
+        is_random = is_some or rows.groups is not None or _needs_pairs(claim)
         options: Any = {"rows_for": rows_for if is_random else None, "convert": self.in_precision}
         with self.precision():
             draws = self._draws(self.in_precision(posterior), rows, claim)
             for numbers, found in in_passes(
-                draws, rows.data, rows.n, total, key, progress, **options
+                draws, rows.data, one_pass, total, key, progress, **options
             ):
-                sums.update(sums_of(found.astype(np.float64), rows.index[numbers]))
-        means = {name: x / total for name, x in sums.items()}
-        return Evidence(means.pop("risk"), statistics=means, draws=total)
+                sums.update((sums_of or usual)(found.astype(np.float64), rows.index[numbers]))
+        return sampled_evidence({name: x / total for name, x in sums.items()}, total, claim)
 
     def of_hypothesis(self, hypothesis: Any, rows: Rows, claim: Claim) -> np.ndarray:
         """Return one hypothesis's loss on each row, mapped to [0, 1]. Raise if out of range."""
@@ -290,7 +311,7 @@ class DrawnLoss:
         options: Any = {"key": jax.random.key(0), "checked": self._hides_nan}
         losses = one.on_rows(Fixed(hypothesis), rows, **options)[:, 0]
         require_within(losses := losses.astype(np.float64), rows.index, claim)
-        return _terms(losses, claim)["risk"]
+        return terms_of(losses, claim)["risk"]
 
     @property
     def _hides_nan(self) -> bool:
@@ -343,6 +364,11 @@ class ExpectedLoss:
 
     is_sampled = False
     assumptions = ()
+
+    def _wrapped(self, wrap: Callable[[Any], Any]) -> Self:
+        """Return a copy with `wrap` applied to each function of a posterior, or to its None."""
+        functions = {k: wrap(getattr(self, k)) for k in ("losses", "surrogate", "squares")}
+        return dataclasses.replace(self, **functions)
 
     def require_statistics(self, claim: Claim) -> None:
         """Raise unless the expected loss and squared loss give every statistic the bound needs."""
@@ -427,7 +453,7 @@ class ExpectedLoss:
                 f"{claim.theorem.name} takes a difference of moments, which needs float64: let "
                 "losses and squares follow the type of their arguments, with dtype=float"
             )
-        limits = claim.quantity.ends if claim.risk_limits == (0, 1) else claim.risk_limits
+        limits = claim._limits_on(claim.quantity.ends)
         return Losses(
             *floats(past_rounding(first, up=claim.side == "upper", limits=limits), second)
         )
@@ -457,10 +483,10 @@ def _exact_evidence(losses: Losses, weights: Any, claim: Claim) -> Evidence:
     Rows are averaged with `weights`. That is safe for the squared losses too, since the square of a
     group's mean loss is at most the mean of its rows' squared losses.
     """
-    if claim.risk_limits != (0, 1):
+    if is_unlimited(claim):
         return Evidence(_mean_rounded_up(losses.first, weights))
-    mean = (weights * shortfall(losses.first, claim).clip(0, 1)).sum()
-    squares = squared_shortfall(losses, claim).clip(0, 1)
+    mean = (weights * shortfall(losses.first, claim).clip(least_shortfall(claim), 1)).sum()
+    squares = squared_shortfall(losses, claim)
     square = poison((weights * squares).sum(), _could_be_square(losses, claim).all())
     statistics = {
         name: of_moments(mean, square, claim.n)
@@ -476,17 +502,29 @@ def _mean_rounded_up(losses: Any, weights: Any) -> Any:
 
 
 def _could_be_square(losses: Losses, claim: Claim) -> Any:
-    return losses.second >= losses.first**2 - _SLACK * max(map(abs, claim.quantity.ends)) ** 2
+    slack = _SLACK * max(map(abs, claim.quantity.ends)) ** 2
+    return losses.second >= losses.first**2 * (1 - _SLACK) - slack
 
 
-def _terms(losses: Any, claim: Claim) -> dict[str, Any]:
+def terms_of(losses: Any, claim: Claim) -> dict[str, Any]:
     """Compute the per-draw terms that average to the empirical risk and the bound's statistics."""
     first, second = losses.T if _needs_pairs(claim) else (losses, losses)
     low, high = claim.quantity.ends
-    own, other = (shortfall(x, claim).clip(0, 1) for x in (first, second))
+    own, other = (shortfall(x, claim).clip(least_shortfall(claim), 1) for x in (first, second))
     statistics = claim.theorem.statistics.items()
-    terms = {name: s.term(own, other, claim.options) for name, s in statistics if s.term}
-    return {"risk": ((first - low) / (high - low)).clip(0, 1), **terms}
+    terms = {k: s.term(own, other, claim.options) if s.term else own**2 for k, s in statistics}
+    return {"risk": ((first - low) / (high - low)).clip(*claim.risk_limits), **terms}
+
+
+def sampled_evidence(means: dict[str, Any], draws: int, claim: Claim) -> Evidence:
+    """Turn the means of `terms_of` over so many draws into `Evidence`."""
+    statistics = dict(means)
+    risk = statistics.pop("risk")
+    for name, statistic in claim.theorem.statistics.items():
+        if statistic.of_moments and not statistic.term:
+            mean = risk if claim.side == "upper" else 1 - risk
+            statistics[name] = statistic.of_moments(mean, means[name], draws)
+    return Evidence(risk, statistics=statistics, draws=draws)
 
 
 def _needs_pairs(claim: Claim) -> bool:
@@ -520,7 +558,7 @@ def require_within(losses: np.ndarray, numbers: np.ndarray, claim: Claim) -> Non
     """Raise unless the losses lie in their range, and name the row of one that does not."""
     if (outside := ~_is_within(losses, claim)).any():
         value, row = losses[outside][0], numbers[outside][0]
-        low, high = claim.quantity.ends if claim.risk_limits == (0, 1) else claim.risk_limits
+        low, high = claim._limits_on(claim.quantity.ends)
         remedy = OVERFLOW if math.isnan(value) else "clip it, or widen the range"
         raise ValueError(
             f"the loss is {value} in row {row}, outside loss_range, [{low}, {high}]: {remedy}"

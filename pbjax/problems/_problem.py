@@ -35,8 +35,11 @@ from pbjax.problems._certified import Certified
 from pbjax.problems._certifying import Certifying
 from pbjax.problems._draws import (
     DRAWS,
+    Subsample,
+    Tolerance,
     require_pairs_of_blocks,
 )
+from pbjax.problems._frozen import Frozen
 from pbjax.problems._losses import (
     ROWS_AT_ONCE,
     DrawnLoss,
@@ -68,10 +71,11 @@ class Problem(Training, Certifying):
         predict: `predict(h, x)` is one hypothesis's prediction for one input, as a JAX function.
             The result of `fit` applies it. The loss must be that of this prediction.
         delta: The total probability of failure, or a `Ledger` that has paid for earlier choices.
-        loss_range: The lowest and highest loss of any hypothesis on any row, seen or not.
+        loss_range: The lowest and highest loss of any hypothesis on any row, seen or not. With
+            the bound `bet` or `kl_variance`, the best end may be infinite.
         surrogate: A smooth stand-in for the loss, on the same scale. It trains and never certifies.
-        bound: An inequality on the mean loss, from `pbjax.bounds` or your own. The statistics of
-            `empirical_bernstein`, `unexpected_bernstein` and `split_kl` are measured for you.
+        bound: An inequality on the mean loss, from `pbjax.bounds` or your own. Further
+            statistics, such as the variance of `kl_variance`, are measured for you.
             Of a list, which is charged, the first trains and the tightest certifies.
         side: "lower" reads the loss as a reward, which is maximised and bounded from below.
         quantity: The name of what is bounded, such as "cost" or "error rate", or a `Quantity`.
@@ -83,6 +87,9 @@ class Problem(Training, Certifying):
             by name and length.
         assumptions: Sentences on what else your model needs to be true. The certificate lists them.
         mc_fraction: The part of `delta` that pays for estimating the risk by sampling.
+        frozen: A pytree of weights that owe nothing to `data`, such as a pretrained model. The
+            loss, the surrogate and `predict` then take it as a third argument. The certificate
+            records its fingerprint, and a saved file holds nothing else of it.
 
     Attributes:
         prior: As given.
@@ -117,17 +124,19 @@ class Problem(Training, Certifying):
         choices: Mapping[str, int] | None = None,
         assumptions: Sequence[str] = (),
         mc_fraction: float = MC_FRACTION,
+        frozen: Any = None,
     ) -> None:
         if not isinstance(loss, DrawnLoss | ExpectedLoss):
-            _require_functions(loss=loss, surrogate=surrogate, predict=predict)
+            _require_functions(frozen, loss=loss, surrogate=surrogate, predict=predict)
             loss = DrawnLoss(loss, surrogate=surrogate)
         elif surrogate is not None:
             raise ValueError("a DrawnLoss holds its own surrogate: give it there")
         if isinstance(data, Rows) and groups is not None:
             raise ValueError("data is a Rows, which holds its groups: give groups= to pbjax.Rows")
         self._rows = data if isinstance(data, Rows) else Rows(data, groups=groups)
-        self._loss = loss
-        self.prior, self._predict = prior, predict
+        self._frozen = Frozen(frozen)
+        self._loss = loss._wrapped(self._frozen.given_to)
+        self.prior, self._predict = prior, self._frozen.given_to(predict)
         self._mc_fraction = scalar("mc_fraction", mc_fraction, OPEN_UNIT)
         listed: Any = bound if isinstance(bound, list | tuple) and bound else [bound]
         words = side, quantity, units, loss_range, assumptions
@@ -168,15 +177,14 @@ class Problem(Training, Certifying):
             losses: `losses(posterior, rows)` gives each row's mean loss over the posterior, for
                 any batch of rows.
             surrogate: A stand-in for `losses` in training, which is called in the same way.
-            squares: Like `losses`, for the squared loss. `empirical_bernstein` and
-                `unexpected_bernstein` need it.
+            squares: Like `losses`, for the squared loss. `kl_variance` and the Bernstein bounds
+                need it.
             rounding: How far float64 can move the losses, if that is more than 10⁻⁹ of their size.
             rows_at_once: The most rows in one call of `losses`. More are faster, and take memory.
             **options: Those of `Problem`.
         """
-        _require_functions(
-            losses=losses, surrogate=surrogate, squares=squares, predict=options.get("predict")
-        )
+        functions = {"surrogate": surrogate, "squares": squares, "predict": options.get("predict")}
+        _require_functions(options.get("frozen"), losses=losses, **functions)
         loss: Any = ExpectedLoss(losses, surrogate, squares, count("rows_at_once", rows_at_once))
         problem = Problem(loss, data, prior, **options)
         problem._rounding = rounding
@@ -225,7 +233,7 @@ class Problem(Training, Certifying):
         *,
         key: Array | None = None,
         keep_prior: bool = False,
-        draws: int = DRAWS,
+        draws: int | Subsample | Tolerance = DRAWS,
         compared: Mapping[str, int] | None = None,
         **training: Any,
     ) -> Certified:
@@ -271,6 +279,8 @@ class _Measured(Problem):
     ) -> None:
         if not callable(measure):
             raise TypeError(f"measure must be a function that gives Evidence, got {measure!r:.60}")
+        if options.get("frozen") is not None:
+            raise ValueError("frozen needs a loss on each row: let measure close over the weights")
         self._n = None if isinstance(n, Rows) else n if is_traced(n) else count("n", n)
         rows = n if self._n is None else Rows(np.zeros(1))
         loss: Any = ExpectedLoss(measure, surrogate, None)
@@ -282,7 +292,7 @@ class _Measured(Problem):
         return self._rows.n if self._n is None else self._n
 
     def measure(
-        self, posterior: Any, *, key: Array | None = None, draws: int = DRAWS
+        self, posterior: Any, *, key: Array | None = None, draws: int | Subsample = DRAWS
     ) -> Measurement:
         if self._may_count_copies:
             raise ValueError(
@@ -340,7 +350,7 @@ class _Measured(Problem):
         )
         return claim.objective(charged, delta), {"risk": evidence.risk, "kl": kl}
 
-    def _certificate(self, posterior: Any, key: Any, _: int, compared: Any, *__: Any) -> Any:
+    def _certificate(self, posterior: Any, key: Any, _: Any, compared: Any, *__: Any) -> Any:
         if is_traced((posterior, self.prior, self._traced_delta)):
             raise TypeError("certify works outside jit, vmap and sweep: inside them, use measure")
         kl = self._certain_kl(posterior, self.prior)
@@ -395,17 +405,18 @@ class _Measured(Problem):
         """Skip the check for a gradient: for a user's statistics, only `minimize` can tell."""
 
 
-def _require_functions(**functions: Any) -> None:
-    """Raise unless each value is a two-argument function. All but the first may also be None."""
+def _require_functions(frozen: Any, **functions: Any) -> None:
+    """Raise unless each function takes two arguments, and any `frozen`. Later ones may be None."""
+    size, words = (2, "two arguments") if frozen is None else (3, "three arguments, with frozen")
     for place, (name, fn) in enumerate(functions.items()):
         if fn is None and place > 0:
             continue
         if not callable(fn):
             raise TypeError(f"{name} must be a function, got {fn!r:.60}")
         try:
-            inspect.signature(fn, follow_wrapped=False).bind(None, None)
+            inspect.signature(fn, follow_wrapped=False).bind(*[None] * size)
         except TypeError as error:
             raise TypeError(
-                f"{name} must take two arguments ({error}). The second has the layout of data: "
+                f"{name} must take {words} ({error}). The second has the layout of data: "
                 "for data=(X, y), unpack it with x, y = row"
             ) from None

@@ -13,6 +13,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from pbjax import bounds
 from pbjax._jaxpr.programs import has_gradient, is_staging
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import key_for
@@ -42,7 +43,14 @@ from pbjax.problems._draws import (
     one_of_each,
     take,
 )
-from pbjax.problems._losses import Losses, shortfall, squared_shortfall
+from pbjax.problems._losses import (
+    Losses,
+    is_unlimited,
+    least_shortfall,
+    shortfall,
+    squared_shortfall,
+)
+from pbjax.problems._pilot import picks_stakes
 
 STEPS, BATCH_SIZE = 1000, 250
 RATE = 3e-2  # Adam's highest learning rate for a posterior, in units of the prior's scale
@@ -306,16 +314,19 @@ def bound_on(losses: Losses, weights: Any, kl: Array, claim: Claim, delta: Any) 
     worst rows keep a gradient. Near a risk of 1 the KL's weight in the objective grows as 1/(1 −
     risk). The excess is weighted likewise, or the KL would hold the posterior at the prior.
     """
-    if claim.risk_limits != (0, 1):
+    if picks_stakes(claim) and "lam" not in claim.options:  # the best stake for two moments
+        claim = claim.but(bound=bounds.kl_variance)
+    if is_unlimited(claim):
         return claim.objective(Evidence(jnp.sum(weights * losses.first), kl), delta)
-    unclipped = shortfall(losses.first, claim)
+    unclipped, least = shortfall(losses.first, claim), least_shortfall(claim)
     # Not `clip`, which would halve the gradient of a loss that lies at an end.
-    clipped = _BELOW_ONE * jnp.where(unclipped < 0, 0, jnp.where(unclipped > 1, 1, unclipped))
+    clipped = _BELOW_ONE * jnp.where(unclipped < least, 0, jnp.where(unclipped > 1, 1, unclipped))
     mean = jnp.sum(weights * clipped)
-    square = jnp.sum(weights * squared_shortfall(losses, claim).clip(0, 1))
+    square = jnp.sum(weights * squared_shortfall(losses, claim))
     statistics = {}
     for name in statistic_names(claim.bound):
-        statistic = OF_LOSSES.get(name) or claim.theorem.statistics[name]
+        own = claim.theorem.statistics
+        statistic = own[name] if claim.theorem.one_limit else OF_LOSSES.get(name) or own[name]
         if statistic.of_moments:
             statistics[name] = statistic.of_moments(mean, square, claim.n)
         elif statistic.term:

@@ -14,7 +14,7 @@ from jax import Array
 from pbjax._numerics.checks import FINITE, POSITIVE, check_list, one_of, require, scalar
 from pbjax.certificates import Ledger
 from pbjax.problems._certified import Certified
-from pbjax.problems._draws import DRAWS
+from pbjax.problems._draws import DRAWS, Subsample, Tolerance
 from pbjax.problems._problem import Problem
 from pbjax.problems._training import in_prior_units
 
@@ -227,7 +227,7 @@ def tune(
     search: Search = "round",
     key: Array | None = None,
     keep_prior: bool = False,
-    draws: int = DRAWS,
+    draws: int | Subsample | Tolerance = DRAWS,
     compared: Mapping[str, int] | None = None,
     **training: Any,
 ) -> Certified:

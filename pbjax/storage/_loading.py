@@ -225,9 +225,9 @@ def load(path: FilePath, **given: Any) -> Any:
         path: A file from any release so far. One that is damaged raises `ValueError`.
         **given: What a file cannot hold, because it is code: `apply_fn` and `params` for a network,
             `kernel` for a kernel that is a function, and `model` and `X` for a vote whose voters
-            are not decision trees, or for an estimator that `pick_to_learn` fitted. `like` is an
-            example of your own containers, such as a named tuple or a flax module, which would
-            otherwise come back as dictionaries.
+            are not decision trees, or for an estimator that `pick_to_learn` fitted. A `Certified`
+            takes `predict`, and any `frozen` weights. `like` is an example of your own containers,
+            such as a named tuple or a flax module, which would otherwise come back as dictionaries.
     """
     require_regular(path)
     with Path(path).open("rb") as file:

@@ -91,6 +91,8 @@ def _of_the_spread(dice: _Dice, rng: np.random.Generator, repetitions: int) -> d
         ),
         "`unexpected_bernstein`": bounds.unexpected_bernstein(risk, square, *rest),
         "`fixed_stake`": bounds.fixed_stake(risk, curvature, *rest, lam=0.9),
+        "`bet`": bounds.bet(risk, curvature, *rest, lam=0.9),
+        "`kl_variance`": bounds.kl_variance(risk, (square - risk**2).clip(0), *rest),
         "`split_kl`": bounds.split_kl(risk, excess, *rest),
     }
     trials = {name: worst(Trials.upper(bound, dice.risk)) for name, bound in found.items()}

@@ -15,6 +15,7 @@ from pbjax.certificates._theorems import theorem_named
 _TAGS = re.compile(r'</?(div|p|strong|table|tr|ul|li|t[hd]( style="text-align:left")?)>')
 _THEOREMS: dict[str, dict[str, Any]] = {
     "bernstein": {"statistics": {"variance": 0.02}, "parameters": {"form": "closed"}},
+    "bet": {"statistics": {"curvature": 0.03}, "parameters": {"lam": 0.9}},
     "c_bound": {"statistics": {"disagreement": 0.15}, "parameters": {"pairs": 500}},
     "chebyshev_cantelli": {"statistics": {"tandem": 0.03}},
     "chromatic": {"parameters": {"chi": 2.0}},
@@ -25,6 +26,7 @@ _THEOREMS: dict[str, dict[str, Any]] = {
     "finite_alphabet": {"statistics": {"centre": 0.2, "stake": 0.9}, "parameters": {"symbols": 3}},
     "fixed_stake": {"statistics": {"curvature": 0.03}},
     "hoeffding": {"parameters": {"ratio": 1.5}},
+    "kl_variance": {"statistics": {"variance": 0.02}},
     "lever": {"parameters": {"gamma": 30.0}},
     "martingale_bernstein": {"statistics": {"variance": 0.02}, "parameters": {"anytime": 1}},
     "martingale_hoeffding": {"parameters": {"width": 0.5, "ratio": 2.0}, "side": "lower"},

@@ -43,8 +43,8 @@ def largest_mean(shares, losses, radius):
     return optimize.minimize_scalar(dual, bounds=ends, options={"xatol": 1e-10}).fun
 
 
-def gibbs(sides, cells, kl, delta, *, power=1, rows=(PAIRS, Y), bounds=2, factor=1):
-    """The figures under each of the competing bounds. A loop's two ends are in one cluster."""
+def gibbs(sides, cells, kl, delta, *, power=1, rows=(PAIRS, Y), bound="kl_variance", factor=1):
+    """The figures of the bound. A loop's two ends are in one cluster."""
     pairs, y = rows
     chances = np.einsum("ra,rb,abl->rl", sides[0][pairs[:, 0]], sides[-1][pairs[:, 1]], cells)
     if len(sides) == 1:
@@ -52,12 +52,9 @@ def gibbs(sides, cells, kl, delta, *, power=1, rows=(PAIRS, Y), bounds=2, factor
         chances[loops] = sides[0][pairs[loops, 0]] @ np.diagonal(cells).T
     losses, n = (abs(STARS - y[:, None]) / 2) ** power * (y[:, None] != STARS), len(y)
     risk, square = (np.sum(chances * losses**k) / n for k in (1, 2))
-    given = {"delta": delta / bounds, "factor": factor, "loss_range": (0, 2**power)}
+    given = {"delta": delta, "factor": factor, "loss_range": (0, 2**power)}
     expect = partial(figures, n=n, risk=risk * 2**power, kl=kl, **given)
-    return [
-        expect("seeger"),
-        expect("empirical_bernstein", variance=(square - risk**2) * n / (n - 1)),
-    ]
+    return expect(bound, variance=(square - risk**2) * n / (n - 1)) if power else expect("seeger")
 
 
 def combinatorial_kl(sides, cells, *, is_symmetric=False):
@@ -79,7 +76,7 @@ def clustering(patch):
     for kind, options, share, own in [
         (CoClustering, {"predictor": "median", "beta": "validation"}, DELTA, {"factor": 2}),
         (CoClustering, {"choose_clusters": True}, DELTA / 4, {}),
-        (CoClustering, {"loss": "squared", "bound": "empirical_bernstein"}, DELTA, {"bounds": 1}),
+        (CoClustering, {"loss": "squared", "bound": "empirical_bernstein"}, DELTA, {}),
         (GraphClustering, {"loss": "squared"}, DELTA, {}),
         (GraphClustering, {"loss": "absolute", "directed": True, "predictor": "gibbs"}, DELTA, {}),
     ]:
@@ -89,6 +86,7 @@ def clustering(patch):
         )
         model = kind(**size, **options, **EFFORT).fit(PAIRS, Y, **CHANCE)
         sides, cells = model.assignments_, model.cells_
+        own |= {"bound": options.get("bound", "kl_variance")}
         kl = combinatorial_kl(sides, cells, is_symmetric=not (is_table or model.directed))
         yield model.certificate_, gibbs(sides, cells, kl, share, power=POWERS[model.loss], **own)
 
@@ -119,7 +117,7 @@ def learned_clustering(patch):
 
     honest = Ledger.keeping_prior  # The prior is kept unless it has next to none of δ.
     patch.setattr(Ledger, "keeping_prior", lambda own: (Ledger.of(1e-200), honest(own)[1]))
-    for loss, own in {"absolute": {}, "zero_one": {"factor": 2, "bounds": 1}}.items():
+    for loss, own in {"absolute": {}, "zero_one": {"factor": 2}}.items():
         model, *rows = fit(loss=loss)
         before = (special.softmax(np.float64(x), axis=-1) for x in jax.tree.leaves(priors[-1][0]))
         after = (*model.assignments_, model.cells_)

@@ -91,8 +91,10 @@ def sweep(patch):
 
 def _statistics(bound, losses, weights):
     risks, squares = losses.mean(axis=0), np.mean(losses**2, axis=0)
+    between = (risks - weights @ risks) ** 2
     return {
         "empirical_bernstein": {"variance": weights @ losses.var(axis=0, ddof=1)},
+        "kl_variance": {"variance": weights @ (losses.var(axis=0, ddof=1) + between)},
         "unexpected_bernstein": {"second_moment": weights @ squares},
         "split_kl": {"excess": weights @ (losses - 0.5).clip(0).mean(axis=0)},
     }.get(bound, {}) | {"risk": weights @ risks}
@@ -107,7 +109,7 @@ def select(patch):
     losses, prior, share = (rows[::2] + rows[1::2]) / 2, np.array([0.5, 0.2, 0.3]), DELTA / 5
     given = {"delta": DELTA, "choices": {"task": 5}, "groups": np.arange(200) // 2, "prior": prior}
     spread = "empirical_bernstein", "unexpected_bernstein", "split_kl", "coin_betting"
-    for name in ("seeger", "anytime", "hoeffding", "catoni", *spread):
+    for name in ("seeger", "anytime", "hoeffding", "catoni", "kl_variance", *spread):
         bound = partial(pb.bounds.catoni, c=1.5) if name == "catoni" else name
         found = finite.select(rows, bound=bound, **given)
         kl, own = (
@@ -115,7 +117,7 @@ def select(patch):
             _statistics(name, losses, found.weights),
         )
         yield found.certificate, figures(name, 100, kl=kl, delta=share, **own)
-        alone = "anytime" if name in ("anytime", "coin_betting") else "occam"
+        alone = "anytime" if name in ("anytime", "coin_betting", "kl_variance") else "occam"
         risk, kl = losses[:, found.best].mean(), -math.log(prior[found.best])
         yield found.best_certificate, figures(alone, 100, risk, kl, delta=share)
 

@@ -137,6 +137,7 @@ def _spread(first, second):
     return {
         "seeger": {},
         "empirical_bernstein": {"variance": variance},
+        "kl_variance": {"variance": variance},
         "fixed_stake": {"curvature": second.mean()},
     }
 
@@ -164,7 +165,12 @@ def learned_regressor(patch):
         return prior, offset + 0.2, left_out + 1
 
     patch.setattr(_ridge, "fit_regressor", biased)
-    for bound, power in {"best": 2, "seeger": 1, "empirical_bernstein": 1}.items():
+    for bound, power in {
+        "best": 2,
+        "seeger": 1,
+        "empirical_bernstein": 1,
+        "kl_variance": 2,
+    }.items():
         model, rows = fit(bound=bound, loss="absolute" if power == 1 else "squared")
         trained, inputs = model._trained, model._inputs(X[rows])
         centres = trained.offset + trained.prior.scores(inputs)

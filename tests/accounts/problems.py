@@ -28,7 +28,7 @@ def averaged(posterior, rows, power=1):
     return rows**power @ posterior.weights
 
 
-@account(r"Problem\(.*", r"Problem\.(certify\(|train).*", "Problem (of|whose) .*")
+@account(r"Problem\(.*\)", r"Problem\.(certify\(|train).*", "Problem (of|whose) .*")
 def sampled_problem(patch):
     variance = {"variance": LOSSES.var(ddof=1), "slack": {"variance": 0.015}}  # of random pairs
     for bound, side, own in [
@@ -63,6 +63,32 @@ def exact_problem(patch):
     yield found, expect("empirical_bernstein", N, losses.mean(), variance=variance, side="lower")
     found = certify(bound=partial(pb.bounds.sub_gamma, variance=2))
     yield found, expect("sub_gamma", N, losses.mean(), variance=2)
+
+
+@account(r"Problem.* with (one limit|a Subsample|a Tolerance)")
+def one_limit(patch):
+    """Whole passes give the table's own moments, and so does a subsample of equal rows."""
+    losses, limits = 2 - 5 * LOSSES, {"loss_range": (-math.inf, 2)}
+    given = {"groups": "independent", **limits, **GIVEN}
+
+    def curvature(x, lam):
+        return np.mean(np.log1p(-lam * x) + lam * x) / (math.log1p(-lam) + lam)
+
+    for rows, draws in [(losses, 5 * N), (np.full(N, -1.0), pb.Subsample(30))]:
+        shares = SAMPLED | limits | {"draws": getattr(draws, "size", draws)}
+        problem = partial(pb.Problem, lambda h, row: row, rows, PRIOR, **given)
+        found = problem(bound="kl_variance").certify(SURE, key=KEY, draws=draws)
+        own = {"variance": rows.var(), "slack": {"variance": 1e-7}}
+        yield found, figures("kl_variance", N, rows.mean(), KL, **own, **shares)
+        found = problem(bound="bet").certify(SURE, key=KEY, draws=draws)
+        lam, again = found.parameters["lam"], found.statistics["draws_lam"]
+        tilted = np.log1p(-lam * (rows - 1)) / math.log1p(-lam)
+        own = {"curvature": curvature(rows - 1, lam), "draws_curvature": curvature(tilted, again)}
+        yield found, figures("bet", N, rows.mean(), KL, **own, **shares)
+    moments = {"squares": partial(averaged, power=2), "bound": "kl_variance"}
+    found = pb.Problem.exact(averaged, 2 - 5 * TABLE, PRIOR, **moments, **given).certify(SURE)
+    own = {"variance": losses.var(), "delta": DELTA / 2, **limits}
+    yield found, figures("kl_variance", N, losses.mean(), KL, **own)
 
 
 @account(r"Problem\.certify_(quantile|cvar)")

@@ -103,20 +103,6 @@ def origin_regressor(patch):
         )
         for k in (2, 4)
     )
-    variance = (second.mean() - first.mean() ** 2) * len(y) / (len(y) - 1)
-    yield (
-        found,
-        [
-            figures(
-                name,
-                N - N // 5,
-                16 * first.mean(),
-                kl,
-                delta=share / 2,
-                **OUTWARD,
-                loss_range=(0, 16),
-                **own,
-            )
-            for name, own in [("seeger", {}), ("empirical_bernstein", {"variance": variance})]
-        ],
-    )
+    own = {"variance": second.mean() - first.mean() ** 2, "loss_range": (0, 16)}
+    own["slack"] = OUTWARD["slack"] | {"variance": 1e-4 / 16}  # the same, on the unit scale
+    yield found, figures("kl_variance", N - N // 5, 16 * first.mean(), kl, delta=share, **own)

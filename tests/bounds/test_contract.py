@@ -234,6 +234,8 @@ def test_n_as_int32_does_not_overflow(bound):
 def test_bad_arguments_raise_or_give_nan_when_traced(bound, name, values):
     if name == "risk" and bound in VOTES[2:]:
         values = [-1.0]  # a loss of the margin may exceed 1
+    if name == "risk" and bound in (GENERAL["bet"], GENERAL["kl_variance"]):
+        values = [-np.inf, 1.1]  # the loss needs no lower limit
     jitted = jax.jit(bound)
     for value in [*values, np.nan]:
         arguments = dict(zip(["risk", "kl", "n", "delta"], POINT, strict=True)) | {name: value}

@@ -37,7 +37,8 @@ def test_planted_blocks_are_found_and_their_error_is_covered(beta):
     model = estimator(beta=beta).fit(PAIRS, RATINGS)
     error, certificate = planted.true_error(model.predict(planted.GRID)), model.certificate_
     assert error < BAYES + 0.02 and error < certificate.bound < BAYES + 0.4
-    assert certificate.verify() and certificate.ledger.choices == {"bound": 2}
+    assert certificate.verify() and certificate.theorem == "kl_variance"
+    assert certificate.ledger.choices == {}
     assert (certificate.n, certificate.predictor) == (planted.N, "mean")
     for items, rows, k in zip(model.items_, model.assignments_, planted.CLUSTERS, strict=True):
         assert adjusted_rand_score(items % k, rows.argmax(axis=1)) == 1

@@ -85,7 +85,7 @@ def test_a_prior_that_is_kept_has_the_bound_of_one_bet_on_its_predictions(loss, 
         lam = found.parameters["lam"]
         limit = (1 - stats.gmean(1 - lam * losses) * delta ** (1 / 500)) / lam
         assert found.bound == pytest.approx(70**power * limit, rel=1e-7) and found.verify()
-    for other in ("seeger", "empirical_bernstein"):
+    for other in ("seeger", "empirical_bernstein", "kl_variance"):
         assert found.bound < model.set_params(bound=other).fit(X, Y).certificate_.bound
 
 

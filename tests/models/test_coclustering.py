@@ -135,11 +135,11 @@ def test_the_kl_from_a_learned_prior_is_exact(ratings, starts):
     assert kl <= found.kl <= kl * (1 + 1e-11)
 
 
-def test_only_the_kl_bound_of_a_fixed_prior_allows_a_subset_of_the_table(ratings, starts):
+def test_only_the_kl_bounds_of_a_fixed_prior_allow_a_subset_of_the_table(ratings, starts):
     def allows(**options):
         return "subset" in " ".join(certify_clustering(starts[0], ratings, **options).assumptions)
 
-    assert allows(bound="seeger")
+    assert allows(bound="seeger") and allows()
     assert not allows(bound="empirical_bernstein") and not allows(bound="seeger", prior=starts[1])
 
 

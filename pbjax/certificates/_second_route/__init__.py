@@ -6,7 +6,7 @@ purpose: roots are bisected, and grids are searched point by point.
 
 import functools
 from collections.abc import Callable, Mapping
-from math import fsum, isclose, log
+from math import expm1, fsum, isclose, log, log1p
 
 from scipy import special
 
@@ -58,15 +58,19 @@ def correct_for_sampling(c: Record) -> tuple[float, Mapping[str, float]]:
     risk = (c.empirical_risk - low) / (high - low)
     if c.draws is None:
         return risk, c.statistics
-    lengths = [*c.ledger.choices.values(), *c.ledger.compared.values(), 1 + len(c.statistics)]
-    radius = (sum(map(log, lengths)) - log(c.ledger.shares["monte_carlo"])) / c.draws
+    lengths = [*c.ledger.choices.values(), *c.ledger.compared.values()]
+    surprise = sum(map(log, lengths)) - log(c.ledger.shares["monte_carlo"])
     if not c.statistics:
-        return kl_inverse(risk, radius, end=float(c.side == "upper")), {}
-    require(c.theorem in _SAMPLED, "only the risk may be sampled")
-    correct = functools.partial(_SAMPLED[c.theorem], radius, c.parameters, **c.statistics)
+        return kl_inverse(risk, surprise / c.draws, end=float(c.side == "upper")), {}
+    require(c.theorem in _SAMPLED | _JOINTLY, "only the risk may be sampled")
+    if c.theorem in _JOINTLY:
+        correct = functools.partial(_JOINTLY[c.theorem], c.draws, surprise, c.parameters)
+    else:
+        radius = (surprise + log(1 + len(c.statistics))) / c.draws
+        correct = functools.partial(_SAMPLED[c.theorem], radius, c.parameters)
     if c.side == "upper":
-        return correct(risk)
-    shortfall, statistics = correct(1 - risk)
+        return correct(risk, **c.statistics)
+    shortfall, statistics = correct(1 - risk, **c.statistics)
     return 1 - shortfall, statistics
 
 
@@ -97,6 +101,42 @@ _SAMPLED: dict[str, Callable[..., Corrected]] = {
     "fixed_stake": _sampled_moment,
     "split_kl": _sampled_split,
     "unexpected_bernstein": _sampled_moment,
+}
+
+
+def _sampled_two_points(
+    m: int, surprise: float, _: Mapping, risk: float, *, variance: float
+) -> Corrected:
+    if risk >= 1:
+        return 1.0, {"variance": 0.0}
+    odds, ratio = variance / (1 - risk) ** 2, 1 + m**-0.5
+    odds, points = ratio * odds + m**-1.5, 2 + 2 * log(m + 1) / log1p(m**-0.5)
+    height = (1 - risk) * (1 + odds)
+    w = kl_inverse(odds / (1 + odds), (log(points) + surprise) / m)
+    return risk - (1 - risk) * odds + height * w, {"variance": height**2 * w * (1 - w)}
+
+
+def _sampled_bet(
+    m: int,
+    surprise: float,
+    parameters: Mapping,
+    risk: float,
+    *,
+    curvature: float,
+    draws_curvature: float,
+    draws_lam: float,
+) -> Corrected:
+    lam = parameters.get("lam", 0.5)
+    mean = curvature - lam * (risk - curvature) / log1p(-lam)
+    mean = theorems.fixed_stake(mean, 0, m, surprise, curvature=draws_curvature, lam=draws_lam)
+    growth = min(1, mean) * log1p(-lam)
+    return -expm1(growth) / lam, {"curvature": (growth - expm1(growth)) / (log1p(-lam) + lam)}
+
+
+# These correct all figures by one event, and take the draws and ln(1/δ) in place of the radius.
+_JOINTLY: dict[str, Callable[..., Corrected]] = {
+    "bet": _sampled_bet,
+    "kl_variance": _sampled_two_points,
 }
 
 

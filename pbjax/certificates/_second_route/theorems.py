@@ -244,6 +244,19 @@ def fixed_stake(
     return -expm1(growth - (kl + surprise) / n) / lam
 
 
+def bet(
+    risk: float, kl: float, n: int, surprise: float, *, curvature: float, lam: float = 0.5
+) -> float:
+    return fixed_stake(risk, 0, n, n * regret(kl, n, surprise), curvature=curvature, lam=lam)
+
+
+def kl_variance(risk: float, kl: float, n: int, surprise: float, *, variance: float) -> float:
+    if risk >= 1:
+        return 1.0
+    low, w = risk - variance / (1 - risk), variance / (variance + (1 - risk) ** 2)
+    return risk + (1 - low) * (anytime(w, kl, n, surprise) - w)
+
+
 def split_kl(
     risk: float, kl: float, n: int, surprise: float, *, excess: float, pivot: float = 0.5
 ) -> float:

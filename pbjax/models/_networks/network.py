@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pbjax._jaxpr.compilation import compile_for
+from pbjax._jaxpr.compilation import compile_for, digest
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import generator_for, is_key, on_host
 from pbjax._numerics.checks import is_traced
@@ -206,26 +206,43 @@ class Probe(NamedTuple):
 
 
 class StoredWeights(NamedTuple):
-    """A network as saved: its arrays by name, their dtypes, and a test input with its scores."""
+    """A network as saved: its arrays by name, their dtypes, and a test input with its scores.
+
+    An array that is left out of `params` has its SHA-256 digest in `types`.
+    """
 
     params: dict[str, RawArray]
     types: dict[str, str]
     probe: Probe | None
 
     @classmethod
-    def of(cls, network: Network) -> Self:
-        """Collect for saving a network's arrays, their dtypes, and a test input with its scores."""
+    def of(cls, network: Network, frozen: Any = None, random: Collection[str] = ()) -> Self:
+        """Collect a network for saving, without the arrays that are unchanged from `frozen`.
+
+        The arrays named in `random` are always kept.
+        """
         arrays, x = _arrays(network), network.made_up
         probe = None if x is None else Probe(x, network.scores(x).astype(np.float32))
         types = {name: "key" if is_key(x) else x.dtype.name for name, x in arrays.items()}
+        if frozen is not None:
+            given = _arrays(Network.of(network.apply_fn, frozen))
+            digests = {k: digest([arrays[k]]) for k in arrays.keys() & given.keys() - {*random}}
+            if not (same := {k: x for k, x in digests.items() if x == digest([given[k]])}):
+                raise ValueError("frozen holds no array that the network has kept unchanged")
+            arrays, types = {k: x for k, x in arrays.items() if k not in same}, types | same
         return cls({name: to_storable(x) for name, x in arrays.items()}, types, probe)
 
     def restore(self, apply_fn: Apply, params: Any, columns: Columns) -> Network:
         """Rebuild the network from the stored arrays, `apply_fn` and the structure of `params`."""
         blank = Network.of(apply_fn, params)
-        if self.params.keys() & blank.aliases.keys():  # they were certified as separate weights
+        if self.types.keys() & blank.aliases.keys():  # they were certified as separate weights
             blank = Network.of(apply_fn, params, sharing="none")
         stored, blanks, leaves = self.params, _arrays(blank), dict(blank.leaves)
+        for name in sorted(self.types.keys() - stored.keys()):
+            if name not in blanks or digest([blanks.pop(name)]) != self.types[name]:
+                raise ValueError(
+                    f"params must hold at {name!r} the frozen array that save was given"
+                )
         # A file from pbjax 0.1 lacks NumPy's scalars, which stayed as they are in `params`.
         scalars = {k for k, x in leaves_by_path(params).items() if isinstance(x, np.floating)}
         for name in sorted({*blanks} - scalars | {*stored}):

@@ -22,7 +22,7 @@ from pbjax._numerics.precision import float64
 from pbjax._numerics.rounding import pad
 from pbjax._numerics.special import at_most
 from pbjax._rows import Counted
-from pbjax.certificates import Certificate, Claim, Evidence, Ledger, Rounding, tightest
+from pbjax.certificates import Bound, Certificate, Claim, Evidence, Ledger, Rounding
 from pbjax.divergences import categorical_kl, clustering_kl
 from pbjax.models._tallies import (
     LEAST_PROBABILITY,
@@ -36,7 +36,7 @@ from pbjax.models._tallies import (
 from pbjax.models.coclustering._ratings import Ratings, Scale
 from pbjax.predictors import Predictor
 
-BOUNDS = ("seeger", "empirical_bernstein")
+BOUNDS = ("seeger", "kl_variance", "empirical_bernstein")
 UNSEEN = "The prior never saw the entries."
 _OR_SUBSET = "Or they are a uniformly random subset of the table that error is averaged over."
 _FIXED = (
@@ -118,7 +118,7 @@ def objective(
         ratings: The entries.
         delta: The probability of failure.
         prior: A learned prior. By default the prior is the combinatorial one.
-        bound: "seeger", for `seeger_objective`, or "empirical_bernstein".
+        bound: "seeger", for `seeger_objective`, "kl_variance" or "empirical_bernstein".
     """
     one_of("bound", bound, BOUNDS)
     claim = Claim(n=ratings.n, bound=getattr(bounds, bound))
@@ -143,8 +143,8 @@ def certify_clustering(
         ratings: The entries. A learned prior must not have seen them.
         delta: The probability of failure, or a `Ledger` that has paid for earlier choices.
         prior: A learned prior. By default the prior is the combinatorial one.
-        bound: "seeger", "empirical_bernstein", or "best" for the smaller, at δ/2 each. For the 0/1
-            loss "best" is "seeger", at no cost.
+        bound: "seeger", "kl_variance" or "empirical_bernstein". "best" is "kl_variance", or for
+            the 0/1 loss "seeger".
         predictor: "gibbs"; its "mean", with the same bound; or its "median", or for the 0/1 loss
             its "mode", with twice the bound.
         shape: As in `Clustering.kl`.
@@ -152,23 +152,18 @@ def certify_clustering(
     """
     _require_match(posterior, ratings, prior)
     scale, rows = ratings._scale, ratings._rows
-    rivals = competing_bounds(bound, scale)
-    ledger = Ledger.of(delta, choices=choices).charging({"bound": len(rivals)})
     shape = ratings.shape if shape is None else checked_sizes("shape", shape, len(ratings.shape))
     size = f"The table is at most {' × '.join(f'{n:,}' for n in shape)}."
-    covered = checked_predictor(predictor, scale)
-
-    def claim(name: str, n: int) -> Claim:
-        or_subset = [_OR_SUBSET] * (name == "seeger" and prior is None and rows.copies is None)
-        drawn = rows.assumptions[0], *or_subset, *rows.assumptions[1:]
-        return Claim(
-            n=n,
-            bound=getattr(bounds, name),
-            predictor=covered,
-            quantity=scale.quantity,
-            assumptions=(*drawn, _FIXED, size if prior is None else UNSEEN),
-            rounding=_ROUNDING,
-        )
+    ledger = Ledger.of(delta, choices=choices)
+    claim = Claim(n=rows.n, bound=bound_for(bound, scale))
+    or_subset = [_OR_SUBSET] * (claim.theorem.subset and prior is None and rows.copies is None)
+    drawn = rows.assumptions[0], *or_subset, *rows.assumptions[1:]
+    claim = claim.but(
+        predictor=checked_predictor(predictor, scale),
+        quantity=scale.quantity,
+        assumptions=(*drawn, _FIXED, size if prior is None else UNSEEN),
+        rounding=_ROUNDING,
+    )
 
     def certify(counted: Counted) -> Certificate:
         entries = ratings if counted.n == ratings.n else ratings._originals
@@ -177,16 +172,16 @@ def certify_clustering(
             evidence = jax.tree.map(float, measure(wide[0], entries, wide[1], shape))
         if np.isnan([evidence.risk, evidence.kl]).any():
             raise ValueError("the posterior or the prior holds NaN, or a logit of +∞")
-        claims = (claim(name, counted.n) for name in rivals)
-        return tightest(each.certify(each.select(evidence), ledger) for each in claims)
+        return claim.but(n=counted.n).certify(claim.select(evidence), ledger)
 
     return rows.certified(certify)
 
 
-def competing_bounds(bound: str, scale: Scale) -> tuple[str, ...]:
-    """The bounds that the argument `bound` stands for. A 0/1 loss gains nothing by its variance."""
-    one_of("bound", bound, ("best", *BOUNDS))
-    return (bound,) if bound != "best" else BOUNDS if scale.power else BOUNDS[:1]
+def bound_for(name: str, scale: Scale) -> Bound:
+    """The function that the argument `bound` names. A 0/1 loss gains nothing by its variance."""
+    one_of("bound", name, ("best", *BOUNDS))
+    best = bounds.kl_variance if scale.power else bounds.seeger
+    return best if name == "best" else getattr(bounds, name)
 
 
 def checked_predictor(name: str, scale: Scale) -> Predictor:
@@ -203,7 +198,7 @@ def checked_predictor(name: str, scale: Scale) -> Predictor:
 def measure(
     posterior: Clustering, ratings: Ratings, prior: Clustering | None, shape: Any = None
 ) -> Evidence:
-    """The Gibbs risk, the KL, and an upper bound on the posterior's average of sample variances."""
+    """The Gibbs risk, the KL, and an upper bound on the variance, in either bound's sense."""
     _require_match(posterior, ratings, prior)
     shape = shape or ratings.shape if prior is None else None
     return _measure(posterior, prior, ratings._layout, float(ratings.n), ratings._excess, shape)

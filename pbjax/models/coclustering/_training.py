@@ -16,12 +16,11 @@ from jax import Array
 from scipy.spatial.distance import cdist
 from scipy.special import softmax
 
-from pbjax import bounds
 from pbjax._numerics.arrays import on_host, one_key
 from pbjax._numerics.checks import POSITIVE, count, one_of, scalar
 from pbjax._progress import progress_bar
 from pbjax._rows import Counted, Rows
-from pbjax.certificates import PRODUCTS, Certificate, Claim, Evidence, Ledger
+from pbjax.certificates import PRODUCTS, Bound, Certificate, Claim, Evidence, Ledger
 from pbjax.models._fitting import best_stake, certify_bet
 from pbjax.models._tallies import (
     LEAST_PROBABILITY,
@@ -35,8 +34,8 @@ from pbjax.models.coclustering._clustering import (
     UNSEEN,
     Clustering,
     block_updates,
+    bound_for,
     certify_clustering,
-    competing_bounds,
     measure,
 )
 from pbjax.models.coclustering._ratings import Ratings, Scale
@@ -181,11 +180,11 @@ class Training:
 
     def _bound(self, posterior: Clustering, ratings: Ratings, prior: Clustering | None) -> float:
         """Approximate the Gibbs bound quickly, in the precision of training, to rank posteriors."""
-        rivals = competing_bounds(self.bound, ratings._scale)
-        delta = max(self.ledger.delta() / len(rivals), 1e-30)  # within float32
+        bound = bound_for(self.bound, ratings._scale)
+        delta = max(self.ledger.delta(), 1e-30)  # within float32
         both = [ratings] if ratings._rows.copies is None else [ratings, ratings._originals]
         found = ((measure(posterior, x, prior, self.shape), float(x.n)) for x in both)
-        return float(np.max([_least_bound(*each, delta, rivals) for each in found]))
+        return float(np.max([_value(*each, delta, bound) for each in found]))
 
     def _test_set(
         self, prior: ClusterPredictor, seen: Rows, unseen: Rows
@@ -283,9 +282,9 @@ class Training:
 
 
 @jax.jit(static_argnums=3)
-def _least_bound(evidence: Evidence, n: Any, delta: Any, rivals: tuple[str, ...]) -> jax.Array:
-    claims = [Claim(n=n, bound=getattr(bounds, name)) for name in rivals]
-    return jnp.stack([claim.value(claim.select(evidence), delta) for claim in claims]).min()
+def _value(evidence: Evidence, n: Any, delta: Any, bound: Bound) -> jax.Array:
+    claim = Claim(n=n, bound=bound)
+    return claim.value(claim.select(evidence), delta)
 
 
 def _split(ratings: Ratings, rows: Rows, size: int) -> tuple[Ratings, Ratings]:

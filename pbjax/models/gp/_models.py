@@ -263,7 +263,7 @@ def train_process(
     Unlabelled rows, or else a few reserved ones, give the columns' scales and categories. A loss
     that lacks its range trains on the range of the reserved targets, and gets no certificate.
     """
-    if bound == "empirical_bernstein" and loss not in POWERS:
+    if bound not in ("best", "seeger") and loss not in POWERS:
         raise ValueError(f"bound={bound!r} is for the absolute and squared losses")
     ends, assumptions = target_range, [SCHEMA, *declared_range(target_range)]
     lacks_range, middle = loss in POWERS and ends is None, {}

@@ -112,7 +112,7 @@ def certify(
     def squares(_: SparsePosterior, rows: tuple[Array, Array, Array]) -> Array:
         return highest**2 * loss.moment(*rows, 2 * POWERS[loss.name])
 
-    best = ["seeger", "empirical_bernstein"] if loss.is_clipped else "seeger"
+    best = "kl_variance" if loss.is_clipped else "seeger"
     return Problem.exact(
         lambda _, rows: highest * loss.expected(*rows),
         rows.with_data((*in_blocks(posterior.marginals, rows.data[0]), rows.data[1])),

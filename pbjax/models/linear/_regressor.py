@@ -90,8 +90,8 @@ class _Goal:
         roots = jax.ops.segment_sum(shares * safe_sqrt(second), groups, len(groups))
         risk, square = at_most(shares @ first / n, 1), at_most(roots @ roots / n, 1)
         variance = at_most(jax.nn.relu(square - risk**2) * n / jnp.maximum(1, n - 1), 1)
-        statistics = {"best": {"curvature": square}, "empirical_bernstein": {"variance": variance}}
-        return Evidence(risk, statistics=statistics.get(self.theorem, {}))
+        statistics = {"best": {"curvature": square}, "seeger": {}}
+        return Evidence(risk, statistics=statistics.get(self.theorem, {"variance": variance}))
 
 
 def train_regressor(

@@ -86,11 +86,12 @@ class CertifiedNetwork(WithCertificate, Stored, format="pbjax network", version=
             path: The file.
             apply_fn: The function that was certified. It is tried on a stored, made-up row.
             params: The model's structure, such as a fresh initialisation. Its arrays are replaced.
+                After `save(path, frozen=params)`, it must hold the arrays that stayed frozen.
         """
         return super().load(path, apply_fn=apply_fn, params=params)
 
-    def _detach(self) -> Self:
-        stored: Any = StoredWeights.of(self._network)
+    def _detach(self, frozen: Any = None) -> Self:
+        stored: Any = StoredWeights.of(self._network, frozen, self.kl_by_leaf)
         return dataclasses.replace(self, _network=stored)
 
     @classmethod
