@@ -150,14 +150,15 @@ def _task_origin(*folder: str) -> dict[str, Any]:
 
 
 def readme(_: Path | None) -> None:
-    """The README's example, without its imports."""
+    """The example in the release's README, without its imports."""
     before, now = both = _measured("readme", repeats=3)
     _compare("first run", both, "first", 2)
     at_most(f"bound {now['bound']:.4f}, over the release's", now["bound"] / before["bound"], 1.001)
 
 
 def _task_readme() -> dict[str, Any]:
-    text = (_ROOT / "README.md").read_text("utf-8")
+    show = ["git", "show", f"{RELEASE}:README.md"]
+    text = subprocess.check_output(show, cwd=_ROOT, encoding="utf-8")
     imports, code = re.findall(r"```python\n(.*?)```", text, re.S)[0].split("\n\n", 1)
     exec(imports, names := dict[str, Any](print=str))
     return {"first": once(lambda: exec(code, names))[0], "bound": names["certificate"].bound}
