@@ -113,7 +113,7 @@ def test_the_manual_reports_what_is_recorded():
     verdicts = collections.Counter(row["Verdict"] for row in rows)
     assert {row["Part"] for row in rows} == set(audit.parts())
     assert set(verdicts) == {"holds", "caught", "refused"}
-    for page in ("README.md", "docs/audit.md"):
+    for page in ("README.md", "docs/validity.md"):
         text = " ".join((SCRIPTS.parent / page).read_text("utf-8").split())
         assert f"all {verdicts['holds']} pairs" in text
         assert f"all {verdicts['caught']} planted" in text

@@ -60,7 +60,7 @@ def test_mathematics_survives_markdown(page):
 
 
 def test_topics_name_what_exists():
-    rows = [line for line in read("topics.md").splitlines() if line.startswith("|")]
+    rows = [line for line in read("gallery.md").splitlines() if line.startswith("|")]
     spans = [span for row in rows for span in re.findall(r"`([^`]+)`", row)]
     assert len(spans) > 50
     latest = None
