@@ -110,9 +110,9 @@ def _sharing_rows(arrays: list[np.ndarray], leaf: np.ndarray) -> Iterator[np.nda
         return values[counts == 1], min(1, 4 * (np.sum(counts == 2) + 5) / max(1, counts.sum()))
 
     for array in arrays:
-        tables: list[Any] = [(_fractions, array.flat[:: 1 + array.size // _MOST_HELD])] * (
-            leaf.size <= _MOST_VALUES
-        )
+        tables: list[Any] = []
+        if leaf.size <= _MOST_VALUES:
+            tables += [(_fractions, array.flat[:: 1 + array.size // _MOST_HELD])]
         if width > 1 and width in (array[0].size, array[..., 0].size, array.shape[-1]):
             tables += [(_hashes, array.reshape(-1, width)), (_hashes, array.reshape(width, -1).T)]
         dtype = array.dtype if jnp.issubdtype(array.dtype, jnp.floating) else np.float32

@@ -11,7 +11,7 @@ import dataclasses
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -47,20 +47,16 @@ class Counted(NamedTuple):
     rows: np.ndarray
     groups: np.ndarray | None = None
 
-    @classmethod
-    def all(cls, length: int, groups: np.ndarray | None = None) -> Self:
-        """Select every row of a table with `length` rows."""
-        return cls(np.arange(length), groups)
-
     @property
     def n(self) -> int:
         """The number of independent draws."""
-        return len(self.rows) if self.groups is None else row_weights(self.groups)[1]
+        return len(self.rows if self.groups is None else np.flatnonzero(np.bincount(self.groups)))
 
     @property
     def weights(self) -> np.ndarray:
         """Each selected row's weight in the mean over independent draws (groups, or else rows)."""
-        return row_weights(np.arange(len(self.rows)) if self.groups is None else self.groups)[0]
+        groups = np.arange(len(self.rows)) if self.groups is None else self.groups
+        return 1 / (self.n * np.bincount(groups)[groups])
 
     def mean(self, values: Any) -> Any:
         """Average `values` over the selected rows or groups. It needs an entry for every row."""
@@ -85,13 +81,6 @@ def number_groups(groups: Any, rows: int) -> np.ndarray | None:
             "see by= in certify_holdout"
         )
     return found
-
-
-def row_weights(groups: np.ndarray) -> tuple[np.ndarray, int]:
-    """The weights that make a sum over rows the mean over groups, and the number of groups."""
-    sizes = np.bincount(groups)
-    n = int(np.count_nonzero(sizes))
-    return 1 / (n * sizes[groups]), n
 
 
 def suspected_copies(arrays: Sequence[np.ndarray]) -> np.ndarray | None:
@@ -168,10 +157,9 @@ def despite_copies(
         trivial = _at_its_worst(certify(every))
         if trivial.verify().status != "failed":
             return with_both_cases([trivial], every.n, 0)
-    first, *second = countings(every, is_original)
-    if not second:
-        return certify(first)
-    return with_both_cases([certify(first), certify(*second)], first.n, second[0].n)
+    if len(both := countings(every, is_original)) == 1:
+        return certify(every)
+    return with_both_cases([*map(certify, both)], every.n, both[1].n)
 
 
 def with_both_cases(both: Iterable[Certified], rows: int, originals: int) -> Certified:

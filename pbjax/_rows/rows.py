@@ -106,15 +106,19 @@ class Rows:
         """The column names of the first table in `data`, or None."""
         return next(iter(self.tables), None)
 
+    @property
+    def _every(self) -> Counted:
+        return Counted(np.arange(len(self)), self.groups)
+
     @functools.cached_property
     def n(self) -> int:
         """The number of independent examples, which are the groups or else the rows."""
-        return Counted.all(len(self), self.groups).n
+        return self._every.n
 
     @property
     def weights(self) -> np.ndarray:
         """Each row's weight in the mean over independent examples (groups, or else rows)."""
-        return Counted.all(len(self), self.groups).weights
+        return self._every.weights
 
     @functools.cached_property
     def members(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -138,7 +142,7 @@ class Rows:
     @property
     def countings(self) -> list[Counted]:
         """The row sets to certify on, one of all rows and one without any suspected duplicates."""
-        return countings(Counted.all(len(self), self.groups), self.is_original)
+        return countings(self._every, self.is_original)
 
     def split(self, fraction: float, *, key: Array) -> tuple[Self, Self]:
         """Split the examples at random, never stratified, into `fraction` of them and the rest.
@@ -217,7 +221,7 @@ class Rows:
                 positions as `rows`, their `n`, `groups` and `weights`, and `mean(values)`, which
                 averages a value of every row over them. It is called once or twice.
         """
-        return despite_copies(certify, Counted.all(len(self), self.groups), self.is_original)
+        return despite_copies(certify, self._every, self.is_original)
 
     def counting(self, counted: Counted) -> Self:
         """Select the rows in `counted`, and mark them as free of suspected copies."""

@@ -149,7 +149,7 @@ class _Factorised:
     def _sample(self, key: Array, noise: Callable[..., Array]) -> Any:
         coordinates = RandomCoordinates(self.mean)
         means, log_scales = self._leaves(coordinates)
-        keys = jax.random.split(key, len(means))
+        keys = jax.random.split(one_key(key), len(means))
         draws = [
             mean + jnp.exp(log_scale) * noise(k, mean.shape, mean.dtype)
             for k, mean, log_scale in zip(keys, means, log_scales, strict=True)
@@ -186,15 +186,15 @@ class Gaussian(_Factorised, AnyGaussian):
 
     def sample(self, key: Array) -> Any:
         """One draw, shaped like `mean` and differentiable in both fields."""
-        return self._sample(one_key(key), jax.random.normal)
+        return self._sample(key, jax.random.normal)
 
     def kl(self, prior: Any) -> Array:
         """KL(self‖prior), for any Gaussian prior: pbjax's, distrax's or numpyro's."""
         return self._kl(prior, gaussian_kl) if isinstance(prior, Gaussian) else super().kl(prior)
 
     def _normal(self, coordinates: RandomCoordinates) -> Normal:
-        mean = coordinates.vector(self.mean, "mean")
-        return Normal(mean, coordinates.vector(self.log_scale, "log_scale"), Stretches.none(mean))
+        mean, log_scale = _vectors(self, coordinates)
+        return Normal(mean, log_scale, Stretches.none(mean))
 
     def _rows(self, coordinates: RandomCoordinates) -> list[Normal]:
         return [*map(in_rows, coordinates.shapes, *self._leaves(coordinates))]
@@ -212,15 +212,15 @@ class Laplace(_Factorised):
 
     def sample(self, key: Array) -> Any:
         """One draw, shaped like `mean` and differentiable in both fields."""
-        return self._sample(one_key(key), jax.random.laplace)
+        return self._sample(key, jax.random.laplace)
 
     def log_prob(self, value: Any) -> Array:
         """The log density at one hypothesis."""
         coordinates = RandomCoordinates.of_value(value, self.mean)
-        shift = coordinates.vector(value, "value") - coordinates.vector(self.mean, "mean")
-        log_scale = coordinates.vector(self.log_scale, "log_scale")
+        mean, log_scale = _vectors(self, coordinates)
+        noise = (coordinates.vector(value, "value") - mean) * jnp.exp(-log_scale)
         fixed = coordinates.fixed_kl(value) + coordinates.fixed_kl(self.mean)
-        return jnp.sum(stats.laplace.logpdf(shift * jnp.exp(-log_scale)) - log_scale) - fixed
+        return jnp.sum(stats.laplace.logpdf(noise) - log_scale) - fixed
 
     def kl(self, prior: "Laplace | Mixture") -> Array:
         """KL(self‖prior)."""
@@ -289,11 +289,7 @@ class FullGaussian(AnyGaussian):
 
     def _normal(self, coordinates: RandomCoordinates) -> Normal:
         lower = coordinates.matrix(self.lower, "lower", (coordinates.size,) * 2)
-        return Normal(
-            coordinates.vector(self.mean, "mean"),
-            coordinates.vector(self.log_scale, "log_scale"),
-            Shear(jnp.tril(lower, -1)),
-        )
+        return Normal(*_vectors(self, coordinates), Shear(jnp.tril(lower, -1)))
 
 
 @register_family
@@ -330,14 +326,10 @@ class LowRankGaussian(AnyGaussian):
         if not isinstance(gaussian, Gaussian):
             raise TypeError(f"gaussian must be a diagonal Gaussian, got {type(gaussian).__name__}")
         coordinates, rank = RandomCoordinates(gaussian.mean), count("rank", rank)
-        log_scale = coordinates.vector(gaussian.log_scale, "log_scale")
-        dtype = coordinates.vector(gaussian.mean, "mean").dtype
-        return cls(
-            gaussian.mean,
-            _field(coordinates, log_scale),
-            _arbitrary_directions((rank, coordinates.size), dtype),
-            jnp.zeros(rank, dtype),
-        )
+        mean, log_scale = _vectors(gaussian, coordinates)
+        directions = _arbitrary_directions((rank, mean.size), mean.dtype)
+        log_tau = jnp.zeros(rank, mean.dtype)
+        return cls(gaussian.mean, _field(coordinates, log_scale), directions, log_tau)
 
     @classmethod
     def from_factor(cls, mean: Any, factor: ArrayLike, *, scale: Any = 1.0) -> Self:
@@ -352,16 +344,12 @@ class LowRankGaussian(AnyGaussian):
         log_scale = Gaussian.diagonal(mean, scale=scale).log_scale
         (matrix,), finite = check_arguments(factor=(factor, FINITE))
         matrix = coordinates.matrix(matrix, "factor", (coordinates.size, None))
-        rows = poison(matrix, finite).T * jnp.exp(-coordinates.vector(log_scale, "log_scale"))
-        return cls(mean, log_scale, *_trainable(Stretches.of_factor(rows.T)))
+        matrix *= jnp.exp(-coordinates.vector(log_scale, "log_scale"))[:, None]
+        return cls(mean, log_scale, *_trainable(Stretches.of_factor(poison(matrix, finite))))
 
     def _normal(self, coordinates: RandomCoordinates) -> Normal:
         directions = coordinates.matrix(self.directions, "directions", (None, coordinates.size))
-        return Normal(
-            coordinates.vector(self.mean, "mean"),
-            coordinates.vector(self.log_scale, "log_scale"),
-            _stretches(directions, self.log_tau),
-        )
+        return Normal(*_vectors(self, coordinates), _stretches(directions, self.log_tau))
 
 
 @register_family
@@ -390,6 +378,10 @@ class ElongatedGaussian(AnyGaussian):
         mean = coordinates.vector(self.mean, "mean")
         direction = coordinates.vector(self.direction, "direction")
         return Normal(mean, jnp.zeros_like(mean), _stretches(direction[None], self.log_tau))
+
+
+def _vectors(law: Any, coordinates: RandomCoordinates) -> tuple[Array, Array]:
+    return coordinates.vector(law.mean, "mean"), coordinates.vector(law.log_scale, "log_scale")
 
 
 def _field(coordinates: RandomCoordinates, vector: Array) -> Any:

@@ -57,6 +57,11 @@ def widened(distribution: Any) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(x, float) if is_narrow(x) else x, distribution)
 
 
+def broadcasts_to(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    sizes = zip(shape[::-1], wanted[::-1], strict=False)
+    return len(shape) <= len(wanted) and all(size in (1, other) for size, other in sizes)
+
+
 def are_gaussians(tree: Any) -> bool:
     """Whether a pytree holds the libraries' Gaussians alone. A user's subclass is not one."""
     if comes_from(tree, "pbjax"):  # a Mixture or a Product of them is no such tree
@@ -151,9 +156,7 @@ def _read(law: Any, shape: tuple[int, ...]) -> Normal:
     if not library_of(law):
         raise ValueError(f"the prior has a {type(law).__name__} where the posterior has an array")
     core, own = _core(widened(law)), _shape(law)
-    sizes = zip(own[::-1], shape[::-1], strict=False)
-    fits = len(own) <= len(shape) and all(size in (1, wanted) for size, wanted in sizes)
-    if not fits or (core.event_shape and own[-1] != shape[-1]):
+    if not broadcasts_to(own, shape) or (core.event_shape and own[-1] != shape[-1]):
         raise ValueError(
             f"the prior's {type(core).__name__} draws the shape {own}, which cannot be repeated "
             f"to the posterior's {shape}"

@@ -85,6 +85,14 @@ def _unflatten(weights: tuple[float, ...], children: Any) -> Mixture:
 jax.tree_util.register_pytree_with_keys(Mixture, _flatten, _unflatten)
 
 
+def divergence(posterior: Any, prior: Any) -> Array:
+    """KL(posterior‖prior). It allows a `Mixture` even if a user's `kl` method does not."""
+    is_built_in = type(posterior).__module__.startswith("pbjax.posteriors.")
+    if isinstance(prior, Mixture) and not is_built_in:
+        return mixture_kl(posterior, prior, batch=False)
+    return posterior.kl(prior)
+
+
 def mixture_kl(posterior: Any, mixture: Mixture, *, batch: bool = True) -> Array:
     """An upper bound on KL(posterior‖mixture): −ln Σ π_k·exp(−KL(posterior‖P_k)).
 
@@ -238,14 +246,10 @@ class Product:
             raise TypeError(f"the prior must be a Product, got {type(prior).__name__}")
         if (names := self._names()) != prior._names():
             raise ValueError(f"the prior has the parts {prior._names()}, and the posterior {names}")
-        return jnp.asarray(sum(_part_kl(self[name], prior[name]) for name in names))
+        return jnp.asarray(sum(divergence(self[name], prior[name]) for name in names))
 
     def _names(self) -> list[str]:
         """The parts' names, sorted as JAX sorts them, so that a key draws the same under `jit`."""
         if not isinstance(self.parts, dict) or not self.parts:
             raise TypeError(f"a Product needs a dictionary of parts, got {self.parts!r:.60}")
         return sorted(self.parts)
-
-
-def _part_kl(part: Any, prior: Any) -> Array:
-    return mixture_kl(part, prior, batch=False) if isinstance(prior, Mixture) else part.kl(prior)

@@ -19,6 +19,7 @@ from pbjax._numerics.trees import comes_from
 from pbjax.posteriors._gaussians import AnyGaussian, any_gaussian
 from pbjax.posteriors._libraries import (
     are_gaussians,
+    broadcasts_to,
     distributions_in,
     flatten,
     held,
@@ -179,9 +180,7 @@ def _kl(posterior: Any, prior: Any) -> Array:
     if library_of(prior) != library:
         raise TypeError(f"the posterior is {library}'s, but the prior is {library_of(prior)}'s")
     _require_shared_bijectors(posterior, prior)
-    sizes = zip(prior.batch_shape[::-1], batch[::-1], strict=False)
-    fits = len(prior.batch_shape) <= len(batch) and all(size in (1, own) for size, own in sizes)
-    if not fits or prior.event_shape != posterior.event_shape:
+    if not broadcasts_to(prior.batch_shape, batch) or prior.event_shape != posterior.event_shape:
         raise ValueError(
             f"the prior has the batch shape {prior.batch_shape} and the event shape "
             f"{prior.event_shape}, but the posterior has {batch} and {posterior.event_shape}"
@@ -226,20 +225,17 @@ def _has_true_kl(law: Any) -> Array:
 
 
 def _require_shared_bijectors(posterior: Any, prior: Any) -> None:
-    own, priors = distributions_in(posterior), distributions_in(prior)
-    # distrax takes two bijectors for equal if their programs are, whatever arrays they hold.
-    for pair in zip(own, priors, strict=False):
+    """distrax takes two bijectors for equal if their programs are, whatever arrays they hold."""
+    for pair in zip(distributions_in(posterior), distributions_in(prior), strict=False):
         are_transformed = all(comes_from(part, "distrax", "Transformed") for part in pair)
         are_normal = all(comes_from(p, "distrax", "MultivariateNormalFromBijector") for p in pair)
-        if are_transformed and not are_normal and not _is_same(*(p.bijector for p in pair)):
-            raise TypeError(
-                "the KL between two Transformed distributions is known only if they share their "
-                "bijector: give both the same object, and train the distribution inside"
-            )
-
-
-def _is_same(bijector: Any, other: Any) -> bool:
-    return bijector is other or bijector.same_as(other)
+        if are_transformed and not are_normal:
+            own, other = (part.bijector for part in pair)
+            if own is not other and not own.same_as(other):
+                raise TypeError(
+                    "the KL between two Transformed distributions is known only if they share "
+                    "their bijector: give both the same object, and train the distribution inside"
+                )
 
 
 @runtime_checkable
@@ -251,14 +247,6 @@ class Posterior(Protocol):
 
     def kl(self, prior: Any) -> Array:
         """KL(self‖prior) in nats, or an upper bound on it, for the law that `sample` draws from."""
-
-
-def divergence(posterior: Posterior, prior: Any) -> Array:
-    """KL(posterior‖prior). It allows a `Mixture` even if a user's `kl` method does not."""
-    is_built_in = type(posterior).__module__.startswith("pbjax.posteriors.")
-    if isinstance(prior, Mixture) and not is_built_in:
-        return mixture_kl(posterior, prior, batch=False)
-    return posterior.kl(prior)
 
 
 def assumptions_of_trust(posterior: Any, prior: Any, *, is_sampled: bool = True) -> tuple[str, ...]:

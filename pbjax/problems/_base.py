@@ -35,7 +35,8 @@ from pbjax.certificates._claim import (
 )
 from pbjax.certificates._record import MONTE_CARLO, is_bounded
 from pbjax.certificates._theorems import OF_LOSSES, Bound
-from pbjax.posteriors._protocol import assumptions_of_trust, divergence
+from pbjax.posteriors._mixture import divergence
+from pbjax.posteriors._protocol import assumptions_of_trust
 from pbjax.predictors import Predictor
 from pbjax.problems._frozen import Frozen
 from pbjax.problems._losses import DrawnLoss, ExpectedLoss, Loss

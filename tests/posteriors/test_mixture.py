@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from pbjax.posteriors import Categorical, Gaussian, Mixture
-from pbjax.posteriors._protocol import assumptions_of_trust, divergence
+from pbjax.posteriors._mixture import divergence
+from pbjax.posteriors._protocol import assumptions_of_trust
 
 
 class Stated(NamedTuple):

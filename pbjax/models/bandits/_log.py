@@ -253,7 +253,7 @@ class Log:
             def on(counted: Counted) -> Certificate:
                 return claim.but(n=counted.n).certify(measure(counted), ledger)
 
-            return despite_copies(on, Counted.all(self.n), is_original)
+            return despite_copies(on, Counted(np.arange(self.n)), is_original)
 
         if (value := certify(claim, measure, self.ledger)).bound > self._range[1]:
             raise ValueError(
