@@ -95,8 +95,12 @@ class TableEstimator(Stored, BaseEstimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
-        tags.non_deterministic = getattr(self, "predictor", None) == "gibbs"
+        tags.non_deterministic = self._is_drawn()
         return tags
+
+    def _is_drawn(self) -> bool:
+        """Whether `predict` is the Gibbs predictor: as certified, or before a fit as set."""
+        return getattr(getattr(self, "certificate_", None) or self, "predictor", None) == "gibbs"
 
     def _encoder(self) -> Encoder | None:
         """The encoder that knows the categories seen in training."""

@@ -1,38 +1,44 @@
-"""Votes of simple voters, for two classes: Dirichlet, boosting, MinCq and sample compression."""
+"""Votes of simple voters, for two classes: Dirichlet, boosting, MinCq and sample compression.
+
+A voter's output lies in [−1, 1], and each voter also stands for its negation. Its signed weight is
+its probability less that of its negation. The prior is uniform. The solvers take `Rows` whose data
+is the rows × voters matrix of each voter's output times the label.
+"""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from scipy import optimize
 from scipy.special import rel_entr, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
 from pbjax import bounds
-from pbjax._numerics.checks import POSITIVE, Domain, check_list, one_of, scalar
-from pbjax._numerics.reduction import blocks
+from pbjax._numerics.checks import POSITIVE, Domain, check_list, one_of, require, scalar
+from pbjax._numerics.precision import float64
+from pbjax._numerics.reduction import blocks, capacity
 from pbjax._rows import Rows, of_outputs
-from pbjax.certificates import Certificate, Evidence, Ledger, beside_constant, error_rate
+from pbjax.certificates import Bound, Certificate, Evidence, Ledger, beside_constant, error_rate
 from pbjax.estimators._base import EstimatorFile, TableEstimator
 from pbjax.estimators._columns import as_frame, encode_labels, text_columns
 from pbjax.models._encoding import Encoder, Inputs
+from pbjax.models._fitting import pad_to
 from pbjax.models._kernels import SCHEMA, Kernel
 from pbjax.models.vote._dirichlet import drawn_winners, tune_dirichlet
-from pbjax.models.vote._signed_weights import (
-    AlignedWeights,
-    MarginLoss,
-    Precomputed,
-    Similarities,
-    Stumps,
-    boost,
-)
-from pbjax.posteriors import Dirichlet
+from pbjax.posteriors import Categorical, Dirichlet
 from pbjax.problems import Certified, Problem
 from pbjax.storage import Labels, Variants, require_match
 
 _GAMMAS, _WIDTHS, _LANDMARKS = (0.25, 0.5, 1.0, 2.0), (0.125, 0.5, 2.0), 511
+_THRESHOLDS, _MOST_STUMPS = 10, 2048
+_OUTPUT = Domain("a voter's output, in [−1, 1]", lambda x: (x >= -1) & (x <= 1))
 _GAMMA = Domain("finite and at least 0.02", lambda x: (x >= 0.02) & (x < np.inf))
 _TWO_CLASSES = "The label takes only these two values."
 _APART = "The unlabelled rows, on which the stumps were cut, are independent of the labelled ones."
@@ -47,6 +53,60 @@ _Candidates = Iterator[tuple[Any, Certified]]
 
 
 @dataclasses.dataclass(frozen=True)
+class Precomputed:
+    """Voters whose outputs are the columns of the table."""
+
+    encoder: None = dataclasses.field(default=None, init=False)
+
+    def __call__(self, inputs: Inputs) -> np.ndarray:
+        if inputs.texts.size:
+            raise ValueError("precomputed voters must be numbers in [−1, 1], and X holds text")
+        require("X", inputs.numbers, _OUTPUT)
+        return inputs.numbers
+
+
+@dataclasses.dataclass(frozen=True)
+class Stumps:
+    """Decision stumps: +1 where a column exceeds a threshold, else −1, and a constant voter."""
+
+    encoder: Encoder
+    columns: np.ndarray
+    thresholds: np.ndarray
+
+    @classmethod
+    def learn(cls, seen: Inputs) -> Self:
+        """Build stumps with thresholds near the quantiles of each encoded column of `seen`."""
+        encoder = Encoder.learn(seen, "standard")
+        points = encoder(seen)
+        each = int(np.clip((_MOST_STUMPS - 1) // max(1, points.shape[1]), 1, _THRESHOLDS))
+        levels, stumps = np.arange(1, each + 1) / (each + 1), []
+        for k, values in enumerate(points.T):
+            distinct = np.unique(values)
+            places = np.searchsorted(distinct, np.quantile(values, levels, method="lower"))
+            places = np.unique(np.minimum(places, len(distinct) - 2))
+            stumps += [(k, distinct[j : j + 2].mean()) for j in places if j >= 0]
+        columns, thresholds = np.reshape(stumps, (-1, 2)).T
+        return cls(encoder, columns.astype(int), thresholds)
+
+    def __call__(self, inputs: Inputs) -> np.ndarray:
+        above = self.encoder(inputs)[:, self.columns] > self.thresholds
+        return np.c_[np.where(above, 1.0, -1.0), np.ones(len(inputs))]
+
+
+@dataclasses.dataclass(frozen=True)
+class Similarities:
+    """Kernel voters: 2κ − 1 for the RBF kernel κ to each landmark example, and a constant +1."""
+
+    encoder: Encoder
+    kernel: Kernel
+    landmarks: np.ndarray
+
+    def __call__(self, inputs: Inputs) -> np.ndarray:
+        values = self.kernel(self.encoder(inputs), self.landmarks)
+        return np.c_[2 * values - 1, np.ones(len(inputs))]
+
+
+@dataclasses.dataclass(frozen=True)
 class _VoteFile(EstimatorFile):
     certificate_: Certificate
     classes_: Labels
@@ -55,11 +115,6 @@ class _VoteFile(EstimatorFile):
     ]
     weights_: np.ndarray
 
-    def _check_loaded(self) -> None:
-        super()._check_loaded()
-        fits = self._voters(self.blank_row()).shape == (1, *self.weights_.shape)
-        require_match(fits and len(self.classes_) == 2, "classes, voters and weights")
-
 
 @dataclasses.dataclass(frozen=True)
 class _DirichletFile(EstimatorFile):
@@ -67,12 +122,6 @@ class _DirichletFile(EstimatorFile):
     classes_: Labels
     _voters: Stumps = dataclasses.field(metadata={"stored": "stumps"})
     posterior_: Dirichlet
-
-    def _check_loaded(self) -> None:
-        super()._check_loaded()
-        shape = (2 * self._voters(self.blank_row()).size,)
-        fits = np.shape(self.posterior_.log_concentration) == shape
-        require_match(fits and len(self.classes_) == 2, "classes, stumps and concentrations")
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -133,6 +182,13 @@ class _VoteClassifier(ClassifierMixin, TableEstimator, contents=_VoteFile):
     def _encoder(self) -> Encoder | None:
         return self._voters.encoder
 
+    @classmethod
+    def _from_contents(cls, contents: EstimatorFile) -> Self:
+        model = super()._from_contents(contents)
+        fits = model._voters(contents.blank_row()).shape == (1, *model.weights_.shape)
+        require_match(fits and len(model.classes_) == 2, "classes, voters and weights")
+        return model
+
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class DirichletStumpsClassifier(
@@ -182,15 +238,6 @@ class DirichletStumpsClassifier(
             return super().predict(X)
         shares = (1 + np.outer([-1, 1], super().decision_function(X))).clip(0) / 2
         return self.classes_[drawn_winners(self.posterior_, shares)]
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.non_deterministic = self._is_drawn()
-        return tags
-
-    def _is_drawn(self) -> bool:
-        fitted = getattr(self, "certificate_", None)
-        return (self.predictor if fitted is None else fitted.predictor) == "gibbs"
 
     def _candidates(self, rows: Rows, unlabelled: Inputs | None, ledger: Ledger) -> _Candidates:
         seen, rows = _reserved(rows) if unlabelled is None else (unlabelled, rows)
@@ -336,6 +383,110 @@ def _signed(voters: Any, rows: Rows, *assumptions: str) -> Rows:
     signed = rows.with_data(labels[:, None] * voters(inputs), checked=False)
     signed.assumptions = [*rows.assumptions, SCHEMA, *assumptions]
     return signed
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MarginLoss:
+    """A convex loss of the margin, which is never below the vote's error.
+
+    Attributes:
+        name: "exponential" or "quadratic".
+        gamma: The γ in exp(−margin/γ) or (1 − margin/γ)².
+        size: How many training examples each voter is built from, as in sample compression.
+    """
+
+    name: str = dataclasses.field(metadata={"static": True})
+    gamma: Any
+    size: int = dataclasses.field(default=0, metadata={"static": True})
+
+    def __call__(self, margins: Any) -> Any:
+        scaled = margins / self.gamma
+        return (1 - scaled) ** 2 if self.name == "quadratic" else np.e**-scaled
+
+    @property
+    def bound(self) -> Bound:
+        """The PAC-Bayes bound on this margin loss's true mean, as a function with γ filled in."""
+        options = {"size": self.size} if self.size else {}
+        return functools.partial(getattr(bounds, f"{self.name}_loss"), gamma=self.gamma, **options)
+
+
+def boost(rows: Rows, loss: MarginLoss, delta: float, c: float | None) -> tuple[np.ndarray, float]:
+    """Learn a vote over voters and their negations. Return each voter's net weight, and the KL.
+
+    It minimises c·Σ loss + KL, or without `c` the loss's bound. `rows` hold label × voter output.
+    """
+    voters = rows.data.shape[1]
+    tall, wide = capacity(len(rows), 512), capacity(voters, 128)  # like tables share compiled code
+    padded = pad_to(rows.data, tall, wide), pad_to(rows.weights, tall), np.arange(wide) < voters
+    with float64():
+        weights, kl = _boost_padded(*padded, float(rows.n), loss, delta, c)
+    return np.asarray(weights)[:voters], float(kl)
+
+
+@jax.jit
+def _boost_padded(
+    signed: Array, shares: Array, is_voter: Array, n: Any, loss: MarginLoss, delta: Any, c: Any
+) -> tuple[Array, Array]:
+    def posterior_at(logits: Array) -> Categorical:
+        return Categorical(jnp.where(is_voter, logits, -jnp.inf).ravel())
+
+    def weights(posterior: Categorical) -> Array:
+        return jnp.subtract(*posterior.weights.reshape(2, -1))
+
+    problem = Problem.from_statistics(
+        lambda posterior: Evidence(shares @ loss(signed @ weights(posterior))),
+        posterior_at(start := jnp.zeros((2, len(is_voter)))),
+        n=n,
+        delta=delta,
+        bound=loss.bound if c is None else lambda risk, kl, n, delta: risk + kl / (c * n),
+    )
+    posterior = problem.train(start, coordinates=posterior_at, steps=300, tol=1e-3).params
+    return weights(posterior), posterior.kl(problem.prior)
+
+
+class AlignedWeights:
+    """Solves for vote weights within ±1/(number of voters), whose bound needs no KL term.
+
+    The optimum lies on those limits, so the solver is SciPy's L-BFGS-B, which enforces them.
+    """
+
+    def __init__(self, rows: Rows) -> None:
+        signed, weights, self._voters = rows.data, rows.weights, rows.data.shape[1]
+        self._gram = (weights * signed.T) @ signed / self._voters**2
+        self._means = weights @ signed / self._voters
+        self._latest = np.zeros(self._voters)
+        self.largest_margin = float(abs(self._means).sum())
+
+    def towards(self, target: float) -> np.ndarray:
+        """Find the voters' signed weights that minimise the mean of (margin − `target`)².
+
+        Each weight stays within ±1/(number of voters). The search starts from the last solution.
+        """
+
+        def cost(v: np.ndarray) -> tuple[float, np.ndarray]:
+            gradient = (self._gram @ v - target * self._means) * scale
+            return v @ (gradient - target * self._means * scale) / 2, gradient
+
+        scale = self._voters / (target * self.largest_margin or 1)
+        options = {"maxiter": 1000, "ftol": 1e-12, "gtol": 1e-8}
+        box = optimize.Bounds(-1, 1)
+        found = optimize.minimize(cost, self._latest, jac=True, bounds=box, options=options)
+        self._latest = np.clip(found.x, -1, 1)
+        return self._latest / self._voters
+
+    def with_margin(self, margin: float) -> np.ndarray:
+        """MinCq's weights, which have the least mean squared margin at this mean margin."""
+        if margin > self.largest_margin:
+            raise ValueError(f"margin must be at most {self.largest_margin:.4g} for these voters")
+
+        def excess(log_target: float) -> float:
+            return self._voters * self._means @ self.towards(np.exp(log_target)) - margin
+
+        ends = np.log(margin) - 1, np.log(margin) + 12
+        if excess(ends[1]) <= 0:
+            return np.sign(self._means) / self._voters
+        return self.towards(np.exp(optimize.brentq(excess, *ends, xtol=1e-7)))
 
 
 def _certified(

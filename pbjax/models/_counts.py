@@ -1,22 +1,31 @@
-"""Checks on row counts that detect duplicated samples and item lists read off the data."""
+"""Checks of discrete data: its codes, duplicated samples, and item lists read off the data."""
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
+from pbjax._numerics.checks import Domain
 from pbjax._rows.repeats import INDEPENDENT
 
 FALSE_ALARM = 1e-6  # about the most often that a check refuses a sound sample
 
 
-def without_groups(groups: Any, thing: str) -> Any:
+@functools.cache  # a domain is a static argument of compiled checks
+def whole_numbers(low: int, high: int, noun: str = "a whole number") -> Domain:
+    """The domain of the integers from `low` to `high`, of any type. Errors call one a `noun`."""
+    words = f"{noun} from {low} to {high}"
+    return Domain(words, lambda x: (x >= low) & (x <= high) & (x == x.round()))
+
+
+def without_groups(groups: Any, thing: str, remedy: str = "") -> Any:
     """Check the `groups` argument of a model whose bound cannot count a group as one draw."""
     if groups is None or (isinstance(groups, str) and groups == INDEPENDENT):
         return groups
     raise ValueError(
         f"groups can only be {INDEPENDENT!r} here, since the bound counts each {thing} as a draw: "
-        f"if some share a subject, keep one {thing} of each, picked at random"
+        f"if some share a subject, keep one {thing} of each group, picked at random{remedy}"
     )
 
 

@@ -1,6 +1,10 @@
-"""Shared fitting helpers: array padding, the prior's data split, and betting bounds."""
+"""What models share: array padding, the prior's data split, betting bounds, and fingerprints."""
 
 import functools
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.special import betainccinv
@@ -12,6 +16,17 @@ from pbjax.predictors import Predictor
 _STAKES = 1 / (1 + np.geomspace(1e-3, 1e3, 61))
 _FRACTIONS = (0.6, 0.7, 0.8)
 _WORTH_A_FIT = 0.98  # of the bound that is expected without one
+
+
+class Fingerprints(NamedTuple):
+    """Stands in a file for classifiers that are code: a digest of each one's predictions."""
+
+    digests: tuple[str, ...]
+
+    @classmethod
+    def of(cls, predictions: Iterable[np.ndarray]) -> Self:
+        texts = (json.dumps(labels.tolist(), default=str) for labels in predictions)
+        return cls(tuple(hashlib.sha256(text.encode()).hexdigest() for text in texts))
 
 
 def rounded_size(count: int) -> int:

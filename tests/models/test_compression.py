@@ -2,6 +2,7 @@
 
 import itertools
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -86,9 +87,13 @@ def test_only_rows_that_count_change_anything_alone_or_together(learner, given):
     rows, labels = repeating(2)
 
     def stops(kept):
-        own = _picking.learner_for(learner, rows[kept], labels[kept], *map(given.get, NETWORK))
-        found = _picking._stops(own, Ledger.of(0.05), 4, 3, 34, False, lambda _: True)
-        return [(kept[stop.picked], kept[stop.wrong]) for stop in found]
+        own = _picking._learner_for(
+            learner, rows[kept], labels[kept], *map(given.get, NETWORK), True
+        )
+        endless = mock.Mock(bound=1, n=np.inf, empirical_risk=1)  # so that every stop is reached
+        with mock.patch.object(_picking, "_certify", return_value=endless) as certify:
+            _picking._pick(own, None, Ledger.of(0.05), 4, 3, 34, mock.Mock())
+        return [(kept[stop.args[1]], kept[stop.args[2]]) for stop in certify.call_args_list]
 
     def content(numbers):
         return np.c_[rows[numbers], labels[numbers]].tolist()

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import jax
@@ -288,3 +289,11 @@ def test_metadata_routing_changes_what_a_voter_is_shown():
     assert certify_ensemble(trees, X, y).certificate.bound < 0.5
     with pytest.raises(ValueError, match="Pipeline was shown the rows outside"):
         certify_ensemble(shown_all, X, Y)
+
+
+def test_a_tie_is_broken_alike_whatever_other_rows_are_predicted():
+    voters = [lambda x: x[:, 0] > 0, lambda x: x[:, 0] <= 0]
+    rows = np.random.default_rng(0).normal(size=(200, 1))
+    vote = certify_ensemble(voters, rows, rows[:, 0] > 0)
+    tied = dataclasses.replace(vote, weights=np.full(2, 0.5))
+    assert [tied.predict(row[None])[0] for row in rows] == tied.predict(rows).tolist()

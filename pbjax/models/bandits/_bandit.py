@@ -53,9 +53,12 @@ class Bandit(Stored, format="pbjax bandit", version=2, noun="bandit"):
         return tally_as_float64(self._rounds).astype(np.int64)[()]
 
     @property
+    @jax.jit
     def policy(self) -> Array:
         """The states × actions probabilities with which `act` plays now, exploration included."""
-        return _policy(self)
+        if self._greed.ndim:
+            return jax.vmap(lambda bandit: bandit.policy)(self)
+        return deal_tickets(self, self._sums, *schedule(self)) / TICKETS
 
     def __repr__(self) -> str:
         *_, n_states, n_actions, _ = self._sums.shape
@@ -223,13 +226,6 @@ def add_reward(
 def advance_clock(bandit: Bandit, rounds: ArrayLike) -> Bandit:
     """Return the bandit with `rounds` added to its count of rounds."""
     return dataclasses.replace(bandit, _rounds=_tally_plus(bandit._rounds, jnp.float32(rounds)))
-
-
-@jax.jit
-def _policy(bandit: Bandit) -> Array:
-    if bandit._greed.ndim:
-        return jax.vmap(_policy)(bandit)
-    return deal_tickets(bandit, bandit._sums, *schedule(bandit)) / TICKETS
 
 
 @jax.jit

@@ -30,7 +30,7 @@ from pbjax._numerics.special import at_most
 from pbjax._rows import Counted, column
 from pbjax._rows.repeats import despite_copies
 from pbjax.certificates import Certificate, Claim, Evidence, Ledger, Quantity, combine
-from pbjax.models._counts import FALSE_ALARM
+from pbjax.models._counts import FALSE_ALARM, whole_numbers
 from pbjax.predictors import Predictor
 from pbjax.problems import Problem
 
@@ -141,6 +141,7 @@ class Log:
         rewards = _numbers("rewards", rounds[1], self.n, checks.within("reward_range", low, high))
         self.rewards = np.clip((rewards - low) / (high - low), 0, 1)
         self.propensities = _numbers("propensities", rounds[2], self.n, checks.POSITIVE_UNIT)
+        self._ratios = self.rewards / np.maximum(self.propensities, 1e-100)  # which cannot overflow
         self._whole, self._compare, self._anytime = ledger, compare, bool(anytime)
         # The bound for terms whose expectations may change from round to round.
         options: Any = {"drift": True, "anytime": self._anytime or None}
@@ -186,14 +187,10 @@ class Log:
         """The number of rounds."""
         return len(self.actions)
 
-    @property
-    def _ratios(self) -> np.ndarray:
-        return self.rewards / np.maximum(self.propensities, 1e-100)  # which cannot overflow
-
     def take(self, rounds: np.ndarray | slice) -> Self:
         """Return a log of only these rounds, with the same estimators and the same split of δ."""
         part = copy.copy(self)
-        for name in ("actions", "rewards", "propensities"):
+        for name in ("actions", "rewards", "propensities", "_ratios"):
             setattr(part, name, getattr(self, name)[rounds])
         return part
 
@@ -364,9 +361,7 @@ def possible_propensities(floor: float, n_actions: int, option: str) -> checks.D
 
 def index_column(name: str, values: Any, length: int, rows: int | None = None) -> np.ndarray:
     """Check that a column holds whole numbers from 0 to `length` − 1, and return it as int64."""
-    words = f"whole numbers from 0 to {length - 1}"
-    domain = checks.Domain(words, lambda x: (x >= 0) & (x < length) & (x == np.floor(x)))
-    return _numbers(name, values, rows, domain).astype(np.int64)
+    return _numbers(name, values, rows, whole_numbers(0, length - 1, "whole numbers")).astype(int)
 
 
 def _numbers(name: str, values: Any, rows: int | None, domain: checks.Domain) -> np.ndarray:

@@ -63,7 +63,7 @@ class SoftmaxPolicy:
 
     def probabilities(self, key: Array, features: Any, *, draws: int = 1000) -> Array:
         """An unbiased estimate of each action's probability, for each row of features."""
-        return _mean_softmax(self, key, self._scores(features), checks.count("draws", draws))
+        return self._mean_softmax(key, self._scores(features), checks.count("draws", draws))
 
     def _scores(self, features: Any) -> Array:
         checks.require("features", features := in_order(features, self.columns), checks.FINITE)
@@ -76,18 +76,17 @@ class SoftmaxPolicy:
         # On a row of length 1 the scores are independent, with the weights' standard deviation.
         return Gaussian(scores, self.posterior.log_scale).sample(key)
 
+    @jax.jit
+    def _mean_softmax(self, key: Array, scores: Array, draws: int) -> Array:
+        def add(draw: Array, total: Array) -> Array:
+            return total + jax.nn.softmax(self._draw_scores(jax.random.fold_in(key, draw), scores))
+
+        return lax.fori_loop(0, draws, add, jnp.zeros_like(scores)) / draws
+
     def _check_loaded(self) -> None:
         mean, log_scale = self.posterior.mean, self.posterior.log_scale
         checks.require("its weights", np.append(mean, log_scale), checks.FINITE)
         require_match(mean.ndim == 2 and mean.size and np.ndim(log_scale) == 0, "weights and scale")
-
-
-@jax.jit
-def _mean_softmax(policy: SoftmaxPolicy, key: Array, scores: Array, draws: int) -> Array:
-    def add(draw: Array, total: Array) -> Array:
-        return total + jax.nn.softmax(policy._draw_scores(jax.random.fold_in(key, draw), scores))
-
-    return lax.fori_loop(0, draws, add, jnp.zeros_like(scores)) / draws
 
 
 def _directions(features: Array) -> Array:
@@ -182,16 +181,16 @@ def learn_policy(
     rounds, ledger = (actions, rewards, propensities), Ledger.of(delta, choices=choices)
     flags = {"compare": compare, "exact_floor": exact_floor, "anytime": anytime}
     log = Log(rounds, shape[1], ledger, estimator, floor, clip, reward_range, **flags)
-    states, listed = _checked_states(states, shape[0], log), bool(listed)
-    assumption, estimates = _listing(states, shape[0], listed=listed), []
+    listed, estimates = bool(listed), []
+    states = _checked_states(states, shape[0], log, listed=listed)
     for one in log.estimators:
         merits = log.merits(one)
         sums = np.bincount(states * shape[1] + log.actions, merits, math.prod(shape)).reshape(shape)
         for start in _starts(sums - one.baseline * sums.min(axis=1, keepdims=True)):
             with float64():
                 policy = _train_table(start, sums, one, float(log.n), log.ledger.delta(), listed)
-            estimates += _estimates(np.asarray(policy), states, log, [one], listed=listed)
-    return _certify_best(estimates, states, log, assumption)
+            estimates.append(_estimate(np.asarray(policy), states, log, one, listed))
+    return _certify_best(estimates, states, log, LISTED if listed else _UNLISTED)
 
 
 def certify_policy(
@@ -223,23 +222,21 @@ def certify_policy(
     rounds, ledger = (actions, rewards, propensities), Ledger.of(delta, choices=choices)
     flags = {"compare": compare, "exact_floor": exact_floor, "anytime": anytime}
     log = Log(rounds, policy.shape[1], ledger, estimator, floor, clip, reward_range, **flags)
-    states = _checked_states(states, len(policy), log)
+    states = _checked_states(states, len(policy), log, listed=listed and not held_out)
     if not held_out:
-        estimates = _estimates(policy, states, log, log.estimators, listed=bool(listed))
-        return _certify_best(estimates, states, log, _listing(states, len(policy), listed=listed))
+        estimates = [_estimate(policy, states, log, one, bool(listed)) for one in log.estimators]
+        return _certify_best(estimates, states, log, LISTED if listed else _UNLISTED)
     estimates = []
     for one in log.estimators:  # of one fixed hypothesis, which has no KL
-        if (
-            one.kind != "smoothing"
-        ):  # its weights are smaller, but a cap below 1 would waste rewards
+        if one.kind != "smoothing":  # its weights are smaller, but a cap below 1 wastes rewards
             one = Estimator(one.kind, min(1.0, one.level / float(policy.max())))
         mean = one.baseline + np.mean(log.merits(one, policy[states, log.actions]))
         estimates.append(Estimate(policy, one, Evidence(mean)))
     return _certify_best(estimates, states, log, _HELD_OUT)
 
 
-def _checked_states(given: Any, n_states: int, log: Log) -> np.ndarray:
-    """Check and return the states as integers. Raise for copied rounds or false propensities."""
+def _checked_states(given: Any, n_states: int, log: Log, *, listed: bool) -> np.ndarray:
+    """Return the states as integers. Raise if the log is copied, or belies what is declared."""
     if np.ndim(given) == 2 and np.shape(given)[1] > 1:
         raise ValueError(
             "states must be one number for each round: learn_softmax_policy takes features"
@@ -248,25 +245,17 @@ def _checked_states(given: Any, n_states: int, log: Log) -> np.ndarray:
     require_uncopied(row_hashes([states, log.actions, log.rewards]), "rounds")
     log.require_frequencies(states, " in state {}", tests=2)
     log.require_frequencies(0 * states, "", tests=2)
+    if listed:
+        require_listed(states, n_states, "states", "list every state, or pass listed=False")
     return states
 
 
-def _listing(states: np.ndarray, n_states: int, *, listed: bool) -> str:
-    """The certificate's assumption about the list of states. Raises if the log contradicts it."""
-    if not listed:
-        return _UNLISTED
-    require_listed(states, n_states, "states", "list every state, or pass listed=False")
-    return LISTED
-
-
-def _estimates(
-    policy: np.ndarray, states: np.ndarray, log: Log, estimators: list[Estimator], *, listed: bool
-) -> list[Estimate]:
-    """Estimate a tabular policy's value with each estimator, and pair each value with its KL."""
+def _estimate(policy: Any, states: np.ndarray, log: Log, one: Estimator, listed: bool) -> Estimate:
+    """Estimate a tabular policy's value by one estimator, and measure the policy's KL."""
     with float64():
-        kl, chances = float(policy_kl(policy, listed)), policy[states, log.actions]
-    means = [(one, one.baseline + np.mean(chances * log.merits(one))) for one in estimators]
-    return [Estimate(policy, one, Evidence(mean, kl)) for one, mean in means]
+        kl = float(policy_kl(policy, listed))
+    mean = one.baseline + np.mean(policy[states, log.actions] * log.merits(one))
+    return Estimate(policy, one, Evidence(mean, kl))
 
 
 def _certify_best(

@@ -242,9 +242,7 @@ def simulate(
             records.append((lost, *_measure_policies(bandits, frequencies[:, None] * gaps, share)))
     curves = np.moveaxis(np.array(records), 0, -1).reshape(4, *stack, len(checkpoints))
     regret, policy_regret, bound, information = curves
-    last = jax.tree.map(
-        lambda x: jax.device_put(np.asarray(x).reshape(stack + x.shape[2:])), bandits
-    )
+    last = jax.device_put(jax.tree.map(lambda x: np.array(x).reshape(stack + x.shape[2:]), bandits))
     return Simulation(np.array(checkpoints), regret, policy_regret, bound, information, last)
 
 
@@ -302,10 +300,8 @@ def _play(
             action = _bandit.draw_action(tickets, words[t, 1])
             mean, gap = outcomes[state, action]
             reward = jnp.float32(jnp.float32(words[t, 2] >> 8) < mean * TICKETS)
-            propensity = tickets[action] / TICKETS
-            return _bandit.add_reward(
-                bandit, tickets, state, action, reward, propensity
-            ), lost + gap
+            outcome = state, action, reward, tickets[action] / TICKETS
+            return _bandit.add_reward(bandit, tickets, *outcome), lost + gap
 
         bandit, lost = jax.lax.fori_loop(first, last, step, (bandit, jnp.float32(0)))
         return _bandit.advance_clock(bandit, last - first), lost

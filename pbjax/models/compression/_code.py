@@ -9,10 +9,9 @@ first, which makes the objective a PAC-Bayes bound. As the refund is withdrawn, 
 becomes the bound of one message, and each distribution settles on one level.
 """
 
-import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -111,20 +110,35 @@ def learn_code(
     require_rows_outside(network, rows)
     if not held_out:
         require_fresh_start(network, rows)
-    subspace = _Subspace.around(start, dimensions, generator_for("subspace", key))
+    subspace = _subspace(start, dimensions, generator_for("subspace", key))
     values = np.arange(levels) - levels // 2
+    # At first at most about n/250 numbers are expected to be nonzero, so that the bound is useful.
+    slope = max(2, math.log(500 * sum(leaf.size for leaf in subspace.values()) / rows.n))
+    column = jnp.asarray(-slope * abs(values)[:, None], jnp.float32)
+    logits = {name: jnp.tile(column, leaf.size) for name, leaf in subspace.items()}
+
+    def decoded(numbers: Weights, log_steps: Weights, *, is_final: bool = False) -> Weights:
+        found = {}
+        for name, (first, _, places, units) in subspace.items():
+            log_step = _STEP_RATE * log_steps[name]  # it learns slowly, as it moves a whole array
+            if is_final:  # the nearest of those that a message can name
+                log_step = jnp.round(log_step * _PER_NAT).clip(-_STEPS // 2, _STEPS // 2 - 1)
+                log_step /= _PER_NAT
+            own = numbers[name].reshape(first.shape) if places is None else numbers[name][places]
+            found[name] = first + jnp.exp(log_step) * units * own.astype(first.dtype)
+        return found
 
     def objective(trained: Any, step: Array, batch: Any, key: Array) -> tuple[Array, Array]:
         (logits, log_steps), (x, labels, weights) = trained, batch
         refund = _REFUND * jax.nn.relu(1 - step / (0.8 * steps))
         numbers, length = _relaxed_message(logits, values, refund, key)
-        scores = network.logits(subspace.weights(numbers, _slowed(log_steps)), x)
+        scores = network.logits(decoded(numbers, log_steps), x)
         risk = weights @ (surrogate or soft_error)(scores, labels) / weights.sum()
         return bounds.seeger_objective(risk * (1 - 1e-5), length, rows.n, delta), step + 1
 
     logits, log_steps = minimize(
         objective,
-        _first_message(subspace, values, rows.n),
+        (logits, {name: jnp.zeros((), jnp.float32) for name in logits}),
         optimizer or adam(_RATE, steps),
         steps=steps,
         data=(*rows.data, rows.weights.astype(np.float32)),
@@ -135,8 +149,8 @@ def learn_code(
     ).params
     symbols = {name: np.argmax(each, axis=0) for name, each in logits.items()}
     numbers = {name: jnp.asarray(values[each]) for name, each in symbols.items()}
-    weights = subspace.weights(numbers, jax.tree.map(_listed_step, _slowed(log_steps)))
-    network, (inputs, labels), is_grouped = network.at(weights), rows.data, rows.groups is not None
+    network = network.at(decoded(numbers, log_steps, is_final=True))
+    (inputs, labels), is_grouped = rows.data, rows.groups is not None
     claim = Claim(
         n=rows.n,
         bound=bounds.occam if is_grouped else bounds.test_set,
@@ -149,23 +163,6 @@ def learn_code(
     found = claim.certify_losses(mistakes, _length(symbols, levels), rows, ledger)
     certificate = beside_constant(found, labels, rows.weights)
     return CompressedModel(certificate=certificate, _classifier=network, _columns=network.columns)
-
-
-def _first_message(subspace: "_Subspace", values: np.ndarray, n: int) -> tuple[Weights, Weights]:
-    """Initialise each quantised weight's logits over levels, and each array's log step size.
-
-    The logits favour the level 0. With n examples, at most about n/250 of the quantised values are
-    expected to be nonzero, so the code starts short enough for a useful bound.
-    """
-    slope = max(2, math.log(500 * sum(leaf.size for leaf in subspace.leaves.values()) / n))
-    column = jnp.asarray(-slope * abs(values)[:, None], jnp.float32)
-    logits = {name: jnp.tile(column, leaf.size) for name, leaf in subspace.leaves.items()}
-    return logits, {name: jnp.zeros((), jnp.float32) for name in logits}
-
-
-def _slowed(log_steps: Weights) -> Weights:
-    """Scale down the log quantisation steps, to learn slowly: each affects a whole weight array."""
-    return {name: _STEP_RATE * each for name, each in log_steps.items()}
 
 
 def _relaxed_message(
@@ -227,32 +224,16 @@ class _Leaf(NamedTuple):
     units: np.ndarray
 
 
-@dataclasses.dataclass(frozen=True)
-class _Subspace:
-    """The fixed random map from a short list of quantised numbers to a network's weights."""
-
-    leaves: dict[str, _Leaf]
-
-    @classmethod
-    def around(cls, start: Weights, dimensions: int | None, rng: np.random.Generator) -> Self:
-        """Build a random subspace around `start`, by default with one dimension per weight."""
-        sizes, leaves = _shared_out([leaf.size for leaf in start.values()], dimensions), {}
-        for (name, leaf), size in zip(start.items(), sizes, strict=True):
-            places, signs = None, np.ones(())
-            if size < leaf.size:
-                places = rng.permutation(np.arange(leaf.size) % size).reshape(leaf.shape)
-                signs = rng.choice([-1.0, 1.0], leaf.shape)
-            units = (signs * typical_size([leaf])).astype(leaf.dtype)
-            leaves[name] = _Leaf(leaf, size, places, units)
-        return cls(leaves)
-
-    def weights(self, numbers: Weights, log_steps: Weights) -> Weights:
-        """Decode weights as their initial values plus `numbers` (quantised or not) times a step."""
-        found = {}
-        for name, (start, _, places, units) in self.leaves.items():
-            own = numbers[name].reshape(start.shape) if places is None else numbers[name][places]
-            found[name] = start + jnp.exp(log_steps[name]) * units * own.astype(start.dtype)
-        return found
+def _subspace(start: Weights, dimensions: int | None, rng: np.random.Generator) -> dict[str, _Leaf]:
+    """Draw the map from a message to weights around `start`, by default with a number for each."""
+    sizes, leaves = _shared_out([leaf.size for leaf in start.values()], dimensions), {}
+    for (name, leaf), size in zip(start.items(), sizes, strict=True):
+        places, signs = None, np.ones(())
+        if size < leaf.size:
+            places = rng.permutation(np.arange(leaf.size) % size).reshape(leaf.shape)
+            signs = rng.choice([-1.0, 1.0], leaf.shape)
+        leaves[name] = _Leaf(leaf, size, places, (signs * typical_size([leaf])).astype(leaf.dtype))
+    return leaves
 
 
 def _shared_out(sizes: list[int], dimensions: int | None) -> list[int]:
@@ -264,8 +245,3 @@ def _shared_out(sizes: list[int], dimensions: int | None) -> list[int]:
         shares[k] = min(sizes[k], max(1, round(fair)))
         left -= shares[k]
     return shares
-
-
-def _listed_step(log_step: Array) -> Array:
-    """Round a log quantisation step to the nearest of the 256 values that the code can express."""
-    return jnp.clip(jnp.round(log_step * _PER_NAT), -_STEPS // 2, _STEPS // 2 - 1) / _PER_NAT

@@ -8,12 +8,13 @@ A round picks one of any equal rows, and it makes no difference which. It picks 
 row only where the same input was picked with two labels, so that their numbers can settle it. If no
 two draws share an input, the loop so does on copies of them what it does on the draws themselves.
 
-A learner holds all rows, since it scores them. Its model depends on the picked ones alone.
+A learner holds all rows, as `X` and `y`, since it scores them. Its `learn(picked)` trains on the
+picked ones alone, which extend those of the last call.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -28,7 +29,7 @@ from pbjax._numerics.checks import POSITIVE, array_without_mask, count, scalar
 from pbjax._numerics.reduction import capacity
 from pbjax._progress import progress_bar
 from pbjax._rows import Counted, Rows, column
-from pbjax._rows.repeats import INDEPENDENT, firsts
+from pbjax._rows.repeats import firsts
 from pbjax.certificates import (
     ERROR_RATE,
     EXACT,
@@ -37,8 +38,8 @@ from pbjax.certificates import (
     Evidence,
     Ledger,
     beside_constant,
-    theorem_of,
 )
+from pbjax.models._counts import without_groups
 from pbjax.models._fitting import pad_to, rounded_size
 from pbjax.models._kernels import Kernel, as_matrix
 from pbjax.models._networks.network import Apply, Network, columns_of
@@ -61,19 +62,6 @@ class Round(NamedTuple):
     classifier: Any
     wrong: np.ndarray
     leads: np.ndarray
-
-
-class Learner(Protocol):
-    """What Pick-to-Learn trains. `X` holds the rows as `predict` takes them, and `y` the labels."""
-
-    X: Any
-    y: np.ndarray
-
-    def learn(self, picked: np.ndarray) -> Round:
-        """Train on the rows `picked`, which extend the last call's, and report the errors."""
-
-    def require_fresh(self) -> None:
-        """Raise if the learner has been trained already, possibly on these rows."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -99,27 +87,6 @@ class KernelLearner:
             scalar("sigma", self.sigma, POSITIVE)
 
 
-def learner_for(given: Any, X: Any, y: Any, apply_fn: Apply | None, params: Any) -> Learner:
-    """The learner that the arguments of `pick_to_learn` describe."""
-    if isinstance(X, Rows):
-        raise TypeError("pick_to_learn sets no rows aside, so give it X and y, and not a Rows")
-    if sparse.issparse(X):
-        raise TypeError("X must be dense: pass X.toarray(), or let a pipeline make the features")
-    is_estimator = isinstance(given, BaseEstimator) and is_classifier(given)
-    if is_estimator or isinstance(given, KernelLearner):
-        if apply_fn is not None or params is not None:
-            raise TypeError("apply_fn and params go with a function that trains a network")
-        return _OfEstimator(given, X, y) if is_estimator else _OfKernel(given, X, y)
-    if not callable(given) or isinstance(given, type):
-        raise TypeError(
-            "learner must be a scikit-learn classifier, a KernelLearner(), or a function of "
-            f"(params, X, y) that trains a network, got {given!r:.60}"
-        )
-    if apply_fn is None or params is None:
-        raise TypeError("a function that trains a network needs apply_fn and the initial params")
-    return _OfNetwork(given, Network.of(apply_fn, params), X, y)
-
-
 def _leads(scores: np.ndarray, classes: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Each row's best score minus its true class's score, or infinity if that class has none."""
     own = np.where(labels[:, None] == classes, scores, -np.inf).max(axis=1)
@@ -135,14 +102,11 @@ def _judged(classifier: Any, scores: np.ndarray, classes: np.ndarray, y: np.ndar
 class _OfEstimator:
     """A Pick-to-Learn learner that fits a fresh clone of a scikit-learn estimator in each round."""
 
-    def __init__(self, estimator: Any, X: Any, y: Any) -> None:
+    def __init__(self, estimator: Any, X: Any, y: Any, held_out: bool) -> None:
         self.X = X if isinstance(X, pd.DataFrame | pd.Series) else array_without_mask("X", X)
-        self.y, self._estimator = column("y", y, len(self.X)), estimator
-        self._is_checked = False
-
-    def require_fresh(self) -> None:
-        parts = jax.tree.leaves([self._estimator, *self._estimator.get_params().values()])
-        if any(isinstance(part, FrozenEstimator) for part in parts):
+        self.y, self._estimator, self._is_checked = column("y", y, len(self.X)), estimator, False
+        parts = jax.tree.leaves([estimator, *estimator.get_params().values()])
+        if not held_out and any(isinstance(part, FrozenEstimator) for part in parts):
             raise ValueError(
                 "the learner holds a FrozenEstimator. If that was fitted on any of these rows, "
                 "unfreeze it, or use certify_holdout on new rows. If not, pass held_out=True"
@@ -185,14 +149,13 @@ class _OfEstimator:
 
 
 class _OfKernel:
+    """A Pick-to-Learn learner that extends a kernel ridge regression by each round's rows."""
+
     def __init__(self, settings: KernelLearner, X: Any, y: Any) -> None:
         self.X, self._settings = as_matrix(X), settings
         self.y, self._known = column("y", y, len(self.X)), 0
         self._columns = np.empty((0, len(self.X)), np.float32)  # picked rows × all rows
         self._factor = np.empty((0, 0))  # of the picked rows' kernel matrix, with the ridge
-
-    def require_fresh(self) -> None:
-        """Check nothing, since this learner always starts untrained."""
 
     def learn(self, picked: np.ndarray) -> Round:
         if not self._known:
@@ -224,13 +187,12 @@ class _OfKernel:
 class _OfNetwork:
     """A Pick-to-Learn learner that trains a network on from the previous round's parameters."""
 
-    def __init__(self, train: Train, network: Network, X: Any, y: Any) -> None:
+    def __init__(self, train: Train, network: Network, X: Any, y: Any, held_out: bool) -> None:
         self._network, self._rows = network.for_rows(X, y)
         require_rows_outside(network, self._rows)
+        if not held_out:
+            require_fresh_start(self._network, self._rows)
         (self.X, self.y), self._train = self._rows.data, train
-
-    def require_fresh(self) -> None:
-        require_fresh_start(self._network, self._rows)
 
     def learn(self, picked: np.ndarray) -> Round:
         params = self._train(self._network.params, *self._rows.take(picked).data)
@@ -244,13 +206,25 @@ class _OfNetwork:
         return _judged(network, scores, np.arange(scores.shape[1]), self.y)
 
 
-class _Stop(NamedTuple):
-    """A round at which Pick-to-Learn may stop: its model, picked and wrong rows, and δ ledger."""
-
-    classifier: Any
-    picked: np.ndarray
-    wrong: np.ndarray
-    ledger: Ledger
+def _learner_for(given: Any, X: Any, y: Any, apply_fn: Any, params: Any, held_out: bool) -> Any:
+    """The learner that the arguments of `pick_to_learn` describe."""
+    if isinstance(X, Rows):
+        raise TypeError("pick_to_learn sets no rows aside, so give it X and y, and not a Rows")
+    if sparse.issparse(X):
+        raise TypeError("X must be dense: pass X.toarray(), or let a pipeline make the features")
+    is_estimator = isinstance(given, BaseEstimator) and is_classifier(given)
+    if is_estimator or isinstance(given, KernelLearner):
+        if apply_fn is not None or params is not None:
+            raise TypeError("apply_fn and params go with a function that trains a network")
+        return _OfEstimator(given, X, y, held_out) if is_estimator else _OfKernel(given, X, y)
+    if not callable(given) or isinstance(given, type):
+        raise TypeError(
+            "learner must be a scikit-learn classifier, a KernelLearner(), or a function of "
+            f"(params, X, y) that trains a network, got {given!r:.60}"
+        )
+    if apply_fn is None or params is None:
+        raise TypeError("a function that trains a network needs apply_fn and the initial params")
+    return _OfNetwork(given, Network.of(apply_fn, params), X, y, held_out)
 
 
 def pick_to_learn(
@@ -302,81 +276,63 @@ def pick_to_learn(
     """
     ledger, start = Ledger.of(delta, choices=choices), count("start", start)
     batch = None if batch is None else count("batch", batch)
-    if groups is not None and not (isinstance(groups, str) and groups == INDEPENDENT):
-        raise ValueError(
-            f'groups can only be "{INDEPENDENT}" here, since Pick-to-Learn counts single rows: '
-            "give it one row of each group, picked at random, or use learn_code"
-        )
-    learner = learner_for(learner, X, y, apply_fn, params)
+    groups = without_groups(groups, "row", ", or use learn_code")
+    learner = _learner_for(learner, X, y, apply_fn, params, held_out)
     if not (n := len(learner.y)):
         raise ValueError("y is empty: the bound needs at least one row")
-    if not held_out:
-        learner.require_fresh()
     most = n if max_picked is None else min(n, count("max_picked", max_picked))
     rows = Rows.labelled(learner.X, learner.y, groups=groups)
-    best, least, counted = None, np.inf, np.inf
-
-    def can_win(picked: np.ndarray) -> bool:
-        """Whether stopping with at least these rows picked could still beat the best bound."""
-        return len(picked) < counted or _certify(rows, picked, picked, _last(ledger)).bound < least
-
-    for stop in _stops(learner, ledger, min(start, most), batch, most, progress, can_win):
-        if (found := _certify(rows, stop.picked, stop.wrong, stop.ledger)).bound < least:
-            best, least, counted = stop, found.bound, found.n * found.empirical_risk
-    assert best is not None
+    with progress_bar(None, shown=progress, unit=" rows", desc="Picking") as bar:
+        model, picked, wrong, share = _pick(learner, rows, ledger, start, batch, most, bar)
     # The rounds may score with other rounding than `predict`, whose errors must count as well.
-    errors = np.flatnonzero(best.classifier.predict(learner.X) != learner.y)
-    certificate = _certify(rows, best.picked, np.r_[best.wrong, errors], best.ledger)
+    errors = np.flatnonzero(model.predict(learner.X) != learner.y)
+    found = _certify(rows, picked, np.r_[wrong, errors], share)
+    found = beside_constant(found, learner.y, rows.weights)
     return CompressedModel(
-        certificate=beside_constant(certificate, learner.y, rows.weights),
-        picked=best.picked,
-        _classifier=best.classifier,
-        _columns=columns_of(X),
+        certificate=found, picked=picked, _classifier=model, _columns=columns_of(X)
     )
 
 
-def _stops(
-    learner: Learner,
-    ledger: Ledger,
-    start: int,
-    batch: int | None,
-    most: int,
-    progress: bool,
-    can_win: Callable[[np.ndarray], bool],
-) -> Iterator[_Stop]:
-    """Run Pick-to-Learn, and yield the rounds at which it may stop and be certified.
+def _pick(
+    learner: Any, rows: Rows, ledger: Ledger, start: int, batch: int | None, most: int, bar: Any
+) -> tuple[Any, np.ndarray, np.ndarray, Ledger]:
+    """Run Pick-to-Learn. Return the best stop's classifier, picked rows, wrong rows and ledger.
 
-    These are the first round to reach each of a fixed list of training-set sizes, and the last.
-    It ends early once `can_win(picked)` is false. That test may look at all rows, since each
-    candidate round has its own share of δ, whether or not it is reached.
+    It may stop at the first round to reach each of a fixed list of sizes, and at the last. It ends
+    once the picked rows alone give no better bound. That test may look at all rows, since each stop
+    has its own share of δ, whether or not it is reached.
     """
-    hashes, inputs = _hashes(learner.X, learner.y)
-    sizes = _listed_sizes(start, most)
+    (hashes, inputs), sizes = _hashes(learner.X, learner.y), _listed_sizes(start, most)
+    last = ledger.weighted("picking to the end", 0.5)
     early = ledger.weighted("stopping early", 0.5).charging({"size": len(sizes)})
-    picked, before = np.unique(hashes, return_index=True)[1][:start], 0
-    with progress_bar(None, shown=progress, unit=" rows", desc="Picking") as bar:
-        while can_win(picked):
-            classifier, wrong, leads = learner.learn(picked)
-            is_new = ~np.isin(wrong, picked)
-            wrong, leads = wrong[is_new], leads[is_new]
-            bar.set_postfix(wrong=len(wrong), refresh=False)
-            bar.update(len(picked) - before)
-            worst = wrong[np.lexsort((hashes[wrong], -leads))]
-            known = inputs[picked][firsts(hashes[picked])]  # an input for each of its labels
-            is_disputed = np.isin(inputs[worst], known[~firsts(known)])
-            is_open = is_disputed | ~np.isin(hashes[worst], hashes[picked])
-            worst = worst[is_open & firsts(hashes[worst])]
-            if not len(worst) or len(picked) == most:
-                yield _Stop(classifier, picked, wrong, _last(ledger))
-                return
-            if any(before < size <= len(picked) for size in sizes):
-                yield _Stop(classifier, picked, wrong, early)
-            more = min(batch or max(1, len(picked) // _GROWTH), most - len(picked))
-            picked, before = np.append(picked, worst[:more]), len(picked)
+    picked, before = np.unique(hashes, return_index=True)[1][: sizes[0]], 0
+    least = counted = np.inf  # the best stop's bound, and its number of picked or wrong rows
+    while len(picked) < counted or _certify(rows, picked, picked, last).bound < least:
+        classifier, wrong, leads = learner.learn(picked)
+        is_new = ~np.isin(wrong, picked)
+        wrong, leads = wrong[is_new], leads[is_new]
+        bar.set_postfix(wrong=len(wrong), refresh=False)
+        bar.update(len(picked) - before)
+        worst = wrong[np.lexsort((hashes[wrong], -leads))]
+        known = inputs[picked][firsts(hashes[picked])]  # an input for each of its labels
+        is_disputed = np.isin(inputs[worst], known[~firsts(known)])
+        is_open = is_disputed | ~np.isin(hashes[worst], hashes[picked])
+        worst = worst[is_open & firsts(hashes[worst])]
+        is_last = not len(worst) or len(picked) == most
+        if is_last or any(before < size <= len(picked) for size in sizes):
+            stop = picked, wrong, last if is_last else early
+            if (found := _certify(rows, *stop)).bound < least:
+                best, least = (classifier, *stop), found.bound
+                counted = found.n * found.empirical_risk
+        if is_last:
+            break
+        more = min(batch or max(1, len(picked) // _GROWTH), most - len(picked))
+        picked, before = np.append(picked, worst[:more]), len(picked)
+    return best
 
 
 def _listed_sizes(start: int, most: int) -> list[int]:
-    sizes = [start]
+    sizes = [min(start, most)]
     while (size := rounded_size(sizes[-1] + 1)) < most:
         sizes.append(size)
     return sizes
@@ -384,26 +340,15 @@ def _listed_sizes(start: int, most: int) -> list[int]:
 
 def _hashes(X: Any, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Hash each row with its label, and without it, from that row's exact content alone."""
-    tables = (
-        part
-        if isinstance(part, pd.DataFrame | pd.Series)
-        else pd.DataFrame(_plain(part).reshape(len(y), -1), copy=False)
-        for part in jax.tree.leaves((X, y))
-    )
-    each = pd.DataFrame(np.column_stack([_hash(table) for table in tables]))
+    each = pd.DataFrame(np.column_stack([_hash(part) for part in jax.tree.leaves((X, y))]))
     return _hash(each), _hash(each.iloc[:, :-1])
 
 
-def _hash(table: pd.DataFrame | pd.Series) -> np.ndarray:
+def _hash(table: Any) -> np.ndarray:
+    if not isinstance(table, pd.DataFrame | pd.Series):
+        table = table.astype(np.float32) if table.dtype.kind == "V" else table  # such as bfloat16
+        table = pd.DataFrame(table.reshape(len(table), -1), copy=False)
     return pd.util.hash_pandas_object(table, index=False).to_numpy()
-
-
-def _plain(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.float32) if array.dtype.kind == "V" else array  # pandas lacks bfloat16
-
-
-def _last(ledger: Ledger) -> Ledger:
-    return ledger.weighted("picking to the end", 0.5)
 
 
 def _certify(rows: Rows, picked: np.ndarray, wrong: np.ndarray, ledger: Ledger) -> Certificate:
@@ -411,14 +356,9 @@ def _certify(rows: Rows, picked: np.ndarray, wrong: np.ndarray, ledger: Ledger) 
 
     In the bound that leaves out duplicate rows, a row and its duplicates count as one.
     """
-    claim = Claim(
-        n=rows.n,
-        bound=bounds.pick_to_learn,
-        predictor=Predictor("deterministic"),
-        quantity=ERROR_RATE,
-        assumptions=(*rows.assumptions, _SETTLED, *theorem_of(bounds.pick_to_learn).further),
-        rounding=EXACT,
-    )
+    claim = Claim(n=rows.n, bound=bounds.pick_to_learn, quantity=ERROR_RATE, rounding=EXACT)
+    assumptions = *rows.assumptions, _SETTLED, *claim.theorem.further
+    claim = claim.but(predictor=Predictor("deterministic"), assumptions=assumptions)
 
     def certify(counted: Counted) -> Certificate:
         kinds = np.arange(rows.n) if rows.copies is None or counted.n == rows.n else rows.copies

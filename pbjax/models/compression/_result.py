@@ -2,41 +2,20 @@
 
 import copy
 import dataclasses
-import hashlib
-import json
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 
 from pbjax._numerics.reduction import blocks
 from pbjax._rows import column, in_order
 from pbjax.certificates import Certificate
+from pbjax.models._fitting import Fingerprints
 from pbjax.models._kernels import Kernel, as_matrix
 from pbjax.models._networks.network import Columns, Network, StoredWeights, with_columns
 from pbjax.problems import WithCertificate
-from pbjax.storage import (
-    Labels,
-    Stored,
-    TableModel,
-    Variants,
-    require_match,
-)
+from pbjax.storage import Labels, Stored, TableModel, Variants, require_match
 
 _ROWS_PER_BLOCK = 2048
-
-
-class Fingerprints(NamedTuple):
-    """A hash of a scikit-learn estimator's predictions, which is saved in the estimator's place."""
-
-    digests: tuple[str, ...]
-
-    @classmethod
-    def of(cls, model: Any, X: Any) -> Self:
-        X = in_order(X, getattr(model, "feature_names_in_", None))
-        text = json.dumps(column("a prediction", model.predict(X)).tolist(), default=str)
-        return cls((hashlib.sha256(text.encode()).hexdigest(),))
-
-
 _NEEDS = {StoredWeights: ("apply_fn", "params"), Fingerprints: ("model", "X")}  # in `load`
 
 
@@ -125,7 +104,7 @@ class CompressedModel(WithCertificate, Stored, format="pbjax compressed model"):
                     "then holds a fingerprint of its predictions, and load takes it and them "
                     "again, as model= and X="
                 )
-            classifier = Fingerprints.of(classifier, X)
+            classifier = _fingerprint(classifier, X)
         return dataclasses.replace(self, _classifier=classifier)
 
     def _attach(self, **given: Any) -> Self:
@@ -137,7 +116,7 @@ class CompressedModel(WithCertificate, Stored, format="pbjax compressed model"):
             network = stored.restore(given["apply_fn"], given["params"], None)
             return dataclasses.replace(self, _classifier=network)
         if isinstance(stored, Fingerprints):
-            if Fingerprints.of(given["model"], given["X"]) != stored:
+            if _fingerprint(given["model"], given["X"]) != stored:
                 raise ValueError("model does not predict on X as the saved one did")
             return dataclasses.replace(self, _classifier=given["model"])
         return self
@@ -147,3 +126,8 @@ class CompressedModel(WithCertificate, Stored, format="pbjax compressed model"):
             raise ValueError("only the compressed model of a KernelLearner predicts from a table")
         (names,) = self._columns or (None,)
         return TableModel(self, len(self._classifier.centre), names)
+
+
+def _fingerprint(model: Any, X: Any) -> Fingerprints:
+    X = in_order(X, getattr(model, "feature_names_in_", None))
+    return Fingerprints.of([column("a prediction", model.predict(X))])

@@ -23,6 +23,7 @@ from pbjax._numerics.checks import FINITE, NON_NEGATIVE, Domain, is_traced, requ
 from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import blocks, mean_loss
 from pbjax._numerics.special import normal_tail, unit_vector
+from pbjax.models._counts import whole_numbers
 from pbjax.models._fitting import pad_to
 
 _ROWS_PER_STEP = 8192
@@ -57,7 +58,7 @@ def gibbs_risk(w: ArrayLike, X: ArrayLike, y: ArrayLike, *, margin: ArrayLike = 
     shapes = weights.shape, inputs.shape, np.shape(y)
     if weights.ndim not in (1, 2) or shapes[1] != shapes[2] + shapes[0][:1] or inputs.ndim != 2:
         raise ValueError(f"w, X and y need shapes (d,) or (d, K), (n, d) and (n,), got {shapes}")
-    domain = SIGNS if weights.ndim == 1 else _classes(weights.shape[1])
+    domain = SIGNS if weights.ndim == 1 else whole_numbers(0, weights.shape[1] - 1, "a class")
     (labels, theta), valid = check_arguments(y=(y, domain), margin=(margin, NON_NEGATIVE))
     # Under a transformation these may be the losses of many cells, which must not fill the memory.
     size = _ROWS_PER_STEP if is_traced((weights, theta)) and not theta.ndim else len(labels)
@@ -70,11 +71,6 @@ def _linear_risk(weights: Array, units: Array, labels: Array, theta: Array, size
         return jnp.matmul(rows, weights, precision="highest")
 
     return margin_risk(scores, units, labels, theta, batch_size=size)
-
-
-@functools.cache
-def _classes(count: int) -> Domain:
-    return Domain(f"a class from 0 to {count - 1}", lambda y: (y >= 0) & (y < count) & (y % 1 == 0))
 
 
 def margin_losses(scores: Array, labels: Array, margin: ArrayLike) -> Array:

@@ -16,6 +16,7 @@ from pbjax._numerics.precision import float64, local_devices
 from pbjax._numerics.reduction import blocks
 from pbjax._rows import Rows, in_order
 from pbjax.certificates import Certificate, Ledger
+from pbjax.models._counts import without_groups
 from pbjax.models._kernels import KERNELS, Kernel, as_matrix
 from pbjax.models.linear._expansion import (
     SEMIDEFINITE,
@@ -229,19 +230,14 @@ class KernelList:
 
     def rows(self, y: np.ndarray, groups: Any) -> Rows:
         """Pair the inputs with `y` as `Rows` of independent draws. Raises if given groups."""
+        groups = without_groups(groups, "row", ", or use PACBayesClassifier or PACBayesRegressor")
         if self.points is self.X:
-            rows = Rows.labelled(self.X, y, groups=groups)
-        else:
-            # A precomputed kernel's rows depend on the order of the others, and their sums do not.
-            rows = Rows.labelled(self.X.sum(axis=1), y, groups=groups)
-            if groups is None:  # it has no columns to shuffle, so any repeat may be a copy
-                pairs = np.c_[_first_equal_points(self.X), y]
-                rows.copies = np.unique(pairs, axis=0, return_inverse=True)[1].ravel()
-        if rows.groups is not None:
-            raise ValueError(
-                'this model counts every row, so groups can only be "independent": for rows that '
-                "share a subject, use PACBayesClassifier or PACBayesRegressor"
-            )
+            return Rows.labelled(self.X, y, groups=groups)
+        # A precomputed kernel's rows depend on the order of the others, and their sums do not.
+        rows = Rows.labelled(self.X.sum(axis=1), y, groups=groups)
+        if groups is None:  # it has no columns to shuffle, so any repeat may be a copy
+            pairs = np.c_[_first_equal_points(self.X), y]
+            rows.copies = np.unique(pairs, axis=0, return_inverse=True)[1].ravel()
         return rows
 
 

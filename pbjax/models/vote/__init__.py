@@ -1,8 +1,7 @@
 """Weighted majority votes."""
 
 from pbjax.models.vote._dirichlet import DirichletVote, certify_dirichlet, dirichlet_risk
-from pbjax.models.vote._ensemble import Moments, certify_ensemble
-from pbjax.models.vote._signed_weights import align
+from pbjax.models.vote._ensemble import Moments, align, certify_ensemble
 from pbjax.models.vote._voters import Vote
 
 __all__ = [

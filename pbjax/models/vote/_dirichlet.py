@@ -14,14 +14,15 @@ from scipy.special import softmax
 
 from pbjax import predictors
 from pbjax._numerics.arrays import check_arguments, poison
-from pbjax._numerics.checks import Domain, check_list, count, one_of, require
+from pbjax._numerics.checks import Domain, check_list, count, one_of
 from pbjax._numerics.precision import float64
 from pbjax._numerics.special import beta_cdf
 from pbjax._rows import Rows, column
 from pbjax.certificates import Ledger, beside_constant, error_rate
+from pbjax.models._counts import whole_numbers
+from pbjax.models._fitting import Fingerprints
 from pbjax.models.vote._voters import (
     HELD_OUT,
-    Fingerprints,
     StoredTrees,
     Vote,
     VoteColumns,
@@ -72,7 +73,9 @@ def dirichlet_risk(
     if not isinstance(posterior, Dirichlet):
         raise TypeError(f"posterior must be a Dirichlet, got {type(posterior).__name__}")
     n_classes = None if n_classes is None else count("n_classes", n_classes)
-    (named, truth), are_classes = _classes(n_classes, votes=votes, y=y)
+    ends = (-(2**24), 2**24) if n_classes is None else (0, n_classes - 1)  # exact in float32
+    (named,), are_votes = check_arguments(votes=(votes, whole_numbers(*ends)))
+    (truth,), are_labels = check_arguments(y=(y, whole_numbers(*ends)))
     alpha = posterior.concentration
     if alpha.ndim != 1 or truth.ndim != 1 or named.shape != (len(truth), len(alpha)):
         raise ValueError(
@@ -80,21 +83,9 @@ def dirichlet_risk(
             f"posterior {alpha.shape}"
         )
     (gamma,), valid = check_arguments(margin=(margin, _MARGIN))
-    risks = _risks(alpha, named, truth, 0.5 + gamma.astype(alpha.dtype), n_classes or 2)
-    return poison(risks, valid & are_classes & jnp.isfinite(alpha.sum()))
-
-
-def _classes(n_classes: int | None, **given: ArrayLike) -> tuple[list[Array], Array]:
-    """Convert arrays of classes to integers, with a flag for traced ones that are invalid."""
-    low, high = (-(2**24), 2**24) if n_classes is None else (0, n_classes - 1)  # exact in float32
-    domain = Domain(
-        f"a whole number from {low} to {high}", lambda x: (x >= low) & (x <= high) & (x % 1 == 0)
-    )
-    for name, values in given.items():
-        require(name, values, domain)
-    arrays = [jnp.asarray(x if hasattr(x, "dtype") else np.asarray(x)) for x in given.values()]
-    valid = jnp.stack([domain.contains(x.astype(jnp.float32)).all() for x in arrays]).all()
-    return [x.astype(jnp.int32) for x in arrays], valid
+    named, truth, share = named.astype(int), truth.astype(int), 0.5 + gamma.astype(alpha.dtype)
+    valid &= are_votes.all() & are_labels.all() & jnp.isfinite(alpha.sum())
+    return poison(_risks(alpha, named, truth, share, n_classes or 2), valid)
 
 
 @functools.partial(jax.jit, static_argnames="n_classes")
@@ -110,9 +101,8 @@ def _risks(alpha: Array, votes: Array, y: Array, share: Array, n_classes: int) -
         is_right = votes == y[:, None]
         return beta_cdf(share, is_right @ alpha, ~is_right @ alpha)
     places = jnp.arange(len(y))[:, None], (votes - y[:, None]) % n_classes
-    right, rivals = jnp.split(
-        jnp.zeros((len(y), n_classes), alpha.dtype).at[places].add(alpha), [1], 1
-    )
+    totals = jnp.zeros((len(y), n_classes), alpha.dtype).at[places].add(alpha)
+    right, rivals = totals[:, :1], totals[:, 1:]
     chances = beta_cdf(share, right, jnp.hstack([rivals.sum(axis=1, keepdims=True), rivals]))
     pooled, singly = chances[:, 0], chances[:, 1:].sum(axis=1)
     return jnp.where(singly < pooled, singly, pooled)

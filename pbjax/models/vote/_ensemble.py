@@ -1,4 +1,4 @@
-"""Weights for a fitted ensemble, from how often its voters err alone and in pairs."""
+"""Weights for an ensemble: from how often its voters err alone and in pairs, and aligned ones."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pbjax import bounds
-from pbjax._numerics.arrays import floats
-from pbjax._numerics.checks import one_of
+from pbjax._numerics.arrays import check_arguments, floats, poison
+from pbjax._numerics.checks import FINITE, POSITIVE, one_of
 from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import blocks
 from pbjax._rows import Counted, Rows
@@ -249,3 +249,44 @@ def _outside_bags(unseen: np.ndarray, rows: Rows, counted: Counted) -> np.ndarra
     outside = np.ones((counted.n, unseen.shape[1]), bool)
     np.logical_and.at(outside, draws, unseen)
     return outside[draws[counted.rows]]
+
+
+def align(weights: ArrayLike, *, prior: ArrayLike | None = None) -> Array:
+    """The aligned posterior whose vote is that of these weights, with the largest margins.
+
+    A posterior is aligned if it gives each voter and its negation together what the prior gives
+    them. Then `bounds.aligned` and `bounds.aligned_c_bound` hold with no KL. The price is that
+    every margin shrinks, by the factor that brings the heaviest voter down to its prior weight.
+
+    Args:
+        weights: Each voter's weight, less any weight on its negation. Only their ratios count.
+        prior: The prior's weight on each voter and its negation together, fixed without the data.
+            By default all are equal.
+
+    Returns:
+        Two rows, which total 1: the weights on the voters, and those on their negations.
+
+    Example:
+        >>> print(align([0.8, -0.2]))
+        [[0.5    0.1875]
+         [0.     0.3125]]
+    """
+    (weights, pairs), valid = check_arguments(
+        weights=(weights, FINITE), prior=(1.0 if prior is None else prior, POSITIVE)
+    )
+    is_vector = weights.ndim == 1 and weights.size
+    if not is_vector or (prior is not None and pairs.shape != weights.shape):
+        raise ValueError(
+            "weights and any prior need one number for each voter, got shapes "
+            f"{weights.shape} and {pairs.shape}"
+        )
+    pairs = _over_largest(jnp.broadcast_to(pairs, weights.shape))
+    pairs, leaning = pairs / pairs.sum(), _over_largest(_over_largest(weights) / pairs)
+    return poison(pairs * jnp.stack([1 + leaning, 1 - leaning]).clip(0) / 2, valid.all())
+
+
+def _over_largest(x: Array) -> Array:
+    """Divide `x` by its largest absolute value, in two steps since XLA flushes 1/huge to 0."""
+    largest = abs(x).max()
+    x = x / jnp.sqrt(jnp.where(largest > 0, largest, 1))
+    return x / jnp.where(largest > 0, abs(x).max(), 1)

@@ -2,8 +2,6 @@
 
 import copy
 import dataclasses
-import hashlib
-import json
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Self
 
@@ -17,6 +15,7 @@ from pbjax._numerics.reduction import blocks
 from pbjax._rows import Rows, column, column_names, in_order, unpacked
 from pbjax._rows.fitted import as_new_to
 from pbjax.certificates import Certificate, require_labels
+from pbjax.models._fitting import Fingerprints
 from pbjax.models.vote._ensemble_members import KINDS, Members, is_tree_on_numbers
 from pbjax.problems import WithCertificate
 from pbjax.storage import Labels, RawArray, Stored, TableModel, Variants, require_match
@@ -194,21 +193,6 @@ class StoredTrees(BaseEstimator):
         require_match(names is None or len(names) == self.n_features_in_, "columns and names")
 
 
-@dataclasses.dataclass(frozen=True)
-class Fingerprints:
-    """Stands for voters that cannot be stored: a digest of each one's votes on some rows."""
-
-    digests: tuple[str, ...]
-
-    @classmethod
-    def of(cls, voters: Any, X: Any) -> Self:
-        texts = (json.dumps(votes.tolist(), default=str) for votes in voters.votes(X))
-        return cls(tuple(hashlib.sha256(text.encode()).hexdigest() for text in texts))
-
-    def __len__(self) -> int:
-        return len(self.digests)
-
-
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Vote(WithCertificate, Stored, format="pbjax vote"):
     """A weighted majority vote, in which each voter names one class.
@@ -247,7 +231,8 @@ class Vote(WithCertificate, Stored, format="pbjax vote"):
             named, codes = np.unique(labels, return_inverse=True)
             for code, label in enumerate(named.tolist()):
                 tallies.setdefault(label, np.zeros(len(labels)))[codes == code] += weight
-        return self._winners(np.array([*tallies]), np.array([*tallies.values()]))
+        order = np.argsort(labels := np.array([*tallies]))  # or a tie would turn on the other rows
+        return self._winners(labels[order], np.array([*tallies.values()])[order])
 
     def _winners(self, labels: np.ndarray, shares: np.ndarray) -> np.ndarray:
         """Pick each row's label, given classes × rows of the weight that each label received."""
@@ -265,7 +250,7 @@ class Vote(WithCertificate, Stored, format="pbjax vote"):
                 "some rows as X=: the file then holds a fingerprint of each voter's votes on them, "
                 "and load takes the voters and those rows again, as model= and X="
             )
-        if (stored := Fingerprints.of(voters, X)) != Fingerprints.of(voters, X):
+        if (stored := Fingerprints.of(voters.votes(X))) != Fingerprints.of(voters.votes(X)):
             raise ValueError("a voter's votes on X change from call to call: it has no fingerprint")
         return dataclasses.replace(self, _voters=stored)
 
@@ -280,9 +265,9 @@ class Vote(WithCertificate, Stored, format="pbjax vote"):
                 "and the rows X= that were given to save"
             )
         voters, X = voters_of(model), in_order(X, self.columns)
-        if len(voters) != len(stored):
-            raise ValueError(f"it has {len(stored)} voters, and model has {len(voters)}")
-        is_same = np.equal(Fingerprints.of(voters, X).digests, stored.digests)
+        if len(voters) != len(stored.digests):
+            raise ValueError(f"it has {len(stored.digests)} voters, and model has {len(voters)}")
+        is_same = np.equal(Fingerprints.of(voters.votes(X)).digests, stored.digests)
         if not is_same.all():
             raise ValueError(
                 f"voter {is_same.argmin()} does not vote on X as the saved one did: pass the same "
@@ -291,7 +276,8 @@ class Vote(WithCertificate, Stored, format="pbjax vote"):
         return dataclasses.replace(self, _voters=voters)
 
     def _check_loaded(self) -> None:
-        require_match(self.weights.shape == (len(self._voters),), "weights and voters")
+        voters = getattr(self._voters, "digests", self._voters)
+        require_match(self.weights.shape == (len(voters),), "weights and voters")
 
     def _table_model(self) -> TableModel:
         voters = self._voters
