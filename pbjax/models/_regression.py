@@ -8,9 +8,16 @@ from jax import Array
 from scipy.special import ndtr
 
 from pbjax._numerics.special import normal_tail
+from pbjax.certificates import Quantity
 
 POWERS = {"absolute": 1, "squared": 2}
 _FAR = 40  # standard deviations, past which the tail is 0 in float64
+
+
+def mean_error(loss: str, length: float, grouped: bool = False, of: str = "target's") -> Quantity:
+    """The mean "absolute" or "squared" error, where the values have a range of this `length`."""
+    name, power = f"mean {loss} error{' per group' * grouped}", POWERS[loss]
+    return Quantity(name, f"in the {of} units{' squared' * (power == 2)}", (0.0, length**power))
 
 
 def seen_range(targets: np.ndarray) -> tuple[float, float]:

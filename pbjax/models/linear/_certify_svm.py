@@ -30,8 +30,8 @@ from pbjax._rows.fitted import as_new_to, as_numbers, read_internal
 from pbjax.certificates import PRODUCTS, Certificate, Claim, Ledger, beside_constant, error_rate
 from pbjax.models._kernels import Kernel
 from pbjax.models.linear._expansion import SEMIDEFINITE, Expansion, users_kernel
-from pbjax.models.linear._losses import margin_risk, row_losses
-from pbjax.models.linear._predictors import MARGINS, MUS, ROWS_PER_STEP, ListSearch, predictor_at
+from pbjax.models.linear._losses import MARGINS, margin_risk, predictor_at, row_losses
+from pbjax.models.linear._predictors import MUS, ListSearch
 
 _LINEAR = (
     linear_model.LogisticRegression,
@@ -41,23 +41,9 @@ _LINEAR = (
     svm.LinearSVC,
 )
 # Parameters that change the solution but not the features. Any other is charged.
-_FREE = {
-    "C",
-    "cache_size",
-    "class_weight",
-    "dual",
-    "intercept_scaling",
-    "l1_ratio",
-    "loss",
-    "max_iter",
-    "multi_class",
-    "nu",
-    "penalty",
-    "random_state",
-    "shrinking",
-    "solver",
-    "tol",
-}
+_OBJECTIVE = {"C", "class_weight", "intercept_scaling", "l1_ratio", "loss", "nu", "penalty"}
+_SOLVER = {"cache_size", "dual", "max_iter", "random_state", "shrinking", "solver", "tol"}
+_FREE = {*_OBJECTIVE, *_SOLVER, "multi_class"}
 _HALVES = 16
 # The scale of the features may not be read from the rows, so unless it is known the list is wide.
 _INTERCEPTS, _RBF_INTERCEPTS = 2.0 ** np.arange(-4, 11, 2), 2.0 ** np.arange(-3, 1)
@@ -134,8 +120,7 @@ def certify_svm(
         few = few[np.searchsorted(np.cumsum(fewer.weights), (np.arange(size) + 0.5) / size)]
 
     def bound(intercept: Array, margin: Array, mu: Array, delta: Array) -> Array:
-        units = figures.unit_scores(intercept, jnp)[0][few]
-        risk = margin_risk(lambda x: mu * x, units, labels[few], margin, batch_size=ROWS_PER_STEP)
+        risk = margin_risk(mu, figures.unit_scores(intercept, jnp)[0][few], labels[few], margin)
         return predictor_at(margin, predictor).multiplier * bounds.seeger(risk, mu**2 / 2, n, delta)
 
     charged = {"intercept": figures.intercepts, "margin": MARGINS[predictor]}
@@ -197,10 +182,8 @@ def _feature_maps(search: Any) -> int:
     def identity(value: Any) -> Any:
         return value if value is None or isinstance(value, str | numbers.Number) else (id(value),)
 
-    candidates = (settings.items() for settings in search.cv_results_["params"])
-    return len(
-        {frozenset((k, identity(x)) for k, x in each if k not in free) for each in candidates}
-    )
+    candidates = search.cv_results_["params"]
+    return len({frozenset((k, identity(x[k])) for k in x.keys() - free) for x in candidates})
 
 
 def _transformed(pipeline: Any, X: Any, y: np.ndarray, rows: Rows) -> tuple[Any, Rows, list[str]]:
@@ -213,7 +196,7 @@ def _transformed(pipeline: Any, X: Any, y: np.ndarray, rows: Rows) -> tuple[Any,
         if step is None or isinstance(step, str):
             continue
         is_opaque = type(step) in (FrozenEstimator, preprocessing.FunctionTransformer)
-        if is_opaque and not (_joins_rows(step, X) or _is_fitted_on(step, X, y)):
+        if is_opaque and _treats_rows_alone(step, X) and not _is_fitted_on(step, X, y):
             rows = as_new_to([step], X, y, rows, _OTHER_ROWS)
             assumptions.append(f"The step {name!r} treats each row alone, and never saw these.")
         elif type(step) not in _BLIND:
@@ -226,12 +209,10 @@ def _transformed(pipeline: Any, X: Any, y: np.ndarray, rows: Rows) -> tuple[Any,
     return X, rows, assumptions
 
 
-def _joins_rows(step: Any, X: Any) -> bool:
-    """Whether a step's output for a row plainly depends on the other rows."""
-    first = slice(2)
-    return not _same(
-        _safe_indexing(step.transform(X), first), step.transform(_safe_indexing(X, first))
-    )
+def _treats_rows_alone(step: Any, X: Any) -> bool:
+    """Whether a step gives the first rows the same output with and without the others."""
+    alone = step.transform(_safe_indexing(X, slice(2)))
+    return _same(_safe_indexing(step.transform(X), slice(2)), alone)
 
 
 def _is_fitted_on(step: Any, X: Any, y: np.ndarray) -> bool:

@@ -13,14 +13,21 @@ from typing import Annotated, Any, Self
 import numpy as np
 from scipy import linalg
 
+from pbjax._numerics.checks import check_list, count, one_of
 from pbjax._numerics.reduction import blocks
+from pbjax._rows import Rows
+from pbjax.models._counts import without_groups
 from pbjax.models._encoding import Encoder
-from pbjax.models._kernels import Kernel, checked_gram
+from pbjax.models._kernels import KERNELS, Kernel, as_matrix, checked_gram
 from pbjax.storage import Variants
 
 KernelFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 SEMIDEFINITE = "The kernel is positive semidefinite, on all inputs and not only on these."
+FIXED_INPUTS = (
+    "The kernel, every list of settings or classes, and any scaling or selection of the columns "
+    "were fixed without looking at these rows, not even at their inputs."
+)
 _CELLS_PER_BLOCK = 1 << 20
 _CHECKED_ROWS = 500
 _KERNEL_ERROR = 1e-13  # the most that rounding moves κ(x, z), as a share of √(κ(x, x)·κ(z, z))
@@ -248,10 +255,6 @@ class Basis:
         values = self.kernel(points, self.landmarks).T
         return linalg.blas.dtrsm(1.0, self.factor, values, lower=True, overwrite_b=True).T
 
-    def standard_coordinates(self, points: np.ndarray) -> np.ndarray:
-        """Project each point's kernel features on the basis, after scaling them to norm 1."""
-        return self.coordinates(points) / np.sqrt(self.kernel.diagonal(points))[:, None]
-
     def padded_coordinates(self, points: np.ndarray, most: int) -> np.ndarray:
         """Project the points on the basis, zero-padded so similar ranks share compiled code."""
         width = min(1 << len(self).bit_length(), most, len(points))
@@ -273,3 +276,63 @@ class Basis:
             intercept=0.0 if intercept is None else intercept,
             encoder=self.encoder,
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelList:
+    """The kernels that a user asked for, and the inputs to train them on.
+
+    Attributes:
+        X: The rows as they were given, or the precomputed matrix.
+        points: What the kernels take for those rows.
+        by_width: The kernel of each width σ.
+        is_rbf: Whether these are Gaussian kernels, for which κ(x, x) is always 1.
+        assumptions: What a certificate assumes of the kernels.
+    """
+
+    X: np.ndarray
+    points: np.ndarray
+    by_width: dict[float, AnyKernel]
+    is_rbf: bool
+    assumptions: tuple[str, ...]
+
+    @classmethod
+    def of(cls, X: Any, kernel: str | KernelFunction, sigma: Any, degree: int) -> Self:
+        """Validate the kernel arguments, and build a kernel on inputs/σ for each width σ."""
+        X = as_matrix(X)
+        if callable(kernel) or kernel == "precomputed":
+            if sigma is not None:
+                raise ValueError("sigma applies only to the rbf, linear and poly kernels")
+            points, given = users_kernel(X, kernel)
+            return cls(X, points, {1.0: given}, False, (FIXED_INPUTS, SEMIDEFINITE))
+        one_of("kernel", kernel, (*KERNELS, "precomputed"))
+        is_rbf, degree = kernel == "rbf", count("degree", degree)
+        default = math.sqrt(X.shape[1]) * (2.0 ** np.arange(-2, 3) if is_rbf else 1)
+        widths = check_list("sigma", default if sigma is None else sigma).tolist()
+        kernels = (Kernel(kernel, (0.5 if is_rbf else 1) / w**2, 0.0, degree) for w in widths)
+        return cls(X, X, dict(zip(widths, kernels, strict=True)), is_rbf, (FIXED_INPUTS,))
+
+    @property
+    def widths(self) -> np.ndarray:
+        return np.array(list(self.by_width))
+
+    def rows(self, y: np.ndarray, groups: Any) -> Rows:
+        """Pair the inputs with `y` as `Rows` of independent draws. Raises if given groups."""
+        groups = without_groups(groups, "row", ", or use PACBayesClassifier or PACBayesRegressor")
+        if self.points is self.X:
+            return Rows.labelled(self.X, y, groups=groups)
+        # A precomputed kernel's rows depend on the order of the others, and their sums do not.
+        rows = Rows.labelled(self.X.sum(axis=1), y, groups=groups)
+        if groups is None:  # it has no columns to shuffle, so any repeat may be a copy
+            pairs = np.c_[_first_equal_points(self.X), y]
+            rows.copies = np.unique(pairs, axis=0, return_inverse=True)[1].ravel()
+        return rows
+
+
+def _first_equal_points(matrix: np.ndarray) -> np.ndarray:
+    """For each point of a kernel's matrix, the first point that equals it up to rounding."""
+    diagonal, firsts = np.diag(matrix), []
+    for rows in blocks(len(matrix), 512):
+        sums = diagonal[rows, None] + diagonal
+        firsts.append(np.argmax(sums - 2 * matrix[rows] <= 1e-9 * sums, axis=1))
+    return np.concatenate(firsts)

@@ -9,7 +9,6 @@ the error of the mean.
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,6 +17,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from pbjax import predictors
 from pbjax._numerics.arrays import check_arguments, floats, poison
 from pbjax._numerics.checks import FINITE, NON_NEGATIVE, Domain, is_traced, require
 from pbjax._numerics.precision import float64
@@ -26,6 +26,8 @@ from pbjax._numerics.special import normal_tail, unit_vector
 from pbjax.models._counts import whole_numbers
 from pbjax.models._fitting import pad_to
 
+MARGINS = {"deterministic": np.array([0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3]), "gibbs": np.zeros(1)}
+ROWS_PER_CELL = 64  # a sweep holds this many losses in memory for every cell
 _ROWS_PER_STEP = 8192
 _ROWS_PER_CALL = 4096
 _NEAREST_RIVALS = 15
@@ -67,10 +69,15 @@ def gibbs_risk(w: ArrayLike, X: ArrayLike, y: ArrayLike, *, margin: ArrayLike = 
 
 @functools.partial(jax.jit, static_argnums=4)
 def _linear_risk(weights: Array, units: Array, labels: Array, theta: Array, size: int) -> Array:
-    def scores(rows: Array) -> Array:
-        return jnp.matmul(rows, weights, precision="highest")
+    def losses(batch: tuple[Array, Array]) -> Array:
+        return margin_losses(jnp.matmul(batch[0], weights, precision="highest"), batch[1], theta)
 
-    return margin_risk(scores, units, labels, theta, batch_size=size)
+    return jnp.minimum(mean_loss(losses, (units, labels), batch_size=size), 1)
+
+
+def predictor_at(margin: Any, name: str) -> predictors.Predictor:
+    """The "gibbs" predictor, or the "deterministic" one that is certified at this margin."""
+    return predictors.gibbs() if name == "gibbs" else predictors.at_margin(margin)
 
 
 def margin_losses(scores: Array, labels: Array, margin: ArrayLike) -> Array:
@@ -117,15 +124,13 @@ def joint_losses(scores: Array, labels: Array, margin: ArrayLike) -> Array:
     return jnp.where(labels < 0, 1, jnp.clip(1 - wins + 2e-13, 0, 1))
 
 
-def margin_risk(
-    score: Callable[[Any], Array], rows: Any, labels: Any, margin: ArrayLike, *, batch_size: int
-) -> Array:
-    """The Gibbs risk at a margin, computed in batches. `score` maps a batch of rows to scores."""
+def margin_risk(mu: Array, scores: Array, labels: Any, margin: ArrayLike) -> Array:
+    """The Gibbs risk at a margin for the scores times `mu`, in batches small enough for a sweep."""
 
-    def losses(batch: tuple[Any, Array]) -> Array:
-        return margin_losses(score(batch[0]), batch[1], margin)
+    def losses(batch: tuple[Array, Array]) -> Array:
+        return margin_losses(mu * batch[0], batch[1], margin)
 
-    return jnp.minimum(mean_loss(losses, (rows, labels), batch_size=batch_size), 1)
+    return jnp.minimum(mean_loss(losses, (scores, labels), batch_size=ROWS_PER_CELL), 1)
 
 
 def row_losses(

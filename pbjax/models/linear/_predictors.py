@@ -1,7 +1,6 @@
 """The certified kernel predictors, and the grid search over their hyperparameters."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -10,36 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pbjax import predictors
-from pbjax._numerics.checks import FINITE, NON_NEGATIVE, check_list, count, one_of, require
+from pbjax._numerics.checks import FINITE, NON_NEGATIVE, require
 from pbjax._numerics.precision import float64, local_devices
-from pbjax._numerics.reduction import blocks
-from pbjax._rows import Rows, in_order
+from pbjax._rows import in_order
 from pbjax.certificates import Certificate, Ledger
-from pbjax.models._counts import without_groups
-from pbjax.models._kernels import KERNELS, Kernel, as_matrix
-from pbjax.models.linear._expansion import (
-    SEMIDEFINITE,
-    AnyKernel,
-    CustomKernel,
-    Expansion,
-    KernelFunction,
-    KernelProbe,
-    PrecomputedKernel,
-    users_kernel,
-)
+from pbjax.models._kernels import Kernel, as_matrix
+from pbjax.models.linear._expansion import CustomKernel, Expansion, KernelProbe, PrecomputedKernel
 from pbjax.problems import WithCertificate
 from pbjax.storage import Labels, Stored, TableModel, require_match
 from pbjax.sweeps import Sweep, sweep
 
 _PROBED_ROWS = 32
 MUS = np.geomspace(0.25, 1000, 128)  # the lengths μ to try for a posterior's mean
-MARGINS = {"deterministic": np.array([0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3]), "gibbs": np.zeros(1)}
-ROWS_PER_STEP = 64  # a sweep holds this many losses in memory for every cell
-FIXED_INPUTS = (
-    "The kernel, every list of settings or classes, and any scaling or selection of the columns "
-    "were fixed without looking at these rows, not even at their inputs."
-)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -98,7 +79,7 @@ class _KernelPredictor(WithCertificate, Stored):
             return self._with_kernel(PrecomputedKernel(kernel.matrix[:0]))
         return self._with_kernel(kernel)
 
-    def _attach(self, *, kernel: KernelFunction | None = None) -> Self:
+    def _attach(self, *, kernel: Callable[..., np.ndarray] | None = None) -> Self:
         if isinstance(probe := self._mean.kernel, KernelProbe):
             return self._with_kernel(probe.recognised(kernel))
         if kernel is not None:
@@ -183,71 +164,6 @@ class KernelRanker(_KernelPredictor, format="pbjax kernel ranker", version=2):
         values, vectors = np.linalg.eigh(self._mean.kernel(distinct, distinct))
         draw = np.sqrt(np.maximum(values, 0)) * np.random.default_rng().standard_normal(len(values))
         return scores + (vectors @ draw)[rows.ravel()]
-
-
-def predictor_at(margin: Any, name: str) -> predictors.Predictor:
-    """The "gibbs" predictor, or the "deterministic" one that is certified at this margin."""
-    return predictors.gibbs() if name == "gibbs" else predictors.at_margin(margin)
-
-
-@dataclasses.dataclass(frozen=True)
-class KernelList:
-    """The kernels that a user asked for, and the inputs to train them on.
-
-    Attributes:
-        X: The rows as they were given, or the precomputed matrix.
-        points: What the kernels take for those rows.
-        by_width: The kernel of each width σ.
-        is_rbf: Whether these are Gaussian kernels, for which κ(x, x) is always 1.
-        assumptions: What a certificate assumes of the kernels.
-    """
-
-    X: np.ndarray
-    points: np.ndarray
-    by_width: dict[float, AnyKernel]
-    is_rbf: bool
-    assumptions: tuple[str, ...]
-
-    @classmethod
-    def of(cls, X: Any, kernel: str | KernelFunction, sigma: Any, degree: int) -> Self:
-        """Validate the kernel arguments, and build a kernel on inputs/σ for each width σ."""
-        X = as_matrix(X)
-        if callable(kernel) or kernel == "precomputed":
-            if sigma is not None:
-                raise ValueError("sigma applies only to the rbf, linear and poly kernels")
-            points, given = users_kernel(X, kernel)
-            return cls(X, points, {1.0: given}, False, (FIXED_INPUTS, SEMIDEFINITE))
-        one_of("kernel", kernel, (*KERNELS, "precomputed"))
-        is_rbf, degree = kernel == "rbf", count("degree", degree)
-        default = math.sqrt(X.shape[1]) * (2.0 ** np.arange(-2, 3) if is_rbf else 1)
-        widths = check_list("sigma", default if sigma is None else sigma).tolist()
-        kernels = (Kernel(kernel, (0.5 if is_rbf else 1) / w**2, 0.0, degree) for w in widths)
-        return cls(X, X, dict(zip(widths, kernels, strict=True)), is_rbf, (FIXED_INPUTS,))
-
-    @property
-    def widths(self) -> np.ndarray:
-        return np.array(list(self.by_width))
-
-    def rows(self, y: np.ndarray, groups: Any) -> Rows:
-        """Pair the inputs with `y` as `Rows` of independent draws. Raises if given groups."""
-        groups = without_groups(groups, "row", ", or use PACBayesClassifier or PACBayesRegressor")
-        if self.points is self.X:
-            return Rows.labelled(self.X, y, groups=groups)
-        # A precomputed kernel's rows depend on the order of the others, and their sums do not.
-        rows = Rows.labelled(self.X.sum(axis=1), y, groups=groups)
-        if groups is None:  # it has no columns to shuffle, so any repeat may be a copy
-            pairs = np.c_[_first_equal_points(self.X), y]
-            rows.copies = np.unique(pairs, axis=0, return_inverse=True)[1].ravel()
-        return rows
-
-
-def _first_equal_points(matrix: np.ndarray) -> np.ndarray:
-    """For each point of a kernel's matrix, the first point that equals it up to rounding."""
-    diagonal, firsts = np.diag(matrix), []
-    for rows in blocks(len(matrix), 512):
-        sums = diagonal[rows, None] + diagonal
-        firsts.append(np.argmax(sums - 2 * matrix[rows] <= 1e-9 * sums, axis=1))
-    return np.concatenate(firsts)
 
 
 @dataclasses.dataclass(frozen=True)

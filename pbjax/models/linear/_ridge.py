@@ -207,11 +207,9 @@ def best_shift(
     points = prior.points(inputs)
     basis = Basis.spanning(prior.kernel, points[:_SHIFT_LANDMARKS], prior.encoder)
     tall, wide = capacity(len(points), 512), capacity(len(basis), 64)
-    features = pad_to(basis.standard_coordinates(points), tall, wide)
-    start, columns = (
-        np.zeros((wide, prior.coefficients.shape[1])),
-        [pad_to(x, tall) for x in columns],
-    )
+    features = basis.coordinates(points) / np.sqrt(prior.kernel.diagonal(points))[:, None]
+    features, columns = pad_to(features, tall, wide), [pad_to(x, tall) for x in columns]
+    start = np.zeros((wide, prior.coefficients.shape[1]))
     with float64():
         return basis.expansion(np.asarray(_trained(start, features, columns, goal, n, delta)))
 

@@ -24,17 +24,10 @@ from pbjax._numerics.special import normal_tail
 from pbjax._rows import Counted, column, column_names
 from pbjax.certificates import PRODUCTS, Certificate, Claim, Evidence, Ledger, Quantity
 from pbjax.models._kernels import classes_and_signs
-from pbjax.models.linear._expansion import AnyKernel, Basis, Expansion, KernelFunction
-from pbjax.models.linear._predictors import (
-    MARGINS,
-    ROWS_PER_STEP,
-    KernelList,
-    KernelRanker,
-    KernelRegressor,
-    ListSearch,
-    position,
-    predictor_at,
-)
+from pbjax.models._regression import mean_error
+from pbjax.models.linear._expansion import AnyKernel, Basis, Expansion, KernelFunction, KernelList
+from pbjax.models.linear._losses import MARGINS, ROWS_PER_CELL, predictor_at
+from pbjax.models.linear._predictors import KernelRanker, KernelRegressor, ListSearch, position
 from pbjax.predictors import Predictor
 from pbjax.problems import Listed, Problem, search_lists
 
@@ -71,9 +64,7 @@ def kernel_ridge(
         target_range: The lowest and highest value that the target can take, known beforehand.
             Predictions are clipped to it.
         delta: The probability of failure.
-        kernel: As in `svm_grid`.
-        sigma: As in `svm_grid`. The list is charged.
-        degree: That of the "poly" kernel.
+        kernel: As in `svm_grid`, like `degree`, and `sigma`, whose list is charged.
         predictor: "deterministic" or "gibbs".
         landmarks: The most rows whose features span the solution.
         groups: "independent" vouches that equal rows are no copies, as in `Rows`.
@@ -111,7 +102,7 @@ def kernel_ridge(
         own = jnp.asarray(residuals[..., counted.rows])[cell]
         data = own, jnp.asarray(spreads[:, counted.rows])[cell[0]]
         risk = mean_loss(
-            lambda x: clipped_square(x[0], noise * x[1]), data, batch_size=ROWS_PER_STEP
+            lambda x: clipped_square(x[0], noise * x[1]), data, batch_size=ROWS_PER_CELL
         )
         kl = jnp.asarray(squares)[cell] / (2 * noise**2)
         gibbs = bounds.seeger(jnp.minimum(risk, 1), kl, counted.n, delta)
@@ -126,9 +117,7 @@ def kernel_ridge(
         claim = Claim(
             n=rows.n,
             predictor=predictor_for(at["noise"]),
-            quantity=Quantity(
-                "mean squared error", "in the target's units squared", (0.0, length**2)
-            ),
+            quantity=mean_error("squared", length),
             assumptions=[*rows.assumptions, in_range, *kernels.assumptions],
             rounding=PRODUCTS,
         )
@@ -185,17 +174,8 @@ def kernel_ranker(
 ) -> KernelRanker:
     """Train a kernel ranker by minimising a bound on 1 − AUC, in which a tie counts a half.
 
-    Args:
-        X: The inputs, scaled without looking at them, or the square matrix of a precomputed kernel.
-        y: Two labels. The one that sorts last should score high.
-        delta: The probability of failure.
-        kernel: As in `svm_grid`.
-        sigma: As in `svm_grid`. The list is charged.
-        degree: That of the "poly" kernel.
-        predictor: "deterministic" or "gibbs", which a precomputed kernel cannot draw from.
-        landmarks: The most rows whose features span the solution.
-        groups: "independent" vouches that equal rows are no copies, as in `Rows`.
-        choices: Anything else that was picked with these rows, such as `{"kernel": 2}`.
+    `y` holds two labels, of which the one that sorts last should score high. The other arguments
+    are those of `kernel_ridge`, but a precomputed kernel cannot have the "gibbs" predictor.
     """
     outside, kernels = Ledger.of(delta, choices=choices), KernelList.of(X, kernel, sigma, degree)
     one_of("predictor", predictor, MARGINS)
@@ -241,9 +221,8 @@ def kernel_ranker(
         )
         return claim.certify(Evidence(risk, mean.kl()), found.problem.ledger)
 
-    return KernelRanker(
-        rows.certified(certify), found.settings, mean, classes, columns=column_names(X)
-    )
+    certificate = rows.certified(certify)
+    return KernelRanker(certificate, found.settings, mean, classes, columns=column_names(X))
 
 
 @jax.jit

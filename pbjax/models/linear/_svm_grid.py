@@ -12,15 +12,8 @@ from jax import Array
 
 from pbjax import bounds
 from pbjax._jaxpr.compilation import compile_for
-from pbjax._numerics.checks import (
-    AT_LEAST_ONE,
-    OPEN_UNIT,
-    POSITIVE,
-    check_list,
-    count,
-    one_of,
-    scalar,
-)
+from pbjax._numerics import checks
+from pbjax._numerics.checks import check_list, count, one_of, scalar
 from pbjax._numerics.precision import float64
 from pbjax._rows import Counted, column_names
 from pbjax._rows.splitting import BY_CONTENT
@@ -34,19 +27,9 @@ from pbjax.certificates import (
     error_rate,
 )
 from pbjax.models._kernels import classes_and_signs
-from pbjax.models.linear._expansion import KernelFunction
-from pbjax.models.linear._losses import margin_risk
-from pbjax.models.linear._predictors import (
-    FIXED_INPUTS,
-    MARGINS,
-    MUS,
-    ROWS_PER_STEP,
-    KernelClassifier,
-    KernelList,
-    ListSearch,
-    position,
-    predictor_at,
-)
+from pbjax.models.linear._expansion import FIXED_INPUTS, KernelFunction, KernelList
+from pbjax.models.linear._losses import MARGINS, margin_risk, predictor_at
+from pbjax.models.linear._predictors import MUS, KernelClassifier, ListSearch, position
 from pbjax.models.linear._svm_learners import LEARNERS, MINIMISERS, Learner, Solutions
 from pbjax.sweeps import Sweep
 
@@ -112,7 +95,7 @@ def svm_grid(
         raise ValueError(f"an SVM takes at most {_MOST_ROWS:,} rows: use PACBayesClassifier")
     rows = kernels.rows(signs, groups)
     order = rows.order(np.random.default_rng(random_state))
-    cut = round(scalar("prior_fraction", prior_fraction, OPEN_UNIT) * rows.n)
+    cut = round(scalar("prior_fraction", prior_fraction, checks.OPEN_UNIT) * rows.n)
     trainer = Learner(
         name=learner,
         kernels=kernels,
@@ -218,7 +201,7 @@ class _GridBound:
             charged["C"] = free.pop("C")
         if prior != "origin":
             charged["eta"] = check_list("eta", np.linspace(1, 100, 10) if eta is None else eta)
-            charged["tau"] = check_list("tau", 1 if tau is None else tau, AT_LEAST_ONE)
+            charged["tau"] = check_list("tau", 1 if tau is None else tau, checks.AT_LEAST_ONE)
             mus = np.append(MUS, charged["eta"])  # far from the origin, the best μ is close to η
         charged["margin"] = MARGINS[predictor]
         free["mu"] = check_list("mu", mus if mu is None else mu)
@@ -273,8 +256,7 @@ class _GridBound:
 
         def measure(delta: Array, at: Mapping[str, Array]) -> Evidence:
             cell = tuple(position(values, at[name]) for name, values in self.axes.items())
-            units, mu = jnp.asarray(scores)[cell], at["mu"]
-            risk = margin_risk(lambda x: mu * x, units, y, at["margin"], batch_size=ROWS_PER_STEP)
+            risk = margin_risk(mu := at["mu"], jnp.asarray(scores)[cell], y, at["margin"])
             if self.prior == "origin":
                 return Evidence(risk, mu**2 / 2)
             angles = mu, jnp.asarray(cosines)[cell], at["eta"], at["tau"]
@@ -305,7 +287,7 @@ def _checked_radius(radius: float | None, kernels: KernelList) -> float:
         return 1.0
     if radius is None:
         raise ValueError("the expectation prior needs radius=, a bound on √κ(x, x) for every x")
-    radius = scalar("radius", radius, POSITIVE)
+    radius = scalar("radius", radius, checks.POSITIVE)
     seen = math.sqrt(max(k.diagonal(kernels.points).max() for k in kernels.by_width.values()))
     if seen > radius * (1 + 1e-12):
         raise ValueError(f"radius is {radius}, but a row has √κ(x, x) = {seen}")

@@ -24,9 +24,8 @@ from sklearn.svm import SVC, SVR
 from pbjax._jaxpr.compilation import jit_by_size
 from pbjax._rows import Rows
 from pbjax.certificates import Claim, Evidence
-from pbjax.models.linear._expansion import AnyKernel, Basis, Expansion
+from pbjax.models.linear._expansion import AnyKernel, Basis, Expansion, KernelList
 from pbjax.models.linear._losses import margin_losses
-from pbjax.models.linear._predictors import KernelList
 from pbjax.optimize import minimize
 
 PRIOR_LEARNERS = ("prior-svm", "eta-prior-svm")
