@@ -13,9 +13,7 @@ import hashlib
 import importlib
 import math
 import re
-import threading
 import time
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
@@ -27,7 +25,7 @@ from jax import Array, lax
 from jax.experimental import multihost_utils
 from jax.extend import core
 
-from pbjax._jaxpr.programs import Program, Step, is_staging, programs_in
+from pbjax._jaxpr.programs import Program, Step, is_staging, once_per_jaxpr, programs_in
 from pbjax._numerics import sharing
 from pbjax._numerics.arrays import on_host
 from pbjax._numerics.checks import is_traced
@@ -45,10 +43,8 @@ _CUSTOM_BODIES = {
     "custom_vjp_call": "call_jaxpr",
     "custom_vmap_call": "call",
 }
-_CAPACITY = 128
-_programs: dict[Hashable, Any] = {}  # least recently used first
-_lock = threading.Lock()
-_structures: "weakref.WeakKeyDictionary[core.Jaxpr, Structure]" = weakref.WeakKeyDictionary()
+_MOST_MAPS = Path("/proc/sys/vm/max_map_count")
+_maps_left = 0  # how many memory maps remained when all compiled code was last dropped
 
 
 def compile_for(
@@ -71,17 +67,12 @@ def jit_by_structure(
         work: What all calls will cost, as `programs.work` counts. Little work is compiled with
             fewer optimisations. Leave it out for a certificate, whose rounding is tested with all.
     """
-    blank = dataclasses.replace(program, constants=[])
     is_inner = is_traced(program.constants) or is_staging()
     options, mesh = (None, None) if is_inner else (options_for(work), sharing.mesh())
 
     def build() -> Callable[..., Any]:
-        fast = with_fast_convolutions(blank.jaxpr)
-
-        def call(constants: list[Any], *arguments: Any) -> Any:
-            own = dataclasses.replace(blank, jaxpr=fast, constants=constants)
-            return fn(own, *settings, *arguments)
-
+        fast = dataclasses.replace(program, jaxpr=with_fast_convolutions(program.jaxpr))
+        call = _taking_constants(fn, fast, *settings)
         on_mesh: Any = {"out_shardings": sharing.whole()} if mesh else {}
         return jax.jit(call, keep_unused=True, compiler_options=options, **on_mesh)
 
@@ -102,13 +93,15 @@ def transformed(fn: Callable[..., Any], program: Program, *examples: Any) -> Pro
     calls = [*_calls_in(program.jaxpr)]
     if None in calls:
         return Program.of(functools.partial(fn, program), *examples)
-    blank = dataclasses.replace(program, constants=[])
-
-    def call(constants: list[Any], *arguments: Any) -> Any:
-        return fn(dataclasses.replace(blank, constants=constants), *arguments)
-
-    jitted = recall_or_build((fn, _key_of(program), *calls), lambda: jax.jit(call))
+    key = fn, _key_of(program), *calls
+    jitted = recall_or_build(key, lambda: jax.jit(_taking_constants(fn, program)))
     return Program.of(functools.partial(jitted, program.constants), *examples)
+
+
+def _taking_constants(fn: Callable[..., Any], program: Program, *settings: Any) -> Any:
+    """Make `fn(program, *settings, ...)` a function of the program's constants and the rest."""
+    blank = dataclasses.replace(program, constants=[])  # so that no cache keeps the data alive
+    return lambda own, *rest: fn(dataclasses.replace(blank, constants=own), *settings, *rest)
 
 
 def _key_of(program: Program) -> Hashable:
@@ -160,39 +153,33 @@ def _knows_options() -> bool:
 
 def recall_or_build(key: Hashable, build: Callable[[], Built]) -> Built:
     """Call `build`, unless the cache still holds its result for an equal key."""
-    with _lock:
-        _maps.make_room()
-        first = _programs.pop(key, None)
-    first = build() if first is None else first
-    with _lock:
-        _programs[key] = first
-        if len(_programs) > _CAPACITY:
-            del _programs[next(iter(_programs))]
-    return first
+    _free_memory_maps(time.monotonic() // 2)
+    if not (slot := _slot(key)):
+        slot.append(build())
+    return slot[0]
 
 
-class _MemoryMaps:
-    """A guard that frees compiled kernels before their memory maps make Linux abort the process."""
+@functools.lru_cache(128)
+def _slot(key: Hashable) -> list[Any]:
+    return []
 
-    def __init__(self) -> None:
-        self._next_look, self._kept = 0.0, 0
 
-    def make_room(self) -> None:
-        """Forget all compiled code if the limit is near, unless that has just failed to help."""
-        if time.monotonic() < self._next_look or not _MOST_MAPS.exists():
-            return
-        if self._count() > max(0.7 * int(_MOST_MAPS.read_text()), self._kept + 1000):
-            _programs.clear()
-            jax.clear_caches()
-            gc.collect()
-            self._kept = self._count()
-        self._next_look = time.monotonic() + 2
+@functools.lru_cache(1)
+def _free_memory_maps(period: float) -> None:
+    """Once in each `period`, drop all compiled code if Linux's limit on memory maps is near.
 
-    def _count(self) -> int:
+    At that limit the process aborts. Nothing is dropped if that has just failed to help.
+    """
+    global _maps_left
+
+    def count() -> int:
         return Path("/proc/self/maps").read_bytes().count(b"\n")
 
-
-_MOST_MAPS, _maps = Path("/proc/sys/vm/max_map_count"), _MemoryMaps()
+    if _MOST_MAPS.exists() and count() > max(0.7 * int(_MOST_MAPS.read_text()), _maps_left + 1000):
+        _slot.cache_clear()
+        jax.clear_caches()
+        gc.collect()
+        _maps_left = count()
 
 
 class Structure:
@@ -217,11 +204,7 @@ class Structure:
         return repr(self._parts)
 
 
-def _structure_of(jaxpr: core.Jaxpr) -> Structure:
-    """Return a jaxpr's `Structure` key, cached, since JAX reuses the jaxprs of jitted functions."""
-    if jaxpr not in _structures:
-        _structures[jaxpr] = Structure(jaxpr)
-    return _structures[jaxpr]
+_structure_of = once_per_jaxpr(Structure)
 
 
 def _parts(jaxpr: core.Jaxpr) -> tuple[Any, ...]:

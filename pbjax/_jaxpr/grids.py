@@ -19,16 +19,7 @@ from jax.extend import core
 
 from pbjax._jaxpr import programs
 from pbjax._jaxpr.compilation import Structure, compile_for, recall_or_build
-from pbjax._jaxpr.programs import (
-    Program,
-    Step,
-    evaluator,
-    operands,
-    size,
-    sources_of,
-    steps_needed_for,
-    type_of,
-)
+from pbjax._jaxpr.programs import Program, Step, operands, size, sources_of, steps_needed_for
 from pbjax._numerics.arrays import is_key
 from pbjax._numerics.precision import is_narrow, widening
 
@@ -84,10 +75,9 @@ class CellProgram:
         def analyse() -> CellProgram:
             jaxpr = (flat := program.flat()).jaxpr
             value, *output = jaxpr.outvars
-            trained = (
-                programs.variables_with_tag(jaxpr, programs.TRAINED) if records_trained else []
-            )
-            codes = programs.variables_with_tag(jaxpr, programs.STATUS)
+            with_tag = functools.partial(programs.variables_with_tag, jaxpr)
+            trained = with_tag(programs.TRAINED) if records_trained else []
+            codes = with_tag(programs.STATUS)
             columns = list({id(x): x for x in [*output, *trained]}.values())
             column_of = {id(x): k for k, x in enumerate(columns)}
             marks = {v: frozenset([k]) for v, k in zip(flat.arguments, dimensions, strict=False)}
@@ -285,11 +275,11 @@ def replay(program: Program, arguments: Any, trained: Sequence[np.ndarray]) -> A
     steps = steps_needed_for(jaxpr.outvars, jaxpr.eqns, set(given))
     sources = set(operands(step for step in jaxpr.eqns if set(step.outvars) & set(given)))
     is_trained_anyway = any(sources.intersection(step.outvars) for step in steps)
-    if is_trained_anyway or [type_of(v).shape for v in given] != [*map(np.shape, trained)]:
+    if is_trained_anyway or [programs.type_of(v).shape for v in given] != [*map(np.shape, trained)]:
         given, trained, steps = [], [], steps_needed_for(jaxpr.outvars, jaxpr.eqns)
-    evaluate = evaluator(jaxpr, steps, [*jaxpr.invars, *given], jaxpr.outvars)
+    evaluate = programs.evaluator(jaxpr, steps, [*jaxpr.invars, *given], jaxpr.outvars)
     with widening():
-        constants, dtypes = flat.one_by_one, [type_of(v).dtype for v in given]
+        constants, dtypes = flat.one_by_one, [programs.type_of(v).dtype for v in given]
         inputs = [*jax.tree.leaves(arguments), *map(np.asarray, trained, dtypes)]
         try:
             run = compile_for(evaluate, *constants, *inputs)

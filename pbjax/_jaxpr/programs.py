@@ -29,7 +29,6 @@ _ARITHMETIC = {"add", "sub", "mul", "div", "min", "max", "lt", "le", "gt", "ge",
 _COPIES = {"broadcast_in_dim", "reshape", "split", "squeeze", "unstack"}  # which cost nothing
 _LOOKUPS = {"dynamic_slice", "gather", "slice"}  # which read only what they return
 _FACTORISATIONS = {"cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"}
-_works: "weakref.WeakKeyDictionary[core.Jaxpr, float]" = weakref.WeakKeyDictionary()
 TRAINED, STATUS = "pbjax.params", "pbjax.code"  # the results of a training run, and how it ended
 # A number that a cell's value grows with. If some entry of it makes the value NaN, then a NaN
 # entry or the least entry must do so too.
@@ -99,8 +98,8 @@ class Program:
         sources = find_sources(self.jaxpr.eqns, marks)
         return [sources_of([x], sources) for x in self.jaxpr.outvars]
 
-    def inlined(self, depth: float = 1) -> Self:
-        """Return a copy of the program with its `jit` calls inlined, to this depth of nesting."""
+    def flat(self, depth: float = math.inf) -> Self:
+        """Return a copy with the `jit` calls inlined, to this depth. Loops and branches stay."""
         steps: list[Step] = []
         found: dict[core.Var, Any] = {}  # the constants of those calls
 
@@ -125,10 +124,6 @@ class Program:
         outputs = expand(self.jaxpr, self.jaxpr.invars, depth)
         jaxpr = with_steps(self.jaxpr, [*found, *self.jaxpr.invars], steps, outputs)
         return dataclasses.replace(self, jaxpr=jaxpr, constants=[*found.values(), *self.constants])
-
-    def flat(self) -> Self:
-        """Return a copy of the program with all `jit` calls inlined. Loops and branches stay."""
-        return self.inlined(math.inf)
 
     def only(self, pick: Callable[[Any], Any], *, prune: bool = True) -> Self:
         """Return a program that computes only `pick(result)`. `prune` drops unused equations."""
@@ -171,11 +166,6 @@ def unpack_constants(constants: Sequence[Any], vectors: int) -> list[Any]:
     arrays = len(constants) - vectors
     numbers = (x for vector in constants[arrays:] for x in jnp.unstack(jnp.asarray(vector)))
     return [*constants[:arrays], *numbers]
-
-
-def constant_results(fn: Callable[..., Any], *examples: Any) -> tuple[bool, ...]:
-    """For each leaf of the result of `fn`, whether it depends on none of the arguments."""
-    return tuple(not read for read in Program.of(fn, *examples).dependencies())
 
 
 def has_gradient(fn: Callable[[list[Any]], Any], leaves: list[Any]) -> bool:
@@ -279,11 +269,13 @@ def work(steps: Iterable[Step]) -> float:
     return total
 
 
-def _work_of(jaxpr: core.Jaxpr) -> float:
-    """Estimate a jaxpr's operations, cached, since JAX reuses the jaxprs of jitted functions."""
-    if jaxpr not in _works:
-        _works[jaxpr] = work(jaxpr.eqns)
-    return _works[jaxpr]
+def once_per_jaxpr(fn: Callable[[core.Jaxpr], Any]) -> Callable[[core.Jaxpr], Any]:
+    """Cache `fn` for as long as each jaxpr lives, since JAX reuses those of jitted functions."""
+    known: weakref.WeakKeyDictionary[core.Jaxpr, Any] = weakref.WeakKeyDictionary()
+    return lambda jaxpr: known[jaxpr] if jaxpr in known else known.setdefault(jaxpr, fn(jaxpr))
+
+
+_work_of = once_per_jaxpr(lambda jaxpr: work(jaxpr.eqns))
 
 
 def programs_in(step: Step) -> Iterator[Any]:

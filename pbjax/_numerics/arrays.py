@@ -27,14 +27,6 @@ def is_key(x: Any) -> bool:
     return has_type and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def as_array(x: Any) -> Any:
-    """Convert a pandas or other non-JAX array to NumPy, with integers as floats."""
-    if not is_foreign(x):
-        return x
-    array = np.asarray(x)
-    return array.astype(float) if array.dtype.kind in "iuO" else array
-
-
 def one_key(key: Any) -> Array:
     """Check that `key` is one random key, and convert a `PRNGKey` to the type of `key(0)`."""
     if not is_key(key) and (np.shape(key), getattr(key, "dtype", None)) == ((2,), np.uint32):
@@ -71,15 +63,13 @@ def generator_for(purpose: str, key: Array) -> np.random.Generator:
 
 def floats(*values: ArrayLike) -> list[Array]:
     """Convert values to arrays of one float type, at least float32. Integers never widen it."""
-    given = (np.asarray(v) if is_foreign(v) else v for v in values)
-    arrays = [v if np.isscalar(v) or hasattr(v, "dtype") else _from_sequence(v) for v in given]
+    arrays: list[Any] = [*values]
+    for k, v in enumerate(values):
+        if is_foreign(v) or not (np.isscalar(v) or hasattr(v, "dtype")):
+            arrays[k] = jnp.asarray(v) if is_traced(v) else np.asarray(v)
     inexact = [v for v in arrays if jnp.issubdtype(jnp.result_type(v), jnp.floating)]
     dtype = jnp.promote_types(jnp.result_type(float, *inexact), jnp.float32)
     return [jnp.asarray(float(v) if isinstance(v, int) else v, dtype) for v in arrays]
-
-
-def _from_sequence(values: Any) -> Any:
-    return jnp.asarray(values) if is_traced(values) else np.asarray(values)
 
 
 def past_rounding(x: Any, *, up: bool, limits: tuple[float, float] = (-math.inf, math.inf)) -> Any:

@@ -15,17 +15,9 @@ from jax import Array, lax
 _widening = contextvars.ContextVar("widening", default=False)
 
 
-def default_devices() -> list[Any]:
-    """The device of `jax.default_device` if one is set, and otherwise those of all processes."""
-    chosen = jax.default_device.value
-    if chosen is None:
-        return jax.devices()
-    return jax.local_devices(backend=chosen)[:1] if isinstance(chosen, str) else [chosen]
-
-
 def local_devices() -> list[Any]:
     """The default devices that belong to this process."""
-    return [device for device in default_devices() if device.process_index == jax.process_index()]
+    return [x for x in named_devices(None) if x.process_index == jax.process_index()]
 
 
 def first_local(devices: Sequence[Any]) -> Any:
@@ -38,19 +30,19 @@ def on_accelerator() -> bool:
     return _platform() != "cpu"
 
 
-def float64_device() -> Any:
-    """The default device for float64 work: the CPU in place of a TPU or Metal, which lack it."""
-    return "cpu" if _platform().lower() in ("tpu", "metal") else jax.default_device.value
-
-
 def _platform() -> str:
     return local_devices()[0].platform
 
 
 def named_devices(devices: str | Sequence[Any] | None) -> list[Any]:
-    """List the devices that an argument stands for: a list, a name such as "gpu", or None."""
+    """List the devices that an argument stands for: a list, a name such as "gpu", or None.
+
+    None is the device of `jax.default_device` if one is set, and otherwise those of all processes.
+    """
     if devices is None:
-        return default_devices()
+        if isinstance(chosen := jax.default_device.value, str):
+            return jax.local_devices(backend=chosen)[:1]
+        return jax.devices() if chosen is None else [chosen]
     if isinstance(devices, str):
         try:
             return jax.devices(devices)
@@ -80,9 +72,10 @@ def float64() -> Iterator[None]:
     """Enable float64 and full-precision matrix products for the length of the block.
 
     Enter it outside any transformation, and let only NumPy arrays and Python floats leave it.
-    Where the default device lacks float64, the block runs on the CPU.
+    On a TPU or Metal, which lack float64, the block runs on the CPU.
     """
-    device = jax.default_device(float64_device())
+    is_lacking = _platform().lower() in ("tpu", "metal")
+    device = jax.default_device("cpu" if is_lacking else jax.default_device.value)
     with device, jax.enable_x64(True), jax.default_matmul_precision("highest"):
         yield
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import keystr
 
-from pbjax._numerics.arrays import as_array, is_foreign, is_key, on_host
+from pbjax._numerics.arrays import is_foreign, is_key, on_host
 
 
 class _Node(NamedTuple):
@@ -86,7 +86,7 @@ def _build(node: _Node | int, leaves: Sequence[Any], built: dict[int, Any]) -> A
 def flatten(tree: Any, *, sharing: str = "all") -> tuple[list[Any], Layout]:
     """A tree's distinct leaves, in JAX's order, and their layout.
 
-    Arrays that JAX does not accept, such as a pandas Series, are converted to NumPy.
+    Arrays that JAX does not accept, such as a pandas Series, go to NumPy, with integers as floats.
 
     Args:
         sharing: Where one NNX object under two names counts as one: in "all" of the tree, only
@@ -101,7 +101,10 @@ def flatten(tree: Any, *, sharing: str = "all") -> tuple[list[Any], Layout]:
             is_own = type(node) in (int, float) and type(parent).__module__.startswith("equinox.")
             if is_own or comes_from(parent, "flax.nnx", "RngState"):
                 settings.add(len(leaves))
-            leaves.append(np.asarray(node) if isinstance(node, np.floating) else as_array(node))
+            if is_foreign(node) or isinstance(node, np.floating):
+                node = np.asarray(node)
+                node = node.astype(float) if node.dtype.kind in "iuO" else node
+            leaves.append(node)
             return len(leaves) - 1
         if sharing == "within" and not is_inside:
             seen.clear()

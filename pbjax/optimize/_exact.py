@@ -318,7 +318,7 @@ def exact_loop(
     def step(state: ExactState) -> tuple[ExactState, Array]:
         flags = [jnp.full(x.shape, not held) for x, held in zip(start, frozen, strict=True)]
         is_free = as_vector(flags) if any(frozen) else True
-        return ExactRun(point_at.inlined(), steps, tol, update, is_free).step(state)
+        return ExactRun(point_at.flat(depth=1), steps, tol, update, is_free).step(state)
 
     state = compile_for(begin, start, work=0)(start)
     program = Program.of(step, state)
@@ -363,7 +363,7 @@ def _first_state(point_at: Program, start: Leaves) -> ExactState:
 
 
 def _advance_lbfgs(point_at: Program, warm_start: bool, steps: Any, tol: Any, *rest: Any) -> Any:
-    return _advance(ExactRun(point_at.inlined(), steps, tol).step, *rest, inherits=warm_start)
+    return _advance(ExactRun(point_at.flat(depth=1), steps, tol).step, *rest, inherits=warm_start)
 
 
 def _advance(

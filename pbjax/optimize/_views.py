@@ -17,7 +17,7 @@ import optax
 from jax import Array
 
 from pbjax._jaxpr.compilation import program_digest
-from pbjax._jaxpr.programs import Program, constant_results
+from pbjax._jaxpr.programs import Program
 from pbjax.optimize._objective import Leaves
 
 Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
@@ -123,7 +123,8 @@ def frozen_leaves(optimizer: Optimizer, leaves: Leaves) -> tuple[bool, ...]:
     An update that reads the optimiser's state is not constant, since it may use earlier gradients.
     """
     state = jax.eval_shape(optimizer.init, leaves)
-    return constant_results(functools.partial(_trial_update, optimizer), leaves, state)
+    update = Program.of(functools.partial(_trial_update, optimizer), leaves, state)
+    return tuple(not read for read in update.dependencies())
 
 
 def use_of_paths(

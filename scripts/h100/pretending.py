@@ -48,12 +48,14 @@ def h100s(count: int) -> list[Any]:
 @contextlib.contextmanager
 def traced_for(platform: str) -> Iterator[None]:
     """pbjax takes the path of this platform, whatever runs it. No trace is shared with outside."""
-    jax.clear_caches()
-    with (
-        mock.patch("pbjax._numerics.precision._platform", lambda: platform),
-        mock.patch.dict(compilation._programs, clear=True),
-    ):
-        try:
+
+    def forget() -> None:
+        jax.clear_caches()
+        compilation._slot.cache_clear()
+
+    forget()
+    try:
+        with mock.patch("pbjax._numerics.precision._platform", lambda: platform):
             yield
-        finally:
-            jax.clear_caches()
+    finally:
+        forget()
