@@ -9,7 +9,7 @@ import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,29 +23,14 @@ from pbjax._numerics.trees import from_storable, to_storable
 from pbjax.optimize._exact import ExactState
 from pbjax.optimize._execution import Code, Loop
 from pbjax.optimize._noisy import NoisyRun, NoisyState
-from pbjax.optimize._objective import Leaves, Numbers, Stream, as_argument
+from pbjax.optimize._objective import Numbers, Objective, Stream, as_argument
 from pbjax.optimize._views import Optimizer, use_of_paths
-from pbjax.storage import (
-    Format,
-    RawArray,
-)
+from pbjax.storage import Format, RawArray
 
 _FORMAT = Format("pbjax training", 2, "training", opener="minimize(checkpoint=its path)")
 _PROGRAM = "objective or optimiser"
 _RETRACED = 3  # steps
 _KEYS = 32  # over which the spread of a trace is measured
-
-
-class Call(NamedTuple):
-    """The arguments of `minimize` that must be unchanged for it to resume from a checkpoint."""
-
-    start: Any
-    data: Any
-    key: Any
-    steps: int
-    batch_size: int | None
-    state: Any = None
-    tol: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,70 +48,72 @@ class _Contents:
             raise ValueError("its step or its status is impossible")
 
 
+@dataclasses.dataclass
 class Checkpoint:
     """The file that saves a run's state and log, with hashes of the arguments that identify it.
 
-    Args:
-        views: The user's optimisers, each with the pytree of indices into `leaves` that it updates.
-        leaves: The initial parameters.
+    Attributes:
+        call: The `data`, `key`, `steps` and `batch_size` that `minimize` was given.
+        optimizer: The user's optimiser, or None for the default.
         run: The stochastic run, or None if the objective is deterministic.
     """
 
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        call: Call,
-        views: list[tuple[Optimizer, Any]],
-        leaves: Leaves,
-        run: NoisyRun | None,
-    ) -> None:
-        self._numbered = None  # the call by which version 1 knew a problem's run
-        if isinstance(rows := call.data, Numbers) and rows.source:
-            repeats = max(1, (call.batch_size or 0) // rows.n * rows.repeat)
-            self._numbered = call._replace(data=as_argument(np.tile(np.arange(rows.n), repeats)))
-            call = call._replace(data=rows.source[0], key=one_key(rows.source[1]))
-        self._call = call._replace(data=jax.tree.map(as_argument, call.data))
-        self._path, self._views, self._leaves, self._run = Path(path), views, leaves, run
-        self._identity: dict[str, str] = {}
+    path: str | os.PathLike[str]
+    call: dict[str, Any]
+    f: Objective
+    optimizer: Optimizer | None
+    run: NoisyRun | None
+    tol: float | None
 
     def resume(self, loop: Loop, start: Any, log: np.ndarray) -> tuple[Any, np.ndarray]:
         """Load the stored state and log. If none exist, write the initial ones, to fail early."""
-        stored = _FORMAT.read(self._path, _Contents) if self._path.exists() else None
-        if stored and self._numbered and stored.identity.get("key") == digest([self._numbered.key]):
-            self._call = self._numbered
-        arguments = self._call._asdict()
-        tol = arguments.pop("tol")  # It ends an exact run, and only judges a noisy one.
-        if self._call.state is None:
-            del arguments["state"]
+        path, call, f = Path(self.path), self.call, self.f
+        stored = _FORMAT.read(path, _Contents) if path.exists() else None
+        if isinstance(rows := call["data"], Numbers) and rows.source:
+            if stored and stored.identity.get("key") == digest([call["key"]]):
+                # Version 1 knew a problem's run by the numbers of its rows.
+                repeats = max(1, (call["batch_size"] or 0) // rows.n * rows.repeat)
+                call["data"] = np.tile(np.arange(rows.n), repeats)
+            else:
+                call["data"], call["key"] = rows.source[0], one_key(rows.source[1])
+        call["data"] = jax.tree.map(as_argument, call["data"])
+        arguments = {"start": f.trainable.start, **call}
+        arguments |= {"state": f.first_state} if f.first_state else {}
         self._identity = {name: digest(jax.tree.leaves(x)) for name, x in arguments.items()}
-        self._identity[_PROGRAM] = digest(
-            [program_digest(loop.program), "" if self._run else str(tol)]
-        )
+        tol = "" if self.run else str(self.tol)  # it ends an exact run, and only judges a noisy one
+        self._identity[_PROGRAM] = digest([program_digest(loop.program), tol])
         if stored is None:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             self.write(start, log)
             return start, log
         is_foreign = stored.software != software()
         for part, expected in self._identity.items():
             if stored.identity.get(part) != expected and not (is_foreign and part == _PROGRAM):
                 raise self._refusal(part)
-        uses = (use_of_paths(*view, self._leaves) for view in self._views)
-        if not stored.saw_paths and any(use != "blind" for use in uses):
+        is_hidden = self.optimizer and not stored.saw_paths
+        if is_hidden and use_of_paths(self.optimizer, f.trainable.view, f.start) != "blind":
             raise ValueError(
-                f"{self._path} was written by a pbjax that hid the paths of the leaves from the "
+                f"{self.path} was written by a pbjax that hid the paths of the leaves from the "
                 "optimiser, so its masks or labels had no effect: delete it, and train again"
             )
-        try:
-            arrays, found = self._in_todays_layout(stored, start, log)
-        except (ValueError, StopIteration):
-            raise self._refusal(_PROGRAM) from None
+        arrays, found = stored.state, stored.log
+        if found is None:
+            try:
+                state, found = (
+                    noisy_from_version_1(arrays, start, log, self.run.stream)
+                    if self.run
+                    else exact_from_version_1(arrays, start, log, len(f.start), not self.optimizer)
+                )
+            except (ValueError, StopIteration):
+                raise self._refusal(_PROGRAM) from None
+            arrays = [*map(to_storable, jax.tree.leaves(state))]
         blanks, structure = jax.tree.flatten(start)
         if [*map(np.shape, [*arrays, found])] != [on_host(x).shape for x in [*blanks, log]]:
             raise self._refusal(_PROGRAM)
         state = jax.tree.unflatten(structure, map(from_storable, arrays, blanks))
         if is_foreign and not self._begins_as(found[:, 0], loop, start, stored.log is None):
             raise self._refusal(_PROGRAM)
-        if self._run and stored.log is None and not ends_alike(loop, state, found):
+        if self.run and stored.log is None and not ends_alike(loop, state, found):
             raise self._refusal(_PROGRAM)
         return state, found
 
@@ -134,29 +121,15 @@ class Checkpoint:
         if not is_first_process():
             return
         leaves = [*map(to_storable, jax.tree.leaves(state))]
-        contents = _Contents(software(), self._identity, leaves, log, True)
-        _FORMAT.write(self._path, contents)
-
-    def _in_todays_layout(self, stored: _Contents, start: Any, log: np.ndarray) -> tuple[Any, Any]:
-        if stored.log is not None:
-            return stored.state, stored.log
-        state: Any
-        given = stored.state, start, log
-        if self._run:
-            state, log = noisy_from_version_1(*given, self._run.stream)
-        else:
-            state, log = exact_from_version_1(*given, len(self._leaves), not self._views)
-        return [*map(to_storable, jax.tree.leaves(state))], log
+        _FORMAT.write(self.path, _Contents(software(), self._identity, leaves, log, True))
 
     def _begins_as(self, trace: np.ndarray, loop: Loop, start: Any, is_version_1: bool) -> bool:
         """Whether rerunning the first steps reproduces `trace`, which identifies a stored run."""
         values = trace[int(start.step) + 1 :][:_RETRACED]
         if not (steps := np.isfinite(values).sum()):
             return True
-        if self._run and is_version_1:
-            key = jax.random.key(0) if self._call.key is None else one_key(self._call.key)
-            rows = len(jax.tree.leaves(self._call.data)[0]) if self._run.stream.size else 1
-            again = noisy_beginnings(self._run, self._leaves, key, rows, steps)
+        if self.run and is_version_1:
+            again = noisy_beginnings(self.run, self.call, steps)
         else:
             again = loop.stretch(start, int(start.step) + steps)[1].T[:1]
         values, again = values[: min(steps, again.shape[1])], again[:, :steps]
@@ -165,7 +138,7 @@ class Checkpoint:
 
     def _refusal(self, part: str) -> ValueError:
         return ValueError(
-            f"{self._path} is the checkpoint of another run, which differs in its {part}: "
+            f"{self.path} is the checkpoint of another run, which differs in its {part}: "
             "name another checkpoint, or delete this one"
         )
 
@@ -213,19 +186,17 @@ def noisy_from_version_1(
     return NoisyState(*kept, stream.cursor(int(step)), start.last), log
 
 
-def noisy_beginnings(run: NoisyRun, params: Any, key: Array, rows: int, steps: int) -> np.ndarray:
+def noisy_beginnings(run: NoisyRun, call: dict[str, Any], steps: int) -> np.ndarray:
     """Replay a stochastic run's first steps with the batch order of version 1 checkpoints.
 
     Return the objective's values, as (keys, steps), to compare with a stored trace.
-
-    Args:
-        key: The random key that the run was given.
-        rows: The length of the run's data in version 1, which could repeat each row several times.
     """
+    key = jax.random.key(0) if call["key"] is None else one_key(call["key"])
+    rows = len(jax.tree.leaves(call["data"])[0]) if run.stream.size else 1  # repeats included
     shuffles = (jax.random.fold_in(jax.random.split(key)[1], k) for k in range(steps))
     order = np.concatenate([jax.random.permutation(k, rows) for k in shuffles]) % run.stream.n
     stream = _Listed(run.stream.key, rows, min(rows, run.stream.size), order)
-    loop, start = dataclasses.replace(run, stream=stream).compiled(params)
+    loop, start = dataclasses.replace(run, stream=stream).compiled()
     starts = (start._replace(cursor=stream.cursor(k * steps, 0)) for k in range(_KEYS))
     return np.array([loop.stretch(state, steps)[1][:, 0] for state in starts])
 

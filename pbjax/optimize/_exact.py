@@ -22,19 +22,9 @@ from pbjax._jaxpr.compilation import compile_for, jit_by_structure, transformed
 from pbjax._jaxpr.programs import Program, work
 from pbjax._numerics.special import unit_vector
 from pbjax._numerics.trees import strongly_typed
-from pbjax.optimize._execution import (
-    ASIDE,
-    Code,
-    End,
-    Loop,
-    Suspect,
-    computed_once,
-    has_risen,
-    logging,
-    scattered,
-)
-from pbjax.optimize._objective import Leaves, Objective
-from pbjax.optimize._views import Optimizer
+from pbjax.optimize._execution import ASIDE, Code, End, Loop, computed_once, has_risen, scattered
+from pbjax.optimize._objective import Leaves, Objective, Suspect
+from pbjax.optimize._views import Optimizer, frozen_leaves
 
 _DECREASE, _CURVATURE = 1e-4, 0.9  # the constants of the weak Wolfe conditions
 _MOST_TRIALS = 30  # in one line search
@@ -284,16 +274,10 @@ class ExactRun:
 
 
 def exact_loop(
-    f: Objective,
-    start: Leaves,
-    optimizer: Optimizer | None,
-    frozen: tuple[bool, ...],
-    *,
-    steps: int,
-    tol: float | None,
-    warm_start: bool,
+    f: Objective, optimizer: Optimizer | None, *, steps: int, tol: float | None, warm_start: bool
 ) -> tuple[Loop, ExactState]:
-    """Build the compiled loop that minimises a deterministic `f`, and its state at `start`."""
+    """Build the compiled loop that minimises a deterministic `f`, and its first state."""
+    start = f.start
     x = jax.ShapeDtypeStruct((sum(leaf.size for leaf in start),), f.dtype)
     value_at = Program.of(lambda x: f(as_leaves(x, start)), x)
     point_at = transformed(_point_at, value_at, x)
@@ -320,20 +304,20 @@ def exact_loop(
         is_free = as_vector(flags) if any(frozen) else True
         return ExactRun(point_at.flat(depth=1), steps, tol, update, is_free).step(state)
 
-    state = compile_for(begin, start, work=0)(start)
+    state, frozen = compile_for(begin, start, work=0)(start), frozen_leaves(optimizer, start)
     program = Program.of(step, state)
     return Loop(jit_by_structure(_advance, program, work=each * steps), figures, program), state
 
 
-def exact_end(f: Objective, like: Leaves, state: ExactState, log: Any) -> End:
+def exact_end(f: Objective, state: ExactState, log: Any) -> End:
     """Read the best point and the status from the last state of a deterministic run."""
 
     def suspects() -> list[Suspect]:
         points = jnp.asarray(state.here.params), state.best + _ahead(state)
-        return [(f.value, as_leaves(x, like)) for x in points]
+        return [(f.value, as_leaves(x, f.start)) for x in points]
 
-    best = as_leaves(state.best, like)
-    return End(best, [], state.lowest, state.code, state.step, log, (), suspects)
+    trained: Any = as_leaves(state.best, f.start), []
+    return End(trained, state.lowest, state.code, state.step, log, (), suspects)
 
 
 def as_vector(leaves: Leaves) -> Array:
@@ -373,8 +357,8 @@ def _advance(
         state = both[0]
         return (state.probes > 0) | ((state.step < stop) & (state.code == Code.STEP_LIMIT))
 
-    inherit = _inherit if inherits else None
-    return loops.while_loop(going, logging(step), (state, log), inherit=inherit)
+    body, inherit = functools.partial(Loop.body, step), _inherit if inherits else None
+    return loops.while_loop(going, body, (state, log), inherit=inherit)
 
 
 def _inherit(own: tuple[ExactState, Array], neighbour: tuple[ExactState, Array]) -> Any:

@@ -1,6 +1,5 @@
 """Running a training loop with progress and checkpoints, and the `Fit` that says how it ended."""
 
-import collections
 import dataclasses
 import enum
 import time
@@ -17,13 +16,11 @@ import optax
 from jax import Array, lax
 
 from pbjax._jaxpr.programs import Program
+from pbjax._numerics.arrays import is_key
 from pbjax._numerics.checks import is_traced
 from pbjax._numerics.sharing import is_first_process, spans_processes
 from pbjax._progress import progress_bar
-from pbjax.optimize._objective import Leaves
-
-# An objective for one step, and a point at which it may have failed.
-Suspect = tuple[Callable[[Leaves], Array], Leaves]
+from pbjax.optimize._objective import Leaves, Suspect
 
 _LIBRARIES = [Path(jax.__file__).parent, Path(optax.__file__).parent, Path(__file__).parents[1]]
 _SECONDS_PER_STRETCH = 0.3
@@ -191,6 +188,13 @@ class Loop(NamedTuple):
     figures: Any
     program: Program
 
+    @staticmethod
+    def body(step: Callable[[Any], tuple[Any, Array]], both: tuple[Any, Array]) -> Any:
+        """Take a `step` from (state, log), and write its figures to that circular log."""
+        (state, figures), log = step(both[0]), both[1]
+        place = lax.rem(state.step, np.int32(len(log)))
+        return state, lax.dynamic_update_index_in_dim(log, figures, place, 0)
+
     def blank(self, steps: int, xp: Any = np) -> Any:
         """A log of NaN, with one row for the start and one for each of `steps` steps."""
         return xp.full((steps + 1, *self.figures.shape), np.nan, self.figures.dtype)
@@ -206,31 +210,20 @@ class End(NamedTuple):
     """The final parameters, status and log of a training run, from which a `Fit` is built.
 
     Attributes:
+        trained: The parameters, and the model's state.
         figures: The objective's final value, followed by the scalars of its auxiliary output (aux).
         log: The value and the scalars of the aux at the start and after each step.
         draw: For a noisy run, rows and a key with which to compute the rest of the aux.
         suspects: A function that lists (objective, parameters) pairs that may have caused a NaN.
     """
 
-    params: list[Any]
-    model_state: list[Any]
+    trained: tuple[Leaves, Leaves]
     figures: Any
     code: Any
     steps: Any
     log: Any
     draw: tuple[Any, ...]
     suspects: Callable[[], Iterable[Suspect]]
-
-
-def logging(step: Callable[[Any], tuple[Any, Array]]) -> Callable[[Any], Any]:
-    """Wrap `step` as a loop body that writes its value and aux scalars to a circular log."""
-
-    def body(both: tuple[Any, Array]) -> tuple[Any, Array]:
-        (state, figures), log = step(both[0]), both[1]
-        place = lax.rem(state.step, np.int32(len(log)))
-        return state, lax.dynamic_update_index_in_dim(log, figures, place, 0)
-
-    return body
 
 
 def computed_once(flag: Array) -> Array:
@@ -255,29 +248,26 @@ def execute(
         state, log = loop.advance(state, loop.blank(steps + beyond, jnp), np.int32(steps + beyond))
         return state, log[: steps + 1]
     log = loop.blank(steps)
-    if checkpoint is None:
-        state = collections.deque(_stretches(loop, state, log, progress), 1).pop()
-    else:
+    if checkpoint:
         state, log = checkpoint.resume(loop, state, log)
-        saved, last_write = state, time.monotonic()
-        try:
-            for state in _stretches(loop, saved, log, progress):
-                if time.monotonic() - last_write > _SECONDS_PER_CHECKPOINT:
-                    checkpoint.write(saved := state, log)
-                    last_write = time.monotonic()
-        finally:
-            if state is not saved:
-                checkpoint.write(state, log)
+    saved, last_write = state, time.monotonic()
+    try:
+        for state in _stretches(loop, saved, log, progress):
+            if checkpoint and time.monotonic() - last_write > _SECONDS_PER_CHECKPOINT:
+                checkpoint.write(saved := state, log)
+                last_write = time.monotonic()
+    finally:
+        if checkpoint and state is not saved:
+            checkpoint.write(state, log)
     if beyond and int(state.code) != Code.NAN:
         state, _ = loop.stretch(state, steps + beyond)
-    return jax.tree.map(_to_host, state), log
+    return jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), state), log
 
 
 def _stretches(loop: Loop, state: Any, log: np.ndarray, progress: bool) -> Iterator[Any]:
     """Run the loop in short calls, so that Ctrl-C and the progress bar work. Yield each state."""
     steps, is_shared = len(log) - 1, spans_processes()
     stretch = _SHARED_STRETCH if is_shared else 1
-    yield state
     shown = progress and is_first_process()
     with progress_bar(steps, shown=shown, initial=max(0, int(state.step))) as bar:
         while (done := int(state.step)) < steps and int(state.code) == Code.STEP_LIMIT:
@@ -290,7 +280,3 @@ def _stretches(loop: Loop, state: Any, log: np.ndarray, progress: bool) -> Itera
             bar.set_postfix_str(f"best {best:.5g}", refresh=False)
             bar.update(int(state.step) - max(0, done))
             yield state
-
-
-def _to_host(x: Array) -> Any:
-    return x if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else np.asarray(x)

@@ -1,26 +1,22 @@
 """`minimize`: check the arguments, and pick the kind of run."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax import Array
 
 from pbjax._jaxpr.grids import tag_training
-from pbjax._numerics.arrays import key_for, one_key
 from pbjax._numerics.checks import NON_NEGATIVE, count, is_traced, scalar
-from pbjax._numerics.reduction import count_rows
-from pbjax.optimize._checkpoint import Call, Checkpoint
+from pbjax.optimize._checkpoint import Checkpoint
 from pbjax.optimize._exact import exact_end, exact_loop
 from pbjax.optimize._execution import End, Fit, execute, warn_if_unmoved, warn_of_nan
-from pbjax.optimize._noisy import STATE_IN_LINE_SEARCH, NoisyRun, draws_for, noisy_end
+from pbjax.optimize._noisy import STATE_IN_LINE_SEARCH, NoisyRun, noisy_end
 from pbjax.optimize._objective import Numbers, Objective, Stream, Trainable, as_argument
-from pbjax.optimize._views import Optimizer, checked_optimizer, frozen_leaves, on_views
+from pbjax.optimize._views import checked_optimizer, on_views
 
 
 def minimize(
@@ -86,13 +82,9 @@ def minimize(
     steps = count("steps", steps)
     tol = None if tol is None else scalar("tol", tol, NON_NEGATIVE)
     given, trainable = checked_optimizer(optimizer), Trainable(params)
-    # Half precision would round most updates away, so the run keeps those leaves in float32.
-    leaves = [leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32)) for leaf in trainable.start]
-    views = [(given, trainable.view)] if given else []
-    frozen = frozen_leaves(on_views(*views), leaves) if given else (False,) * len(leaves)
+    rule = given and on_views((given, trainable.view))
     data = data if isinstance(data, Numbers) else jax.tree.map(as_argument, data)
-    call = Call(trainable.start, data, key, steps, batch_size, tol=tol)
-    f = _objective(objective, trainable, leaves, call, has_aux=has_aux, state=state)
+    f = Objective(objective, trainable, data, batch_size, key is not None, has_aux, state)
     is_exact = batch_size is None and key is None
     if is_exact and f.has_state and given is None:
         raise ValueError(STATE_IN_LINE_SEARCH)
@@ -100,21 +92,18 @@ def minimize(
         raise ValueError(
             "warm_start is for the default L-BFGS: give no optimizer, batch_size or key"
         )
-    run = None if is_exact and not f.has_state else _noisy_run(f, views, call)
-    call = call._replace(state=f.first_state or None)
-    file = None if checkpoint is None else Checkpoint(checkpoint, call, views, leaves, run)
-
-    drive = functools.partial(execute, steps=steps, progress=progress, checkpoint=file)
+    is_noisy = f.has_state or not is_exact
+    run = NoisyRun(f, rule, Stream.of(key, data, batch_size), steps) if is_noisy else None
+    call = {"data": data, "key": key, "steps": steps, "batch_size": batch_size}
+    file = None if checkpoint is None else Checkpoint(checkpoint, call, f, given, run, tol)
     if run is None:
-        rule = on_views(*views) if given else None
-        options: Any = {"steps": steps, "tol": tol, "warm_start": warm_start}
-        end = exact_end(f, leaves, *drive(*exact_loop(f, leaves, rule, frozen, **options)))
+        loop, first = exact_loop(f, rule, steps=steps, tol=tol, warm_start=warm_start)
+        end = exact_end(f, *execute(loop, first, steps, progress, file))
     else:
-        loop, first = run.compiled(leaves)
-        tol = 1e-3 if tol is None else tol
-        last, log = drive(loop, first, beyond=draws_for(steps) if tol else 0)
-        end = noisy_end(run, loop, last, log, origin=leaves, frozen=frozen, tol=tol)
-    fit = _as_fit(end, f, trainable)
+        (loop, start), tol = run.compiled(), 1e-3 if tol is None else tol
+        last, log = execute(loop, start, steps, progress, file, beyond=run.draws if tol else 0)
+        end = noisy_end(run, loop, last, log, tol)
+    fit = _as_fit(end, f)
     if not is_traced(fit):
         if fit.status == "nan":
             warn_of_nan(fit, end.suspects(), trainable.names)
@@ -123,9 +112,10 @@ def minimize(
     return dataclasses.replace(fit, params=trainable.tree(fit.params))
 
 
-def _as_fit(end: End, f: Objective, trainable: Trainable) -> Fit:
+def _as_fit(end: End, f: Objective) -> Fit:
     """Build a finished run's `Fit`, with flat parameters and, outside `jit`, an unpadded trace."""
-    trained, code, log = (trainable.in_own_types(end.params), end.model_state), end.code, end.log
+    (params, model_state), code, log = end.trained, end.code, end.log
+    trained = f.trainable.in_own_types(params), model_state
     if is_traced(log):
         trained, code = tag_training(trained, code)
     else:
@@ -134,30 +124,3 @@ def _as_fit(end: End, f: Objective, trainable: Trainable) -> Fit:
     value, trace = end.figures[0].astype(f.dtype), log[:, 0].astype(f.dtype)
     fit = Fit(trained[0], value, end.steps, trace, code, aux, f.traces(log), f.state_of(trained[1]))
     return fit if is_traced(log) else jax.device_put(fit)
-
-
-def _objective(
-    fn: Callable[..., Any], trainable: Trainable, leaves: list[Any], call: Call, **options: Any
-) -> Objective:
-    in_batches = call.batch_size is not None
-    if in_batches and not isinstance(call.data, Numbers):
-        count_rows(call.data)
-    dtype = jnp.result_type(jnp.float32, *leaves)
-    options = {"has_aux": False, "in_batches": in_batches} | options
-    return Objective(
-        fn, trainable.tree, dtype, data=call.data, takes_key=call.key is not None, **options
-    )
-
-
-def _noisy_run(f: Objective, views: list[tuple[Optimizer, Any]], call: Call) -> NoisyRun:
-    """Build a noisy run from `minimize`'s arguments, with Adam and key 0 as the defaults."""
-    stream = Stream(key_for("steps", jax.random.key(0) if call.key is None else one_key(call.key)))
-    if call.batch_size is not None:
-        size = count("batch_size", call.batch_size)
-        rows = (
-            call.data if isinstance(call.data, Numbers) else Numbers(count_rows(call.data), False)
-        )
-        stream = Stream(stream.key, rows.n, size if rows.repeat else min(rows.n, size))
-    adam = optax.adam(optax.cosine_decay_schedule(0.05, call.steps))
-    optimizer = on_views(*views) if views else optax.with_extra_args_support(adam)
-    return NoisyRun(f, optimizer, stream, call.steps)

@@ -7,7 +7,7 @@ little or nothing is compiled beside its loop.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -21,19 +21,9 @@ from pbjax._jaxpr.programs import Program, work
 from pbjax._numerics.checks import is_traced
 from pbjax._numerics.sharing import placed
 from pbjax._numerics.trees import strongly_typed
-from pbjax.optimize._execution import (
-    ASIDE,
-    Code,
-    End,
-    Loop,
-    Suspect,
-    computed_once,
-    has_risen,
-    logging,
-    scattered,
-)
-from pbjax.optimize._objective import Leaves, Objective, Stream
-from pbjax.optimize._views import Optimizer
+from pbjax.optimize._execution import ASIDE, Code, End, Loop, computed_once, has_risen, scattered
+from pbjax.optimize._objective import Leaves, Objective, Stream, Suspect
+from pbjax.optimize._views import Optimizer, frozen_leaves
 
 _SMOOTHING = 0.9  # the decay of the running mean of the values
 
@@ -80,12 +70,23 @@ class NoisyRun:
     """Stochastic minimisation, which takes all steps and keeps the last, as values are noisy."""
 
     objective: Objective
-    optimizer: Optimizer
+    given: Optimizer | None
     stream: Stream
     steps: int
 
-    def compiled(self, params: Leaves) -> tuple[Loop, NoisyState]:
+    @functools.cached_property
+    def optimizer(self) -> Optimizer:
+        adam = optax.adam(optax.cosine_decay_schedule(0.05, self.steps))
+        return self.given or optax.with_extra_args_support(adam)
+
+    @property
+    def draws(self) -> int:
+        """The number of batches on which a point is evaluated once the run has ended."""
+        return min(_MOST_DRAWS, max(8, self.steps // 16))
+
+    def compiled(self) -> tuple[Loop, NoisyState]:
         """Build the run's compiled loop, and its first state."""
+        params = self.objective.start
         init = compile_for(lambda x: strongly_typed(self.optimizer.init(x)), params, work=0)
         zero, nan = np.int32(0), np.full((), np.nan, self.objective.dtype)
         start, cursor = (params, self.objective.first_state), self.stream.cursor(0)
@@ -139,7 +140,8 @@ class NoisyRun:
 
 def _advance(step: Program, state: NoisyState, log: Array, stop: Array) -> Any:
     # A run that has met NaN idles to the end, so that under vmap all runs share their batches.
-    return lax.while_loop(lambda x: x[0].step < stop, logging(step), (state, log))
+    body = functools.partial(Loop.body, step)
+    return lax.while_loop(lambda x: x[0].step < stop, body, (state, log))
 
 
 def _zero_if_finite(x: Array) -> Array:
@@ -180,43 +182,29 @@ class _Trial(NamedTuple):
     draws: Any
 
 
-def draws_for(steps: int) -> int:
-    """The number of batches on which to evaluate a point, after a run of `steps` steps."""
-    return min(_MOST_DRAWS, max(8, steps // 16))
-
-
 @np.errstate(all="ignore")
-def noisy_end(
-    run: NoisyRun,
-    loop: Loop,
-    state: NoisyState,
-    log: Any,
-    *,
-    origin: Leaves,
-    frozen: Sequence[bool],
-    tol: float,
-) -> End:
+def noisy_end(run: NoisyRun, loop: Loop, state: NoisyState, log: Any, tol: float) -> End:
     """Return a stochastic run's `End`: its last point (best, if it failed), mean value and status.
 
     Args:
-        state: The state after `draws_for` more steps in which the parameters were held still.
+        state: The state after `run.draws` more steps in which the parameters were held still.
         log: The value and auxiliary scalars before each update, from row 1 on. Row 0 is blank.
     """
     xp: Any = jnp if is_traced((state, log)) else np
     trace = log[1:, 0]
     has_failed, now = state.code == Code.NAN, (state.params, state.model_state)
     kept = jax.tree.map(lambda x, y: x if x is y else _either(has_failed, x, y), state.best, now)
-    (params, model_state), stream, draws = kept, run.stream, draws_for(run.steps)
+    (params, model_state), stream, draws = kept, run.stream, run.draws
     made = xp.isfinite(trace).sum(dtype=np.int32)
     draw = np.arange(stream.size) % stream.n if stream.size else None, stream.key
     suspects = functools.partial(run.suspects, state, made)
     if not tol:  # no run can converge, so the last steps' figures serve
         figures = log[1:][-draws:].mean(axis=0)
         code = xp.where(has_failed, Code.NAN, Code.STEP_LIMIT).astype(np.int32)
-        return End(
-            params, model_state, figures, code, made, xp.vstack([log[1:], figures]), draw, suspects
-        )
+        return End(kept, figures, code, made, xp.vstack([log[1:], figures]), draw, suspects)
 
+    origin = run.objective.start
+    frozen = frozen_leaves(run.given, origin) if run.given else [False] * len(origin)
     uphill = [xp.nan_to_num(x) * (not held) for x, held in zip(state.best[0], frozen, strict=True)]
     slope, size = (xp.sqrt(sum(xp.sum(x * x) for x in tree)) for tree in (uphill, params))
     downhill = [xp.nan_to_num(-xp.maximum(1, size) / slope * x) for x in uphill]
@@ -243,7 +231,7 @@ def noisy_end(
     code = xp.select([has_failed, is_saturated, is_settled], codes, Code.STEP_LIMIT)
     code = code.astype(np.int32)
     log = xp.vstack([log[1:], xp.where(has_failed, np.nan, figures)], dtype=log.dtype)
-    return End(params, model_state, figures, code, made, log, draw, suspects)
+    return End(kept, figures, code, made, log, draw, suspects)
 
 
 def _figures(

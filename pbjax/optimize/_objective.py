@@ -4,7 +4,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +13,16 @@ from jax import Array, lax
 
 from pbjax._jaxpr.compilation import compile_for
 from pbjax._numerics import trees
-from pbjax._numerics.arrays import is_key, nth_key
-from pbjax._numerics.checks import is_traced
+from pbjax._numerics.arrays import is_key, key_for, nth_key
+from pbjax._numerics.checks import count, is_traced
 from pbjax._numerics.precision import is_widening
-from pbjax._numerics.reduction import padded
+from pbjax._numerics.reduction import count_rows, padded
 from pbjax._numerics.sharing import by_rows, placed
 
 _ROUNDS = 12
 Leaves = list[Any]
+# An objective for one step, and a point at which it may have failed.
+Suspect = tuple[Callable[[Leaves], Array], Leaves]
 
 # What the objective returns, by whether it has a state and whether it has an aux.
 _RETURNS = {
@@ -57,6 +59,16 @@ class Stream:
     key: Array
     n: int = 1
     size: int = 0
+
+    @classmethod
+    def of(cls, key: Any, data: Any, batch_size: int | None) -> Self:
+        """The stream that these arguments of `minimize` ask for. The default key is 0."""
+        key = key_for("steps", jax.random.key(0) if key is None else key)
+        if batch_size is None:
+            return cls(key)
+        rows = data if isinstance(data, Numbers) else Numbers(count_rows(data), False)
+        size = count("batch_size", batch_size)
+        return cls(key, rows.n, size if rows.repeat else min(rows.n, size))
 
     def cursor(self, draw: int, step: int | None = None) -> np.ndarray:
         """The stream position of random key number `draw` and batch `step` (by default `draw`)."""
@@ -142,33 +154,30 @@ class Trainable:
 class Objective:
     """Calls the user's function with the arguments that it takes, and checks what it returns.
 
-    Args:
-        to_params: Builds the user's parameters from the run's list.
-        dtype: The type of the value.
-        data: A pytree of arrays, or `Numbers`.
-
     Attributes:
+        start: The first parameters, in at least float32, since half precision would round most
+            updates away.
+        dtype: The type of the value.
         first_state: The leaves of the user's `state`, which the runs call the model's state.
     """
 
     def __init__(
         self,
         fn: Callable[..., Any],
-        to_params: Callable[[Leaves], Any],
-        dtype: np.dtype,
-        *,
+        trainable: Trainable,
         data: Any,
-        in_batches: bool,
+        batch_size: int | None,
         takes_key: bool,
         has_aux: bool,
-        state: Any = None,
+        state: Any,
     ) -> None:
-        self._fn, self._to_params, self.dtype = fn, to_params, dtype
-        self._takes_key, self._has_aux = takes_key, has_aux
-        self._data = data
-        if not isinstance(data, Numbers):
-            arrays = jax.tree.map(as_argument, data)
-            self._data = placed(by_rows(jax.tree.map(padded, arrays)) if in_batches else arrays)
+        self._fn, self.trainable, self._takes_key, self._has_aux = fn, trainable, takes_key, has_aux
+        self.start = [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in trainable.start]
+        self.dtype = jnp.result_type(jnp.float32, *self.start)
+        if batch_size is not None and not isinstance(data, Numbers):
+            count_rows(data)
+            data = by_rows(jax.tree.map(padded, data))
+        self._data = data if isinstance(data, Numbers) else placed(data)
         self._aux: Any = None  # the shapes and types of the aux, known after the first call
         self.has_state = state is not None
         self._state_structure: Any = jax.tree.structure(state)
@@ -224,7 +233,7 @@ class Objective:
     def _evaluate(
         self, params: Leaves, model_state: Leaves, rows: Array | None, key: Array | None
     ) -> tuple[Array, Leaves, Any]:
-        arguments = [self._to_params(params)]
+        arguments = [self.trainable.tree(params)]
         if self.has_state:
             arguments.append(self.state_of(model_state))
         if isinstance(self._data, Numbers):

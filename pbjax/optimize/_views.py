@@ -7,7 +7,6 @@ A *view* is the tree to show, with the position in the run's list in place of ea
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -42,50 +41,33 @@ def on_views(*parts: tuple[Any, Any]) -> Optimizer:
     pairs: list[Any] = [(checked_optimizer(part), view) for part, view in parts]
 
     def init(params: Any) -> list[Any]:
-        leaves = jax.tree.leaves(params)
-        return [_reorder_state(part.init(_to_view(view, leaves)), view) for part, view in pairs]
+        return [_reorder_state(part.init(_to_view(view, params)), view) for part, view in pairs]
 
     def update(
         gradient: Any, states: list[Any], params: Any, *, value: Array, grad: Any, value_fn: Any
     ) -> tuple[Any, list[Any]]:
         leaves, structure = jax.tree.flatten(params)
-        updates, after, gradient = optax.tree.zeros_like(leaves), [], jax.tree.leaves(gradient)
-        extras = value, jax.tree.leaves(grad), lambda x: value_fn(jax.tree.unflatten(structure, x))
+        updates, after = optax.tree.zeros_like(leaves), []
         for (part, view), state in zip(pairs, states, strict=True):
-            found, state = _update(part, view, gradient, state, leaves, *extras)
+            slope = _to_view(view, gradient)
+            if isinstance(state, optax.LookaheadState) and isinstance(slope, optax.LookaheadParams):
+                slope = slope.fast  # it takes both sets of parameters, and the gradient of one
+
+            def value_on_view(tree: Any, view: Any = view) -> Array:
+                return value_fn(jax.tree.unflatten(structure, _from_view(leaves, view, tree)))
+
+            extras = {"value": value, "grad": _to_view(view, grad), "value_fn": value_on_view}
+            state = _reorder_state(state, view, back=True)
+            found, state = part.update(slope, state, _to_view(view, leaves), **extras)
             updates = _from_view(updates, view, found)
-            after.append(state)
+            after.append(_reorder_state(state, view))
         return jax.tree.unflatten(structure, updates), after
 
     return Optimizer(init, update)
 
 
-def _update(
-    optimizer: Optimizer,
-    view: Any,
-    gradient: Leaves,
-    state: Any,
-    leaves: Leaves,
-    value: Array,
-    grad: Leaves,
-    value_fn: Callable[[Leaves], Array],
-) -> tuple[Any, Any]:
-    slope = _to_view(view, gradient)
-    if isinstance(state, optax.LookaheadState) and isinstance(slope, optax.LookaheadParams):
-        slope = slope.fast  # it takes both sets of parameters, and the gradient of one
-    updates, state = optimizer.update(
-        slope,
-        _reorder_state(state, view, back=True),
-        _to_view(view, leaves),
-        value=value,
-        grad=_to_view(view, grad),
-        value_fn=lambda tree: value_fn(_from_view(leaves, view, tree)),
-    )
-    return updates, _reorder_state(state, view)
-
-
-def _to_view(view: Any, leaves: Leaves) -> Any:
-    return jax.tree.map(leaves.__getitem__, view)
+def _to_view(view: Any, tree: Any) -> Any:
+    return jax.tree.map(jax.tree.leaves(tree).__getitem__, view)
 
 
 def _from_view(leaves: Leaves, view: Any, tree: Any) -> Leaves:
