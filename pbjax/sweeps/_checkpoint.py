@@ -1,9 +1,8 @@
 """Sweep checkpoints, and the hashes that check whether two runs or processes do the same sweep."""
 
 import dataclasses
-import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +13,18 @@ from jax.experimental.multihost_utils import process_allgather
 from pbjax._jaxpr.compilation import digest, software, steps_digest
 from pbjax._jaxpr.programs import Program
 from pbjax.storage import Format, NewerFormatError
+from pbjax.sweeps._chunks import ChunkLoop
 from pbjax.sweeps._grid import Box, Grid, Subgrid
 from pbjax.sweeps._tables import Record
 
 Identity = dict[str, str]  # a digest of each part of a sweep, under the word for that part
 
 _FORMAT = Format("pbjax checkpoint", 2, "checkpoint", opener="sweep(checkpoint=its folder)")
+_OF_GRID = ("axes", "delta", "key", "keep")  # the parts that all subgrids have in common
 
 
-def grid_identity(grid: Grid, keep: int | None) -> Identity:
-    """Hash a sweep's axes, δ, key and `keep`, so that a checkpoint can recognise the sweep."""
+def identity_of(grid: Grid, keep: int | None, program: Program) -> Identity:
+    """Hash a sweep's grid and the `program` of one of its subgrids, to recognise them again."""
     words = [word for axis in grid.axes for word in (axis.name, axis.kind)]
     entries = [
         [axis.values if axis.static is None else str(axis.labels.tolist()), axis.weights]
@@ -34,12 +35,6 @@ def grid_identity(grid: Grid, keep: int | None) -> Identity:
         "delta": digest([grid.delta, grid.delta_mc or 0.0]),
         "key": digest(jax.tree.leaves(grid.key)),
         "keep": digest([keep or 0]),
-    }
-
-
-def program_identity(program: Program) -> Identity:
-    """Describe a cell's program by its precision, hashes of its code and data, and versions."""
-    return {
         "precision": str(program.result[0].dtype),
         "function": steps_digest(program),
         "data": digest(program.constants),
@@ -77,82 +72,67 @@ class _Chunk(_Header):
             raise ValueError("it holds no values")
 
 
-class Folder:
-    """A sweep's checkpoint folder, with a file for each finished chunk. Nothing is ever deleted.
-
-    A file is named after its chunk's first cell.
-
-    Args:
-        identity: The hashes of the grid. A folder with any chunk of another grid is refused.
-        is_shared: Whether several processes make this sweep.
-        writes: Whether this is the process that writes.
-    """
-
-    def __init__(
-        self, path: str | os.PathLike[str], identity: Identity, *, is_shared: bool, writes: bool
-    ) -> None:
-        self.path, self.identity = Path(path), identity
-        self.is_shared, self.writes = is_shared, writes
-        if self.path.exists() and not self.path.is_dir():
-            raise NotADirectoryError(f"checkpoint must be a folder, and {path} is a file")
-        self.path.mkdir(parents=True, exist_ok=True)
-        found = {file: _read(file, _Header) for file in sorted(self.path.glob("chunk*.zip"))}
-        self.headers: dict[Path, _Header] = {file: x for file, x in found.items() if x}
-        for header in self.headers.values():
-            self.require_same(header, identity)
-
-    def require_same(self, header: _Header, identity: Identity) -> None:
-        for part, expected in identity.items():
-            if header.identity.get(part) != expected:
-                raise self.refusal(f"differs in its {part}")
-
-    def refusal(self, reason: str) -> ValueError:
-        return ValueError(
-            f"{self.path} holds the checkpoint of another sweep, which {reason}: "
-            "name another folder, or empty this one"
-        )
+def headers_in(folder: Path) -> dict[Path, _Header]:
+    """Read the header of each undamaged chunk in a checkpoint's folder, which is made if absent."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"checkpoint must be a folder, and {folder} is a file")
+    folder.mkdir(parents=True, exist_ok=True)
+    return {path: x for path in sorted(folder.glob("chunk*.zip")) if (x := _read(path, _Header))}
 
 
 class StoredChunks:
-    """The checkpoint files of one subgrid: the cells that share their static entries.
+    """The checkpoint files of one subgrid, each named after its chunk's first cell.
+
+    A folder with any chunk of another sweep is refused. Nothing is ever deleted.
 
     Attributes:
         chunk: The shape of the stored chunks, or None if there are none.
     """
 
-    def __init__(self, folder: Folder, subgrid: Subgrid, identity: Identity) -> None:
-        self._folder, self._subgrid, self._identity = folder, subgrid, folder.identity | identity
+    def __init__(
+        self, folder: Path, headers: Mapping[Path, _Header], subgrid: Subgrid, identity: Identity
+    ) -> None:
+        self._folder, self._subgrid, self._identity = folder, subgrid, identity
         self.chunk: tuple[int, ...] | None = None
         self._unverified: set[Path] = set()
-        for path, header in folder.headers.items():
+        for path, header in headers.items():
+            self._require_same(header, _OF_GRID)
             corner = dict(enumerate(path.stem.split("-")[1:]))
             if any(corner.get(k) != str(position) for k, position in subgrid.fixed.items()):
                 continue
             # Other software computes other digests of the same function and data.
             is_foreign = header.identity.get("software") != identity["software"]
-            comparable = {"precision": identity["precision"]} if is_foreign else identity
-            folder.require_same(header, comparable)
+            self._require_same(header, ["precision"] if is_foreign else [*identity])
             if self.chunk not in (None, header.chunk):
-                raise folder.refusal("was cut into other chunks")
+                raise self._refusal("was cut into other chunks")
             self.chunk = header.chunk
             if is_foreign or header.name is None:
                 self._unverified.add(path)
 
-    def resume(
-        self, shape: tuple[int, ...], boxes: Sequence[Box], evaluate: Callable[[Box], Record]
-    ) -> Iterator[tuple[Box, Record]]:
-        """Read or evaluate every chunk. Each is on disk before the next starts."""
-        self._verify(boxes, evaluate)
-        for box in boxes:
+    def resume(self, loop: ChunkLoop, processes: Sequence[int]) -> Iterator[tuple[Box, Record]]:
+        """Read or evaluate each chunk. The first of `processes` saves it before the next starts."""
+        self._verify([*loop.boxes()], loop.evaluate)
+        for box in loop.boxes():
             record, path = self._stored(box), self._path(box)
-            if self._folder.is_shared and not process_allgather(np.array(bool(record))).all():
+            if len(processes) > 1 and not process_allgather(np.array(bool(record))).all():
                 record = None  # all processes must evaluate a chunk together
             if record is None:
-                record = evaluate(box)
+                record, shape = loop.evaluate(box), loop.chunking.chunk
                 chunk = _Chunk(identity=self._identity, chunk=shape, name=path.name, record=record)
-                if self._folder.writes:
+                if jax.process_index() == processes[0]:
                     _FORMAT.write(path, chunk)
             yield box, record
+
+    def _require_same(self, header: _Header, parts: Sequence[str]) -> None:
+        for part in parts:
+            if header.identity.get(part) != self._identity[part]:
+                raise self._refusal(f"differs in its {part}")
+
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(
+            f"{self._folder} holds the checkpoint of another sweep, which {reason}: "
+            "name another folder, or empty this one"
+        )
 
     def _verify(self, boxes: Sequence[Box], evaluate: Callable[[Box], Record]) -> None:
         """Recompute the first and best chunks saved by other versions. Raise if they differ."""
@@ -163,7 +143,7 @@ class StoredChunks:
             old, new = self._stored(box) or {}, evaluate(box)
             is_alike = jax.tree.map(np.shape, old) == jax.tree.map(np.shape, new)
             if not (is_alike and np.allclose(old["value"], new["value"], 1e-5, 0, equal_nan=True)):
-                raise self._folder.refusal("gave other values, under other software")
+                raise self._refusal("gave other values, under other software")
 
     def _stored(self, box: Box) -> Record | None:
         found = _read(path, _Chunk, warn=True) if (path := self._path(box)).exists() else None
@@ -171,7 +151,7 @@ class StoredChunks:
 
     def _path(self, box: Box) -> Path:
         corner = (self._subgrid.fixed.get(k, span.start) for k, span in enumerate(box))
-        return self._folder.path / f"{'-'.join(['chunk', *map(str, corner)])}.zip"
+        return self._folder / f"{'-'.join(['chunk', *map(str, corner)])}.zip"
 
 
 def _read(path: Path, cls: type[_Header], *, warn: bool = False) -> Any:

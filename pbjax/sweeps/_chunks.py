@@ -163,7 +163,7 @@ class ChunkLoop:
         devices: Sequence[Any],
         keep: int | None = None,
     ) -> None:
-        self._subgrid, self._chunking, self._trains = cell.subgrid, chunking, bool(program.codes)
+        self._subgrid, self.chunking, self._trains = cell.subgrid, chunking, bool(program.codes)
         settings = program, chunking, tuple(devices), tuple(cell.subgrid.grid.competing), keep
         self._function = function = recall_or_build(settings, lambda: ChunkFunction(*settings))
         self._padded = [b * s for b, s in zip(chunking.block, chunking.split, strict=True)]
@@ -184,7 +184,7 @@ class ChunkLoop:
 
     def boxes(self) -> Iterator[Box]:
         """Yield each chunk's index ranges, in the order that repeats the least shared work."""
-        return self._chunking.boxes(self._order)
+        return self.chunking.boxes(self._order)
 
     def evaluate(self, box: Box) -> Record:
         """Evaluate one chunk of cells, and return its results as NumPy arrays by name."""
@@ -319,17 +319,7 @@ class ChunkFunction:
         return jax.jit(sharded, out_shardings=jax.tree.map(sharding, specs), keep_unused=True)
 
     def _evaluate(self, constants: Any, inputs: Any, earlier: Any, missing: Any) -> tuple[Any, Any]:
-        """Evaluate one device's share of a chunk of the sweep's grid.
-
-        Args:
-            constants: The arrays that are the same for every cell of the grid.
-            inputs: The arguments of the swept function, with each axis's entries stacked.
-            earlier: For each computation that chunks share, its results from an earlier chunk.
-            missing: For each of those, whether it must be computed instead of reused.
-
-        Returns:
-            The cells' results (only the best, with `keep`), and those of the shared computations.
-        """
+        """Evaluate one device's share of a chunk. This is the function behind `compiled`."""
         lengths = {k: self._block[k] for k in self._order}
         reusable = [*zip(self.shared_work, earlier, missing, strict=True)]
         (values, *rest), shared = self._cell.on_block(constants, inputs, lengths, reusable)

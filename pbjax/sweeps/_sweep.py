@@ -1,10 +1,12 @@
 """`sweep`: check the arguments, evaluate the chunks that are needed, and assemble the result."""
 
 import dataclasses
+import functools
 import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Required, TypedDict, Unpack
 
 import jax
@@ -20,9 +22,8 @@ from pbjax._numerics.precision import first_local, named_devices, on_accelerator
 from pbjax._progress import progress_bar
 from pbjax.certificates import Bound, as_function
 from pbjax.certificates._claim import Side
-from pbjax.sweeps import _checkpoint
 from pbjax.sweeps._cells import CellFunction
-from pbjax.sweeps._checkpoint import Folder, StoredChunks
+from pbjax.sweeps._checkpoint import StoredChunks, headers_in, identity_of, require_agreement
 from pbjax.sweeps._chunks import MOST_CELLS, Chunking, ChunkLoop, limits_of
 from pbjax.sweeps._grid import Box, make_grid
 from pbjax.sweeps._result import Sweep
@@ -154,7 +155,9 @@ def sweep(
     for cell, table in pairs:
         fixed = cell.subgrid.fixed
         if np.all([result._best_positions[k] == fixed[k] for k in fixed], axis=0).any():
-            certifiers[*fixed.values(),] = cell.certifier(table.columns)
+            # The cell is traced now, so that later changes to global variables have no effect.
+            certify = functools.partial(cell.certify, cell.in_float64, table.columns)
+            certifiers[*fixed.values(),] = certify
     return dataclasses.replace(result, _certified=certifiers)
 
 
@@ -166,28 +169,29 @@ class _Run:
     keep: int | None
     batch_size: int | None
 
+    @property
+    def processes(self) -> list[int]:
+        return sorted({device.process_index for device in self.devices})
+
     def tables(
         self, cells: Sequence[TracedCell], checkpoint: Any, progress: bool
     ) -> list[AllCells | BestCells]:
         """Evaluate each subgrid, reusing any chunks in `checkpoint`, and return their tables."""
-        grid, processes = cells[0].subgrid.grid, {device.process_index for device in self.devices}
+        grid, processes = cells[0].subgrid.grid, self.processes
         if self.keep is None:
             _require_room(cells)
         if 1 < len(processes) < jax.process_count():
             raise ValueError("devices must come from one process or from all")
-        is_shared, is_first = len(processes) > 1, jax.process_index() == min(processes)
-        needs_identity = is_shared or checkpoint is not None
-        of_grid = _checkpoint.grid_identity(grid, self.keep) if needs_identity else {}
-        folder = None
-        if checkpoint is not None:
-            folder = Folder(checkpoint, of_grid, is_shared=is_shared, writes=is_first)
+        is_shared, is_first = len(processes) > 1, jax.process_index() == processes[0]
+        folder = None if checkpoint is None else Path(checkpoint)
+        headers = headers_in(folder) if folder else {}
         plans = []  # Every subgrid is checked before the first is evaluated.
         for cell in cells:
-            identity = _checkpoint.program_identity(cell.program) if needs_identity else {}
-            stored = StoredChunks(folder, cell.subgrid, identity) if folder else None
+            identity = identity_of(grid, self.keep, cell.program) if is_shared or folder else {}
+            stored = StoredChunks(folder, headers, cell.subgrid, identity) if folder else None
             chunking = self._chunking(cell, stored)
             if is_shared:
-                _checkpoint.require_agreement(of_grid | identity, (*chunking.chunk, folder is None))
+                require_agreement(identity, (*chunking.chunk, folder is None))
             table = BestCells(cell.subgrid, self.keep) if self.keep else AllCells(cell.subgrid)
             plans.append((table, self._records(cell, chunking, stored, table)))
         with progress_bar(math.prod(grid.shape), shown=progress and is_first, unit=" cells") as bar:
@@ -225,7 +229,7 @@ class _Run:
             return
         loop = ChunkLoop(cell, cell.analysis, chunking, self.devices, self.keep)
         if stored:
-            yield from stored.resume(chunking.chunk, [*loop.boxes()], loop.evaluate)
+            yield from stored.resume(loop, self.processes)
         else:
             # With static axes, it is not yet known which subgrids will need float64.
             wins = cell.terms and not cell.subgrid.fixed
@@ -269,9 +273,8 @@ def _floors_for(cell: TracedCell) -> CellProgram | None:
     if cell.analysis.codes or math.prod(shape) < FEWEST_SCREENED:
         return None
     floors = recall_or_build((cell.analysis, competing), lambda: cell.analysis.floors(competing))
-    return (
-        floors if math.prod(shape[k] for k in floors.spanned) >= _FEWEST_UNDER_ONE_FLOOR else None
-    )
+    under_one_floor = math.prod(shape[k] for k in floors.spanned)
+    return floors if under_one_floor >= _FEWEST_UNDER_ONE_FLOOR else None
 
 
 def _promising(floors: np.ndarray, chunking: Chunking, table: BestCells) -> Iterator[list[Box]]:

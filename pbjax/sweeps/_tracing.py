@@ -24,7 +24,6 @@ from pbjax._numerics.arrays import floats, is_key
 from pbjax._numerics.checks import is_traced
 from pbjax._numerics.precision import is_narrow, widening
 from pbjax._rows import Rows
-from pbjax.certificates import Certificate
 from pbjax.certificates._certify import loosest
 from pbjax.sweeps._cells import CellFunction, Reading, counts_as_floats, is_array, stated_value
 from pbjax.sweeps._grid import Entry, Grid, Subgrid
@@ -95,21 +94,16 @@ class TracedCell:
         kept = [x.copy() if isinstance(x, np.ndarray) else x for x in program.constants]
         return dataclasses.replace(program, constants=kept), found[0]
 
-    def certifier(self, columns: Record) -> Callable[[Sequence[int]], tuple[Certificate, Any]]:
-        """Return a function that maps a best cell's position to its certificate and parameters.
+    def certify(self, wide: Any, columns: Record, position: Sequence[int]) -> tuple[Any, Any]:
+        """Return the certificate and the parameters of the best cell, which is at `position`.
 
-        That function reruns the cell in float64, reusing the parameters that `minimize` found.
-        The cell is traced now, so later changes to global variables have no effect.
+        It runs again as `wide`, from `in_float64`, with the parameters that `minimize` found.
         """
-        return functools.partial(self._certify, self.in_float64, columns)
-
-    def _certify(self, wide: Any, columns: Record, position: Sequence[int]) -> tuple[Any, Any]:
         grid, terms, row = self.subgrid.grid, self.terms, (*self.subgrid.own_position(position),)
         row = (*(row[k] for k in grid.slicing), 0) if "position" in columns else row
         if isinstance(wide, Exception):
-            raise TypeError(
-                f"a certificate needs fn to run in float64, but there: {wide}"
-            ) from wide
+            message = f"a certificate needs fn to run in float64, but there: {wide}"
+            raise TypeError(message) from wide
         assert terms is not None
         swept, params = row_of(self.recorded(columns)[1], row)
         if wide is None:
@@ -119,10 +113,8 @@ class TracedCell:
         trained = [columns[str(k)][row] for k in self.analysis.trained_columns]
         again, wide_params, rows = replay(wide[0], inputs, trained)
         swept, again = terms.known | swept, wide[1].known | again
-        if (
-            rows
-            and Rows(rows[0], groups=None if rows[1] else "independent").is_original is not None
-        ):
+        checked = rows and Rows(rows[0], groups=None if rows[1] else "independent")
+        if rows and checked.is_original is not None:
             raise ValueError(
                 "some of the best cell's rows may be copies, which a problem cannot allow for once "
                 "fn has computed them: make rows = pbjax.Rows(data) outside fn, and give the "
