@@ -60,17 +60,20 @@ class Certificate(Record):
 
     def to_json(self) -> str:
         """The fields as one JSON object, beside the keys "format" and "version"."""
-        return dumps(dataclasses.asdict(self))
+        record = {"format": FORMAT, "version": VERSION, **_plain(dataclasses.asdict(self))}
+        return json.dumps(record, indent=2, allow_nan=False)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         """Read what `to_json` wrote in any release so far. Anything else raises `ValueError`."""
-        return cls._from_fields(loads(text))
-
-    @classmethod
-    def _from_fields(cls, fields: dict[str, Any]) -> Self:
-        parts = {name: cls._from_fields(part) for name, part in fields.pop("parts").items()}
-        return cls(**fields, parts=parts)
+        try:
+            record = parse_document(text, FORMAT, VERSION)
+        except NewerFormatError:
+            raise
+        except ValueError as error:
+            raise ValueError(f"this is not a certificate: {error}") from None
+        del record["format"]
+        return _read(cls, record, record.pop("version"))
 
     def __repr__(self) -> str:
         return _display.text(self)
@@ -138,13 +141,8 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 }
 
 
-def dumps(fields: dict[str, Any]) -> str:
-    """Serialise a certificate's fields as strict JSON, with infinities written as strings."""
-    record = {"format": FORMAT, "version": VERSION, **_plain(fields)}
-    return json.dumps(record, indent=2, allow_nan=False)
-
-
 def _plain(fields: dict[str, Any]) -> dict[str, Any]:
+    """A certificate's fields as strict JSON takes them, with infinities written as strings."""
     kl, bound, *ends = (
         str(x) if math.isinf(x) else x
         for x in (fields["kl"], fields["bound"], *fields["loss_range"])
@@ -152,18 +150,6 @@ def _plain(fields: dict[str, Any]) -> dict[str, Any]:
     ledger = {name: part for name, part in fields["ledger"].items() if part or name in _LEDGER}
     parts = {name: _plain(part) for name, part in fields["parts"].items()}
     return fields | {"kl": kl, "bound": bound, "loss_range": ends, "ledger": ledger, "parts": parts}
-
-
-def loads(text: str | bytes) -> dict[str, Any]:
-    """Parse a certificate's JSON, and return its checked fields."""
-    try:
-        record = parse_document(text, FORMAT, VERSION)
-    except NewerFormatError:
-        raise
-    except ValueError as error:
-        raise ValueError(f"this is not a certificate: {error}") from None
-    del record["format"]
-    return _checked(record, record.pop("version"))
 
 
 def _upgraded(record: dict[str, Any], version: int) -> dict[str, Any]:
@@ -177,7 +163,8 @@ def _upgraded(record: dict[str, Any], version: int) -> dict[str, Any]:
     return record
 
 
-def _checked(record: dict[str, Any], version: int, level: int = 0) -> dict[str, Any]:
+def _read(cls: type, record: dict[str, Any], version: int, level: int = 0) -> Any:
+    """Check the parsed fields of a certificate and of its parts, and build it."""
     if level > MOST_LEVELS:
         raise ValueError(f"the certificate's parts go more than {MOST_LEVELS} levels deep")
     record = _upgraded(record, version)
@@ -195,9 +182,6 @@ def _checked(record: dict[str, Any], version: int, level: int = 0) -> dict[str, 
             raise ValueError(
                 f"the field {name!r} must be in [{low:g}, {high:g}], got {record[name]}"
             )
-    parts = {name: _checked(part, version, level + 1) for name, part in record["parts"].items()}
-    return record | {
-        "kl": float(record["kl"]),
-        "ledger": Ledger(**record["ledger"]),
-        "parts": parts,
-    }
+    parts = {name: _read(cls, part, version, level + 1) for name, part in record["parts"].items()}
+    record |= {"kl": float(record["kl"]), "ledger": Ledger(**record["ledger"]), "parts": parts}
+    return cls(**record)

@@ -105,7 +105,6 @@ class Theorem:
         anytime: Whether the sample may be grown until the bound is small enough.
         subset: Whether the sample may also be drawn from a finite population without replacement.
         of_blocks: Whether an example is a stretch of a series, and no single row.
-        risk_of_pairs: Whether its risk is that of two independent draws from the posterior at once.
         statistics: The single numbers that it takes beside the risk and the KL, by name.
         kl_argument: What it takes in the place of the KL, if anything.
         bounded_risk: Whether its risk lies in [0, 1].
@@ -137,7 +136,6 @@ class Theorem:
     anytime: bool = False
     subset: bool = False
     of_blocks: bool = False
-    risk_of_pairs: bool = False
     statistics: Mapping[str, Statistic] = dataclasses.field(default_factory=dict)
     kl_argument: str | None = "kl"
     bounded_risk: bool = True
@@ -442,7 +440,6 @@ _RECORDS = {
             "may count a half.",
         ),
         fixed=("grid",),
-        risk_of_pairs=True,
     ),
     "test_set": Theorem(
         reflects=True,
