@@ -118,9 +118,7 @@ def martingale_fixed_stake(
     Args:
         risk: The posterior's average of the mean loss so far, in [0, 1]. One loss may be negative.
         second_moment: The posterior's average of the mean squared loss.
-        kl: KL(posterior‖prior).
-        n: The number of steps.
-        delta: The probability of failure.
+        kl, n, delta: As in `martingale_bernstein`.
         lam: λ, chosen without the data, and below 1/b.
         largest: An upper limit on every loss. It is known beforehand, and may grow with n.
 
@@ -159,17 +157,11 @@ def martingale_hoeffding(
     B is kl + ln(1/δ), plus the price of the grid.
 
     Args:
-        risk: The posterior's average of the mean loss so far, in [0, 1].
-        kl: KL(posterior‖prior).
-        n: The number of steps.
-        delta: The probability of failure.
+        risk, kl, n, delta: As in `martingale_bernstein`.
         width: Given the past, each loss lies in an interval whose width is known beforehand. This
             is the root mean square of the n widths.
         lam: One λ > 0 chosen without the data, in place of the grid. It is `hoeffding`'s λ over n.
-        ratio: The ratio between neighbouring points of the grid, chosen without the data.
-        side: Which end to return. The lower is never below 0.
-        two_sided: Whether both ends must hold at once, which gives each δ/2.
-        anytime: Whether the bound must hold for all n at once, and not for one fixed beforehand.
+        ratio, side, two_sided, anytime: As in `martingale_bernstein`.
     """
     tuning = {"ratio": (ratio, RATIO)} if lam is None else {"lam": (lam, POSITIVE)}
     s = statistics(risk, kl, n, delta, RISK, width=(width, POSITIVE), **tuning)
@@ -193,10 +185,7 @@ def martingale_kl(
     hold unchanged, and both ends come with one δ. This function is then one of those two.
 
     Args:
-        risk: The posterior's average of the mean loss so far, in [0, 1].
-        kl: KL(posterior‖prior).
-        n: The number of steps.
-        delta: The probability of failure.
+        risk, kl, n, delta: As in `martingale_bernstein`.
         drift: Whether the expected losses may change from step to step. The result is then the
             best of Catoni's bounds on a grid of C, which is paid for in place of ξ(n).
         side: Which end to return. The lower is never below 0.

@@ -46,9 +46,7 @@ def sub_gamma(
 
     Args:
         risk: The empirical Gibbs risk, in the units of the loss.
-        kl: KL(posterior‖prior).
-        n: The number of examples that the prior never saw.
-        delta: The probability of failure.
+        kl, n, delta: As in `seeger`.
         variance: The variance parameter, known beforehand. For a loss that is never negative, an
             upper limit on its mean square serves, with a scale of 0.
         scale: The scale parameter, known beforehand. At 0 the loss is sub-Gaussian.
@@ -108,9 +106,7 @@ def quantile(
 
     Args:
         risk: How often a drawn hypothesis's loss on the sample exceeds the threshold.
-        kl: KL(posterior‖prior).
-        n: The number of examples that the prior never saw.
-        delta: The probability of failure.
+        kl, n, delta: As in `seeger`.
         threshold: In the units of the loss, and chosen without those examples.
         tail: The share that may exceed the threshold: 0.05 for the 95% quantile. It may be chosen
             after seeing the data.
@@ -140,9 +136,7 @@ def cvar(
 
     Args:
         risk: The posterior's average of the sample's mean of max(0, loss − t).
-        kl: KL(posterior‖prior).
-        n: The number of examples that the prior never saw.
-        delta: The probability of failure.
+        kl, n, delta: As in `seeger`.
         threshold: t, chosen without those examples.
         tail: α, which may be chosen after seeing the data.
 

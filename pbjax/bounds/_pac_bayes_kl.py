@@ -7,7 +7,7 @@ smallest of them holds with the same δ, and that is always `seeger`.
 
 import functools
 import math
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -164,10 +164,7 @@ def hoeffding(
     """The PAC-Bayes-Hoeffding bound, risk + (kl + ln(1/δ))/λ + λ/8n.
 
     Args:
-        risk: The empirical Gibbs risk, in [0, 1].
-        kl: KL(posterior‖prior).
-        n: The number of examples that the prior never saw.
-        delta: The probability of failure.
+        risk, kl, n, delta: As in `seeger`.
         lam: A λ > 0 chosen without the data. By default λ is the best point of a geometric grid,
             and δ is divided among the points.
         ratio: The ratio between neighbouring points of that grid, chosen without the data.
@@ -199,10 +196,7 @@ def catoni(
     C·n·risk + kl, which is the form to train on.
 
     Args:
-        risk: The empirical Gibbs risk, in [0, 1].
-        kl: KL(posterior‖prior).
-        n: The number of examples that the prior never saw.
-        delta: The probability of failure.
+        risk, kl, n, delta: As in `seeger`.
         c: C > 0, chosen without those examples. To pick it from a list, name the list in the
             `choices` of `sweep` or `certify`. By default C is the best of all, which costs
             ln ξ(n) and gives exactly `seeger`.
@@ -268,7 +262,7 @@ def weighted_draws(
         >>> print(f"{weighted_draws(0.1, 5.0, 1000, 0.05, c=0.5):.4f}")
         0.1432
     """
-    options = {} if c is None else {"c": (c, POSITIVE)}
+    options: Any = {} if c is None else {"c": (c, POSITIVE)}
     s = statistics(risk, 0, n, delta, log_ratio=(log_ratio, FINITE), **options)
     ratio = s.options["log_ratio"]
     # Each term is rounded up separately, since a negative ratio cancels the digits of the other.

@@ -46,9 +46,7 @@ def kl_variance(
         risk: The empirical Gibbs risk, at most 1.
         variance: That of the loss over examples *and hypotheses together*, or any upper bound. It
             is the posterior's average of the mean squared loss, less risk².
-        kl: KL(posterior‖prior).
-        n: The number of examples that the prior never saw.
-        delta: The probability of failure.
+        kl, n, delta: As in `seeger`.
 
     Example:
         >>> print(f"{kl_variance(0.1, 0.01, 5.0, 1000, 0.05):.4f}")
@@ -85,9 +83,7 @@ def bernstein(
         risk: The empirical Gibbs risk, in [0, 1].
         variance: An upper bound on the posterior's average of each hypothesis's *true* variance of
             loss. If you have only its estimate, use `empirical_bernstein`.
-        kl: KL(posterior‖prior).
-        n: The number of examples that the prior never saw.
-        delta: The probability of failure.
+        kl, n, delta: As in `seeger`.
         ratio: The ratio between neighbouring points of the grid, chosen without the data.
         form: "exact", or one of the looser forms in papers. "grid" has (e − 2)λ for g(λ). "closed"
             is (1 + ratio)√((e − 2)·variance·B/n), or 2B/n once B exceeds (e − 2)·n·variance.
@@ -111,9 +107,7 @@ def variance(
     Args:
         variance: The posterior's average of each hypothesis's sample variance, which divides by
             n − 1. The sample variance of the averaged loss is smaller, and will not do.
-        kl: KL(posterior‖prior).
-        n: The number of examples that the prior never saw.
-        delta: The probability of failure.
+        kl, n, delta: As in `seeger`.
         ratio: The ratio between neighbouring points of the grid, chosen without the data.
         form: "closed" gives V + (1 + ratio)√(V·B/2(n − 1)) + 2·ratio·B/(n − 1). The other two give
             the minimum over the grid.
@@ -141,9 +135,7 @@ def empirical_bernstein(
     Args:
         risk: The empirical Gibbs risk, in [0, 1].
         variance: The posterior's average of sample variances, as in `variance`, or any upper bound.
-        kl: KL(posterior‖prior).
-        n: The number of examples that the prior never saw.
-        delta: The probability of failure.
+        kl, n, delta: As in `seeger`.
         ratio: The ratio between neighbouring points of both grids, chosen without the data.
         form: "exact", or one of the looser forms "grid" and "closed" that `bernstein` describes.
 
@@ -166,9 +158,7 @@ def unexpected_bernstein(
     Args:
         risk: The empirical Gibbs risk, in [0, 1].
         second_moment: The posterior's average of the mean squared loss on the sample.
-        kl: KL(posterior‖prior).
-        n: The number of examples that the prior never saw.
-        delta: The probability of failure.
+        kl, n, delta: As in `seeger`.
     """
     return _unexpected(statistics(risk, kl, n, delta, second_moment=(second_moment, RISK)))
 
@@ -191,9 +181,7 @@ def fixed_stake(
         risk: The empirical Gibbs risk, in [0, 1].
         curvature: The posterior's average of the sample's mean of ψ(λ·loss)/ψ(λ). The mean squared
             loss is larger, and may be given instead.
-        kl: KL(posterior‖prior).
-        n: The number of examples that the prior never saw.
-        delta: The probability of failure.
+        kl, n, delta: As in `seeger`.
         lam: The stake λ, strictly between 0 and 1, and chosen without those examples.
     """
     s = statistics(risk, kl, n, delta, curvature=(curvature, RISK), lam=(lam, OPEN_UNIT))
@@ -219,9 +207,7 @@ def bet(
         risk: The empirical Gibbs risk, at most 1.
         curvature: The posterior's average of the sample's mean of ψ(λ·loss)/ψ(λ), where ψ(x) is
             −x − ln(1 − x), or any upper bound.
-        kl: KL(posterior‖prior).
-        n: The number of examples that the prior never saw.
-        delta: The probability of failure.
+        kl, n, delta: As in `seeger`.
         lam: The stake λ, strictly between 0 and 1. It may be chosen with those examples.
     """
     options = {"curvature": (curvature, _SPREAD), "lam": (lam, OPEN_UNIT)}
@@ -253,9 +239,7 @@ def split_kl(
     Args:
         risk: The empirical Gibbs risk, in [0, 1].
         excess: The posterior's average of the sample's mean of max(0, loss − pivot).
-        kl: KL(posterior‖prior).
-        n: The number of examples that the prior never saw.
-        delta: The probability of failure.
+        kl, n, delta: As in `seeger`.
         pivot: A number strictly between 0 and 1, chosen without those examples.
     """
     s = statistics(risk, kl, n, delta, excess=(excess, RISK), pivot=(pivot, OPEN_UNIT))
