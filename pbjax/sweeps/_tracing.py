@@ -204,6 +204,8 @@ class _FreeAxes:
         if not self._free:
             return None, []
         *_, measurement, terms, figures = reading
+        if terms and "log_ratio" in terms.claim.theorem.statistics:
+            raise ValueError(f"{terms.claim.theorem.name} covers one draw in all, {_REMEDY}")
         given: Any
         values, given = terms.event(figures) if terms else (None, None)
         if measurement and measurement._of_posterior:

@@ -64,6 +64,20 @@ def test_nor_may_it_change_what_a_plain_cell_gives_its_bound(name, kind):
     assert found.ledger.choices == {"x": 2}
 
 
+@KINDS
+@pytest.mark.parametrize("bound", ["disintegrated", "weighted_draws"])
+def test_the_best_of_several_draws_is_charged(bound, kind):
+    def fn(x, delta):
+        return {"risk": 0.1, "kl": 0.0, "n": 1000, "log_ratio": x}
+
+    axis = {"x": kind([5.0, 9.0, 11.0])}
+    with pytest.raises(ValueError, match=r"one draw.*not free"):
+        pb.sweep(fn, posteriors=axis, bound=bound, delta=0.05)
+    found = pb.sweep(fn, choices=axis, bound=bound, delta=0.05).best().certificate
+    expected = float(pb.bounds.seeger(0.1, 5.0, 1000, 0.05 / 3))
+    assert found.bound == pytest.approx(expected, rel=1e-4)
+
+
 def test_a_width_changes_a_prior_that_is_broadcast():
     problem = pb.Problem(lambda h, row: h.sum() > row[0], ROWS, Gaussian(0.0))
 
