@@ -219,8 +219,8 @@ def linear_cases() -> Cases:
         "PACBayesRegressor",
         fitting(estimators.PACBayesRegressor, X, TARGET),
         *each("loss", "absolute", "squared", target_range=(-1, 1)),
-        {"bound": "seeger", "kernel": "linear"},
-        {"bound": "empirical_bernstein", "groups": GROUPS},
+        {"bound": "seeger", "kernel": "linear", "target_range": (-1, 1)},
+        {"bound": "empirical_bernstein", "groups": GROUPS, "target_range": (-1, 1)},
     )
 
     def fitted(model: Any, **options: Any) -> Any:

@@ -1,7 +1,6 @@
 """Certified estimators that predict a table's entries or a graph's edges by clustering."""
 
 import dataclasses
-import math
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -9,17 +8,15 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from pbjax._numerics.checks import array_without_mask, count
 from pbjax._rows import column, column_names, in_order
-from pbjax.certificates import Ledger
 from pbjax.estimators._base import check_table, settings_of
 from pbjax.models._tallies import checked_clusters, checked_sizes
 from pbjax.models.coclustering._clustering import checked_predictor
 from pbjax.models.coclustering._ratings import Ratings, Scale
-from pbjax.models.coclustering._training import FittedClustering, Training
+from pbjax.models.coclustering._training import FittedClustering, Settings, Training
 from pbjax.storage import Json, Stored, TableModel, require_match
 
 _UNDECLARED = 10**9
@@ -52,21 +49,10 @@ def _checked_items(saved: list[Any]) -> np.ndarray:
     return items
 
 
-@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class _Clusterer(Stored, BaseEstimator, format="pbjax clustering", version=3, contents=_File):
+class _Clusterer(
+    Settings, Stored, BaseEstimator, format="pbjax clustering", version=3, contents=_File
+):
     """The base class of `CoClustering` and `GraphClustering`."""
-
-    labels: Sequence[Any] = (1, 2, 3, 4, 5)
-    loss: str = "absolute"
-    delta: float = 0.05
-    prior: str = "combinatorial"
-    beta: float | str = "bound"
-    bound: str = "best"
-    predictor: str | None = None
-    restarts: int = 4
-    steps: int = 40
-    choose_clusters: bool = False
-    random_state: int | np.random.RandomState | None = 0
 
     def _layout(self) -> tuple[tuple[int, ...], tuple[int, ...], str | None]:
         """Return each axis's cluster count and most items, and the kind of graph or None."""
@@ -83,32 +69,14 @@ class _Clusterer(Stored, BaseEstimator, format="pbjax clustering", version=3, co
                 duplicates.
         """
         clusters, shape, graph = self._layout()
-        scale, ledger = Scale.of(self.labels, self.loss), Ledger.of(self.delta)
-        if self.choose_clusters:
-            ledger = ledger.charging({"n_clusters": clusters[0] if graph else math.prod(clusters)})
-        predictor = checked_predictor(self.predictor or ("mean" if scale.power else "mode"), scale)
-        training = Training(
-            n_clusters=clusters,
-            shape=shape,
-            ledger=ledger,
-            prior=self.prior,
-            beta=self.beta,
-            bound=self.bound,
-            predictor=predictor.name,
-            restarts=count("restarts", self.restarts),
-            steps=count("steps", self.steps),
-            choose_clusters=self.choose_clusters,
-            rng=np.random.default_rng(check_random_state(self.random_state).randint(2**31, size=4)),
-        )
+        training = Training(self, clusters, shape, graph)
         columns = _identifier_columns(pairs, len(clusters))
         items = _distinct_items(columns, shared=graph is not None)
         seen = [len(known) for known in items] * (2 if graph else 1)
         if any(map(int.__gt__, seen, shape)):
             raise ValueError(f"pairs has {tuple(seen)} different items, but {shape} are declared")
-        given: dict[str, Any] = {"labels": self.labels, "loss": self.loss, "groups": groups}
-        entries = Ratings(
-            _item_positions(columns, items), ratings, shape=seen, graph=graph, **given
-        )
+        given: Any = {"labels": self.labels, "loss": self.loss, "graph": graph, "groups": groups}
+        entries = Ratings(_item_positions(columns, items), ratings, shape=seen, **given)
         return self._adopt(training.fit(entries), items, column_names(pairs))
 
     def predict(self, pairs: Any) -> np.ndarray:
@@ -171,9 +139,7 @@ class _Clusterer(Stored, BaseEstimator, format="pbjax clustering", version=3, co
         return model
 
     def _table_model(self) -> TableModel:
-        return TableModel(
-            self, names=self._names, layout=self._table_layout, takes_identifiers=True
-        )
+        return TableModel(self, 0, self._names, layout=self._table_layout, takes_identifiers=True)
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -11,7 +11,7 @@ from pbjax.estimators._base import EstimatorFile, TableEstimator
 from pbjax.estimators._columns import as_frame, one_column, text_columns
 from pbjax.models._encoding import Encoder
 from pbjax.models._kernels import KERNELS
-from pbjax.models._regression import POWERS
+from pbjax.models._regression import POWERS, RegressorSettings
 from pbjax.models.gp._models import TableProcess, train_process
 from pbjax.models.linear._regressor import Regression, train_regressor
 from pbjax.storage import Variants
@@ -29,7 +29,12 @@ class _File(EstimatorFile):
 
 
 class PACBayesRegressor(
-    RegressorMixin, TableEstimator, format="pbjax regressor", version=4, contents=_File
+    RegressorMixin,
+    RegressorSettings,
+    TableEstimator,
+    format="pbjax regressor",
+    version=4,
+    contents=_File,
 ):
     """A kernel or linear regressor that is trained by minimising a bound on its true mean error.
 
@@ -67,29 +72,6 @@ class PACBayesRegressor(
         True
     """
 
-    def __init__(
-        self,
-        *,
-        target_range: tuple[float, float] | None = None,
-        loss: str = "absolute",
-        band: float | None = None,
-        delta: float = 0.05,
-        bound: str = "best",
-        kernel: str = "rbf",
-        prior: str = "learned",
-        predictor: str = "deterministic",
-        random_state: int | np.random.RandomState | None = 0,
-    ) -> None:
-        self.target_range = target_range
-        self.loss = loss
-        self.band = band
-        self.delta = delta
-        self.bound = bound
-        self.kernel = kernel
-        self.prior = prior
-        self.predictor = predictor
-        self.random_state = random_state
-
     def fit(self, X: Any, y: Any, *, groups: Any = None, unlabelled: Any = None) -> Self:
         """Train the posterior and certify it.
 
@@ -100,7 +82,6 @@ class PACBayesRegressor(
             unlabelled: For the "origin" prior, the inputs of other rows, and of other groups. They
                 give the scales, so no row is reserved unless the loss lacks its `target_range`.
         """
-        delta = scalar("delta", self.delta, OPEN_UNIT)
         self._check_settings(has_unlabelled=unlabelled is not None)
         ends = None if self.target_range is None else interval("target_range", self.target_range)
         frame = as_frame(X)
@@ -108,20 +89,12 @@ class PACBayesRegressor(
         y = np.array(y.tolist()) if y.dtype == object else y
         require("y", y, FINITE if ends is None else within("target_range", *ends))
         rows = self._shuffled_rows(frame, is_text, y.astype(np.float64), groups)
-        options: Any = {
-            "delta": delta,
-            "kernel": self.kernel,
-            "loss": self.loss,
-            "bound": self.bound,
-        }
         trained: Regression | TableProcess
         if self.prior == "learned":
-            trained = train_regressor(rows, target_range=ends, **options)
+            trained = train_regressor(rows, ends, self)
         else:
-            options |= {"band": self.band, "predictor": self.predictor, "target_range": ends}
-            trained = train_process(
-                rows, self._unlabelled(unlabelled, frame, is_text, rows), **options
-            )
+            others = self._unlabelled(unlabelled, frame, is_text, rows)
+            trained = train_process(rows, others, ends, self)
         self._note_columns(X, frame, is_text, rows)
         return self._adopt(trained)
 
@@ -139,6 +112,7 @@ class PACBayesRegressor(
         return self._trained.predict(inputs)
 
     def _check_settings(self, *, has_unlabelled: bool) -> None:
+        scalar("delta", self.delta, OPEN_UNIT)
         one_of("loss", self.loss, (*POWERS, "band", "inverted_gaussian"))
         one_of("bound", self.bound, ("best", "seeger", "kl_variance", "empirical_bernstein"))
         one_of("kernel", self.kernel, KERNELS)

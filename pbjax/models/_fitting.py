@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import betainccinv
 
 from pbjax import bounds
+from pbjax._rows import Counted, Rows
 from pbjax.certificates import Certificate, Claim, Evidence, Ledger
 from pbjax.predictors import Predictor
 
@@ -75,15 +76,24 @@ def best_stake(expected: np.ndarray, n: int, delta: float, *, by_squares: bool =
     return float(_STAKES[limits.argmin()])
 
 
-def certify_bet(claim: Claim, losses: np.ndarray, stake: float, ledger: Ledger) -> Certificate:
-    """Certify one fixed predictor by the bound `fixed_stake`, from its losses in [0, 1].
+def certify_bet(
+    claim: Claim, losses: np.ndarray, rows: Rows, expected: np.ndarray, ledger: Ledger
+) -> Certificate:
+    """Certify one fixed predictor by the bound `fixed_stake`, from its losses in [0, 1] on `rows`.
 
-    The predictor and `stake`, the bound's λ, must have been chosen without these examples.
+    The predictor was chosen without these rows. So were the `expected` losses, which set the stake.
     """
-    curvatures = (np.log1p(-stake * losses) + stake * losses) / (np.log1p(-stake) + stake)
-    evidence = Evidence(losses.mean(), 0, {"curvature": curvatures.clip(0, 1).mean()})
-    bound = functools.partial(bounds.fixed_stake, lam=stake)
     # A posterior with all of its mass on one predictor is its own mean.
     name = claim.predictor.name
     predictor = Predictor(name, uses="draws" if name.endswith("gibbs") else "average")
-    return claim.but(bound=bound, predictor=predictor).certify(evidence, ledger)
+
+    def certify(counted: Counted) -> Certificate:
+        own, stake = losses[counted.rows], best_stake(expected, counted.n, ledger.total)
+        if counted.groups is not None:
+            own = np.bincount(counted.groups, own) / np.bincount(counted.groups)
+        curvatures = (np.log1p(-stake * own) + stake * own) / (np.log1p(-stake) + stake)
+        evidence = Evidence(own.mean(), 0, {"curvature": curvatures.clip(0, 1).mean()})
+        bound = functools.partial(bounds.fixed_stake, lam=stake)
+        return claim.but(n=counted.n, bound=bound, predictor=predictor).certify(evidence, ledger)
+
+    return rows.certified(certify)

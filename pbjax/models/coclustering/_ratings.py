@@ -15,6 +15,7 @@ from pbjax._rows import Rows, column
 from pbjax._rows.repeats import suspected_copies
 from pbjax.certificates import ERROR_RATE, Quantity
 from pbjax.models._counts import require_uncopied, without_groups
+from pbjax.models._regression import mean_error
 from pbjax.models._tallies import EntryLayout, checked_pairs, checked_sizes
 
 _POWERS = {"absolute": 1, "squared": 2, "zero_one": 0}
@@ -56,9 +57,7 @@ class Scale:
         """The `Quantity` that a certificate bounds: the mean loss, with its units and range."""
         if not self.power:
             return ERROR_RATE
-        units = f"in the ratings' units{' squared' * (self.power == 2)}"
-        worst = (float(self.labels[-1]) - float(self.labels[0])) ** self.power
-        return Quantity(f"mean {self.loss} error", units, (0.0, worst))
+        return mean_error(self.loss, float(self.labels[-1]) - float(self.labels[0]), of="ratings'")
 
     @property
     def knots(self) -> np.ndarray:

@@ -6,6 +6,7 @@ Uniform assignments are a fixed point of the block updates, and random ones are 
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -15,27 +16,23 @@ import numpy as np
 from jax import Array
 from scipy.spatial.distance import cdist
 from scipy.special import softmax
+from sklearn.utils import check_random_state
 
 from pbjax._numerics.arrays import on_host, one_key
 from pbjax._numerics.checks import POSITIVE, count, one_of, scalar
 from pbjax._progress import progress_bar
-from pbjax._rows import Counted, Rows
+from pbjax._rows import Rows
 from pbjax.certificates import PRODUCTS, Bound, Certificate, Claim, Evidence, Ledger
-from pbjax.models._fitting import best_stake, certify_bet
-from pbjax.models._tallies import (
-    LEAST_PROBABILITY,
-    checked_clusters,
-    expected_cells,
-    k_means,
-    spectral_embedding,
-)
+from pbjax.models import _tallies
+from pbjax.models._fitting import certify_bet
+from pbjax.models._tallies import LEAST_PROBABILITY, checked_clusters, expected_cells
 from pbjax.models.coclustering._clustering import (
-    BOUNDS,
     UNSEEN,
     Clustering,
     block_updates,
     bound_for,
     certify_clustering,
+    checked_predictor,
     measure,
 )
 from pbjax.models.coclustering._ratings import Ratings, Scale
@@ -44,6 +41,7 @@ from pbjax.problems import Certified
 
 _MOST_VALIDATION = 100_000  # entries
 _PATIENCE = 2  # merges in a row that may fail to gain
+_score = operator.attrgetter("score")
 _SMOOTHING = 0.02  # the uniform share of every distribution, so that gradients can move it
 
 
@@ -118,46 +116,59 @@ class _Run(NamedTuple):
     posterior: Clustering
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class Settings:
+    """The settings that `CoClustering` describes, and shares with `GraphClustering`."""
+
+    labels: Sequence[Any] = (1, 2, 3, 4, 5)
+    loss: str = "absolute"
+    delta: float = 0.05
+    prior: str = "combinatorial"
+    beta: float | str = "bound"
+    bound: str = "best"
+    predictor: str | None = None
+    restarts: int = 4
+    steps: int = 40
+    choose_clusters: bool = False
+    random_state: int | np.random.RandomState | None = 0
+
+
 class Training:
-    """The checked settings of `CoClustering`, with a `fit` that trains and certifies by them."""
+    """Checks an estimator's settings, and has a `fit` that trains and certifies by them."""
 
-    n_clusters: tuple[int, ...]
-    shape: tuple[int, ...]
-    ledger: Ledger
-    prior: str
-    beta: Any
-    bound: str
-    predictor: str
-    restarts: int
-    steps: int
-    choose_clusters: bool
-    rng: np.random.Generator
-
-    def __post_init__(self) -> None:
-        one_of("bound", self.bound, ("best", *BOUNDS))
-        one_of("prior", self.prior, ("combinatorial", "learned"))
-        if isinstance(self.beta, str):
-            one_of("beta, if it is no number,", self.beta, ("bound", "validation"))
-        else:
-            object.__setattr__(self, "beta", scalar("beta", self.beta, POSITIVE))
-        if self.choose_clusters and (self.prior, self.beta) != ("combinatorial", "bound"):
-            raise ValueError('choose_clusters needs prior="combinatorial" and beta="bound"')
+    def __init__(self, given: Settings, n_clusters: Any, shape: Any, graph: str | None) -> None:
+        scale, self.ledger = Scale.of(given.labels, given.loss), Ledger.of(given.delta)
+        self.predictor = given.predictor or ("mean" if scale.power else "mode")
+        checked_predictor(self.predictor, scale)
+        bound_for(given.bound, scale)
+        one_of("prior", given.prior, ("combinatorial", "learned"))
+        self.given, self.n_clusters, self.shape = given, n_clusters, shape
+        self.restarts, self.steps = count("restarts", given.restarts), count("steps", given.steps)
+        seed = check_random_state(given.random_state).randint(2**31, size=4)
+        self.rng = np.random.default_rng(seed)
+        if isinstance(beta := given.beta, str):
+            one_of("beta, if it is no number,", beta, ("bound", "validation"))
+        self.beta: Any = beta if isinstance(beta, str) else scalar("beta", beta, POSITIVE)
+        if given.choose_clusters:
+            if (given.prior, beta) != ("combinatorial", "bound"):
+                raise ValueError('choose_clusters needs prior="combinatorial" and beta="bound"')
+            sizes = n_clusters[0] if graph else math.prod(n_clusters)
+            self.ledger = self.ledger.charging({"n_clusters": sizes})
 
     def fit(self, ratings: Ratings) -> FittedClustering:
         """Train and certify. `ratings` has a row for each item that occurs, and no others."""
         rows, scale = ratings._rows, ratings._scale  # unsound entries are refused before the search
-        if self.prior == "combinatorial":
-            posterior, beta = self._search(ratings)
+        if self.given.prior == "combinatorial":
+            posterior, beta = self._search(ratings, self.beta)
             certificate = self._certify(posterior, ratings, None, self.ledger)
             return FittedClustering(ClusterPredictor.of(posterior, scale), beta, certificate)
 
         seen, unseen = _split(ratings, rows.shuffled(self.rng), math.ceil(ratings.n / 4))
         prior, others = self._learn_prior(seen)
-        posterior, beta = self._search(unseen, prior)
+        posterior, beta = self._search(unseen, self.beta, prior)
         fixed = ClusterPredictor.of(prior, scale, others)
         of_prior = self._test_set(fixed, seen._rows, unseen._rows)
-        if self.beta == "bound" and self.bound == "best":
+        if self.beta == "bound" and self.given.bound == "best":
             for_prior, for_posterior = self.ledger.keeping_prior()
             untrained = of_prior(self.predictor, for_prior)
         else:
@@ -175,12 +186,12 @@ class Training:
     def _certify(
         self, posterior: Clustering, ratings: Ratings, prior: Clustering | None, ledger: Ledger
     ) -> Certificate:
-        options: Any = {"bound": self.bound, "predictor": self.predictor, "shape": self.shape}
+        options: Any = {"bound": self.given.bound, "predictor": self.predictor, "shape": self.shape}
         return certify_clustering(posterior, ratings, delta=ledger, prior=prior, **options)
 
     def _bound(self, posterior: Clustering, ratings: Ratings, prior: Clustering | None) -> float:
         """Approximate the Gibbs bound quickly, in the precision of training, to rank posteriors."""
-        bound = bound_for(self.bound, ratings._scale)
+        bound = bound_for(self.given.bound, ratings._scale)
         delta = max(self.ledger.delta(), 1e-30)  # within float32
         both = [ratings] if ratings._rows.copies is None else [ratings, ratings._originals]
         found = ((measure(posterior, x, prior, self.shape), float(x.n)) for x in both)
@@ -201,12 +212,7 @@ class Training:
             claim = claim.but(assumptions=(*unseen.assumptions, UNSEEN), rounding=PRODUCTS)
             if self.predictor == "mode":
                 return claim.certify_mistakes(losses, unseen, ledger)
-
-            def bet(counted: Counted) -> Certificate:
-                stake = best_stake(expected, counted.n, ledger.total)
-                return certify_bet(claim.but(n=counted.n), losses[counted.rows], stake, ledger)
-
-            return unseen.certified(bet)
+            return certify_bet(claim, losses, unseen, expected, ledger)
 
         return certify
 
@@ -219,7 +225,7 @@ class Training:
         items, places = zip(*(np.unique(end, return_inverse=True) for end in ends), strict=True)
         own = ratings._part(ratings._rows.with_data((np.column_stack(places), ratings._values)))
         own.shape = tuple(map(len, items)) * (2 if ratings.graph else 1)
-        fitted, _ = dataclasses.replace(self, beta="validation")._search(own)
+        fitted, _ = self._search(own, "validation")
         sides, others = [], []
         for logits, present, n in zip(fitted.assignments, items, ratings.shape, strict=False):
             typical = np.log(softmax(np.asarray(logits), axis=1).mean(axis=0))
@@ -228,14 +234,14 @@ class Training:
             others.append(softmax(typical.astype(np.float64)))
         return dataclasses.replace(fitted, assignments=tuple(map(jnp.asarray, sides))), others
 
-    def _search(self, ratings: Ratings, prior: Any = None) -> tuple[Clustering, float]:
+    def _search(self, ratings: Ratings, rule: Any, prior: Any = None) -> tuple[Clustering, float]:
         """Train from several starts and weights β of the risk. Return the best posterior and its β.
 
         The choice costs no δ. Only the best run is kept, to save memory, and its start is then
-        trained again at β/√2 and β·√2.
+        trained again at β/√2 and β·√2. `rule` is a number for β, "bound" or "validation".
         """
         entries, scale, powers = ratings, ratings._scale, range(-5, 2)
-        if self.beta == "validation":
+        if rule == "validation":
             rows = ratings._rows.in_order(self.rng.permutation(ratings.n))
             entries, held = _split(ratings, rows, min(_MOST_VALIDATION, math.ceil(ratings.n / 10)))
             is_new, powers = held._rows.is_original, range(-3, 3)
@@ -247,19 +253,19 @@ class Training:
             starts = initial_clusterings(entries, self.n_clusters, restarts=restarts, key=key)
         else:
             starts, restarts, powers = [prior], 1, range(-8, 0)
-        betas, between = [self.beta], []
-        if isinstance(self.beta, str):  # powers of 2, over the risk of the best constant
+        betas, between = [rule], []
+        if isinstance(rule, str):  # powers of 2, over the risk of the best constant
             some = ratings._values[:: 1 + ratings.n // 10_000]
             risk = max(1e-6, min(float(scale.losses(some, knot).mean()) for knot in scale.knots))
             betas, between = [2.0**power / risk for power in powers], [2**-0.5, 2**0.5]
-        runs, is_hard = restarts * len(betas) + len(between), self.beta != "bound" and prior is None
+        runs, is_hard = restarts * len(betas) + len(between), rule != "bound" and prior is None
         descend = functools.partial(block_updates, prior=prior, hard_cells=is_hard)
 
         def score(posterior: Clustering, beta: float) -> float:
-            if self.beta == "validation":
+            if rule == "validation":
                 predictor = ClusterPredictor.of(posterior, scale)
                 return predictor.losses(self.predictor, held._rows).mean()
-            if self.beta == "bound":
+            if rule == "bound":
                 return self._bound(posterior, ratings, prior)
             evidence = measure(posterior, ratings, prior)
             return beta * ratings.n * float(evidence.risk) + float(evidence.kl)
@@ -273,7 +279,7 @@ class Training:
         with progress_bar(runs, shown=True, unit="run") as bar:
             best = min((run(start, beta) for start in starts for beta in betas), key=_score)
             best = min([best, *(run(best.start, best.beta * step) for step in between)], key=_score)
-            if self.choose_clusters:
+            if self.given.choose_clusters:
                 best = _fewer_clusters(best, functools.partial(run, beta=best.beta), entries.n)
         if entries is ratings:
             return best.posterior, best.beta
@@ -311,10 +317,6 @@ def _fewer_clusters(best: _Run, run: Callable[[Clustering], _Run], entries: int)
         posterior = found.posterior
         best, failures = (found, 0) if found.score < best.score else (best, failures + 1)
     return best
-
-
-def _score(run: _Run) -> float:
-    return run.score
 
 
 def initial_clusterings(
@@ -358,12 +360,13 @@ def initial_clusterings(
     @functools.cache
     def embeddings() -> list[np.ndarray]:
         along = range(2) if graph == "directed" else axes
-        found = [spectral_embedding(pairs, residuals, shape, a, clusters[a], rng) for a in along]
+        embed = functools.partial(_tallies.spectral_embedding, pairs, residuals, shape)
+        found = [embed(axis, clusters[axis], rng) for axis in along]
         return [np.hstack(found)] if graph else found
 
     def by_vectors() -> Any:
         """Clusters by k-means on the singular vectors, and the best label for each cell."""
-        found = [k_means(points, clusters[a], rng) for a, points in enumerate(embeddings())]
+        found = [_tallies.k_means(x, clusters[a], rng) for a, x in enumerate(embeddings())]
         places = [side[items] for side, items in zip(found * ends, pairs.T, strict=True)]
         nearest = np.searchsorted((knots[1:] + knots[:-1]) / 2, values)
         cells = (*clusters, len(knots))

@@ -12,7 +12,7 @@ from jax import Array
 from pbjax._numerics.checks import Domain, one_of, scalar
 from pbjax._numerics.special import normal_tail
 from pbjax.certificates import Quantity, error_rate
-from pbjax.models._regression import POWERS, error_moment
+from pbjax.models._regression import POWERS, error_moment, mean_error
 from pbjax.models.gp._process import Process
 
 BAND, INVERTED_GAUSSIAN, SIGN = "band", "inverted_gaussian", "sign"
@@ -105,9 +105,7 @@ class Loss:
             return Quantity(name, is_error_rate=True)
         if self.name == INVERTED_GAUSSIAN:
             return Quantity(f"mean loss 1 − exp(−(error/{self.width!r})²){per_group}")
-        power = POWERS[self.name]
-        units = f"in the target's units{' squared' * (power == 2)}"
-        return Quantity(f"mean {self.name} error{per_group}", units, (0.0, self.width**power))
+        return mean_error(self.name, self.width, grouped)
 
 
 def _integrated_tail(bias: Array, s: Array, most: Any, power: int) -> Array:

@@ -11,7 +11,7 @@ from pbjax._rows import Rows, column, column_names, in_order
 from pbjax.certificates import Certificate, Ledger, beside_constant
 from pbjax.models._encoding import Encoder, Inputs
 from pbjax.models._kernels import SCHEMA, as_matrix, classes_and_signs
-from pbjax.models._regression import POWERS, seen_range
+from pbjax.models._regression import POWERS, RegressorSettings, seen_range
 from pbjax.models.gp._losses import SIGN, Loss
 from pbjax.models.gp._process import Process, SparsePosterior, in_blocks
 from pbjax.models.gp._training import HYPERPARAMETERS, INDUCING, certify, train
@@ -247,25 +247,17 @@ class TableProcess:
 
 
 def train_process(
-    rows: Rows,
-    unlabelled: Inputs | None,
-    *,
-    delta: float,
-    kernel: str,
-    loss: str,
-    band: float | None,
-    bound: str,
-    predictor: str,
-    target_range: tuple[float, float] | None,
+    rows: Rows, unlabelled: Inputs | None, ends: Any, settings: RegressorSettings
 ) -> TableProcess:
-    """Fit a process to shuffled rows of (Inputs, y).
+    """Fit a process to shuffled rows of (Inputs, y), with the target's range `ends` or None.
 
     Unlabelled rows, or else a few reserved ones, give the columns' scales and categories. A loss
     that lacks its range trains on the range of the reserved targets, and gets no certificate.
     """
+    loss, bound, predictor = settings.loss, settings.bound, settings.predictor
     if bound not in ("best", "seeger") and loss not in POWERS:
         raise ValueError(f"bound={bound!r} is for the absolute and squared losses")
-    ends, assumptions = target_range, [SCHEMA, *declared_range(target_range)]
+    ledger, assumptions = Ledger.of(settings.delta), [SCHEMA, *declared_range(ends)]
     lacks_range, middle = loss in POWERS and ends is None, {}
     if unlabelled is None or lacks_range:
         # A twentieth of the examples, but 32 if that is no more than a fifth.
@@ -279,13 +271,12 @@ def train_process(
         assumptions.append("The unlabelled rows are independent of the labelled ones.")
 
     # Numbers get a standard deviation of 1, which is the scale of a warp. Indicators are 0 or 1.
-    sized, encoder = Loss.of_regression(loss, band, ends), Encoder.learn(shown, "standard")
+    sized, encoder = Loss.of_regression(loss, settings.band, ends), Encoder.learn(shown, "standard")
     encoder = dataclasses.replace(encoder, gain=encoder.gain / encoder.indicator, indicator=1.0)
-    prior = sized.default_prior(kernel, max(1.0, _points(encoder, shown).var(axis=0).sum()))
-    inputs, y = rows.data
+    (inputs, y), variance = rows.data, max(1.0, _points(encoder, shown).var(axis=0).sum())
     rows = rows.with_data((_points(encoder, inputs), np.clip(y, *ends) if ends else y))
-    prior = dataclasses.replace(prior, **middle)
-    posterior, ledger = train(rows, sized, prior, Ledger.of(delta), predictor)
+    prior = dataclasses.replace(sized.default_prior(settings.kernel, variance), **middle)
+    posterior, ledger = train(rows, sized, prior, ledger, predictor)
     if lacks_range and ends:
         return TableProcess(encoder, UncertifiedRegressor(posterior, ends, predictor))
     certificate = certify(posterior, rows, sized, ledger, predictor, assumptions, bound)

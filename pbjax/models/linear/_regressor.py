@@ -20,11 +20,12 @@ from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import capacity
 from pbjax._numerics.special import at_most, safe_sqrt
 from pbjax._rows import Counted, Rows
-from pbjax.certificates import PRODUCTS, Certificate, Claim, Evidence, Ledger, Quantity
+from pbjax.certificates import PRODUCTS, Certificate, Claim, Evidence, Ledger
+from pbjax.models import _regression
 from pbjax.models._encoding import Inputs
 from pbjax.models._fitting import best_stake, certify_bet, pad_to
 from pbjax.models._kernels import SCHEMA
-from pbjax.models._regression import POWERS, clipped_mean, error_moment, seen_range
+from pbjax.models._regression import POWERS, RegressorSettings, clipped_mean, error_moment
 from pbjax.models.linear import _ridge
 from pbjax.models.linear._expansion import Expansion
 from pbjax.predictors import Predictor
@@ -95,29 +96,23 @@ class _Goal:
 
 
 def train_regressor(
-    rows: Rows,
-    *,
-    delta: float,
-    kernel: str,
-    loss: str,
-    bound: str,
-    target_range: tuple[float, float] | None,
+    rows: Rows, target_range: tuple[float, float] | None, settings: RegressorSettings
 ) -> Regression:
     """Learn the prior on half of the rows, and train and certify the posterior on the rest.
 
     The "best" bound is `fixed_stake`, with its bet size tuned on the prior's leave-one-out losses.
     The prior is then certified separately, and is kept unless the posterior's bound is lower.
     """
+    whole, loss, bound = Ledger.of(settings.delta), settings.loss, settings.bound
     cut, power, (inputs, y) = min(rows.n // 2, _ridge.MOST_ROWS), POWERS[loss], rows.data
-    low, high = target_range or seen_range(rows.examples(0, cut).data[1])
+    low, high = target_range or _regression.seen_range(rows.examples(0, cut).data[1])
     rows = rows.with_data((inputs, (np.clip(y, low, high) - low) / (high - low)), checked=False)
     seen, rows = rows.examples(0, cut).thinned(_ridge.MOST_ROWS), rows.examples(cut)
-    prior, offset, left_out = _ridge.fit_regressor(seen, power, kernel)
+    prior, offset, left_out = _ridge.fit_regressor(seen, power, settings.kernel)
     noise = float(np.clip(_NOISE * left_out.mean() ** (1 / power), 1e-6, 0.05))
-    stake_for = functools.partial(best_stake, np.minimum(left_out, 1), rows.n)
-    whole, (inputs, targets) = Ledger.of(delta), rows.data
+    expected, (inputs, targets) = np.minimum(left_out, 1), rows.data
     for_prior, ledger = whole.keeping_prior() if bound == "best" else (whole, whole)
-    goal = _Goal(noise, stake_for(ledger.delta(), by_squares=True), power, bound)
+    goal = _Goal(noise, best_stake(expected, rows.n, ledger.delta(), by_squares=True), power, bound)
     centres, claim = offset + prior.scores(inputs)[:, 0], _claim(rows, loss, low, high)
 
     def columns(part: Rows, at: Any) -> list[np.ndarray]:
@@ -141,20 +136,14 @@ def train_regressor(
 
     def of_prior(predictor: str, ledger: Ledger) -> Certificate:
         errors = abs(clipped_mean(centres, noise) - targets) ** power
-
-        def certify(counted: Counted) -> Certificate:
-            losses = _ridge.group_means(rows.counting(counted), errors[counted.rows])
-            own = claim.but(n=counted.n, predictor=Predictor(predictor))
-            return certify_bet(own, losses, stake_for(delta), ledger)
-
-        return rows.certified(certify)
+        own = claim.but(predictor=Predictor(predictor))
+        return certify_bet(own, errors, rows, expected, ledger)
 
     few = rows.take(head := slice(_TRAINING_ROWS))
     shift = _ridge.best_shift(prior, inputs[head], columns(few, head), goal, few.n, ledger.delta())
     if bound == "best":
-        untrained = Certified(
-            certificate=of_prior("deterministic", for_prior), posterior=shift.times(0)
-        )
+        certificate = of_prior("deterministic", for_prior)
+        untrained = Certified(certificate=certificate, posterior=shift.times(0))
     else:
         untrained = of_posterior(shift.times(0))
     kept = of_posterior(shift).unless(untrained)
@@ -166,13 +155,11 @@ def train_regressor(
 
 
 def _claim(rows: Rows, loss: str, low: float, high: float) -> Claim:
-    name, power = f"mean {loss} error{' per group' * (rows.groups is not None)}", POWERS[loss]
-    units = f"in the target's units{' squared' * (power == 2)}"
     in_range = f"The target's range, [{low!r}, {high!r}], was known beforehand."
     return Claim(
         n=rows.n,
         predictor=Predictor("deterministic", uses="average"),
-        quantity=Quantity(name, units, (0.0, (high - low) ** power)),
+        quantity=_regression.mean_error(loss, high - low, rows.groups is not None),
         assumptions=[*rows.assumptions, SCHEMA, in_range],
         rounding=PRODUCTS,
     )

@@ -104,17 +104,12 @@ def fit_regressor(rows: Rows, power: int, kernel: str) -> tuple[Expansion, float
         few, targets, lambda values: abs(values - targets)[:, 0] ** power, encoders, kernel
     )
     basis, _, weights, _ = _least_squares(rows, rows.data[1][:, None] - offset, setting)
-    return basis.expansion(weights), offset, group_means(few, losses)
+    return basis.expansion(weights), offset, np.bincount(groups_of(few), losses) / few.members[2]
 
 
 def groups_of(rows: Rows) -> np.ndarray:
     """Each row's group. Without groups, each row is its own."""
     return np.arange(len(rows)) if rows.groups is None else rows.groups
-
-
-def group_means(rows: Rows, values: np.ndarray) -> np.ndarray:
-    """Average per-row `values` within each group, giving one for each independent example."""
-    return np.bincount(groups_of(rows), values) / np.bincount(groups_of(rows))
 
 
 def _best_setting(
