@@ -4,6 +4,7 @@ A library's Gaussian is correlated only along the last axis of a draw. So each i
 independent `Normal`s, one for each row of the draw. Neither library is imported.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -114,8 +115,16 @@ def in_rows(
 
 
 def prior_log_prob(prior: Any, value: Any) -> Array:
-    """A prior's log density at one hypothesis, also if the prior is a library's, and broadcast."""
-    laws = held(prior) if _class_of(prior)[0] == "pbjax" else prior  # a subclass keeps its method
+    """A prior's log density at one hypothesis, also if the prior is a library's, and broadcast.
+
+    As in a KL, the hypothesis decides which leaves are random and which are one shared weight.
+    """
+    is_own = _class_of(prior)[0] == "pbjax"  # a subclass keeps its method
+    if is_own and "mean" in getattr(prior, "__dataclass_fields__", ()):
+        axes = RandomCoordinates(value, owner="the value")
+        aligned = dataclasses.replace(prior, mean=axes.tree(axes.read(prior.mean, "mean")))
+        return aligned.log_prob(value) - axes.fixed_kl(prior.mean)
+    laws = held(prior) if is_own else prior
     if not library_of(laws) and (hasattr(laws, "log_prob") or not distributions_in(laws)):
         return laws.log_prob(value)
     if not are_gaussians(laws):
@@ -129,8 +138,22 @@ def prior_log_prob(prior: Any, value: Any) -> Array:
 def summed_log_prob(laws: Any, value: Any) -> Array:
     """The library's log densities, summed over the batch and over a pytree of distributions."""
     factors, structure = flatten(laws)
-    pairs = zip(map(widened, factors), structure.flatten_up_to(value), strict=True)
-    return jnp.stack([factor.log_prob(jnp.asarray(x)).sum() for factor, x in pairs]).sum()
+    arrays = [*map(jnp.asarray, structure.flatten_up_to(value))]
+    for factor, x in zip(factors, arrays, strict=True):
+        _require_repeatable(factor, x.shape)
+    return jnp.stack(
+        [widened(f).log_prob(x).sum() for f, x in zip(factors, arrays, strict=True)]
+    ).sum()
+
+
+def _require_repeatable(law: Any, shape: tuple[int, ...]) -> None:
+    """Raise unless independent draws of a library's law fill an array of this shape."""
+    own, event = _shape(law), tuple(_core(law).event_shape)
+    if not broadcasts_to(own, shape) or shape[len(shape) - len(event) :] != event:
+        raise ValueError(
+            f"the prior's {type(_core(law)).__name__} draws the shape {own}, which cannot be "
+            f"repeated to the posterior's {shape}"
+        )
 
 
 def _class_of(thing: Any) -> tuple[str, str]:
@@ -155,12 +178,8 @@ def _read(law: Any, shape: tuple[int, ...]) -> Normal:
     """A library's Gaussian, broadcast to this shape, as a batch of `Normal`s."""
     if not library_of(law):
         raise ValueError(f"the prior has a {type(law).__name__} where the posterior has an array")
-    core, own = _core(widened(law)), _shape(law)
-    if not broadcasts_to(own, shape) or (core.event_shape and own[-1] != shape[-1]):
-        raise ValueError(
-            f"the prior's {type(core).__name__} draws the shape {own}, which cannot be repeated "
-            f"to the posterior's {shape}"
-        )
+    _require_repeatable(law, shape)
+    core = _core(widened(law))
     scale, *correlation = _scale_and_correlation(core)
     mean, log_scale = floats(core.loc, jnp.log(abs(scale)))
     return in_rows(shape, mean, log_scale, *correlation)

@@ -236,6 +236,8 @@ class Product:
 
     def log_prob(self, value: Mapping[str, Any]) -> Array:
         """The sum of the parts' log densities."""
+        if sorted(value) != self._names():
+            raise ValueError(f"the Product has the parts {self._names()}, not {sorted(value)}")
         return jnp.asarray(sum(prior_log_prob(self[k], value[k]) for k in self._names()))
 
     def kl(self, prior: "Product | Mixture") -> Array:
