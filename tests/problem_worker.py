@@ -50,7 +50,14 @@ def figures(folder, devices):
         return pb.Problem.exact(errors, (X[:501], Y[:501]), own)
 
     tuned = pb.tune(build, {"scale": pb.Listed([0.5, 2.0])}, prior, steps=40, devices=devices)
-    return {"problems": found, "tuned": tuned.certificate.bound, "shares": sorted(shares)}
+    annealing = {"key": key, "stages": 10, "particles": 4, "most_rows": 256, "devices": devices}
+    annealed = problems["sampled"].anneal(prior, **annealing).certificate.bound
+    return {
+        "annealed": annealed,
+        "problems": found,
+        "tuned": tuned.certificate.bound,
+        "shares": sorted(shares),
+    }
 
 
 def main(out, devices, port=None, rank="0"):

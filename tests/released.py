@@ -216,6 +216,23 @@ def problem_training(path):
     return {"kl": fit.traces["kl"][:done]}
 
 
+def annealing(path):
+    """The file was written after 12 of the 30 stages."""
+    problem = pb.Problem(lambda h, x: jnp.tanh(h - x) ** 2, X[:, 0], pb.posteriors.Gaussian(0.0))
+    start, options = pb.posteriors.Gaussian(0.1, -1.0), {"stages": 30, "particles": 3}
+    with np.load(path) as arrays:
+        steps = arrays["0"]
+    assert problem.anneal(start, key=KEY, checkpoint=path, **options).certificate.bound < 0.6
+    with np.load(path) as arrays:
+        np.testing.assert_array_equal(arrays["0"], steps)
+    return {"steps": steps}
+
+
+def ensemble(path):
+    found = pb.load(path)
+    return {**vars(found.posterior), "certificates": figures(found.certificate)}
+
+
 def valley(params):
     return 1 + jnp.sum((params["a"] - 3) ** 2) + jnp.cosh(params["b"] - params["a"]).sum()
 
@@ -269,6 +286,7 @@ def one_layer_twice():
 
 
 OPENERS = {
+    "annealing-v1.zip": annealing,
     "bandit-v1.zip": bandit,
     "bandit-v2.zip": lambda path: (
         bandit(path) | {"regret": bandits.certify_regret(pb.load(path)).bound}
@@ -280,6 +298,7 @@ OPENERS = {
     "certificate-v4.json": certificate,
     "certificate-v4-unbounded.json": certificate,
     "certified-v1.pbjax": certified,
+    "certified-v1-ensemble.pbjax": ensemble,
     "checkpoint-v1.zip": sweep_checkpoint,
     "checkpoint-v2.zip": sweep_checkpoint,
     "classes-v1.json": classes,
@@ -316,6 +335,7 @@ OPENERS = {
     "network-training-v1-notes": lambda path: network_training(path, prior_scale=None),
     "network-v1-untied.pbjax": lambda path: network(path, lambda m, x: m(x), one_layer_twice()),
     "network-v1.pbjax": network,
+    "network-v2-layers.pbjax": network,
     "network-v2.pbjax": network,
     "policy-v1-softmax.pbjax": policy,
     "policy-v1.pbjax": policy,

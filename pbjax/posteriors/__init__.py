@@ -16,6 +16,7 @@ from pbjax.posteriors._gaussians import (
 from pbjax.posteriors._mixture import Mixture, Product
 from pbjax.posteriors._protocol import Adapter, Posterior
 from pbjax.posteriors._simplex import Categorical, Dirichlet
+from pbjax.posteriors._waves import cosine_waves
 
 __all__ = [
     "Adapter",
@@ -31,5 +32,6 @@ __all__ = [
     "Product",
     "RandomCoordinates",
     "as_gaussian",
+    "cosine_waves",
     "is_learnable",
 ]

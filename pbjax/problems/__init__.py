@@ -4,6 +4,7 @@ from pbjax._rows import Rows
 from pbjax.certificates import Measurement
 from pbjax.problems._certified import Certified, WithCertificate
 from pbjax.problems._draws import DRAWS, Fixed, Subsample, Tolerance
+from pbjax.problems._ensemble import Ensemble
 from pbjax.problems._losses import DrawnLoss
 from pbjax.problems._problem import Problem
 from pbjax.problems._training import adam
@@ -13,6 +14,7 @@ __all__ = [
     "DRAWS",
     "Certified",
     "DrawnLoss",
+    "Ensemble",
     "Fixed",
     "Listed",
     "Measurement",

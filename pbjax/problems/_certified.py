@@ -17,6 +17,7 @@ from pbjax._numerics.arrays import key_for
 from pbjax._rows import Rows, column_names, in_order
 from pbjax.certificates import Certificate
 from pbjax.problems._draws import Fixed
+from pbjax.problems._ensemble import Ensemble
 from pbjax.problems._frozen import Frozen
 from pbjax.problems._losses import DrawnLoss, NarrowLoss
 from pbjax.storage import Stored, restored
@@ -135,16 +136,21 @@ class Certified(WithCertificate, Stored, format="pbjax certified"):
             held.require_certified(self.certificate.assumptions)
         found, trial = dataclasses.replace(self, _predict=held.given_to(predict)), self._trial
         if like is not None:
-            if type(like).__name__ != self._family:
+            is_stack = isinstance(self.posterior, Ensemble)
+            if type(like).__name__ != self._family and not is_stack:
                 raise ValueError(f"like must be a {self._family}, got a {type(like).__name__}")
             drawn = like.sample(jax.random.key(0)) if hasattr(like, "sample") else None
+            if is_stack:  # whose example is a posterior, or one hypothesis
+                like = drawn = like if drawn is None else drawn
 
             def rebuilt(stored: Any) -> Any:
                 return stored if stored is None or drawn is None else restored(stored, drawn)
 
             trial = trial and trial | {"drawn": rebuilt(trial["drawn"])}
-            posterior, hypothesis = restored(self.posterior, like), rebuilt(self.hypothesis)
-            found = dataclasses.replace(found, posterior=posterior, hypothesis=hypothesis)
+            posterior = restored(self.posterior, like, stacked=is_stack)
+            found = dataclasses.replace(
+                found, posterior=posterior, hypothesis=rebuilt(self.hypothesis)
+            )
         if predict is None or trial is None:
             return found
         mismatch = ValueError(

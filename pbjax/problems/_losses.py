@@ -8,6 +8,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
@@ -42,6 +43,7 @@ from pbjax.problems._draws import (
     total_draws,
     with_score_gradient,
 )
+from pbjax.problems._ensemble import Ensemble
 
 Loss = Callable[[Any, Any], Any]
 Measured = tuple[Evidence, Array]  # without the KL, and whether a loss was seen outside its range
@@ -112,6 +114,7 @@ class DrawnLoss:
         surrogate: A smooth stand-in for training, which is called in the same way.
         outputs: If the surrogate needs a whole batch, `outputs(hypothesis, row)` gives one row's
             scores. The call is then `surrogate(scores, batch)`, with a loss for each row.
+        sharper: A surrogate that is closer to the loss, for `Problem.anneal`.
         dtype: The name of the floating-point type in which a certificate draws and scores, as for
             a model that is deployed in it. The loss must then give a NaN its worst value itself.
             The default is float64, or float32 if the loss runs in nothing wider.
@@ -126,9 +129,11 @@ class DrawnLoss:
         *,
         surrogate: Loss | None = None,
         outputs: Loss | None = None,
+        sharper: Loss | None = None,
         dtype: str | None = None,
     ) -> None:
         self.loss, self.surrogate, self.outputs, self.dtype = loss, surrogate, outputs, dtype
+        self.sharper = sharper or surrogate
 
     def on_rows(
         self,
@@ -167,7 +172,8 @@ class DrawnLoss:
         """Return a copy with `wrap` applied to each function of a hypothesis, or to its None."""
         own = copy.copy(self)
         own.loss, own.outputs = wrap(self.loss), wrap(self.outputs)
-        own.surrogate = self.surrogate if self.outputs else wrap(self.surrogate)
+        if not self.outputs:
+            own.surrogate, own.sharper = wrap(self.surrogate), wrap(self.sharper)
         return own
 
     def rounding(self, claim: Claim) -> Rounding:
@@ -236,6 +242,14 @@ class DrawnLoss:
             is_costly = draws.real_draws > _CHEAP_TO_DRAW or draws.program.has_convolution
             (losses,) = floats(draws(batch, key, shared=is_costly))
         return Losses(losses, losses**2)
+
+    def smooth(self, hypothesis: Any, batch: Any) -> Array:
+        """Return each row's loss under one hypothesis, by the sharpest surrogate that it has."""
+        if self.outputs and self.sharper:
+            scores = jax.vmap(functools.partial(self.outputs, hypothesis))(batch)
+            return _for_each_row("surrogate", self.sharper, scores, batch)
+        fn = _one_number("surrogate" if self.sharper else "loss", self.sharper or self.loss)
+        return floats(jax.vmap(lambda row: fn(hypothesis, row))(batch))[0]
 
     def measure(
         self, posterior: Any, rows: Rows, claim: Claim, key: Array, least: int | Subsample
@@ -306,11 +320,16 @@ class DrawnLoss:
         return sampled_evidence({name: x / total for name, x in sums.items()}, total, claim)
 
     def of_hypothesis(self, hypothesis: Any, rows: Rows, claim: Claim) -> np.ndarray:
-        """Return one hypothesis's loss on each row, mapped to [0, 1]. Raise if out of range."""
-        (one := copy.copy(self)).loss = _one_number("loss", self.loss)
+        """Return one hypothesis's loss on each row, mapped to [0, 1]. Raise if out of range.
+
+        For an `Ensemble`, there is a column for each of its hypotheses.
+        """
+        one, fn = copy.copy(self), _one_number("loss", self.loss)
+        is_stack = isinstance(hypothesis, Ensemble)
+        one.loss = (lambda stack, row: stack.each(fn, row)) if is_stack else fn
         options: Any = {"key": jax.random.key(0), "checked": self._hides_nan}
-        losses = one.on_rows(Fixed(hypothesis), rows, **options)[:, 0]
-        require_within(losses := losses.astype(np.float64), rows.index, claim)
+        losses = one.on_rows(Fixed(hypothesis), rows, **options)[:, 0].astype(np.float64)
+        require_within(losses, np.broadcast_to(rows.index, losses.T.shape).T, claim)
         return terms_of(losses, claim)["risk"]
 
     @property

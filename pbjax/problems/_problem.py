@@ -30,9 +30,9 @@ from pbjax.certificates._record import MC_FRACTION
 from pbjax.certificates._theorems import Bound
 from pbjax.optimize import Fit
 from pbjax.predictors import Predictor
+from pbjax.problems._annealing import Annealing
 from pbjax.problems._base import claim_of, general_bound, of_statistics
 from pbjax.problems._certified import Certified
-from pbjax.problems._certifying import Certifying
 from pbjax.problems._draws import (
     DRAWS,
     Subsample,
@@ -55,7 +55,7 @@ from pbjax.problems._training import (
 _ANY_DELTA = 0.5  # that of the ledger where δ is traced, and only its charges are read
 
 
-class Problem(Training, Certifying):
+class Problem(Training, Annealing):
     """A learning problem, made of a bounded loss, data and a prior, to train and certify on.
 
     A posterior is anything with `sample(key)` and `kl(prior)`. By default its certificate is about

@@ -23,6 +23,7 @@ from pbjax.storage._migrations import upgrade
 _MOST_CERTIFICATE_BYTES = 1 << 20
 # The module whose import defines each format.
 _MODULES = {
+    "pbjax annealing": "problems",
     "pbjax bandit": "models.bandits",
     "pbjax boosted vote": "estimators._votes",
     "pbjax certified": "problems",

@@ -25,6 +25,7 @@ _GAUSSIANS = ("ElongatedGaussian", "FullGaussian", "Gaussian", "LowRankGaussian"
 # The dataclasses that come back as themselves, with the package that exports each.
 _RECORDS = dict.fromkeys(_FAMILIES + _GAUSSIANS, "pbjax.posteriors") | {
     "Clustering": "pbjax.models.coclustering",
+    "Ensemble": "pbjax.problems",
     "Fit": "pbjax.optimize",
     "Process": "pbjax.models.gp",
     "SparsePosterior": "pbjax.models.gp",

@@ -113,6 +113,9 @@ def _of_one(dice: _Dice, rng: np.random.Generator, repetitions: int) -> dict[str
         "`disintegrated`": bounds.disintegrated(
             risks[drawn], log_weights[drawn] + np.log(size), n, DELTA
         ),
+        "`weighted_draws`": bounds.weighted_draws(
+            risks[drawn], log_weights[drawn] + np.log(size), n, DELTA, c=1.0
+        ),
         "`lever`": bounds.lever(gibbs, gamma, n, DELTA),
     }
     return {name: Trials.upper(bound, dice.risk) for name, bound in found.items()}

@@ -21,8 +21,8 @@ _TARGETS = {
     "gibbs": dict(zip(SOURCES, (0.060, 0.150, 0.375, 0.030, 0.125), strict=True)),
     "deterministic": dict(zip(SOURCES, (0.100, 0.215, 0.500, 0.042, 0.175), strict=True)),
 }
-# For each set of images, its number on OpenML and the target.
-_IMAGES = {"mnist": (554, 0.050), "fashion-mnist": (40996, 0.175)}
+# For each set of images, its number on OpenML and the targets of both predictors.
+_IMAGES = {"mnist": (554, 0.050, 0.041), "fashion-mnist": (40996, 0.175, 0.162)}
 
 
 def _one_split(X: np.ndarray, y: np.ndarray, seed: int) -> dict[str, float]:
@@ -35,31 +35,48 @@ def _one_split(X: np.ndarray, y: np.ndarray, seed: int) -> dict[str, float]:
             .certificate_
         )
         figures |= {predictor: certificate.bound, f"{predictor} KL": certificate.kl}
-    figures["mean's error"] = 1 - model.score(X[test], y[test])
+    return figures | {"test error": 1 - model.score(X[test], y[test])}
+
+
+def _svm_error(X: np.ndarray, y: np.ndarray, seed: int) -> dict[str, float]:
+    train, test = split(len(y), seed)
     scaled = StandardScaler().fit(X[train]).transform(X)
     svm = baselines.tuned_svm(scaled[train], y[train], folds=10)
-    return figures | {"SVM's error": 1 - svm.score(scaled[test], y[test])}
+    return {"SVM's error": 1 - svm.score(scaled[test], y[test])}
 
 
-def _means(X: np.ndarray, y: np.ndarray) -> pd.Series:
-    return pd.DataFrame(_one_split(X, y, seed) for seed in range(5)).mean()
+def _means(X: np.ndarray, y: np.ndarray, figures: Callable[..., Any] = _one_split) -> pd.Series:
+    return pd.DataFrame(figures(X, y, seed) for seed in range(5)).mean()
+
+
+def _small_tables() -> dict[str, Any]:
+    names = "iris", "wine", "breast_cancer"
+    return {name: getattr(datasets, f"load_{name}")(return_X_y=True) for name in names}
 
 
 def tables(folder: Path | None) -> None:
-    """Both predictors on 80% of each set, beside a 10-fold grid search, over five splits."""
+    """Both predictors on 80% of each set, over five splits."""
+    found = {}
     for name in SOURCES:
-        means = _means(*load(name, folder))
+        means = found[name] = _means(*load(name, folder))
         print(f"{name}: {means.round(4).to_dict()}")
         for predictor, targets in _TARGETS.items():
             at_most(f"  {predictor}", means[predictor], targets[name])
-        at_most("  extra error, in points", 100 * (means["mean's error"] - means["SVM's error"]), 1)
+    table = pd.DataFrame(found).T
+    at_most("Deterministic, geometric mean", np.exp(np.log(table["deterministic"]).mean()), 0.088)
+    at_most("Its mean test error", table["test error"].mean(), 0.0898)
 
 
 def small_tables(_: Path | None) -> None:
     """The same on the tables that come with scikit-learn."""
-    for name in ("iris", "wine", "breast_cancer"):
-        means = _means(*getattr(datasets, f"load_{name}")(return_X_y=True))
-        print(f"{name}: {means.round(4).to_dict()}", flush=True)
+    for name, rows in _small_tables().items():
+        print(f"{name}: {_means(*rows).round(4).to_dict()}", flush=True)
+
+
+def rival(folder: Path | None) -> None:
+    """The test error of an SVM from a 10-fold grid search, on the same splits of all tables."""
+    for name, rows in ({name: load(name, folder) for name in SOURCES} | _small_tables()).items():
+        print(f"{name}: {_means(*rows, _svm_error).round(4).to_dict()}", flush=True)
 
 
 def _in_a_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
@@ -87,17 +104,14 @@ def _head(X: np.ndarray, y: np.ndarray, predictor: str) -> PACBayesClassifier:
 
 def heads(folder: Path | None) -> None:
     """Linear heads on image features that learn nothing, with all 60,000 training images."""
-    for name, (number, target) in _IMAGES.items():
+    for name, (number, *targets) in _IMAGES.items():
         images, labels, test_images, test_labels = mnist(folder and folder / f"{name}.npz", number)
         X, test = gradient_features(images), gradient_features(test_images)
-        for predictor in _TARGETS:
+        for predictor, target in zip(_TARGETS, targets, strict=True):
             model = _head(X, labels, predictor)
             found, error = model.certificate_, 1 - model.score(test, test_labels)
             label = f"{name}, {predictor}: KL {found.kl:.0f}, test error {error:.4f}, certificate"
-            if predictor == "gibbs":
-                at_most(label, found.bound, target)
-            else:
-                print(f"{label}: {found.bound:.4f}", flush=True)
+            at_most(label, found.bound, target)
 
 
 def _large_head(predictor: str) -> tuple[float, float]:

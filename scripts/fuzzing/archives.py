@@ -21,6 +21,7 @@ from fuzzing.target import Target
 from pbjax.estimators import CoClustering, PACBayesClassifier, PACBayesRegressor
 from pbjax.models.bandits import Bandit, CertifiedPolicy
 from pbjax.models.neural import CertifiedNetwork
+from pbjax.posteriors import Gaussian
 from pbjax.sweeps import Sweep
 
 FROZEN = Path(__file__).parents[2] / "tests" / "frozen"
@@ -100,6 +101,13 @@ def _training(path: Path) -> Any:
     return pb.minimize(jnp.cosh, 3.0, _ADAM, steps=20, checkpoint=path)
 
 
+def _annealing(path: Path) -> pb.Certified:
+    problem = pb.Problem(lambda h, x: jnp.tanh(h - x) ** 2, _POINTS[:, 0], Gaussian(0.0))
+    return problem.anneal(
+        problem.prior, key=jax.random.key(0), stages=3, particles=2, checkpoint=path
+    )
+
+
 def _cell(mu: Any, delta: Any) -> Any:
     return 3 * mu
 
@@ -162,6 +170,7 @@ KINDS = {
     "sweep": Kind(Sweep.load, _of_sweep, "sweep-v1.zip"),
     "static sweep": Kind(Sweep.load, _of_sweep, "sweep-v2.zip"),
     "sweep checkpoint": Kind(_sweeping, _of_sweep),
+    "annealing checkpoint": Kind(_annealing, lambda found: (found.hypothesis, str(found))),
     "training checkpoint": Kind(_training, lambda fit: fit),
 }
 

@@ -20,6 +20,7 @@ from accounts import (
     normal_mean,
     shuffling,
 )
+from accounts.annealing import sampler_runs, weighted
 from accounts.problems import normal_kl
 from audits._commands import certified_table
 from pbjax.estimators import PACBayesClassifier, PACBayesRegressor
@@ -106,27 +107,30 @@ def sequential_classifier(patch):
 def origin_classifier(patch):
     patch.setattr(_origin, "_short_run", lambda *_: 0.0)
     order, declared = shuffling(patch), {"scales": (-3, 3), "classes": [0, 1]}
+    runs = sampler_runs(patch)
     # The reserved rows and their weight, and the lengths of the charged lists.
     for options, reserved, weight, lengths in [
-        ({"kernel": "linear"}, 25, 0.9, [2, 4, 3, 7, 3]),
-        ({"kernel": "linear", "unlabelled": blobs(25)[0]}, 0, 1, [2, 4, 3, 7, 3]),
+        ({"kernel": "linear"}, 25, 0.9, [2, 8]),
+        ({"kernel": "linear", "unlabelled": blobs(25)[0]}, 0, 1, [2, 8]),
         ({"kernel": "poly", "predictor": "gibbs"}, 25, 0.9, [2, 3, 4, 3]),
-        (declared, 0, 1, [7, 3, 3]),
+        (declared, 0, 1, [7, 3]),
     ]:
         model, rows = classifier(prior="origin", **options), order()[reserved:]
-        margin, factor = at_margin(model.certificate_, [0, 1, 3.5])
+        share = DELTA * weight / math.prod(lengths)
+        if options.get("kernel") == "linear":
+            risk = np.mean(model.predict(X[rows]) != Y[rows])
+            yield model.certificate_, weighted(runs[-1], N - reserved, risk, share)
+            continue
+        margin, factor = at_margin(model.certificate_, [0])
         (posterior,) = model._trained.components
         mean, log_scale, mixing = posterior.mean.weights
         mixing = block_diag(np.tril(mixing, -1), np.diag(0 * log_scale[len(mixing) :]))
         identity = np.eye(len(mixing))
         kl = normal_kl(mean[:, 0], np.exp(log_scale)[:, None] * (identity + mixing), identity)
-        risk, share = (
-            gibbs_losses(model, posterior, rows, margin).mean(),
-            weight / math.prod(lengths),
-        )
+        risk = gibbs_losses(model, posterior, rows, margin).mean()
         yield (
             model.certificate_,
-            figures("seeger", N - reserved, risk, kl, delta=DELTA * share, factor=factor),
+            figures("seeger", N - reserved, risk, kl, delta=share, factor=factor),
         )
 
 

@@ -18,6 +18,7 @@ from accounts import (
     let_the_posterior_win,
     sampling_error,
 )
+from accounts.annealing import sampler_runs, weighted
 from accounts.problems import diagonal_kl, laplace_kl
 from pbjax.models import compression, neural
 from pbjax.posteriors import Gaussian
@@ -52,7 +53,9 @@ def kl(posterior, prior, of_standard=diagonal_kl):
 
 
 def on_grid(prior):
-    """The weight of a prior whose scale was learned."""
+    """The weight of a prior whose scale was learned. One layer has 2 means and 12 scales."""
+    if isinstance(prior, neural.PickedPrior):
+        return 1 / 24
     return 6 / (math.pi * prior.index) ** 2 if isinstance(prior, neural.GridPrior) else 1
 
 
@@ -121,7 +124,13 @@ def trained_networks(patch):
 
     found, posterior, prior, _ = fit(prior="init")
     yield found.certificate, gibbs(posterior, prior, ALL, DELTA / 4)
-    found, posterior, prior, _ = fit(prior="init", predictor="deterministic", family="laplace")
+    found, posterior, prior, _ = fit(prior="init", prior_scale="grid")
+    yield found.certificate, gibbs(posterior, prior, ALL, DELTA / 4)
+    one, runs = {"prior": "init", "predictor": "deterministic"}, sampler_runs(patch)
+    found, *_ = fit(**one, anneal_stages=5)
+    wrong = np.mean(found.predict(X) != Y)
+    yield found.certificate, weighted(runs[-1], N, wrong, DELTA / 4 / 24 / 8)
+    found, posterior, prior, _ = fit(**one, family="laplace", anneal_stages=0)
     yield found.certificate, drawn(found.params, posterior, prior, ALL, DELTA / 4, stats.laplace)
     found, second, first, rows = fit(prior="recursive", stages=2, prior_scale=0.1)
     yield (

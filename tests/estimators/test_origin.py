@@ -54,9 +54,8 @@ def plans(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("classes", [2, 3])
-@pytest.mark.parametrize("predictor", ["gibbs", "deterministic"])
-def test_the_recorded_risk_and_kl_are_those_of_drawn_weights(predictor, classes, plans):
-    model = fit(*blobs(N, 0, classes), predictor=predictor)
+def test_the_recorded_risk_and_kl_are_those_of_drawn_weights(classes, plans):
+    model = fit(*blobs(N, 0, classes), predictor="gibbs")
     certificate, machine, rows = model.certificate_, machine_of(model), plans[0].rows
     mean, factor = machine.weights.mean, factor_of(machine.weights)
     covariance = factor @ factor.T
@@ -69,30 +68,32 @@ def test_the_recorded_risk_and_kl_are_those_of_drawn_weights(predictor, classes,
     scores = features @ weights @ helmert(classes)
     is_own = labels[:, None] == np.arange(classes)
     leads = (scores * is_own).sum(axis=2) - np.where(is_own, -np.inf, scores).max(axis=2)
-    margins = (certificate.margin or 0) * np.sqrt(2) * np.linalg.norm(features @ factor, axis=1)
-    risks = np.mean(leads <= margins, axis=1)
+    risks = np.mean(leads <= 0, axis=1)
     assert certificate.empirical_risk == pytest.approx(risks.mean(), abs=4 * stats.sem(risks))
     assert certificate.n == len(rows) == N - 28
 
 
 @pytest.mark.slow
-def test_the_prior_and_the_margins_loss_come_from_the_charged_lists():
-    model = fit(*blobs(N, 0))
-    certificate, machine = model.certificate_, machine_of(model)
-    choices, log_units = certificate.ledger.choices, np.log(machine.units[:20])
-    lists = _origin.Settings(
-        decay=np.linspace(-0.5, 3.5, choices["decay"]),
-        intercept=np.linspace(-5, -1, choices["intercept"]),
-        precision=np.linspace(3, 24, choices["precision"]),
-        margin=np.append(0, np.linspace(1, 3.5, choices["margin"] - 1)),
-    )
-    assert np.isclose(log_units[0], lists.intercept, rtol=1e-12).any()
-    priors = np.exp(lists.decay)[:, None] * machine.spectrum.levels[:19]
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_annealed_risk_is_that_of_predict_and_only_the_kernel_is_charged(classes, plans):
+    X, y = blobs(N, 0, classes)
+    model = fit(X, y)
+    certificate, rows = model.certificate_, np.isin(X[:, 0], plans[0].rows.data[0].numbers[:, 0])
+    assert certificate.empirical_risk == pytest.approx(1 - model.score(X[rows], y[rows]), abs=1e-9)
+    assert (certificate.theorem, certificate.n) == ("weighted_draws", N - 28)
+    assert [*certificate.ledger.choices.values()] == [1, 3, 7, 8]  # reserve, scaling, width, form
+    assert 1 - model.score(*blobs(5000, 1, classes)) < certificate.bound < model.untrained_bound_
+
+
+@pytest.mark.slow
+def test_a_gaussians_prior_comes_from_the_charged_lists():
+    model = fit(*blobs(N, 0), predictor="gibbs")
+    choices, machine = model.certificate_.ledger.choices, machine_of(model)
+    log_units, intercepts = np.log(machine.units[:20]), np.linspace(-5, -1, choices["intercept"])
+    assert np.isclose(log_units[0], intercepts, rtol=1e-12).any()
+    decays = np.exp(np.linspace(-0.5, 3.5, choices["decay"]))
+    priors = decays[:, None] * machine.spectrum.levels[:19]
     assert np.isclose(log_units[1:], priors, rtol=1e-12).all(axis=1).any()
-    assert certificate.margin > 0 and certificate.margin in lists.margin
-    variances = 1 / (1 + np.exp(lists.precision)[:, None] * machine.units**2)
-    found = factor_of(machine.weights) ** 2
-    assert any(np.allclose(found, np.diag(listed), rtol=1e-5, atol=0) for listed in variances)
 
 
 def test_the_bounds_rows_move_nothing_that_shapes_the_prior(plans, fixed_split):
@@ -207,8 +208,9 @@ def test_a_saved_model_scores_as_before(options, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_a_model_whose_bound_is_vacuous_still_predicts_what_it_learned():
+@pytest.mark.parametrize("options", [{"delta": 1e-150}, {"scales": (0, 8), "classes": range(3)}])
+def test_a_model_whose_bound_is_vacuous_still_predicts_what_it_learned(options):
     order = np.random.default_rng(0).permutation(150)
     X, y = (part[order] for part in load_iris(return_X_y=True))
-    model = PACBayesClassifier(prior="origin", kernel="linear").fit(X[:30], y[:30])
+    model = PACBayesClassifier(prior="origin", kernel="linear", **options).fit(X[:30], y[:30])
     assert model.certificate_.vacuous and model.score(X[30:], y[30:]) > 0.85

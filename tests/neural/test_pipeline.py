@@ -11,6 +11,7 @@ import optax
 import pytest
 from scipy import stats
 
+import pbjax as pb
 from pbjax import Rows, bounds
 from pbjax.models import neural
 from pbjax.models._networks.network import soft_error
@@ -91,7 +92,7 @@ def test_another_key_keeps_the_rows_and_augmentation_reaches_only_the_prior():
 
 @pytest.mark.parametrize("family", ["gaussian", "laplace"])
 def test_a_prior_at_the_start_pays_for_its_scale(family):
-    network = run(prior="init", family=family)
+    network = run(prior="init", family=family, prior_scale="grid")
     c, index = network.certificate, network.prior.index
     assert np.exp(2 * network.prior.distribution.log_scale) == pytest.approx(
         0.1 / np.exp(index / 100)
@@ -104,10 +105,40 @@ def test_a_prior_at_the_start_pays_for_its_scale(family):
     assert errors == pytest.approx(c.empirical_risk, abs=0.012)
 
 
-def test_a_deterministic_network_is_the_one_that_predicts():
-    network = run(prior="init", predictor="deterministic")
+def test_by_default_the_mean_and_each_layers_scale_come_from_charged_lists():
+    network = run(prior="init")
+    c, prior, layers = network.certificate, network.prior.distribution, len(START)
+    assert c.ledger.choices == {"prior's mean": 2, "scales of the layers": 12**layers}
+    assert not np.any(prior.mean["w"]) or np.array_equal(prior.mean["w"], START["w"])
+    powers = np.log2(np.exp(prior.log_scale["w"]) / np.sqrt(np.mean(START["w"] ** 2)))
+    assert np.isclose(np.ravel(powers)[:, None], range(-8, 4), atol=1e-4).any(axis=1).all()
+    assert gibbs_risk(network.posterior) < c.bound < 0.4
+
+
+def test_every_route_to_a_certificate_pays_for_a_picked_prior(x64):
+    prior = neural.PickedPrior(Gaussian(START), {"scales": 1000})
+    posterior, drawing = Gaussian(START, -1.0), {"key": KEY, "draws": 1}
+    problem, stages = neural.NetworkProblem(score, X, Y, prior), np.arange(N) % 2
+    chain = neural.certify_recursive(
+        score, [posterior] * 2, prior, X, Y, stage_of_row=stages, **drawing
+    )
+    for found in [
+        pb.sweep(lambda delta: problem.measure(posterior, **drawing), delta=0.05)
+        .best()
+        .certificate,
+        problem.certify_network(posterior, **drawing).certificate,
+        neural.certify_posterior(score, posterior, prior, X, Y, **drawing),
+        neural.certify_draw(score, posterior, prior, X, Y, key=KEY)[1],
+        *chain.parts.values(),
+    ]:
+        assert found.ledger.choices == {"scales": 1000}
+
+
+@pytest.mark.parametrize(("stages", "theorem"), [(None, "weighted_draws"), (0, "disintegrated")])
+def test_a_deterministic_network_is_the_one_that_predicts(stages, theorem):
+    network = run(prior="init", predictor="deterministic", anneal_stages=stages)
     c = network.certificate
-    assert c.theorem == "disintegrated" and c.ledger.shares == {"bound": 0.05} and c.verify()
+    assert c.theorem == theorem and c.ledger.shares == {"bound": 0.05} and c.verify()
     assert c.empirical_risk == np.mean(network.predict(X) != Y)
     assert c.empirical_risk == np.mean(np.asarray(score(network.params, X) > 0) != Y)
     assert true_risk(np.asarray(network.params["w"])) < c.bound

@@ -41,6 +41,7 @@ def test_four_devices_give_what_one_gives(processes, tmp_path, reference):
         found = json.loads((tmp_path / f"{rank}.json").read_text())
         assert found["shares"] == [0.25]
         assert found["tuned"] == pytest.approx(reference["tuned"], abs=1e-3)
+        assert found["annealed"] == pytest.approx(reference["annealed"], abs=1e-3)
         assert ("the processes differ" in found.get("refusal", "")) == (processes == 2)
         for name, expected in reference["problems"].items():
             own = found["problems"][name]

@@ -27,7 +27,7 @@ Surrogate = Callable[[Array, Array], Array]
 Weights = dict[str, Array]
 Columns = tuple[tuple[str, ...] | None, ...] | None  # the column names of each table in X
 
-_FEW_ROWS, _SHARPNESS = 8, 3.0
+_FEW_ROWS, _SHARPNESS, _SHARPER = 8, 3.0, 10.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,11 +163,13 @@ class Network:
         return DrawnLoss(function, dtype=jnp.result_type(jnp.float32, *types).name, **options)
 
     def mistakes(self, surrogate: Surrogate | None = None) -> DrawnLoss:
-        """Build the 0/1 loss on (input, label) rows, with a smooth surrogate for training."""
+        """Build the 0/1 loss on (input, label) rows, with smooth surrogates to train and anneal."""
+        sharper = surrogate or functools.partial(soft_error, sharpness=_SHARPER)
         return self.drawn(
             lambda hypothesis, row: self.predicted_class(hypothesis, row[0]) != row[1],
             outputs=lambda hypothesis, row: self.alone(self.weights_in(hypothesis), row[0]),
             surrogate=lambda scores, batch: (surrogate or soft_error)(scores, batch[1]),
+            sharper=lambda scores, batch: sharper(scores, batch[1]),
         )
 
     def predict(self, X: Any, posterior: Any = None, key: Array | None = None) -> np.ndarray:
@@ -273,14 +275,14 @@ class StoredWeights(NamedTuple):
                 jnp.dtype(self.types[name])  # which raises for an unknown type
 
 
-def soft_error(logits: Array, labels: Array) -> Array:
+def soft_error(logits: Array, labels: Array, sharpness: float = _SHARPNESS) -> Array:
     """For each row, a smooth 0/1 loss: the softmax weight of the wrong classes.
 
     The scores are first scaled to a fixed spread. The 0/1 loss does not depend on their scale, so
     no KL should be spent on growing it.
     """
     centred = logits - logits.mean(axis=1, keepdims=True)
-    scaled = _SHARPNESS * centred * lax.rsqrt(jnp.mean(centred**2) + 1e-12)
+    scaled = sharpness * centred * lax.rsqrt(jnp.mean(centred**2) + 1e-12)
     is_wrong = labels[:, None] != jnp.arange(logits.shape[1])
     return jnp.sum(jax.nn.softmax(scaled) * is_wrong, axis=1)
 

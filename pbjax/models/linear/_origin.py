@@ -1,8 +1,8 @@
 """`PACBayesClassifier(prior="origin")`: the prior learns from no label, and the posterior from all.
 
 A few reserved rows give a spectrum of features, and short training runs pick its scaling and width.
-The posterior is then tuned together with the listed `Settings`. A loss with a margin may not depend
-on what is trained, so the variances train freely only at a margin of 0.
+A Gaussian posterior is then tuned together with the listed `Settings`. For a deterministic
+predictor, a draw from it is annealed.
 """
 
 import dataclasses
@@ -34,29 +34,31 @@ from pbjax.models.linear._spectrum import (
 )
 from pbjax.optimize import minimize
 from pbjax.posteriors import Gaussian
-from pbjax.problems import Listed, Problem, Rows, Tuned, search_lists
+from pbjax.problems import Certified, Listed, Problem, Rows, Tuned, search_lists
 
 _PRIOR = Gaussian(0.0)  # of the weights, once the features are multiplied by their units
-_DECAYS, _INTERCEPTS, _PRECISIONS, _MARGINS = (-0.5, 3.5), (-5, -1), (3, 24), (1, 3.5)
+_DECAYS, _INTERCEPTS = (-0.5, 3.5), (-5, -1)
 _MIXED = 16  # features that may covary
 _TOLERANCE = 2e-3
+# Annealing moves the decay and the intercept too, so its prior mixes over them and no list is paid.
+_MIXING_PRIOR = Gaussian((0.0, np.array([1.3, -3.0])), (0.0, np.log([0.8, 1.5])))
+_SHARPNESS = 4.2  # of the softmax that steers it, per standard deviation of a Gaussian's score
+_ANNEALING_WORK = 10**11  # the most stages × rows × weights
 
 
 class Settings(NamedTuple):
-    """The hyperparameters of the prior and the loss. Training starts from the defaults.
+    """The hyperparameters of the prior and the posterior. Training starts from the defaults.
 
     Attributes:
         decay: Under the prior, a feature's standard deviation is exp(e^decay × level),
             where the level is its scaled log eigenvalue.
         intercept: The log standard deviation of the constant feature.
-        precision: A weight's variance is 1/(1 + e^precision × its feature's prior variance).
-        margin: θ, in standard deviations of the score.
+        precision: A weight's variance starts at 1/(1 + e^precision × its feature's prior variance).
     """
 
     decay: Any = 1.0
     intercept: Any = -1.5
     precision: Any = 7.0
-    margin: Any = 0.0
 
     def log_units(self, levels: Any) -> Any:
         """The log prior standard deviation of the intercept and of each feature's weight.
@@ -92,19 +94,19 @@ class _Batch(NamedTuple):
 
     @jax.jit
     def risk(self, weights: ClassWeights, at: Settings) -> Array:
-        """The Gibbs margin loss at hyperparameters `at`, or past two classes an upper bound."""
+        """The Gibbs risk at hyperparameters `at`, or past two classes an upper bound."""
         units = jnp.exp(at.log_units(self.levels))
         scores = weights.standard_scores(units, self.features, self.remainder)
-        return self.shares @ margin_losses(scores, self.labels, at.margin)
+        return self.shares @ margin_losses(scores, self.labels, 0.0)
 
     @jax.jit
-    def posterior(self, guess: Array, moves: ClassWeights, free: Any, at: Settings) -> ClassWeights:
+    def posterior(self, guess: Array, moves: ClassWeights, at: Settings) -> ClassWeights:
         """Convert the optimiser's variables `moves` to a posterior over the classifier's weights.
 
         They are offsets from the mean `guess` and from the covariance that the hyperparameters `at`
-        imply, rescaled to suit gradient descent. If `free` is 0, that covariance stays fixed.
+        imply, rescaled to suit gradient descent.
         """
-        step = free * max(1, guess.shape[1]) ** -0.5  # what all classes share has a larger gradient
+        step = max(1, guess.shape[1]) ** -0.5  # what all classes share has a larger gradient
         log_scale = -jax.nn.softplus(at.precision + 2 * at.log_units(self.levels)) / 2
         log_scale += 0.7 * step * moves.log_scale
         mean = (guess + moves.mean) * jnp.exp(log_scale)[:, None]
@@ -121,9 +123,9 @@ class _Batch(NamedTuple):
         shrinkage = jax.nn.sigmoid(at.precision + 2 * at.log_units(self.levels)) + 1e-3
         guess, size = self.features.T @ targets * shrinkage[:, None], len(shrinkage)
         zeros = ClassWeights(*map(jnp.zeros, (guess.shape, size, [min(size, _MIXED)] * 2)))
-        weights, units = self.posterior(guess, zeros, 0, at), jnp.exp(at.log_units(self.levels))
+        weights, units = self.posterior(guess, zeros, at), jnp.exp(at.log_units(self.levels))
         norms = jnp.linalg.norm(weights.standard_scores(units, *self[:2]), axis=1)
-        length = (1 + at.margin) * math.sqrt(2 * math.log(classes + 1))
+        length = math.sqrt(2 * math.log(classes + 1))
         return guess * length / (self.shares @ norms + 1e-6), zeros
 
 
@@ -142,6 +144,12 @@ class Plan:
     encoder: Encoder
     seen: np.ndarray | None
     ledger: Ledger
+
+    @property
+    def anneals(self) -> bool:
+        """Whether one annealed draw predicts. A draw from the round prior cannot be stored."""
+        is_deterministic = self.settings.predictor == "deterministic"
+        return is_deterministic and self.seen is not None and len(self.classes) > 1
 
     @property
     def step(self) -> float:
@@ -183,7 +191,7 @@ class Features(NamedTuple):
 
         def measure(weights: ClassWeights, rows: Rows) -> Evidence:
             scores = self.machine(weights, at).scores(rows.data[0])
-            losses = row_losses(scores, rows.data[1], at.margin, jointly=True)
+            losses = row_losses(scores, rows.data[1], 0.0, jointly=True)
             return Evidence(min(1, rows.weights @ losses))
 
         return Problem.from_statistics(
@@ -192,7 +200,7 @@ class Features(NamedTuple):
             n=self.plan.rows,
             surrogate=lambda weights, _: Evidence(self.batch.risk(weights, at)),
             delta=self.plan.ledger,
-            **self.plan.settings.wording(self.plan.rows, at.margin),
+            **self.plan.settings.wording(self.plan.rows, margin=0.0),
         )
 
     def machine(self, weights: ClassWeights, at: Settings) -> SpectralMachine:
@@ -201,40 +209,61 @@ class Features(NamedTuple):
         wide = ClassWeights(*(np.asarray(x, np.float64) for x in weights))
         return SpectralMachine(self.plan.encoder, self.spectrum, units, wide)
 
-    def tuned(self, start: Settings, free: float, decay_step: float = 1) -> Tuned:
-        """Train a posterior jointly with hyperparameters from finite grids, paid for in δ.
-
-        If `free` is 1, the posterior's covariance is trained freely and the margin is 0. If it is
-        0, the variances and the margin come from the grids. Both share one compiled program.
-        """
-        steps = Settings(decay_step, intercept=3, precision=3, margin=1)._asdict()
+    def tuned(self, start: Settings) -> Tuned:
+        """Train a posterior jointly with hyperparameters from finite grids, paid for in δ."""
+        steps = {"decay": self.plan.step, "intercept": 3 * self.plan.step}
         lists = {
-            name: Listed(values, start=getattr(start, name), unit=steps[name] * self.plan.step)
+            name: Listed(values, start=getattr(start, name), unit=steps[name])
             for name, values in _lists(self.plan).items()
         }
         guess, zeros = self.batch.first_guess(len(self.plan.classes), start)
 
-        def build(**listed: Any) -> Problem:
-            at = Settings(**listed)
-            return self.problem(at._replace(margin=(1 - free) * at.margin))
-
         def coordinates(point: tuple[ClassWeights, Array], **listed: Any) -> ClassWeights:
-            at, trained = Settings(**listed), start.precision + 3 * self.plan.step * point[1]
-            at = at._replace(precision=free * trained + (1 - free) * at.precision)
-            return self.batch.posterior(guess, point[0], free, at)
+            precision = start.precision + 3 * self.plan.step * point[1]
+            return self.batch.posterior(guess, point[0], Settings(**listed, precision=precision))
+
+        def build(**listed: Any) -> Problem:
+            return self.problem(Settings(**listed))
 
         options: Any = {"steps": _FINAL.steps, "tol": _TOLERANCE, "progress": False}
         return search_lists(build, lists, (zeros, 0.0), coordinates=coordinates, **options)
 
-    def cost(self, found: Tuned) -> float:
-        """Score a run by its bound plus its mean classifier's training error, to compare runs.
+    def annealed(self, found: Tuned) -> tuple[SpectralMachine, Certified]:
+        """Anneal the weights, the decay and the intercept from a trained Gaussian, and certify."""
+        at, rows, classes = Settings(**found.settings), self.plan.rows, len(self.plan.classes)
+        machine = self.machine(found.posterior, at)
+        mean, log_scale, _ = machine.weights
 
-        The error is included because a slightly lower bound can cost much accuracy.
-        """
-        machine = self.machine(found.posterior, Settings(**found.settings))
-        features, remainder, labels, shares, _ = jax.device_get(self.batch)
-        scores = machine.weights.standard_scores(machine.units, features, remainder)
-        return shares @ (scores.argmax(axis=1) != labels) - math.expm1(-found.value)
+        def weights_of(hypothesis: Any) -> Array:
+            units = jnp.exp(Settings(*hypothesis[1]).log_units(jnp.array(self.spectrum.levels)))
+            return units[:, None] * hypothesis[0]
+
+        def mistake(hypothesis: Any, row: Any) -> Array:
+            """Whether `predict` errs, or is so near a tie that float32 features cannot tell."""
+            (x, label), weights = row, weights_of(hypothesis)
+            scores, doubt = x @ weights @ helmert(classes), 1e-6 * (abs(x) @ abs(weights)).sum()
+            return (label < 0) | (jnp.sum(scores + doubt >= scores[label]) != 1)
+
+        def soft_mistake(hypothesis: Any, row: Any) -> Array:
+            scores = _SHARPNESS * (row[0] @ weights_of(hypothesis) @ helmert(classes))
+            return 1 - jax.nn.softmax(scores) @ jax.nn.one_hot(row[1], classes)
+
+        words: Any = self.plan.settings.wording(rows, 0.0) | {"predictor": None}
+        rows = rows.with_data((machine.standard_features(rows.data[0]), rows.data[1]))
+        problem = Problem(
+            mistake, rows, _MIXING_PRIOR, surrogate=soft_mistake, delta=self.plan.ledger, **words
+        )
+        # The more that the weights have learned, the less the hyperparameters can vary under them.
+        spread = min(0.1, 0.5 / math.sqrt(1 + found.posterior.kl(_PRIOR)))
+        log_scales = log_scale[:, None] + 0 * mean, np.log([spread, 3 * spread])
+        start = jax.tree.map(np.float32, Gaussian((mean, np.array(at[:2])), log_scales))
+        work = min(len(rows), _FINAL.rows) * mean.size
+        options: Any = {"stages": np.clip(_ANNEALING_WORK // work, 30, 300), "progress": False}
+        kept = problem.anneal(start, key=jax.random.key(0), most_rows=_FINAL.rows, **options)
+        drawn, settings = (x.astype(np.float64) for x in kept.hypothesis)
+        machine = self.machine(machine.weights._replace(mean=drawn), Settings(*settings))
+        # The prior's mean ties all classes, which counts as a mistake.
+        return machine, dataclasses.replace(kept, untrained_bound=1.0)
 
 
 def train_from_origin(rows: Rows, settings: ClassifierSettings) -> Classification:
@@ -245,18 +274,13 @@ def train_from_origin(rows: Rows, settings: ClassifierSettings) -> Classificatio
     plan = _plan(rows, settings)
     start = Settings(decay=0.0) if plan.seen is None else Settings()
     features = _best_features(plan, start)
-    best = features.tuned(start, free=1.0)
-    if settings.predictor == "deterministic":
-        precision = start.precision + 3 * plan.step * float(best.variables[1]) + 3
-        precision = float(np.clip(precision, *_lists(plan)["precision"][[0, -1]]))
-        start = Settings(**best.settings)._replace(precision=precision, margin=2.0)
-        # One run keeps the Gibbs posterior's decay, by steps that are too short to move it.
-        steps = [1.0] if plan.seen is None else [1e-9, 1.0]
-        found = [features.tuned(start, 0.0, step) for step in steps]
-        best = min(best, *found, key=features.cost)
-    prior = ClassWeights(*map(np.zeros_like, best.posterior))
-    kept = best.problem.certified(best.posterior, untrained=prior)
-    machine = features.machine(kept.posterior, Settings(**best.settings))
+    best = features.tuned(start)
+    if plan.anneals:
+        machine, kept = features.annealed(best)
+    else:
+        prior = ClassWeights(*map(np.zeros_like, best.posterior))
+        kept = best.problem.certified(best.posterior, untrained=prior)
+        machine = features.machine(kept.posterior, Settings(**best.settings))
     return Classification.of([Component(machine, plan.classes, share=1.0)], kept)
 
 
@@ -292,16 +316,10 @@ def _rows_to_reserve(rows: Rows, *, for_classes: bool) -> tuple[int, float]:
 
 def _lists(plan: Plan) -> dict[str, np.ndarray]:
     """The candidate values of each hyperparameter. More examples pay for a finer grid."""
-    fineness = plan.rows.n**0.25
-    lists = {
-        "decay": np.linspace(*_DECAYS, math.ceil(1.1 * fineness)),
-        "intercept": np.linspace(*_INTERCEPTS, 3),
-        "precision": np.linspace(*_PRECISIONS, math.ceil(2 * fineness)),
-        "margin": np.append(0, np.linspace(*_MARGINS, math.ceil(0.6 * fineness))),
-    }
-    if plan.seen is None:  # the features come from the bound's rows, and may shape nothing
-        lists |= {"decay": np.zeros(1), "precision": np.array([-100.0])}
-    return dict([*lists.items()][: 2 if plan.settings.predictor == "gibbs" else 4])
+    decays = np.linspace(*_DECAYS, math.ceil(1.1 * plan.rows.n**0.25))
+    # The round prior's features come from the bound's rows, and may shape nothing.
+    decays = np.zeros(1) if plan.seen is None else decays
+    return {"decay": decays, "intercept": np.linspace(*_INTERCEPTS, 3)}
 
 
 def _best_features(plan: Plan, start: Settings) -> Features:
@@ -334,9 +352,9 @@ def _short_run(
     guess, zeros = batch.first_guess(classes, start)
 
     def objective(point: tuple[ClassWeights, Array]) -> Array:
-        decay, intercept, precision = jnp.array(start[:3]) + step * point[1]
+        decay, intercept, precision = jnp.array(start) + step * point[1]
         at = Settings(decay.clip(*_DECAYS), intercept.clip(*_INTERCEPTS), precision)
-        weights = batch.posterior(guess, point[0], 1, at)
+        weights = batch.posterior(guess, point[0], at)
         return Claim(n=n).objective(Evidence(batch.risk(weights, at), weights.kl(_PRIOR)), delta)
 
     return minimize(objective, (zeros, jnp.zeros(3)), steps=_SEARCH.steps, tol=_TOLERANCE).value

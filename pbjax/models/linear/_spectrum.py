@@ -9,6 +9,8 @@ prior is the same whatever the landmarks, which then only decide where the poste
 """
 
 import dataclasses
+import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -218,13 +220,18 @@ class ClassWeights(NamedTuple):
             features: A row for each example.
             remainder: For each example, a variance that the weights do not account for.
         """
+        spread = self.spread(units, features, remainder)
+        contrasts = features @ (units[:, None] * self.mean) / spread
+        return contrasts @ helmert(self.mean.shape[1] + 1)
+
+    def spread(self, units: Any, features: Any, remainder: Any) -> Any:
+        """A column of each row's standard deviation of a drawn score, as in `standard_scores`."""
         xp, first = features.__array_namespace__(), len(self.mixing)
         scales = units * xp.exp(self.log_scale)
         factor = scales[:first, None] * (xp.eye(first) + xp.tril(self.mixing, -1))
         variance = features**2 @ xp.where(xp.arange(len(scales)) < first, 0, scales**2)
         variance += remainder + xp.sum((features[:, :first] @ factor) ** 2, axis=1)
-        contrasts = features @ (units[:, None] * self.mean) / xp.sqrt(variance)[:, None]
-        return contrasts @ helmert(self.mean.shape[1] + 1)
+        return xp.sqrt(variance)[:, None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -238,7 +245,13 @@ class SpectralMachine:
 
     def scores(self, rows: Inputs, *, standard: bool = True) -> np.ndarray:
         """Each class's mean score in float64, scaled so that a draw adds N(0, 1) noise."""
-        parts = (self.encoder(rows[block]) for block in blocks(max(1, len(rows)), ROWS_AT_ONCE))
-        return np.vstack(
-            [self.weights.standard_scores(self.units, *self.spectrum(x)) for x in parts]
-        )
+        return np.vstack([self.weights.standard_scores(self.units, *x) for x in self._blocks(rows)])
+
+    def standard_features(self, rows: Inputs) -> np.ndarray:
+        """The features in float32, each row's divided by the standard deviation of its scores."""
+        spread = functools.partial(self.weights.spread, self.units)
+        return np.vstack([np.float32(x[0] / spread(*x)) for x in self._blocks(rows)])
+
+    def _blocks(self, rows: Inputs) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for block in blocks(max(1, len(rows)), ROWS_AT_ONCE):
+            yield self.spectrum(self.encoder(rows[block]))

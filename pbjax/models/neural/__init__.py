@@ -10,7 +10,7 @@ from pbjax.models.neural._certifying import (
     certify_posterior,
     certify_recursive,
 )
-from pbjax.models.neural._distributions import GridPrior, kl_by_leaf
+from pbjax.models.neural._distributions import GridPrior, PickedPrior, kl_by_leaf
 from pbjax.models.neural._pipeline import train_and_certify
 from pbjax.models.neural._result import CertifiedNetwork
 from pbjax.models.neural._training import TrainedPosterior, train_posterior, train_prior
@@ -19,6 +19,7 @@ __all__ = [
     "CertifiedNetwork",
     "GridPrior",
     "NetworkProblem",
+    "PickedPrior",
     "TrainedPosterior",
     "certify_draw",
     "certify_posterior",

@@ -37,8 +37,10 @@ from pbjax.models.neural._distributions import (
     LOG_TOP,
     Distribution,
     GridPrior,
+    PickedPrior,
+    Prior,
     by_name,
-    charge_index,
+    charge_prior,
     distribution_of,
     family_of,
     index_weight,
@@ -70,12 +72,17 @@ def problem_options(rows: Rows, bound: str | Bound = bounds.seeger) -> dict[str,
 
 
 def problem_of(
-    network: Network, rows: Rows, prior: Distribution | GridPrior, ledger: Ledger, **options: Any
+    network: Network,
+    rows: Rows,
+    prior: Prior,
+    ledger: Ledger,
+    surrogate: Surrogate | None = None,
+    **options: Any,
 ) -> Problem:
-    """Build the `Problem` for a network's error rate, charging δ for a `GridPrior`'s index."""
+    """Build the `Problem` for a network's error rate, charging δ for picking the prior."""
     options |= problem_options(rows, options.get("bound", bounds.seeger))
-    given = network.mistakes(), rows, distribution_of(prior)
-    return Problem(*given, delta=charge_index(ledger, prior), **options)
+    given = network.mistakes(surrogate), rows, distribution_of(prior)
+    return Problem(*given, delta=charge_prior(ledger, prior), **options)
 
 
 class NetworkProblem(Problem):
@@ -126,16 +133,18 @@ class NetworkProblem(Problem):
         if not held_out:
             require_fresh_statistics(network)
         self._network, self._given = network.for_rows(X, y, groups)
+        self._picked = prior if isinstance(prior, PickedPrior) else None
         super().__init__(
             network.mistakes(surrogate),
             self._given,
-            prior,
+            prior.distribution if self._picked else prior,
             predict=network.predicted_class,
             delta=delta,
             choices=choices,
             mc_fraction=mc_fraction,
             **problem_options(self._given, bound),
         )
+        self.ledger = charge_prior(self.ledger, self._picked)
 
     def divergence(self, posterior: Any, prior: Any) -> Array:
         """KL(posterior‖prior). A `GridPrior` adds the union-bound penalty for its scale."""
@@ -152,7 +161,7 @@ class NetworkProblem(Problem):
         A `GridPrior` without an index takes the scale that is nearest to the posterior.
         """
         prior = self._with_index(posterior)
-        return distribution_of(prior), charge_index(ledger, prior)
+        return distribution_of(prior), charge_prior(ledger, prior)
 
     def certify_network(
         self,
@@ -170,7 +179,7 @@ class NetworkProblem(Problem):
         own = self._network
         posterior = own.mistakes().in_precision(posterior)
         network, named = network_around(own.apply_fn, posterior, "posterior", own.params)
-        prior = named_prior(self._with_index(posterior), named, network.aliases)
+        prior = named_prior(self._picked or self._with_index(posterior), named, network.aliases)
         found = self.certify(posterior, key=key, draws=draws, compared=compared, progress=progress)
         return certified_network(own.at(named.mean), [prior, named], found, self._given)
 
@@ -178,6 +187,8 @@ class NetworkProblem(Problem):
         """Return the prior, giving a `GridPrior` without an index the best for the posterior."""
         if not isinstance(self.prior, GridPrior) or self.prior.index:
             return self.prior
+        if posterior is None:
+            raise ValueError("weights are against one prior: give the GridPrior an index")
         with float64():
             index = float(nearest_index(_without_fixed_leaves(posterior), self.prior))
         return dataclasses.replace(self.prior, index=int(index) if np.isfinite(index) else 1)
@@ -196,7 +207,7 @@ def _without_fixed_leaves(posterior: Any) -> Any:
 def certify_posterior(
     apply_fn: Apply,
     posterior: Distribution,
-    prior: Distribution | GridPrior,
+    prior: Prior,
     X: Any,
     y: Any,
     *,
@@ -246,7 +257,7 @@ def certify_posterior(
 def certify_draw(
     apply_fn: Apply,
     posterior: Distribution,
-    prior: Distribution | GridPrior,
+    prior: Prior,
     X: Any,
     y: Any,
     *,
@@ -277,7 +288,7 @@ def certify_draw(
 def certify_recursive(
     apply_fn: Apply,
     posteriors: Sequence[Distribution],
-    prior: Distribution | GridPrior,
+    prior: Prior,
     X: Any,
     y: Any,
     *,
@@ -333,6 +344,8 @@ def certify_stages(
         rests: For each stage, its rows and those of all later stages. Each is a suffix of one
             sample, so a row that repeats one of an earlier stage counts as a duplicate.
     """
+    if isinstance(chain[0], PickedPrior):  # which was picked with the rows of every stage
+        ledger, chain = charge_prior(ledger, chain[0]), [chain[0].distribution, *chain[1:]]
     each, loss = ledger.divided(len(rests)), network.mistakes()
 
     def of_stage(stage: int, rows: Rows) -> list[Certificate]:
@@ -352,7 +365,7 @@ def certify_stages(
             for k, q in enumerate(compared)
         )
         events = [new >= old[0], new, new > old[0]] if stage else [new]
-        share = each.divided(3) if stage else charge_index(each, before)
+        share = each.divided(3) if stage else charge_prior(each, before)
         claim = Claim(
             n=rows.n, quantity=Quantity("frequency"), assumptions=rows.assumptions, rounding=EXACT
         )
@@ -384,7 +397,7 @@ def require_gibbs(name: str, bound: str | Bound, *, may_take_spread: bool) -> No
 
 def _checked(
     apply_fn: Apply,
-    prior: Distribution | GridPrior,
+    prior: Prior,
     posteriors: Sequence[Distribution],
     params: Any,
     held_out: bool,

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from pbjax.models._networks.network import (
     typical_size,
 )
 from pbjax.posteriors import Gaussian, Laplace, RandomCoordinates, is_learnable
+from pbjax.storage import Variants
 
 Distribution = Gaussian | Laplace
 
@@ -63,7 +64,28 @@ class GridPrior:
         return self.family(self.mean, LOG_TOP - LOG_STEP * self.index)
 
 
-def with_start_index(prior: Distribution | GridPrior) -> Distribution | GridPrior:
+@dataclasses.dataclass(frozen=True)
+class PickedPrior:
+    """A prior that was picked from lists with the bound's rows. Its certificates pay for the lists.
+
+    Attributes:
+        distribution: The `Gaussian` or `Laplace` that was picked.
+        choices: The name and the length of each list.
+    """
+
+    distribution: Annotated[Distribution, Variants(gaussian=Gaussian, laplace=Laplace)]
+    choices: Mapping[str, int]
+
+    @property
+    def mean(self) -> Any:
+        """The mean of the distribution."""
+        return self.distribution.mean
+
+
+Prior = Distribution | GridPrior | PickedPrior
+
+
+def with_start_index(prior: Prior) -> Prior:
     """Give a `GridPrior` that has no index the one whose scale is near the weights' size."""
     if not isinstance(prior, GridPrior) or prior.index:
         return prior
@@ -72,25 +94,25 @@ def with_start_index(prior: Distribution | GridPrior) -> Distribution | GridPrio
     return dataclasses.replace(prior, index=index)
 
 
-def distribution_of(prior: Distribution | GridPrior) -> Distribution:
-    """Return a `GridPrior`'s distribution at its index, and any other prior unchanged."""
-    return prior.distribution if isinstance(prior, GridPrior) else prior
+def distribution_of(prior: Prior) -> Distribution:
+    """Return the distribution of a `GridPrior` or a `PickedPrior`, and another prior unchanged."""
+    return prior.distribution if isinstance(prior, GridPrior | PickedPrior) else prior
 
 
-def named_prior(
-    prior: Distribution | GridPrior, like: Distribution, aliases: Mapping[str, str]
-) -> Distribution | GridPrior:
+def named_prior(prior: Prior, like: Distribution, aliases: Mapping[str, str]) -> Prior:
     """Key a prior by the weight names of the posterior `like`. Raise if the families differ."""
     named = by_name(distribution_of(prior), "prior", like.mean, aliases)
     if type(named) is not type(like):
         raise TypeError(f"the prior must be a {type(like).__name__}, as the posterior is")
     if isinstance(prior, GridPrior):
         return dataclasses.replace(prior, mean=named.mean)
-    return named
+    return PickedPrior(named, prior.choices) if isinstance(prior, PickedPrior) else named
 
 
 def shaped_like_model(network: Network, named: Any) -> Any:
-    """Restructure a distribution or `GridPrior`, keyed by weight name, as the model's pytree."""
+    """Restructure a posterior or a prior, keyed by weight name, as the model's pytree."""
+    if isinstance(named, PickedPrior):
+        return PickedPrior(shaped_like_model(network, named.distribution), named.choices)
     if isinstance(named, GridPrior):
         return dataclasses.replace(named, mean=network.shaped(named.mean))
     return type(named)(network.shaped(named.mean), network.shaped(named.log_scale))
@@ -101,8 +123,10 @@ def index_weight(index: Any) -> Any:
     return 6 / (math.pi * index) ** 2
 
 
-def charge_index(ledger: Ledger, prior: Any) -> Ledger:
-    """Charge the ledger for the union bound over a `GridPrior`'s scales, if it has an index."""
+def charge_prior(ledger: Ledger, prior: Any) -> Ledger:
+    """Charge the ledger for the lists of a `PickedPrior`, or for a `GridPrior`'s index."""
+    if isinstance(prior, PickedPrior):
+        return Ledger.of(ledger, choices=prior.choices)
     if not isinstance(prior, GridPrior) or prior.index is None:
         return ledger
     return ledger.weighted("place in the grid of scales", index_weight(prior.index) * (1 - 1e-12))
@@ -123,7 +147,7 @@ def nearest_index(posterior: Any, grid: GridPrior) -> Array:
     return jnp.maximum(1, jnp.round((LOG_TOP - best) / LOG_STEP))
 
 
-def kl_by_leaf(posterior: Distribution, prior: Distribution | GridPrior) -> dict[str, float]:
+def kl_by_leaf(posterior: Distribution, prior: Prior) -> dict[str, float]:
     """KL(posterior‖prior) for each leaf, by its path. The values add up to the whole KL."""
     named = by_name(posterior, "posterior")
     prior = named_prior(distribution_of(prior), named, aliases_of(posterior.mean))

@@ -41,6 +41,7 @@ from pbjax.models.neural._certifying import certify_stages, problem_of, require_
 from pbjax.models.neural._distributions import (
     Distribution,
     GridPrior,
+    Prior,
     by_name,
     distribution_of,
     with_start_index,
@@ -54,13 +55,16 @@ from pbjax.models.neural._training import (
     Path,
     trained_mean,
     trained_posterior,
+    trained_with_layers,
 )
 from pbjax.optimize import checkpoint_notes, on_views
 from pbjax.posteriors import Gaussian, Laplace
-from pbjax.problems import DRAWS, Rows
+from pbjax.problems import DRAWS, Certified, Rows
 
 _FAMILIES: dict[str, type[Distribution]] = {"gaussian": Gaussian, "laplace": Laplace}
 _QUIET_SPREAD, _PROBE_ROWS = 0.03, 64
+_ANNEALING_WORK = 125 * 10**9  # stages × rows × weights, which take a CPU a minute or two
+_FEWEST_STAGES, _USUAL_STAGES = 25, (200, 3000)
 _OWN_SPLIT = (
     "No prior_rows were given, and this split is not that of Rows.split. So nothing was fitted or "
     "tuned beforehand on any of the rows."
@@ -96,6 +100,7 @@ def train_and_certify(
     optimizer: Optimizer = None,
     steps: int = STEPS,
     batch_size: int = BATCH_SIZE,
+    anneal_stages: int | None = None,
     draws: int = DRAWS,
     mc_fraction: float = 0.2,
     groups: Any = None,
@@ -115,16 +120,17 @@ def train_and_certify(
         key: The source of the split, the batches and the draws.
         delta: The total probability of failure.
         prior: "learned" trains the prior on a part of the rows, and certifies it on the rest,
-            unless a posterior beats it. "init" centres it at `params`. "recursive" makes each
-            stage's posterior the next one's prior.
-        predictor: "gibbs" draws weights for every prediction. "deterministic" is one draw from a
-            trained posterior, or a learned prior's mean.
+            unless a posterior beats it. "init" sets no row aside, and centres it at `params` or at
+            0. "recursive" makes each stage's posterior the next one's prior.
+        predictor: "gibbs" draws weights for every prediction. "deterministic" is one network:
+            under "init" an annealed draw, and else a plain draw or the learned prior's mean.
         family: "gaussian" or "laplace".
         only: The leaves that are trained and random: a path such as "head", a filter of flax NNX,
             a list of those, a function of a path, a filter spec of equinox or a mask of optax. The
             others stay as they are in `params`. By default only running statistics do.
-        prior_scale: A number, a pytree of them, or "grid" to learn it as a `GridPrior`. The default
-            is "grid", or for a learned prior a scale that hardly disturbs it on its own rows.
+        prior_scale: A number, a pytree of them, or "grid" to learn it as a `GridPrior`. By default
+            "init" picks one for each layer from a list, "recursive" has "grid", and a learned
+            prior has one that hardly disturbs it on its own rows.
         prior_fraction: A learned prior's share of the rows, by default a half.
         prior_rows: The positions of the rows that no bound may count, as the `index` of the first
             part of `Rows.split`. A learned prior trains on them, as does every stage of a
@@ -142,6 +148,8 @@ def train_and_certify(
             Masks and labels for `params` apply to both the mean and the log scale of a leaf.
         steps: Its number of updates, in each stage.
         batch_size: The rows in one update.
+        anneal_stages: The `stages` of `Problem.anneal`, or 0 for a plain draw. The default is one
+            for each weight, from 200 to 3,000. It falls as rows × weights grows, to 0 past 5·10⁹.
         draws: The least number of draws that estimate a Gibbs network's error.
         mc_fraction: The part of `delta` that pays for that estimate.
         groups: For each row, the subject that it belongs to. A group stays on one side of every
@@ -168,6 +176,14 @@ def train_and_certify(
     warn_of_copies(network, start)
     first = _centred(_FAMILIES[family], start, prior_scale, network)
     network, rows = network.for_rows(X, y, groups)
+    if anneal_stages is None:
+        size = sum(x.size for x in start.values())
+        anneal_stages = min(np.clip(size, *_USUAL_STAGES), _ANNEALING_WORK // (len(rows) * size))
+        anneal_stages = int(anneal_stages) * (anneal_stages >= _FEWEST_STAGES)
+    elif anneal_stages != 0:
+        count("anneal_stages", anneal_stages)
+        if (prior, predictor) != ("init", "deterministic"):
+            raise ValueError('anneal_stages is for prior="init" with predictor="deterministic"')
 
     def file(name: str) -> pathlib.Path | None:
         return None if checkpoint is None else pathlib.Path(checkpoint, f"{name}.zip")
@@ -200,23 +216,37 @@ def train_and_certify(
 
     # A stage trains on the rows so far, for the bound on its own and the later ones.
     chain, share = [first], (sampled if predictor == "gibbs" else whole).delta()
-    goal: Any = {"surrogate": surrogate, "bound": objective, "delta": share}
+    goal = functools.partial(options, surrogate=surrogate, bound=objective, delta=share)
+    # A folder that was begun under the grid of scales goes on under it.
+    has_layers = prior == "init" and prior_scale is None
+    has_layers = has_layers and not ((path := file("posterior")) and path.exists())
     with _timing(seconds, "posterior"):
         for stage, (rest, stop) in enumerate(zip(rests, [*starts[1:], None], strict=True), 1):
-            is_stage = prior == "recursive"
-            seen, run = (
-                (rows.examples(0, stop), options(f"stage-{stage}"))
-                if is_stage
-                else (rest, options("posterior"))
-            )
-            chain[-1:] = trained_posterior(
-                network, chain[-1], seen, optimizer, n=rest.n, **goal, **run
-            )[1::-1]
+            if has_layers:
+                trained = trained_with_layers(
+                    network, _FAMILIES[family](start), rest, optimizer, goal
+                )
+            else:
+                is_stage = prior == "recursive"
+                seen = rows.examples(0, stop) if is_stage else rest
+                run = goal(f"stage-{stage}" if is_stage else "posterior", n=rest.n)
+                trained = trained_posterior(network, chain[-1], seen, optimizer, **run)
+            chain[-1:] = trained.prior, trained.posterior
 
     with _timing(seconds, "certificate"):
         if prior == "recursive":
             found = certify_stages(network, chain, rests, sampled, key, draws, progress)
             result = certified_network(network.at(chain[-1].mean), chain, found, rests[-1])
+        elif (prior, predictor) == ("init", "deterministic") and anneal_stages:
+            problem = problem_of(network, rests[0], chain[0], whole, surrogate)
+            annealed = problem.anneal(
+                chain[1],
+                key=key,
+                stages=anneal_stages,
+                checkpoint=file("annealing"),
+                progress=progress,
+            )
+            result = _result(network, chain[0], annealed, rests[0])
         else:
             drawing: Any = {"key": key, "draws": draws, "progress": progress}
             settings = whole, predictor, prior == "learned", mc_fraction
@@ -252,15 +282,18 @@ def _certified(
         found = found.unless(kept.certify_prior(key=key))
         named = dataclasses.replace(one, name="prior's deterministic")
         holdout = problem_of(network, rows, centred, whole, predictor=named).certify_prior(key=key)
-    if found.hypothesis is not None:
-        network.at(found.hypothesis).require_separate_rows(rows.data[0])
-    weights = found.posterior.mean if found.hypothesis is None else found.hypothesis
-    result = certified_network(
-        network.at(weights), [prior, found.posterior], found.certificate, rows
-    )
+    result = _result(network, prior, found, rows)
     return dataclasses.replace(
         result, holdout=holdout and holdout.certificate, untrained_bound=found.untrained_bound
     )
+
+
+def _result(network: Network, prior: Any, found: Certified, rows: Rows) -> CertifiedNetwork:
+    """Build the `CertifiedNetwork` that holds the certified hypothesis, or the posterior's mean."""
+    if found.hypothesis is not None:
+        network.at(found.hypothesis).require_separate_rows(rows.data[0])
+    weights = found.posterior.mean if found.hypothesis is None else found.hypothesis
+    return certified_network(network.at(weights), [prior, found.posterior], found.certificate, rows)
 
 
 def _split(
@@ -374,9 +407,7 @@ def quiet_scale(
     return float(f"{trial * _QUIET_SPREAD / moved if 0 < moved < math.inf else trial:.2g}")
 
 
-def _centred(
-    family: type[Distribution], mean: Weights, scale: Any, network: Network
-) -> Distribution | GridPrior:
+def _centred(family: type[Distribution], mean: Weights, scale: Any, network: Network) -> Prior:
     """Build the prior centred on `mean`, with the given scale or else a grid of scales."""
     if scale is None or isinstance(scale, str):
         one_of("prior_scale", "grid" if scale is None else scale, ("grid",))

@@ -16,8 +16,11 @@ from pbjax.models._networks.network import Apply, Columns, Network, StoredWeight
 from pbjax.models.neural._distributions import (
     Distribution,
     GridPrior,
+    PickedPrior,
+    Prior,
     by_name,
     kl_by_leaf,
+    named_prior,
     shaped_like_model,
 )
 from pbjax.posteriors import Gaussian, Laplace
@@ -34,7 +37,7 @@ class CertifiedNetwork(WithCertificate, Stored, format="pbjax network", version=
         holdout: For comparison, the test-set bound of a learned prior's mean with all of δ, or
             None. To rely on both costs both δ.
         untrained_bound: The bound that a learned prior has if it is kept, or None.
-        kl_by_leaf: The certificate's KL, by the path of each random leaf.
+        kl_by_leaf: The KL of `posterior`, by the path of each random leaf.
         seconds: How long `train_and_certify` took for the prior, the posterior and the certificate.
         bound_rows: The numbers of the rows that `prior` never saw. Only these can certify with it.
             If the rows came as a `Rows`, these are among its `index`.
@@ -49,7 +52,7 @@ class CertifiedNetwork(WithCertificate, Stored, format="pbjax network", version=
     _network: Annotated[Network, StoredAs(StoredWeights)]
     _posterior: Annotated[Distribution, Variants(gaussian=Gaussian, laplace=Laplace)]
     _prior: Annotated[
-        Distribution | GridPrior, Variants(gaussian=Gaussian, laplace=Laplace, grid=GridPrior)
+        Prior, Variants(gaussian=Gaussian, laplace=Laplace, grid=GridPrior, picked=PickedPrior)
     ]
     _columns: Columns = None
 
@@ -64,8 +67,8 @@ class CertifiedNetwork(WithCertificate, Stored, format="pbjax network", version=
         return shaped_like_model(self._network, self._posterior)
 
     @property
-    def prior(self) -> Distribution | GridPrior:
-        """The last stage's prior, shaped like `posterior`. A learned scale gives a `GridPrior`."""
+    def prior(self) -> Prior:
+        """The last stage's prior, shaped like `posterior`, with any charge for picking it."""
         return shaped_like_model(self._network, self._prior)
 
     def predict(self, X: Any, *, key: Array | None = None) -> np.ndarray:
@@ -102,7 +105,7 @@ class CertifiedNetwork(WithCertificate, Stored, format="pbjax network", version=
             mean = by_name((family := type(posterior))(prior.mean), "prior", random).mean
             prior = GridPrior(mean, index=prior.index, family=family)
         else:
-            prior = by_name(prior, "prior", random)
+            prior = named_prior(prior, posterior, {})
         return dataclasses.replace(contents, _posterior=posterior, _prior=prior)
 
     def _attach(self, *, apply_fn: Apply, params: Any) -> Self:
