@@ -58,9 +58,10 @@ def few_draws(rng: np.random.Generator) -> dict[str, Trials]:
         name = f'`Problem(bound="{bound}")` with a `{type(draws).__name__}`'
         found[name] = Trials.of(problem.certify(prior, key=key, draws=draws), truth)
     given = _GIVEN | {"loss_range": (0, 1), "mc_fraction": 0.9}
-    plain = pb.Problem(lambda h, x: x == 2, rows, prior, **given)
+    # Nearly tight: draws that miss every mistake give a bound just below this rate.
+    plain = pb.Problem(lambda h, x: x, np.sort(rng.random(20_000) < 0.05), prior, **given)
     certificate = plain.certify(prior, key=key, draws=pb.Subsample(40))
-    return found | {'`Problem(bound="seeger")` with a `Subsample`': Trials.of(certificate, 0.04)}
+    return found | {'`Problem(bound="seeger")` with a `Subsample`': Trials.of(certificate, 0.05)}
 
 
 def taken_for_all(rng: np.random.Generator) -> dict[str, Trials]:

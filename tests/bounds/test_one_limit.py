@@ -11,6 +11,7 @@ import pytest
 from scipy import optimize, stats
 
 from pbjax import bounds, certify
+from pbjax.certificates import Claim, Evidence, Quantity
 
 pytestmark = pytest.mark.usefixtures("x64")
 BITS, TOKENS = math.log(2), 50257
@@ -62,11 +63,19 @@ def test_kl_variance_of_a_coin_is_the_anytime_bound():
 
 
 @pytest.mark.parametrize("values", [(1, 0.2, 0), (1, -1, -30), (0.9, 0.8, -4)])
-def test_kl_variance_covers_every_law_on_three_points(values):
+@pytest.mark.parametrize("is_sampled", [False, True])
+def test_kl_variance_covers_every_law_on_three_points(values, is_sampled):
     values, n, delta = np.array(values), 20, 0.2
     counts = np.array([(a, b, n - a - b) for a in range(n + 1) for b in range(n + 1 - a)])
     risks = counts @ values / n
-    limits = np.asarray(bounds.kl_variance(risks, counts @ values**2 / n - risks**2, 0, n, delta))
+    spread = {"variance": (counts @ values**2 / n - risks**2).clip(0)}
+    claim = Claim(n=n, bound=bounds.kl_variance, quantity=Quantity(range=(-math.inf, 1)))
+    if is_sampled:  # from so many rows that only the correction for the n draws counts
+        limits = claim.but(n=10**15).value(Evidence(risks, 0, spread, draws=n), 1e-3, delta)
+    else:
+        limits = claim.value(Evidence(risks, 0, spread), delta)
+    limits = np.asarray(limits)
+    assert not np.isnan(limits).any()
     for a, b in itertools.product([0.01, 0.1, 0.2, 0.5, 0.9], repeat=2):
         law = np.array([a, (1 - a) * b, (1 - a) * (1 - b)])
         assert stats.multinomial.pmf(counts, n, law) @ (limits < law @ values) <= delta
