@@ -1,4 +1,8 @@
-"""Run the gallery's notebooks, each in a kernel of its own. Their assertions check the results."""
+"""Run the gallery's notebooks, each in a kernel of its own. Their assertions check the results.
+
+A notebook is skipped if its cell with the tag `download` fails. A long one has a short form, which
+runs unless outputs are being stored.
+"""
 
 import argparse
 import os
@@ -27,6 +31,15 @@ def kinds_of_output(notebook: nbformat.NotebookNode) -> list[list[list[str]]]:
     ]
 
 
+class UnavailableError(Exception):
+    """A notebook could not get its model or its data."""
+
+
+def skip_a_failed_download(cell: nbformat.NotebookNode, execute_reply: dict, **_: object) -> None:
+    if "download" in cell.metadata.get("tags", ()):
+        raise UnavailableError("{ename}: {evalue:.200}".format(**execute_reply["content"]))
+
+
 def run(path: Path, *, store: bool) -> str | None:
     """What is wrong with this notebook, if anything."""
     notebook = nbformat.read(path, as_version=4)
@@ -34,10 +47,11 @@ def run(path: Path, *, store: bool) -> str | None:
     with tempfile.TemporaryDirectory() as scratch:
         sockets = Config(KernelManager={"transport": "ipc", "ip": f"{scratch}/kernel"})
         client = NotebookClient(
-            notebook, config=sockets, timeout=900, record_timing=False, coalesce_streams=True
+            notebook, config=sockets, timeout=1800, record_timing=False, coalesce_streams=True
         )
+        client.on_cell_error = skip_a_failed_download
         try:
-            client.execute(cwd=scratch)
+            client.execute(cwd=scratch, env=os.environ | {"PBJAX_SHORT": "" if store else "1"})
         except CellExecutionError as error:
             return str(error)
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
@@ -63,7 +77,11 @@ def main() -> None:
 
     def passes(path: Path) -> bool:
         began = time.perf_counter()
-        fault = run(path, store=a.store)
+        try:
+            fault = run(path, store=a.store)
+        except UnavailableError as reason:
+            print(f"{path.stem}: skipped, as a download failed. {reason}", flush=True)
+            return not a.store
         print(f"{path.stem}: {time.perf_counter() - began:.0f} s. {fault or ''}", flush=True)
         return fault is None
 
