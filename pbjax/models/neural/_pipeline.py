@@ -64,7 +64,7 @@ from pbjax.problems import DRAWS, Certified, Rows
 _FAMILIES: dict[str, type[Distribution]] = {"gaussian": Gaussian, "laplace": Laplace}
 _QUIET_SPREAD, _PROBE_ROWS = 0.03, 64
 _ANNEALING_WORK = 125 * 10**9  # stages × rows × weights, which take a CPU a minute or two
-_FEWEST_STAGES, _USUAL_STAGES = 25, (200, 3000)
+_FEWEST_STAGES, _USUAL_STAGES = 25, (200, 5000)
 _OWN_SPLIT = (
     "No prior_rows were given, and this split is not that of Rows.split. So nothing was fitted or "
     "tuned beforehand on any of the rows."
@@ -148,8 +148,8 @@ def train_and_certify(
             Masks and labels for `params` apply to both the mean and the log scale of a leaf.
         steps: Its number of updates, in each stage.
         batch_size: The rows in one update.
-        anneal_stages: The `stages` of `Problem.anneal`, or 0 for a plain draw. The default is one
-            for each weight, from 200 to 3,000. It falls as rows × weights grows, to 0 past 5·10⁹.
+        anneal_stages: The `stages` of `Problem.anneal`, or 0 for a plain draw. The default is two
+            for each weight, from 200 to 5,000. It falls as rows × weights grows, to 0 past 5·10⁹.
         draws: The least number of draws that estimate a Gibbs network's error.
         mc_fraction: The part of `delta` that pays for that estimate.
         groups: For each row, the subject that it belongs to. A group stays on one side of every
@@ -178,7 +178,7 @@ def train_and_certify(
     network, rows = network.for_rows(X, y, groups)
     if anneal_stages is None:
         size = sum(x.size for x in start.values())
-        anneal_stages = min(np.clip(size, *_USUAL_STAGES), _ANNEALING_WORK // (len(rows) * size))
+        anneal_stages = min(np.clip(2 * size, *_USUAL_STAGES), _ANNEALING_WORK // len(rows) // size)
         anneal_stages = int(anneal_stages) * (anneal_stages >= _FEWEST_STAGES)
     elif anneal_stages != 0:
         count("anneal_stages", anneal_stages)
