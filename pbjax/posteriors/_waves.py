@@ -10,7 +10,9 @@ from scipy.fft import dct
 from pbjax._numerics import checks
 
 
-def cosine_waves(shape: Sequence[int], count: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+def cosine_waves(
+    shape: Sequence[int], *, count: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """List the slowest cosine waves on the axes of an image or a signal, with their frequencies.
 
     Let a layer's weights be `waves @ coefficients`. Independent coefficients then make a smooth
@@ -26,7 +28,7 @@ def cosine_waves(shape: Sequence[int], count: int | None = None) -> tuple[np.nda
         across the longest axis. The first wave is constant, with the frequency 0.
 
     Example:
-        >>> waves, frequencies = cosine_waves((28, 28), 4)
+        >>> waves, frequencies = cosine_waves((28, 28), count=4)
         >>> waves.shape, frequencies.round(2).tolist()
         ((28, 28, 4), [0.0, 1.0, 1.0, 1.41])
     """

@@ -29,7 +29,7 @@ def _of_length_one(x: Any) -> Any:
 
 def _waves(side: int, count: int, fall: float = 0, knee: float = 2) -> np.ndarray:
     """A square's slowest waves but the constant, with a power that falls past the knee."""
-    basis, frequencies = cosine_waves((side, side), count)
+    basis, frequencies = cosine_waves((side, side), count=count)
     return np.float32(basis * (1 + (frequencies / knee) ** 2) ** (-fall / 4))[..., 1:]
 
 

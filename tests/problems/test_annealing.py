@@ -322,6 +322,6 @@ def test_cosine_waves_are_orthonormal_cosines_from_the_slowest():
     np.testing.assert_allclose(np.einsum("ijk,ijl->kl", waves, waves), np.eye(32), atol=1e-12)
     np.testing.assert_allclose(frequencies[:4], [0, 1, 2, 2])
     np.testing.assert_allclose(waves[0, :, 1], np.cos(np.arange(0.5, 8) * np.pi / 8) / 4)
-    np.testing.assert_array_equal(cosine_waves((4, 8), 5)[0], waves[..., :5])
+    np.testing.assert_array_equal(cosine_waves((4, 8), count=5)[0], waves[..., :5])
     with pytest.raises(ValueError, match="fewer than 33 waves"):
-        cosine_waves((4, 8), 33)
+        cosine_waves((4, 8), count=33)
