@@ -59,8 +59,9 @@ class PACBayesClassifier(
             "sequential" relearns it block by block, which is tighter and needs the Gibbs
             predictor. "origin" learns nothing from labels: it is centred on 0, and favours smooth
             functions of a tenth of the rows' inputs. The posterior learns from all the others.
-        predictor: What `predict` does, and so what is certified. "deterministic" uses the
-            posterior's mean. "gibbs" draws a classifier from the posterior for each row and call.
+        predictor: What `predict` does, and so what is certified. "deterministic" is one
+            classifier: the posterior's mean, or under the "origin" prior an annealed draw. "gibbs"
+            draws a classifier from the posterior for each row and call.
         scales: `(low, high)`, the ranges of the columns if they are known beforehand: two numbers,
             or two lists with an entry for each column.
         classes: The labels that can occur, if they are known beforehand. Given this and `scales`,

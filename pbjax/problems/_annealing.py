@@ -162,7 +162,7 @@ class Annealing(Certifying):
         key: Array,
     ) -> Certified:
         """Score hypotheses that have proper weights, and certify one of them or their ensemble."""
-        rows, claim, is_live = self._rows, self._claim, log_weights > -np.inf
+        rows, claim, counted = self._rows, self._claim, self._rows.countings[-1]
         # Proper weights have a mean of at most 1, so by Markov's inequality this is no chance.
         if (excess := special.logsumexp(log_weights) - math.log(len(log_weights))) > 30:
             raise ValueError(
@@ -173,30 +173,19 @@ class Annealing(Certifying):
         loss: Any = self._loss.certifiable(first, rows)
         with loss.precision():
             self._require_unseen(loss, loss.in_precision(first))
-        # A hypothesis of weight 0 may not be finite, and counts as the worst.
-        losses = np.full((len(rows), len(hypotheses)), float(claim.side == "upper"))
-        if is_live.any():
-            live = [
-                h if ok else first.hypothesis for h, ok in zip(hypotheses, is_live, strict=True)
-            ]
-            stack, plain = (
-                Ensemble.of(live, *np.zeros((2, len(live)))),
-                claim.but(bound=bounds.seeger),
-            )
-            losses = np.where(is_live, loss.of_hypothesis(stack, rows, plain), losses)
-        ledger, forms = (
-            self._paying(ledger, None, is_estimated=False),
-            self._forms(rows.countings[-1].n),
-        )
+        losses = self._scored(loss, hypotheses, log_weights)
+        ledger, forms = self._paying(ledger, None, is_estimated=False), self._forms(counted.n)
         if not any(self._own_forms):  # which the problem has charged
             ledger = ledger.charging({"form of the bound": len(forms)})
 
-        counted, most = rows.countings[-1], 1000.0 * rows.n  # nats, at which a bound is vacuous
-        risks = counted.mean(losses if claim.side == "upper" else 1 - losses)
-        log_masses = np.where(is_live, log_weights, -2 * most) - math.log(len(risks))
-        logits = log_masses - counted.n * risks * _best_c(
-            forms, log_masses, risks, counted.n, ledger
-        )
+        def shortfall_of(risk: Any) -> Any:
+            return risk if claim.side == "upper" else 1 - risk
+
+        risks = counted.mean(shortfall_of(losses))
+        most = 1000.0 * rows.n  # nats, at which a bound is vacuous
+        log_masses = np.where(log_weights > -np.inf, log_weights, -2 * most) - math.log(len(risks))
+        beta = counted.n * _best_c(forms, log_masses, risks, counted.n, ledger)
+        logits = log_masses - beta * risks
         log_shares = special.log_softmax(logits)
         shares, ratios = np.exp(log_shares), (log_shares if keep != "best" else 0) - log_masses
         predictor, kept = Predictor("deterministic", uses="one draw"), None
@@ -215,13 +204,7 @@ class Annealing(Certifying):
 
         def certify(counted: Counted) -> Certificate:
             risk = min(1, counted.mean(losses @ shares))
-            c = _tightest_form(
-                self._forms(counted.n),
-                risk if claim.side == "upper" else 1 - risk,
-                ratio,
-                counted.n,
-                ledger,
-            )
+            c = _tightest_form(self._forms(counted.n), shortfall_of(risk), ratio, counted.n, ledger)
             bound = functools.partial(bounds.weighted_draws, c=c)
             own = dataclasses.replace(predictor, bound=bound)
             worded = claim.but(n=counted.n, bound=bound, predictor=own)
@@ -233,6 +216,19 @@ class Annealing(Certifying):
         certificate = rows.certified(certify)
         ensemble = Ensemble.of(hypotheses, log_weights, log_shares)
         return self._as_result(ensemble, certificate, None if kept is None else hypotheses[kept])
+
+    def _scored(
+        self, loss: DrawnLoss, hypotheses: list[Any], log_weights: np.ndarray
+    ) -> np.ndarray:
+        """The losses in [0, 1], as rows × hypotheses. A hypothesis of weight 0 gets the worst."""
+        is_live, worst = log_weights > -np.inf, float(self._claim.side == "upper")
+        if not is_live.any():
+            return np.full((len(self._rows), len(hypotheses)), worst)
+        # One of weight 0 may not be finite, so another stands in for it.
+        places = np.where(is_live, np.arange(len(is_live)), log_weights.argmax())
+        stack = Ensemble.of([hypotheses[k] for k in places], *np.zeros((2, len(places))))
+        found = loss.of_hypothesis(stack, self._rows, self._claim.but(bound=bounds.seeger))
+        return np.where(is_live, found, worst)
 
     @property
     def _own_forms(self) -> list[float | None]:

@@ -27,6 +27,7 @@ EXPECTED = {
     "batched trainings": Expected(programs.trainings, 61),
     "a problem's steps": Expected(programs.problem_steps, 56, is_certified=False),
     "a problem's draws": Expected(programs.problem_draws, 26),
+    "annealing": Expected(programs.annealing, 32, is_certified=False),
     "the classifier": Expected(programs.classifier, 43),
 }
 

@@ -94,6 +94,21 @@ def problem_draws() -> list[Lowered]:
     ]
 
 
+def annealing() -> list[Lowered]:
+    """One stage of four particles."""
+
+    def lower(stage: Any, *arguments: Any) -> None:
+        raise _Caught(_lower(stage, *arguments))
+
+    problem = workloads.network_problem()
+    with mock.patch("pbjax.problems._sampler.compile_for", lower):
+        try:
+            problem.anneal(problem.prior, key=jax.random.key(0), particles=4)
+        except _Caught as caught:
+            return [caught.args[0]]
+    raise RuntimeError("the annealing compiled no stage")
+
+
 @contextlib.contextmanager
 def _lowering_calls(module: Any, name: str, found: dict[str, Lowered]) -> Iterator[None]:
     """Lower the first call of the jitted function `module.name`."""
