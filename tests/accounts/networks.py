@@ -53,9 +53,7 @@ def kl(posterior, prior, of_standard=diagonal_kl):
 
 
 def on_grid(prior):
-    """The weight of a prior whose scale was learned. One layer has 2 means and 12 scales."""
-    if isinstance(prior, neural.PickedPrior):
-        return 1 / 24
+    """The weight of a prior whose scale was learned."""
     return 6 / (math.pi * prior.index) ** 2 if isinstance(prior, neural.GridPrior) else 1
 
 
@@ -122,8 +120,8 @@ def trained_networks(patch):
     yield found.certificate, figures("test_set", N // 2, wrong, delta=KEPT / 4)
     yield found.holdout, figures("test_set", N // 2, wrong, delta=DELTA / 4)
 
-    found, posterior, prior, _ = fit(prior="init")
-    yield found.certificate, gibbs(posterior, prior, ALL, DELTA / 4)
+    found, posterior, prior, _ = fit(prior="init")  # from 2 means and, for one layer, 12 scales
+    yield found.certificate, gibbs(posterior, prior, ALL, DELTA / 4 / 24)
     found, posterior, prior, _ = fit(prior="init", prior_scale="grid")
     yield found.certificate, gibbs(posterior, prior, ALL, DELTA / 4)
     one, runs = {"prior": "init", "predictor": "deterministic"}, sampler_runs(patch)
@@ -131,7 +129,10 @@ def trained_networks(patch):
     wrong = np.mean(found.predict(X) != Y)
     yield found.certificate, weighted(runs[-1], N, wrong, DELTA / 4 / 24 / 8)
     found, posterior, prior, _ = fit(**one, family="laplace", anneal_stages=0)
-    yield found.certificate, drawn(found.params, posterior, prior, ALL, DELTA / 4, stats.laplace)
+    yield (
+        found.certificate,
+        drawn(found.params, posterior, prior, ALL, DELTA / 4 / 24, stats.laplace),
+    )
     found, second, first, rows = fit(prior="recursive", stages=2, prior_scale=0.1)
     yield (
         found.certificate,

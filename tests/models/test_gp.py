@@ -174,7 +174,8 @@ def test_the_mean_of_a_clipped_process_is_certified_with_no_factor(tmp_path):
     draws, certificate = np.clip(means + deviations * quantiles, 40, 60), model.certificate
     np.testing.assert_allclose(model.predict(X), draws.mean(axis=0), atol=1e-3)
     assert certificate.empirical_risk == pytest.approx(abs(draws - y).mean(), rel=1e-3)
-    assert (certificate.factor, certificate.ledger.choices["bound"]) == (1, 2)
+    assert (certificate.factor, certificate.theorem) == (1, "kl_variance")
+    assert "bound" not in certificate.ledger.choices
     assert abs(model.predict(NEW) - np.clip(NEW_Y, 40, 60)).mean() < certificate.bound < 6
     model.save(tmp_path / "model")
     np.testing.assert_array_equal(pb.load(tmp_path / "model").predict(NEW), model.predict(NEW))
