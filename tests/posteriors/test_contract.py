@@ -171,6 +171,7 @@ def test_every_exported_family_is_here():
     exported = {getattr(posteriors, name) for name in posteriors.__all__}
     own = {type(example(name).ours) for name in FAMILIES if name not in ("distrax", "numpyro")}
     tools = {posteriors.RandomCoordinates, posteriors.as_gaussian, posteriors.is_learnable}
+    tools.add(posteriors.cosine_waves)
     assert exported == own | {Adapter, Mixture, Posterior} | tools
     assert all(
         assumptions_of_trust(family.ours, family.ours) == ()
