@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from pbjax import minimize
-from pbjax.posteriors import ElongatedGaussian, Gaussian, Laplace, LowRankGaussian
+from pbjax.posteriors import Adapter, ElongatedGaussian, Gaussian, Laplace, LowRankGaussian
 
 KEY = jax.random.key(0)
 FAMILIES = {
@@ -101,6 +101,22 @@ def test_a_shared_weight_is_drawn_once_and_paid_for_once(nnx, family, wrap):
     first, second = jax.tree.leaves(wrap(lambda q: q.sample(KEY))(posterior))
     assert (first == second).all() and (first != 1).all()
     assert wrap(lambda q: q.kl(Gaussian(0.0)))(posterior) == pytest.approx(2)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_a_librarys_law_under_two_names_is_drawn_twice_and_paid_for_twice(nnx, wrap):
+    Normal = pytest.importorskip("numpyro.distributions", exc_type=ImportError).Normal
+
+    class Pair(nnx.Module):
+        def __init__(self, first, second=None):
+            self.first, self.second = nnx.data(first), nnx.data(second)
+
+    shared, zero = Pair(Normal(jnp.ones(1), 1.0)), Pair(jnp.zeros(1))
+    posterior = Adapter(Pair(shared, shared))
+    first, second = jax.tree.leaves(wrap(lambda q: q.sample(KEY))(posterior))
+    assert first != second
+    for prior in (Normal(0.0, 1.0), Gaussian(0.0), Gaussian(Pair(zero, zero))):
+        assert wrap(lambda q, prior=prior: q.kl(prior))(posterior) == pytest.approx(2 * 0.5)
 
 
 def test_it_stays_shared_in_the_users_own_loop(nnx):
