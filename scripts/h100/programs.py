@@ -34,6 +34,15 @@ class _Caught(BaseException):
     """Carries a program out of the call that would have run it."""
 
 
+def _caught_in(call: Callable[..., Any], *arguments: Any, **options: Any) -> Lowered:
+    """The program that a patched call raises in place of running it."""
+    try:
+        call(*arguments, **options)
+    except _Caught as caught:
+        return caught.args[0]
+    raise RuntimeError(f"{call.__name__} reached no program to lower")
+
+
 def _first_chunk(sweep: Callable[..., Any], gpus: int, *, is_screened: bool = False) -> Lowered:
     devices, init = h100s(gpus), _chunks.ChunkFunction.__init__
 
@@ -54,11 +63,7 @@ def _first_chunk(sweep: Callable[..., Any], gpus: int, *, is_screened: bool = Fa
         mock.patch.object(_chunks, "_memory_of", lambda _: 2**36),
         mock.patch("pbjax.sweeps._sweep.FEWEST_SCREENED", 1 if is_screened else np.inf),
     ):
-        try:
-            sweep(devices=devices)
-        except _Caught as caught:
-            return caught.args[0]
-    raise RuntimeError("the sweep evaluated no chunk")
+        return _caught_in(sweep, devices=devices)
 
 
 def inverse() -> list[Lowered]:
@@ -102,11 +107,7 @@ def annealing() -> list[Lowered]:
 
     problem = workloads.network_problem()
     with mock.patch("pbjax.problems._sampler.compile_for", lower):
-        try:
-            problem.anneal(problem.prior, key=jax.random.key(0), particles=4)
-        except _Caught as caught:
-            return [caught.args[0]]
-    raise RuntimeError("the annealing compiled no stage")
+        return [_caught_in(problem.anneal, problem.prior, key=jax.random.key(0), particles=4)]
 
 
 @contextlib.contextmanager
