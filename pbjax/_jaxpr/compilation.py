@@ -33,7 +33,7 @@ from pbjax._numerics.precision import on_accelerator
 
 Built = TypeVar("Built")
 
-BRIEF = 4e9  # scalar operations, which take about a second
+_BRIEF = 4e9  # scalar operations, which take about a second
 # These options halve the compilation time, and can make the code run half as long again.
 _HASTILY: Any = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
 
@@ -139,7 +139,7 @@ def jit_by_size(rounds: float, **options: Any) -> Callable[[Callable[..., Any]],
 
 def options_for(work: float) -> dict[str, Any] | None:
     """Return fast-compiling XLA options for an outermost CPU `jit` with little `work`, or None."""
-    return _HASTILY if work < BRIEF and not on_accelerator() and _knows_options() else None
+    return _HASTILY if work < _BRIEF and not on_accelerator() and _knows_options() else None
 
 
 @functools.cache

@@ -80,7 +80,7 @@ class Checkpoint:
         arguments = {"start": f.trainable.start, **call}
         arguments |= {"state": f.first_state} if f.first_state else {}
         self._identity = {name: digest(jax.tree.leaves(x)) for name, x in arguments.items()}
-        tol = "" if self.run else str(self.tol)  # it ends an exact run, and only judges a noisy one
+        tol = "" if self.run else str(self.tol)  # a noisy run ignores it
         self._identity[_PROGRAM] = digest([program_digest(loop.program), tol])
         if stored is None:
             path.parent.mkdir(parents=True, exist_ok=True)

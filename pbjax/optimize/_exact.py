@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -22,7 +23,7 @@ from pbjax._jaxpr.compilation import compile_for, jit_by_structure, transformed
 from pbjax._jaxpr.programs import Program, work
 from pbjax._numerics.special import unit_vector
 from pbjax._numerics.trees import strongly_typed
-from pbjax.optimize._execution import ASIDE, Code, End, Loop, computed_once, has_risen, scattered
+from pbjax.optimize._execution import Code, End, Loop, computed_once
 from pbjax.optimize._objective import Leaves, Objective, Suspect
 from pbjax.optimize._views import Optimizer, frozen_leaves
 
@@ -31,6 +32,8 @@ _MOST_TRIALS = 30  # in one line search
 MEMORY = 10  # the number of steps that L-BFGS remembers
 _PATIENCE = 3  # a run has stalled after this many line searches in a row gain nothing
 _USUAL_STEPS = 200  # the expected length of a run of L-BFGS, which sets XLA's optimisation level
+# The lengths of the steps aside from a run's end that tell a minimum from a plateau.
+_ASIDE = [sign * length for length in (1, 10, 0.1, 100, 0.01) for sign in (1, -1)]
 
 
 class Point(NamedTuple):
@@ -265,7 +268,7 @@ class ExactRun:
         has_converged = is_level | (has_ended & is_stationary(abs(first[0])))
         code = jnp.where(is_stuck, Code.STALLED, Code.STEP_LIMIT)
         code = jnp.where(has_failed, Code.NAN, jnp.where(has_converged, Code.CONVERGED, code))
-        probes = jnp.where(has_ended & ~has_failed, len(ASIDE) + (is_stuck & ~is_level), 0)
+        probes = jnp.where(has_ended & ~has_failed, len(_ASIDE) + (is_stuck & ~is_level), 0)
         code, idle, probes = (jnp.int32(x) for x in (code, idle, probes))
         is_fresh = jnp.array(False)
         return ExactState(
@@ -374,9 +377,11 @@ def _probe(state: ExactState, is_free: Any) -> Array:
 
     It is a pseudo-random perturbation of the best point. A stalled run first tries a gradient step.
     """
-    length = jnp.asarray(ASIDE, state.best.dtype)[len(ASIDE) - state.probes]
-    aside = length * scattered(jnp, state.best)
-    return state.best + jnp.where(state.probes > len(ASIDE), _ahead(state, is_free), aside)
+    length = jnp.asarray(_ASIDE, state.best.dtype)[len(_ASIDE) - state.probes]
+    bits = jnp.arange(1, state.best.size + 1, dtype=np.uint32) * np.uint32(0x9E3779B9)
+    scatter = bits.astype(np.int32).astype(length.dtype) * 2.0**-31  # within ±1
+    aside = length * scatter * jnp.maximum(1, abs(state.best))
+    return state.best + jnp.where(state.probes > len(_ASIDE), _ahead(state, is_free), aside)
 
 
 def _ahead(state: ExactState, is_free: Any = True) -> Array:
@@ -390,9 +395,9 @@ def _probed(state: ExactState, value: Array) -> ExactState:
 
     It becomes "saturated" if no test point is higher, and "nan" if a gradient step gives NaN.
     """
-    is_ahead = state.probes > len(ASIDE)
+    is_ahead = state.probes > len(_ASIDE)
     is_blocked = is_ahead & jnp.isnan(value)
-    is_clear = ~is_ahead & has_risen(value, state.best_value)
+    is_clear = ~is_ahead & (value > state.best_value + 1e-4 * abs(state.best_value))
     code = jnp.where((state.probes == 1) & ~is_clear, Code.SATURATED, state.code)
     probes = jnp.where(is_blocked | is_clear, 0, jnp.maximum(0, state.probes - 1))
     return state._replace(code=jnp.int32(jnp.where(is_blocked, Code.NAN, code)), probes=probes)

@@ -40,8 +40,6 @@ class Code(enum.IntEnum):
 
 
 NAMES = np.array(["step limit", "converged", "stalled", "saturated", "nan"])
-# The lengths of the steps aside from a run's end that tell a minimum from a plateau.
-ASIDE = [sign * length for length in (1, 10, 0.1, 100, 0.01) for sign in (1, -1)]
 
 
 @jax.tree_util.register_dataclass
@@ -51,7 +49,8 @@ class Fit:
 
     Attributes:
         params: The best point found, or the last one if the objective is noisy.
-        value: The objective at `params`. A noisy one is averaged over whole passes of the data.
+        value: The objective at `params`. A noisy one is the mean of up to 64 further batches,
+            which make whole passes if the data are that small.
         steps: The number of updates made.
         trace: The objective at the start and after each update. Under `jit` or `vmap` it is padded
             with NaN to the step limit.
@@ -80,8 +79,8 @@ class Fit:
     def status(self) -> Any:
         """How the run ended, as a string or an array of them. Read it outside `jit` and `vmap`.
 
-        - "converged": the gradient has vanished, or a noisy run has nothing left to gain.
-        - "step limit": allow more `steps`, or the run is too noisy to tell.
+        - "converged": the gradient has vanished.
+        - "step limit": allow more `steps`. A noisy run takes them all, so judge it by its `trace`.
         - "stalled": no step lowers the objective although its gradient is not 0, as at a kink.
         - "saturated": the objective is flat, as a bound is at 1. Train on `seeger_objective`.
         - "nan": the objective or its gradient stopped being finite.
@@ -94,17 +93,6 @@ class Fit:
         is_known = isinstance(self._code, np.ndarray | Array) and not is_traced(self._code)
         status = f"status={self.status!r}, " if is_known else ""
         return f"Fit({status}value={self.value}, steps={self.steps})"
-
-
-def scattered(xp: Any, x: Any) -> Any:
-    """A fixed pseudo-random array, each entry within ±max(1, |x|). `xp` is NumPy or `jnp`."""
-    bits = (xp.arange(1, x.size + 1, dtype=np.uint32) * np.uint32(0x9E3779B9)).astype(np.int32)
-    return bits.reshape(x.shape).astype(x.dtype) * 2.0**-31 * xp.maximum(1, abs(x))
-
-
-def has_risen(value: Any, lowest: Any) -> Any:
-    """Whether `value` exceeds `lowest` by over a relative 1e-4, so the objective is not flat."""
-    return value > lowest + 1e-4 * abs(lowest)
 
 
 def warn_of_nan(fit: Fit, suspects: Iterable[Suspect], names: Sequence[str]) -> None:
@@ -240,13 +228,12 @@ def execute(
     """Run a loop for `steps` steps, and return its state and its log.
 
     Args:
-        beyond: Further steps to take at the end, which are not logged, shown or saved.
+        beyond: Further steps to take and log at the end, which are not shown or saved.
     """
     if is_traced((state, loop.program.constants)):
         if checkpoint:
             raise TypeError("checkpoint needs a concrete run: call minimize outside jit and vmap")
-        state, log = loop.advance(state, loop.blank(steps + beyond, jnp), np.int32(steps + beyond))
-        return state, log[: steps + 1]
+        return loop.advance(state, loop.blank(steps + beyond, jnp), np.int32(steps + beyond))
     log = loop.blank(steps)
     if checkpoint:
         state, log = checkpoint.resume(loop, state, log)
@@ -259,8 +246,9 @@ def execute(
     finally:
         if checkpoint and state is not saved:
             checkpoint.write(state, log)
-    if beyond and int(state.code) != Code.NAN:
-        state, _ = loop.stretch(state, steps + beyond)
+    if beyond:  # a run that failed has stopped early
+        state, further = loop.stretch(state._replace(step=np.int32(steps)), steps + beyond)
+        log = np.vstack([log, further])
     return jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), state), log
 
 

@@ -14,7 +14,7 @@ from pbjax._numerics.checks import NON_NEGATIVE, count, is_traced, scalar
 from pbjax.optimize._checkpoint import Checkpoint
 from pbjax.optimize._exact import exact_end, exact_loop
 from pbjax.optimize._execution import End, Fit, execute, warn_if_unmoved, warn_of_nan
-from pbjax.optimize._noisy import STATE_IN_LINE_SEARCH, NoisyRun, noisy_end
+from pbjax.optimize._noisy import STATE_IN_LINE_SEARCH, NoisyRun
 from pbjax.optimize._objective import Numbers, Objective, Stream, Trainable, as_argument
 from pbjax.optimize._views import checked_optimizer, on_views
 
@@ -53,9 +53,7 @@ def minimize(
             decays from 0.05.
         steps: The most updates to make.
         tol: The run has converged once ‖gradient‖·max(1, ‖params‖) ≤ tol·|value|; the default is
-            the square root of machine epsilon. A noisy run has converged if neither the end of its
-            trace nor a further step gains more than tol·|value|, and the noise is small enough to
-            tell; the default is 1e-3. At 0 that test is skipped, which saves a fifth of the time.
+            the square root of machine epsilon. A noisy run ignores it.
         data: A pytree of arrays.
         batch_size: Pass this many shuffled rows of `data` at each step. Every batch is full, and
             every row is used equally often.
@@ -100,9 +98,7 @@ def minimize(
         loop, first = exact_loop(f, rule, steps=steps, tol=tol, warm_start=warm_start)
         end = exact_end(f, *execute(loop, first, steps, progress, file))
     else:
-        (loop, start), tol = run.compiled(), 1e-3 if tol is None else tol
-        last, log = execute(loop, start, steps, progress, file, beyond=run.draws if tol else 0)
-        end = noisy_end(run, loop, last, log, tol)
+        end = run.end(*execute(*run.compiled(), steps, progress, file, beyond=run.measurements))
     fit = _as_fit(end, f)
     if not is_traced(fit):
         if fit.status == "nan":

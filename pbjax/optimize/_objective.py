@@ -1,7 +1,6 @@
 """The user's objective as a function of plain lists of arrays, and each step's batch and key."""
 
 import dataclasses
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any, Self
@@ -101,11 +100,6 @@ class Stream:
             return jnp.where(coins >> 31, partners, rows)
 
         return lax.fori_loop(0, _ROUNDS, swap_or_not, lax.rem(places, n))
-
-    @property
-    def batches_in_whole_passes(self) -> int:
-        """The fewest batches that use all rows equally often, capped at max(64, one epoch)."""
-        return min(self.n // math.gcd(self.n, self.size), max(64, -(-self.n // self.size)))
 
 
 def _mixed(x: Array) -> Array:

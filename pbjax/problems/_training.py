@@ -130,7 +130,7 @@ class Training(ProblemBase):
                 exact problem without batches it is L-BFGS, in the same units.
             key: The source of the draws and the batches. `certify` may be given the same one.
             steps: The most updates to make.
-            tol: The tolerance of `minimize`. At 0 a run on batches skips its test of convergence.
+            tol: The tolerance of `minimize`, for an exact problem without batches.
             batch_size: The examples in one update: by default 250, or all for an exact problem.
             weights: What each row counts for in training, relative to the others. A certificate
                 always counts them equally.

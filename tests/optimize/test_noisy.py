@@ -21,9 +21,12 @@ def test_every_row_weighs_the_same_when_batches_do_not_divide_the_data():
     np.testing.assert_array_equal(fit.params, 10)
 
 
-def test_the_value_is_the_mean_over_all_rows():
+@pytest.mark.parametrize("wrap", [lambda run: run, jax.jit], ids=["concrete", "jitted"])
+@pytest.mark.parametrize("steps", [1000, 1001], ids=["between passes", "within a pass"])
+def test_the_value_is_the_mean_over_all_rows(wrap, steps):
     data = np.array([0.0] * 9 + [10.0])
-    fit = minimize(lambda x, batch: jnp.mean((x - batch) ** 2), 0.0, data=data, batch_size=3)
+    options = {"data": data, "batch_size": 3, "steps": steps}
+    fit = wrap(lambda: minimize(lambda x, batch: jnp.mean((x - batch) ** 2), 0.0, **options))()
     assert fit.params == pytest.approx(1, abs=0.1)
     assert fit.value == pytest.approx(np.mean((float(fit.params) - data) ** 2), rel=1e-5)
 
@@ -42,7 +45,7 @@ def test_a_sampled_objective_finds_the_conjugate_posterior():
         return minimize(free_energy, Gaussian(0.0), data=data, batch_size=8, key=key, steps=3000)
 
     fit = run(0)
-    assert fit.converged and fit.steps == 3000 and np.isfinite(fit.trace).all()
+    assert fit.status == "step limit" and fit.steps == 3000 and np.isfinite(fit.trace).all()
     assert fit.params.mean == pytest.approx(data.sum() / 25, abs=0.03)
     assert np.exp(fit.params.log_scale) == pytest.approx(0.2, rel=0.1)
     assert run(0).params.mean == fit.params.mean != run(1).params.mean
@@ -74,40 +77,7 @@ def test_a_run_that_diverges_keeps_its_best_point():
         fit = minimize(f, 0.0, optax.sgd(rate), key=jax.random.key(0))
     assert fit.status == "nan" and 100 < fit.steps < 130
     assert fit.params == pytest.approx(3, abs=0.05)
-
-
-def bowl(noise):
-    return lambda x, key: 1 + (x - 3) ** 2 + noise * jax.random.normal(key)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(
-    ("f", "rate", "steps"),
-    [
-        (bowl(1.0), 1e-3, 100),
-        (bowl(100.0), 1e-3, 1000),
-        (bowl(1e-3), 1e-6, 100),  # too slow for the trace to show
-        (lambda x, key: 10 + (x - 3) ** 2 + 300 * jax.random.normal(key) * x, 1e-3, 100),
-    ],
-)
-def test_a_level_trace_far_from_the_minimum_has_not_converged(f, rate, steps, seed):
-    fit = minimize(f, 0.0, optax.adam(rate), key=jax.random.key(seed), steps=steps)
-    assert fit.params < 1.5 and fit.status == "step limit"
-
-
-def test_noise_that_leaves_the_slope_clear_does_not_hide_a_minimum():
-    fit = minimize(bowl(1.0), 0.0, key=jax.random.key(0))
-    assert fit.converged and fit.params == pytest.approx(3, abs=0.01)
-
-
-def test_a_gentle_valley_under_a_noisy_gradient_is_not_a_minimum():
-    def f(p, key):
-        return 1 + 100 * p[0] ** 2 + jax.random.normal(key) * p[0] + jnp.exp(-p[1] / 100)
-
-    rate = optax.cosine_decay_schedule(0.05, 300)
-    fit = minimize(f, jnp.zeros(2), optax.adam(rate), key=jax.random.key(0), steps=300, tol=3e-3)
-    assert fit.value > 1.9 and fit.status == "step limit"
+    assert fit.value == pytest.approx((float(fit.params) - 3) ** 2 + 1.5e-3, abs=5e-4)
 
 
 @pytest.mark.parametrize("n", [7, 100, 1024])
@@ -122,18 +92,6 @@ def test_each_pass_is_a_new_shuffle_of_all_rows(n):
     assert abs(np.corrcoef(passes.ravel(), np.tile(np.arange(n), 40))[0, 1]) < 0.7 / n**0.5
     following = np.corrcoef(passes[:, 1:].ravel(), passes[:, :-1].ravel())[0, 1]
     assert abs(following + 1 / (n - 1)) < 0.7 / n**0.5
-
-
-def test_a_large_run_is_assessed_as_a_small_one_is(monkeypatch):
-    def run():
-        options = {"data": np.linspace(0, 4, 300), "batch_size": 7, "key": jax.random.key(0)}
-        return minimize(lambda x, rows, key: bowl(0.1)(x, key) + rows.mean(), 0.0, **options)
-
-    small = run()
-    monkeypatch.setattr("pbjax.optimize._noisy.BRIEF", 0)
-    for large in (run(), jax.jit(run)()):
-        assert small.converged and large.converged
-        assert large.value == pytest.approx(float(small.value), rel=1e-5)
 
 
 def test_a_range_is_data_like_any_other():

@@ -95,12 +95,11 @@ def test_labels_may_cover_leaves_that_are_not_trained():
     assert_close(found, by_hand(frozen(ADAM)))
 
 
-@pytest.mark.parametrize("key", [None, KEY], ids=["exact", "noisy"])
-def test_the_slope_in_a_frozen_leaf_does_not_keep_a_run_from_converging(key):
-    def f(p, *_):
+def test_the_slope_in_a_frozen_leaf_does_not_keep_a_run_from_converging():
+    def f(p):
         return objective(p) + 10 + p["prior"].sum()
 
-    assert minimize(f, START, frozen(optax.sgd(0.2)), steps=200, key=key).converged
+    assert minimize(f, START, frozen(optax.sgd(0.2)), steps=200).converged
 
 
 def test_lookahead_gets_the_gradient_of_its_fast_parameters():
