@@ -22,17 +22,8 @@ from pbjax.certificates._calling import (
     theorem_of,
     unwrap,
 )
-from pbjax.certificates._certify import (
-    DRAWS_ASSUMPTION,
-    requested_quantity,
-    sampling_of,
-)
-from pbjax.certificates._claim import (
-    Claim,
-    Quantity,
-    Rounding,
-    Side,
-)
+from pbjax.certificates._certify import DRAWS_ASSUMPTION, requested_quantity, sampling_of
+from pbjax.certificates._claim import Claim, Quantity, Rounding, Side
 from pbjax.certificates._record import MONTE_CARLO, is_bounded
 from pbjax.certificates._theorems import OF_LOSSES, Bound
 from pbjax.posteriors._mixture import divergence

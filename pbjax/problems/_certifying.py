@@ -21,13 +21,7 @@ from pbjax._numerics.sharing import among
 from pbjax._rows import Rows
 from pbjax._rows.leaks import require_unseen
 from pbjax.certificates import Certificate, Ledger
-from pbjax.certificates._claim import (
-    EXACT,
-    Claim,
-    Evidence,
-    Measurement,
-    tightest,
-)
+from pbjax.certificates._claim import EXACT, Claim, Evidence, Measurement, tightest
 from pbjax.posteriors import (
     Dirichlet,
     ElongatedGaussian,

@@ -33,24 +33,10 @@ from pbjax.predictors import Predictor
 from pbjax.problems._annealing import Annealing
 from pbjax.problems._base import claim_of, general_bound, of_statistics
 from pbjax.problems._certified import Certified
-from pbjax.problems._draws import (
-    DRAWS,
-    Subsample,
-    Tolerance,
-    require_pairs_of_blocks,
-)
+from pbjax.problems._draws import DRAWS, Subsample, Tolerance, require_pairs_of_blocks
 from pbjax.problems._frozen import Frozen
-from pbjax.problems._losses import (
-    ROWS_AT_ONCE,
-    DrawnLoss,
-    ExpectedLoss,
-    Loss,
-    to_float64,
-)
-from pbjax.problems._training import (
-    At,
-    Training,
-)
+from pbjax.problems._losses import ROWS_AT_ONCE, DrawnLoss, ExpectedLoss, Loss, to_float64
+from pbjax.problems._training import At, Training
 
 _ANY_DELTA = 0.5  # that of the ledger where δ is traced, and only its charges are read
 

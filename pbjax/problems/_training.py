@@ -17,19 +17,11 @@ from pbjax import bounds
 from pbjax._jaxpr.programs import has_gradient, is_staging
 from pbjax._numerics import trees
 from pbjax._numerics.arrays import key_for
-from pbjax._numerics.checks import (
-    FINITE_NON_NEGATIVE,
-    count,
-    is_traced,
-    require,
-)
+from pbjax._numerics.checks import FINITE_NON_NEGATIVE, count, is_traced, require
 from pbjax._numerics.sharing import among, by_rows
 from pbjax._rows import Rows
 from pbjax.certificates._calling import statistic_names
-from pbjax.certificates._claim import (
-    Claim,
-    Evidence,
-)
+from pbjax.certificates._claim import Claim, Evidence
 from pbjax.certificates._theorems import OF_LOSSES, Bound
 from pbjax.optimize import Fit, minimize
 from pbjax.optimize._objective import Numbers
