@@ -35,16 +35,15 @@ def path(tmp_path):
     return tmp_path / "result"
 
 
-def reloaded(tree, path, **given):
+def reloaded(tree, path, like=None):
     Result(tree=tree).save(path)
-    return pb.load(path, **given).tree
+    return pb.load(path).tree if like is None else restored(pb.load(path).tree, like)
 
 
-def test_code_is_left_out_and_given_again(path):
+def test_code_is_left_out(path):
     settings = {"kernel": "rbf", "depth": 3, "width": 0.1, "flags": (True, None)}
     Result(tree=None, settings=settings, bound=math.inf, _predict=print).save(path)
     assert pb.load(path) == Result(tree=None, settings=settings, bound=math.inf)
-    assert pb.load(path, predict=len)._predict is len
     with pytest.raises(TypeError, match="takes no kernel"):
         pb.load(path, kernel=len)
 
@@ -61,7 +60,7 @@ def test_families_and_leaves_come_back_as_themselves(path):
 def test_an_example_gives_the_container_and_the_file_the_arrays(path):
     posterior, like = Gaussian.diagonal(Line(np.arange(3.0), np.ones(()))), Line(np.zeros(3), 0.0)
     assert reloaded(posterior, path).mean.keys() == {"slope", "offset"}
-    for found in (pb.load(path, like=like).tree, restored(pb.load(path).tree, posterior)):
+    for found in (restored(pb.load(path).tree, example) for example in (like, posterior)):
         assert type(found.mean) is type(found.log_scale) is Line and found.kl(posterior) == 0
 
 

@@ -58,16 +58,16 @@ class StoredAs(NamedTuple):
 
 
 class Field(NamedTuple):
-    """How a record stores one field. `name` is None if the field is left out."""
+    """How a record stores one field."""
 
-    name: str | None
+    name: str
     hint: Any
     has_default: bool
 
 
 @functools.cache
-def fields_of(cls: Any) -> dict[str, Field]:
-    """Map each constructor field of a dataclass or named tuple to how it is stored."""
+def _fields_of(cls: Any) -> dict[str, Field]:
+    """Map each stored field of a dataclass or named tuple to how it is stored."""
     hints = typing.get_type_hints(cls, include_extras=True)
     if hasattr(cls, "_fields"):
         return {k: Field(k.strip("_"), hints[k], k in cls._field_defaults) for k in cls._fields}
@@ -75,12 +75,12 @@ def fields_of(cls: Any) -> dict[str, Field]:
         raise TypeError(f"a field that is annotated {cls} cannot be stored")
     return {
         field.name: Field(
-            field.metadata.get("stored", field.name.strip("_")) or None,
+            field.metadata.get("stored", field.name.strip("_")),
             hints[field.name],
             not field.default is field.default_factory is dataclasses.MISSING,
         )
         for field in dataclasses.fields(cls)
-        if field.init
+        if field.init and field.metadata.get("stored", True)
     }
 
 
@@ -105,8 +105,7 @@ def encode(value: Any, hint: Any) -> Any:
         return np.asarray(value)
     if hasattr(hint, "from_json"):
         return json.loads(value.to_json())
-    fields = fields_of(hint).items()
-    return {f.name: encode(getattr(value, attribute), f.hint) for attribute, f in fields if f.name}
+    return {f.name: encode(getattr(value, k), f.hint) for k, f in _fields_of(hint).items()}
 
 
 def decode(entry: Any, hint: Any, archive: Archive, name: str = "the document") -> Any:
@@ -148,8 +147,8 @@ def decode(entry: Any, hint: Any, archive: Archive, name: str = "the document") 
 
 def _decode_record(entry: dict[str, Any], cls: Any, archive: Archive) -> Any:
     parts = {
-        attribute: field.name and decode(entry[field.name], field.hint, archive, field.name)
-        for attribute, field in fields_of(cls).items()
+        attribute: decode(entry[field.name], field.hint, archive, field.name)
+        for attribute, field in _fields_of(cls).items()
         if field.name in entry or not field.has_default
     }
     record = cls(**parts)

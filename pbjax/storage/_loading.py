@@ -17,7 +17,7 @@ from pbjax.storage._archive import (
     require_regular,
     write_archive,
 )
-from pbjax.storage._codec import decode, encode, fields_of
+from pbjax.storage._codec import decode, encode
 from pbjax.storage._migrations import upgrade
 
 _MOST_CERTIFICATE_BYTES = 1 << 20
@@ -189,24 +189,10 @@ class Stored:
         return contents
 
     def _attach(self, *_: Any, **given: Any) -> Self:
-        """Return the loaded object with the unsaved parts put back, from the keywords of `load`.
-
-        By default the keywords are the unstored fields, and `like`: an example of the user's
-        containers in the fields that are annotated `Any`.
-        """
-        record: Any = self
-        fields = fields_of(record.__class__) if dataclasses.is_dataclass(record) else {}
-        trees = {k: getattr(self, k) for k, f in fields.items() if f.name and f.hint is Any}
-        left_out = {k.strip("_"): k for k, field in fields.items() if not field.name}
-        like = given.pop("like", None) if trees else None
-        if unknown := given.keys() - left_out.keys():
-            raise TypeError(f"loading a {self._format.name} takes no {min(unknown)}")
-        changes = {left_out[name]: value for name, value in given.items()}
-        if like is not None:
-            from pbjax.storage._trees import restored
-
-            changes |= restored(trees, like)
-        return dataclasses.replace(record, **changes) if changes else self
+        """Return the loaded object with the unsaved parts put back, from the keywords of `load`."""
+        if given:
+            raise TypeError(f"loading a {self._format.name} takes no {min(given)}")
+        return self
 
     def _certificates_by_name(self) -> dict[str, Any]:
         """The certificates that `pbjax verify` checks. One that is None is skipped."""
