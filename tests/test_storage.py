@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -99,13 +100,15 @@ def test_a_shared_flax_layer_stays_one_layer(path):
     assert found.layers[0] is found.layers[1]
 
 
-def test_a_save_removes_the_draft_of_a_killed_writer_and_not_of_a_live_one(path):
+def test_a_save_removes_the_old_draft_of_a_killed_writer_and_not_of_a_live_one(path):
     dying = (
         "import os, sys; from pbjax.storage import replacing\n"
         "with replacing(sys.argv[1]): os.kill(os.getpid(), 9)"
     )
     subprocess.run([sys.executable, "-c", dying, path], check=False)
-    assert len([*path.parent.iterdir()]) == 1 and not path.exists()
+    (draft,) = path.parent.iterdir()
+    assert not path.exists()
+    os.utime(draft, (0, draft.stat().st_mtime - 2 * 3600))
     with replacing(path) as slow:
         slow.write(b"slow")
         with replacing(path) as quick:

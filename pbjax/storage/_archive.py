@@ -13,7 +13,7 @@ import math
 import os
 import re
 import secrets
-import sys
+import time
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -21,13 +21,11 @@ from typing import IO, Any
 
 import numpy as np
 
-if sys.platform != "win32":
-    import fcntl
-
 FilePath = str | os.PathLike[str]
 
 _MOST_BYTES = 8 * 1024**3
 _BEST_RATIO = 1032  # of deflate
+_ABANDONED_AFTER = 3600  # seconds without a write to a temporary file
 
 
 class NewerFormatError(ValueError):
@@ -142,53 +140,27 @@ def require_regular(path: FilePath) -> None:
 def replacing(path: FilePath) -> Iterator[IO[bytes]]:
     """Open a temporary file that atomically replaces `path` if the block ends without an error.
 
-    A reader sees either all of the new file, or what was there before.
+    A reader sees either all of the new file, or what was there before. Old temporary files for the
+    same path were left by a writer that was killed, and are removed.
     """
     require_regular(path)
     target = Path(path).resolve()
+    prefix = f".{target.name[:100]}."
+    draft = target.with_name(f"{prefix}{secrets.token_hex(4)}.tmp")
     try:
-        with _draft_for(target) as draft:
-            with draft.open("wb") as file:
-                if target.exists():
-                    draft.chmod(target.stat().st_mode)
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
+        for other in target.parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 8}.tmp"):
+            with contextlib.suppress(OSError):  # another writer may have renamed it by now
+                if other.stat().st_mtime < time.time() - _ABANDONED_AFTER:
+                    other.unlink()
+        with draft.open("xb") as file:
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
     except OSError as error:
         raise OSError(f"{path} cannot be written ({error.strerror or error})") from error
-
-
-@contextlib.contextmanager
-def _draft_for(target: Path) -> Iterator[Path]:
-    """Create a hidden temporary file beside `target`, and remove it on exit unless it was renamed.
-
-    A writer locks its draft, and a lock ends with its process. So an unlocked draft was left by a
-    writer that was killed, and is removed. Where there are no locks, none is.
-    """
-    prefix = f".{target.name[:100]}."
-    for other in target.parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 8}.tmp"):
-        with contextlib.suppress(OSError), contextlib.ExitStack() as locks:
-            if other.is_file() and _lock(other, locks, own=False):
-                other.unlink()
-    with contextlib.ExitStack() as stack:
-        while True:  # Another writer may remove a draft in the moment before it is locked.
-            (draft := target.with_name(f"{prefix}{secrets.token_hex(4)}.tmp")).touch(exist_ok=False)
-            stack.callback(draft.unlink, missing_ok=True)
-            with contextlib.suppress(OSError):
-                _lock(draft, stack, own=True)
-            if draft.exists():
-                break
-        yield draft
-
-
-def _lock(draft: Path, stack: contextlib.ExitStack, *, own: bool) -> bool:
-    """Lock a temporary file until `stack` closes, and return True, or False on Windows.
-
-    Without `own`, raise `OSError` if another writer still holds the lock.
-    """
-    if sys.platform == "win32":
-        return False
-    file = stack.enter_context(draft.open("r+b" if own else "rb"))
-    fcntl.flock(file, fcntl.LOCK_EX if own else fcntl.LOCK_SH | fcntl.LOCK_NB)
-    return True
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
