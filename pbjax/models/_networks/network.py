@@ -79,14 +79,8 @@ class Network:
         self.require_separate_rows(inputs)
         data = inputs, labels.astype(np.int32)
         rows = Rows(data, groups=groups) if given is None else given.with_data(data)
-        rows.tables, made_up = tuple(filter(None, columns or ())), None
-        if isinstance(inputs, np.ndarray):
-            # On zeros and ones alone, the few and equal weights of a coded model can cancel.
-            made_up = np.random.default_rng(0).random(inputs[:1].shape)
-            made_up = (made_up if inputs.dtype.kind == "f" else made_up.round()).astype(
-                inputs.dtype
-            )
-        return dataclasses.replace(self, columns=columns, made_up=made_up), rows
+        rows.tables = tuple(filter(None, columns or ()))
+        return dataclasses.replace(self, columns=columns, made_up=_made_up(inputs)), rows
 
     def at(self, weights: Weights) -> Self:
         """Return a copy of the network with these weights swapped in, cast to the old dtypes."""
@@ -97,6 +91,11 @@ class Network:
     def params(self) -> Any:
         """A new copy of the whole model, in the user's own structure."""
         return self.layout.build([*self.leaves.values()])
+
+    @property
+    def weights(self) -> Weights:
+        """The leaves that are floating-point arrays."""
+        return {name: leaf for name, leaf in self.leaves.items() if is_weight(leaf)}
 
     def shaped(self, weights: Weights) -> Any:
         """Arrange named weights in the pytree structure of `params`, with None for other leaves."""
@@ -159,7 +158,7 @@ class Network:
 
     def drawn(self, function: Callable[[Any, Any], Array], **options: Any) -> DrawnLoss:
         """Wrap `function(weights, row)` as a loss of sampled weights, in the model's float type."""
-        types = [leaf.dtype for leaf in self.leaves.values() if is_weight(leaf)]
+        types = [leaf.dtype for leaf in self.weights.values()]
         return DrawnLoss(function, dtype=jnp.result_type(jnp.float32, *types).name, **options)
 
     def mistakes(self, surrogate: Surrogate | None = None) -> DrawnLoss:
@@ -174,10 +173,8 @@ class Network:
 
     def predict(self, X: Any, posterior: Any = None, key: Array | None = None) -> np.ndarray:
         """Predict each row's class, with the stored weights or a fresh draw from `posterior`."""
-        rows, key = (
-            Rows(as_arrays(with_columns(X, self.columns))),
-            jax.random.key(0) if key is None else key,
-        )
+        rows = Rows(as_arrays(with_columns(X, self.columns)))
+        key = jax.random.key(0) if key is None else key
         source = Fixed({}) if posterior is None else posterior
         return self.drawn(self.predicted_class).on_rows(source, rows, key=key)[:, 0]
 
@@ -309,12 +306,16 @@ def is_weight(leaf: Any) -> bool:
     return is_array and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
+def training_type(weight: Any) -> np.dtype:
+    """The type in which a weight is trained: its own in JAX, or float32 if that is narrower."""
+    return jnp.promote_types(jax.dtypes.canonicalize_dtype(weight.dtype), jnp.float32)
+
+
 def typical_size(weights: Any) -> float:
     """The root mean square of the weights, or 0.05 if that is 0 or not finite."""
     squares = sum(float(np.sum(np.asarray(leaf, np.float64) ** 2)) for leaf in weights)
-    return (
-        math.sqrt(squares / sum(leaf.size for leaf in weights)) if 0 < squares < math.inf else 0.05
-    )
+    size = sum(leaf.size for leaf in weights)
+    return math.sqrt(squares / size) if 0 < squares < math.inf else 0.05
 
 
 def shuffled(rows: Rows, key: Array) -> Rows:
@@ -352,6 +353,15 @@ def _a_few(inputs: Any) -> Any:
     """Pick a few rows at random. The first rows of sorted data are too alike to test a batch."""
     few = np.random.default_rng(0).permutation(count_rows(inputs))[:_FEW_ROWS]
     return jax.tree.map(lambda leaf: leaf[few], inputs)
+
+
+def _made_up(inputs: Any) -> np.ndarray | None:
+    """A batch of one random row like the inputs, or None if they are several arrays."""
+    if not isinstance(inputs, np.ndarray):
+        return None
+    # On zeros and ones alone, the few and equal weights of a coded model can cancel.
+    row = np.random.default_rng(0).random(inputs[:1].shape)
+    return (row if inputs.dtype.kind == "f" else row.round()).astype(inputs.dtype)
 
 
 def _is_close(scores: Any, others: Any) -> bool:

@@ -26,7 +26,6 @@ from pbjax._numerics.arrays import check_arguments, generator_for, key_for, pois
 from pbjax._numerics.checks import NON_NEGATIVE, count
 from pbjax._numerics.precision import float64
 from pbjax.certificates import EXACT, SUMS, Claim, Ledger, beside_constant, error_rate
-from pbjax.models._networks.choice import chosen_weights
 from pbjax.models._networks.network import (
     Apply,
     Network,
@@ -35,7 +34,7 @@ from pbjax.models._networks.network import (
     soft_error,
     typical_size,
 )
-from pbjax.models._networks.start import require_fresh_start, require_rows_outside
+from pbjax.models._networks.start import chosen_weights, require_fresh_start
 from pbjax.models.compression._result import CompressedModel
 from pbjax.optimize import minimize
 from pbjax.predictors import Predictor
@@ -107,9 +106,7 @@ def learn_code(
     network = Network.of(apply_fn, params)
     start = chosen_weights(network, only)
     network, rows = network.for_rows(X, y, groups)
-    require_rows_outside(network, rows)
-    if not held_out:
-        require_fresh_start(network, rows)
+    require_fresh_start(network, rows, held_out=held_out)
     subspace = _subspace(start, dimensions, generator_for("subspace", key))
     values = np.arange(levels) - levels // 2
     # At first at most about n/250 numbers are expected to be nonzero, so that the bound is useful.

@@ -43,7 +43,7 @@ from pbjax.models._counts import without_groups
 from pbjax.models._fitting import pad_to, rounded_size
 from pbjax.models._kernels import Kernel, as_matrix
 from pbjax.models._networks.network import Apply, Network, columns_of
-from pbjax.models._networks.start import require_fresh_start, require_rows_outside
+from pbjax.models._networks.start import require_fresh_start
 from pbjax.models.compression._result import CompressedModel, Constant, KernelMachine
 from pbjax.predictors import Predictor
 
@@ -189,9 +189,7 @@ class _OfNetwork:
 
     def __init__(self, train: Train, network: Network, X: Any, y: Any, held_out: bool) -> None:
         self._network, self._rows = network.for_rows(X, y)
-        require_rows_outside(network, self._rows)
-        if not held_out:
-            require_fresh_start(self._network, self._rows)
+        require_fresh_start(self._network, self._rows, held_out=held_out)
         (self.X, self.y), self._train = self._rows.data, train
 
     def learn(self, picked: np.ndarray) -> Round:

@@ -21,6 +21,7 @@ from pbjax.models._networks.network import (
     aliases_of,
     is_weight,
     leaves_by_path,
+    training_type,
     typical_size,
 )
 from pbjax.posteriors import Gaussian, Laplace, RandomCoordinates, is_learnable
@@ -280,8 +281,7 @@ def _like(
         if np.shape(given[name]) not in ((), leaf.shape):
             shape = np.shape(given[name])
             raise ValueError(f"{label} of {name!r} has shape {shape}, and not {leaf.shape}")
-        dtype = jnp.promote_types(jax.dtypes.canonicalize_dtype(leaf.dtype), jnp.float32)
-        arrays[name] = jnp.broadcast_to(jnp.asarray(given[name], dtype), leaf.shape)
+        arrays[name] = jnp.broadcast_to(jnp.asarray(given[name], training_type(leaf)), leaf.shape)
     return arrays
 
 

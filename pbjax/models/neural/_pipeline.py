@@ -27,7 +27,6 @@ from pbjax._numerics.checks import (
     scalar,
 )
 from pbjax.certificates import Bound, Ledger, beside_constant
-from pbjax.models._networks.choice import chosen_weights, warn_of_copies
 from pbjax.models._networks.network import (
     Apply,
     Network,
@@ -36,7 +35,11 @@ from pbjax.models._networks.network import (
     shuffled,
     typical_size,
 )
-from pbjax.models._networks.start import require_fresh_start, require_rows_outside
+from pbjax.models._networks.start import (
+    chosen_weights,
+    require_fresh_start,
+    warn_of_copies,
+)
 from pbjax.models.neural._certifying import certify_stages, problem_of, require_gibbs
 from pbjax.models.neural._distributions import (
     Distribution,
@@ -198,9 +201,7 @@ def train_and_certify(
     )
     rests = [rows.examples(start) for start in starts]
     _ = rests[-1].countings  # which refuses rows that are all copies, before any training
-    require_rows_outside(network, rests[0])
-    if not held_out:
-        require_fresh_start(network, rests[0])
+    require_fresh_start(network, rests[0], held_out=held_out)
     if prior == "learned":
         own, run = (
             rows.examples(0, starts[0]),
