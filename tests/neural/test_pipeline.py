@@ -69,6 +69,13 @@ def test_a_kept_prior_is_its_mean_or_is_drawn_afresh_for_each_row():
     assert c.empirical_risk == pytest.approx(risk, abs=0.08)
 
 
+def test_a_kept_prior_from_the_grid_is_given_as_the_posterior():
+    network = run(prior_scale="grid", predictor="deterministic", steps=1)
+    assert network.certificate.theorem == "test_set"
+    log_scale = network.prior.distribution.log_scale
+    np.testing.assert_allclose(network.posterior.log_scale["w"], [log_scale] * 2, rtol=1e-6)
+
+
 def test_a_posterior_that_beats_a_poor_prior_has_a_twentieth_of_every_share():
     network = run(prior_steps=1, prior_scale=0.1)
     c = network.certificate

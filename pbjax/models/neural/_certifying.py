@@ -42,7 +42,6 @@ from pbjax.models.neural._distributions import (
     by_name,
     charge_prior,
     distribution_of,
-    family_of,
     index_weight,
     kl_by_leaf,
     named_prior,
@@ -53,7 +52,7 @@ from pbjax.models.neural._distributions import (
 )
 from pbjax.models.neural._result import CertifiedNetwork, certified_network
 from pbjax.posteriors import RandomCoordinates
-from pbjax.problems import DRAWS, Problem, Rows
+from pbjax.problems import DRAWS, Certified, Problem, Rows
 
 _UNSEEN = "Nor did the model or the weights that it started from owe anything to those examples."
 _UNSEEN_BY_STAGE = (
@@ -90,24 +89,15 @@ class NetworkProblem(Problem):
 
     Its rows are `(X, y)`, and so is a batch. The posterior may be of any family whose draws are
     shaped like the model. Every prediction is made in the model's own floating-point type.
+    The arguments that are not listed here are those of `certify_posterior`.
 
     Args:
-        apply_fn: `apply_fn(params, x)` gives a batch's scores, rows × classes.
-        X: Rows that played no part in the prior, in the fixed leaves or in any preprocessing.
-            The second part of `Rows((X, y)).split` also knows which of them repeat the first's.
-        y: Their classes, numbered from 0, or None beside a `Rows`.
         prior: A distribution over the model's leaves, or over some of them. A `GridPrior` without
             an index follows the posterior, and the certificate pays for the scale that it takes.
         params: The whole model, if the prior's mean is not that.
-        delta: The total probability of failure.
         surrogate: `surrogate(scores, labels)` gives a loss in [0, 1] for each row of a batch. The
             default is a softmax of rescaled scores.
         bound: As in `Problem`.
-        groups: For each row, the subject that it belongs to. Each group then counts once.
-        choices: The lists from which anything that changes the prior was picked with these rows.
-        mc_fraction: The part of `delta` that pays for estimating the error by sampling.
-        held_out: Vouches that the model's running statistics saw other rows alone. Without it, any
-            that have been updated are refused.
     """
 
     def __init__(
@@ -181,7 +171,8 @@ class NetworkProblem(Problem):
         network, named = network_around(own.apply_fn, posterior, "posterior", own.params)
         prior = named_prior(self._picked or self._with_index(posterior), named, network.aliases)
         found = self.certify(posterior, key=key, draws=draws, compared=compared, progress=progress)
-        return certified_network(own.at(named.mean), [prior, named], found, self._given)
+        certified = Certified(certificate=found, posterior=named)
+        return certified_network(own, [prior], certified, self._given)
 
     def _with_index(self, posterior: Any) -> Any:
         """Return the prior, giving a `GridPrior` without an index the best for the posterior."""
@@ -377,9 +368,8 @@ def certify_stages(
         own = rests if is_all else [rows.counting(rows.countings[-1]) for rows in rests]
         stages = [of_stage(stage, rows) for stage, rows in enumerate(own)]
         assumptions = [*own[0].assumptions, *_UNSEEN_BY_STAGE]
-        return recursion(
-            stages, Ledger(ledger.shares), problem_options(own[0])["quantity"].name, assumptions
-        )
+        quantity = problem_options(own[0])["quantity"]
+        return recursion(stages, Ledger(ledger.shares), quantity.name, assumptions)
 
     return rests[0].certified(certify)
 
@@ -403,14 +393,12 @@ def _checked(
     held_out: bool,
 ) -> tuple[Network, list[Any]]:
     """Check the arguments. Return the network, and [prior, *posteriors] keyed by weight name."""
-    family_of(distribution_of(prior), "prior")
-    for posterior in posteriors:
-        family_of(posterior, "posterior")
-        if params is None:  # the fixed leaves then come from a posterior, which has seen the rows
-            require_fixed_in_prior(posterior.mean, prior.mean)
     network, first = network_around(apply_fn, posteriors[0], "posterior", params)
     if not held_out:
         require_fresh_statistics(network)
     chain = [first, *(by_name(q, "posterior", first.mean, network.aliases) for q in posteriors[1:])]
     priors = [named_prior(prior, posterior, network.aliases) for posterior in chain]
+    if params is None:  # the fixed leaves then come from a posterior, which has seen the rows
+        for posterior in posteriors:
+            require_fixed_in_prior(posterior.mean, prior.mean)
     return network.at(first.mean), [priors[0], *chain]

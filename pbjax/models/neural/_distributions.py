@@ -59,9 +59,7 @@ class GridPrior:
     def distribution(self) -> Distribution:
         """The Gaussian or Laplace prior with the scale that `index` selects from the grid."""
         if self.index is None:
-            raise ValueError(
-                "this GridPrior has no index: use the one that train_posterior returns"
-            )
+            raise ValueError("this GridPrior has no index: use the one from train_posterior")
         return self.family(self.mean, LOG_TOP - LOG_STEP * self.index)
 
 
@@ -180,8 +178,6 @@ def network_around(
         leaf: Any = network.leaves.get(name)
         if not is_weight(leaf) or leaf.shape != weight.shape:
             raise ValueError(f"params has no weight {name!r} of shape {weight.shape}")
-    if not network.aliases:
-        return network, own
     return network, by_name(distribution, role, weights, network.aliases)
 
 
@@ -192,7 +188,7 @@ def whole_model(mean: Any, params: Any) -> Any:
     return mean if params is None else params
 
 
-def family_of(distribution: Any, role: str) -> type[Distribution]:
+def _family_of(distribution: Any, role: str) -> type[Distribution]:
     """Return the family, `Gaussian` or `Laplace`. Raise for a subclass with its own law or KL."""
     kind = type(distribution)
     for family in (Gaussian, Laplace):
@@ -223,11 +219,9 @@ def by_name(
         like: The weights that it must cover. By default they are its own random leaves.
         aliases: The other names of shared weights. By default they are those in its own mean.
     """
-    family, mean = family_of(distribution, role), distribution.mean
+    family, mean = _family_of(distribution, role), distribution.mean
     own_aliases = aliases_of(mean)
-    distinct = {
-        name: leaf for name, leaf in leaves_by_path(mean).items() if name not in own_aliases
-    }
+    distinct = {k: leaf for k, leaf in leaves_by_path(mean).items() if k not in own_aliases}
     are_random = dict(zip(distinct, RandomCoordinates(mean).are_random, strict=True))
     if like is None:
         like = {name: leaf for name, leaf in distinct.items() if are_random[name]}
@@ -272,14 +266,12 @@ def _like(
     if given.get("params") is tree and tree is not None and not np.ndim(tree):
         given = dict.fromkeys(like, tree)
     if odd := sorted(set(given) ^ set(like)):
-        raise ValueError(
-            f"{label} {'lacks' if odd[0] in like else 'has the extra leaf'} {odd[0]!r}"
-        )
+        fault = "lacks" if odd[0] in like else "has the extra leaf"
+        raise ValueError(f"{label} {fault} {odd[0]!r}")
     arrays = {}
     for name, leaf in like.items():
         require(f"{label} of {name!r}", given[name], FINITE)
-        if np.shape(given[name]) not in ((), leaf.shape):
-            shape = np.shape(given[name])
+        if (shape := np.shape(given[name])) not in ((), leaf.shape):
             raise ValueError(f"{label} of {name!r} has shape {shape}, and not {leaf.shape}")
         arrays[name] = jnp.broadcast_to(jnp.asarray(given[name], training_type(leaf)), leaf.shape)
     return arrays

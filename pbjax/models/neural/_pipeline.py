@@ -26,7 +26,7 @@ from pbjax._numerics.checks import (
     require,
     scalar,
 )
-from pbjax.certificates import Bound, Ledger, beside_constant
+from pbjax.certificates import Bound, Certificate, Ledger, beside_constant
 from pbjax.models._networks.network import (
     Apply,
     Network,
@@ -62,7 +62,7 @@ from pbjax.models.neural._training import (
 )
 from pbjax.optimize import checkpoint_notes, on_views
 from pbjax.posteriors import Gaussian, Laplace
-from pbjax.problems import DRAWS, Certified, Rows
+from pbjax.problems import DRAWS, Certified, Problem, Rows
 
 _FAMILIES: dict[str, type[Distribution]] = {"gaussian": Gaussian, "laplace": Laplace}
 _QUIET_SPREAD, _PROBE_ROWS = 0.03, 64
@@ -173,11 +173,12 @@ def train_and_certify(
     require_gibbs("objective", objective, may_take_spread=True)
     on_views((optimizer, None))  # which refuses a bad optimiser before the prior is trained
     whole, seconds = Ledger.of(delta, choices=choices), dict[str, float]()
-    sampled, draws = whole.sampling(mc_fraction), count("draws", draws)
+    sampled, law = whole.sampling(mc_fraction), _FAMILIES[family]
+    draws, steps, stages = count("draws", draws), count("steps", steps), count("stages", stages)
     network = Network.of(apply_fn, params)
     start = chosen_weights(network, only)
     warn_of_copies(network, start)
-    first = _centred(_FAMILIES[family], start, prior_scale, network)
+    first = _centred(law, start, prior_scale, network)
     network, rows = network.for_rows(X, y, groups)
     if anneal_stages is None:
         size = sum(x.size for x in start.values())
@@ -194,26 +195,22 @@ def train_and_certify(
     def options(name: str, **others: Any) -> Any:
         """The options of the training run `name`, with a key and a checkpoint of its own."""
         own = {"key": key_for(name, key), "checkpoint": file(name), "progress": progress}
-        return {"steps": count("steps", steps), "batch_size": batch_size, **own, **others}
+        return {"steps": steps, "batch_size": batch_size, **own, **others}
 
-    rows, starts = _split(
-        rows, key, file, prior, prior_fraction, prior_rows, count("stages", stages)
-    )
+    rows, starts = _split(rows, key, file, prior, prior_fraction, prior_rows, stages)
     rests = [rows.examples(start) for start in starts]
     _ = rests[-1].countings  # which refuses rows that are all copies, before any training
     require_fresh_start(network, rests[0], held_out=held_out)
     if prior == "learned":
-        own, run = (
-            rows.examples(0, starts[0]),
-            options("prior", steps=count("prior_steps", prior_steps)),
-        )
+        own = rows.examples(0, starts[0])
+        run = options("prior", steps=count("prior_steps", prior_steps))
         with _timing(seconds, "prior"):
             mean = trained_mean(network, start, own, prior_optimizer, augment, **run)
             if prior_scale is None:
                 noted = (path := file("posterior")) and checkpoint_notes(path, rests[0].data)
-                quiet = functools.partial(quiet_scale, network, _FAMILIES[family], mean, own)
-                prior_scale = (noted or {}).get("prior_scale") or quiet(key_for("scale", key))
-        first = _centred(_FAMILIES[family], mean, prior_scale, network)
+                prior_scale = (noted or {}).get("prior_scale")  # as pbjax 0.1 noted it
+                prior_scale = prior_scale or _quiet_scale(network, law, mean, own, key)
+        first = _centred(law, mean, prior_scale, network)
 
     # A stage trains on the rows so far, for the bound on its own and the later ones.
     chain, share = [first], (sampled if predictor == "gibbs" else whole).delta()
@@ -224,9 +221,7 @@ def train_and_certify(
     with _timing(seconds, "posterior"):
         for stage, (rest, stop) in enumerate(zip(rests, [*starts[1:], None], strict=True), 1):
             if has_layers:
-                trained = trained_with_layers(
-                    network, _FAMILIES[family](start), rest, optimizer, goal
-                )
+                trained = trained_with_layers(network, law(start), rest, optimizer, goal)
             else:
                 is_stage = prior == "recursive"
                 seen = rows.examples(0, stop) if is_stage else rest
@@ -234,67 +229,42 @@ def train_and_certify(
                 trained = trained_posterior(network, chain[-1], seen, optimizer, **run)
             chain[-1:] = trained.prior, trained.posterior
 
+    rows_left, holdout = rests[-1], None
+    drawing: Any = {"key": key, "draws": draws, "progress": progress}
+    drawn = None if predictor == "gibbs" else predictors.one_draw()
+    problem = functools.partial(problem_of, network, rows_left, mc_fraction=mc_fraction)
     with _timing(seconds, "certificate"):
         if prior == "recursive":
-            found = certify_stages(network, chain, rests, sampled, key, draws, progress)
-            result = certified_network(network.at(chain[-1].mean), chain, found, rests[-1])
-        elif (prior, predictor) == ("init", "deterministic") and anneal_stages:
-            problem = problem_of(network, rests[0], chain[0], whole, surrogate)
-            annealed = problem.anneal(
-                chain[1],
-                key=key,
-                stages=anneal_stages,
-                checkpoint=file("annealing"),
-                progress=progress,
-            )
-            result = _result(network, chain[0], annealed, rests[0])
+            certificate = certify_stages(network, chain, rests, sampled, **drawing)
+            found = Certified(certificate=certificate, posterior=chain[-1])
+        elif prior == "learned":
+            found, holdout = _prior_or_posterior(problem, chain, whole, drawn, **drawing)
+        elif drawn and anneal_stages:
+            run = {"stages": anneal_stages, "checkpoint": file("annealing"), "progress": progress}
+            found = problem(chain[0], whole, surrogate).anneal(chain[1], key=key, **run)
         else:
-            drawing: Any = {"key": key, "draws": draws, "progress": progress}
-            settings = whole, predictor, prior == "learned", mc_fraction
-            result = _certified(network, chain, rests[0], *settings, **drawing)
-    certificate = beside_constant(result.certificate, rows.data[1], rows.weights)
-    return dataclasses.replace(result, certificate=certificate, seconds=seconds)
+            found = problem(chain[0], whole, predictor=drawn).certified(chain[1], **drawing)
+        result = certified_network(network, chain[:-1], found, rows_left)
+    certificate = beside_constant(found.certificate, rows.data[1], rows.weights)
+    return dataclasses.replace(result, certificate=certificate, holdout=holdout, seconds=seconds)
 
 
-def _certified(
-    network: Network,
-    chain: Sequence[Any],
-    rows: Rows,
-    whole: Ledger,
-    predictor: str,
-    is_learned: bool,
-    mc_fraction: float,
-    **drawing: Any,
-) -> CertifiedNetwork:
-    """Certify the (prior, posterior) pair `chain`. Keep a learned prior if its bound is as good."""
-    (prior, posterior), one, key = chain, predictors.one_draw(), drawing["key"]
-    options: Any = {"predictor": None if predictor == "gibbs" else one, "mc_fraction": mc_fraction}
-    for_prior, for_posterior = whole.keeping_prior() if is_learned else (whole, whole)
-    found = problem_of(network, rows, prior, for_posterior, **options).certified(
-        posterior, **drawing
-    )
-    holdout: Any = None
-    if is_learned:
-        # A grid's scale was learned with these rows, but the prior's mean does not depend on it.
-        centred = distribution_of(prior)
-        kept = problem_of(
-            network, rows, prior if predictor == "gibbs" else centred, for_prior, **options
-        )
-        found = found.unless(kept.certify_prior(key=key))
-        named = dataclasses.replace(one, name="prior's deterministic")
-        holdout = problem_of(network, rows, centred, whole, predictor=named).certify_prior(key=key)
-    result = _result(network, prior, found, rows)
-    return dataclasses.replace(
-        result, holdout=holdout and holdout.certificate, untrained_bound=found.untrained_bound
-    )
+def _prior_or_posterior(
+    problem: Callable[..., Problem], chain: Sequence[Any], whole: Ledger, drawn: Any, **drawing: Any
+) -> tuple[Certified, Certificate]:
+    """Certify a learned prior and its posterior. Return the better, and the hold-out bound.
 
-
-def _result(network: Network, prior: Any, found: Certified, rows: Rows) -> CertifiedNetwork:
-    """Build the `CertifiedNetwork` that holds the certified hypothesis, or the posterior's mean."""
-    if found.hypothesis is not None:
-        network.at(found.hypothesis).require_separate_rows(rows.data[0])
-    weights = found.posterior.mean if found.hypothesis is None else found.hypothesis
-    return certified_network(network.at(weights), [prior, found.posterior], found.certificate, rows)
+    `drawn` is the predictor `one_draw()`, or None for the Gibbs predictor.
+    """
+    (prior, posterior), key = chain, drawing["key"]
+    for_prior, for_posterior = whole.keeping_prior()
+    trained = problem(prior, for_posterior, predictor=drawn).certified(posterior, **drawing)
+    # A grid's scale was learned with these rows, but the prior's mean does not depend on it.
+    centred = distribution_of(prior)
+    kept = problem(centred if drawn else prior, for_prior, predictor=drawn).certify_prior(key=key)
+    named = dataclasses.replace(predictors.one_draw(), name="prior's deterministic")
+    holdout = problem(centred, whole, predictor=named).certify_prior(key=key)
+    return trained.unless(kept), holdout.certificate
 
 
 def _split(
@@ -348,10 +318,8 @@ def _own_split(rows: Rows, key: Array, size: int, checkpoint: pathlib.Path | Non
             on the rows that it began with, so it never sees the bound's rows.
     """
     if checkpoint is not None and checkpoint.exists():
-        for earlier in (
-            shuffled(rows, key),
-            rows.in_order(rows.order(generator_for("split", key))),
-        ):
+        by_content = rows.in_order(rows.order(generator_for("split", key)))
+        for earlier in (shuffled(rows, key), by_content):
             if checkpoint_notes(checkpoint, earlier.examples(0, size).data) is not None:
                 return _assuming(earlier, _GIVEN_SPLIT)
     return _assuming(rows.shuffled(generator_for("a network's own split", key)), _OWN_SPLIT)
@@ -388,7 +356,7 @@ def _timing(seconds: dict[str, float], name: str) -> Iterator[None]:
     seconds[name] = time.perf_counter() - began
 
 
-def quiet_scale(
+def _quiet_scale(
     network: Network, family: type[Distribution], mean: Weights, rows: Rows, key: Array
 ) -> float:
     """Find the prior scale at which weight noise moves the scores by about 3% of their spread.
@@ -398,13 +366,13 @@ def quiet_scale(
     """
     trial, x = 1e-3 * typical_size(mean.values()), rows.take(slice(_PROBE_ROWS)).data[0]
     prior, clean = by_name(family(mean, math.log(trial)), "prior"), network.at(mean).scores(x)
+    key = key_for("scale", key)
     with warnings.catch_warnings():  # the trial scale is not the user's, and the rows are few
         warnings.filterwarnings("ignore", ".* is drawn weight by weight")
         noise = network.drawn(network.alone).on_rows(prior, Rows(x), key=key)[:, 0] - clean
     with np.errstate(all="ignore"):
-        moved = math.sqrt(
-            np.float64(noise).var(axis=1).mean() / np.float64(clean).var(axis=1).mean()
-        )
+        of_noise, of_scores = (np.float64(each).var(axis=1).mean() for each in (noise, clean))
+        moved = math.sqrt(of_noise / of_scores)
     return float(f"{trial * _QUIET_SPREAD / moved if 0 < moved < math.inf else trial:.2g}")
 
 

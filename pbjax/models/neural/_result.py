@@ -24,7 +24,7 @@ from pbjax.models.neural._distributions import (
     shaped_like_model,
 )
 from pbjax.posteriors import Gaussian, Laplace
-from pbjax.problems import Rows, WithCertificate
+from pbjax.problems import Certified, Rows, WithCertificate
 from pbjax.storage import FilePath, Stored, StoredAs, Variants
 
 
@@ -102,10 +102,8 @@ class CertifiedNetwork(WithCertificate, Stored, format="pbjax network", version=
         random = {name: contents._network.params[name] for name in contents.kl_by_leaf}
         posterior, prior = by_name(contents._posterior, "posterior", random), contents._prior
         if isinstance(prior, GridPrior):
-            mean = by_name((family := type(posterior))(prior.mean), "prior", random).mean
-            prior = GridPrior(mean, index=prior.index, family=family)
-        else:
-            prior = named_prior(prior, posterior, {})
+            prior = dataclasses.replace(prior, family=type(posterior))
+        prior = named_prior(prior, posterior, {})
         return dataclasses.replace(contents, _posterior=posterior, _prior=prior)
 
     def _attach(self, *, apply_fn: Apply, params: Any) -> Self:
@@ -114,22 +112,27 @@ class CertifiedNetwork(WithCertificate, Stored, format="pbjax network", version=
 
 
 def certified_network(
-    network: Network, chain: Sequence[Any], certificate: Certificate, rows: Rows
+    network: Network, priors: Sequence[Any], found: Certified, rows: Rows
 ) -> CertifiedNetwork:
-    """Build the `CertifiedNetwork` for a network that holds its final weights.
+    """Build the `CertifiedNetwork` that holds the certified hypothesis, or the posterior's mean.
 
     Args:
-        chain: Over named weights, the first prior and then each stage's posterior.
-        rows: Those that the last stage's prior never saw.
+        priors: Each stage's prior. These and the posterior are over named weights.
+        rows: Those that the last prior never saw.
     """
-    links = [kl_by_leaf(later, earlier) for earlier, later in itertools.pairwise(chain)]
+    posterior = by_name(found.posterior, "posterior")  # a kept `GridPrior` has only one scale
+    network = network.at(posterior.mean if found.hypothesis is None else found.hypothesis)
+    if found.hypothesis is not None:
+        network.require_separate_rows(rows.data[0])
+    links = [kl_by_leaf(q, p) for p, q in itertools.pairwise([*priors, posterior])]
     return CertifiedNetwork(
-        certificate=certificate,
+        certificate=found.certificate,
+        untrained_bound=found.untrained_bound,
         kl_by_leaf={name: sum(link[name] for link in links) for name in links[0]},
         seconds={},
         bound_rows=np.sort(rows.index),
         _network=network,
-        _posterior=chain[-1],
-        _prior=chain[-2],
+        _posterior=posterior,
+        _prior=priors[-1],
         _columns=network.columns,
     )
