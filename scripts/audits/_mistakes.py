@@ -32,9 +32,7 @@ def hoeffding_below(risk: Any, kl: Any, n: Any, delta: Any) -> Any:
 
 
 THEOREMS = _second_route._THEOREMS | {
-    "custom: hoeffding_below": lambda risk, kl, n, surprise, end: max(
-        0, risk - math.sqrt((kl + surprise) / (2 * n))
-    )
+    "custom: hoeffding_below": lambda g, end: max(0, g.risk - math.sqrt(g.cost / (2 * g.n)))
 }
 
 

@@ -10,6 +10,7 @@ import pbjax as pb
 from accounts.clusterings import largest_mean, shtarkov
 from audits._mistakes import DELTA, THEOREMS, bounds
 from audits.inequalities import pinsker
+from pbjax.certificates._second_route.tools import Given
 from pbjax.models.density import alphabet_radius
 
 FUNCTIONS = {name: getattr(pb.bounds, name) for name in pb.bounds.__all__}
@@ -44,21 +45,21 @@ def worked_out(name):
         k: known[k] for k, parameter in parameters.items() if parameter.default is parameter.empty
     }
     given |= {"kl": KL} if "kl" in parameters else {}
-    point = RISK, given.get("kl", 0), N, SURPRISE
+    point = Given(RISK, given.get("kl", 0), N, SURPRISE)
     of_alphabet = (KL + math.log(shtarkov(3, N)) + SURPRISE) / N
 
     def by_second_route():
         further = {k: x for k, x in given.items() if k not in USUAL}
-        return THEOREMS[name](*point, **further, **({"end": 0} if name == "log_smoothing" else {}))
+        return THEOREMS[name](point, **further, **({"end": 0} if name == "log_smoothing" else {}))
 
     expected = {
         "alphabet_radius": lambda: of_alphabet,
         "coin_betting": lambda: largest_mean(
             SHARES, LOSSES, (KL + math.log(math.pi * (N + 0.25)) / 2 + SURPRISE) / N
         ),
-        "comparator_inverse": lambda: THEOREMS["mcallester"](*point, moment="2sqrt(n)"),
+        "comparator_inverse": lambda: THEOREMS["mcallester"](point, moment="2sqrt(n)"),
         "finite_alphabet": lambda: largest_mean(SHARES, LOSSES, of_alphabet),
-        "seeger_objective": lambda: -math.log1p(-THEOREMS["seeger"](*point)),
-        "variance": lambda: THEOREMS["variance"](given["variance"], *point[1:]),
+        "seeger_objective": lambda: -math.log1p(-THEOREMS["seeger"](point)),
+        "variance": lambda: THEOREMS["variance"](point._replace(risk=given["variance"])),
     }.get(name, by_second_route)()
     return lambda: float(bounds.like(FUNCTIONS[name])(**given)), expected

@@ -4,7 +4,6 @@ It shares no code with the JAX versions. Read it to see what a certificate claim
 purpose: roots are bisected, and grids are searched point by point.
 """
 
-import functools
 from collections.abc import Callable, Mapping
 from math import expm1, fsum, isclose, log, log1p
 
@@ -12,7 +11,7 @@ from scipy import special
 
 from pbjax.certificates._record import Record, unit_ends
 from pbjax.certificates._second_route import theorems
-from pbjax.certificates._second_route.tools import kl_inverse, require
+from pbjax.certificates._second_route.tools import Given, kl_inverse, require
 
 Bounds = Mapping[str, tuple[float, str]]  # the value and the side of each part of a certificate
 Corrected = tuple[float, dict[str, float]]  # a risk and statistics, past their sampling error
@@ -43,10 +42,10 @@ def bound(c: Record) -> float:
     theorem = _THEOREMS[c.theorem]
     if options.pop("reflected", False):
         require(c.side == "lower", "only a lower bound is reflected")
-        value = max(0.0, 1 - theorem(1 - risk, c.kl, c.n, surprise, **options))
+        value = max(0.0, 1 - theorem(Given(1 - risk, c.kl, c.n, surprise), **options))
     else:
         side = {} if c.side == "upper" else {"end": 0.0}
-        value = theorem(risk, c.kl, c.n, surprise, **side, **options)
+        value = theorem(Given(risk, c.kl, c.n, surprise), **side, **options)
     if c.margin is not None:
         require(isclose(c.factor * special.ndtr(c.margin), 1), "factor must be 1/Φ(margin)")
     return min(c.loss_range[1], low + (high - low) * c.factor * value)
@@ -62,81 +61,70 @@ def correct_for_sampling(c: Record) -> tuple[float, Mapping[str, float]]:
     surprise = sum(map(log, lengths)) - log(c.ledger.shares["monte_carlo"])
     if not c.statistics:
         return kl_inverse(risk, surprise / c.draws, end=float(c.side == "upper")), {}
-    require(c.theorem in _SAMPLED | _JOINTLY, "only the risk may be sampled")
-    if c.theorem in _JOINTLY:
-        correct = functools.partial(_JOINTLY[c.theorem], c.draws, surprise, c.parameters)
-    else:
-        radius = (surprise + log(1 + len(c.statistics))) / c.draws
-        correct = functools.partial(_SAMPLED[c.theorem], radius, c.parameters)
+    require(c.theorem in _SAMPLED, "only the risk may be sampled")
+    correct = _SAMPLED[c.theorem]
     if c.side == "upper":
-        return correct(risk, **c.statistics)
-    shortfall, statistics = correct(1 - risk, **c.statistics)
-    return 1 - shortfall, statistics
+        return correct(Given(risk, 0, c.draws, surprise), c.parameters, **c.statistics)
+    risk, statistics = correct(Given(1 - risk, 0, c.draws, surprise), c.parameters, **c.statistics)
+    return 1 - risk, statistics
 
 
-def _sampled_variance(c: float, _: Mapping, risk: float, *, variance: float) -> Corrected:
-    return kl_inverse(risk, c), {"variance": kl_inverse(min(1, 2 * variance), c) / 2}
+def _past_error(g: Given, mean: float, end: float = 1.0) -> float:
+    """Move one of two sampled means towards `end`, past its error, with half of the draws' δ."""
+    return kl_inverse(mean, g.halved.surprise / g.n, end)
 
 
-def _sampled_moment(c: float, _: Mapping, risk: float, **moment: float) -> Corrected:
-    return kl_inverse(risk, c), {name: kl_inverse(min(1, x), c) for name, x in moment.items()}
+def _sampled_variance(g: Given, _: Mapping, *, variance: float) -> Corrected:
+    return _past_error(g, g.risk), {"variance": _past_error(g, min(1, 2 * variance)) / 2}
 
 
-def _sampled_split(c: float, parameters: Mapping, risk: float, *, excess: float) -> Corrected:
+def _sampled_moment(g: Given, _: Mapping, **moment: float) -> Corrected:
+    require(len(moment) == 1, "only one statistic may be sampled")
+    return _past_error(g, g.risk), {name: _past_error(g, min(1, x)) for name, x in moment.items()}
+
+
+def _sampled_split(g: Given, parameters: Mapping, *, excess: float) -> Corrected:
     pivot = parameters.get("pivot", 0.5)
-    parts = (pivot, risk - excess), (1 - pivot, excess)
-    below, above = (width * kl_inverse(min(1, max(0, x / width)), c) for width, x in parts)
+    parts = (pivot, g.risk - excess), (1 - pivot, excess)
+    below, above = (width * _past_error(g, min(1, max(0, x / width))) for width, x in parts)
     return below + above, {"excess": above}
 
 
-def _sampled_ratio(c: float, _: Mapping, risk: float, *, hits: float) -> Corrected:
+def _sampled_ratio(g: Given, _: Mapping, *, hits: float) -> Corrected:
     """Correct a confusion ratio for sampling: raise the mistakes, and lower the hits."""
-    return kl_inverse(risk, c), {"hits": kl_inverse(hits, c, end=0.0)}
+    return _past_error(g, g.risk), {"hits": _past_error(g, hits, end=0.0)}
 
 
-# Each takes the radius of the sampling error, the parameters, and the sampled risk and statistic.
-_SAMPLED: dict[str, Callable[..., Corrected]] = {
-    "confusion_ratio": _sampled_ratio,
-    "empirical_bernstein": _sampled_variance,
-    "fixed_stake": _sampled_moment,
-    "split_kl": _sampled_split,
-    "unexpected_bernstein": _sampled_moment,
-}
-
-
-def _sampled_two_points(
-    m: int, surprise: float, _: Mapping, risk: float, *, variance: float
-) -> Corrected:
+def _sampled_two_points(g: Given, _: Mapping, *, variance: float) -> Corrected:
+    risk, m = g.risk, g.n
     if risk >= 1:
         return 1.0, {"variance": 0.0}
     odds, ratio = variance / (1 - risk) ** 2, 1 + m**-0.5
     odds, points = ratio * odds + m**-1.5, 2 + 2 * log(m + 1) / log1p(m**-0.5)
     height = (1 - risk) * (1 + odds)
-    w = kl_inverse(odds / (1 + odds), (log(points) + surprise) / m)
+    w = kl_inverse(odds / (1 + odds), (log(points) + g.surprise) / m)
     return risk - (1 - risk) * odds + height * w, {"variance": height**2 * w * (1 - w)}
 
 
 def _sampled_bet(
-    m: int,
-    surprise: float,
-    parameters: Mapping,
-    risk: float,
-    *,
-    curvature: float,
-    draws_curvature: float,
-    draws_lam: float,
+    g: Given, parameters: Mapping, *, curvature: float, draws_curvature: float, draws_lam: float
 ) -> Corrected:
     lam = parameters.get("lam", 0.5)
-    mean = curvature - lam * (risk - curvature) / log1p(-lam)
-    mean = theorems.fixed_stake(mean, 0, m, surprise, curvature=draws_curvature, lam=draws_lam)
+    mean = curvature - lam * (g.risk - curvature) / log1p(-lam)
+    mean = theorems.fixed_stake(g._replace(risk=mean), curvature=draws_curvature, lam=draws_lam)
     growth = min(1, mean) * log1p(-lam)
     return -expm1(growth) / lam, {"curvature": (growth - expm1(growth)) / (log1p(-lam) + lam)}
 
 
-# These correct all figures by one event, and take the draws and ln(1/δ) in place of the radius.
-_JOINTLY: dict[str, Callable[..., Corrected]] = {
+# Each takes the figures of the draws, with their number as n, the parameters and the statistics.
+_SAMPLED: dict[str, Callable[..., Corrected]] = {
     "bet": _sampled_bet,
+    "confusion_ratio": _sampled_ratio,
+    "empirical_bernstein": _sampled_variance,
+    "fixed_stake": _sampled_moment,
     "kl_variance": _sampled_two_points,
+    "split_kl": _sampled_split,
+    "unexpected_bernstein": _sampled_moment,
 }
 
 

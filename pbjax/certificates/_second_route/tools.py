@@ -1,12 +1,41 @@
-"""Helpers for re-verifying bounds: the binary kl and its inverse, moment factors, and grids."""
+"""Helpers for re-verifying bounds: their common figures, the binary kl and its inverse, grids."""
 
 from collections.abc import Callable
 from math import ceil, e, exp, isnan, lgamma, log, log1p, pi, sqrt
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
 LONGEST_GRID = 10**7
+
+
+class Given(NamedTuple):
+    """What every theorem takes. `surprise` is ln(1/δ), plus the charges for any choices."""
+
+    risk: float
+    kl: float
+    n: float
+    surprise: float
+
+    @property
+    def cost(self) -> float:
+        return self.kl + self.surprise
+
+    @property
+    def halved(self) -> "Given":
+        """The same figures at δ/2."""
+        return self._replace(surprise=self.surprise + log(2))
+
+    def radius(self, moment: str = "xi") -> float:
+        """The right side of the PAC-Bayes-kl inequality, where `moment` picks the factor ξ."""
+        factors = {"xi": xi(self.n), "2sqrt(n)": 2 * sqrt(self.n), "n+1": self.n + 1}
+        require(moment in factors, f"there is no moment {moment!r}")
+        return (self.cost + log(factors[moment])) / self.n
+
+    def regret(self) -> float:
+        """The right side of the anytime PAC-Bayes-kl inequality."""
+        return (self.cost + log(sqrt(pi * (self.n + 1 / 4 + 1 / (32 * self.n + 8))))) / self.n
 
 
 def bisect(holds: Callable[[float], bool], inside: float, outside: float) -> float:
@@ -31,21 +60,9 @@ def xi(n: float) -> float:
     return min(2 * sqrt(n), sqrt(pi * n / 2) * exp(1 / (12 * n)) + 2 / 3)
 
 
-def radius(kl: float, n: float, surprise: float, moment: str) -> float:
-    """PAC-Bayes-kl's (kl + ln ξ + surprise)/n, where `moment` picks ξ and `surprise` is ln(1/δ)."""
-    factors = {"xi": xi(n), "2sqrt(n)": 2 * sqrt(n), "n+1": n + 1}
-    require(moment in factors, f"there is no moment {moment!r}")
-    return (kl + log(factors[moment]) + surprise) / n
-
-
 def require(condition: bool, reason: str) -> None:
     if not condition:
         raise ValueError(reason)
-
-
-def regret(kl: float, n: int, surprise: float) -> float:
-    """The right side of the anytime PAC-Bayes-kl inequality, where `surprise` is ln(1/δ)."""
-    return (kl + log(sqrt(pi * (n + 1 / 4 + 1 / (32 * n + 8)))) + surprise) / n
 
 
 def geometric(first: float, end: float, ratio: float, more: int) -> np.ndarray:
@@ -84,7 +101,7 @@ def martingale_grid(
     return points, log((bottom + 1) * (bottom + 2))
 
 
-def log_shtarkov(symbols: int, n: int) -> float:
+def log_shtarkov(symbols: int, n: float) -> float:
     """The log Shtarkov sum: S₁ = 1, S₂ = 1 + Ramanujan's Q(n), and S_{j+2} = S_{j+1} + n·S_j/j."""
     q = exp(lgamma(n + 1) - n * log(n) + n) * special.gammaincc(n, n)
     before, current = 0.0, log1p(q)
