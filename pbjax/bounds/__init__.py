@@ -24,6 +24,7 @@ from pbjax.bounds._dependent import (
     u_statistic,
 )
 from pbjax.bounds._martingales import (
+    hoeffding,
     martingale_bernstein,
     martingale_fixed_stake,
     martingale_hoeffding,
@@ -33,7 +34,6 @@ from pbjax.bounds._other_losses import confusion_ratio, cvar, log_smoothing, qua
 from pbjax.bounds._pac_bayes_kl import (
     catoni,
     disintegrated,
-    hoeffding,
     lever,
     mcallester,
     occam,

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from pbjax._numerics.checks import FINITE, NON_NEGATIVE, POSITIVE, Domain, one_of
 from pbjax._numerics.rounding import pad
 from pbjax._numerics.special import at_most, one_minus_exp, safe_sqrt
-from pbjax.bounds._statistics import RATIO, Statistics, statistics
+from pbjax.bounds._statistics import Statistics, statistics
 from pbjax.divergences._binary import lower_root, unsaturated_root, upper_root
 
 Moment = Literal["xi", "2sqrt(n)", "n+1"]
@@ -36,14 +36,10 @@ def log_moment(n: Array, moment: Moment) -> Array:
     return jnp.log(factor)
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def radius(s: Statistics, moment: Moment) -> Array:
     """The right side of the PAC-Bayes-kl inequality, c = (kl + ln(ξ(n)/δ))/n."""
     one_of("moment", moment, get_args(Moment))
-    return _radius(s, moment)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _radius(s: Statistics, moment: Moment) -> Array:
     return s.cost(log_moment(s.n, moment)) / s.n
 
 
@@ -150,41 +146,6 @@ def pac_bayes_lambda(
     s = statistics(risk, kl, n, delta, lam=(lam, _LAMBDA))
     lam = s.options["lam"]
     return s.finish(pad((s.risk + radius(s, moment) / lam) / (1 - lam / 2)))
-
-
-def hoeffding(
-    risk: ArrayLike,
-    kl: ArrayLike,
-    n: ArrayLike,
-    delta: ArrayLike,
-    *,
-    lam: ArrayLike | None = None,
-    ratio: ArrayLike = 1.5,
-) -> Array:
-    """The PAC-Bayes-Hoeffding bound, risk + (kl + ln(1/δ))/λ + λ/8n.
-
-    Args:
-        risk, kl, n, delta: As in `seeger`.
-        lam: A λ > 0 chosen without the data. By default λ is the best point of a geometric grid,
-            and δ is divided among the points.
-        ratio: The ratio between neighbouring points of that grid, chosen without the data.
-    """
-    if lam is not None:
-        s = statistics(risk, kl, n, delta, lam=(lam, POSITIVE))
-        return s.finish(pad(s.risk + _hoeffding_gap(s.cost(), s.n, s.options["lam"])))
-
-    s = statistics(risk, kl, n, delta, ratio=(ratio, RATIO))
-    log_ratio, surprise = jnp.log(s.options["ratio"]), -jnp.log(s.delta)
-    last = jnp.maximum(0, jnp.ceil(jnp.log(2 * s.n / surprise) / (2 * log_ratio)))
-    cost = s.cost(jnp.log1p(last))
-    # The gap is symmetric in ln λ about the ideal √(8n·cost), so the nearest point is the best.
-    nearest = jnp.clip(jnp.round(jnp.log(cost / surprise) / (2 * log_ratio)), 0, last)
-    best = jnp.exp(nearest * log_ratio) * jnp.sqrt(8 * s.n * surprise)
-    return s.finish(pad(s.risk + _hoeffding_gap(cost, s.n, best), 32))
-
-
-def _hoeffding_gap(cost: Array, n: Array, lam: Array) -> Array:
-    return cost / lam + lam / (8 * n)
 
 
 def catoni(

@@ -90,13 +90,6 @@ def _finite_part(kl: Array) -> tuple[Array, Array]:
     return jnp.where(kl == jnp.inf, 0, kl), kl == jnp.inf
 
 
-def least(gap: Callable[[Array], Array], ideal: Array, last: Array) -> Array:
-    """Minimise a convex `gap` over the integers 0 to `last`, given its real minimiser `ideal`."""
-    nearest = jnp.round(lax.stop_gradient(ideal))
-    gaps = [gap(jnp.clip(nearest + step, 0, last)) for step in (-1, 0, 1)]
-    return functools.reduce(at_most, gaps)
-
-
 class GeometricGrid(NamedTuple):
     """A grid for tuning a bound's parameter: exp(log_first)·ratio^j, for j from 0 to `last`.
 
@@ -131,8 +124,10 @@ class GeometricGrid(NamedTuple):
     def least(self, gap: Callable[[Array], Array], ideal: Array) -> Array:
         """Return the grid's minimum of `gap`, a function that falls until `ideal`, then rises."""
         log_ratio = jnp.log(self.ratio)
-        place = (jnp.log(ideal) - self.log_first) / log_ratio
-        return least(lambda j: gap(jnp.exp(self.log_first + j * log_ratio)), place, self.last)
+        nearest = jnp.round(lax.stop_gradient((jnp.log(ideal) - self.log_first) / log_ratio))
+        places = [jnp.clip(nearest + step, 0, self.last) for step in (-1, 0, 1)]
+        gaps = [gap(jnp.exp(self.log_first + j * log_ratio)) for j in places]
+        return functools.reduce(at_most, gaps)
 
 
 def bernstein_start(s: Statistics, max_variance: ArrayLike) -> Array:

@@ -22,7 +22,6 @@ from pbjax.bounds._statistics import (
     Statistics,
     bernstein_gap,
     bernstein_start,
-    least,
     statistics,
 )
 from pbjax.divergences._binary import upper_root
@@ -269,31 +268,23 @@ def _variance(s: Statistics, form: Form) -> Array:
     sample, ratio, freedom = s.options["variance"], s.options["ratio"], jnp.maximum(1, s.n - 1)
     log_first = -jnp.log1p(jnp.sqrt(1 - freedom / jnp.log(s.delta)))
     last = jnp.maximum(0, jnp.ceil((-log_first - math.log(2)) / jnp.log(ratio)) - 1)
-    cost = s.cost(jnp.log1p(last)) / (2 * freedom)
-    cost = at_most(cost, 1)  # the bound is far past ¼ by then
-
-    def value(j: Array) -> Array:
-        t = jnp.exp(log_first + j * jnp.log(ratio))
-        return (sample + cost / t) / (1 - t)
-
+    grid = GeometricGrid(log_first, last, ratio, jnp.log1p(last))
+    cost = at_most(s.cost(grid.price) / (2 * freedom), 1)  # the bound is far past ¼ by then
     if form == "closed":
         bound = sample + (1 + ratio) * safe_sqrt(sample * cost) + 4 * ratio * cost
     else:
-        log_ideal = -jnp.log1p(jnp.sqrt(1 + sample / cost))
-        bound = least(value, (log_ideal - log_first) / jnp.log(ratio), last)
+        ideal = 1 / (1 + jnp.sqrt(1 + sample / cost))
+        bound = grid.least(lambda t: (sample + cost / t) / (1 - t), ideal)
     bound = pad(bound, 64)
     return s.finish(jnp.where((bound > 0.25) | (s.n < 2), 0.25, bound), trivial=0.25)
 
 
 @jax.jit
 def _unexpected(s: Statistics) -> Array:
-    moment = s.options["second_moment"]
+    moment, half = s.options["second_moment"], jnp.array(0.5, s.n.dtype)
     size = jnp.maximum(1, jnp.ceil(jnp.log2(jnp.sqrt(-s.n / jnp.log(s.delta)) / 2)))
-    cost = s.cost(jnp.log(size)) / s.n
-
-    def gap(j: Array) -> Array:
-        gamma = 0.5 ** (j + 1)
-        return (log_remainder(gamma) * moment + cost) / gamma
-
-    ideal = jnp.log2(1 + jnp.sqrt(moment / (2 * cost))) - 1
-    return s.finish(pad(s.risk + least(gap, ideal, size - 1), 64))
+    grid = GeometricGrid(jnp.log(half), size - 1, half, jnp.log(size))
+    cost = s.cost(grid.price) / s.n
+    ideal = 1 / (1 + jnp.sqrt(moment / (2 * cost)))
+    gap = grid.least(lambda gamma: (log_remainder(gamma) * moment + cost) / gamma, ideal)
+    return s.finish(pad(s.risk + gap, 64))
