@@ -7,6 +7,7 @@ on the losses only through a *centre* and a *stake*. A certificate records those
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,26 +23,30 @@ from pbjax.bounds._statistics import Statistics, statistics
 from pbjax.divergences._binary import upper_root
 from pbjax.divergences._clustering import log_shtarkov
 
-Radius = Callable[[Statistics], Array]
+
+class Bet(NamedTuple):
+    """The numbers to which a betting bound reduces its arrays, once ν is picked.
+
+    Attributes:
+        risk: The mean loss.
+        centre: The posterior's average of ν, less the stake.
+        stake: The exponential of the posterior's average of the sample's mean of ln(ν − loss).
+        radius: The c in the bound, which is centre + stake·(1 − e^−c).
+        checked: The bound's KL, n and δ.
+    """
+
+    risk: Array
+    centre: Array
+    stake: Array
+    radius: Array
+    checked: Statistics
+
+    def bound(self) -> Array:
+        gap = self.stake * one_minus_exp(self.radius)
+        return self.checked.finish(pad(self.centre + gap), trivial=1)
 
 
-def bound_from_stake(
-    risk: ArrayLike,
-    centre: ArrayLike,
-    stake: ArrayLike,
-    kl: ArrayLike,
-    n: ArrayLike,
-    delta: ArrayLike,
-    *,
-    radius: Radius,
-) -> Array:
-    """Evaluate a betting bound as centre + stake·(1 − e^−c), rounded up. `radius` computes c."""
-    s = statistics(risk, kl, n, delta, centre=(centre, NON_NEGATIVE), stake=(stake, NON_NEGATIVE))
-    gap = s.options["stake"] * one_minus_exp(radius(s))
-    return s.finish(pad(s.options["centre"] + gap), trivial=1)
-
-
-def bisect_log_gap(is_low: Callable[[Array], Array], c: Array, *, least: int, steps: int) -> Array:
+def _bisect_log_gap(is_low: Callable[[Array], Array], c: Array, *, least: int, steps: int) -> Array:
     """Bisect [`least`, ln(1 + 1/√c)] for where `is_low` turns false, to tune a betting bound."""
 
     def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -87,19 +92,11 @@ def coin_betting(losses: ArrayLike, weights: ArrayLike, kl: ArrayLike, delta: Ar
         >>> print(f"{coin_betting(losses, jnp.ones(1), 5.0, 0.05):.4f}")
         0.1163
     """
-    _, centre, stake = betting_statistics(losses, weights, kl, delta)
-    n = jnp.shape(floats(losses)[0])[0]
-    return bound_from_stake(0, centre, stake, kl, n, delta, radius=anytime_radius)
+    return bet_on_losses(losses, weights, kl, delta).bound()
 
 
-def betting_statistics(
-    losses: ArrayLike, weights: ArrayLike, kl: ArrayLike, delta: ArrayLike
-) -> tuple[Array, Array, Array]:
-    """Reduce the loss matrix of `coin_betting` to three numbers: (risk, centre, stake).
-
-    The bound is centre + stake·(1 − e^−c), for c = `anytime_radius`. At the ν that minimises it,
-    stake = exp(E mean ln(ν − loss)) and centre = E ν − stake, with E over the posterior.
-    """
+def bet_on_losses(losses: ArrayLike, weights: ArrayLike, kl: ArrayLike, delta: ArrayLike) -> Bet:
+    """Check the arguments of `coin_betting`, and find its best ν."""
     shapes = jnp.shape(floats(losses)[0]), jnp.shape(floats(weights)[0])
     if len(shapes[0]) != 2 or shapes[0][1:] != shapes[1] or 0 in shapes[0]:
         raise ValueError(f"losses and weights need shapes (n, H) and (H,), got {shapes}")
@@ -110,10 +107,9 @@ def betting_statistics(
     s = statistics(jnp.zeros((), losses.dtype), kl, len(losses), delta)
     c = anytime_radius(s)
     found = jnp.vectorize(_solve_bet, excluded={0, 1})(losses, weights / weights.sum(), c)
-    risk, centre, stake = (
-        jnp.where(valid.all() & WHOLE.contains(weights.sum()), x, jnp.nan) for x in found
-    )
-    return risk, centre, stake
+    valid = valid.all() & WHOLE.contains(weights.sum())
+    risk, centre, stake = (poison(x, valid) for x in found)
+    return Bet(risk, centre, stake, c, s)
 
 
 def anytime_radius(s: Statistics) -> Array:
@@ -152,7 +148,7 @@ def _anchors(losses: Array, weights: Array, c: Array) -> Array:
         logs = jnp.log((anchors(log_t) - losses) * jnp.exp(-log_t))
         return weights @ logs.mean(axis=0) > c
 
-    return anchors(bisect_log_gap(is_low, c, least=-20, steps=24))
+    return anchors(_bisect_log_gap(is_low, c, least=-20, steps=24))
 
 
 def alphabet_radius(kl: ArrayLike, n: int, delta: ArrayLike, *, symbols: int) -> Array:
@@ -172,7 +168,7 @@ def alphabet_radius(kl: ArrayLike, n: int, delta: ArrayLike, *, symbols: int) ->
         0.0337
     """
     s = statistics(0, kl, n, delta)
-    return s.finish(radius_of(n, symbols)(s))
+    return s.finish(_alphabet_radius(s, n, symbols))
 
 
 def finite_alphabet(
@@ -202,8 +198,7 @@ def finite_alphabet(
         >>> print(f"{finite_alphabet([0.9, 0.1], [0, 1], 5.0, 1000, 0.05, symbols=2):.4f}")
         0.1520
     """
-    _, centre, stake = alphabet_statistics(frequencies, losses, kl, n, delta, symbols=symbols)
-    return bound_from_stake(0, centre, stake, kl, n, delta, radius=radius_of(n, symbols))
+    return bet_on_alphabet(frequencies, losses, kl, n, delta, symbols).bound()
 
 
 def discrepancy(risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array:
@@ -228,20 +223,10 @@ def mmd(risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike) -> Array
     return s.finish(pad(s.risk + (1 + jnp.sqrt(s.cost())) / jnp.sqrt(2 * s.n)))
 
 
-def alphabet_statistics(
-    frequencies: ArrayLike,
-    losses: ArrayLike,
-    kl: ArrayLike,
-    n: int,
-    delta: ArrayLike,
-    *,
-    symbols: int,
-) -> tuple[Array, Array, Array]:
-    """Reduce the arrays of `finite_alphabet` to three numbers: (risk, centre, stake).
-
-    The bound is centre + stake·(1 − e^−c), for c = `alphabet_radius`. At the ν that minimises it,
-    stake = exp(Σ frequency·ln(ν − loss)) and centre = ν − stake.
-    """
+def bet_on_alphabet(
+    frequencies: ArrayLike, losses: ArrayLike, kl: ArrayLike, n: int, delta: ArrayLike, symbols: int
+) -> Bet:
+    """Check the arguments of `finite_alphabet`, and find its best ν."""
     (shares, losses), valid = check_arguments(
         frequencies=(frequencies, UNIT), losses=(losses, UNIT)
     )
@@ -251,15 +236,15 @@ def alphabet_statistics(
             f"shapes {shares.shape} and {losses.shape}"
         )
     require("frequencies", total := shares.sum(axis=-1), WHOLE)
-    radius = radius_of(n, symbols)(statistics(jnp.zeros((), losses.dtype), kl, n, delta))
-    found = _solve_alphabet(shares / total[..., None], losses, radius)
+    s = statistics(jnp.zeros((), losses.dtype), kl, n, delta)
+    c = _alphabet_radius(s, n, symbols)
+    found = _solve_alphabet(shares / total[..., None], losses, c)
     risk, centre, stake = (poison(x, valid.all(axis=-1) & WHOLE.contains(total)) for x in found)
-    return risk, centre, stake
+    return Bet(risk, centre, stake, c, s)
 
 
-def radius_of(n: int, symbols: int) -> Radius:
-    """Return a function that maps a bound's `Statistics` to the value of `alphabet_radius`."""
-    return lambda s: s.cost(log_shtarkov(count("symbols", symbols), n)) / s.n
+def _alphabet_radius(s: Statistics, n: int, symbols: int) -> Array:
+    return s.cost(log_shtarkov(count("symbols", symbols), count("n", n))) / s.n
 
 
 @jax.jit
@@ -275,7 +260,7 @@ def _solve_alphabet(shares: Array, losses: Array, c: Array) -> tuple[Array, Arra
         nu = lowest + jnp.exp(log_gap)
         return shrinkage(nu) + jnp.log1p(shares @ (losses / (nu - losses))) > c
 
-    nu = lax.stop_gradient(lowest + jnp.exp(bisect_log_gap(is_low, c, least=-36, steps=28)))
+    nu = lax.stop_gradient(lowest + jnp.exp(_bisect_log_gap(is_low, c, least=-36, steps=28)))
     found = -nu * jnp.expm1(shrinkage(nu)), nu * jnp.exp(shrinkage(nu))
     centre, stake = (pad(x, 128 + math.sqrt(len(shares))) for x in found)
     return shares @ losses, centre, stake

@@ -11,14 +11,7 @@ import numpy as np
 
 from pbjax import bounds
 from pbjax._numerics.checks import FINITE, one_of, scalar
-from pbjax.bounds._betting import (
-    Radius,
-    alphabet_statistics,
-    anytime_radius,
-    betting_statistics,
-    bound_from_stake,
-    radius_of,
-)
+from pbjax.bounds._betting import Bet, bet_on_alphabet, bet_on_losses
 from pbjax.bounds._pac_bayes_kl import lever_kl
 from pbjax.certificates._theorems import CUSTOM, Bound, Named, Theorem, theorem_named
 
@@ -83,11 +76,6 @@ def statistic_names(bound: Bound) -> list[str]:
 
 
 def _arguments(bound: Bound) -> _Arguments:
-    is_ours = getattr(bounds, getattr(bound, "__name__", ""), None) is bound
-    return _remembered_arguments(bound) if is_ours else _read_arguments(bound)
-
-
-def _read_arguments(bound: Bound) -> _Arguments:
     """Parse a bound's signature. If names are unfamiliar, the risk is first, and kl, n, δ last."""
     every = inspect.signature(bound).parameters.values()
     parameters = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -98,7 +86,7 @@ def _read_arguments(bound: Bound) -> _Arguments:
         raise ValueError(f"a bound takes {', '.join(_ORDER)} in that order, not {', '.join(known)}")
     if preset := set(_ORDER) & set(unwrap(bound)[2]):
         raise ValueError(f"{min(preset)} is given to a bound, and cannot be set as its option")
-    last = _ORDER[2:] if _takes_no_kl(bound) else _ORDER[1:]
+    last = _ORDER[1:] if theorem_of(bound).kl_argument else _ORDER[2:]
     if set(last) <= set(names[1:]):
         usual = ["risk" if "risk" in names else names[0], *last]
     else:
@@ -110,13 +98,6 @@ def _read_arguments(bound: Bound) -> _Arguments:
         usual = [leading[0], *leading[-len(last) :]]
     needed = [name for name in required if name not in usual]
     return _Arguments(usual, needed, [name for name in names if name not in (*usual, *needed)])
-
-
-_remembered_arguments = functools.cache(_read_arguments)
-
-
-def _takes_no_kl(bound: Bound) -> bool:
-    return theorem_of(bound).kl_argument is None
 
 
 def require_options(bound: Bound, *, given: Collection[str] = ()) -> None:
@@ -142,7 +123,7 @@ def evaluate(
     if not set(needed) <= set(statistics) <= set(allowed):
         wanted = f"the statistics {needed}" if needed else "no further statistics"
         raise ValueError(f"{theorem.name} needs {wanted}, got {list(statistics)}")
-    values = (risk, n, delta) if _takes_no_kl(bound) else (risk, kl, n, delta)
+    values = (risk, kl, n, delta) if theorem.kl_argument else (risk, n, delta)
     if not usual:
         return bound(*values)
     call = inspect.signature(bound).bind_partial()
@@ -164,18 +145,18 @@ class BoundCall(NamedTuple):
 
 def _summarise_bet(call: BoundCall) -> BoundCall:
     losses, weights = _arrays("coin_betting", call.statistics, "losses", "weights")
-    found = betting_statistics(losses, weights, call.kl, call.delta)
+    bet = bet_on_losses(losses, weights, call.kl, call.delta)
     if len(losses) != call.n:
         raise ValueError(f"n is {call.n}, but the losses and weights give n = {len(losses)}")
-    return _with_stake(call, anytime_radius, *found)
+    return _with_bet(call, bet)
 
 
 def _summarise_alphabet(call: BoundCall) -> BoundCall:
     if set(call.parameters) != {"symbols"}:
         raise ValueError("finite_alphabet needs symbols set, with functools.partial")
     shares, losses = _arrays("finite_alphabet", call.statistics, "frequencies", "losses")
-    found = alphabet_statistics(shares, losses, call.kl, call.n, call.delta, **call.parameters)
-    return _with_stake(call, radius_of(call.n, **call.parameters), *found)
+    bet = bet_on_alphabet(shares, losses, call.kl, call.n, call.delta, **call.parameters)
+    return _with_bet(call, bet)
 
 
 def _summarise_errors(call: BoundCall) -> BoundCall:
@@ -205,13 +186,15 @@ def _arrays(theorem: str, statistics: Named, *names: str) -> list[np.ndarray]:
     return [np.asarray(statistics[name], np.float64) for name in names]
 
 
-def _with_stake(call: BoundCall, radius: Radius, risk: Any, centre: Any, stake: Any) -> BoundCall:
-    if not math.isclose(risk, call.risk, rel_tol=1e-4, abs_tol=1e-11):
-        raise ValueError(f"risk is {call.risk}, but the statistics give risk = {risk}")
-    figures = {"centre": max(call.risk, centre), "stake": stake}
-    return call._replace(
-        function=functools.partial(bound_from_stake, radius=radius), statistics=figures
-    )
+def _with_bet(call: BoundCall, bet: Bet) -> BoundCall:
+    if not math.isclose(bet.risk, call.risk, rel_tol=1e-4, abs_tol=1e-11):
+        raise ValueError(f"risk is {call.risk}, but the statistics give risk = {bet.risk}")
+
+    def bound(risk: Any, kl: Any, n: Any, delta: Any, centre: Any, stake: Any) -> Any:
+        return bet._replace(centre=centre, stake=stake).bound()  # it holds kl, n and δ already
+
+    figures = {"centre": max(call.risk, float(bet.centre)), "stake": bet.stake}
+    return call._replace(function=bound, statistics=figures)
 
 
 def _test_set(risk: Any, kl: Any, n: Any, delta: Any) -> Any:

@@ -23,6 +23,7 @@ from pbjax._numerics.rounding import pad
 _ONE = Domain("1", lambda total: abs(total - 1) < 1e-3)
 
 
+@functools.lru_cache(maxsize=256)
 def log_shtarkov(k: int, n: int) -> float:
     """ln S_k(n), rounded up: the log of the summed maximum likelihoods of all n-letter words.
 
@@ -33,11 +34,6 @@ def log_shtarkov(k: int, n: int) -> float:
         >>> print(f"{math.exp(log_shtarkov(3, 10)):.4f}")
         14.6602
     """
-    return _log_shtarkov(count("k", k), count("n", n))
-
-
-@functools.lru_cache(maxsize=256)
-def _log_shtarkov(k: int, n: int) -> float:
     # S_{j+2} = S_{j+1} + (n/j)·S_j, written for the ratios of neighbours, which cannot overflow.
     ratios = [_binary_shtarkov(n)]
     for j in range(1, k - 1):
