@@ -15,6 +15,7 @@ Each part loads when it is first used, and none changes a JAX setting. Reading a
 certificate needs no JAX.
 """
 
+import pkgutil
 from typing import TYPE_CHECKING
 
 from pbjax._lazy import on_first_use
@@ -68,25 +69,9 @@ __all__ = [
     "tune",
 ]
 
-
-_PACKAGES = (
-    "bounds",
-    "certificates",
-    "data",
-    "divergences",
-    "estimators",
-    "models",
-    "optimize",
-    "plot",
-    "posteriors",
-    "predictors",
-    "problems",
-    "storage",
-    "sweeps",
-)
 __getattr__, __dir__ = on_first_use(
     __name__,
-    {name: name for name in _PACKAGES}
+    {part.name: part.name for part in pkgutil.iter_modules(__path__) if part.name[0] != "_"}
     | {name: "certificates" for name in __all__ if name.startswith("certify")}
     | dict.fromkeys(("Certificate", "Evidence", "Ledger"), "certificates")
     | dict.fromkeys(("comparator_inverse", "kl", "kl_inverse", "kl_inverse_lower"), "divergences")

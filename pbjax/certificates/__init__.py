@@ -6,8 +6,7 @@ A model that is no `Problem` states a `Claim`, measures `Evidence` for it and pa
 from typing import TYPE_CHECKING
 
 from pbjax._lazy import on_first_use
-from pbjax.certificates._certificate import Certificate
-from pbjax.certificates._classes import ClassCertificates
+from pbjax.certificates._certificate import Certificate, ClassCertificates
 from pbjax.certificates._record import Ledger
 from pbjax.certificates._verification import Verification
 

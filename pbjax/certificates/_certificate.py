@@ -1,4 +1,4 @@
-"""`Certificate`, and its JSON form."""
+"""`Certificate` and `ClassCertificates`, and their JSON forms."""
 
 import dataclasses
 import json
@@ -6,12 +6,15 @@ import math
 from collections.abc import Callable
 from typing import Any, Self
 
-from pbjax.certificates import _display
+from pbjax._numerics.rounding import confidence
+from pbjax.certificates._display import as_html, as_text, figure
 from pbjax.certificates._record import MOST_LEVELS, Ledger, Record
 from pbjax.certificates._verification import Verification, verify
 from pbjax.storage import NewerFormatError, parse_document
 
 FORMAT, VERSION = "pbjax certificate", 4
+_CLASSES_FORMAT, _CLASSES_VERSION = "pbjax class certificates", 1
+_HEADINGS = {"error": "error ≤", "recall": "recall ≥", "precision": "precision ≥", "f1": "F1 ≥"}
 _LEDGER, _LEDGER_EXTRAS = {"shares", "choices"}, {"weights", "compared"}
 
 
@@ -76,10 +79,58 @@ class Certificate(Record):
         return _read(cls, record, record.pop("version"))
 
     def __repr__(self) -> str:
-        return _display.text(self)
+        return as_text(self)
 
     def _repr_html_(self) -> str:
-        return _display.html(self)
+        return as_html(self)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class ClassCertificates:
+    """Certificates of each class's error rate, recall, precision and F1, all under one δ.
+
+    Each attribute has one for each class, or is empty if that rate was not asked for.
+
+    Attributes:
+        error: Upper bounds on how often an example of the class is missed.
+        recall: The same as lower bounds, on how often it is found.
+        precision: Lower bounds on how often a prediction of the class is right.
+        f1: Lower bounds on the harmonic mean of precision and recall.
+    """
+
+    error: tuple[Certificate, ...] = ()
+    recall: tuple[Certificate, ...] = ()
+    precision: tuple[Certificate, ...] = ()
+    f1: tuple[Certificate, ...] = ()
+
+    def to_json(self) -> str:
+        """One JSON object, in which each rate has a list of what `Certificate.to_json` writes."""
+        lists = {k: [json.loads(c.to_json()) for c in getattr(self, k)] for k in _HEADINGS}
+        record = {"format": _CLASSES_FORMAT, "version": _CLASSES_VERSION, **lists}
+        return json.dumps(record, indent=2)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """Read what `to_json` wrote in any release so far. Anything else raises `ValueError`."""
+        lists = parse_document(text, _CLASSES_FORMAT, _CLASSES_VERSION)
+        del lists["format"], lists["version"]
+        if set(lists) != set(_HEADINGS) or not all(type(x) is list for x in lists.values()):
+            raise ValueError(f"class certificates must hold the lists {[*_HEADINGS]}, and no more")
+        rates = {k: tuple(Certificate.from_json(json.dumps(c)) for c in lists[k]) for k in lists}
+        if len({(len(each), c.delta) for each in rates.values() for c in each}) != 1:
+            raise ValueError("class certificates must all have one δ and one number of classes")
+        return cls(**rates)
+
+    def _certificates_by_name(self) -> dict[str, Certificate]:
+        return {f"{rate}[{k}]": c for rate in _HEADINGS for k, c in enumerate(getattr(self, rate))}
+
+    def __repr__(self) -> str:
+        columns = {name: each for rate, name in _HEADINGS.items() if (each := getattr(self, rate))}
+        classes = [*zip(*columns.values(), strict=True)]
+        rows = [("class", *columns), *((k, *map(figure, own)) for k, own in enumerate(classes))]
+        heading = f"With probability at least {confidence(classes[0][0].delta)}, all of these hold:"
+        lines = (f"{k:>7}" + "".join(f"{cell:>13}" for cell in cells) for k, *cells in rows)
+        return "\n".join([heading, *lines])
 
 
 def _number(value: Any) -> bool:

@@ -13,10 +13,9 @@ from pbjax._numerics.arrays import past_rounding
 from pbjax._numerics.checks import FINITE_NON_NEGATIVE, KL, count, one_of, require, scalar
 from pbjax._numerics.precision import is_narrow
 from pbjax._rows import ROWS_ASSUMPTION
-from pbjax.certificates._certificate import Certificate
+from pbjax.certificates._certificate import Certificate, ClassCertificates
 from pbjax.certificates._certify import users_claim
 from pbjax.certificates._claim import EXACT, SUMS, Claim, Evidence, Quantity, Side, error_rate
-from pbjax.certificates._classes import ClassCertificates
 from pbjax.certificates._composite import combine
 from pbjax.certificates._holdout import UNSEEN
 from pbjax.certificates._record import MC_FRACTION, Ledger

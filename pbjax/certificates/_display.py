@@ -146,7 +146,7 @@ def _part(name: str, c: Record) -> str:
     )
 
 
-def text(certificate: Record) -> str:
+def as_text(certificate: Record) -> str:
     """Render a certificate's statement, figures and assumptions as plain text."""
     lines = [_wrap(statement(certificate), "", "")]
     lines += [
@@ -175,7 +175,7 @@ def _markup(words: str) -> str:
     return escape(printable(words))
 
 
-def html(certificate: Record) -> str:
+def as_html(certificate: Record) -> str:
     """Render a certificate's statement, figures and assumptions as HTML, for a notebook."""
     left = 'style="text-align:left"'
     rows = "".join(
