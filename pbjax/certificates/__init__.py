@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING
 
 from pbjax._lazy import on_first_use
 from pbjax.certificates._certificate import Certificate, ClassCertificates
+from pbjax.certificates._composite import combine, recursion
+from pbjax.certificates._display import figure
 from pbjax.certificates._record import Ledger
+from pbjax.certificates._theorems import Bound, Theorem, theorem_named
 from pbjax.certificates._verification import Verification
 
 if TYPE_CHECKING:
@@ -26,9 +29,7 @@ if TYPE_CHECKING:
         tightest,
     )
     from pbjax.certificates._claim import Measurement as Measurement  # documented in `problems`
-    from pbjax.certificates._composite import combine, recursion
     from pbjax.certificates._confusion import certify_confusion
-    from pbjax.certificates._display import figure
     from pbjax.certificates._holdout import (
         beside_constant,
         certify_by_disagreement,
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
         holdout_of_mistakes,
         require_labels,
     )
-    from pbjax.certificates._theorems import Bound, Theorem, theorem_named
 
 __all__ = [
     "ERROR_RATE",
@@ -77,12 +77,9 @@ _HOMES = {
     "_certify": "certify",
     "_claim": "Claim ERROR_RATE EXACT Evidence Measurement PRODUCTS Quantity Rounding SUMS "
     "error_rate tightest",
-    "_composite": "combine recursion",
     "_confusion": "certify_confusion",
-    "_display": "figure",
     "_holdout": "beside_constant certify_by_disagreement certify_holdout holdout_of_mistakes "
     "require_labels",
-    "_theorems": "Bound Theorem theorem_named",
 }
 __getattr__, __dir__ = on_first_use(
     __name__, {name: home for home, names in _HOMES.items() for name in names.split()}
