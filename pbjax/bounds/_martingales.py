@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from pbjax._numerics.arrays import poison
-from pbjax._numerics.checks import FINITE_NON_NEGATIVE, POSITIVE, Domain, one_of, require
+from pbjax._numerics.checks import FINITE_NON_NEGATIVE, POSITIVE, RISK, Domain, one_of, require
 from pbjax._numerics.rounding import pad
 from pbjax._numerics.special import at_most, log_remainder, one_minus_exp
 from pbjax.bounds._betting import anytime_radius
@@ -92,7 +92,7 @@ def martingale_bernstein(
     options = {"variance": (variance, FINITE_NON_NEGATIVE), "increment": (increment, POSITIVE)}
     options |= {} if max_variance is None else {"max_variance": (max_variance, POSITIVE)}
     options |= {"ratio": (ratio, RATIO)} if lam is None else {"lam": (lam, POSITIVE)}
-    s = _sided(statistics(risk, kl, n, delta, **options), side, two_sided)
+    s = _sided(statistics(risk, kl, n, delta, RISK, **options), side, two_sided)
     if form != "closed":  # a grid that starts too late only costs the other forms tightness
         return _bernstein(s, form, side, bool(anytime))
     share = s.options["variance"] / s.options.get("max_variance", s.options["increment"] ** 2)
@@ -128,7 +128,7 @@ def martingale_fixed_stake(
     """
     options = {"lam": (lam, POSITIVE), "largest": (largest, POSITIVE)}
     options |= {"second_moment": (second_moment, FINITE_NON_NEGATIVE)}
-    s = statistics(risk, kl, n, delta, **options)
+    s = statistics(risk, kl, n, delta, RISK, **options)
     lam, b = s.options["lam"], s.options["largest"]
     stake = pad(lam * b, 2)
     require("lam × largest", stake, _BELOW_ONE)
@@ -164,7 +164,7 @@ def martingale_hoeffding(
         ratio, side, two_sided, anytime: As in `martingale_bernstein`.
     """
     tuning = {"ratio": (ratio, RATIO)} if lam is None else {"lam": (lam, POSITIVE)}
-    s = statistics(risk, kl, n, delta, width=(width, POSITIVE), **tuning)
+    s = statistics(risk, kl, n, delta, RISK, width=(width, POSITIVE), **tuning)
     return _hoeffding(_sided(s, side, two_sided), side, bool(anytime))
 
 

@@ -145,7 +145,7 @@ def cvar(
         0.7644
     """
     options = {"threshold": (threshold, _THRESHOLD), "tail": (tail, POSITIVE_UNIT)}
-    s = statistics(risk, kl, n, delta, **options)
+    s = statistics(risk, kl, n, delta, RISK, **options)
     threshold, tail = s.options["threshold"], s.options["tail"]
     excess = upper_root(at_most(pad(s.risk / (1 - threshold), 4), 1), radius(s, "xi"))
     return s.finish(pad(threshold + (1 - threshold) * excess / tail, 8), trivial=1 / tail)
