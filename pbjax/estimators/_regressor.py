@@ -1,20 +1,94 @@
-"""`PACBayesRegressor`, a scikit-learn regressor with a certificate on its mean loss."""
+"""`PACBayesRegressor`, a scikit-learn regressor with a certificate on its mean loss.
+
+Under a learned prior, targets are mapped to [0, 1]. A hypothesis w then predicts
+clip(prior(x) + noise·⟨w, φ(x)⟩/‖φ(x)‖), and the prior on w is N(0, I). The regressor predicts the
+posterior's mean of that, so by Jensen's inequality a bound on the Gibbs loss covers it with no
+factor. Under the origin prior, the model is a Gaussian process of `models.gp`.
+"""
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from sklearn.base import RegressorMixin
 
+from pbjax import bounds
 from pbjax._numerics.checks import FINITE, OPEN_UNIT, interval, one_of, require, scalar, within
+from pbjax._numerics.precision import float64
+from pbjax._numerics.reduction import capacity
+from pbjax._numerics.special import at_most, safe_sqrt
+from pbjax._rows import Counted, Rows
+from pbjax.certificates import PRODUCTS, Certificate, Claim, Evidence, Ledger
 from pbjax.estimators._base import EstimatorFile, TableEstimator
 from pbjax.estimators._columns import as_frame, one_column, text_columns
-from pbjax.models._encoding import Encoder
-from pbjax.models._kernels import KERNELS
-from pbjax.models._regression import POWERS, RegressorSettings
-from pbjax.models.gp._models import TableProcess, train_process
-from pbjax.models.linear._regressor import Regression, train_regressor
+from pbjax.models._encoding import Encoder, Inputs
+from pbjax.models._fitting import best_stake, certify_bet, pad_to
+from pbjax.models._kernels import KERNELS, SCHEMA
+from pbjax.models._regression import POWERS, clipped_mean, error_moment, mean_error, seen_range
+from pbjax.models.gp._losses import REGRESSION_LOSSES, Loss
+from pbjax.models.gp._models import ProcessRegressor, UncertifiedRegressor, declared_range
+from pbjax.models.gp._training import certify, train
+from pbjax.models.linear import _ridge
+from pbjax.models.linear._expansion import Expansion
+from pbjax.predictors import Predictor
+from pbjax.problems import Certified
 from pbjax.storage import Variants
+
+_NOISE = 0.05  # as a share of a learned prior's expected error
+_TRAINING_ROWS = 8192  # for the posterior around a learned prior
+_MOST_SHOWN = 20_000  # rows from which the scales of a process are learned
+
+
+@dataclasses.dataclass(frozen=True)
+class Regression:
+    """A trained regression posterior, with certificates if the target's range was declared.
+
+    Attributes:
+        prior: With `offset`, the prior's mean prediction.
+        shift: The posterior's mean.
+        untrained_bound: The bound if the posterior had stayed equal to the prior.
+        holdout: The bound of the prior's mean prediction, with all of δ.
+    """
+
+    prior: Expansion
+    shift: Expansion
+    offset: float
+    noise: float
+    target_range: Sequence[float]
+    certificate: Certificate | None = None
+    untrained_bound: float | None = None
+    holdout: Certificate | None = None
+
+    def predict(self, inputs: Inputs) -> np.ndarray:
+        low, high = self.target_range
+        centres = self.offset + self.prior.scores(inputs)[:, 0]
+        centres += self.noise * self.shift.scores(inputs, standard=True)[:, 0]
+        return np.clip(low + (high - low) * clipped_mean(centres, self.noise), low, high)
+
+
+@dataclasses.dataclass(frozen=True)
+class TableProcess:
+    """A Gaussian process regressor, with the encoder from a table's rows to its inputs."""
+
+    encoder: Encoder
+    process: Annotated[
+        ProcessRegressor | UncertifiedRegressor,
+        Variants(certified=ProcessRegressor, uncertified=UncertifiedRegressor),
+    ]
+
+    holdout = untrained_bound = None  # no prior was learned
+
+    @property
+    def certificate(self) -> Certificate | None:
+        return self.process.certificate
+
+    def predict(self, inputs: Inputs, *, return_std: bool = False) -> Any:
+        return self.process.predict(_points(self.encoder, inputs), return_std=return_std)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,13 +102,9 @@ class _File(EstimatorFile):
         require("a trial prediction", self._trained.predict(self.blank_row()).item(), FINITE)
 
 
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class PACBayesRegressor(
-    RegressorMixin,
-    RegressorSettings,
-    TableEstimator,
-    format="pbjax regressor",
-    version=4,
-    contents=_File,
+    RegressorMixin, TableEstimator, format="pbjax regressor", version=4, contents=_File
 ):
     """A kernel or linear regressor that is trained by minimising a bound on its true mean error.
 
@@ -72,6 +142,16 @@ class PACBayesRegressor(
         True
     """
 
+    target_range: tuple[float, float] | None = None
+    loss: str = "absolute"
+    band: float | None = None
+    delta: float = 0.05
+    bound: str = "best"
+    kernel: str = "rbf"
+    prior: str = "learned"
+    predictor: str = "deterministic"
+    random_state: int | np.random.RandomState | None = 0
+
     def fit(self, X: Any, y: Any, *, groups: Any = None, unlabelled: Any = None) -> Self:
         """Train the posterior and certify it.
 
@@ -91,10 +171,10 @@ class PACBayesRegressor(
         rows = self._shuffled_rows(frame, is_text, y.astype(np.float64), groups)
         trained: Regression | TableProcess
         if self.prior == "learned":
-            trained = train_regressor(rows, ends, self)
+            trained = _train_learned(rows, ends, self)
         else:
             others = self._unlabelled(unlabelled, frame, is_text, rows)
-            trained = train_process(rows, others, ends, self)
+            trained = _train_process(rows, others, ends, self)
         self._note_columns(X, frame, is_text, rows)
         return self._adopt(trained)
 
@@ -113,7 +193,7 @@ class PACBayesRegressor(
 
     def _check_settings(self, *, has_unlabelled: bool) -> None:
         scalar("delta", self.delta, OPEN_UNIT)
-        one_of("loss", self.loss, (*POWERS, "band", "inverted_gaussian"))
+        one_of("loss", self.loss, REGRESSION_LOSSES)
         one_of("bound", self.bound, ("best", "seeger", "kl_variance", "empirical_bernstein"))
         one_of("kernel", self.kernel, KERNELS)
         one_of("prior", self.prior, ("learned", "origin"))
@@ -127,6 +207,8 @@ class PACBayesRegressor(
         for setting, is_given in needs_origin.items():
             if is_given and self.prior != "origin":
                 raise ValueError(f"{setting} needs prior='origin'")
+        if self.bound not in ("best", "seeger") and self.loss not in POWERS:
+            raise ValueError(f"bound={self.bound!r} is for the absolute and squared losses")
 
     def _adopt(self, trained: Regression | TableProcess) -> Self:
         self._trained, self.untrained_bound_ = trained, trained.untrained_bound
@@ -136,3 +218,148 @@ class PACBayesRegressor(
     def _encoder(self) -> Encoder | None:
         trained = self._trained
         return trained.encoder if isinstance(trained, TableProcess) else trained.prior.encoder
+
+
+# A learned prior
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Goal:
+    """A bound on the mean |error|^`power`, to train on. `theorem="best"` selects `fixed_stake`."""
+
+    noise: Any
+    stake: Any
+    power: int = dataclasses.field(metadata={"static": True})
+    theorem: str = dataclasses.field(metadata={"static": True})
+
+    def bound(self) -> Any:
+        if self.theorem == "best":
+            return functools.partial(bounds.fixed_stake, lam=self.stake)
+        return getattr(bounds, self.theorem)
+
+    @jax.jit
+    def evidence(
+        self, shifts: Array, centres: Array, targets: Array, groups: Array, shares: Array
+    ) -> Evidence:
+        """The Gibbs risk, and an upper bound on the mean squared loss or on the sample variance.
+
+        Mean predictions are `centres` + noise·`shifts`. The row weights `shares` total 1 per group.
+        """
+        centres, n = centres + self.noise * shifts[:, 0], shares.sum()
+        first, second = (error_moment(centres, self.noise, targets, k * self.power) for k in (1, 2))
+        # Minkowski's inequality bounds a group's second moment, and Jensen's the squared mean.
+        roots = jax.ops.segment_sum(shares * safe_sqrt(second), groups, len(groups))
+        risk, square = at_most(shares @ first / n, 1), at_most(roots @ roots / n, 1)
+        variance = at_most(jax.nn.relu(square - risk**2) * n / jnp.maximum(1, n - 1), 1)
+        statistics = {"best": {"curvature": square}, "seeger": {}}
+        return Evidence(risk, statistics=statistics.get(self.theorem, {"variance": variance}))
+
+
+def _train_learned(rows: Rows, ends: Any, settings: PACBayesRegressor) -> Regression:
+    """Learn the prior on half of the rows, and train and certify the posterior on the rest.
+
+    `ends` is the target's range, or None. The "best" bound is `fixed_stake`, with its bet size
+    tuned on the prior's leave-one-out losses. The prior is then certified separately, and is kept
+    unless the posterior's bound is lower.
+    """
+    whole, loss, bound = Ledger.of(settings.delta), settings.loss, settings.bound
+    cut, power, (inputs, y) = min(rows.n // 2, _ridge.MOST_ROWS), POWERS[loss], rows.data
+    low, high = ends or seen_range(rows.examples(0, cut).data[1])
+    rows = rows.with_data((inputs, (np.clip(y, low, high) - low) / (high - low)), checked=False)
+    seen, rows = rows.examples(0, cut).thinned(_ridge.MOST_ROWS), rows.examples(cut)
+    prior, offset, left_out = _ridge.fit_regressor(seen, power, settings.kernel)
+    noise = float(np.clip(_NOISE * left_out.mean() ** (1 / power), 1e-6, 0.05))
+    expected, (inputs, targets) = np.minimum(left_out, 1), rows.data
+    for_prior, ledger = whole.keeping_prior() if bound == "best" else (whole, whole)
+    goal = _Goal(noise, best_stake(expected, rows.n, ledger.delta(), by_squares=True), power, bound)
+    centres = offset + prior.scores(inputs)[:, 0]
+    claim = Claim(
+        n=rows.n,
+        predictor=Predictor("deterministic", uses="average"),
+        quantity=mean_error(loss, high - low, rows.groups is not None),
+        assumptions=[*rows.assumptions, SCHEMA, *declared_range((low, high))],
+        rounding=PRODUCTS,
+    )
+
+    def columns(part: Rows, at: Any) -> list[np.ndarray]:
+        return [centres[at], targets[at], _ridge.groups_of(part), part.weights * part.n]
+
+    def of_posterior(shift: Expansion) -> Certified:
+        shifts, kl = shift.scores(inputs, standard=True), shift.kl()
+
+        def on_rows(counted: Counted) -> Certificate:
+            arrays = shifts[counted.rows], *columns(rows.counting(counted), counted.rows)
+            with float64():
+                evidence = goal.evidence(*(pad_to(x, capacity(len(x), 512)) for x in arrays))
+            # The variance is a second moment, right to 1e-11, less risk². The errors of both stay
+            # when they cancel, and grow by n/(n − 1) ≤ 2.
+            slack = 2 * (PRODUCTS.relative * float(evidence.risk) ** 2 + 1e-11)
+            rounding = PRODUCTS._replace(absolute=slack)
+            own = claim.but(n=counted.n, bound=goal.bound(), rounding=rounding)
+            return own.certify(dataclasses.replace(evidence, kl=kl), ledger)
+
+        return Certified(certificate=rows.certified(on_rows), posterior=shift)
+
+    def of_prior(predictor: str, ledger: Ledger) -> Certificate:
+        errors = abs(clipped_mean(centres, noise) - targets) ** power
+        own = claim.but(predictor=Predictor(predictor))
+        return certify_bet(own, errors, rows, expected, ledger)
+
+    few = rows.take(head := slice(_TRAINING_ROWS))
+    shift = _ridge.best_shift(prior, inputs[head], columns(few, head), goal, few.n, ledger.delta())
+    if bound == "best":
+        certificate = of_prior("deterministic", for_prior)
+        untrained = Certified(certificate=certificate, posterior=shift.times(0))
+    else:
+        untrained = of_posterior(shift.times(0))
+    kept = of_posterior(shift).unless(untrained)
+    model = prior, kept.posterior, offset, noise, (low, high)
+    if ends is None:  # those bounds were on the error against a clipped target
+        return Regression(*model)
+    holdout = of_prior("prior's deterministic", whole)
+    return Regression(*model, kept.certificate, kept.untrained_bound, holdout)
+
+
+# The origin prior
+
+
+def _train_process(
+    rows: Rows, unlabelled: Inputs | None, ends: Any, settings: PACBayesRegressor
+) -> TableProcess:
+    """Fit a process to shuffled rows of (Inputs, y), with the target's range `ends` or None.
+
+    Unlabelled rows, or else a few reserved ones, give the columns' scales and categories. A loss
+    that lacks its range trains on the range of the reserved targets, and gets no certificate.
+    """
+    loss, bound, predictor = settings.loss, settings.bound, settings.predictor
+    ledger, assumptions = Ledger.of(settings.delta), [SCHEMA, *declared_range(ends)]
+    lacks_range, middle = loss in POWERS and ends is None, {}
+    if unlabelled is None or lacks_range:
+        # A twentieth of the examples, but 32 if that is no more than a fifth.
+        cut = min(1000, max(1, rows.n // 20, min(32, rows.n // 5)))
+        reserved, rows = rows.examples(0, cut), rows.examples(cut)
+        ends = seen_range(reserved.data[1]) if lacks_range else ends
+        middle = {"mean": np.quantile(reserved.data[1], 0.5, method="lower")}
+        shown = reserved.thinned(_MOST_SHOWN).data[0]
+    if unlabelled is not None:
+        shown = unlabelled[:_MOST_SHOWN]
+        assumptions.append("The unlabelled rows are independent of the labelled ones.")
+
+    # Numbers get a standard deviation of 1, which is the scale of a warp. Indicators are 0 or 1.
+    sized, encoder = Loss.of_regression(loss, settings.band, ends), Encoder.learn(shown, "standard")
+    encoder = dataclasses.replace(encoder, gain=encoder.gain / encoder.indicator, indicator=1.0)
+    (inputs, y), variance = rows.data, max(1.0, _points(encoder, shown).var(axis=0).sum())
+    rows = rows.with_data((_points(encoder, inputs), np.clip(y, *ends) if ends else y))
+    prior = dataclasses.replace(sized.default_prior(settings.kernel, variance), **middle)
+    posterior, ledger = train(rows, sized, prior, ledger, predictor)
+    if lacks_range and ends:
+        return TableProcess(encoder, UncertifiedRegressor(posterior, ends, predictor))
+    certificate = certify(posterior, rows, sized, ledger, predictor, assumptions, bound)
+    return TableProcess(encoder, ProcessRegressor(certificate, posterior, ends))
+
+
+def _points(encoder: Encoder, inputs: Inputs) -> np.ndarray:
+    """Encode the rows, or return a column of zeros if the encoder yields no features."""
+    points = encoder(inputs)
+    return points if points.shape[1] else np.zeros((len(inputs), 1))

@@ -1,6 +1,5 @@
-"""What regressors share: settings, the target's range, and the errors of a clipped Gaussian."""
+"""What regressors share: the target's range and the errors of a clipped Gaussian."""
 
-import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -13,21 +12,6 @@ from pbjax.certificates import Quantity
 
 POWERS = {"absolute": 1, "squared": 2}
 _FAR = 40  # standard deviations, past which the tail is 0 in float64
-
-
-@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class RegressorSettings:
-    """The settings of `PACBayesRegressor`, which describes and checks them."""
-
-    target_range: tuple[float, float] | None = None
-    loss: str = "absolute"
-    band: float | None = None
-    delta: float = 0.05
-    bound: str = "best"
-    kernel: str = "rbf"
-    prior: str = "learned"
-    predictor: str = "deterministic"
-    random_state: int | np.random.RandomState | None = 0
 
 
 def mean_error(loss: str, length: float, grouped: bool = False, of: str = "target's") -> Quantity:

@@ -7,8 +7,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from pbjax import Ledger
 from pbjax.estimators import PACBayesClassifier, PACBayesRegressor
+from pbjax.estimators import _regressor as regressor
 from pbjax.models._regression import clipped_mean, error_moment
-from pbjax.models.linear import _regressor as regressor
 
 
 def draw(n, seed):
@@ -77,8 +77,8 @@ def test_the_bound_covers_the_error_of_predict_in_the_targets_units(loss, power)
 @pytest.mark.slow
 @pytest.mark.parametrize(("loss", "power"), [("absolute", 1), ("squared", 2)])
 def test_a_prior_that_is_kept_has_the_bound_of_one_bet_on_its_predictions(loss, power, monkeypatch):
-    blocks, honest = [], regressor._claim
-    monkeypatch.setattr(regressor, "_claim", lambda *a, **k: blocks.append(a[0]) or honest(*a, **k))
+    blocks, honest = [], regressor.certify_bet
+    monkeypatch.setattr(regressor, "certify_bet", lambda *a: blocks.append(a[2]) or honest(*a))
     model = PACBayesRegressor(target_range=(15, 85), loss=loss).fit(X, Y)
     losses = (abs(model.predict(X) - Y)[blocks[0].index] / 70) ** power
     for found, delta in ((model.certificate_, 0.95 * 0.05), (model.holdout_, 0.05)):

@@ -16,8 +16,8 @@ from sklearn.gaussian_process.kernels import RBF
 
 import pbjax as pb
 from pbjax.cli import main
-from pbjax.estimators import PACBayesRegressor
-from pbjax.models.gp import Process, SparsePosterior, _models, fit_classifier, fit_regressor
+from pbjax.estimators import PACBayesRegressor, _regressor
+from pbjax.models.gp import Process, SparsePosterior, fit_classifier, fit_regressor
 
 RESERVED = 32
 
@@ -205,7 +205,7 @@ def test_the_bounds_rows_reach_neither_the_scales_nor_the_range(fixed_split, mon
     def prepared(X, y):
         """The targets of the bound, and all that was settled before its training."""
         training = mock.Mock(return_value=(None, None))
-        monkeypatch.setattr(_models, "train", training)
+        monkeypatch.setattr(_regressor, "train", training)
         encoder = PACBayesRegressor(prior="origin").fit(X, y)._trained.encoder
         rows, *settings = training.call_args.args
         return rows.data[1], (vars(encoder), settings)

@@ -2,27 +2,24 @@
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 
 from pbjax._numerics.checks import FINITE, interval, require, within
 from pbjax._rows import Rows, column, column_names, in_order
 from pbjax.certificates import Certificate, Ledger, beside_constant
-from pbjax.models._encoding import Encoder, Inputs
-from pbjax.models._kernels import SCHEMA, as_matrix, classes_and_signs
-from pbjax.models._regression import POWERS, RegressorSettings, seen_range
+from pbjax.models._kernels import as_matrix, classes_and_signs
 from pbjax.models.gp._losses import SIGN, Loss
 from pbjax.models.gp._process import Process, SparsePosterior, in_blocks
 from pbjax.models.gp._training import HYPERPARAMETERS, INDUCING, certify, train
 from pbjax.problems import WithCertificate
-from pbjax.storage import Labels, Stored, TableModel, Variants
+from pbjax.storage import Labels, Stored, TableModel
 
 _SCALED = (
     "Any scaling of the columns or the target, and the prior at the centre of the grid, were fixed "
     "without looking at these rows, not even at their inputs."
 )
-_MOST_SHOWN = 20_000  # rows from which the scales are learned
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -224,66 +221,3 @@ class UncertifiedRegressor:
         means, deviations = in_blocks(self.posterior.marginals, X)
         values = predictions(means, deviations, self.predictor, self.target_range, True)
         return (values, deviations) if return_std else values
-
-
-@dataclasses.dataclass(frozen=True)
-class TableProcess:
-    """A Gaussian process regressor, with the encoder from a table's rows to its inputs."""
-
-    encoder: Encoder
-    process: Annotated[
-        ProcessRegressor | UncertifiedRegressor,
-        Variants(certified=ProcessRegressor, uncertified=UncertifiedRegressor),
-    ]
-
-    holdout = untrained_bound = None  # no prior was learned
-
-    @property
-    def certificate(self) -> Certificate | None:
-        return self.process.certificate
-
-    def predict(self, inputs: Inputs, *, return_std: bool = False) -> Any:
-        return self.process.predict(_points(self.encoder, inputs), return_std=return_std)
-
-
-def train_process(
-    rows: Rows, unlabelled: Inputs | None, ends: Any, settings: RegressorSettings
-) -> TableProcess:
-    """Fit a process to shuffled rows of (Inputs, y), with the target's range `ends` or None.
-
-    Unlabelled rows, or else a few reserved ones, give the columns' scales and categories. A loss
-    that lacks its range trains on the range of the reserved targets, and gets no certificate.
-    """
-    loss, bound, predictor = settings.loss, settings.bound, settings.predictor
-    if bound not in ("best", "seeger") and loss not in POWERS:
-        raise ValueError(f"bound={bound!r} is for the absolute and squared losses")
-    ledger, assumptions = Ledger.of(settings.delta), [SCHEMA, *declared_range(ends)]
-    lacks_range, middle = loss in POWERS and ends is None, {}
-    if unlabelled is None or lacks_range:
-        # A twentieth of the examples, but 32 if that is no more than a fifth.
-        cut = min(1000, max(1, rows.n // 20, min(32, rows.n // 5)))
-        reserved, rows = rows.examples(0, cut), rows.examples(cut)
-        ends = seen_range(reserved.data[1]) if lacks_range else ends
-        middle = {"mean": np.quantile(reserved.data[1], 0.5, method="lower")}
-        shown = reserved.thinned(_MOST_SHOWN).data[0]
-    if unlabelled is not None:
-        shown = unlabelled[:_MOST_SHOWN]
-        assumptions.append("The unlabelled rows are independent of the labelled ones.")
-
-    # Numbers get a standard deviation of 1, which is the scale of a warp. Indicators are 0 or 1.
-    sized, encoder = Loss.of_regression(loss, settings.band, ends), Encoder.learn(shown, "standard")
-    encoder = dataclasses.replace(encoder, gain=encoder.gain / encoder.indicator, indicator=1.0)
-    (inputs, y), variance = rows.data, max(1.0, _points(encoder, shown).var(axis=0).sum())
-    rows = rows.with_data((_points(encoder, inputs), np.clip(y, *ends) if ends else y))
-    prior = dataclasses.replace(sized.default_prior(settings.kernel, variance), **middle)
-    posterior, ledger = train(rows, sized, prior, ledger, predictor)
-    if lacks_range and ends:
-        return TableProcess(encoder, UncertifiedRegressor(posterior, ends, predictor))
-    certificate = certify(posterior, rows, sized, ledger, predictor, assumptions, bound)
-    return TableProcess(encoder, ProcessRegressor(certificate, posterior, ends))
-
-
-def _points(encoder: Encoder, inputs: Inputs) -> np.ndarray:
-    """Encode the rows, or return a column of zeros if the encoder yields no features."""
-    points = encoder(inputs)
-    return points if points.shape[1] else np.zeros((len(inputs), 1))
