@@ -16,17 +16,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from pbjax._rows import Rows, column_names, in_order
 from pbjax._rows.repeats import number_groups
 from pbjax._rows.splitting import row_hashes, shuffle_by_content
-from pbjax.estimators._columns import (
-    ABOUT_SINGLES,
-    as_frame,
-    as_inputs,
-    numbering_columns,
-    share_of_singles,
-)
+from pbjax.estimators._columns import as_frame, as_inputs, numbering_columns, warn_of_singles
 from pbjax.models._encoding import Encoder, Inputs
 from pbjax.storage import Json, Stored, TableModel, require_match
-
-_MANY_SINGLES, _FEW_ROWS = 0.6, 20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -111,7 +103,7 @@ class TableEstimator(Stored, BaseEstimator):
     ) -> Rows:
         """Build shuffled `Rows` of `(Inputs, labels)`, with any row-ID column set to 0."""
         inputs = as_inputs(frame, is_text)
-        _warn_of_singles(frame, is_text)
+        warn_of_singles(frame.loc[:, is_text])
         names, numbers = frame.columns[~is_text], number_groups(groups, len(frame))
         inputs.numbers[:, numbering_columns(inputs, names, labels, numbers)] = 0
         rows = Rows.labelled((inputs.numbers, inputs.texts), labels, groups=groups)
@@ -217,16 +209,6 @@ def _changes(
             yield f"Column {name!r} is far from its values in training, as if in other units"
         elif not encoder.flagged[k] and len(values) >= 5 and np.isnan(values).all():
             yield f"Column {name!r} is empty, and had no gaps in training"
-
-
-def _warn_of_singles(frame: pd.DataFrame, is_text: np.ndarray) -> None:
-    for name, values in frame.loc[:, is_text].items():
-        if values.count() > _FEW_ROWS and share_of_singles(values) > _MANY_SINGLES:
-            warnings.warn(
-                f"Column {name!r} is text that seldom recurs, so the model can hardly use it. "
-                f"{ABOUT_SINGLES}. In pandas, to_numeric and to_datetime convert a column.",
-                stacklevel=4,
-            )
 
 
 def _require_other_rows(unlabelled: Inputs, labelled: Inputs) -> None:

@@ -43,6 +43,7 @@ class _File(EstimatorFile):
             require_match(scores.shape == (1, *labels.shape), "classes and scores")
 
 
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class PACBayesClassifier(
     ClassifierMixin, TableEstimator, format="pbjax classifier", version=3, contents=_File
 ):
@@ -82,24 +83,13 @@ class PACBayesClassifier(
         (285, True)
     """
 
-    def __init__(
-        self,
-        *,
-        delta: float = 0.05,
-        kernel: str = "rbf",
-        prior: str = "learned",
-        predictor: str = "deterministic",
-        scales: tuple[Any, Any] | None = None,
-        classes: Any = None,
-        random_state: int | np.random.RandomState | None = 0,
-    ) -> None:
-        self.delta = delta
-        self.kernel = kernel
-        self.prior = prior
-        self.predictor = predictor
-        self.scales = scales
-        self.classes = classes
-        self.random_state = random_state
+    delta: float = 0.05
+    kernel: str = "rbf"
+    prior: str = "learned"
+    predictor: str = "deterministic"
+    scales: tuple[Any, Any] | None = None
+    classes: Any = None
+    random_state: int | np.random.RandomState | None = 0
 
     def fit(self, X: Any, y: Any, *, groups: Any = None, unlabelled: Any = None) -> Self:
         """Train the posterior and certify it.
@@ -143,16 +133,12 @@ class PACBayesClassifier(
         labels = np.empty(len(inputs), int)
         for number, component in enumerate(components):
             scores = component.mean.scores(inputs[chosen == number], standard=True)
-            if self.certificate_.predictor == "gibbs":
+            if self._is_drawn():
                 scores += rng.standard_normal(scores.shape)
             labels[chosen == number] = component.classes[scores.argmax(axis=1)]
         return self.classes_[labels]
 
-    def _is_deterministic(self) -> bool:
-        fitted: Any = getattr(self, "certificate_", self)
-        return fitted.predictor == "deterministic"
-
-    @available_if(_is_deterministic)
+    @available_if(lambda model: not model._is_drawn())
     def decision_function(self, X: Any) -> np.ndarray:
         """The score of each class, or for two classes the second's score minus the first's."""
         inputs = self._inputs(X)

@@ -18,12 +18,8 @@ from pbjax._rows.splitting import row_hashes
 from pbjax.models._encoding import Inputs
 
 MOST_CLASSES = 1000
-ABOUT_SINGLES = (
-    "Write amounts as plain numbers and dates like 2024-01-31, and turn free text into numbers, "
-    "such as embeddings"
-)
 _WHOLE = re.compile(r"(-?\d+)\.0+")
-_FEW_VALUES = 20
+_FEW_VALUES, _MANY_SINGLES = 20, 0.6
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(u?u?id|qid|idx|hash)|index)|.*[a-z](Id|ID)")
 
 
@@ -108,9 +104,18 @@ def days(dates: pd.Series) -> pd.Series:
     ) / pd.Timedelta(days=1).as_unit("s")
 
 
-def share_of_singles(column: pd.Series) -> float:
-    """The share of a column's values that occur only once, and so are useless as categories."""
-    return float((column.value_counts() == 1).sum() / max(1, column.count()))
+def warn_of_singles(texts: pd.DataFrame) -> None:
+    """Warn of each column in which most values occur only once, and so are no categories."""
+    for name, values in texts.items():
+        singles = (values.value_counts() == 1).sum()
+        if values.count() > _FEW_VALUES and singles > _MANY_SINGLES * values.count():
+            warnings.warn(
+                f"Column {name!r} is text that seldom recurs, so the model can hardly use it. "
+                "Write amounts as plain numbers and dates like 2024-01-31, and turn free text into "
+                "numbers, such as embeddings. In pandas, to_numeric and to_datetime convert a "
+                "column.",
+                stacklevel=4,
+            )
 
 
 def _truth_as_number(value: Any) -> Any:
