@@ -3,17 +3,20 @@
 import functools
 import hashlib
 import json
-from collections.abc import Iterable
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 from scipy.special import betainccinv
 
 from pbjax import bounds
+from pbjax._numerics.precision import float64
 from pbjax._rows import Counted, Rows
 from pbjax.certificates import Certificate, Claim, Evidence, Ledger
 from pbjax.predictors import Predictor
 
+_BLOCK = 1024  # rows
 _STAKES = 1 / (1 + np.geomspace(1e-3, 1e3, 61))
 _FRACTIONS = (0.6, 0.7, 0.8)
 _WORTH_A_FIT = 0.98  # of the bound that is expected without one
@@ -40,6 +43,15 @@ def pad_to(array: np.ndarray, *lengths: int) -> np.ndarray:
     """Pad the leading dimensions of `array` with zeros, up to `lengths`."""
     shape = (*lengths, *array.shape[len(lengths) :])
     return np.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
+
+
+def in_blocks(fn: Callable[..., Any], *arrays: np.ndarray) -> Any:
+    """Apply `fn` to the rows in float64, in blocks of one size, so that it compiles only once."""
+    n = len(arrays[0])
+    places = np.arange(-(-n // _BLOCK) * _BLOCK).reshape(-1, _BLOCK) % n
+    with float64():
+        parts = [jax.device_get(fn(*(array[block] for array in arrays))) for block in places]
+    return jax.tree.map(lambda *results: np.concatenate(results)[:n], *parts)
 
 
 def best_cut(n: int, cut: int, error: float, excess: float, delta: float) -> int:

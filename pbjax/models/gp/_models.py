@@ -9,9 +9,10 @@ import numpy as np
 from pbjax._numerics.checks import FINITE, interval, require, within
 from pbjax._rows import Rows, column, column_names, in_order
 from pbjax.certificates import Certificate, Ledger, beside_constant
+from pbjax.models._fitting import in_blocks
 from pbjax.models._kernels import as_matrix, classes_and_signs
 from pbjax.models.gp._losses import SIGN, Loss
-from pbjax.models.gp._process import Process, SparsePosterior, in_blocks
+from pbjax.models.gp._process import Process, SparsePosterior
 from pbjax.models.gp._training import HYPERPARAMETERS, INDUCING, certify, train
 from pbjax.problems import WithCertificate
 from pbjax.storage import Labels, Stored, TableModel
@@ -193,8 +194,8 @@ def predictions(
         # Noise that repeats would tie the rows together, so it comes from the operating system.
         means = means + deviations * np.random.default_rng().standard_normal(len(means))
     elif averaged and ends:  # The clipped f lies above the low end by its absolute error there.
-        loss, marginals = Loss("absolute", ends[1] - ends[0], ends[0]), np.c_[means, deviations]
-        shares = in_blocks(lambda rows: loss.expected(*rows.T, loss.low), marginals)
+        loss = Loss("absolute", ends[1] - ends[0], ends[0])
+        shares = in_blocks(lambda *block: loss.expected(*block, loss.low), means, deviations)
         means = loss.low + loss.width * shares
     return means if ends is None else np.clip(means, *ends)
 

@@ -28,7 +28,6 @@ from pbjax._numerics.special import at_most, exp_remainder, safe_sqrt
 LEAST_JITTER = 1e-6
 _JITTER = Domain(f"from {LEAST_JITTER:g} to 1", lambda x: (x >= LEAST_JITTER) & (x <= 1))
 _FAR = 1e6  # length scales, to which a coordinate is clipped so that its powers cannot overflow
-_BLOCK = 1024  # rows
 
 
 @jax.tree_util.register_static
@@ -253,14 +252,6 @@ class SparsePosterior:
         if (shapes := [array.shape for array in arrays]) != [(p,), (p,), (p, p)]:
             raise ValueError(f"mean, log_scale and lower do not fit {p} inducing points: {shapes}")
         return arrays
-
-
-def in_blocks(fn: Callable[[np.ndarray], Any], X: np.ndarray) -> Any:
-    """Apply `fn` to the rows in float64, in blocks of one size, so that it compiles only once."""
-    places = np.arange(-(-len(X) // _BLOCK) * _BLOCK).reshape(-1, _BLOCK) % len(X)
-    with float64():
-        parts = [jax.device_get(fn(X[block])) for block in places]
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(X)], *parts)
 
 
 def _require_process(prior: Any) -> None:

@@ -22,9 +22,10 @@ from pbjax._numerics.precision import float64
 from pbjax._numerics.reduction import capacity
 from pbjax._rows import Rows
 from pbjax.certificates import Certificate, Evidence, Ledger, Rounding
+from pbjax.models._fitting import in_blocks
 from pbjax.models._regression import POWERS
 from pbjax.models.gp._losses import FACTORS, SIGN, Loss
-from pbjax.models.gp._process import LEAST_JITTER, Kernel, Process, SparsePosterior, in_blocks
+from pbjax.models.gp._process import LEAST_JITTER, Kernel, Process, SparsePosterior
 from pbjax.problems import Listed, Problem, Tuned, search_lists
 
 HYPERPARAMETERS = ("length", "lengths", "warps", "amplitude", "mean")

@@ -20,16 +20,14 @@ from jax.typing import ArrayLike
 from pbjax import predictors
 from pbjax._numerics.arrays import check_arguments, floats, poison
 from pbjax._numerics.checks import FINITE, NON_NEGATIVE, Domain, is_traced, require
-from pbjax._numerics.precision import float64
-from pbjax._numerics.reduction import blocks, mean_loss
+from pbjax._numerics.reduction import mean_loss
 from pbjax._numerics.special import normal_tail, unit_vector
 from pbjax.models._counts import whole_numbers
-from pbjax.models._fitting import pad_to
+from pbjax.models._fitting import in_blocks
 
 MARGINS = {"deterministic": np.array([0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3]), "gibbs": np.zeros(1)}
 ROWS_PER_CELL = 64  # a sweep holds this many losses in memory for every cell
 _ROWS_PER_STEP = 8192
-_ROWS_PER_CALL = 4096
 _NEAREST_RIVALS = 15
 
 SIGNS = Domain("−1 or +1", lambda y: (y == 1) | (y == -1))
@@ -140,15 +138,8 @@ def row_losses(
 
     It is `joint_losses` if `jointly`, and otherwise `margin_losses`.
     """
-    losses = np.empty(len(labels))
-    with float64():
-        for rows in blocks(len(labels), _ROWS_PER_CALL):
-            block = (pad_to(array[rows], _ROWS_PER_CALL) for array in (scores, labels))
-            losses[rows] = np.asarray(_COMPILED[jointly](*block, margin))[: len(losses[rows])]
-    return losses
-
-
-_COMPILED = {False: jax.jit(margin_losses), True: jax.jit(joint_losses)}
+    losses = jax.jit(joint_losses if jointly else margin_losses)
+    return in_blocks(lambda *block: losses(*block, margin), scores, labels)
 
 
 def leads(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
