@@ -26,10 +26,11 @@ from pbjax._rows import Counted, Rows
 from pbjax.certificates import PRODUCTS, Certificate, Claim, Evidence, Ledger
 from pbjax.estimators._base import EstimatorFile, TableEstimator
 from pbjax.estimators._columns import as_frame, one_column, text_columns
+from pbjax.models import _regression
 from pbjax.models._encoding import Encoder, Inputs
-from pbjax.models._fitting import best_stake, certify_bet, pad_to
+from pbjax.models._fitting import pad_to
 from pbjax.models._kernels import KERNELS, SCHEMA
-from pbjax.models._regression import POWERS, clipped_mean, error_moment, mean_error, seen_range
+from pbjax.models._regression import POWERS, best_stake, certify_bet, clipped_mean, error_moment
 from pbjax.models.gp._losses import REGRESSION_LOSSES, Loss
 from pbjax.models.gp._models import ProcessRegressor, UncertifiedRegressor, declared_range
 from pbjax.models.gp._training import certify, train
@@ -265,7 +266,7 @@ def _train_learned(rows: Rows, ends: Any, settings: PACBayesRegressor) -> Regres
     """
     whole, loss, bound = Ledger.of(settings.delta), settings.loss, settings.bound
     cut, power, (inputs, y) = min(rows.n // 2, _ridge.MOST_ROWS), POWERS[loss], rows.data
-    low, high = ends or seen_range(rows.examples(0, cut).data[1])
+    low, high = ends or _regression.seen_range(rows.examples(0, cut).data[1])
     rows = rows.with_data((inputs, (np.clip(y, low, high) - low) / (high - low)), checked=False)
     seen, rows = rows.examples(0, cut).thinned(_ridge.MOST_ROWS), rows.examples(cut)
     prior, offset, left_out = _ridge.fit_regressor(seen, power, settings.kernel)
@@ -277,7 +278,7 @@ def _train_learned(rows: Rows, ends: Any, settings: PACBayesRegressor) -> Regres
     claim = Claim(
         n=rows.n,
         predictor=Predictor("deterministic", uses="average"),
-        quantity=mean_error(loss, high - low, rows.groups is not None),
+        quantity=_regression.mean_error(loss, high - low, rows.groups is not None),
         assumptions=[*rows.assumptions, SCHEMA, *declared_range((low, high))],
         rounding=PRODUCTS,
     )
@@ -339,7 +340,7 @@ def _train_process(
         # A twentieth of the examples, but 32 if that is no more than a fifth.
         cut = min(1000, max(1, rows.n // 20, min(32, rows.n // 5)))
         reserved, rows = rows.examples(0, cut), rows.examples(cut)
-        ends = seen_range(reserved.data[1]) if lacks_range else ends
+        ends = _regression.seen_range(reserved.data[1]) if lacks_range else ends
         middle = {"mean": np.quantile(reserved.data[1], 0.5, method="lower")}
         shown = reserved.thinned(_MOST_SHOWN).data[0]
     if unlabelled is not None:

@@ -24,7 +24,7 @@ from pbjax._progress import progress_bar
 from pbjax._rows import Rows
 from pbjax.certificates import PRODUCTS, Bound, Certificate, Claim, Evidence, Ledger
 from pbjax.models import _tallies
-from pbjax.models._fitting import certify_bet
+from pbjax.models._regression import certify_bet
 from pbjax.models._tallies import LEAST_PROBABILITY, checked_clusters, expected_cells
 from pbjax.models.coclustering._clustering import (
     UNSEEN,

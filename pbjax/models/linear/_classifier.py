@@ -14,6 +14,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 from jax import Array
+from scipy.special import betainccinv
 
 from pbjax import bounds, predictors
 from pbjax._numerics.precision import float64
@@ -31,7 +32,6 @@ from pbjax.certificates import (
 )
 from pbjax.divergences import kl_inverse
 from pbjax.models._encoding import Encoder, Inputs
-from pbjax.models._fitting import best_cut
 from pbjax.models._kernels import SCHEMA
 from pbjax.models.linear import _ridge
 from pbjax.models.linear._expansion import Expansion
@@ -48,6 +48,8 @@ _KNOWN_CLASSES = "The list of classes in y was known beforehand: any sample woul
 # prior makes a wide margin cheap, and Φ(3.3) is 0.9995. A Gibbs predictor needs no margin.
 _LENGTH_AND_MARGIN = {"deterministic": (3000.0, 3.3), "gibbs": (100.0, 0.0)}
 _TRAINING_ROWS = 4096
+_FRACTIONS = (0.6, 0.7, 0.8)  # of the rows, that a prior may learn from in place of half
+_WORTH_A_FIT = 0.98  # of the bound that is expected without one
 _FIRST_BLOCK, _GROWTH, _RETUNE_AFTER = 0.2, 1.2, 1.6
 
 
@@ -240,6 +242,19 @@ def _prior_and_cut(rows: Rows, settings: ClassifierSettings) -> tuple[int, _ridg
         excess = min(excess, earlier - error - math.sqrt(error / half))
     cut = min(best_cut(rows.n, half, error, excess, settings.delta), _ridge.MOST_ROWS)
     return cut, prior if cut == half else _learn(rows.examples(0, cut), settings, prior.setting)
+
+
+def best_cut(n: int, cut: int, error: float, excess: float, delta: float) -> int:
+    """How many of n examples a prior should learn from, if the rest give its test-set bound.
+
+    Its true error on m examples is taken to lie c/m above its limit. On the first `cut` it is about
+    `error`, of which c/`cut` is about `excess`. These estimates come from those examples alone, so
+    the others stay independent of the answer, which is at least `cut` and costs no δ.
+    """
+    cuts = np.array([cut, *(max(cut, int(fraction * n)) for fraction in _FRACTIONS)])
+    errors = (n - cuts) * (error - np.clip(excess, 0, error) * (1 - cut / cuts))
+    expected = betainccinv(errors + 1, n - cuts - errors, delta)
+    return int(cuts[expected.argmin()]) if expected.min() < _WORTH_A_FIT * expected[0] else cut
 
 
 def _learn(
