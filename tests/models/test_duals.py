@@ -38,18 +38,20 @@ def primal(gram, y, coefficients, offset, C):
 
 @pytest.mark.parametrize("C", [0.1, 10.0])
 @pytest.mark.parametrize("eta", [0.0, 4.0])
-def test_prior_svm(problem, C, eta):
+def test_prior_svm(problem, C, eta, monkeypatch):
+    monkeypatch.setattr(_svm_learners, "_TOLERANCE", 1e-7)
     gram, y, g = problem
-    ours = _svm_learners.prior_svm(gram, y, eta * g, C, tol=1e-7)
+    ours = _svm_learners.prior_svm(gram, y, eta * g, C)
     expected, optimum = general_qp(gram, y, 1 - eta * y * g, C)
     np.testing.assert_allclose(gram @ ours, gram @ expected, atol=1e-3)
     assert primal(gram, y, ours, eta * g, C) == pytest.approx(optimum, rel=1e-5)
 
 
 @pytest.mark.parametrize("C", [0.1, 10.0])
-def test_eta_prior_svm(problem, C):
+def test_eta_prior_svm(problem, C, monkeypatch):
+    monkeypatch.setattr(_svm_learners, "_TOLERANCE", 1e-7)
     gram, y, g = problem
-    ours, eta = _svm_learners.eta_prior_svm(gram, y, g, C, tol=1e-7)
+    ours, eta = _svm_learners.eta_prior_svm(gram, y, g, C)
     expected, optimum = general_qp(gram, y, np.ones(len(y)), C, equality=y * g)
     np.testing.assert_allclose(gram @ ours, gram @ expected, atol=1e-3)
     assert primal(gram, y, ours, eta * g, C) == pytest.approx(optimum, rel=1e-5)

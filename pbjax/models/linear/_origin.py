@@ -146,12 +146,6 @@ class Plan:
     ledger: Ledger
 
     @property
-    def anneals(self) -> bool:
-        """Whether one annealed draw predicts. A draw from the round prior cannot be stored."""
-        is_deterministic = self.settings.predictor == "deterministic"
-        return is_deterministic and self.seen is not None and len(self.classes) > 1
-
-    @property
     def step(self) -> float:
         """The learning rate of the prior's hyperparameters, small as each affects every weight."""
         return 0.15 * max(1, len(self.classes) - 1) ** -0.5 * min(1, (4000 / self.rows.n) ** 0.25)
@@ -162,8 +156,8 @@ class Plan:
         if landmarks is None:
             landmarks = self.encoder(self.rows.thinned(size.landmarks).data[0])
         count = min(size.features, rounded_size(max(64, 2 * math.isqrt(self.rows.n))))
-        kernel = self.settings.kernel, scaling, width
-        spectrum = Spectrum.of(landmarks[: size.landmarks], *kernel, count, is_round)
+        spectrum = Spectrum(self.settings.kernel, scaling, width, is_round=is_round)
+        spectrum = spectrum.fitted(landmarks[: size.landmarks], count)
         rows = self.rows.thinned(min(size.rows, max(2048, size.scores // len(self.classes))))
         (inputs, labels), length = rows.data, rounded_size(len(rows))
         features = np.ones((length, 1 + len(spectrum.levels)), np.float32)
@@ -182,12 +176,13 @@ class Features(NamedTuple):
     spectrum: Spectrum
     batch: _Batch
 
-    def problem(self, at: Settings) -> Problem:
-        """Build the `Problem` for the weights' posterior, at hyperparameters `at`.
+    def problem(self, **listed: Any) -> Problem:
+        """Build the `Problem` for the weights' posterior, at the `listed` hyperparameters.
 
-        The caller must pay in δ for choosing `at`. Training uses the float32 batch, but the
+        The caller must pay in δ for choosing them. Training uses the float32 batch, but the
         certificate uses all rows, and the same scores as prediction.
         """
+        at = Settings(**listed)
 
         def measure(weights: ClassWeights, rows: Rows) -> Evidence:
             scores = self.machine(weights, at).scores(rows.data[0])
@@ -222,11 +217,8 @@ class Features(NamedTuple):
             precision = start.precision + 3 * self.plan.step * point[1]
             return self.batch.posterior(guess, point[0], Settings(**listed, precision=precision))
 
-        def build(**listed: Any) -> Problem:
-            return self.problem(Settings(**listed))
-
         options: Any = {"steps": _FINAL.steps, "tol": _TOLERANCE, "progress": False}
-        return search_lists(build, lists, (zeros, 0.0), coordinates=coordinates, **options)
+        return search_lists(self.problem, lists, (zeros, 0.0), coordinates=coordinates, **options)
 
     def annealed(self, found: Tuned) -> tuple[SpectralMachine, Certified]:
         """Anneal the weights, the decay and the intercept from a trained Gaussian, and certify."""
@@ -275,7 +267,8 @@ def train_from_origin(rows: Rows, settings: ClassifierSettings) -> Classificatio
     start = Settings(decay=0.0) if plan.seen is None else Settings()
     features = _best_features(plan, start)
     best = features.tuned(start)
-    if plan.anneals:
+    # A draw from the round prior cannot be stored, so it cannot be annealed.
+    if settings.predictor == "deterministic" and plan.seen is not None and len(plan.classes) > 1:
         machine, kept = features.annealed(best)
     else:
         prior = ClassWeights(*map(np.zeros_like, best.posterior))

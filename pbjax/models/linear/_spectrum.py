@@ -100,29 +100,21 @@ class Spectrum:
     kernel: str
     scaling: Scaling
     width: Width
-    landmarks: Any
+    landmarks: Any = None
     least_degree: Any = 1.0
     projection: Any = None
     offset: Any = None
     levels: Any = None
     is_round: bool = False
 
-    @classmethod
-    def of(
-        cls,
-        encoded: np.ndarray,
-        kernel: str,
-        scaling: Scaling,
-        width: Width,
-        size: int,
-        is_round: bool,
-    ) -> Self:
-        """Fit a map to at most `size` eigenfeatures, with the `encoded` rows as landmarks."""
-        draft = cls(kernel, scaling, width, None, is_round=is_round)
-        draft = dataclasses.replace(draft, landmarks=(points := draft.points(encoded)))
+    def fitted(self, encoded: np.ndarray, size: int) -> Self:
+        """Fit the map to at most `size` eigenfeatures, with the `encoded` rows as landmarks."""
+        kernel, points = self.kernel, self.points(encoded)
+        draft = dataclasses.replace(self, landmarks=points)
         matrix = Kernel(kernel, constant=0.0)(points, points)
         size = max(1, min(size, encoded.shape[1])) if kernel == "linear" else size
-        found = (draft._with_round_axes if is_round else draft._with_principal_axes)(matrix, size)
+        with_axes = draft._with_round_axes if self.is_round else draft._with_principal_axes
+        found = with_axes(matrix, size)
         if kernel != "linear":
             return found
         # The axes themselves can stand in for the landmarks, which are then not needed or stored.

@@ -32,7 +32,7 @@ PRIOR_LEARNERS = ("prior-svm", "eta-prior-svm")
 MINIMISERS = ("probit", "kl")
 LEARNERS = ("svm", *PRIOR_LEARNERS, *MINIMISERS)
 _DELTA = 0.05  # it barely moves the minimiser, and any posterior may be certified at any δ
-_TUBE = 1e7
+_TUBE, _TOLERANCE = 1e7, 1e-3
 _SMALLEST_SCORE = 1e-3
 
 
@@ -184,19 +184,17 @@ def svm(gram: np.ndarray, y: np.ndarray, C: float) -> tuple[np.ndarray, float]:
     return _libsvm(SVC(C=C), gram, y, None)
 
 
-def prior_svm(
-    gram: np.ndarray, y: np.ndarray, g: np.ndarray, C: float, tol: float = 1e-3
-) -> np.ndarray:
+def prior_svm(gram: np.ndarray, y: np.ndarray, g: np.ndarray, C: float) -> np.ndarray:
     """The αᵢyᵢ of the v that minimises ½‖v‖² + C·Σ hinge(v + w), where w has the scores `g`."""
     # Two rows at the origin, of opposite labels and too costly to get wrong, pin the bias to 0.
     signs, margins = np.append(y, [1, -1]), np.append(1 - y * g, [0, 0])
     weights = np.append(np.ones(len(y)), [2 * len(y)] * 2)
-    model = SVR(C=C, epsilon=_TUBE, tol=tol)
+    model = SVR(C=C, epsilon=_TUBE, tol=_TOLERANCE)
     return _libsvm(model, np.pad(gram, (0, 2)), signs * (margins + _TUBE), weights)[0][:-2]
 
 
 def eta_prior_svm(
-    gram: np.ndarray, y: np.ndarray, g: np.ndarray, C: float, tol: float = 1e-3
+    gram: np.ndarray, y: np.ndarray, g: np.ndarray, C: float
 ) -> tuple[np.ndarray, float]:
     """The αᵢyᵢ of v, and η, that minimise ½‖v‖² + C·Σ hinge(v + ηw), where w has the scores `g`."""
     # Divided by gᵢ, a row's score is ⟨v, φᵢ/gᵢ⟩ + η, so that η is an ordinary bias.
@@ -205,7 +203,7 @@ def eta_prior_svm(
     signs = y * np.sign(g)
     if abs(signs.sum()) == len(y):  # w is never wrong, or never right: v is not needed
         return np.zeros(len(y)), signs[0] / (unit * abs(g).min())
-    model = SVR(C=C, epsilon=_TUBE, tol=tol)
+    model = SVR(C=C, epsilon=_TUBE, tol=_TOLERANCE)
     coefficients, eta = _libsvm(model, gram / np.outer(g, g), signs * (1 / abs(g) + _TUBE), abs(g))
     return coefficients / g, eta / unit
 
