@@ -35,7 +35,7 @@ from pbjax.models._encoding import Encoder, Inputs
 from pbjax.models._kernels import SCHEMA
 from pbjax.models.linear import _ridge
 from pbjax.models.linear._expansion import Expansion
-from pbjax.models.linear._losses import leads, margin_losses, row_losses
+from pbjax.models.linear._losses import leads, margin_losses, predictor_at, row_losses
 from pbjax.models.linear._spectrum import SpectralMachine
 from pbjax.problems import Certified
 from pbjax.storage import Variants
@@ -87,9 +87,8 @@ class ClassifierSettings(NamedTuple):
         said = [SCHEMA, *[_DECLARED] * (self.ranges is not None or self.classes is not None)]
         if self.unlabelled is not None:
             said += [_UNLABELLED, *[_KNOWN_CLASSES] * (self.classes is None)]
-        is_gibbs = self.predictor == "gibbs"
         return {
-            "predictor": predictors.gibbs() if is_gibbs else predictors.at_margin(margin),
+            "predictor": predictor_at(margin, self.predictor),
             "quantity": error_rate("" if rows.groups is None else "per group"),
             "assumptions": said,
         }
