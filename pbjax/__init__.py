@@ -15,7 +15,6 @@ Each part loads when it is first used, and none changes a JAX setting. Reading a
 certificate needs no JAX.
 """
 
-import pkgutil
 from typing import TYPE_CHECKING
 
 from pbjax._lazy import on_first_use
@@ -69,9 +68,11 @@ __all__ = [
     "tune",
 ]
 
+_CORE = "bounds", "certificates", "divergences", "optimize", "posteriors", "predictors", "problems"
+_PACKAGES = *_CORE, "data", "estimators", "models", "plot", "storage", "sweeps"
 __getattr__, __dir__ = on_first_use(
     __name__,
-    {part.name: part.name for part in pkgutil.iter_modules(__path__) if part.name[0] != "_"}
+    {name: name for name in _PACKAGES}
     | {name: "certificates" for name in __all__ if name.startswith("certify")}
     | dict.fromkeys(("Certificate", "Evidence", "Ledger"), "certificates")
     | dict.fromkeys(("comparator_inverse", "kl", "kl_inverse", "kl_inverse_lower"), "divergences")

@@ -6,7 +6,7 @@ identity, which a `Layout` keeps. Libraries are recognised by name, and none is 
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -123,6 +123,26 @@ def flatten(tree: Any, *, sharing: str = "all") -> tuple[list[Any], Layout]:
     found, leaves = leaves, []
     seen.clear()
     return found, layout
+
+
+def mapped(fn: Callable[[Any], Any], tree: Any, *, where: Callable[[Any], bool]) -> Any:
+    """Apply `fn` to the leaves that `where` accepts. A shared leaf stays shared."""
+    leaves, layout = flatten(tree)
+    return layout.build([fn(leaf) if where(leaf) else leaf for leaf in leaves])
+
+
+def partition(
+    tree: Any, *, also: Callable[[Any], bool] = lambda leaf: False
+) -> tuple[dict[int, Any], Callable[[dict[int, Any]], Any]]:
+    """Pick a tree's floating-point leaves, and any others that `also` accepts.
+
+    Returns:
+        Those leaves by position, and a function that rebuilds the tree with some of them replaced.
+    """
+    leaves, layout = flatten(tree)
+    pairs = enumerate(zip(leaves, layout.are_floating(leaves), strict=True))
+    picked = {k: leaf for k, (leaf, is_float) in pairs if is_float or also(leaf)}
+    return picked, lambda new: layout.build([new.get(k, leaf) for k, leaf in enumerate(leaves)])
 
 
 def with_arrays(tree: Any) -> Any:

@@ -87,8 +87,7 @@ class Chart:
         return Gaussian(centre, log_scale)._normal(RandomCoordinates(centre))
 
     def _wide(self, which: int) -> Any:
-        leaves, layout = trees.flatten(self._laws[which])
-        return layout.build([x.astype(float) if trees.is_floating(x) else x for x in leaves])
+        return trees.mapped(lambda x: x.astype(float), self._laws[which], where=trees.is_floating)
 
     def _drawn(self, key: Array, count: int) -> np.ndarray:
         def one(key: Array) -> Array:

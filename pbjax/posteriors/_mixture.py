@@ -187,14 +187,10 @@ def _is_numeric(leaf: Any) -> bool:
 
 def _gated(tree: Any, is_open: Array) -> Any:
     """A copy of `tree` through which gradients flow only if `is_open`."""
-    leaves, layout = trees.flatten(tree)
-    return layout.build(
-        [
-            jnp.where(is_open, leaf, lax.stop_gradient(leaf))
-            if is_float and is_traced(leaf)
-            else leaf
-            for leaf, is_float in zip(leaves, layout.are_floating(leaves), strict=True)
-        ]
+    return trees.mapped(
+        lambda leaf: jnp.where(is_open, leaf, lax.stop_gradient(leaf)),
+        tree,
+        where=lambda leaf: is_traced(leaf) and trees.is_floating(leaf),
     )
 
 

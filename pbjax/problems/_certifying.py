@@ -240,8 +240,7 @@ class Certifying(ProblemBase):
 
     def _as_result(self, posterior: Any, certificate: Certificate, hypothesis: Any) -> Certified:
         """Build a `Certified`, with copies of the NumPy arrays, which the caller may yet change."""
-        leaves, layout = trees.flatten(posterior)
-        posterior = layout.build([x.copy() if isinstance(x, np.ndarray) else x for x in leaves])
+        posterior = trees.mapped(np.copy, posterior, where=lambda x: isinstance(x, np.ndarray))
         if self._claim.predictor.uses == "mean":
             hypothesis = _mean_of(posterior, is_needed=self._predict is not None)
         return Certified(

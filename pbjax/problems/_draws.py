@@ -360,21 +360,15 @@ def with_score_gradient(
     """
     if type(posterior) in (Gaussian, Laplace, *CORRELATED):
         return None
-    leaves, layout = trees.flatten(posterior)
-    floating = {k: leaves[k] for k, is_float in enumerate(layout.are_floating(leaves)) if is_float}
-
-    def having(new: dict[int, Any]) -> Any:
-        return layout.build([new.get(k, leaf) for k, leaf in enumerate(leaves)])
+    floating, having = trees.partition(posterior)
 
     def stepped(of_draw: Callable[[Any], list[Array]]) -> set[int]:
         def results(arrays: list[Array]) -> list[Array]:
             drawn = having(dict(zip(floating, arrays, strict=True))).sample(key)
             return [x.real.astype(float) for x in of_draw(drawn)]
 
-        return {
-            [*floating][k]
-            for k in without_gradient(results, [*map(jnp.asarray, floating.values())])
-        }
+        places = without_gradient(results, [*map(jnp.asarray, floating.values())])
+        return {[*floating][k] for k in places}
 
     if not floating or not (scored := stepped(numbers_in)):
         return None
@@ -382,6 +376,7 @@ def with_score_gradient(
     fixed = {k: lax.stop_gradient(x) for k, x in floating.items()}
     drawing = having({k: fixed[k] for k in scored})
     scoring = having({k: fixed[k] for k in fixed.keys() - scored})
+    leaves, layout = trees.flatten(posterior)
     marks = layout.build([k in scored for k in range(len(leaves))])
 
     def with_log_prob(hypothesis: Any, row: Any) -> Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, Self
 
 import jax
@@ -46,8 +47,10 @@ class Ensemble:
             )
         if not np.all(np.asarray(self.log_weights) < np.inf):
             raise ValueError("log_weights must be numbers, or −∞ for a weight of 0")
-        on_host = self._mapped(np.array)
-        return [on_host._mapped(lambda x, k=k: x[k, ...]).hypotheses for k in range(shape[0])]
+        copies = trees.mapped(np.array, self.hypotheses, where=_is_array)
+        return [
+            trees.mapped(itemgetter((k, ...)), copies, where=_is_array) for k in range(shape[0])
+        ]
 
     def sample(self, key: Array) -> Any:
         """Draw one of the hypotheses."""
@@ -58,12 +61,7 @@ class Ensemble:
         return jax.vmap(lambda k: function(self._member(k), row))(jnp.arange(len(self.logits)))
 
     def _member(self, number: Array) -> Any:
-        return self._mapped(lambda x: jnp.asarray(x)[number]).hypotheses
-
-    def _mapped(self, function: Callable[..., Any]) -> Self:
-        leaves, layout = trees.flatten(self.hypotheses)
-        mapped = layout.build([function(x) if _is_array(x) else x for x in leaves])
-        return dataclasses.replace(self, hypotheses=mapped)
+        return trees.mapped(lambda x: jnp.asarray(x)[number], self.hypotheses, where=_is_array)
 
 
 def _is_array(leaf: Any) -> bool:

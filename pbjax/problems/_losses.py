@@ -63,10 +63,7 @@ class Losses(NamedTuple):
 
 def to_float64(tree: Any) -> Any:
     """The tree with its floating-point arrays in float64, if that is enabled."""
-    if not jax.enable_x64.value:
-        return tree
-    leaves, layout = trees.flatten(tree)
-    return layout.build([_widened(x) if _is_float(x) else x for x in leaves])
+    return trees.mapped(_widened, tree, where=_is_float) if jax.enable_x64.value else tree
 
 
 def _widened(x: Any) -> Any:
@@ -215,11 +212,11 @@ class DrawnLoss:
         """
         if self.dtype is None:
             return to_float64(tree)
-        (leaves, layout), own = trees.flatten(tree), np.dtype(self.dtype)
-        narrowed = (
-            x.astype(own) if _is_float(x) and x.itemsize > own.itemsize else x for x in leaves
+        return trees.mapped(
+            lambda x: x.astype(self.dtype),
+            tree,
+            where=lambda x: _is_float(x) and x.itemsize > np.dtype(self.dtype).itemsize,
         )
-        return layout.build([*narrowed])
 
     def for_training(self, posterior: Any, batch: Any, key: Array) -> Losses:
         """Return each row's surrogate loss under a posterior draw, with an unbiased gradient."""
@@ -362,13 +359,9 @@ class NarrowLoss(DrawnLoss):
             yield
 
     def in_precision(self, tree: Any) -> Any:
-        leaves, layout = trees.flatten(tree)
-        pairs = zip(leaves, layout.are_floating(leaves), strict=True)
-        return layout.build(
-            [
-                np.asarray(x, np.float32) if is_float and not is_narrow(x) else x
-                for x, is_float in pairs
-            ]
+        floating, rebuilt = trees.partition(tree)
+        return rebuilt(
+            {k: np.asarray(x, np.float32) for k, x in floating.items() if not is_narrow(x)}
         )
 
 

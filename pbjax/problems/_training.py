@@ -274,25 +274,22 @@ class Training(ProblemBase):
     def _require_trainable(self, posterior: Any, variables: Any) -> None:
         """Raise if the loss has no gradient, with which a run would only shrink the KL."""
         self._trusted(posterior)
-        leaves, layout = trees.flatten(variables)
-        if not any(layout.are_floating(leaves)):
+        floating, rebuilt = trees.partition(variables)
+        if not floating:
             raise TypeError(
                 f"the {type(variables).__name__} holds no floating-point leaf to train: a "
                 "posterior of your own must be a pytree, such as a NamedTuple, and an Adapter "
                 "needs build="
             )
-        leaves, layout = trees.flatten(posterior)
-        chosen = np.flatnonzero(layout.are_floating(leaves)).tolist()
 
-        def losses(floating: list[Array]) -> Array:
-            new = dict(zip(chosen, floating, strict=True))
-            point = layout.build([new.get(k, leaf) for k, leaf in enumerate(leaves)])
-            rows = take(self._rows.data, np.arange(min(2, len(self._rows))))
-            return self._loss.for_training(
-                point, jax.tree.map(jnp.asarray, rows), jax.random.key(0)
-            ).first
+        def losses(leaves: list[Array]) -> Array:
+            point = rebuilt(dict(zip(floating, leaves, strict=True)))
+            rows = jax.tree.map(
+                jnp.asarray, take(self._rows.data, np.arange(min(2, len(self._rows))))
+            )
+            return self._loss.for_training(point, rows, jax.random.key(0)).first
 
-        if variables is posterior and not has_gradient(losses, [leaves[k] for k in chosen]):
+        if variables is posterior and not has_gradient(losses, [*floating.values()]):
             raise ValueError(
                 "the loss has no gradient with respect to the posterior, as a 0/1 loss has none: "
                 "give the problem a smooth surrogate"

@@ -268,13 +268,9 @@ def _on_abstract(posterior: Any) -> Callable[[Any], Program]:
 
     The posterior's floating-point and traced leaves become inputs, so their values play no part.
     """
-    leaves, layout = trees.flatten(posterior)
-    pairs = enumerate(zip(leaves, layout.are_floating(leaves), strict=True))
-    blanks = {k: jax.eval_shape(jnp.asarray, x) for k, (x, real) in pairs if real or is_traced(x)}
-    leaves = [blanks.get(k, x) for k, x in enumerate(leaves)]
-    return lambda fn: Program.of(
-        lambda given: fn(layout.build([given.get(k, x) for k, x in enumerate(leaves)])), blanks
-    )
+    picked, rebuilt = trees.partition(posterior, also=is_traced)
+    blanks = {k: jax.eval_shape(jnp.asarray, x) for k, x in picked.items()}
+    return lambda fn: Program.of(lambda given: fn(rebuilt(given)), blanks)
 
 
 def _one_draw(posterior: Any) -> list[Any]:
