@@ -160,8 +160,7 @@ def test_a_training_compiles_its_objective_once():
         train = jax.jit(lambda w: pb.minimize(objective, w, **options))
         return train.lower(0.0).compile().as_text().count("custom_call_target=")
 
-    assert copies() == copies(optimizer=optax.adam(0.1)) == 1
-    assert copies(key=jax.random.key(0)) == 2  # under jit, once more without its gradient
+    assert copies() == copies(optimizer=optax.adam(0.1)) == copies(key=jax.random.key(0)) == 1
 
 
 @pytest.mark.slow
