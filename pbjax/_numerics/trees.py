@@ -131,17 +131,15 @@ def mapped(fn: Callable[[Any], Any], tree: Any, *, where: Callable[[Any], bool])
     return layout.build([fn(leaf) if where(leaf) else leaf for leaf in leaves])
 
 
-def partition(
-    tree: Any, *, also: Callable[[Any], bool] = lambda leaf: False
-) -> tuple[dict[int, Any], Callable[[dict[int, Any]], Any]]:
-    """Pick a tree's floating-point leaves, and any others that `also` accepts.
+def partition(tree: Any) -> tuple[dict[int, Any], Callable[[dict[int, Any]], Any]]:
+    """Pick a tree's floating-point leaves.
 
     Returns:
         Those leaves by position, and a function that rebuilds the tree with some of them replaced.
     """
     leaves, layout = flatten(tree)
     pairs = enumerate(zip(leaves, layout.are_floating(leaves), strict=True))
-    picked = {k: leaf for k, (leaf, is_float) in pairs if is_float or also(leaf)}
+    picked = {k: leaf for k, (leaf, is_float) in pairs if is_float}
     return picked, lambda new: layout.build([new.get(k, leaf) for k, leaf in enumerate(leaves)])
 
 

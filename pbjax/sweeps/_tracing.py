@@ -268,9 +268,13 @@ def _on_abstract(posterior: Any) -> Callable[[Any], Program]:
 
     The posterior's floating-point and traced leaves become inputs, so their values play no part.
     """
-    picked, rebuilt = trees.partition(posterior, also=is_traced)
-    blanks = {k: jax.eval_shape(jnp.asarray, x) for k, x in picked.items()}
-    return lambda fn: Program.of(lambda given: fn(rebuilt(given)), blanks)
+    leaves, layout = trees.flatten(posterior)
+    pairs = enumerate(zip(leaves, layout.are_floating(leaves), strict=True))
+    blanks = {k: jax.eval_shape(jnp.asarray, x) for k, (x, real) in pairs if real or is_traced(x)}
+    leaves = [blanks.get(k, x) for k, x in enumerate(leaves)]  # the result outlives these tracers
+    return lambda fn: Program.of(
+        lambda given: fn(layout.build([given.get(k, x) for k, x in enumerate(leaves)])), blanks
+    )
 
 
 def _one_draw(posterior: Any) -> list[Any]:

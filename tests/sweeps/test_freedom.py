@@ -166,3 +166,18 @@ def test_statistics_that_leave_their_range_in_one_cell_stop_the_sweep():
 
     with pytest.raises(ValueError, match="range"):
         pb.sweep(fn, posteriors={"mu": [0.1, 1.6]}, delta=0.05)
+
+
+def test_the_check_of_a_free_axis_leaks_no_tracer():
+    points = pb.Rows(np.random.default_rng(0).normal(size=300))
+
+    def losses(posterior, x):
+        return jax.nn.sigmoid(-posterior.mean * x)
+
+    def cell(mu, delta):
+        problem = pb.Problem.exact(losses, points, pb.posteriors.Gaussian(0.0), delta=delta)
+        return problem.measure(pb.posteriors.Gaussian(mu))
+
+    with jax.checking_leaks():
+        grid = pb.sweep(cell, posteriors={"mu": [0.0, 1.0]}, delta=0.05)
+    assert grid.values[0] == pytest.approx(float(pb.bounds.seeger(0.5, 0, 300, 0.05)), rel=1e-5)
