@@ -10,8 +10,8 @@ from sklearn.datasets import make_classification
 
 from pbjax import certify_holdout
 from pbjax.models import neural
+from pbjax.models._networks.choice import chosen_weights
 from pbjax.models._networks.network import Network
-from pbjax.models._networks.start import chosen_weights
 from pbjax.models.bandits import certify_policy
 
 X, Y = make_classification(1200, 12, flip_y=0.3, random_state=0)

@@ -12,12 +12,9 @@ from flax import linen
 
 import pbjax as pb
 from pbjax.models import neural
+from pbjax.models._networks.choice import chosen_weights
 from pbjax.models._networks.network import Network
-from pbjax.models._networks.start import (
-    chosen_weights,
-    require_fresh_start,
-    require_fresh_statistics,
-)
+from pbjax.models._networks.start import require_fresh_start, require_fresh_statistics
 
 KEY = jax.random.key(0)
 LAYERS = {name: {"w": np.ones((2, 2)), "b": np.ones(2)} for name in ("body", "head")}

@@ -26,6 +26,7 @@ from pbjax._numerics.arrays import check_arguments, generator_for, key_for, pois
 from pbjax._numerics.checks import NON_NEGATIVE, count
 from pbjax._numerics.precision import float64
 from pbjax.certificates import EXACT, SUMS, Claim, Ledger, beside_constant, error_rate
+from pbjax.models._networks.choice import chosen_weights
 from pbjax.models._networks.network import (
     Apply,
     Network,
@@ -34,7 +35,7 @@ from pbjax.models._networks.network import (
     soft_error,
     typical_size,
 )
-from pbjax.models._networks.start import chosen_weights, require_fresh_start
+from pbjax.models._networks.start import require_fresh_start
 from pbjax.models.compression._result import CompressedModel
 from pbjax.optimize import minimize
 from pbjax.predictors import Predictor

@@ -27,6 +27,7 @@ from pbjax._numerics.checks import (
     scalar,
 )
 from pbjax.certificates import Bound, Certificate, Ledger, beside_constant
+from pbjax.models._networks.choice import chosen_weights, warn_of_copies
 from pbjax.models._networks.network import (
     Apply,
     Network,
@@ -35,11 +36,7 @@ from pbjax.models._networks.network import (
     shuffled,
     typical_size,
 )
-from pbjax.models._networks.start import (
-    chosen_weights,
-    require_fresh_start,
-    warn_of_copies,
-)
+from pbjax.models._networks.start import require_fresh_start
 from pbjax.models.neural._certifying import certify_stages, problem_of, require_gibbs
 from pbjax.models.neural._distributions import (
     Distribution,

@@ -18,6 +18,7 @@ from pbjax import bounds, predictors
 from pbjax._numerics.arrays import key_for
 from pbjax._numerics.checks import count
 from pbjax.certificates import Bound
+from pbjax.models._networks.choice import chosen_weights, warn_of_copies
 from pbjax.models._networks.network import (
     Apply,
     Network,
@@ -27,7 +28,6 @@ from pbjax.models._networks.network import (
     soft_error,
     typical_size,
 )
-from pbjax.models._networks.start import chosen_weights, warn_of_copies
 from pbjax.models.neural._distributions import (
     LOG_STEP,
     Distribution,
