@@ -68,8 +68,22 @@ __all__ = [
     "tune",
 ]
 
-_CORE = "bounds", "certificates", "divergences", "optimize", "posteriors", "predictors", "problems"
-_PACKAGES = *_CORE, "data", "estimators", "models", "plot", "storage", "sweeps"
+
+_PACKAGES = (
+    "bounds",
+    "certificates",
+    "data",
+    "divergences",
+    "estimators",
+    "models",
+    "optimize",
+    "plot",
+    "posteriors",
+    "predictors",
+    "problems",
+    "storage",
+    "sweeps",
+)
 __getattr__, __dir__ = on_first_use(
     __name__,
     {name: name for name in _PACKAGES}

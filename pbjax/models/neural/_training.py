@@ -181,7 +181,7 @@ def trained_mean(
 
     optimizer = optimizer or adam(_PRIOR_RATE, count("steps", options["steps"]))
     shown = on_views((optimizer, network.view(_places(start))))
-    return minimize(loss, start, shown, data=rows.data, tol=0, **options).params
+    return minimize(loss, start, shown, data=rows.data, **options).params
 
 
 def trained_posterior(
@@ -294,9 +294,7 @@ def _descended(
     start = (offset,) if lists else (offset, jnp.zeros((), jnp.float32))
     default = adam(rate, count("steps", options["steps"]), b2=0.999 if rate == _RATE else 0.99)
     options["optimizer"] = _on_both_fields(network, offset, optimizer, default, len(lists))
-    found = search_lists(
-        build, lists, start, search="snap", coordinates=posterior_at, tol=0, **options
-    )
+    found = search_lists(build, lists, start, search="snap", coordinates=posterior_at, **options)
     # On the host, so that the next run's checkpoint finds the same bits on any device.
     wide, moved = jax.tree.map(
         lambda leaf: np.asarray(leaf, np.float64), (base, found.variables[0])
